@@ -1,0 +1,69 @@
+"""Choosing the backend that runs a problem."""
+
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol
+
+import torch
+
+from attnkit.problem.attention import AttentionProblem
+from attnkit.problem.view import Operands
+
+DEVICES = {"cpu": ("cpu",), "reference": ("cpu", "cuda")}
+"""The device types that each backend serves."""
+DEFAULTS = {"cpu": "cpu"}
+"""The backend that each device type gets unless another is asked for."""
+
+Run = Callable[[Operands], None]
+"""Fills the results among the operands."""
+
+
+class Backend(Protocol):
+    def attention(self, problem: AttentionProblem) -> Run: ...
+
+
+class Choice(NamedTuple):
+    """What the user asked for. None leaves it to the tensors and the machine."""
+
+    name: str | None
+    isa: str | None
+
+    def load(self, device: torch.device) -> Backend:
+        name = self.name or DEFAULTS.get(device.type)
+        if name is None:
+            raise NotImplementedError(f"attnkit has no kernels for {device.type} tensors")
+        _check_name(name, "ATTNKIT_BACKEND")
+        if device.type not in DEVICES[name]:
+            raise NotImplementedError(f"the {name} backend does not run on {device.type} tensors")
+        return importlib.import_module(f"{__name__}.{name}").load(self.isa)
+
+
+_FROM_ENVIRONMENT = Choice(os.environ.get("ATTNKIT_BACKEND") or None, os.environ.get("ATTNKIT_ISA") or None)
+_choice = ContextVar("attnkit.backend", default=_FROM_ENVIRONMENT)
+current_choice = _choice.get
+
+
+@contextmanager
+def backend(name: str, *, isa: str | None = None) -> Iterator[None]:
+    """Run this thread's operators on the backend `name`, "cpu" or "reference", inside the `with` block.
+
+    `isa` picks the CPU backend's instruction set, as `ATTNKIT_ISA` does.
+
+    Example:
+        with attnkit.backend("reference"):
+            exact = attnkit.flash_attn(q, k, v)
+    """
+    _check_name(name, "name")
+    token = _choice.set(Choice(name, isa or current_choice().isa))
+    try:
+        yield
+    finally:
+        _choice.reset(token)
+
+
+def _check_name(name: str, argument: str) -> None:
+    if name not in DEVICES:
+        raise ValueError(f"{argument} is {name!r}, but the backends are {', '.join(DEVICES)}")

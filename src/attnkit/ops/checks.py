@@ -1,0 +1,58 @@
+"""Argument checks that operators share. Each error names the argument, what it held and what would do."""
+
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+
+import torch
+
+from attnkit.problem.view import Spec
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+
+def one_of(choices: Iterable[object]) -> str:
+    *most, last = (str(choice).removeprefix("torch.") for choice in choices)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def check_dtype(spec: Spec, allowed: Collection[torch.dtype], why: str = "") -> None:
+    if spec.dtype not in allowed:
+        raise ValueError(f"{spec.name} has dtype {one_of([spec.dtype])}, but must be {one_of(allowed)}{why}")
+
+
+def bad_shape(spec: Spec, wanted: str) -> ValueError:
+    return ValueError(f"{spec.name} has shape {tuple(spec.shape)}, but must be {wanted}")
+
+
+def check_shape(spec: Spec, *allowed: tuple[int, ...], why: str = "") -> None:
+    if not any(tuple(spec.shape) == shape for shape in allowed):
+        raise bad_shape(spec, one_of(allowed) + why)
+
+
+def check_one_device(specs: Iterable[Spec]) -> None:
+    first, *others = specs
+    for spec in others:
+        if spec.device != first.device:
+            raise ValueError(f"{spec.name} is on {spec.device}, but {first.name} is on {first.device}")
+
+
+def integer(name: str, value: object, least: int) -> int:
+    if not isinstance(value, int | Integral) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}, but must be an integer of at least {least}")
+    return int(value)
+
+
+def finite(name: str, value: object, least: float = -math.inf) -> float:
+    """A number that float32 holds."""
+    if not isinstance(value, int | float | Real) or not abs(value) <= torch.finfo(torch.float32).max or value < least:
+        bound = f" of at least {least}" if least > -math.inf else ""
+        raise ValueError(f"{name} is {value!r}, but must be a finite number{bound}")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, torch.Tensor) or value not in (False, True):
+        raise ValueError(f"{name} is {value!r}, but must be True or False")
+    return bool(value)

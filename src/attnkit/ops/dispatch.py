@@ -1,0 +1,79 @@
+"""The two ways into an operator: directly, or through PyTorch's dispatcher when something watches the call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnkit.problem.view import Operands
+
+_library = torch.library.Library("attnkit", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
+    """Whether a tracer, a mode, a subclass or autograd must see this call. The direct way is faster."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return True
+    for tensor in tensors.values():
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_neg():
+            return True
+        if tensor.layout is not torch.strided or (tensor.requires_grad and torch.is_grad_enabled()):
+            return True
+    return False
+
+
+def check_tensors(tensors: Mapping[str, Any]) -> None:
+    """What the dispatcher would refuse, with a clearer message."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"{name} is of type {type(tensor).__name__}, but must be a tensor")
+        if tensor.is_nested or tensor.layout is not torch.strided:
+            raise ValueError(f"{name} is a {'nested' if tensor.is_nested else tensor.layout} tensor, but must be dense")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{name} has a tangent, but attnkit has no forward-mode derivatives")
+
+
+def signature(tensors: Operands) -> tuple[Any, ...]:
+    """The fields of each tensor's `Spec`, as plain tuples: quick to build and to hash."""
+    return tuple([(name, t.dtype, t.shape, t.stride(), t.device) for name, t in tensors.items()])
+
+
+def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Define `torch.ops.attnkit.<name>`, an operator whose backward pass raises."""
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.attnkit, name).default
+    torch.library.register_fake(operator, fake, lib=_library)
+
+    def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = zip(ctx.needs_input_grad, ctx.inputs, strict=False)
+        return tuple(_missing_gradient(gradient, name, *like) if needed else None for needed, like in wanted)
+
+    torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
+    return operator
+
+
+def _refuse_gradient(gradient: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> NoReturn:
+    raise NotImplementedError(f"attnkit.{name} has no backward pass")
+
+
+# An operator of its own, because torch.compile traces the backward pass even when only the forward pass will run.
+_library.define("_missing_gradient(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor")
+_library.impl("_missing_gradient", _refuse_gradient, "CompositeExplicitAutograd")
+_missing_gradient = torch.ops.attnkit._missing_gradient.default
+torch.library.register_fake(
+    _missing_gradient, lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype), lib=_library
+)

@@ -1,0 +1,87 @@
+"""From the arguments of `flash_attn` to an `AttentionProblem`."""
+
+from typing import Any
+
+import torch
+
+from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_one_device, check_shape
+from attnkit.ops.flash_attn.options import NO_MASK, Options, reaches
+from attnkit.ops.flash_attn.storage import Specs, lower_storage
+from attnkit.problem.attention import AttentionProblem, RowOrder, Schedule, Scores, Visibility
+from attnkit.problem.view import Spec, View
+
+_COMPRESSED_MASK = (2048, 2048)  # Ascend's hardware aid for causal and band masks; it carries no information
+_MASK_AXES = {2: "SD", 3: "BSD", 4: "BNSD"}
+
+
+def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProblem, list[Spec]]:
+    """The problem, and the results that the call returns."""
+    specs = {fields[0]: Spec(*fields) for fields in signature}
+    check_one_device(specs.values())
+    batch, storage, results = lower_storage(specs, options)
+    heads = storage.q.shape.head
+    left, right = reaches(options.mask_mode, options.win_left, options.win_right)
+    visibility = Visibility(left, right, _key_ranges(specs, batch))
+    scores = Scores(
+        scale=storage.q.channels**-0.5 if options.softmax_scale is None else options.softmax_scale,
+        softcap=options.softcap,
+        alibi_slopes=_alibi_slopes(specs, batch, heads),
+        bias=_bias(specs, batch, heads),
+        hidden=_explicit_mask(specs, batch, heads, options.mask_mode),
+        sinks=_sinks(specs, heads),
+    )
+    row_order = RowOrder.HEAD_MAJOR if options.layout_q == "BNSD" else RowOrder.POSITION_MAJOR
+    return AttentionProblem(batch, storage, visibility, scores, Schedule(row_order, options.batch_invariant)), results
+
+
+def _key_ranges(specs: Specs, batch: int) -> View | None:
+    if (spec := specs.get("key_ranges")) is None:
+        return None
+    check_dtype(spec, (torch.uint8, torch.int8, torch.int16, *INDICES))
+    if len(spec.shape) != 3 or spec.shape[0] not in (1, batch) or spec.shape[2] != 2:
+        raise bad_shape(spec, f"({batch} or 1, queries or 1, 2)")
+    return View.of(spec, "BSD")
+
+
+def _alibi_slopes(specs: Specs, batch: int, heads: int) -> View | None:
+    if (spec := specs.get("alibi_slopes")) is None:
+        return None
+    check_dtype(spec, [torch.float32])
+    check_shape(spec, (heads,), (batch, heads))
+    return View.of(spec, "BN"[-len(spec.shape) :])
+
+
+def _bias(specs: Specs, batch: int, heads: int) -> View | None:
+    if (spec := specs.get("attn_bias")) is None:
+        return None
+    check_dtype(spec, (*FLOATS, torch.float64))
+    return _per_pair(spec, "BNSD", batch, heads)
+
+
+def _explicit_mask(specs: Specs, batch: int, heads: int, mask_mode: int) -> View | None:
+    if (spec := specs.get("attn_mask")) is None:
+        return None
+    check_dtype(spec, (torch.bool, torch.int8, torch.uint8))
+    if mask_mode != NO_MASK and len(spec.shape) == 2 and tuple(spec.shape) == _COMPRESSED_MASK:
+        return None
+    if len(spec.shape) not in _MASK_AXES:
+        raise bad_shape(spec, "(queries, keys), (B, queries, keys) or (B, N, queries, keys)")
+    return _per_pair(spec, _MASK_AXES[len(spec.shape)], batch, heads)
+
+
+def _per_pair(spec: Spec, axes: str, batch: int, heads: int) -> View:
+    """A tensor with an entry for each query and key. Whether it covers them depends on the lengths of the call."""
+    if len(spec.shape) == len(axes):
+        view = View.of(spec, axes)
+        if view.shape.outer in (1, batch) and view.shape.head in (1, heads):
+            return view
+    sizes = {"B": f"{batch} or 1", "N": f"{heads} or 1", "S": "queries or 1", "D": "keys"}
+    raise bad_shape(spec, f"({', '.join(sizes[axis] for axis in axes)})")
+
+
+def _sinks(specs: Specs, heads: int) -> View | None:
+    if (spec := specs.get("sinks")) is None:
+        return None
+    check_dtype(spec, [torch.float32])
+    check_shape(spec, (heads,), (0,))
+    return View.of(spec, "N") if spec.shape[0] else None

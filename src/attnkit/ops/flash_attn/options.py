@@ -1,0 +1,67 @@
+"""The arguments of `flash_attn` that are not tensors."""
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from attnkit.ops.checks import finite, flag, integer
+from attnkit.ops.layouts import PAGED, UNPAGED, layout_name
+from attnkit.problem.attention import MAX_LENGTH
+
+NO_MASK, CAUSAL, BAND = 0, 3, 4
+_MASK_MODES = {"none": NO_MASK, "causal": CAUSAL, "band": BAND}
+
+
+class Options(NamedTuple):
+    """Checked, with the defaults filled in."""
+
+    mask_mode: int
+    win_left: int
+    win_right: int
+    layout_q: str
+    layout_kv: str
+    layout_out: str
+    softmax_scale: float | None
+    softcap: float
+    return_softmax_lse: bool
+    batch_invariant: bool
+
+
+def checked_options(given: tuple[Any, ...], paged: bool) -> Options:
+    """`given` holds what the caller passed for the fields of `Options`."""
+    raw = Options(*given)
+    return Options(
+        *checked_mask(raw.mask_mode, raw.win_left, raw.win_right),
+        *checked_layouts(raw.layout_q, raw.layout_kv, raw.layout_out, paged),
+        softmax_scale=None if raw.softmax_scale is None else finite("softmax_scale", raw.softmax_scale),
+        softcap=finite("softcap", raw.softcap, least=0),
+        return_softmax_lse=flag("return_softmax_lse", raw.return_softmax_lse),
+        batch_invariant=flag("batch_invariant", raw.batch_invariant),
+    )
+
+
+def checked_mask(mask_mode: Any, win_left: Any, win_right: Any) -> tuple[int, int, int]:
+    mode = _MASK_MODES.get(mask_mode.lower()) if isinstance(mask_mode, str) else mask_mode
+    if not isinstance(mode, int | Integral) or mode not in (NO_MASK, CAUSAL, BAND):
+        raise ValueError(f"mask_mode is {mask_mode!r}, but must be 0 ('none'), 3 ('causal') or 4 ('band')")
+    reaches = []
+    for name, reach in (("win_left", win_left), ("win_right", win_right)):
+        reaches.append(min(integer(name, reach, least=-1), MAX_LENGTH))
+        if mode != BAND and reach != -1:
+            raise ValueError(f"{name} is {reach}, but must be -1 unless mask_mode is 4 ('band')")
+    return int(mode), reaches[0], reaches[1]
+
+
+def checked_layouts(layout_q: Any, layout_kv: Any, layout_out: Any, paged: bool) -> tuple[str, str, str]:
+    q = layout_name("layout_q", layout_q, UNPAGED)
+    if layout_kv is None:
+        layout_kv = "PA_BBND" if paged else q
+    why = f" when layout_q is {q}"
+    kv = layout_name("layout_kv", layout_kv, (q, *PAGED), why)
+    out = layout_name("layout_out", q if layout_out is None else layout_out, (q, "BSND") if q == "BNSD" else (q,), why)
+    return q, kv, out
+
+
+def reaches(mask_mode: int, win_left: int, win_right: int) -> tuple[int, int]:
+    """How far a query sees to the left and to the right of its diagonal."""
+    left, right = (MAX_LENGTH if reach == -1 else reach for reach in (win_left, win_right))
+    return left, 0 if mask_mode == CAUSAL else right

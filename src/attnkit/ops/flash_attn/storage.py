@@ -1,0 +1,109 @@
+"""Checks q, k, v, their lengths and the results against each other, and describes where their tokens are."""
+
+from collections.abc import Mapping
+
+import torch
+
+from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_shape
+from attnkit.ops.flash_attn.options import Options
+from attnkit.ops.layouts import LAYOUTS, view_in
+from attnkit.problem.attention import MAX_HEAD_SIZE, Extents, Storage
+from attnkit.problem.view import Addressing, Spec, View
+
+Specs = Mapping[str, Spec]
+
+
+def lower_storage(specs: Specs, options: Options) -> tuple[int, Storage, list[Spec]]:
+    """The number of sequences, the storage, and the results that the call returns."""
+    check_dtype(specs["q"], FLOATS)
+    for name in "kv":
+        check_dtype(specs[name], [specs["q"].dtype], ", like q")
+    q = view_in(options.layout_q, specs["q"])
+    k, v = (view_in(options.layout_kv, specs[name]) for name in "kv")
+    _check_heads(q, k, v, specs)
+
+    paged = k.addressing is Addressing.PAGED
+    _expect(specs, "cu_seqlens_q", q.addressing is Addressing.PACKED, f"layout_q is {options.layout_q}")
+    _expect(specs, "cu_seqlens_kv", k.addressing is Addressing.PACKED, f"layout_kv is {options.layout_kv}")
+    _expect(specs, "block_table", paged, f"layout_kv is {options.layout_kv}")
+    batch = _batch(q, k, specs)
+    table = None
+    if paged:
+        _expect(specs, "seqused_kv", True, f"layout_kv is {options.layout_kv}")
+        table = _block_table(specs["block_table"], batch)
+        if k.shape.token == 0:
+            raise bad_shape(specs["k"], "a cache whose pages hold at least one token")
+    queries = lower_extents(specs, "q", batch, q.shape.token)
+    keys = lower_extents(specs, "kv", batch, k.shape.token * (table.shape.token if table else 1))
+
+    results = _results(q, v, specs, options)
+    out = view_in(options.layout_out, specs.get("out", results[0]))
+    lse = View.of(results[1], "BNS"[-len(results[1].shape) :], q.addressing) if options.return_softmax_lse else None
+    return batch, Storage(q, k, v, out, lse, queries, keys, table), results
+
+
+def lower_extents(specs: Specs, side: str, batch: int, capacity: int) -> Extents:
+    def per_sequence(name: str, entries: int) -> View | None:
+        if name not in specs:
+            return None
+        check_dtype(specs[name], INDICES)
+        check_shape(specs[name], (entries,), why=f" for {batch} sequences")
+        return View.of(specs[name], "B")
+
+    return Extents(capacity, per_sequence(f"cu_seqlens_{side}", batch + 1), per_sequence(f"seqused_{side}", batch))
+
+
+def _expect(specs: Specs, name: str, wanted: bool, reason: str) -> None:
+    if wanted and name not in specs:
+        raise ValueError(f"{name} is None, but is required when {reason}")
+    if name in specs and not wanted:
+        raise ValueError(f"{name} is a tensor of shape {tuple(specs[name].shape)}, but must be None when {reason}")
+
+
+def _check_heads(q: View, k: View, v: View, specs: Specs) -> None:
+    for view in (q, k, v):
+        if view.shape.head == 0:
+            raise bad_shape(specs[view.name], "a tensor with at least one head")
+        if not 1 <= view.channels <= MAX_HEAD_SIZE:
+            raise ValueError(f"{view.name} has head size {view.channels}, but it must be from 1 to {MAX_HEAD_SIZE}")
+    if k.channels != q.channels:
+        raise ValueError(f"k has head size {k.channels}, but q has {q.channels}")
+    if v.shape[:3] != k.shape[:3]:
+        raise bad_shape(specs["v"], f"k's shape, {tuple(specs['k'].shape)}, in all but the head size")
+    if q.shape.head % k.shape.head:
+        raise ValueError(f"q has {q.shape.head} heads, but must have a multiple of the {k.shape.head} heads of k")
+
+
+def _batch(q: View, k: View, specs: Specs) -> int:
+    if q.addressing is Addressing.PACKED:
+        starts = specs["cu_seqlens_q"]
+        if len(starts.shape) != 1 or starts.shape[0] == 0:
+            raise bad_shape(starts, "(B + 1,)")
+        return starts.shape[0] - 1
+    if k.addressing is Addressing.PADDED and k.shape.outer != q.shape.outer:
+        raise ValueError(f"k has batch size {k.shape.outer}, but q has {q.shape.outer}")
+    return q.shape.outer
+
+
+def _block_table(spec: Spec, batch: int) -> View:
+    check_dtype(spec, INDICES)
+    if len(spec.shape) != 2 or spec.shape[0] != batch:
+        raise bad_shape(spec, f"({batch}, pages per sequence)")
+    return View.of(spec, "BS")
+
+
+def _results(q: View, v: View, specs: Specs, options: Options) -> list[Spec]:
+    sizes = {"B": q.shape.outer, "N": q.shape.head, "S": q.shape.token, "D": v.channels}
+    dtype, device = specs["q"].dtype, specs["q"].device
+    results = [Spec.dense("out", dtype, tuple(sizes[axis] for axis in LAYOUTS[options.layout_out].axes), device)]
+    if "out" in specs:
+        check_out(specs["out"], results[0])
+    if options.return_softmax_lse:
+        axes = "NS" if q.addressing is Addressing.PACKED else "BNS"
+        results.append(Spec.dense("lse", torch.float32, tuple(sizes[axis] for axis in axes), device))
+    return results
+
+
+def check_out(out: Spec, result: Spec) -> None:
+    check_dtype(out, [result.dtype], ", like the result")
+    check_shape(out, tuple(result.shape), why=", like the result")

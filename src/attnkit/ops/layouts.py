@@ -1,0 +1,42 @@
+"""The names of tensor layouts, and what each means."""
+
+from typing import NamedTuple
+
+from attnkit.ops.checks import bad_shape, one_of
+from attnkit.problem.view import Addressing, Spec, View
+
+_NZ_GROUP_BYTES = 32
+
+
+class Layout(NamedTuple):
+    axes: str
+    addressing: Addressing
+    shape: str
+    """As the manual writes it."""
+
+
+LAYOUTS = {
+    "BSND": Layout("BSND", Addressing.PADDED, "(B, S, N, D)"),
+    "BNSD": Layout("BNSD", Addressing.PADDED, "(B, N, S, D)"),
+    "TND": Layout("SND", Addressing.PACKED, "(T, N, D)"),
+    "PA_BBND": Layout("BSND", Addressing.PAGED, "(pages, page size, N, D)"),
+    "PA_BNBD": Layout("BNSD", Addressing.PAGED, "(pages, N, page size, D)"),
+    "PA_NZ": Layout("BNGSD", Addressing.PAGED, "(pages, N, D / D0, page size, D0)"),
+}
+UNPAGED = ("BSND", "BNSD", "TND")
+PAGED = ("PA_BBND", "PA_BNBD", "PA_NZ")
+
+
+def layout_name(argument: str, value: object, allowed: tuple[str, ...], why: str = "") -> str:
+    if not isinstance(value, str) or value.upper() not in allowed:
+        raise ValueError(f"{argument} is {value!r}, but must be {one_of(allowed)}{why}")
+    return value.upper()
+
+
+def view_in(layout: str, spec: Spec) -> View:
+    axes, addressing, shape = LAYOUTS[layout]
+    if len(spec.shape) != len(axes):
+        raise bad_shape(spec, f"{shape} in layout {layout}")
+    if layout == "PA_NZ" and spec.shape[-1] != (group := max(16, _NZ_GROUP_BYTES // spec.dtype.itemsize)):
+        raise bad_shape(spec, f"{shape} with D0 = {group} in layout {layout}")
+    return View.of(spec, axes, addressing)

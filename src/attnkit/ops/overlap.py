@@ -1,0 +1,48 @@
+"""Checks that a result given by the caller can be written without harm."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from attnkit.problem.view import Operands, Spec
+
+
+def check_no_self_overlap(spec: Spec) -> None:
+    if 0 in spec.shape:
+        return
+    reach = 0
+    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(f"{spec.name} has strides {spec.strides}, so its elements may overlap each other")
+        reach += stride * (size - 1)
+
+
+def check_disjoint(name: str, operands: Operands) -> None:
+    """The operand `name` may be interleaved with the others in one buffer, but shares no byte with them."""
+    result = operands[name]
+    storage = _storage_bytes(result)
+    for other, tensor in operands.items():
+        if (
+            other != name
+            and _meet(storage, _storage_bytes(tensor))
+            and np.shares_memory(_cells(result), _cells(tensor))
+        ):
+            raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")
+
+
+def _storage_bytes(tensor: torch.Tensor) -> range:
+    storage = tensor.untyped_storage()
+    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+
+
+def _meet(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
+
+
+def _cells(tensor: torch.Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, whatever its dtype and device. It is never read."""
+    size = tensor.element_size()
+    layout = {"shape": tuple(tensor.shape), "strides": tuple(stride * size for stride in tensor.stride())}
+    interface = {"version": 3, "data": (tensor.data_ptr() or size, True), "typestr": f"V{size}", **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,1 @@
+"""Cuts attention into pieces and deals them out to workers."""

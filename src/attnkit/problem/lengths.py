@@ -1,0 +1,76 @@
+"""The rules for the contents of lengths and block tables, with the error for each."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents
+from attnkit.problem.view import Operands, View
+
+
+class Span(NamedTuple):
+    """The tokens of one sequence."""
+
+    start: int
+    length: int
+    capacity: int
+
+
+def checked_spans(problem: AttentionProblem, operands: Operands) -> list[tuple[Span, Span]]:
+    """The queries and the keys of each sequence."""
+    storage = problem.storage
+    queries = spans_of(storage.queries, problem.batch, operands)
+    keys = spans_of(storage.keys, problem.batch, operands)
+    if storage.block_table is not None:
+        _check_pages(storage.block_table, storage.k, keys, operands)
+    _check_coverage((problem.scores.hidden, problem.scores.bias), problem.visibility.key_ranges, queries, keys)
+    return list(zip(queries, keys, strict=True))
+
+
+def spans_of(extents: Extents, batch: int, operands: Operands) -> list[Span]:
+    if extents.starts is None:
+        spans = [Span(0, extents.capacity, extents.capacity)] * batch
+    else:
+        starts = _checked_starts(extents.starts, extents.capacity, operands)
+        spans = [Span(start, stop - start, stop - start) for start, stop in pairwise(starts)]
+    if extents.lengths is not None:
+        for b, length in enumerate(extents.lengths.on(operands).flatten().tolist()):
+            if not 0 <= length <= spans[b].capacity:
+                room = f"the {spans[b].capacity} tokens that the sequence has room for"
+                raise ValueError(f"{extents.lengths.name}[{b}] is {length}, but must be from 0 to {room}")
+            spans[b] = spans[b]._replace(length=length)
+    for b, span in enumerate(spans):
+        if span.length > MAX_LENGTH:
+            raise ValueError(f"sequence {b} has {span.length} tokens, but the limit is {MAX_LENGTH}")
+    return spans
+
+
+def _checked_starts(view: View, tokens: int, operands: Operands) -> list[int]:
+    starts = view.on(operands).flatten().tolist()
+    if starts[0] != 0:
+        raise ValueError(f"{view.name}[0] is {starts[0]}, but must be 0")
+    for b, (before, start) in enumerate(pairwise(starts), 1):
+        if start < before:
+            raise ValueError(f"{view.name}[{b}] is {start}, but must not be below the {before} before it")
+    if starts[-1] != tokens:
+        raise ValueError(f"{view.name}[{len(starts) - 1}] is {starts[-1]}, but must end at the token count, {tokens}")
+    return starts
+
+
+def _check_pages(table: View, cache: View, keys: list[Span], operands: Operands) -> None:
+    pages, page_size = cache.shape.outer, cache.shape.token
+    for b, (row, span) in enumerate(zip(table.on(operands), keys, strict=True)):
+        for column, page in enumerate(row.flatten()[: -(-span.length // page_size)].tolist()):
+            if not 0 <= page < pages:
+                raise ValueError(f"{table.name}[{b}, {column}] is {page}, but the cache has {pages} pages")
+
+
+def _check_coverage(
+    dense: tuple[View | None, ...], key_ranges: View | None, queries: list[Span], keys: list[Span]
+) -> None:
+    most_queries, most_keys = (max((span.length for span in spans), default=0) for spans in (queries, keys))
+    for view in filter(None, (*dense, key_ranges)):
+        if view.shape.token != 1 and view.shape.token < most_queries:
+            raise ValueError(f"{view.name} has {view.shape.token} rows, but a sequence has {most_queries} queries")
+    for view in filter(None, dense):
+        if view.channels < most_keys:
+            raise ValueError(f"{view.name} has {view.channels} columns, but a sequence has {most_keys} keys")

@@ -1,0 +1,1 @@
+"""Building, caching and launching native code."""
