@@ -1,0 +1,60 @@
+"""From a block's partial result to its rows of `out` and `lse`, and the rows that no block has."""
+
+import math
+
+from attnkit.backends.cpu.attention.records import MAX_ROWS, Call, Partial, Workspace
+from attnkit.backends.cpu.attention.rows import locate_rows, row_count
+from attnkit.backends.cpu.attention.softmax import absorb
+from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.vector import LANES, select, splat
+from attnkit.backends.cpu.slabs import clear_rows, pitch_of
+from attnkit.planner.records import Block
+from attnkit.runtime.instructions import ceil_div, floats_at, invoke, log
+from attnkit.runtime.language import step
+from attnkit.runtime.strided import row_address
+
+_EMPTY_LSE = math.inf
+
+
+@step
+def finish(call: Call, block: Block, work: Workspace, state: Partial) -> None:
+    rows, divisors = row_count(block), work.rescale
+    pitch = pitch_of(rows)
+    for row in range(0, rows, LANES):
+        seen = divisor = load(state.total + row)
+        if call.sinks.address:
+            for lane in range(row, row + LANES):
+                divisors[lane] = floats_at(row_address(call.sinks, 0, work.rows.head[lane], 0))[0]
+            own, _ = absorb(state, row, load(divisors + row), splat(1.0))
+            divisor = load(state.total + row) / own
+        store(divisors + row, select(seen <= 0.0, 0.0, divisor))
+
+    for row in range(rows):
+        for chunk in range(ceil_div(call.out.channels, LANES)):
+            at = state.sums + (chunk * pitch + row * LANES)
+            store(at, load(at) / divisors[row] if divisors[row] != 0 else splat(0.0))
+    locate_rows(call, call.out, block, work.rows, rows, work.addresses)
+    invoke(call.out.stage, call.out, work.addresses, rows, state.sums, pitch)
+
+    if call.lse.address:
+        locate_rows(call, call.lse, block, work.rows, rows, work.addresses)
+        for row in range(rows):
+            total = state.total[row]
+            floats_at(work.addresses[row])[0] = state.peak[row] + log(total) if total != 0 else _EMPTY_LSE
+
+
+@step
+def write_padding(call: Call, sequence: int, work: Workspace) -> None:
+    """The rows past a sequence's length, or all of them if it has no keys."""
+    queries = call.job.sequences[sequence].queries
+    token = queries.start + (queries.length if call.job.sequences[sequence].keys.length else 0)
+    while token < queries.start + queries.capacity:
+        count = min(queries.start + queries.capacity - token, MAX_ROWS)
+        clear_rows(work.queries, 0, count, LANES)
+        for head in range(call.job.kv_heads * call.job.group):
+            for row in range(count):
+                work.addresses[row] = row_address(call.out, sequence, head, token + row)
+                if call.lse.address:
+                    floats_at(row_address(call.lse, sequence, head, token + row))[0] = _EMPTY_LSE
+            invoke(call.out.stage, call.out, work.addresses, count, work.queries, 0)
+        token += count

@@ -1,0 +1,172 @@
+"""The narrow engine: channels in the lanes, for the handful of rows of a decode step.
+
+Memory is the limit here. Several KV heads go together, so that it is read in order and their rows fill the lanes of
+the softmax, and each product prefetches for the next one.
+"""
+
+from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Partial, Workspace
+from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
+from attnkit.backends.cpu.attention.scores import modify_scores
+from attnkit.backends.cpu.attention.softmax import reset, weigh
+from attnkit.backends.cpu.attention.tokens import expect_tokens, locate_tokens, values_inside_keys
+from attnkit.backends.cpu.prefetch import fetch, forget
+from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
+from attnkit.backends.cpu.simd.narrow_tiles import MOST_TILE_KEYS, TILE_ROWS, score_tile, value_tile
+from attnkit.backends.cpu.simd.shuffles import rotate
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.slabs import pitch_of
+from attnkit.planner.records import Block
+from attnkit.problem.element import Element
+from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
+from attnkit.runtime.language import step
+from attnkit.runtime.record import Floats, Ints
+from attnkit.runtime.strided import Strided, channel_offset
+
+_BLOCK_BYTES = 64 << 10  # of keys at a time; as many bytes of values are on their way meanwhile
+
+
+@step
+def attend_narrow(
+    call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, element: Element
+) -> None:
+    """`element` is what the products read: that of k and v, or float32 if these go through a slab."""
+    rows = row_count(block)
+    pitch, width = pitch_of(rows), round_up(rows, LANES)
+    fetch_queries(call, block, work, rows, pitch)
+    _arrange_queries(call, work, rows, pitch, element)
+    _find_chunks(call, call.k, work.key_chunks)
+    _find_chunks(call, call.v, work.value_chunks)
+    reset(state, rows, call.v.channels)
+    at_once = _BLOCK_BYTES // (block.heads * call.k.channels * call.k.item_size) & -LANES
+    at_once = min(max(at_once, LANES), MAX_KEYS if call.reads_in_place else call.keys_at_once)
+
+    while start < stop:
+        end = min(start + at_once, stop)
+        forget(work.ahead)
+        if values_inside_keys(call):
+            expect_tokens(call, call.k, block, end, min(end + at_once // 2, stop), work.ahead)
+        else:
+            expect_tokens(call, call.v, block, start, end, work.ahead)
+        _score(call, block, start, end, work, element)
+        for row in range(0, rows, LANES):
+            modify_scores(call, work, row, work.scores + row, width, start, end - start)
+            weigh(state, work, row, work.scores + row, width, end - start, 0)
+        forget(work.ahead)
+        expect_tokens(call, call.k, block, end, min(end + at_once, stop), work.ahead)
+        _add_values(call, block, start, end, work, state, element)
+        start = end
+    _restore_sums(call, state.sums, rows, pitch, element)
+
+
+@step
+def _score(call: Call, block: Block, start: int, end: int, work: Workspace, element: Element) -> None:
+    count, per_head, rows = end - start, block.row_stop - block.row_start, row_count(block)
+    pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(call.k.channels, LANES)
+    locate_tokens(call, call.k, block, start, end, work.addresses)
+    padded = round_up(count, MOST_TILE_KEYS)
+    for key in range(count, padded):
+        work.addresses[key] = work.addresses[count - 1]
+    lines_per_key = ceil_div(work.ahead.lines, block.heads * ceil_div(per_head, TILE_ROWS) * count)
+    for head in range(block.heads):
+        tokens, base = _head_of(call, call.k, head, padded, work)
+        for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
+            height, queries, key = min(TILE_ROWS, (head + 1) * per_head - row), work.queries + row * LANES, 0
+            while key < count:
+                scores = work.scores + (key * width + row)
+                done = score_tile(
+                    scores,
+                    width,
+                    tokens + key,
+                    base,
+                    work.key_chunks,
+                    chunks,
+                    queries,
+                    pitch,
+                    height,
+                    call.scale,
+                    element,
+                )
+                fetch(work.ahead, done * lines_per_key)
+                key += done
+
+
+@step
+def _add_values(
+    call: Call, block: Block, start: int, end: int, work: Workspace, state: Partial, element: Element
+) -> None:
+    count, per_head, rows = end - start, block.row_stop - block.row_start, row_count(block)
+    pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(call.v.channels, LANES)
+    locate_tokens(call, call.v, block, start, end, work.addresses)
+    lines_per_chunk = ceil_div(work.ahead.lines, block.heads * ceil_div(per_head, TILE_ROWS) * chunks)
+    for head in range(block.heads):
+        tokens, base = _head_of(call, call.v, head, count, work)
+        for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
+            height, chunk = min(TILE_ROWS, (head + 1) * per_head - row), 0
+            while chunk < chunks:
+                sums, offsets = state.sums + (chunk * pitch + row * LANES), work.value_chunks + chunk
+                done = value_tile(
+                    sums,
+                    pitch,
+                    work.rescale + row,
+                    tokens,
+                    base,
+                    count,
+                    offsets,
+                    chunks - chunk,
+                    work.scores + row,
+                    width,
+                    height,
+                    element,
+                )
+                fetch(work.ahead, done * lines_per_chunk)
+                chunk += done
+
+
+@step
+def _head_of(call: Call, view: Strided, head: int, count: int, work: Workspace) -> tuple[Ints, int]:
+    """Addresses of the located tokens, and an offset to them, at which the products find one head."""
+    if call.reads_in_place:
+        return work.addresses, head * view.head_stride
+    offset, pitch = head * view.head_stride, pitch_of(call.keys_at_once)
+    invoke(view.stage, view, work.addresses, count, offset, view.channels, work.keys, pitch)
+    for key in range(count):
+        work.slab_tokens[key] = address_of(work.keys + key * LANES)
+    return work.slab_tokens, 0
+
+
+@step
+def _overlap(call: Call, view: Strided) -> int:
+    """A last chunk that is not full starts this many channels early, so that nothing is read past a row's end."""
+    return -view.channels % LANES if call.reads_in_place else 0
+
+
+@step
+def _find_chunks(call: Call, view: Strided, offsets: Ints) -> None:
+    for chunk in range(ceil_div(view.channels, LANES)):
+        if call.reads_in_place:
+            offsets[chunk] = channel_offset(view, min(chunk * LANES, view.channels - LANES))
+        else:
+            offsets[chunk] = chunk * pitch_of(call.keys_at_once) * 4
+
+
+@step
+def _arrange_queries(call: Call, work: Workspace, rows: int, pitch: int, element: Element) -> None:
+    """Put the channels of the queries where the products will have those of the keys."""
+    chunks, overlap = ceil_div(call.k.channels, LANES), _overlap(call, call.k)
+    for chunk in range(chunks):
+        for row in range(rows):
+            at = work.queries + (chunk * pitch + row * LANES)
+            if overlap and chunk == chunks - 1:
+                store(at, rotate(load(at), LANES - overlap))
+            store(at, mix(load(at), element))
+
+
+@step
+def _restore_sums(call: Call, sums: Floats, rows: int, pitch: int, element: Element) -> None:
+    chunks, overlap = ceil_div(call.v.channels, LANES), _overlap(call, call.v)
+    for chunk in range(chunks):
+        for row in range(rows):
+            at = sums + (chunk * pitch + row * LANES)
+            store(at, unmix(load(at), element))
+            if overlap and chunk == chunks - 1:
+                store(at, rotate(load(at), overlap))

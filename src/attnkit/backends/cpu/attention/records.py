@@ -1,0 +1,104 @@
+"""The arguments of the attention kernel, and the memory that each worker has to itself."""
+
+from typing import Annotated
+
+from attnkit.backends.cpu.prefetch import Prefetcher
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.slabs import slab_floats
+from attnkit.planner.records import Job
+from attnkit.problem.attention import MAX_HEAD_SIZE
+from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
+from attnkit.runtime.strided import Strided
+
+MAX_ROWS = 256
+MAX_KEYS = 128
+"""The most keys that an engine takes at a time."""
+_ROW_SLAB = slab_floats(128, MAX_HEAD_SIZE)  # the planner gives large heads smaller blocks
+_KEY_SLAB = slab_floats(64, MAX_HEAD_SIZE)
+_PANEL_ROWS = 64
+
+
+@record
+class Call(Record):
+    job: Job
+    q: Strided
+    k: Strided
+    v: Strided
+    out: Strided
+    lse: Strided
+    alibi_slopes: Strided
+    bias: Strided
+    hidden: Strided
+    sinks: Strided
+    scale: float
+    softcap: float
+    keys_at_once: int
+    values_follow_keys: int
+    """Whether v is laid out as the first channels of k would be. Its address then tells if it is."""
+    reads_in_place: int
+    """Whether the narrow engine can load whole vectors from k and v."""
+    wide: int
+    narrow: int
+    """The addresses of the engines."""
+    workspaces: int
+    slots: int
+    slot_bytes: int
+
+
+@record
+class Partial(Record):
+    """Attention of a block's rows over some of their keys. A row that saw none has a total of 0."""
+
+    peak: Annotated[Floats, MAX_ROWS]
+    """The largest score, or the lowest finite float."""
+    total: Annotated[Floats, MAX_ROWS]
+    """The sum of exp(score - peak)."""
+    sums: Annotated[Floats, _ROW_SLAB]
+    """A slab of the values, weighted by exp(score - peak). It comes last, so that slots can be cut to size."""
+
+    @classmethod
+    def size_for(cls, rows: int, channels: int) -> int:
+        return cls.size - 4 * (_ROW_SLAB - slab_floats(rows, channels))
+
+
+@record
+class Rows(Record):
+    """What is known of each row of a block. The last row is repeated to the end of its strip."""
+
+    head: Annotated[Ints, MAX_ROWS]
+    position: Annotated[Ints, MAX_ROWS]
+    first_key: Annotated[Int32s, MAX_ROWS]
+    end_key: Annotated[Int32s, MAX_ROWS]
+    diagonal: Annotated[Int32s, MAX_ROWS]
+    slope: Annotated[Floats, MAX_ROWS]
+    bias: Annotated[Ints, MAX_ROWS]
+    hidden: Annotated[Ints, MAX_ROWS]
+    """The addresses of the row's bias and explicit mask."""
+    some_first: Annotated[Ints, MAX_ROWS // LANES]
+    some_end: Annotated[Ints, MAX_ROWS // LANES]
+    """For each strip, the keys that some row of it sees."""
+    all_first: Annotated[Ints, MAX_ROWS // LANES]
+    all_end: Annotated[Ints, MAX_ROWS // LANES]
+    """And those that all its rows see."""
+
+
+@record
+class Workspace(Record):
+    """Every array is a whole number of cache lines. Pages that a call does not need are never touched."""
+
+    rows: Rows
+    addresses: Annotated[Ints, MAX_ROWS]
+    key_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
+    value_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
+    slab_tokens: Annotated[Ints, MAX_KEYS]
+    rescale: Annotated[Floats, MAX_ROWS]
+    dense: Annotated[Floats, MAX_KEYS * LANES]
+    """A strip of a bias or a mask."""
+    scores: Annotated[Floats, (MAX_KEYS + LANES) * _PANEL_ROWS]
+    """[key, row]"""
+    ahead: Prefetcher
+    queries: Annotated[Floats, _ROW_SLAB]
+    keys: Annotated[Floats, _KEY_SLAB]
+    values: Annotated[Floats, _KEY_SLAB]
+    result: Partial
+    part: Partial

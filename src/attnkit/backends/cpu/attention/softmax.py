@@ -1,0 +1,82 @@
+"""The online softmax, and the merge of its partial results."""
+
+import torch
+
+from attnkit.backends.cpu.attention.records import Partial, Workspace
+from attnkit.backends.cpu.attention.scores import HIDDEN
+from attnkit.backends.cpu.simd.functions import exp
+from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.pairs import pair
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, maximum, splat
+from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
+from attnkit.backends.cpu.slabs import clear_rows, pitch_of
+from attnkit.runtime.instructions import ceil_div, round_up
+from attnkit.runtime.language import step
+from attnkit.runtime.record import Floats
+
+_NO_PEAK = torch.finfo(torch.float32).min  # finite, so that a hidden score less the peak is -inf and never NaN
+
+
+@step
+def reset(state: Partial, rows: int, channels: int) -> None:
+    for row in range(0, rows, LANES):
+        store(state.peak + row, splat(_NO_PEAK))
+        store(state.total + row, splat(0.0))
+    clear_rows(state.sums, pitch_of(rows), round_up(rows, LANES), channels)
+
+
+@step
+def weigh(state: Partial, work: Workspace, row: int, scores: Floats, width: int, count: int, paired: int) -> None:
+    """Turn a strip of scores into weights, in place, and leave in `work.rescale` what the earlier ones are now worth.
+
+    Weights of 0 are added up to a multiple of `KEY_STEP`. If `paired`, two keys share a line.
+    """
+    padded = round_up(count, KEY_STEP)
+    for key in range(count, padded):
+        store(scores + key * width, splat(HIDDEN))
+    before = even = odd = load(state.peak + row)
+    for half in range(padded >> 1):
+        at = scores + 2 * half * width
+        even, odd = maximum(load(at), even), maximum(load(at + width), odd)
+    peak, total = maximum(even, odd), splat(0.0)
+    for half in range(padded >> 1):
+        at = scores + 2 * half * width
+        even, odd = exp(load(at) - peak), exp(load(at + width) - peak)
+        total += even + odd
+        if paired:
+            store(scores + half * width, pair(even, odd))
+        else:
+            store(at, even)
+            store(at + width, odd)
+    rescale = exp(before - peak)
+    store(work.rescale + row, rescale)
+    store(state.peak + row, peak)
+    store(state.total + row, fma(load(state.total + row), rescale, total))
+
+
+@step
+def absorb(state: Partial, row: int, peak: Vector, total: Vector) -> tuple[Vector, Vector]:
+    """Add another part's peak and total to a strip. Returns the factors for this part's sums and the other's."""
+    before = load(state.peak + row)
+    joint = maximum(peak, before)
+    own, other = exp(before - joint), exp(peak - joint)
+    store(state.peak + row, joint)
+    store(state.total + row, fma(load(state.total + row), own, total * other))
+    return own, other
+
+
+@step
+def merge(state: Partial, part: Partial, rows: int, channels: int, factors: Floats) -> None:
+    """Add `part` to `state`. `factors` is room for two vectors."""
+    pitch = pitch_of(rows)
+    for first in range(0, rows, LANES):
+        own, other = absorb(state, first, load(part.peak + first), load(part.total + first))
+        store(factors, own)
+        store(factors + LANES, other)
+        for chunk in range(ceil_div(channels, LANES)):
+            for lane in range(min(LANES, rows - first)):
+                at = chunk * pitch + (first + lane) * LANES
+                store(
+                    state.sums + at,
+                    fma(load(state.sums + at), factors[lane], load(part.sums + at) * factors[LANES + lane]),
+                )

@@ -1,0 +1,58 @@
+"""Finding the keys and values of a block, in any storage."""
+
+from attnkit.backends.cpu.attention.records import Call
+from attnkit.backends.cpu.prefetch import Prefetcher, expect
+from attnkit.planner.records import Block
+from attnkit.planner.sequences import entry
+from attnkit.runtime.instructions import ceil_div
+from attnkit.runtime.language import step
+from attnkit.runtime.record import Ints
+from attnkit.runtime.strided import Strided, row_address
+
+
+@step
+def values_inside_keys(call: Call) -> bool:
+    """As in MLA, where one read of the cache serves both."""
+    return call.values_follow_keys != 0 and call.v.address == call.k.address
+
+
+@step
+def _stretch(call: Call, view: Strided, block: Block, key: int, stop: int) -> tuple[int, int]:
+    """The address of `key` in the block's first head, and how many keys before `stop` follow it at one stride."""
+    if not view.page_size:
+        token = call.job.sequences[block.sequence].keys.start + key
+        return row_address(view, block.sequence, block.head, token), stop - key
+    page, slot = entry(call.job.block_table, block.sequence, key // view.page_size), key % view.page_size
+    return row_address(view, page, block.head, slot), min(stop - key, view.page_size - slot)
+
+
+@step
+def locate_tokens(call: Call, view: Strided, block: Block, start: int, stop: int, addresses: Ints) -> None:
+    key, stride = start, view.token_stride
+    while key < stop:
+        address, count = _stretch(call, view, block, key, stop)
+        for token in range(count):
+            addresses[key - start + token] = address + token * stride
+        key += count
+
+
+@step
+def expect_tokens(call: Call, view: Strided, block: Block, key: int, stop: int, ahead: Prefetcher) -> None:
+    """Queue the keys from `key` to `stop`, of all the block's heads, for prefetching."""
+    if view.channel_stride > view.item_size:
+        return
+    width = min(view.channels, 1 << view.group_bits)
+    row_bytes, groups = width * view.channel_stride, ceil_div(view.channels, width)
+    while key < stop:
+        address, count = _stretch(call, view, block, key, stop)
+        heads, tokens, size = block.heads, count, row_bytes
+        if view.head_stride == size:
+            heads, size = 1, size * heads
+        if view.token_stride == size:
+            tokens, size = 1, size * tokens
+        for token in range(tokens):
+            for head in range(heads):
+                for group in range(groups):
+                    offset = token * view.token_stride + head * view.head_stride + group * view.group_stride
+                    expect(ahead, address + offset, size)
+        key += count

@@ -1,0 +1,137 @@
+"""The wide engine: query rows in the lanes, for prefill and MLA decode.
+
+Keys and values are decoded a few dozen at a time, and then serve every panel of the block's rows.
+"""
+
+from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
+from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
+from attnkit.backends.cpu.attention.scores import modify_scores
+from attnkit.backends.cpu.attention.softmax import reset, weigh
+from attnkit.backends.cpu.attention.tokens import expect_tokens, locate_tokens, values_inside_keys
+from attnkit.backends.cpu.prefetch import fetch, forget
+from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.pairs import pair
+from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP, add_values, panel_strips, score_keys
+from attnkit.backends.cpu.slabs import clear_rows, pitch_of, transpose_strips
+from attnkit.planner.records import Block
+from attnkit.planner.visibility import hull
+from attnkit.runtime.instructions import ceil_div, invoke, round_up, truth
+from attnkit.runtime.language import step
+from attnkit.runtime.record import Floats
+from attnkit.runtime.strided import Strided
+
+
+@step
+def attend_wide(call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, paired: bool) -> None:
+    """If `paired`, the products are taken on pairs of bfloat16."""
+    rows = row_count(block)
+    pitch, strips = pitch_of(rows), ceil_div(rows, LANES)
+    fetch_queries(call, block, work, strips * LANES, pitch)
+    chunks = ceil_div(call.q.channels, LANES)
+    if truth(paired):
+        chunks = _pair_channels(work.queries, pitch, strips * LANES, chunks)
+    transpose_strips(work.queries, pitch, rows, chunks)
+    reset(state, rows, call.v.channels)
+
+    while start < stop:
+        end = min(start + call.keys_at_once, stop)
+        values = _fetch_keys_and_values(call, block, start, end, work, paired)
+        _expect_keys_and_values(call, block, end, min(end + call.keys_at_once, stop), work)
+        lines = ceil_div(work.ahead.lines, ceil_div(strips, panel_strips()))
+        strip, width = 0, panel_strips()
+        while strip < strips:
+            while strip + width > strips:
+                width >>= 1
+            _attend_panel(call, strip, width, start, end, chunks, pitch, values, lines, work, state, paired)
+            strip += width
+        start = end
+    transpose_strips(state.sums, pitch, rows, ceil_div(call.v.channels, LANES))
+
+
+@step
+def _attend_panel(
+    call: Call,
+    strip: int,
+    strips: int,
+    start: int,
+    end: int,
+    chunks: int,
+    pitch: int,
+    values: Floats,
+    lines: int,
+    work: Workspace,
+    state: Partial,
+    paired: bool,
+) -> None:
+    """Of the decoded keys `start` to `end`, take those that the panel sees. Prefetch `lines` on the way."""
+    first, last = 0, 0
+    for index in range(strip, strip + strips):
+        first, last = hull(first, last, work.rows.some_first[index], work.rows.some_end[index])
+    skipped = max(first - start, 0) & -KEY_STEP
+    count = min(last, end) - start - skipped
+    if count <= 0:
+        return
+    row, width, key_pitch = strip * LANES, strips * LANES, pitch_of(call.keys_at_once)
+    value_chunks = ceil_div(call.v.channels, LANES)
+    lines = ceil_div(lines, ceil_div(count, LANES) + value_chunks)
+
+    queries = work.queries + row * LANES
+    for key in range(0, count, LANES):
+        fetch(work.ahead, lines)
+        keys, scores = work.keys + (skipped + key) * LANES, work.scores + key * width
+        score_keys(scores, keys, key_pitch, count - key, queries, pitch, strips, chunks, call.scale, paired)
+    for lane in range(0, width, LANES):
+        modify_scores(call, work, row + lane, work.scores + lane, width, start + skipped, count)
+        weigh(state, work, row + lane, work.scores + lane, width, count, truth(paired))
+    values += (skipped >> truth(paired)) * LANES
+    for chunk in range(value_chunks):
+        fetch(work.ahead, lines)
+        sums, channels = state.sums + (chunk * pitch + row * LANES), call.v.channels - chunk * LANES
+        add_values(sums, work.rescale + row, values + chunk * key_pitch, channels, work.scores, count, strips, paired)
+
+
+@step
+def _fetch_keys_and_values(call: Call, block: Block, start: int, end: int, work: Workspace, paired: bool) -> Floats:
+    """Returns the slab of the values, which may be that of the keys."""
+    pitch, count = pitch_of(call.keys_at_once), round_up(end - start, KEY_STEP)
+    _decode(call, call.k, block, start, end, work, work.keys)
+    values = work.keys
+    if not values_inside_keys(call):
+        values = work.values
+        _decode(call, call.v, block, start, end, work, values)
+    if not truth(paired):
+        return values
+    for chunk in range(ceil_div(call.v.channels, LANES)):
+        for half in range(count >> 1):
+            source = values + (chunk * pitch + 2 * half * LANES)
+            store(work.values + (chunk * pitch + half * LANES), pair(load(source), load(source + LANES)))
+    _pair_channels(work.keys, pitch, count, ceil_div(call.k.channels, LANES))
+    return work.values
+
+
+@step
+def _decode(call: Call, view: Strided, block: Block, start: int, end: int, work: Workspace, slab: Floats) -> None:
+    pitch, count = pitch_of(call.keys_at_once), end - start
+    locate_tokens(call, view, block, start, end, work.addresses)
+    invoke(view.stage, view, work.addresses, count, 0, view.channels, slab, pitch)
+    clear_rows(slab + count * LANES, pitch, round_up(count, KEY_STEP) - count, view.channels)  # 0 * NaN is NaN
+
+
+@step
+def _pair_channels(slab: Floats, pitch: int, rows: int, chunks: int) -> int:
+    """Fold each two chunks into one, in place. Returns how many are left."""
+    for chunk in range(0, chunks, 2):
+        for row in range(rows):
+            low = slab + (chunk * pitch + row * LANES)
+            high = load(low + pitch) if chunk + 1 < chunks else splat(0.0)
+            store(slab + ((chunk >> 1) * pitch + row * LANES), pair(load(low), high))
+    return ceil_div(chunks, 2)
+
+
+@step
+def _expect_keys_and_values(call: Call, block: Block, start: int, end: int, work: Workspace) -> None:
+    forget(work.ahead)
+    expect_tokens(call, call.k, block, start, end, work.ahead)
+    if not values_inside_keys(call):
+        expect_tokens(call, call.v, block, start, end, work.ahead)

@@ -1,0 +1,72 @@
+"""Measures the most that this machine can do, on PyTorch's current number of threads."""
+
+import ctypes
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnkit.backends import current_choice
+from attnkit.backends.cpu.isa import select
+from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.peak import multiply_in_registers
+from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.runtime import kernel, threads
+from attnkit.runtime.instructions import address_of, fetch_add, prefetch
+from attnkit.runtime.language import step
+from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Record, pointer_to, record
+
+_TURNS = 2_000_000
+_READ_BYTES = 1 << 30  # far more than any cache holds
+_PREFETCH_BYTES = 4096
+_SHARE_FLOATS = 1024  # of memory for each thread's accumulators
+
+
+@record
+class _Trial(Record):
+    memory: Floats
+    share: int
+    """Floats for each thread."""
+    threads_arrived: Counter
+    work_done: Counter
+
+
+@step
+def _multiply(trial: _Trial, paired: bool) -> None:
+    memory = trial.memory + fetch_add(trial.threads_arrived, 1) * trial.share
+    fetch_add(trial.work_done, multiply_in_registers(memory, _TURNS, paired))
+
+
+@step
+def _read(trial: _Trial) -> None:
+    memory, total = trial.memory + fetch_add(trial.threads_arrived, 1) * trial.share, splat(0.0)
+    for line in range(trial.share // LANES):
+        prefetch(address_of(memory + line * LANES) + _PREFETCH_BYTES)
+        total += load(memory + line * LANES)
+    store(memory, total)
+    fetch_add(trial.work_done, trial.share // LANES * CACHE_LINE)
+
+
+def _best_rate(trial_step: Any, constants: tuple[bool, ...], share: int, fill: float) -> float:
+    team = threads.available()
+    code = kernel.load(trial_step, select(current_choice().isa), *constants)
+    memory = np.full(team * share, fill, dtype=np.float32)
+    rates = []
+    for _ in range(7):
+        trial = _Trial(memory=pointer_to(memory.ctypes.data), share=share)
+        start = time.perf_counter()
+        threads.launch(code, ctypes.addressof(trial), team)
+        rates.append(trial.work_done[0] / (time.perf_counter() - start))
+    return max(rates)
+
+
+def arithmetic_rate(dtype: torch.dtype) -> float:
+    """FLOP/s of the instruction that multiplies inputs of this dtype."""
+    paired = dtype is torch.bfloat16 and select(current_choice().isa).multiplies_pairs
+    return _best_rate(_multiply, (paired,), _SHARE_FLOATS, fill=0.0)
+
+
+def read_rate() -> float:
+    """Bytes per second from main memory."""
+    return _best_rate(_read, (), _READ_BYTES // 4 // threads.available() // LANES * LANES, fill=1.0)

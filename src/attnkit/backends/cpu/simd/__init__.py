@@ -1,0 +1,1 @@
+"""Vectors, their conversions and the tile products: the only code that emits vector IR."""

@@ -1,0 +1,63 @@
+"""Moving numbers between lanes."""
+
+from attnkit.backends.cpu.simd.memory import read
+from attnkit.backends.cpu.simd.vector import LANES, Vector, isa
+from attnkit.problem.element import Element
+from attnkit.runtime.instructions import on_stack
+from attnkit.runtime.language import instruction
+from attnkit.runtime.record import Floats
+from attnkit.runtime.values import F32
+
+
+def _distances(lanes: int) -> list[int]:
+    return [lanes >> level for level in range(1, lanes.bit_length())]
+
+
+def _exchange(a: Vector, b: Vector, distance: int) -> tuple[Vector, Vector]:
+    """Swap the odd runs of `distance` lanes in `a` with the even runs in `b`."""
+    lanes = range(a.lanes)
+    low = [a.lanes + lane - distance if lane & distance else lane for lane in lanes]
+    return a.shuffled(low, b), a.shuffled([pick + distance for pick in low], b)
+
+
+def _transposed(rows: list[Vector]) -> list[Vector]:
+    for distance in _distances(len(rows)):
+        for row in range(len(rows)):
+            if not row & distance:
+                rows[row], rows[row + distance] = _exchange(rows[row], rows[row + distance], distance)
+    return rows
+
+
+@instruction
+def transpose(tile: Floats) -> None:
+    """Transpose 16 x 16 numbers in place, in squares as wide as a register."""
+    width = isa().register_lanes
+    for top in range(0, LANES, width):
+        for left in range(top, LANES, width):
+            squares = {
+                (column, row): _transposed(
+                    [read(tile + ((row + i) * LANES + column), F32, width) for i in range(width)]
+                )
+                for row, column in ((top, left), (left, top))[: 1 + (top != left)]
+            }
+            for (row, column), square in squares.items():
+                for i, line in enumerate(square):
+                    (tile + ((row + i) * LANES + column)).write(line.ir)
+
+
+def lane_sums(vectors: list[Vector]) -> Vector:
+    """Lane i of the result is the sum of the lanes of vector i. There are at most as many vectors as lanes."""
+    lanes = vectors[0].lanes
+    vectors = vectors + [vectors[0].like(0.0)] * (lanes - len(vectors))
+    for distance in _distances(lanes):
+        halves = (_exchange(vectors[i], vectors[i + distance], distance) for i in range(distance))
+        vectors = [low + high for low, high in halves]
+    return vectors[0]
+
+
+@instruction
+def rotate(value: Vector, first: int) -> Vector:
+    """The lanes from `first` on, and then those before it."""
+    twice = on_stack(Element.FLOAT32, 2 * LANES)
+    twice.write(value.shuffled(range(2 * LANES)).ir)
+    return read(twice + first, F32)

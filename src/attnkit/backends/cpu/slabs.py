@@ -1,0 +1,75 @@
+"""Slabs, the form in which kernels keep matrices, and the stages that move rows between tensors and slabs.
+
+A slab holds float32 in chunks of 16 channels: channel d of row r is at `d // 16 * pitch + r * 16 + d % 16`. A tile
+reaches all its operands at constant offsets, and 16 rows of a chunk are a square that can be transposed in place.
+"""
+
+from attnkit.backends.cpu.simd.memory import load, staging, store
+from attnkit.backends.cpu.simd.shuffles import transpose
+from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.problem.element import Element
+from attnkit.runtime.instructions import ceil_div, pointer, round_up
+from attnkit.runtime.language import step
+from attnkit.runtime.record import Floats, Ints
+from attnkit.runtime.strided import Strided, channel_offset
+
+
+def slab_floats(rows: int, channels: int) -> int:
+    return (-(-rows // LANES) + 1) * LANES * -(-channels // LANES) * LANES
+
+
+@step
+def pitch_of(rows: int) -> int:
+    """The spare strip is for tiles to overrun into, and keeps chunks off each other's cache sets."""
+    return (round_up(rows, LANES) + LANES) * LANES
+
+
+@step
+def decode_rows(
+    view: Strided, rows: Ints, count: int, offset: int, channels: int, slab: Floats, pitch: int, element: Element
+) -> None:
+    """Read `channels` elements from `offset` bytes past each address in `rows`. The last chunk is filled with zeros."""
+    stride, gathered = view.channel_stride, staging(element)
+    whole = channels // LANES * LANES if stride == element.size else 0
+    for row in range(count):
+        source, target = rows[row] + offset, slab + row * LANES
+        for first in range(0, whole, LANES):
+            store(target, load(pointer(source + channel_offset(view, first), element)))
+            target += pitch
+        for first in range(whole, channels, LANES):
+            chunk = source + channel_offset(view, first)
+            for lane in range(LANES):
+                gathered[lane] = pointer(chunk + lane * stride, element)[0] if first + lane < channels else 0
+            store(target, load(gathered))
+            target += pitch
+
+
+@step
+def encode_rows(view: Strided, rows: Ints, count: int, slab: Floats, pitch: int, element: Element) -> None:
+    stride, channels, rounded = view.channel_stride, view.channels, staging(element)
+    whole = channels // LANES * LANES if stride == element.size else 0
+    for row in range(count):
+        source, target = slab + row * LANES, rows[row]
+        for first in range(0, whole, LANES):
+            store(pointer(target + first * stride, element), load(source))
+            source += pitch
+        for first in range(whole, channels, LANES):
+            store(rounded, load(source))
+            for lane in range(min(LANES, channels - first)):
+                pointer(target + (first + lane) * stride, element)[0] = rounded[lane]
+            source += pitch
+
+
+@step
+def clear_rows(slab: Floats, pitch: int, rows: int, channels: int) -> None:
+    for chunk in range(ceil_div(channels, LANES)):
+        for row in range(rows):
+            store(slab + (chunk * pitch + row * LANES), splat(0.0))
+
+
+@step
+def transpose_strips(slab: Floats, pitch: int, rows: int, chunks: int) -> None:
+    """Switch between channels in the lanes and rows in the lanes."""
+    for chunk in range(chunks):
+        for row in range(0, rows, LANES):
+            transpose(slab + (chunk * pitch + row * LANES))

@@ -1,0 +1,102 @@
+"""Section stream-K: each worker takes one stretch of each section's blocks, and the last section evens them out.
+
+Sections keep what the workers read at one time within the shared cache. Nothing waits between them, so what one
+leaves uneven carries over. Only the last splits keys, which bounds the partial results by the number of workers.
+"""
+
+from attnkit.planner.blocks import KEY_GRAIN, cost_of
+from attnkit.planner.records import Block, Job
+from attnkit.runtime.instructions import ceil_div
+from attnkit.runtime.language import step
+
+_LEAST_BLOCKS_EACH = 4  # a section gives each worker this many of the dearest block, so the last can even out the rest
+
+
+@step
+def assign(job: Job) -> None:
+    total, dearest = 0, 0
+    for index in range(job.block_count):
+        block = job.blocks[index]
+        block.slots = block.filled_slots[0] = 0
+        total, dearest = total + _whole_cost(block), max(dearest, _whole_cost(block))
+    if total < job.least_shared_cost:
+        job.workers = 1
+    job.piece_count = job.slots = job.slot_rows = 0
+    for worker in range(job.workers):
+        job.loads[worker] = 0
+
+    least = _LEAST_BLOCKS_EACH * job.workers * dearest
+    first, cost, held = 0, 0, 0
+    for index in range(job.block_count):
+        block = job.blocks[index]
+        if block.row_start == 0:
+            shared = _shared_bytes(job, block)
+            if held + shared > job.section_bytes and least <= cost <= total - least:
+                _deal(job, first, index, cost)
+                first, cost, held, total = index, 0, 0, total - cost
+            held += shared
+        cost += _whole_cost(block)
+    _deal(job, first, job.block_count, cost)
+
+
+@step
+def _whole_cost(block: Block) -> int:
+    return cost_of(block, block.key_stop - block.key_start)
+
+
+@step
+def _shared_bytes(job: Job, block: Block) -> int:
+    """The memory of the KV head that starts with this block, if further blocks will read it again."""
+    sequence = job.sequences[block.sequence]
+    rows = sequence.queries.length * job.group
+    return rows * job.query_bytes + sequence.keys.length * job.key_bytes if block.row_stop < rows else 0
+
+
+@step
+def _deal(job: Job, index: int, stop: int, cost: int) -> None:
+    """Give out the blocks from `index` to `stop`, whose cost is `cost`."""
+    for worker in range(job.workers):
+        cost += job.loads[worker]
+    done = 0  # keys of the block at `index` that earlier workers took
+    for worker in range(job.workers):
+        share = cost // (job.workers - worker)
+        while index < stop:
+            block = job.blocks[index]
+            rest = keys = block.key_stop - block.key_start - done
+            if worker < job.workers - 1:
+                keys = _keys_that_fit(job, block, rest, share - job.loads[worker], stop == job.block_count)
+            if keys == 0 and rest > 0:
+                break
+            _add_piece(job, index, worker, done, keys)
+            if keys < rest:
+                done, cost = done + keys, cost + block.fixed_cost
+                break
+            index, done = index + 1, 0
+        cost -= job.loads[worker]
+
+
+@step
+def _keys_that_fit(job: Job, block: Block, rest: int, room: int, may_split: bool) -> int:
+    """How many of a block's `rest` keys come nearest to filling `room`."""
+    grain = block.part_keys if job.batch_invariant else KEY_GRAIN
+    if not may_split or rest <= grain:
+        return rest if cost_of(block, rest) <= 2 * room else 0
+    keys = max(room - block.fixed_cost, 0) // block.key_cost
+    return rest if keys >= rest else min((keys + grain // 2) // grain * grain, rest)
+
+
+@step
+def _add_piece(job: Job, index: int, worker: int, done: int, keys: int) -> None:
+    block, piece = job.blocks[index], job.pieces[job.piece_count]
+    piece.block, piece.worker, piece.slot = index, worker, job.slots
+    piece.key_start, piece.key_stop = block.key_start + done, block.key_start + done + keys
+    piece.claims[0] = 0
+    job.piece_count += 1
+    job.loads[worker] += cost_of(block, keys)
+    if keys < block.key_stop - block.key_start:
+        if done == 0:
+            block.first_slot = job.slots
+        parts = ceil_div(keys, block.part_keys)
+        block.slots += parts
+        job.slots += parts
+        job.slot_rows = max(job.slot_rows, block.heads * (block.row_stop - block.row_start))

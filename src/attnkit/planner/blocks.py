@@ -1,0 +1,78 @@
+"""Cuts the rows of each sequence into blocks, and gives each its keys, its engine and its cost."""
+
+from attnkit.planner.records import Block, Costs, Engine, Job
+from attnkit.planner.visibility import keys_of_rows
+from attnkit.problem.attention import MAX_LENGTH, RowOrder
+from attnkit.runtime.instructions import ceil_div, round_up
+from attnkit.runtime.language import step
+
+STRIP = 16
+"""Rows that the wide engine handles as one."""
+NARROW_ROWS = 64
+"""The most rows, over all its heads, in a block of the narrow engine."""
+KEY_GRAIN = 128
+"""Keys are split at multiples of this, counted from a block's first key."""
+_INVARIANT_PARTS = 32
+_LEAST_INVARIANT_PART = 1024
+
+
+@step
+def cut_blocks(job: Job) -> None:
+    job.block_count = job.engines = 0
+    for sequence in range(job.batch):
+        length = job.sequences[sequence].queries.length
+        if length == 0 or job.sequences[sequence].keys.length == 0:
+            continue
+        rows = length * job.group
+        engine, heads = Engine.WIDE.value, 1
+        if rows <= NARROW_ROWS and _key_cost(job, job.narrow, rows) < _key_cost(job, job.wide, round_up(rows, STRIP)):
+            engine, heads = Engine.NARROW.value, _even_share(job.kv_heads, NARROW_ROWS // rows)
+        job.engines |= engine
+        # A block that ran from the end of one head into the start of the next would need the keys of both ends.
+        run = length if job.row_order == RowOrder.HEAD_MAJOR and length >= job.block_rows else rows
+        block_rows = round_up(_even_share(run, job.block_rows), STRIP)
+        for head in range(0, job.kv_heads, heads):
+            for run_start in range(0, rows, run):
+                for row in range(run_start, run_start + run, block_rows):
+                    block = job.blocks[job.block_count]
+                    block.sequence, block.engine = sequence, engine
+                    block.head, block.heads = head, min(heads, job.kv_heads - head)
+                    block.row_start, block.row_stop = row, min(row + block_rows, run_start + run)
+                    _find_keys(job, block, rows)
+                    _price(job, block)
+                    job.block_count += 1
+
+
+@step
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal shares of `total` that are at most `most`."""
+    return ceil_div(total, ceil_div(total, most))
+
+
+@step
+def _find_keys(job: Job, block: Block, rows: int) -> None:
+    block.key_start, block.key_stop = keys_of_rows(job, block.sequence, block.row_start, block.row_stop)
+    block.part_keys = MAX_LENGTH
+    if job.batch_invariant and rows <= job.block_rows:
+        part_keys = ceil_div(block.key_stop - block.key_start, _INVARIANT_PARTS)
+        block.part_keys = round_up(max(part_keys, _LEAST_INVARIANT_PART), KEY_GRAIN)
+
+
+@step
+def _price(job: Job, block: Block) -> None:
+    costs, rows = job.narrow, block.row_stop - block.row_start
+    if block.engine == Engine.WIDE:
+        costs, rows = job.wide, round_up(rows, STRIP)
+    block.fixed_cost = block.heads * (costs.call + rows * job.channels * costs.row) // 1000
+    block.key_cost = block.heads * _key_cost(job, costs, rows) // 1000
+
+
+@step
+def _key_cost(job: Job, costs: Costs, rows: int) -> int:
+    return rows * (job.channels * costs.product + costs.score) + job.channels * costs.fetch
+
+
+@step
+def cost_of(block: Block, keys: int) -> int:
+    """In picoseconds."""
+    return block.fixed_cost + keys * block.key_cost

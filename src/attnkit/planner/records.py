@@ -1,0 +1,127 @@
+"""What the planner reads and what it writes."""
+
+from enum import IntEnum
+
+from attnkit.runtime.record import Counter, Ints, Record, record
+from attnkit.runtime.strided import Strided
+from attnkit.runtime.values import Pointer
+
+
+class Engine(IntEnum):
+    """The values are bits, so that a set of engines is one number."""
+
+    WIDE = 1
+    NARROW = 2
+
+
+@record
+class Extents(Record):
+    capacity: int
+    starts: Strided
+    lengths: Strided
+    limit: int
+    """The longest sequence that the masks cover."""
+
+
+@record
+class Span(Record):
+    start: int
+    length: int
+    capacity: int
+
+
+@record
+class Sequence(Record):
+    queries: Span
+    keys: Span
+
+
+@record
+class Block(Record):
+    """Rows that share their keys: folded rows of one KV head, or all the few rows of several."""
+
+    sequence: int
+    head: int
+    heads: int
+    row_start: int
+    row_stop: int
+    key_start: int
+    key_stop: int
+    engine: int
+    fixed_cost: int
+    key_cost: int
+    part_keys: int
+    """Keys are attended to in parts of this many, whoever does them, and the parts are merged in order."""
+    first_slot: int
+    slots: int
+    """How many partial results the block leaves in shared memory: none unless it is split between workers."""
+    filled_slots: Counter
+
+
+@record
+class Piece(Record):
+    """A run of a block's keys, for one worker."""
+
+    block: int
+    worker: int
+    key_start: int
+    key_stop: int
+    slot: int
+    claims: Counter
+
+
+@record
+class Costs(Record):
+    """The model of one engine. A block of r rows (of each head), k keys and c = D + Dv channels takes, in
+    femtoseconds, heads * (call + r * c * row + k * (r * (c * product + score) + c * fetch))."""
+
+    call: int
+    row: int
+    product: int
+    score: int
+    fetch: int
+
+
+@record
+class Job(Record):
+    batch: int
+    kv_heads: int
+    group: int
+    channels: int
+    """D + Dv."""
+    query_bytes: int
+    key_bytes: int
+    """Of one token and head: a query with its result, and a key with its value."""
+    row_order: int
+    batch_invariant: int
+    left: int
+    right: int
+    key_ranges: Strided
+    queries: Extents
+    keys: Extents
+    block_table: Strided
+    pages: int
+    page_size: int
+
+    workers: int
+    """The planner lowers it to 1 for a job that costs less than `least_shared_cost`."""
+    least_shared_cost: int
+    section_bytes: int
+    block_rows: int
+    wide: Costs
+    narrow: Costs
+
+    sequences: Pointer[Sequence]
+    blocks: Pointer[Block]
+    pieces: Pointer[Piece]
+    loads: Ints
+    valid: int
+    """Whether lengths and tables passed their checks. If not, nothing below is set."""
+    block_count: int
+    piece_count: int
+    engines: int
+    slots: int
+    slot_rows: int
+    """The most rows of any block that is split."""
+    workers_arrived: Counter
+    sequences_padded: Counter

@@ -1,0 +1,82 @@
+"""Scalar instructions that Python has no syntax for."""
+
+from typing import Any, TypeVar
+
+from llvmlite import ir
+
+from attnkit.problem.element import Element
+from attnkit.runtime.language import instruction
+from attnkit.runtime.record import Floats, Ints, Record
+from attnkit.runtime.values import ADDRESS, F32, I8, I32, I64, Float, Int, Pointer, as_float, as_int, call, emit
+
+_Record = TypeVar("_Record", bound=Record)
+
+
+@instruction
+def pointer(address: int, item: Element) -> Pointer[Any]:
+    return Pointer(emit().inttoptr(as_int(address), ADDRESS), item)
+
+
+@instruction
+def floats_at(address: int) -> Floats:
+    return pointer(address, Element.FLOAT32)
+
+
+@instruction
+def record_at(address: int, kind: type[_Record]) -> _Record:
+    reference: Any = kind.at(emit().inttoptr(as_int(address), ADDRESS))
+    return reference
+
+
+@instruction
+def address_of(at: Pointer[Any]) -> Any:
+    return Int(emit().ptrtoint(at.ir, I64))
+
+
+def on_stack(item: Element, count: int) -> Pointer[Any]:
+    at_entry = ir.IRBuilder()
+    at_entry.position_at_start(emit().function.entry_basic_block)
+    memory = at_entry.alloca(I8, count * item.size)
+    emit().position_at_end(emit().block)  # a builder's position is an index, which that may have shifted
+    return Pointer(memory, item)
+
+
+@instruction
+def fetch_add(counter: Ints, amount: int) -> Any:
+    """Atomic. What a thread wrote before it is seen by the threads that count after it."""
+    return Int(emit().atomic_rmw("add", emit().bitcast(counter.ir, I64.as_pointer()), as_int(amount), "acq_rel"))
+
+
+@instruction
+def prefetch(address: int) -> None:
+    read, second_level, data = I32(0), I32(2), I32(1)
+    call("llvm.prefetch.p0", ir.VoidType(), emit().inttoptr(as_int(address), ADDRESS), read, second_level, data)
+
+
+@instruction
+def log(x: float) -> Any:
+    return Float(call("logf", F32, as_float(x)))
+
+
+@instruction
+def invoke(kernel: int, *arguments: Any) -> None:
+    """Call the kernel at an address. Stages that are joined this way compile apart, so their variants add up."""
+    values = [argument.ir for argument in arguments]
+    signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    emit().call(emit().inttoptr(as_int(kernel), signature.as_pointer()), values)
+
+
+@instruction
+def ceil_div(count: int, unit: int) -> Any:
+    return Int(emit().udiv(as_int(count + unit + -1), as_int(unit)))
+
+
+@instruction
+def round_up(count: int, unit: int) -> Any:
+    return ceil_div(count, unit) * unit
+
+
+@instruction
+def truth(constant: bool) -> int:
+    """A compile-time flag, as a number that a step can branch on. LLVM drops the branch that is not taken."""
+    return int(constant)

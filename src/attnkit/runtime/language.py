@@ -1,0 +1,39 @@
+"""The two kinds of function that kernels are made of.
+
+Marking a function compiles nothing and does not import Numba: that waits until a kernel is missing from the cache.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Routine:
+    function: Callable[..., Any]
+
+
+class Step(Routine):
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise TypeError(f"{self.function.__name__} is compiled code: only kernels can call it")
+
+
+class Instruction(Routine):
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+def step(function: _Function) -> _Function:
+    """Numba compiles the function. It may branch and loop, and call steps and instructions. It never raises."""
+    return cast(_Function, Step(function))
+
+
+def instruction(function: _Function) -> _Function:
+    """The function runs as plain Python while its caller is compiled, and its operations are emitted in place.
+
+    Its arguments are the `Value`s of `runtime.values`, where its annotations say `int` and `float` too. Its own loops
+    and branches are therefore unrolled and decided at compile time.
+    """
+    return cast(_Function, Instruction(function))

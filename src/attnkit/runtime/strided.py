@@ -1,0 +1,83 @@
+"""A `View` as kernels see it."""
+
+from typing import Any
+
+from attnkit.problem.element import Element
+from attnkit.problem.view import Addressing, Operands, View
+from attnkit.runtime.instructions import on_stack, pointer
+from attnkit.runtime.language import instruction, step
+from attnkit.runtime.record import Record, record
+from attnkit.runtime.values import each_case
+
+_ONE_GROUP = 62
+_INTEGERS = (Element.INT32, Element.INT64, Element.INT16, Element.INT8, Element.UINT8)
+
+
+@record
+class Strided(Record):
+    """Strides are in bytes. An absent operand is all zeros."""
+
+    address: int
+    element: int
+    item_size: int
+    outer_stride: int
+    head_stride: int
+    token_stride: int
+    group_stride: int
+    channel_stride: int
+    group_bits: int
+    """The base-2 logarithm of the channels in a group."""
+    channels: int
+    page_size: int
+    """0 unless paged."""
+    stage: int
+    """The kernel that decodes or encodes its rows."""
+
+
+class Bindings:
+    """Which operand each `Strided` of a record stands for."""
+
+    def __init__(self) -> None:
+        self._bound: list[tuple[str, Strided, int, int]] = []
+
+    def describe(self, strided: Strided, view: View | None) -> None:
+        if view is None:
+            return
+        size = view.element.size
+        strided.element, strided.item_size, strided.channels = view.element, size, view.channels
+        strided.outer_stride, strided.head_stride, strided.token_stride = (size * step for step in view.strides[:3])
+        strided.group_stride, strided.channel_stride = size * view.strides.group, size * view.strides.channel
+        strided.group_bits = view.shape.channel.bit_length() - 1 if view.shape.group > 1 else _ONE_GROUP
+        strided.page_size = view.shape.token if view.addressing is Addressing.PAGED else 0
+        if 0 not in view.shape:
+            reach = 1 + sum((count - 1) * stride for count, stride in zip(view.shape, view.strides, strict=True))
+            self._bound.append((view.name, strided, size, reach))
+
+    def bind(self, operands: Operands) -> None:
+        for name, strided, size, reach in self._bound:
+            tensor = operands[name]
+            strided.address = address = tensor.data_ptr()
+            # A tensor outlives its memory when the storage is resized, as sharded training does to parameters.
+            needed, held = (tensor.storage_offset() + reach) * size, tensor.untyped_storage().nbytes()
+            if needed > held or not address:
+                raise ValueError(f"{name} needs {needed} bytes, but its storage holds {held if address else 0}")
+
+
+@step
+def row_address(view: Strided, outer: int, head: int, token: int) -> int:
+    return view.address + outer * view.outer_stride + head * view.head_stride + token * view.token_stride
+
+
+@step
+def channel_offset(view: Strided, channel: int) -> int:
+    group = channel >> view.group_bits
+    return group * view.group_stride + (channel - (group << view.group_bits)) * view.channel_stride
+
+
+@instruction
+def integer_at(view: Any, address: int) -> int:
+    """Lengths, tables and ranges come in any integer type."""
+    result = on_stack(Element.INT64, 1)
+    for element in each_case(view.get("element"), _INTEGERS):
+        result[0] = pointer(address, Element(element))[0]
+    return result[0]
