@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
+import numpy as np
 import torch
 
 from attnkit.problem.view import Spec
@@ -53,6 +54,6 @@ def finite(name: str, value: object, least: float = -math.inf) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if isinstance(value, torch.Tensor) or value not in (False, True):
+    if not isinstance(value, int | Integral | np.bool_) or value not in (False, True):
         raise ValueError(f"{name} is {value!r}, but must be True or False")
     return bool(value)
