@@ -1,0 +1,40 @@
+"""Fixtures that every operator's tests share."""
+
+import hypothesis
+import pytest
+import torch
+
+import attnkit
+from attnkit.backends.cpu import isa
+
+pytest.register_assert_rewrite("tests.support")
+
+hypothesis.settings.register_profile(
+    "attnkit",
+    derandomize=True,
+    database=None,
+    deadline=None,  # the first call of a kernel compiles it
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("attnkit")
+
+BACKENDS = {"reference": {"name": "reference"}} | {
+    name: {"name": "cpu", "isa": name} for name in (*isa.native_names(), *isa.twin_names())
+}
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Runs the test on each backend and ISA. A test without it runs once, on the default backend."""
+    with attnkit.backend(**BACKENDS[request.param]):
+        yield request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["float32", "float16", "bfloat16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

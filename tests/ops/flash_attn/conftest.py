@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support.cases import FEW_ROWS, FEW_ROWS_SPLIT, MANY_ROWS, MANY_ROWS_SPLIT
+
+
+@pytest.fixture(params=[FEW_ROWS, MANY_ROWS], ids=["few rows", "many rows"])
+def case(request):
+    """A ragged batch for each engine."""
+    return request.param
+
+
+@pytest.fixture(params=[FEW_ROWS_SPLIT, MANY_ROWS_SPLIT], ids=["few rows", "many rows"])
+def long_case(request):
+    """For each engine, one sequence whose keys several threads share."""
+    return request.param
+
+
+@pytest.fixture(params=[1, 24], ids=["few rows", "many rows"])
+def group(request):
+    """Query heads per KV head that take a handful of queries to each engine."""
+    return request.param

@@ -1,0 +1,150 @@
+"""Calls of `flash_attn`, described in a few numbers and filled from a seed."""
+
+import math
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+import torch
+
+PAGED = ("PA_BBND", "PA_BNBD", "PA_NZ")
+LAYOUTS = [(q, kv) for q in ("BSND", "BNSD", "TND") for kv in (q, *PAGED)]
+EXTRAS = ("sinks", "alibi_slopes", "attn_bias", "attn_mask", "key_ranges")
+
+
+def indices(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@dataclass(frozen=True)
+class Case:
+    q_lengths: tuple[int, ...]
+    kv_lengths: tuple[int, ...]
+    kv_heads: int = 2
+    group: int = 2
+    head_size: int = 32
+    value_size: int | None = None
+    dtype: torch.dtype = torch.float32
+    layout_q: str = "BSND"
+    layout_kv: str | None = None
+    page_size: int = 16
+    spare: int = 0
+    """Unused tokens after every sequence, or unused pages."""
+    padding: float = math.nan
+    """What all unused storage holds."""
+    index_dtype: torch.dtype = torch.int32
+    extras: tuple[str, ...] = ()
+    """Optional tensors to make up, of `EXTRAS`. The seed picks their dtypes and the axes that they broadcast along."""
+    options: dict = field(default_factory=dict)
+    seed: int = 0
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def call(self, **changes):
+        """The keyword arguments."""
+        return _Builder(self.but(**changes)).call()
+
+
+class _Builder:
+    def __init__(self, case):
+        self.case, self.generator = case, torch.Generator().manual_seed(case.seed)
+        self.batch, self.heads = len(case.q_lengths), case.kv_heads * case.group
+        self.rows, self.keys = max(case.q_lengths) + case.spare, max(case.kv_lengths) + case.spare
+
+    def call(self):
+        case = self.case
+        q = [self.normal(n, self.heads, case.head_size) for n in case.q_lengths]
+        k = [self.normal(n, case.kv_heads, case.head_size) for n in case.kv_lengths]
+        v = [self.normal(n, case.kv_heads, case.value_size or case.head_size) for n in case.kv_lengths]
+        layout_kv = case.layout_kv or case.layout_q
+        call = {"layout_q": case.layout_q, "layout_kv": layout_kv} | self.unpaged(case.layout_q, "q", q=q)
+        call |= self.paged(layout_kv, k=k, v=v) if layout_kv in PAGED else self.unpaged(layout_kv, "kv", k=k, v=v)
+        return call | {name: getattr(self, name)() for name in case.extras} | case.options
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.generator)
+
+    def integers(self, low, high, *shape):
+        return torch.randint(low, high, shape, generator=self.generator)
+
+    def pick(self, *choices):
+        return choices[self.integers(0, len(choices))]
+
+    def index(self, values):
+        return torch.tensor(values, dtype=self.case.index_dtype)
+
+    def padded(self, tokens, capacity):
+        padding = tokens.new_full((capacity - len(tokens), *tokens.shape[1:]), self.case.padding)
+        return torch.cat([tokens, padding]).to(self.case.dtype)
+
+    def unpaged(self, layout, side, **tensors):
+        lengths = getattr(self.case, f"{side}_lengths")
+        capacities = [(n if layout == "TND" else max(lengths)) + self.case.spare for n in lengths]
+        call = {}
+        for name, sequences in tensors.items():
+            stored = (torch.cat if layout == "TND" else torch.stack)(list(map(self.padded, sequences, capacities)))
+            call[name] = stored.transpose(1, 2).contiguous() if layout == "BNSD" else stored
+        if layout == "TND":
+            call[f"cu_seqlens_{side}"] = self.index([0, *accumulate(capacities)])
+        if list(lengths) != capacities:
+            call[f"seqused_{side}"] = self.index(lengths)
+        return call
+
+    def paged(self, layout, **tensors):
+        size, spare = self.case.page_size, self.case.spare
+        counts = [math.ceil(n / size) for n in self.case.kv_lengths]
+        places = torch.randperm(sum(counts) + spare, generator=self.generator)
+        table = self.index([[self.pick(-1, 999_999)] * (max(counts) + spare) for _ in counts])
+        for row, pages in zip(table, places[: sum(counts)].split(counts), strict=True):
+            row[: len(pages)] = pages
+        call = {"block_table": table, "seqused_kv": self.index(self.case.kv_lengths)}
+        for name, sequences in tensors.items():
+            tokens = torch.cat([self.padded(x, count * size) for x, count in zip(sequences, counts, strict=True)])
+            cache = self.padded(tokens, len(places) * size).unflatten(0, (len(places), size))[places.argsort()]
+            if layout != "PA_BBND":
+                cache = cache.transpose(1, 2)
+            if layout == "PA_NZ":
+                cache = cache.unflatten(3, (cache.shape[3] // 16, 16)).transpose(2, 3)
+            call[name] = cache.contiguous()
+        return call
+
+    def per_pair(self):
+        return self.pick(self.batch, 1), self.pick(self.heads, 1), self.pick(self.rows, self.rows, 1), self.keys
+
+    def sinks(self):
+        """About as large as the log of a row's sum, or they would hardly show in the result."""
+        return self.normal(self.heads) + math.log(self.keys + 1)
+
+    def alibi_slopes(self):
+        return 2.0 ** (self.normal(*self.pick((self.heads,), (self.batch, self.heads))) - 5)
+
+    def attn_bias(self):
+        bias = self.normal(*self.per_pair())
+        dtype = self.pick(self.case.dtype, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        return bias.masked_fill(bias < -1.5, -math.inf).to(dtype)
+
+    def attn_mask(self):
+        batch, heads, *pairs = self.per_pair()
+        shape = self.pick(pairs, (batch, *pairs), (batch, heads, *pairs))
+        mask = self.integers(0, 256, *shape) * (self.normal(*shape) > self.pick(-1, 0.5))
+        return mask.to(self.pick(torch.bool, torch.int8, torch.uint8))
+
+    def key_ranges(self):
+        """Some are empty or reversed, and some pass either end of the keys."""
+        shape = self.pick(self.batch, 1), self.pick(self.rows, self.rows, 1)
+        first = self.integers(-3, self.keys // 2 + 1, *shape)
+        return torch.stack([first, first + self.integers(-2, self.keys + 3, *shape)], -1).to(self.case.index_dtype)
+
+
+FEW_ROWS = Case(q_lengths=(2, 1, 3, 2), kv_lengths=(131, 19, 70, 64), kv_heads=3)
+MANY_ROWS = Case(q_lengths=(141, 37), kv_lengths=(163, 19))
+"""The CPU backend has an engine for each, and chooses by the query rows per KV head."""
+FEW_ROWS_SPLIT = Case(q_lengths=(2,), kv_lengths=(9001,), kv_heads=1, group=4, head_size=64)
+MANY_ROWS_SPLIT = Case(q_lengths=(7,), kv_lengths=(5001,), kv_heads=1, group=5, head_size=64)
+"""So few rows and so many keys that threads share the keys."""
+
+
+def probe(queries, keys, group, dtype=torch.float32):
+    """q is 0 and v[j] is j, so a row's result is the mean index of the keys that it sees."""
+    v = torch.arange(keys, dtype=dtype)[None, :, None, None].repeat(1, 1, 1, 16)
+    return {"q": torch.zeros(1, queries, group, 16, dtype=dtype), "k": torch.randn_like(v), "v": v}

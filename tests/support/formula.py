@@ -1,0 +1,89 @@
+"""`flash_attn` as its manual states it. It shares nothing with the package, whose backends all share one lowering.
+
+In float64 it gives the right answer. In the inputs' dtype it is the "plain PyTorch" of the error rule.
+"""
+
+import math
+from types import SimpleNamespace
+
+import torch
+
+
+def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
+    """`out` and `lse`, both in `precision`."""
+    given = arguments.get
+    layout_q = given("layout_q", "BSND")
+    layout_kv = given("layout_kv") or (layout_q if given("block_table") is None else "PA_BBND")
+    queries = SimpleNamespace(layout=layout_q, starts=given("cu_seqlens_q"), used=given("seqused_q"), table=None)
+    keys = SimpleNamespace(
+        layout=layout_kv, starts=given("cu_seqlens_kv"), used=given("seqused_kv"), table=given("block_table")
+    )
+    value_size = v.shape[-1] * (v.shape[2] if layout_kv == "PA_NZ" else 1)
+    out = torch.zeros(*q.shape[:-1], value_size, dtype=precision)
+    lse = torch.full((*q.shape[:-1], 1), math.inf, dtype=precision)
+    for b in range(len(queries.starts) - 1 if layout_q == "TND" else len(q)):
+        q_b, k_b, v_b = (_tokens(x, side, b).to(precision) for x, side in ((q, queries), (k, keys), (v, keys)))
+        if q_b.numel() and k_b.numel():
+            _tokens(out, queries, b)[:], _tokens(lse, queries, b)[:] = _sequence(q_b, k_b, v_b, b, given)
+    if layout_q == "BNSD":
+        return out.transpose(1, 2) if given("layout_out") == "BSND" else out, lse[..., 0]
+    return out, lse[..., 0].mT
+
+
+def _tokens(x, side, b):
+    """The (heads, tokens, channels) of sequence b that are in use; a view, unless they are paged."""
+    length = None if side.used is None else int(side.used[b])
+    if side.table is not None:
+        order = {"PA_BBND": (0, 1, 2, 3), "PA_BNBD": (0, 2, 1, 3), "PA_NZ": (0, 3, 1, 2, 4)}[side.layout]
+        pages = x.permute(order)
+        x = pages[side.table[b, : math.ceil(length / pages.shape[1])].long()].flatten(3).flatten(0, 1)
+    elif side.layout == "TND":
+        x = x[side.starts[b] : side.starts[b + 1]]
+    else:
+        x = x[b] if side.layout == "BSND" else x[b].transpose(0, 1)
+    return x[:length].transpose(0, 1)
+
+
+def _sequence(q, k, v, b, given):
+    heads, rows, size = q.shape
+    keys = k.shape[1]
+    j, diagonal = torch.arange(keys), torch.arange(rows)[:, None] + keys - rows
+
+    def of_sequence(x, columns=keys):
+        return x[b if len(x) > 1 else 0][..., :rows, :columns]
+
+    s = _product(q, k.mT) * (size**-0.5 if given("softmax_scale") is None else given("softmax_scale"))
+    hidden = torch.zeros(s.shape, dtype=torch.bool)
+    if cap := given("softcap"):
+        s = cap * torch.tanh(s / cap)
+    if (slopes := given("alibi_slopes")) is not None:
+        slopes = slopes[b] if slopes.ndim == 2 else slopes
+        s = s - (slopes.double()[:, None, None] * (diagonal - j).abs()).to(s.dtype)
+    if (bias := given("attn_bias")) is not None:
+        s = s + of_sequence(bias).to(s.dtype)
+        hidden |= of_sequence(bias) == -math.inf
+
+    mode, left, right = given("mask_mode", 0), given("win_left", -1), given("win_right", -1)
+    if mode in (3, "causal"):
+        hidden |= j > diagonal
+    if left >= 0:
+        hidden |= j < diagonal - left
+    if right >= 0:
+        hidden |= j > diagonal + right
+    if (mask := given("attn_mask")) is not None and (mode in (0, "none") or mask.shape != (2048, 2048)):
+        hidden |= of_sequence(mask[None] if mask.ndim == 2 else mask) != 0
+    if (ranges := given("key_ranges")) is not None:
+        first, end = of_sequence(ranges, 2).split(1, -1)
+        hidden |= (j < first) | (j >= end)
+
+    sinks = given("sinks")
+    sinks = torch.full((heads,), -math.inf) if sinks is None or len(sinks) == 0 else sinks
+    s = torch.cat([s.masked_fill(hidden, -math.inf), sinks.to(s.dtype)[:, None, None].expand(-1, rows, 1)], -1)
+    out, lse = _product(s.softmax(-1)[..., :keys], v), s.logsumexp(-1, keepdim=True)
+    return out.masked_fill(hidden.all(-1, keepdim=True), 0), lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def _product(a, b):
+    """Query head h meets KV head h // G. Sums are float32 as in PyTorch's 16-bit products, which are slow on CPUs."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(wide).reshape(len(b), -1, a.shape[-1]) @ b.to(wide)).view(*a.shape[:2], -1).to(a.dtype)

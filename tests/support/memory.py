@@ -1,0 +1,51 @@
+"""The same numbers, placed awkwardly in memory."""
+
+import ctypes
+import math
+import mmap
+
+import torch
+
+_PROT_NONE = 0
+
+
+def _poisoned(like, *shape):
+    """Memory that spoils a result if it is read."""
+    poison = math.nan if like.is_floating_point() else 1 if like.dtype == torch.bool else torch.iinfo(like.dtype).max
+    return like.new_full(shape, poison)
+
+
+def _stored_in_order(x, order):
+    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.ndim)])
+
+
+STRIDES = {
+    "contiguous": lambda x: x.contiguous(),
+    "outer axes reversed": lambda x: _stored_in_order(x, [*reversed(range(x.ndim - 1)), x.ndim - 1]),
+    "all axes reversed": lambda x: _stored_in_order(x, [*reversed(range(x.ndim))]),
+    "every other element": lambda x: _poisoned(x, *x.shape, 2)[..., 0].copy_(x),
+    "gaps between rows": lambda x: _poisoned(x, *x.shape[:-1], x.shape[-1] + 3)[..., :-3].copy_(x),
+    "starts at element 1": lambda x: _poisoned(x, x.numel() + 1)[1:].view(x.shape).copy_(x),
+}
+
+
+def map_tensors(function, call):
+    return {name: function(x) if isinstance(x, torch.Tensor) else x for name, x in call.items()}
+
+
+def guarded(x, side):
+    """A copy, with the same strides, whose "start" or "end" touches a page that kills the process on access."""
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    size = elements * x.element_size() if x.numel() else 0
+    room = math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for guard in (memory.data_ptr(), memory.data_ptr() + mmap.PAGESIZE + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE) == 0
+    offset = mmap.PAGESIZE + {"start": 0, "end": room - size}[side]
+    return memory[offset:].view(x.dtype).as_strided(x.shape, x.stride()).copy_(x)
+
+
+def spread(like, length, stride):
+    """An unwritten tensor of `length` entries like those of `like`, `stride` elements apart. It costs no memory."""
+    memory = torch.frombuffer(mmap.mmap(-1, length * stride * like.element_size()), dtype=like.dtype)
+    return memory.as_strided((length, *like.shape[1:]), (stride, *like.stride()[1:]))

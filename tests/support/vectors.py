@@ -1,0 +1,39 @@
+"""Conformance vectors: one safetensors file per call, in a folder per operator under `ATTNKIT_VECTORS`."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+
+import attnkit
+
+
+def vector_files(folder, without=()):
+    """Parameters for a test, leaving out the files whose names start with one of `without`."""
+    if not (root := os.environ.get("ATTNKIT_VECTORS")):
+        return [pytest.param(None, marks=pytest.mark.skip(reason="ATTNKIT_VECTORS is not set"))]
+    paths = sorted(Path(root, folder).glob("*.safetensors"))
+    assert paths, f"ATTNKIT_VECTORS is {root}, which has no vectors in {folder}/"
+    return [pytest.param(path, id=path.stem) for path in paths if not path.name.startswith(without)]
+
+
+def check_vector(path, operator=None):
+    """Calls the operator that the file names, or `operator`. Inputs must stay as they are unless the file says not."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+        stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (a file is not iterable)
+    before, after, expected = (
+        {key.removeprefix(prefix): x for key, x in stored.items() if key.startswith(prefix)}
+        for prefix in ("in.", "after.", "out.")
+    )
+    inputs = {name: x.clone() for name, x in before.items()}
+    results = (operator or getattr(attnkit, metadata["op"]))(**inputs, **json.loads(metadata["args"]))
+    results = {str(n): x for n, x in enumerate(results if isinstance(results, tuple) else [results])}
+
+    tolerance = {"atol": float(metadata["atol"]), "rtol": float(metadata["rtol"])}
+    torch.testing.assert_close(results, expected, **tolerance)
+    torch.testing.assert_close({name: inputs.pop(name) for name in after}, after, **tolerance)
+    torch.testing.assert_close(inputs, {name: before[name] for name in inputs}, atol=0, rtol=0, equal_nan=True)
