@@ -4,11 +4,15 @@ Hypothesis supplies only the seeds. Left to draw each field, it spends a budget 
 of the simplest one.
 """
 
+from random import Random
+from typing import NamedTuple
+
 import torch
 from hypothesis import strategies as st
 
 from tests.support.cases import EXTRAS, LAYOUTS, Case
 from tests.support.memory import STRIDES
+from tests.support.process import THREAD_COUNTS
 
 HEAD_SIZES = (1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 40, 48, 64, 64, 72, 80, 96, 128, 128, 130)
 PAGE_SIZES = (1, 2, 3, 7, 16, 16, 17, 32, 48, 100, 128, 1024)
@@ -80,15 +84,23 @@ def random_case(random, shape, dtype):
     )
 
 
-def _from_random(make):
-    return st.randoms(use_true_random=True).map(make)
+class Trial(NamedTuple):
+    case: Case
+    strides: dict[str, str]
+    """A name in `STRIDES` for each of q, k and v, and one for the "others"."""
+    threads: int
+
+    def call(self):
+        call = self.case.call()
+        for name, x in call.items():
+            if isinstance(x, torch.Tensor):
+                call[name] = STRIDES[self.strides.get(name, self.strides["others"])](x)
+        return call
 
 
-def cases(shape, dtype):
-    return _from_random(lambda random: random_case(random, shape, dtype))
-
-
-def strides():
-    """A name in `STRIDES` for each of q, k, v, and one for all other tensors."""
-    names = ["contiguous", *STRIDES]
-    return _from_random(lambda random: {tensor: random.choice(names) for tensor in ("q", "k", "v", "others")})
+@st.composite
+def trials(draw, shape, dtype):
+    # Bits, because Hypothesis mixes constants from our source into integers: every edit would change the cases.
+    random = Random(bytes(draw(st.booleans()) for _ in range(32)))
+    strides = {name: random.choice(["contiguous", *STRIDES]) for name in ("q", "k", "v", "others")}
+    return Trial(random_case(random, shape, dtype), strides, random.choice(THREAD_COUNTS))

@@ -65,10 +65,13 @@ def test_a_lazily_negated_view_counts_as_negated(name):
     torch.testing.assert_close(attend(call | {name: negated}), expected)
 
 
-def test_a_lazy_zero_tensor_counts_as_zeros():
+@pytest.mark.parametrize(
+    "hollow", [lambda x: torch._efficientzerotensor(x.shape), torch._to_functional_tensor], ids=["zero", "functional"]
+)
+def test_a_plain_tensor_without_memory_is_refused(hollow):
     call = FEW_ROWS.call()
-    lazy = torch._efficientzerotensor(call["q"].shape)
-    assert_identical(attend(call, q=lazy), attend(call, q=torch.zeros(lazy.shape)))
+    with attnkit.backend("cpu"), pytest.raises(ValueError, match=r"\bq\b"):
+        attend(call, q=hollow(call["q"]))
 
 
 def test_a_subclass_keeps_its_type():
@@ -102,5 +105,5 @@ def test_a_tensor_that_lost_its_storage_is_refused(name, loss):
     attend(call)  # so that the refusal cannot come from a check that is cached
     storage = call[name].untyped_storage()
     storage.resize_(0 if loss == "freed" else storage.nbytes() - 1)
-    with pytest.raises(ValueError, match=rf"\b{name}\b"):
+    with attnkit.backend("cpu"), pytest.raises(ValueError, match=rf"\b{name}\b"):
         attend(call)

@@ -17,7 +17,7 @@ def test_the_scale_is_taken_literally_and_defaults_to_that_of_q(case, scale):
     check_attention(case.call(value_size=48), softmax_scale=scale, mask_mode="causal")
 
 
-@pytest.mark.parametrize("cap", [0.01, 2.0, 50.0, 1e4])
+@pytest.mark.parametrize("cap", [0.01, 2.0, 50.0, 1e4, 3e38])
 def test_softcap_is_accurate_near_zero_and_in_saturation(case, cap):
     check_attention(case.call(), softcap=cap, mask_mode="causal")
 
