@@ -11,6 +11,7 @@ from attnkit.problem.view import Spec
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def one_of(choices: Iterable[object]) -> str:
@@ -47,7 +48,7 @@ def integer(name: str, value: object, least: int) -> int:
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:
     """A number that float32 holds."""
-    if not isinstance(value, int | float | Real) or not abs(value) <= torch.finfo(torch.float32).max or value < least:
+    if not isinstance(value, int | float | Real) or not abs(value) <= _LARGEST or float(value) < least:
         bound = f" of at least {least}" if least > -math.inf else ""
         raise ValueError(f"{name} is {value!r}, but must be a finite number{bound}")
     return float(value)
