@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,10 +49,11 @@ def integer(name: str, value: object, least: int) -> int:
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:
     """A number that float32 holds."""
-    if not isinstance(value, int | float | Real) or not abs(value) <= _LARGEST or float(value) < least:
+    number: Any = value if isinstance(value, int | float | Real) else math.nan
+    if not max(least, -_LARGEST) <= number <= _LARGEST:
         bound = f" of at least {least}" if least > -math.inf else ""
         raise ValueError(f"{name} is {value!r}, but must be a finite number{bound}")
-    return float(value)
+    return float(number)
 
 
 def flag(name: str, value: object) -> bool:
