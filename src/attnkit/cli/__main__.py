@@ -1,0 +1,3 @@
+from attnkit.cli import app
+
+app(prog_name="attnkit")

@@ -1,0 +1,130 @@
+"""`attnkit bench`."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import rich
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from attnkit.cli.bench import catalogue, tables
+from attnkit.cli.bench.libraries import PEERS, Library
+from attnkit.cli.bench.results import Report
+from attnkit.cli.bench.session import Session
+from attnkit.cli.bench.worker import RequestError
+from attnkit.cli.machine import this_machine
+
+_CLIFFS, _MEMORY = "cliffs", "memory"
+_NAMES = (*catalogue.WORKLOADS, _CLIFFS, _MEMORY)
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def bench(
+    workloads: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="WORKLOAD", help=f"Any of {', '.join(_NAMES)}.", show_default="all"),
+    ] = None,
+    peers: Annotated[
+        str, typer.Option(metavar="NAME,...", help=f"Any of {', '.join(PEERS)}; or 'all' or 'none'.")
+    ] = "all",
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="Threads for every contender.", show_default="PyTorch's count")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed turns for each contender.")] = 7,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Also write every measurement to this file.")
+    ] = None,
+    plot_file: Annotated[
+        Path | None, typer.Option("--plot", dir_okay=False, help=f"Also draw the results ({', '.join(_PICTURES)}).")
+    ] = None,
+) -> None:
+    """Time attnkit beside the other libraries installed. Exits with 1 if attnkit fails or is inaccurate."""
+    everything = [name for name in _NAMES if name != _MEMORY or sys.platform == "linux"]
+    names = _chosen(workloads, everything, "WORKLOAD") if workloads else everything
+    libraries = _peers(peers)
+    _check_writable(json_file, "--json")
+    _check_writable(plot_file, "--plot")
+    if plot_file:
+        _check_plot(plot_file, names)
+    machine = this_machine()
+    threads = threads or machine.threads
+    report = Report(machine._replace(threads=threads)._asdict())
+    try:
+        _measure(report, names, libraries, threads, rounds)
+    except RequestError as error:
+        raise _failure(f"attnkit failed: {error}") from None
+
+    for part in tables.rendered(report):
+        rich.print(part)
+    if json_file:
+        json_file.write_text(json.dumps(asdict(report), indent=2) + "\n")
+    if plot_file:
+        from attnkit.cli.bench import plot
+
+        plot.save(report, plot_file)
+    if not report.ours_are_accurate():
+        raise _failure("attnkit's results are inaccurate; run `attnkit selftest`")
+
+
+def _measure(report: Report, names: list[str], peers: list[Library], threads: int, rounds: int) -> None:
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
+    # Drawn only between turns: a thread that refreshed it would compete with the contenders.
+    progress = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+    task = progress.add_task("starting")
+    session = Session(report, threads, rounds, lambda doing: progress.update(task, description=doing, refresh=True))
+    with progress, closing(session):
+        session.start(peers if any(name in catalogue.WORKLOADS for name in names) else [])
+        steps = [step for name in names for step in _steps(session, name)]
+        for done, step in enumerate(steps):
+            progress.update(task, completed=done, total=len(steps))
+            step()
+
+
+def _steps(session: Session, name: str) -> list[Callable[[], None]]:
+    if name == _CLIFFS:
+        return [partial(session.cliff, phase, cliff) for phase, cliffs in catalogue.CLIFFS.items() for cliff in cliffs]
+    if name == _MEMORY:
+        return [partial(session.memory, catalogue.LONG_PREFILL)]
+    return [partial(session.compare, name, catalogue.WORKLOADS[name])]
+
+
+def _peers(given: str) -> list[Library]:
+    names = {"all": list(PEERS), "none": []}.get(given.lower(), given.split(","))
+    return [PEERS[name] for name in _chosen(names, PEERS, "--peers")]
+
+
+def _chosen(given: list[str], known: Iterable[str], given_as: str) -> list[str]:
+    """The known names that were given, in any case, once each."""
+    spellings = {name.lower(): name for name in known}
+    for name in given:
+        if name.strip().lower() not in spellings:
+            raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}", param_hint=given_as)
+    return list(dict.fromkeys(spellings[name.strip().lower()] for name in given))
+
+
+def _check_writable(path: Path | None, given_as: str) -> None:
+    if path and not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise typer.BadParameter(f"cannot write to {path}", param_hint=given_as)
+
+
+def _check_plot(path: Path, names: list[str]) -> None:
+    if path.suffix.lower() not in _PICTURES:
+        raise typer.BadParameter(f"{path} must end in one of {', '.join(_PICTURES)}", param_hint="--plot")
+    if names == [_MEMORY]:
+        raise typer.BadParameter(f"{_MEMORY} alone leaves nothing to draw", param_hint="--plot")
+    if not find_spec("matplotlib"):
+        raise typer.BadParameter("it needs matplotlib: pip install 'attnkit[plot]'", param_hint="--plot")
+
+
+def _failure(message: str) -> typer.Exit:
+    typer.secho(message, fg="red", err=True)
+    return typer.Exit(1)

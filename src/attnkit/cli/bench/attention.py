@@ -1,0 +1,130 @@
+"""Attention as a workload."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SAMPLED_ROWS = 24
+_DRAWS = 1_000_003  # a prime, so that no two tokens repeat each other
+_SCORE_SPREAD = 2  # wide enough for rounded scores to show in the result
+
+
+class Inputs(NamedTuple):
+    """Each is (tokens, heads, channels), with the sequences back to back."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    keys: tuple[int, ...]
+    """The length of each sequence."""
+    heads: int
+    kv_heads: int
+    head_size: int
+    decode: bool = False
+    """One query for each sequence, rather than one for each key."""
+    causal: bool = False
+    window: int | None = None
+    """How many keys a causal query sees, its own among them."""
+    latent_size: int | None = None
+    """As in MLA: V is the first so many channels of K."""
+    page_size: int | None = None
+    """Of attnkit's cache. None for contiguous keys."""
+    resident: bool = False
+    """Leave a decode's keys in the CPU's caches, to time the call itself."""
+    dtype: torch.dtype = torch.bfloat16
+
+    family = "attention"
+
+    @property
+    def batch(self) -> int:
+        return len(self.keys)
+
+    @property
+    def queries(self) -> tuple[int, ...]:
+        return (1,) * self.batch if self.decode else self.keys
+
+    @property
+    def ragged(self) -> bool:
+        return len(set(self.keys)) > 1
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
+    @property
+    def scale(self) -> float:
+        return self.head_size**-0.5
+
+    @property
+    def description(self) -> str:
+        kind = "decode" if self.decode else "causal" if self.causal else "non-causal"
+        if self.window:
+            kind = f"window of {self.window}"
+        length = f"{min(self.keys)}-{max(self.keys)}" if self.ragged else self.keys[0]
+        sizes = f"{self.head_size}/{self.latent_size}" if self.latent_size else self.head_size
+        return f"{kind}, B{self.batch} S{length} H{self.heads}/{self.kv_heads} D{sizes}"
+
+    @property
+    def flops(self) -> int:
+        pairs = sum(
+            len(self.visible(position, keys))
+            for queries, keys in zip(self.queries, self.keys, strict=True)
+            for position in range(keys - queries, keys)
+        )
+        return 2 * pairs * self.heads * (self.head_size + self.value_size)
+
+    @property
+    def streamed_bytes(self) -> int:
+        if self.resident or not self.decode:
+            return 0
+        channels = self.head_size if self.latent_size else 2 * self.head_size
+        return sum(self.keys) * self.kv_heads * channels * self.dtype.itemsize
+
+    def visible(self, position: int, keys: int) -> range:
+        if not self.causal:
+            return range(keys)
+        return range(max(0, position + 1 - (self.window or keys)), position + 1)
+
+    def inputs(self) -> Inputs:
+        generator = torch.Generator().manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            size = math.prod(shape)  # drawing every element would take longer than the timing
+            draws = torch.randn(min(size, _DRAWS), generator=generator).to(self.dtype)
+            return draws.repeat(-(-size // len(draws)))[:size].view(shape)
+
+        q = normal(sum(self.queries), self.heads, self.head_size) * _SCORE_SPREAD
+        k = normal(sum(self.keys), self.kv_heads, self.head_size)
+        return Inputs(q, k, k[..., : self.latent_size] if self.latent_size else normal(*k.shape))
+
+    def batched(self, tokens: Tensor) -> Tensor:
+        """(sequences, tokens, heads, channels)"""
+        return tokens.unflatten(0, (self.batch, -1))
+
+    def sample(self, result: Tensor) -> Tensor:
+        rows = result.reshape(-1, self.heads, self.value_size).split(self.queries)
+        return torch.cat([sequence[_sampled(len(sequence))] for sequence in rows])
+
+    def exact_sample(self) -> Tensor:
+        q, k, v = self.inputs()
+        sequences = zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True)
+        return torch.cat([self._exact_rows(*(tensor.double() for tensor in qkv)) for qkv in sequences])
+
+    def _exact_rows(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        rows = _sampled(len(q))
+        scores = torch.einsum("ingd,jnd->ingj", q[rows].unflatten(1, (self.kv_heads, -1)), k) * self.scale
+        for row, row_scores in zip(rows, scores, strict=True):
+            visible = self.visible(row + len(k) - len(q), len(k))
+            row_scores[..., : visible.start] = row_scores[..., visible.stop :] = -math.inf
+        return torch.einsum("ingj,jnd->ingd", scores.softmax(-1), v).flatten(1, 2)
+
+
+def _sampled(rows: int) -> list[int]:
+    return torch.linspace(0, rows - 1, min(rows, _SAMPLED_ROWS)).round().int().tolist()

@@ -1,0 +1,57 @@
+"""The workloads, by name."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from attnkit.cli.bench.attention import Attention
+from attnkit.cli.bench.workload import Workload
+
+_RAGGED = (37, 1024, 211, 64, 777, 128, 5, 450, 300, 96, 1500, 18, 640, 256, 81, 333)
+
+WORKLOADS: dict[str, Workload] = {
+    "P1": Attention((2048,), 32, 8, 128, causal=True),
+    "P2": Attention(_RAGGED, 8, 2, 128, causal=True),
+    "P3": Attention((512,) * 8, 12, 12, 64),
+    "P4": Attention((4096,), 8, 2, 128, causal=True, window=512),
+    "D1": Attention((4096,) * 16, 32, 8, 128, decode=True, page_size=128),
+    "D2": Attention((65536,), 8, 1, 128, decode=True, page_size=128),
+    "D3a": Attention((4096,) * 4, 128, 1, 576, decode=True, page_size=128, latent_size=512),
+    "D3b": Attention((4096,) * 4, 16, 1, 576, decode=True, page_size=128, latent_size=512),
+    "D4": Attention((128,), 9, 3, 64, decode=True, page_size=128, resident=True),
+}
+
+LONG_PREFILL = Attention((32768,), 2, 1, 64, causal=True)
+"""Whose memory is measured."""
+
+
+class Cliff(NamedTuple):
+    """An awkward shape, and the round one nearest to it."""
+
+    name: str
+    nearest_name: str
+    workload: Workload
+    nearest: Workload
+
+
+def _cliffs(base: Attention, kv_heads: int, like_float16: torch.dtype) -> Iterator[Cliff]:
+    for size, nearest in ((72, 64), (80, 64), (96, 128)):
+        pair = (replace(base, head_size=n) for n in (size, nearest))
+        yield Cliff(f"head size {size}", f"head size {nearest}", *pair)
+    for group, nearest in ((1, 2), (3, 4), (7, 8)):
+        pair = (replace(base, heads=n * kv_heads, kv_heads=kv_heads) for n in (group, nearest))
+        yield Cliff(f"group of {group}", f"group of {nearest}", *pair)
+    odd = replace(base, keys=tuple(length + 37 for length in base.keys))
+    yield Cliff(f"length {odd.keys[0]}", f"length {base.keys[0]}", odd, base)
+    yield Cliff("pages of 16", "pages of 128", replace(base, page_size=16), replace(base, page_size=128))
+    pair = (replace(base, dtype=dtype) for dtype in (torch.float16, like_float16))
+    yield Cliff("float16", str(like_float16).removeprefix("torch."), *pair)
+
+
+# float16 is multiplied with float32's instructions, and read at bfloat16's width.
+CLIFFS = {
+    "prefill": list(_cliffs(Attention((1024,) * 2, 8, 2, 128, causal=True), 2, torch.float32)),
+    "decode": list(_cliffs(Attention((4096,) * 16, 32, 8, 128, decode=True, page_size=128), 8, torch.bfloat16)),
+}

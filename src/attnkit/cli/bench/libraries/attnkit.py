@@ -1,0 +1,50 @@
+"""attnkit, through its public function. Its default layout comes first."""
+
+from functools import partial
+from typing import Any
+
+import attnkit
+from attnkit.cli.bench.attention import Attention, Inputs
+from attnkit.cli.bench.workload import Call, Forms
+from attnkit.cli.tensors import Pages, heads_first, int32, starts
+
+
+def attention(work: Attention) -> Forms:
+    if work.page_size:
+        return {layout: partial(_paged, work, work.page_size, layout) for layout in ("PA_BBND", "PA_BNBD")}
+    if work.ragged:
+        return {"TND": partial(_packed, work)}
+    return {"BSND": partial(_tokens_first, work), "BNSD": partial(_heads_first, work)}
+
+
+def _tokens_first(work: Attention, inputs: Inputs) -> Call:
+    return Call(partial(attnkit.flash_attn, *map(work.batched, inputs), **_mask(work)), lambda out: out)
+
+
+def _heads_first(work: Attention, inputs: Inputs) -> Call:
+    q, k, v = (heads_first(work.batched(tokens)) for tokens in inputs)
+    return Call(partial(attnkit.flash_attn, q, k, v, layout_q="BNSD", **_mask(work)), lambda out: out.transpose(1, 2))
+
+
+def _packed(work: Attention, inputs: Inputs) -> Call:
+    options: dict[str, Any] = _mask(work) | {"cu_seqlens_q": starts(work.queries), "cu_seqlens_kv": starts(work.keys)}
+    return Call(partial(attnkit.flash_attn, *inputs, layout_q="TND", **options), lambda out: out)
+
+
+def _paged(work: Attention, page_size: int, layout: str, inputs: Inputs) -> Call:
+    pages = Pages.shuffled(work.keys, page_size)
+    cache = pages.cache if layout == "PA_BBND" else lambda tokens: heads_first(pages.cache(tokens))
+    k = cache(inputs.k)
+    v = k[..., : work.latent_size] if work.latent_size else cache(inputs.v)
+    options: dict[str, Any] = _mask(work) | {
+        "block_table": pages.table,
+        "seqused_kv": int32(work.keys),
+        "layout_kv": layout,
+    }
+    return Call(partial(attnkit.flash_attn, work.batched(inputs.q), k, v, **options), lambda out: out)
+
+
+def _mask(work: Attention) -> dict[str, Any]:
+    if work.window:
+        return {"mask_mode": "band", "win_left": work.window - 1, "win_right": 0}
+    return {"mask_mode": "causal"} if work.causal else {}

@@ -1,0 +1,50 @@
+"""AMD's PACE, loaded without its serving stack."""
+
+from functools import partial
+from importlib.metadata import distribution
+
+import torch
+
+from attnkit.cli.bench.attention import Attention, Inputs
+from attnkit.cli.bench.workload import Call, Forms
+from attnkit.cli.tensors import heads_first
+
+_PAGE_SIZE = 128
+
+torch.ops.load_library(str(distribution("amd-pace").locate_file("pace/lib/libpace_cpp.so")))
+
+
+def attention(work: Attention) -> Forms:
+    if work.latent_size:  # its heads are too large
+        return {}
+    if work.decode or work.causal:
+        return {"SlabPool": partial(_slab_pool, work)}
+    return {"multi_head_attention": partial(_multi_head, work)}
+
+
+def _slab_pool(work: Attention, inputs: Inputs) -> Call:
+    """The pool chooses its own pages, so they are not shuffled."""
+    sequences, lengths = list(range(work.batch)), list(work.keys)
+    pages = sum(length // _PAGE_SIZE + 2 for length in lengths)
+    pool = torch.classes.pace.SlabPool(pages, work.kv_heads, work.head_size, _PAGE_SIZE)
+    for sequence, length in enumerate(lengths):
+        pool.create_sequence(sequence, length)
+    write = partial(pool.cache_update, sequences, inputs.k, inputs.v, lengths)
+    no_sinks = torch.empty(0)
+    attend = partial(
+        pool.attention, sequences, inputs.q, list(work.queries), [], work.scale, work.window or 0, no_sinks, 0
+    )
+    write()
+
+    def prefill() -> torch.Tensor:
+        for sequence, length in enumerate(lengths):
+            pool.truncate_sequence(sequence, length)
+        write()
+        return attend()
+
+    return Call(attend if work.decode else prefill, lambda out: out)
+
+
+def _multi_head(work: Attention, inputs: Inputs) -> Call:
+    q, k, v = (heads_first(work.batched(tokens)) for tokens in inputs)
+    return Call(partial(torch.ops.pace.multi_head_attention, q, k, v, None, False), lambda out: out.transpose(1, 2))

@@ -1,0 +1,86 @@
+"""What a run of the bench finds. Written out, these records are its JSON."""
+
+from dataclasses import dataclass, field
+
+from attnkit.cli.bench.libraries import ATTNKIT
+
+
+@dataclass(frozen=True)
+class Timing:
+    library: str
+    form: str
+    seconds: float
+    """The median of `turns`."""
+    turns: list[float]
+    error: float | None
+    """The relative L2 distance from float64 on sampled rows; None if the result is not finite."""
+    accurate: bool
+
+
+def fastest(timings: list[Timing]) -> Timing | None:
+    """Inaccurate results do not count."""
+    return min((timing for timing in timings if timing.accurate), key=lambda timing: timing.seconds, default=None)
+
+
+@dataclass
+class Comparison:
+    workload: str
+    description: str
+    flops: int
+    streamed_bytes: int
+    floor_seconds: dict[str, float]
+    """The time that the workload would take at each ceiling."""
+    timings: list[Timing]
+    ours: Timing = field(init=False)
+    fastest_peer: Timing | None = field(init=False)
+    ratio: float | None = field(init=False)
+    """The fastest peer's time over ours."""
+    bound: str = field(init=False)
+    share_of_ceiling: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        own = [timing for timing in self.timings if timing.library == ATTNKIT.name]
+        self.ours = fastest(own) or own[0]
+        self.fastest_peer = fastest([timing for timing in self.timings if timing.library != ATTNKIT.name])
+        self.ratio = self.fastest_peer.seconds / self.ours.seconds if self.fastest_peer else None
+        self.bound = max(self.floor_seconds, key=self.floor_seconds.__getitem__)
+        self.share_of_ceiling = self.floor_seconds[self.bound] / self.ours.seconds
+
+
+@dataclass(frozen=True)
+class CliffResult:
+    phase: str
+    shape: str
+    nearest: str
+    timing: Timing
+    nearest_timing: Timing
+    share: float
+    """The shape's rate over that of the nearest round one."""
+
+
+@dataclass(frozen=True)
+class MemoryResult:
+    description: str
+    result_bytes: int
+    extra_bytes: int
+
+
+@dataclass(frozen=True)
+class Skip:
+    library: str
+    reason: str
+
+
+@dataclass
+class Report:
+    machine: dict[str, str | int]
+    versions: dict[str, str] = field(default_factory=dict)
+    comparisons: list[Comparison] = field(default_factory=list)
+    cliffs: list[CliffResult] = field(default_factory=list)
+    memory: MemoryResult | None = None
+    skipped: list[Skip] = field(default_factory=list)
+
+    def ours_are_accurate(self) -> bool:
+        timings = [timing for comparison in self.comparisons for timing in comparison.timings]
+        timings += [timing for cliff in self.cliffs for timing in (cliff.timing, cliff.nearest_timing)]
+        return all(timing.accurate for timing in timings if timing.library == ATTNKIT.name)

@@ -1,0 +1,104 @@
+"""What happens inside a library's worker process."""
+
+import ctypes
+import importlib
+import itertools
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from attnkit.backends.cpu import ceilings
+from attnkit.cli.bench.attention import Attention
+from attnkit.cli.bench.workload import Call, Forms, Workload
+
+_ROTATED_BYTES = 256 << 20  # several times a last-level cache
+_TURN_SECONDS = 0.06
+_QUIET_SECONDS = 0.012  # longer than a scheduler tick, at which other threads' time is counted
+_PATIENCE_SECONDS = 5
+_WARM_UP_TOKENS = 512
+
+
+class Runner:
+    def __init__(self) -> None:
+        self.ready: dict[tuple[Workload, str], Iterator[Call]] = {}
+
+    def load(self, module: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self.library = importlib.import_module(module)
+
+    def form_names(self, workload: Workload) -> list[str]:
+        return list(self._forms(workload))
+
+    def exact_sample(self, workload: Workload) -> np.ndarray:
+        """Quicker here than in the main process, whose allocator maps each large temporary afresh."""
+        return workload.exact_sample().numpy()
+
+    def prepare(self, workload: Workload, form: str) -> np.ndarray:
+        """Warms a form up on enough copies of its inputs that none stays cached, and returns a sample of its result."""
+        copies = -(-_ROTATED_BYTES // workload.streamed_bytes) if workload.streamed_bytes else 1
+        calls = [self._forms(workload)[form](workload.inputs()) for _ in range(copies)]
+        for call in calls:
+            call.run()
+        self.ready[workload, form] = itertools.cycle(calls)
+        return workload.sample(calls[0].result(calls[0].run())).double().numpy()
+
+    def turn(self, workload: Workload, form: str) -> float:
+        """The median seconds of a short burst of calls."""
+        calls, times = self.ready[workload, form], []
+        deadline = time.perf_counter() + _TURN_SECONDS
+        while True:
+            run = next(calls).run
+            start = time.perf_counter()
+            run()
+            end = time.perf_counter()
+            times.append(end - start)
+            if end >= deadline:
+                return statistics.median(times)
+
+    def release(self) -> None:
+        self.ready.clear()
+
+    def floors(self, workload: Workload) -> dict[str, float]:
+        """The seconds that a workload would take at each ceiling of this machine, as measured now."""
+        floors = {"arithmetic": workload.flops / ceilings.arithmetic_rate(workload.dtype)}
+        if workload.streamed_bytes:
+            floors["read"] = workload.streamed_bytes / ceilings.read_rate()
+        return floors
+
+    def memory(self, workload: Attention) -> tuple[int, int]:
+        """The bytes of the result, and by how many more the call raises the peak of resident memory."""
+        form = next(iter(self._forms(workload)))
+        short = replace(workload, keys=(_WARM_UP_TOKENS,))  # compiling and starting threads are not the call's cost
+        self._forms(short)[form](short.inputs()).run()
+        call = self._forms(workload)[form](workload.inputs())
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # or the call could reuse freed pages unseen
+        Path("/proc/self/clear_refs").write_text("5")  # lowers the peak to the present size
+        before = _peak_resident_bytes()
+        result = call.run()
+        return result.nbytes, _peak_resident_bytes() - before - result.nbytes
+
+    def _forms(self, workload: Workload) -> Forms:
+        offer = getattr(self.library, workload.family, None)
+        return offer(workload) if offer else {}
+
+
+def wait_until_quiet() -> None:
+    """Thread pools spin for a while after their last job, which would slow whoever is timed next."""
+    for _ in range(round(_PATIENCE_SECONDS / _QUIET_SECONDS)):
+        before = time.process_time()
+        time.sleep(_QUIET_SECONDS)
+        if time.process_time() - before < _QUIET_SECONDS / 10:
+            return
+    raise SystemExit("its threads never stop spinning; is OMP_WAIT_POLICY set to active?")
+
+
+def _peak_resident_bytes() -> int:
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024

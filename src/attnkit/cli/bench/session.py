@@ -1,0 +1,139 @@
+"""Times contenders in alternation, so that a machine whose speed drifts treats them alike."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from importlib import metadata
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkit.cli.bench.attention import Attention
+from attnkit.cli.bench.catalogue import Cliff
+from attnkit.cli.bench.libraries import ATTNKIT, Library
+from attnkit.cli.bench.results import CliffResult, Comparison, MemoryResult, Report, Skip, Timing
+from attnkit.cli.bench.runner import Runner
+from attnkit.cli.bench.worker import RequestError, Worker, WorkerDiedError
+from attnkit.cli.bench.workload import Workload
+
+_ALLOWED_ROUNDINGS = 3  # float32 scores cost little more than the result's own rounding; rounded scores, 4 to 10 times
+
+
+class _Contender(NamedTuple):
+    worker: Worker
+    workload: Workload
+    form: str
+
+
+class Session:
+    """Adds measurements to a report. A peer that fails is listed there as skipped; attnkit's failures are raised."""
+
+    def __init__(self, report: Report, threads: int, rounds: int, show: Callable[[str], None]) -> None:
+        self.report, self.threads, self.rounds, self.show = report, threads, rounds, show
+        self._workers: list[Worker] = []
+        self._exit = ExitStack()
+
+    def start(self, peers: Sequence[Library]) -> None:
+        for library in (ATTNKIT, *peers):
+            try:
+                self.report.versions[library.name] = metadata.version(library.distribution)
+            except metadata.PackageNotFoundError:
+                if library is not ATTNKIT:  # which may run from a checkout
+                    self.report.skipped.append(Skip(library.name, f"{library.distribution} is not installed"))
+                    continue
+            self._workers.append(self._exit.enter_context(closing(Worker(library, self.threads))))
+        for worker in self._workers.copy():
+            self.show(f"loading {worker.library.name}")
+            with self._skipping(worker, "on loading", drop_after=RequestError):
+                worker.ask(Runner.load, worker.library.module, self.threads)
+
+    def close(self) -> None:
+        self._exit.close()
+
+    def compare(self, name: str, workload: Workload) -> None:
+        contenders: list[_Contender] = []
+        for worker in self._workers.copy():
+            with self._skipping(worker, f"in {name}"):
+                contenders += [_Contender(worker, workload, form) for form in worker.ask(Runner.form_names, workload)]
+        before = self._ours.ask(Runner.floors, workload)
+        timings = self._alternate(name, contenders)
+        after = self._ours.ask(Runner.floors, workload)
+        floors = {ceiling: min(before[ceiling], after[ceiling]) for ceiling in before}
+        self.report.comparisons.append(
+            Comparison(name, workload.description, workload.flops, workload.streamed_bytes, floors, timings)
+        )
+
+    def cliff(self, phase: str, cliff: Cliff) -> None:
+        pair = (cliff.workload, cliff.nearest)
+        contenders = [_Contender(self._ours, work, self._ours.ask(Runner.form_names, work)[0]) for work in pair]
+        awkward, nearest = self._alternate(f"{phase}, {cliff.name}", contenders)
+        work, nearest_work = (workload.streamed_bytes or workload.flops for workload in pair)
+        share = (work / awkward.seconds) / (nearest_work / nearest.seconds)
+        self.report.cliffs.append(CliffResult(phase, cliff.name, cliff.nearest_name, awkward, nearest, share))
+
+    def memory(self, workload: Attention) -> None:
+        self.show("memory")
+        with closing(Worker(ATTNKIT, self.threads)) as fresh:  # no scratch is left in it from other workloads
+            fresh.ask(Runner.load, ATTNKIT.module, self.threads)
+            self.report.memory = MemoryResult(workload.description, *fresh.ask(Runner.memory, workload))
+
+    @property
+    def _ours(self) -> Worker:
+        return self._workers[0]
+
+    def _alternate(self, name: str, contenders: list[_Contender]) -> list[Timing]:
+        workloads = {contender.workload for contender in contenders}
+        exact = {workload: torch.from_numpy(self._ours.ask(Runner.exact_sample, workload)) for workload in workloads}
+        errors: dict[_Contender, float] = {}
+        turns: dict[_Contender, list[float]] = {contender: [] for contender in contenders}
+        for contender in self._living(contenders):
+            worker, workload, form = contender
+            self.show(f"{name}: warming up {worker.library.name}")
+            with self._skipping(worker, f"in {name} ({form})"):
+                sample = torch.from_numpy(worker.ask(Runner.prepare, workload, form))
+                errors[contender] = _distance(sample, exact[workload])
+        for index in range(self.rounds):
+            self.show(f"{name}: round {index + 1} of {self.rounds}")
+            for contender in self._living(list(errors)[:: -1 if index % 2 else 1]):
+                worker, workload, form = contender
+                with self._skipping(worker, f"in {name} ({form})", drop_after=RequestError):
+                    turns[contender].append(worker.ask(Runner.turn, workload, form))
+        for worker in self._workers.copy():
+            with self._skipping(worker, f"after {name}"):
+                worker.ask(Runner.release)
+        return [
+            _timing(contender, turns[contender], errors[contender], exact[contender.workload])
+            for contender in self._living(list(errors))
+        ]
+
+    def _living(self, contenders: list[_Contender]) -> Iterator[_Contender]:
+        return (contender for contender in contenders if contender.worker in self._workers)
+
+    @contextmanager
+    def _skipping(self, worker: Worker, when: str, drop_after: type[Exception] = WorkerDiedError) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            if worker is self._ours:
+                raise RequestError(f"{error}, {when}") from None
+            if dropped := isinstance(error, drop_after):
+                self._workers.remove(worker)
+                worker.close()
+            reason = f"{error}, {when}{'; not run again' if dropped else ''}"
+            self.report.skipped.append(Skip(worker.library.name, reason))
+
+
+def _timing(contender: _Contender, turns: list[float], error: float, exact: Tensor) -> Timing:
+    # float32 kernels are held to float16's rounding: their own is far below the error of a long sum.
+    dtype = torch.float16 if contender.workload.dtype == torch.float32 else contender.workload.dtype
+    accurate = error <= _ALLOWED_ROUNDINGS * _distance(exact.to(dtype), exact)
+    library = contender.worker.library.name
+    return Timing(
+        library, contender.form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate
+    )
+
+
+def _distance(result: Tensor, exact: Tensor) -> float:
+    return ((result - exact).norm() / exact.norm()).item()

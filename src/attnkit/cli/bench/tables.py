@@ -1,0 +1,102 @@
+"""A report as text, at most 100 columns wide."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from attnkit.cli.bench.results import CliffResult, Comparison, MemoryResult, Report, Timing
+
+_INACCURATE = "†"
+
+
+def rendered(report: Report) -> Iterator[RenderableType]:
+    yield Text(heading(report), style="bold")
+    yield Text(" ".join(f"{library}=={version}" for library, version in report.versions.items()) + "\n")
+    if report.comparisons:
+        yield _contenders(report.comparisons)
+        yield _summary(report.comparisons)
+    if report.cliffs:
+        yield _cliffs(report.cliffs)
+    if report.memory:
+        yield _memory(report.memory)
+    for skip in report.skipped:
+        yield Text(f"Skipped {skip.library}: {skip.reason}", style="yellow")
+
+
+def heading(report: Report) -> str:
+    return "{cpu}; backend {backend}, ISA {isa}, threads {threads}".format(**report.machine)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} µs"
+    return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
+
+
+def _contenders(comparisons: list[Comparison]) -> Table:
+    table = _table("Every contender", ["", "Library", "Form"], ["Time", "Spread", "GFLOP/s", "GB/s", "Error"])
+    if not all(timing.accurate for comparison in comparisons for timing in comparison.timings):
+        table.caption = f"{_INACCURATE} inaccurate, so not counted as the fastest"
+    for comparison in comparisons:
+        for index, timing in enumerate(sorted(comparison.timings, key=lambda timing: timing.seconds)):
+            table.add_row(
+                "" if index else comparison.workload,
+                timing.library,
+                timing.form,
+                _time(timing),
+                f"{(max(timing.turns) - min(timing.turns)) / timing.seconds:.0%}",
+                f"{comparison.flops / timing.seconds / 1e9:.0f}",
+                f"{comparison.streamed_bytes / timing.seconds / 1e9:.1f}" if comparison.streamed_bytes else "",
+                "not finite" if timing.error is None else f"{timing.error:.0e}",
+                style="bold" if timing is comparison.ours else None if timing.accurate else "dim",
+            )
+        table.add_section()
+    return table
+
+
+def _summary(comparisons: list[Comparison]) -> Table:
+    table = _table(
+        "attnkit and the fastest peer", ["", "Shape", "Peer"], ["Its time", "attnkit", "Ratio", "Of ceiling"]
+    )
+    table.caption = "Ratio: the peer's time over attnkit's"
+    for comparison in comparisons:
+        peer, ratio = comparison.fastest_peer, comparison.ratio
+        table.add_row(
+            comparison.workload,
+            comparison.description,
+            peer.library if peer else "none",
+            _time(peer) if peer else "",
+            _time(comparison.ours),
+            Text(f"{ratio:.2f}", style="green" if ratio >= 1 else "red") if ratio else "",
+            f"{comparison.share_of_ceiling:.0%} {'read' if comparison.bound == 'read' else 'FLOP'}",
+        )
+    return table
+
+
+def _cliffs(cliffs: list[CliffResult]) -> Table:
+    table = _table("Cliffs", ["", "Shape", "Nearest round shape"], ["Time", "Its time", "Share of its rate"])
+    table.caption = "Rates are FLOP/s in prefill and bytes/s in decode"
+    for cliff in cliffs:
+        times = (_time(cliff.timing), _time(cliff.nearest_timing))
+        table.add_row(cliff.phase, cliff.shape, cliff.nearest, *times, f"{cliff.share:.0%}")
+    return table
+
+
+def _memory(memory: MemoryResult) -> Table:
+    table = _table("Peak resident memory", ["Shape"], ["Result", "Beyond the result"])
+    table.add_row(
+        memory.description, *(f"{size / 2**20:.2f} MiB" for size in (memory.result_bytes, memory.extra_bytes))
+    )
+    return table
+
+
+def _time(timing: Timing) -> str:
+    return duration(timing.seconds) if timing.accurate else f"{_INACCURATE} {duration(timing.seconds)}"
+
+
+def _table(title: str, words: list[str], figures: list[str]) -> Table:
+    columns = [*map(Column, words), *(Column(header, justify="right") for header in figures)]
+    return Table(*columns, title=title, box=box.SIMPLE, collapse_padding=True, pad_edge=False)

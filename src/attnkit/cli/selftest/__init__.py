@@ -1,0 +1,46 @@
+"""`attnkit selftest`."""
+
+from typing import Annotated
+
+import rich
+import typer
+
+from attnkit.backends import current_choice
+from attnkit.backends.cpu import isa
+from attnkit.cli.machine import checked_isa
+from attnkit.cli.selftest.cases import CASES
+from attnkit.cli.selftest.rule import share_of_allowed_error
+
+
+def selftest(
+    isas: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--isa",
+            metavar="NAME",
+            help="An instruction set that `attnkit info` lists, 'native' for those this CPU has, or 'all'. Repeatable.",
+            show_default="the one in use",
+        ),
+    ] = None,
+) -> None:
+    """Check the CPU kernels against the float64 reference. Exits with 1 if any call is wrong."""
+    console, failures = rich.get_console(), 0
+    names = _expanded(isas) if isas else [checked_isa(current_choice().isa, "ATTNKIT_ISA")]
+    for name in names:
+        console.print(f"{name}: each call's error, as a share of the error allowed", style="bold")
+        for case in CASES:
+            with console.status(f"{case.name} (a first call compiles)"):
+                share = share_of_allowed_error(case, name)
+            passed = share <= 1  # NaN does not
+            failures += not passed
+            verdict = "[green]ok  [/]" if passed else "[bold red]FAIL[/]"
+            console.print(f"  {verdict} {share:5.0%}  {case.name}", highlight=False)
+    calls = len(names) * len(CASES)
+    console.print(f"{failures} of {calls} calls failed" if failures else f"All {calls} calls passed", highlight=False)
+    raise typer.Exit(1 if failures else 0)
+
+
+def _expanded(given: list[str]) -> list[str]:
+    groups = {"native": isa.native_names(), "all": isa.native_names() + isa.twin_names()}
+    names = (checked_isa(name, "--isa") for word in given for name in groups.get(word, [word]))
+    return list(dict.fromkeys(names))

@@ -1,0 +1,48 @@
+"""Arranges sequences of (tokens, heads, channels) the ways that callers hold them."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def int32(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def starts(lengths: Sequence[int]) -> Tensor:
+    """Where each of some sequences starts when they lie back to back, and where the last ends."""
+    return int32([0, *accumulate(lengths)])
+
+
+class Pages(NamedTuple):
+    """The places of some sequences in a cache whose pages are handed out in random order."""
+
+    size: int
+    total: int
+    of_sequence: tuple[Tensor, ...]
+    slots: Tensor
+    """page * size + offset for each token."""
+
+    @classmethod
+    def shuffled(cls, lengths: Sequence[int], size: int) -> "Pages":
+        counts = [-(-length // size) for length in lengths]
+        owned = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).split(counts)
+        slots = [(pages[:, None] * size + torch.arange(size)).flatten() for pages in owned]
+        return cls(size, sum(counts), owned, torch.cat([s[:n] for s, n in zip(slots, lengths, strict=True)]))
+
+    @property
+    def table(self) -> Tensor:
+        return torch.nn.utils.rnn.pad_sequence(list(self.of_sequence), batch_first=True).int()
+
+    def cache(self, tokens: Tensor) -> Tensor:
+        """(pages, page size, heads, channels)"""
+        slots = tokens.new_zeros(self.total * self.size, *tokens.shape[1:])
+        return slots.index_copy_(0, self.slots, tokens).unflatten(0, (self.total, self.size))
+
+
+def heads_first(tensor: Tensor) -> Tensor:
+    """From (outer, tokens, heads, channels) to a dense (outer, heads, tokens, channels)."""
+    return tensor.transpose(1, 2).contiguous()

@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.backends.cpu import isa
+
+
+def test_help_lists_the_commands_and_imports_nothing_heavy():
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "attnkit.cli", "--help"], capture_output=True, text=True, check=True
+    )
+    assert all(name in run.stdout for name in ("info", "selftest", "bench"))
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "attnkit.cli.bench" in imported
+    assert not imported & {"matplotlib", "numba", "onnxruntime", "openvino", "zentorch"}
+
+
+def test_info_describes_the_choice_in_force_and_the_cache(command, monkeypatch, tmp_path):
+    monkeypatch.setattr("attnkit.runtime.cache.directory", lambda: tmp_path)
+    for name in ("a.kernel", "b.kernel", "other"):
+        (tmp_path / name).write_bytes(bytes(2048))
+    with attnkit.backend("cpu", isa="generic"):
+        lines = [" ".join(line.split()) for line in command("info").output.splitlines()]
+    assert f"attnkit {attnkit.__version__}" in lines
+    assert f"CPU {' '.join(isa.cpu_name().split())}" in lines
+    assert "ISA generic" in lines
+    assert f"Threads {torch.get_num_threads()}" in lines
+    assert "Cached kernels 2 (4 KiB)" in lines
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("selftest --isa sse9", "sse9"),
+        ("bench P9", "'P9' is not one of P1"),
+        ("bench --peers torch,flash", "'flash' is not one of torch"),
+        ("bench --threads 0", "--threads"),
+        ("bench --rounds 0", "--rounds"),
+        ("bench --json missing/out.json", "cannot write to missing/out.json"),
+        ("bench --plot out.txt", "must end in one of .png"),
+    ],
+)
+def test_bad_flags_are_refused(command, words, complaint):
+    result = command(*words.split())
+    assert result.exit_code == 2
+    assert complaint in result.output

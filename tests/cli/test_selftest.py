@@ -1,0 +1,63 @@
+import math
+
+import pytest
+
+import attnkit
+from attnkit.backends import current_choice
+from attnkit.backends.cpu import isa
+from attnkit.cli import selftest
+from attnkit.cli.selftest.cases import CASES
+from attnkit.cli.selftest.rule import share_of_allowed_error
+
+flash_attn = attnkit.flash_attn
+
+
+def stand_in_for_the_kernels(monkeypatch, change_arguments=lambda arguments: {}, change_results=lambda *pair: pair):
+    """The reference, with a fault, takes the CPU backend's place."""
+
+    def faulty(**arguments):
+        if current_choice().name == "reference":
+            return flash_attn(**arguments)
+        with attnkit.backend("reference"):
+            return change_results(*flash_attn(**arguments | change_arguments(arguments)))
+
+    monkeypatch.setattr(attnkit, "flash_attn", faulty)
+
+
+def test_the_kernels_pass(command, monkeypatch):
+    monkeypatch.setattr(selftest, "CASES", CASES[::8])  # compiling them all would take long
+    result = command("selftest")
+    assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All 3 calls passed")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(case.name.split()))
+def test_each_case_passes_a_right_kernel_and_fails_a_wrong_scale(monkeypatch, case):
+    stand_in_for_the_kernels(monkeypatch)
+    assert share_of_allowed_error(case, "generic") <= 1
+    stand_in_for_the_kernels(monkeypatch, lambda _: {"softmax_scale": 1.1 * case.head_size**-0.5})
+    assert share_of_allowed_error(case, "generic") > 1
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"change_arguments": lambda arguments: {"win_left": arguments["win_left"] + 1}},
+        {"change_arguments": lambda arguments: {"sinks": arguments["sinks"] / 2}},
+        {"change_results": lambda out, lse: (out, lse * math.log2(math.e))},
+        {"change_results": lambda out, lse: (out.where(out != out.max(), math.nan), lse)},
+    ],
+    ids=["window off by one", "sinks scaled", "lse in base 2", "a NaN"],
+)
+def test_a_fault_fails_the_command(command, monkeypatch, fault):
+    monkeypatch.setattr(selftest, "CASES", [case for case in CASES if "band" in case.features][:1])
+    stand_in_for_the_kernels(monkeypatch, **fault)
+    result = command("selftest")
+    assert (result.exit_code, result.output.splitlines()[-1]) == (1, "1 of 1 calls failed")
+
+
+def test_all_runs_each_isa_once(command, monkeypatch):
+    seen = []
+    monkeypatch.setattr(selftest, "CASES", CASES[:1])
+    stand_in_for_the_kernels(monkeypatch, lambda _: seen.append(current_choice().isa) or {})
+    assert command("selftest", "--isa", "all", "--isa", "generic").exit_code == 0
+    assert seen == isa.native_names() + isa.twin_names()

@@ -1,0 +1,72 @@
+import importlib
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.cli.bench.attention import Attention
+from attnkit.cli.bench.catalogue import CLIFFS, WORKLOADS
+from attnkit.cli.bench.libraries import ATTNKIT, PEERS
+from attnkit.cli.bench.runner import Runner
+from attnkit.cli.tensors import Pages
+
+SMALL = [
+    Attention((70,) * 2, 4, 2, 32, causal=True),
+    Attention((37, 5, 90), 4, 2, 32, causal=True),
+    Attention((40,) * 2, 3, 3, 32),
+    Attention((300,), 4, 2, 32, causal=True, window=9),
+    Attention((70,) * 2, 4, 2, 32, causal=True, page_size=16),
+    Attention((70,) * 2, 6, 2, 32, decode=True, page_size=16),
+    Attention((70,) * 2, 4, 1, 48, decode=True, page_size=16, latent_size=32),
+]
+
+
+@pytest.mark.parametrize("library", [ATTNKIT, PEERS["torch"]], ids=lambda library: library.name)
+@pytest.mark.parametrize("workload", SMALL, ids=lambda workload: workload.description)
+def test_every_form_computes_the_workload(library, workload):
+    forms = importlib.import_module(library.module).attention(workload)
+    assert forms
+    for form in forms.values():
+        call = form(workload.inputs())
+        with attnkit.backend("reference"):
+            sample = workload.sample(call.result(call.run()))
+        torch.testing.assert_close(sample.double(), workload.exact_sample(), atol=0.02, rtol=0.01)
+
+
+def test_only_visible_pairs_and_distinct_bytes_are_counted():
+    assert WORKLOADS["P1"].flops == 2 * (2048 * 2049 // 2) * 32 * 256
+    assert WORKLOADS["P3"].flops == 2 * 8 * 512 * 512 * 12 * 128
+    assert WORKLOADS["P4"].flops == 2 * (4096 * 512 - 511 * 512 // 2) * 8 * 256
+    assert WORKLOADS["D3a"].flops == 2 * 4 * 4096 * 128 * (576 + 512)
+    assert WORKLOADS["D1"].streamed_bytes == 256 * 2**20
+    assert WORKLOADS["D3a"].streamed_bytes == 4 * 4096 * 576 * 2
+
+
+def test_a_cliff_differs_from_its_round_shape_in_one_thing():
+    for cliff in (*CLIFFS["prefill"], *CLIFFS["decode"]):
+        assert len(vars(cliff.workload).items() - vars(cliff.nearest).items()) == 1, cliff.name
+
+
+def test_pages_are_shuffled():
+    pages = Pages.shuffled([160, 160], 16).table.flatten().tolist()
+    assert pages != sorted(pages) == list(range(20))
+
+
+def test_a_decode_rotates_through_distinct_caches(monkeypatch):
+    workload = SMALL[-1]
+    monkeypatch.setattr("attnkit.cli.bench.runner._ROTATED_BYTES", 3 * workload.streamed_bytes)
+    addresses = []
+
+    def recording(q, k, v, **options):
+        addresses.append(k.data_ptr())
+        return q[..., : workload.value_size]
+
+    monkeypatch.setattr(attnkit, "flash_attn", recording)
+    monkeypatch.setattr("time.perf_counter", lambda: len(addresses) / 100)  # a call takes 10 ms
+    runner = Runner()
+    runner.load(ATTNKIT.module, torch.get_num_threads())
+    runner.prepare(workload, "PA_BBND")
+    addresses.clear()
+    assert runner.turn(workload, "PA_BBND") == pytest.approx(0.01)
+    assert len(set(addresses)) == 3
+    assert addresses[:3] == addresses[3:6]
