@@ -8,7 +8,11 @@ from attnkit.problem.element import Element
 from attnkit.runtime.values import ADDRESS, Pointer, Value
 
 CACHE_LINE = 64
-_C_TYPES = {Element.INT64: ctypes.c_int64, Element.INT32: ctypes.c_int32, Element.FLOAT32: ctypes.c_float}
+_C_TYPES: dict[Any, Any] = {
+    Element.INT64: ctypes.c_int64,
+    Element.INT32: ctypes.c_int32,
+    Element.FLOAT32: ctypes.c_float,
+}
 
 Floats = Annotated[Pointer[float], Element.FLOAT32]
 Ints = Annotated[Pointer[int], Element.INT64]
@@ -21,7 +25,7 @@ class Field(NamedTuple):
     item: Any
     """An element or a record class."""
     pointer: bool = False
-    count: int | None = None
+    length: int | None = None
     """For an array that lies in the record itself."""
 
     @staticmethod
@@ -37,7 +41,7 @@ class Field(NamedTuple):
         item = _C_TYPES.get(self.item, self.item)
         if not self.pointer:
             return item
-        return ctypes.c_int64 if self.count is None else item * self.count
+        return ctypes.c_int64 if self.length is None else item * self.length
 
 
 class Record(ctypes.Structure):
@@ -77,7 +81,7 @@ class Reference(Value):
         field, at = self._find(name)
         if not field.pointer:
             return at[0]
-        return at if field.count else at.holding(at.read(ADDRESS))
+        return at if field.length else at.holding(at.read(ADDRESS))
 
     def set(self, name: str, value: Any) -> None:
         field, at = self._find(name)

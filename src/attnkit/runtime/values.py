@@ -118,23 +118,30 @@ def call(name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
     return emit().call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
 
 
-def loop(count: int, carried: Sequence[_Value], body: Callable[[int, list[_Value]], Sequence[_Value]]) -> list[_Value]:
-    """Run `carried = body(index, carried)` `count` times, and at least once, with `carried` in registers."""
+def counting(count: int) -> Iterator[int]:
+    """Emit the body of a `for` loop once, and run it `count` times, and at least once."""
     builder = emit()
     before, top = builder.block, builder.append_basic_block("loop")
     builder.branch(top)
     builder.position_at_end(top)
-    starts = [I64(0), *(value.ir for value in carried)]
-    index, *phis = (builder.phi(start.type) for start in starts)
-    counter: Any = Int(index)
-    results = list(body(counter, [value.holding(phi) for value, phi in zip(carried, phis, strict=True)]))
-    following = [(counter + 1).ir, *(value.ir for value in results)]
-    for phi, start, after in zip((index, *phis), starts, following, strict=True):
-        phi.add_incoming(start, before)
-        phi.add_incoming(after, builder.block)
-    done = builder.append_basic_block("done")
-    builder.cbranch(builder.icmp_signed("<", following[0], as_int(count)), top, done)
+    counter: Any = Int(builder.phi(I64))
+    yield counter
+    following, done = (counter + 1).ir, builder.append_basic_block("done")
+    counter.ir.add_incoming(I64(0), before)
+    counter.ir.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed("<", following, as_int(count)), top, done)
     builder.position_at_end(done)
+
+
+def loop(count: int, carried: Sequence[_Value], body: Callable[[int, list[_Value]], Sequence[_Value]]) -> list[_Value]:
+    """Run `carried = body(index, carried)` as `counting` would, with `carried` in registers."""
+    before = emit().block
+    for index in counting(count):
+        phis = [value.holding(emit().phi(value.ir.type)) for value in carried]
+        results = list(body(index, list(phis)))
+        for phi, start, result in zip(phis, carried, results, strict=True):
+            phi.ir.add_incoming(start.ir, before)
+            phi.ir.add_incoming(result.ir, emit().block)
     return results
 
 

@@ -8,6 +8,7 @@ import llvmlite.binding as llvm
 from attnkit.runtime.target import Target
 
 _X86 = "x86_64-" + Target.triple.partition("-")[2]
+ARM_REGISTERS = 28  # of 32: LLVM loads Arm's broadcast operands early, and needs the rest for them
 _TWIN = "-twin"
 
 
@@ -17,7 +18,7 @@ class Isa(Target):
     needs: tuple[str, ...] = ()
     """CPU features, as LLVM names them."""
     register_lanes: int = 4
-    registers: int = 16 if Target.triple == _X86 else 32
+    registers: int = 16 if Target.triple == _X86 else ARM_REGISTERS
     converts_float16: bool = False
     multiplies_pairs: bool = False
     """Whether products of bfloat16 take two steps of their depth in one instruction."""

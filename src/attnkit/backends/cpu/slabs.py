@@ -4,18 +4,26 @@ A slab holds float32 in chunks of 16 channels: channel d of row r is at `d // 16
 reaches all its operands at constant offsets, and 16 rows of a chunk are a square that can be transposed in place.
 """
 
-from attnkit.backends.cpu.simd.memory import load, staging, store
+from attnkit.backends.cpu.simd.memory import clear, load, staging, store
 from attnkit.backends.cpu.simd.shuffles import transpose
 from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.element import Element
-from attnkit.runtime.instructions import ceil_div, pointer, round_up
-from attnkit.runtime.language import step
+from attnkit.runtime.instructions import ceil_div, on_stack, pointer, prefetch, round_up
+from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
+
+_ROWS_AHEAD = 8
 
 
 def slab_floats(rows: int, channels: int) -> int:
     return (-(-rows // LANES) + 1) * LANES * -(-channels // LANES) * LANES
+
+
+@instruction
+def chunk_table() -> Ints:
+    return on_stack(Element.INT64, MAX_HEAD_SIZE // LANES)
 
 
 @step
@@ -30,18 +38,20 @@ def decode_rows(
 ) -> None:
     """Read `channels` elements from `offset` bytes past each address in `rows`. The last chunk is filled with zeros."""
     stride, gathered = view.channel_stride, staging(element)
-    whole = channels // LANES * LANES if stride == element.size else 0
+    chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
+    offsets = chunk_table()
+    for chunk in range(chunks):
+        offsets[chunk] = offset + channel_offset(view, chunk * LANES)
     for row in range(count):
-        source, target = rows[row] + offset, slab + row * LANES
-        for first in range(0, whole, LANES):
-            store(target, load(pointer(source + channel_offset(view, first), element)))
-            target += pitch
-        for first in range(whole, channels, LANES):
-            chunk = source + channel_offset(view, first)
-            for lane in range(LANES):
-                gathered[lane] = pointer(chunk + lane * stride, element)[0] if first + lane < channels else 0
-            store(target, load(gathered))
-            target += pitch
+        source, later, target = rows[row], rows[min(row + _ROWS_AHEAD, count - 1)], slab + row * LANES
+        for chunk in range(whole):
+            prefetch(later + offsets[chunk])
+            store(target + chunk * pitch, load(pointer(source + offsets[chunk], element)))
+        for chunk in range(whole, chunks):
+            clear(gathered)
+            for lane in range(min(LANES, channels - chunk * LANES)):
+                gathered[lane] = pointer(source + offsets[chunk] + lane * stride, element)[0]
+            store(target + chunk * pitch, load(gathered))
 
 
 @step

@@ -23,7 +23,8 @@ def modify_scores(call: Call, work: Workspace, row: int, scores: Floats, width: 
         cap = splat(call.softcap)
         for key in range(count):
             at = scores + key * width
-            store(at, cap * tanh(load(at) / cap))
+            ratio = load(at) / cap  # flushed to 0 if the cap is huge, and then tanh changes nothing anyway
+            store(at, select(magnitude(ratio) < 1e-4, load(at), cap * tanh(ratio)))
     if call.alibi_slopes.address:
         slope, diagonal = load(rows.slope + row) * -1.0, load_integers(rows.diagonal + row)
         for key in range(count):

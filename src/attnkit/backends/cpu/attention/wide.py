@@ -21,6 +21,8 @@ from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats
 from attnkit.runtime.strided import Strided
 
+_CHUNKS_AT_ONCE = 8  # longer sums lose accuracy, and their queries leave the first-level cache
+
 
 @step
 def attend_wide(call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, paired: bool) -> None:
@@ -74,16 +76,17 @@ def _attend_panel(
         return
     row, width, key_pitch = strip * LANES, strips * LANES, pitch_of(call.keys_at_once)
     value_chunks = ceil_div(call.v.channels, LANES)
-    lines = ceil_div(lines, ceil_div(count, LANES) + value_chunks)
+    lines = ceil_div(lines, ceil_div(count, LANES) * ceil_div(chunks, _CHUNKS_AT_ONCE) + value_chunks)
 
-    queries = work.queries + row * LANES
-    for key in range(0, count, LANES):
-        fetch(work.ahead, lines)
-        keys, scores = work.keys + (skipped + key) * LANES, work.scores + key * width
-        score_keys(scores, keys, key_pitch, count - key, queries, pitch, strips, chunks, call.scale, paired)
+    for chunk in range(0, chunks, _CHUNKS_AT_ONCE):
+        queries, depth = work.queries + (chunk * pitch + row * LANES), min(chunks - chunk, _CHUNKS_AT_ONCE)
+        for key in range(0, count, LANES):
+            fetch(work.ahead, lines)
+            keys, scores = work.keys + (chunk * key_pitch + (skipped + key) * LANES), work.scores + key * width
+            score_keys(scores, chunk, keys, key_pitch, count - key, queries, pitch, strips, depth, call.scale, paired)
     for lane in range(0, width, LANES):
         modify_scores(call, work, row + lane, work.scores + lane, width, start + skipped, count)
-        weigh(state, work, row + lane, work.scores + lane, width, count, truth(paired))
+        weigh(state, work, row + lane, work.scores + lane, width, count, paired)
     values += (skipped >> truth(paired)) * LANES
     for chunk in range(value_chunks):
         fetch(work.ahead, lines)

@@ -53,6 +53,11 @@ def staging(element: Element) -> Pointer[Any]:
     return on_stack(element, LANES)
 
 
+@instruction
+def clear(target: Pointer[Any]) -> None:
+    target.write(filled(0, I8, LANES * target.item.size).ir)
+
+
 def _splits_pairs(element: Element) -> bool:
     """Two registers of float32 are one shift and one mask away from one register of bfloat16."""
     return element is Element.BFLOAT16 and isa().register_lanes < LANES

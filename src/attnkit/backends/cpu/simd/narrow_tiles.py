@@ -4,6 +4,7 @@ Chunk c of key j is at the address `tokens[j] + base + chunks[c]`. Queries and s
 lanes are in the order of `load_mixed`.
 """
 
+from functools import cache
 from itertools import product
 
 from attnkit.backends.cpu.simd.memory import load, load_mixed, store
@@ -62,12 +63,12 @@ def _dot_products(
 
     def add_chunk(chunk: int, sums: list[Vector]) -> list[Vector]:
         offset, rows = chunks[chunk], queries + chunk * pitch
-        left = [load_mixed(key.plus_bytes(offset)).registers() for key in keys]
-        right = [load(rows + row * LANES).registers() for row in range(height)]
-        for part in range(len(left[0])):
-            sums = [
-                fma(left[key][part], right[row][part], total) for (key, row), total in zip(cells, sums, strict=True)
-            ]
+        # Whichever side is smaller stays in registers while the other goes by.
+        key_parts = cache(lambda key: load_mixed(keys[key].plus_bytes(offset)).registers())
+        row_parts = cache(lambda row: load(rows + row * LANES).registers())
+        order = product(range(LANES // isa().register_lanes), enumerate(cells))
+        for part, (cell, (key, row)) in order if height > len(keys) else sorted(order, key=lambda at: at[1][1][0]):
+            sums[cell] = fma(key_parts(key)[part], row_parts(row)[part], sums[cell])
         return sums
 
     sums = loop(chunk_count, [filled(0.0, F32, isa().register_lanes)] * len(cells), add_chunk)

@@ -4,7 +4,7 @@ A tile is some lines by a panel, and its sums stay in registers. At each step of
 each strip, and multiplies it by one broadcast number for each line. Operands are slabs (see `cpu.slabs`).
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import each_case, loop, when
+from attnkit.runtime.values import counting, each_case, loop, when
 
 KEY_STEP = 4
 """The value product takes keys in multiples of this."""
+_CHANNEL_STEP = 4
 _SQUARE = LANES * LANES
 
 
@@ -31,45 +32,56 @@ def _tiles(strips: int, lines: int) -> Iterator[tuple[int, int]]:
     """Cut 16 lines evenly into tiles that fit the registers. Yields (first line, height) of those below `lines`."""
     per_line = strips * LANES // isa().register_lanes
     count = -(-LANES // ((isa().registers - 2) // per_line - 1))  # one line's worth for the loads, two for broadcasts
-    first = 0
-    for remaining in range(count, 0, -1):
-        height = -(-(LANES - first) // remaining)
-        with when(lines, ">", first):
-            yield first, height
-        first += height
+    low, taller = divmod(LANES, count)
+    for start, height, tiles in ((0, low + 1, taller), (taller * (low + 1), low, count - taller)):
+        for tile in counting(tiles) if tiles else ():
+            with when(lines, ">", start + tile * height):
+                yield start + tile * height, height
 
 
 class _Operand(NamedTuple):
     """Where a tile reads one side of its product, with strides in floats."""
 
     start: Floats
-    per_turn: int
     per_step: int
     per_item: int
     """From one line, or one strip, to the next."""
     items: int
 
-    def at(self, turn: int) -> Callable[[int, int], Floats]:
-        base = self.start + turn * self.per_turn
-        return lambda step, item: base + (step * self.per_step + item * self.per_item)
+    def moved(self, floats: int) -> "_Operand":
+        return self._replace(start=self.start + floats)
+
+    def at(self, step: int, item: int) -> Floats:
+        return self.start + (step * self.per_step + item * self.per_item)
 
 
-def _product(lines: _Operand, strips: _Operand, turns: int, steps: int, paired: bool) -> dict[tuple[int, int], Vector]:
-    """The sums of a tile, by (line, strip), over a loop that takes `steps` steps of the depth in each turn."""
-    cells = list(product(range(lines.items), range(strips.items)))
-    accumulate = dot_pairs if paired else fma
+def _accumulate(
+    sums: list[Vector], lines: _Operand, strips: _Operand, turns: int, steps: int, paired: bool
+) -> list[Vector]:
+    """Add `turns * steps` steps of the depth to a tile's sums, which are in order of line and then strip."""
+    multiply_add = dot_pairs if paired else fma
 
     def take_turn(turn: int, sums: list[Vector]) -> list[Vector]:
-        line_at, strip_at = lines.at(turn), strips.at(turn)
+        numbers, vectors = (side.moved(turn * steps * side.per_step) for side in (lines, strips))
         for step in range(steps):
-            right = [load(strip_at(step, strip)) for strip in range(strips.items)]
-            for cell, (line, strip) in enumerate(cells):
-                if strip == 0:
-                    left = filled(line_at(step, line)[0])
-                sums[cell] = accumulate(left, right[strip], sums[cell])
+            right = [load(vectors.at(step, strip)) for strip in range(strips.items)]
+            for line in range(lines.items):
+                left = filled(numbers.at(step, line)[0])
+                for cell, vector in enumerate(right, line * strips.items):
+                    sums[cell] = multiply_add(left, vector, sums[cell])
         return sums
 
-    return dict(zip(cells, loop(turns, [filled(0.0)] * len(cells), take_turn), strict=True))
+    return loop(turns, sums, take_turn)
+
+
+def _dot_products(
+    keys: _Operand, key_pitch: int, queries: _Operand, query_pitch: int, chunks: int, paired: bool
+) -> list[Vector]:
+    def add_chunk(chunk: int, sums: list[Vector]) -> list[Vector]:
+        lines, strips = keys.moved(chunk * key_pitch), queries.moved(chunk * query_pitch)
+        return _accumulate(sums, lines, strips, LANES // _CHANNEL_STEP, _CHANNEL_STEP, paired)
+
+    return loop(chunks, [filled(0.0)] * (keys.items * queries.items), add_chunk)
 
 
 def _panel_widths() -> list[int]:
@@ -79,6 +91,7 @@ def _panel_widths() -> list[int]:
 @instruction
 def score_keys(
     scores: Floats,
+    adding: int,
     keys: Floats,
     key_pitch: int,
     count: int,
@@ -89,14 +102,19 @@ def score_keys(
     scale: float,
     paired: bool,
 ) -> None:
-    """scores[key, row] = scale * keys[key] . queries[row], for up to 16 keys. The last tile may run past `count`."""
+    """scores[key, row] = scale * keys[key] . queries[row], for up to 16 keys; += if `adding`.
+
+    The last tile may run past `count`.
+    """
     for width in each_case(strips, _panel_widths()):
         for first, height in _tiles(width, count):
-            lines = _Operand(keys + first * LANES, key_pitch, 1, LANES, height)
-            rows = _Operand(queries, query_pitch, LANES, _SQUARE, width)
-            sums = _product(lines, rows, chunks, LANES, paired)
-            for (line, strip), total in sums.items():
-                store(scores + ((first + line) * width + strip) * LANES, total * scale)
+            lines, rows = _Operand(keys + first * LANES, 1, LANES, height), _Operand(queries, LANES, _SQUARE, width)
+            sums = _dot_products(lines, key_pitch, rows, query_pitch, chunks, paired)
+            for comparison in ("==", "!="):
+                with when(adding, comparison, 0):
+                    for cell, total in enumerate(sums):
+                        at = scores + first * width * LANES + cell * LANES
+                        store(at, total * scale if comparison == "==" else fma(total, scale, load(at)))
 
 
 @instruction
@@ -107,10 +125,9 @@ def add_values(
     steps = KEY_STEP // 2 if paired else KEY_STEP
     for width in each_case(strips, _panel_widths()):
         for first, height in _tiles(width, channels):
-            lines = _Operand(values + first, steps * LANES, LANES, 1, height)
-            rows = _Operand(weights, steps * width * LANES, width * LANES, LANES, width)
+            lines, rows = _Operand(values + first, LANES, 1, height), _Operand(weights, width * LANES, LANES, width)
             # Each block is summed from zero: a long sum loses less when it is taken in two levels.
-            added = _product(lines, rows, ceil_div(keys, KEY_STEP), steps, paired)
-            for (line, strip), total in added.items():
-                cell = sums + (strip * _SQUARE + (first + line) * LANES)
+            added = _accumulate([filled(0.0)] * (height * width), lines, rows, ceil_div(keys, KEY_STEP), steps, paired)
+            for (line, strip), total in zip(product(range(height), range(width)), added, strict=True):
+                cell = sums + first * LANES + (strip * _SQUARE + line * LANES)
                 store(cell, fma(load(cell), load(rescale + strip * LANES), total))

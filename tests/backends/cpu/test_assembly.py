@@ -1,0 +1,55 @@
+"""What each ISA's real instructions look like, whichever CPU this is."""
+
+import re
+from functools import cache
+
+import pytest
+
+from attnkit.backends.cpu.attention.narrow import attend_narrow
+from attnkit.backends.cpu.attention.wide import attend_wide
+from attnkit.backends.cpu.attention.worker import run_pieces
+from attnkit.backends.cpu.isa import ARM_REGISTERS, ISAS, Isa
+from attnkit.backends.cpu.slabs import decode_rows, encode_rows
+from attnkit.problem.element import Element
+from attnkit.runtime.compiler import assembly, object_code
+from attnkit.runtime.variant import Variant
+
+ARM = Isa(triple="aarch64-unknown-linux-gnu", registers=ARM_REGISTERS)
+PLAIN_X86 = Isa(triple="x86_64-unknown-linux-gnu", registers=16)
+
+
+@cache
+def inner_loops(variant):
+    """The bodies of loops that have no branch inside."""
+    blocks = re.split(r"^(\.LBB\w+):\n", assembly(variant), flags=re.MULTILINE)
+    ends = (
+        re.search(rf"^\t(j\w+|b\.\w+)\t{label}$", body, re.MULTILINE)
+        for label, body in zip(blocks[1::2], blocks[2::2], strict=True)
+    )
+    return [end.string[: end.start()] for end in ends if end]
+
+
+@pytest.mark.parametrize(
+    ("variant", "product", "least"),
+    [
+        (Variant(attend_wide, ISAS["avx512bf16"], (True,)), r"vdpbf16ps\t.*zmm", 32),
+        (Variant(attend_wide, ISAS["avx512"], (False,)), r"vfmadd231ps\t.*zmm", 64),
+        (Variant(attend_wide, ISAS["avx2"], (False,)), r"vfmadd231ps\t.*ymm", 40),
+        (Variant(attend_wide, ARM, (False,)), r"fmla\tv\d+\.4s", 64),
+        (Variant(attend_narrow, ISAS["avx512"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*zmm", 16),
+        (Variant(attend_narrow, ISAS["avx2"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*ymm", 8),
+    ],
+    ids=["wide-avx512bf16", "wide-avx512", "wide-avx2", "wide-arm", "narrow-avx512", "narrow-avx2"],
+)
+def test_products_use_full_vectors_and_spill_none(variant, product, least):
+    loops = [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= least and "max" not in loop]
+    assert len(loops) >= 2, "one for the scores and one for the values"
+    for loop in loops:
+        assert not re.findall(r"[xyz]mm\d+, -?\d*\(%r[sb]p\)|st[rp]\tq\d+.*\[sp", loop)
+
+
+@pytest.mark.parametrize("isa", [ARM, PLAIN_X86], ids=["arm", "x86"])
+def test_generic_code_calls_no_helper_library(isa):
+    """Building refuses unknown symbols, such as those for float16 conversions or `fmaf`."""
+    for step, constants in ((decode_rows, (Element.FLOAT16,)), (encode_rows, (Element.FLOAT16,)), (run_pieces, ())):
+        assert object_code(Variant(step, isa, constants)).startswith(b"\x7fELF")

@@ -1,0 +1,82 @@
+"""Vector conversions and functions, against PyTorch, on every ISA."""
+
+import ctypes
+import math
+
+import pytest
+import torch
+
+from attnkit.backends.cpu import isa as isas
+from attnkit.backends.cpu.simd.functions import exp, tanh
+from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.problem.element import Element
+from attnkit.runtime import kernel
+from attnkit.runtime.instructions import pointer
+from attnkit.runtime.language import instruction, step
+from attnkit.runtime.record import Record, record
+
+
+@record
+class Arrays(Record):
+    source: int
+    target: int
+    count: int
+
+
+@instruction
+def apply(name, x):
+    return {"exp": exp, "tanh": tanh, "copy": lambda x: x}[name](x)
+
+
+@step
+def map_array(arrays: Arrays, function: str, source: Element, target: Element) -> None:
+    for at in range(0, arrays.count, LANES):
+        store(pointer(arrays.target, target) + at, apply(function, load(pointer(arrays.source, source) + at)))
+
+
+@pytest.fixture(params=isas.native_names() + isas.twin_names())
+def mapped(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))  # the cache does not watch this file
+
+    def run(function, x, dtype=torch.float32):
+        source = torch.cat([x, x.new_zeros(LANES)])
+        target = torch.empty_like(source, dtype=dtype)
+        code = kernel.load(map_array, isas.select(request.param), function, Element.of(x.dtype), Element.of(dtype))
+        arrays = Arrays(source=source.data_ptr(), target=target.data_ptr(), count=len(x))
+        code.run(ctypes.addressof(arrays))
+        return target[: len(x)]
+
+    return run
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit() & ~actual.isnan(), expected.signbit() & ~expected.isnan())
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_every_half_widens_exactly_and_rounds_to_even(mapped, half):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(half)
+    assert_same(mapped("copy", every), every.float())
+    ties = ((every[:-1].double() + every[1:].double()) / 2).float()
+    beside = [ties.nextafter(torch.tensor(direction)) for direction in (-math.inf, math.inf)]
+    wide = torch.cat([every.float(), ties, *beside, torch.tensor([65519.9, 65520.0, 3.4e38, 1e-30])])
+    assert_same(mapped("copy", wide, half), wide.to(half))
+
+
+def test_exp_is_accurate(mapped):
+    x = -torch.logspace(-8, math.log10(80), 100_000)
+    error = (mapped("exp", x).double() / x.double().exp() - 1).abs()
+    assert error.max() <= 1.5e-7
+
+
+def test_exp_at_the_edges(mapped):
+    x = torch.tensor([0.0, -88.0, -1e4, -3.4e38, -math.inf, math.nan])
+    assert_same(mapped("exp", x), torch.tensor([1.0, 0, 0, 0, 0, math.nan]))
+
+
+def test_tanh_keeps_its_relative_accuracy_near_zero(mapped):
+    x = torch.cat([torch.logspace(-20, 3, 100_000), torch.tensor([0.0, math.inf, math.nan])])
+    x = torch.cat([x, -x])
+    torch.testing.assert_close(mapped("tanh", x).double(), x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)

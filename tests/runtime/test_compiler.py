@@ -1,0 +1,60 @@
+import ctypes
+from typing import Annotated
+
+import pytest
+
+from attnkit.runtime.compiler import object_code
+from attnkit.runtime.kernel import Kernel
+from attnkit.runtime.language import instruction, step
+from attnkit.runtime.record import Floats, Record, record
+from attnkit.runtime.target import Target
+from attnkit.runtime.values import F32, Float, call
+from attnkit.runtime.variant import Variant
+
+
+@record
+class Bounds(Record):
+    low: int
+    high: int
+
+
+@record
+class Example(Record):
+    factor: float
+    bounds: Bounds
+    numbers: Annotated[Floats, 4]
+    touched: int
+
+
+@step
+def scale_some(example: Example) -> None:
+    for index in range(max(example.bounds.low, 0), min(example.bounds.high, 4)):
+        example.numbers[index] *= example.factor
+        example.touched += 1
+
+
+@instruction
+def sine(x):
+    return Float(call("sinf", F32, x.ir))
+
+
+@step
+def use_the_c_library(example: Example) -> None:
+    example.factor = sine(example.factor)
+
+
+def test_python_and_kernels_agree_on_a_record():
+    example = Example(factor=0.5, bounds=Bounds(low=1, high=9), numbers=(1, 2, 3, 4))
+    kernel = Kernel(object_code(Variant(scale_some, Target())))
+    kernel.run(ctypes.addressof(example))
+    assert (list(example.numbers), example.touched) == ([1, 1, 1.5, 2], 3)
+
+
+def test_an_unlisted_symbol_is_refused():
+    with pytest.raises(RuntimeError, match="sinf"):
+        object_code(Variant(use_the_c_library, Target()))
+
+
+def test_python_cannot_call_a_step():
+    with pytest.raises(TypeError, match="scale_some"):
+        scale_some(Example())
