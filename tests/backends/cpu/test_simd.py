@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attnkit.backends.cpu import isa as isas
-from attnkit.backends.cpu.simd.functions import exp, tanh
+from attnkit.backends.cpu.simd.functions import exp, quick_exp, soft_cap
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.element import Element
@@ -26,7 +26,7 @@ class Arrays(Record):
 
 @instruction
 def apply(name, x):
-    return {"exp": exp, "tanh": tanh, "copy": lambda x: x}[name](x)
+    return {"exp": exp, "quick_exp": quick_exp, "tanh": lambda x: soft_cap(x, x.like(1.0)), "copy": lambda x: x}[name](x)
 
 
 @step
@@ -67,16 +67,19 @@ def test_every_half_widens_exactly_and_rounds_to_even(mapped, half):
 
 def test_exp_is_accurate(mapped):
     x = -torch.logspace(-8, math.log10(80), 100_000)
-    error = (mapped("exp", x).double() / x.double().exp() - 1).abs()
+    error, quick_error = ((mapped(name, x).double() / x.double().exp() - 1).abs() for name in ("exp", "quick_exp"))
     assert error.max() <= 1.5e-7
+    log2_e_error, product_error = 1.4e-8, 2.0**-24  # the second only without a fused multiply-add
+    assert (quick_error <= 2.5e-7 + (log2_e_error + product_error) * x.abs()).all()
 
 
-def test_exp_at_the_edges(mapped):
+@pytest.mark.parametrize("function", ["exp", "quick_exp"])
+def test_exp_at_the_edges(mapped, function):
     x = torch.tensor([0.0, -88.0, -1e4, -3.4e38, -math.inf, math.nan])
-    assert_same(mapped("exp", x), torch.tensor([1.0, 0, 0, 0, 0, math.nan]))
+    assert_same(mapped(function, x), torch.tensor([1.0, 0, 0, 0, 0, math.nan]))
 
 
 def test_tanh_keeps_its_relative_accuracy_near_zero(mapped):
     x = torch.cat([torch.logspace(-20, 3, 100_000), torch.tensor([0.0, math.inf, math.nan])])
     x = torch.cat([x, -x])
-    torch.testing.assert_close(mapped("tanh", x).double(), x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
+    torch.testing.assert_close(mapped("tanh", x).double(), x.double().tanh(), rtol=1.5e-7, atol=0, equal_nan=True)

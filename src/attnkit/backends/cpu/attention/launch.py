@@ -22,7 +22,7 @@ from attnkit.runtime.scratch import Scratch
 from attnkit.runtime.strided import Bindings
 from attnkit.runtime.target import Target
 
-_LEAST_NORMAL = 2.0**-126  # workers take anything smaller for 0
+_LEAST_CAP = 2.0**-126  # workers take anything smaller for 0, and they divide by the cap
 _tables, _workspaces, _slots = Scratch(), Scratch(), Scratch()
 
 
@@ -67,7 +67,7 @@ class _Launch:
             if view:
                 strided.stage = load(decode_rows, self._isa, view.element).address
         call.out.stage = load(encode_rows, self._isa, storage.out.element).address
-        call.scale, call.softcap = scores.scale, scores.softcap and max(scores.softcap, _LEAST_NORMAL)
+        call.scale, call.softcap = scores.scale, scores.softcap and min(max(scores.softcap, _LEAST_CAP), 1 / _LEAST_CAP)
         call.keys_at_once = 128 if k.channels + v.channels <= 256 else 64  # both slabs stay in the second-level cache
         call.values_follow_keys = v.strides == k.strides and v.channels <= k.channels
         call.reads_in_place = all(view.strides.channel == 1 and view.channels >= LANES for view in (k, v))

@@ -18,11 +18,10 @@ from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.planner.records import Block
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
-from attnkit.runtime.language import constant, step
+from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
 
-_UNPAIRED = constant(False)
 _BLOCK_BYTES = 64 << 10  # of keys at a time; as many bytes of values are on their way meanwhile
 
 
@@ -51,7 +50,7 @@ def attend_narrow(
         _score(call, block, start, end, work, element)
         for row in range(0, rows, LANES):
             modify_scores(call, work, row, work.scores + row, width, start, end - start)
-            weigh(state, work, row, work.scores + row, width, end - start, _UNPAIRED)
+            weigh(state, work, row, work.scores + row, width, end - start, False)
         forget(work.ahead)
         expect_tokens(call, call.k, block, end, min(end + at_once, stop), work.ahead)
         _add_values(call, block, start, end, work, state, element)

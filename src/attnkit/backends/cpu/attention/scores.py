@@ -3,7 +3,7 @@
 import math
 
 from attnkit.backends.cpu.attention.records import Call, Workspace
-from attnkit.backends.cpu.simd.functions import tanh
+from attnkit.backends.cpu.simd.functions import soft_cap
 from attnkit.backends.cpu.simd.memory import load, load_integers, store
 from attnkit.backends.cpu.simd.vector import LANES, fma, magnitude, select, splat, to_floats
 from attnkit.backends.cpu.slabs import transpose_strips
@@ -23,8 +23,7 @@ def modify_scores(call: Call, work: Workspace, row: int, scores: Floats, width: 
         cap = splat(call.softcap)
         for key in range(count):
             at = scores + key * width
-            ratio = load(at) / cap  # flushed to 0 if the cap is huge, and then tanh changes nothing anyway
-            store(at, select(magnitude(ratio) < 1e-4, load(at), cap * tanh(ratio)))
+            store(at, soft_cap(load(at), cap))
     if call.alibi_slopes.address:
         slope, diagonal = load(rows.slope + row) * -1.0, load_integers(rows.diagonal + row)
         for key in range(count):

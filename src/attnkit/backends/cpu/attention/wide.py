@@ -86,7 +86,7 @@ def _attend_panel(
             score_keys(scores, chunk, keys, key_pitch, count - key, queries, pitch, strips, depth, call.scale, paired)
     for lane in range(0, width, LANES):
         modify_scores(call, work, row + lane, work.scores + lane, width, start + skipped, count)
-        weigh(state, work, row + lane, work.scores + lane, width, count, paired)
+        weigh(state, work, row + lane, work.scores + lane, width, count, truth(paired))
     values += (skipped >> truth(paired)) * LANES
     for chunk in range(value_chunks):
         fetch(work.ahead, lines)
