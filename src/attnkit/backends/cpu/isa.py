@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 from attnkit.runtime.target import Target
 
 _X86 = "x86_64-" + Target.triple.partition("-")[2]
-ARM_REGISTERS = 28  # of 32: LLVM loads Arm's broadcast operands early, and needs the rest for them
+ARM_REGISTERS = 28  # of 32: LLVM loads broadcast operands early on Arm, and needs the rest for them
 _TWIN = "-twin"
 
 

@@ -2,29 +2,32 @@
 
 from typing import Annotated
 
-from attnkit.runtime.instructions import prefetch
+from attnkit.runtime.instructions import address_of, prefetch
 from attnkit.runtime.language import step
 from attnkit.runtime.record import CACHE_LINE, Ints, Record, record
 
-_MAX_RUNS = 1022  # makes the record a whole number of cache lines
+_MAX_RUNS = 1021  # makes the record a whole number of cache lines
 
 
 @record
 class Prefetcher(Record):
     """A queue of runs of memory."""
 
+    cursor: int
+    limit: int
+    """What is left of the current run."""
+    next_run: int
+    runs: int
+    queued: int
+    """Bytes in all the runs."""
+    unused: int
     starts: Annotated[Ints, _MAX_RUNS]
     stops: Annotated[Ints, _MAX_RUNS]
-    runs: int
-    current: int
-    lines: int
-    """Cache lines in all the runs."""
-    spare: int
 
 
 @step
 def forget(ahead: Prefetcher) -> None:
-    ahead.runs = ahead.current = ahead.lines = 0
+    ahead.cursor = ahead.limit = ahead.next_run = ahead.runs = ahead.queued = 0
 
 
 @step
@@ -36,20 +39,33 @@ def expect(ahead: Prefetcher, address: int, size: int) -> None:
     elif ahead.runs < _MAX_RUNS:
         ahead.starts[last + 1], ahead.stops[last + 1] = start, stop
         ahead.runs += 1
-    ahead.lines += (stop - start) >> 6
+    ahead.queued += stop - start
 
 
 @step
-def fetch(ahead: Prefetcher, lines: int) -> None:
-    """Start loading the next `lines` cache lines."""
-    wanted, run = lines * CACHE_LINE, ahead.current
-    while wanted > 0 and run < ahead.runs:
-        address = start = ahead.starts[run]
-        stop = min(start + wanted, ahead.stops[run])
-        while address < stop:
-            prefetch(address)
-            address += CACHE_LINE
-        ahead.starts[run] = stop
-        wanted -= stop - start
-        run += stop == ahead.stops[run]
-    ahead.current = run
+def fetch(ahead: Prefetcher, size: int) -> None:
+    """Start loading the next `size` bytes now."""
+    cursor, limit = ahead.cursor, ahead.limit
+    while size > 0:
+        if cursor >= limit:
+            if ahead.next_run == ahead.runs:
+                break
+            cursor, limit = ahead.starts[ahead.next_run], ahead.stops[ahead.next_run]
+            ahead.next_run += 1
+        prefetch(cursor)
+        cursor, size = cursor + CACHE_LINE, size - CACHE_LINE
+    ahead.cursor, ahead.limit = cursor, limit
+
+
+@step
+def take(ahead: Prefetcher, stride: int, turns: int) -> tuple[int, int]:
+    """An address and a stride for a loop to prefetch along. A steady trickle gets half as much again as bursts.
+
+    If the next bytes are not in one run they are fetched now, and the loop gets an address that costs nothing.
+    """
+    cursor, size = ahead.cursor, stride * turns
+    if cursor + size <= ahead.limit:
+        ahead.cursor = cursor + size
+        return cursor, stride
+    fetch(ahead, size)
+    return address_of(ahead.starts), 0

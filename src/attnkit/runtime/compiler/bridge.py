@@ -14,7 +14,7 @@ from numba.core.typing.typeof import typeof_impl
 from attnkit.runtime.language import Instruction
 from attnkit.runtime.record import Record, Reference
 from attnkit.runtime.target import Target
-from attnkit.runtime.values import F32, I64, Float, Int, Value, as_int, current_target, emitting
+from attnkit.runtime.values import F32, I64, Float, Int, Value, as_int, current_target, emit, emitting
 
 
 class Staged(types.Type):
@@ -58,6 +58,8 @@ def _staged(numba_type: types.Type, value: Any) -> Any:
     """`value` is IR of the type that `_widened` gives."""
     if isinstance(numba_type, Constant):
         return numba_type.value
+    if isinstance(numba_type, types.BaseTuple):
+        return tuple(_staged(item, emit().extract_value(value, index)) for index, item in enumerate(numba_type))
     if isinstance(numba_type, Staged):
         return numba_type.prototype.holding(value)
     return Float(value) if numba_type == types.float32 else Int(value)
@@ -65,7 +67,7 @@ def _staged(numba_type: types.Type, value: Any) -> Any:
 
 def _widened(numba_type: types.Type) -> types.Type:
     """Kernels know one kind of float and one kind of integer."""
-    if isinstance(numba_type, Staged | Constant):
+    if isinstance(numba_type, Staged | Constant | types.BaseTuple):
         return numba_type
     return types.float32 if isinstance(numba_type, types.Float) else types.int64
 

@@ -9,9 +9,9 @@ from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
 from attnkit.backends.cpu.attention.tokens import expect_tokens, locate_tokens, values_inside_keys
-from attnkit.backends.cpu.prefetch import fetch, forget
+from attnkit.backends.cpu.prefetch import forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
-from attnkit.backends.cpu.simd.narrow_tiles import MOST_TILE_KEYS, TILE_ROWS, score_tile, value_tile
+from attnkit.backends.cpu.simd.narrow_tiles import KEYS_PER_TURN, MOST_TILE_KEYS, TILE_ROWS, chunks_per_tile, keys_per_tile, score_tile, value_tile
 from attnkit.backends.cpu.simd.shuffles import rotate
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import pitch_of
@@ -60,66 +60,50 @@ def attend_narrow(
 
 @step
 def _score(call: Call, block: Block, start: int, end: int, work: Workspace, element: Element) -> None:
-    count, per_head, rows = end - start, block.row_stop - block.row_start, row_count(block)
+    per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(call.k.channels, LANES)
-    locate_tokens(call, call.k, block, start, end, work.addresses)
-    padded = round_up(count, MOST_TILE_KEYS)
-    for key in range(count, padded):
-        work.addresses[key] = work.addresses[count - 1]
-    lines_per_key = ceil_div(work.ahead.lines, block.heads * ceil_div(per_head, TILE_ROWS) * count)
+    pace = _locate(call, call.k, block, start, end, work)
     for head in range(block.heads):
-        tokens, base = _head_of(call, call.k, head, padded, work)
+        tokens, base = _head_of(call, call.k, head, count, work)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
-            height, queries, key = min(TILE_ROWS, (head + 1) * per_head - row), work.queries + row * LANES, 0
+            height, queries = min(TILE_ROWS, (head + 1) * per_head - row), work.queries + row * LANES
+            key, keys = 0, keys_per_tile(height)
             while key < count:
-                scores = work.scores + (key * width + row)
-                done = score_tile(
-                    scores,
-                    width,
-                    tokens + key,
-                    base,
-                    work.key_chunks,
-                    chunks,
-                    queries,
-                    pitch,
-                    height,
-                    call.scale,
-                    element,
-                )
-                fetch(work.ahead, done * lines_per_key)
-                key += done
+                scores, ahead = work.scores + (key * width + row), take(work.ahead, keys * pace, chunks)
+                where = (tokens + key, base, work.key_chunks)
+                score_tile(scores, width, where, chunks, queries, pitch, height, call.scale, ahead, element)
+                key += keys
 
 
 @step
 def _add_values(
     call: Call, block: Block, start: int, end: int, work: Workspace, state: Partial, element: Element
 ) -> None:
-    count, per_head, rows = end - start, block.row_stop - block.row_start, row_count(block)
+    per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(call.v.channels, LANES)
-    locate_tokens(call, call.v, block, start, end, work.addresses)
-    lines_per_chunk = ceil_div(work.ahead.lines, block.heads * ceil_div(per_head, TILE_ROWS) * chunks)
+    pace, turns = _locate(call, call.v, block, start, end, work) * KEYS_PER_TURN, ceil_div(count, KEYS_PER_TURN)
     for head in range(block.heads):
         tokens, base = _head_of(call, call.v, head, count, work)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
             height, chunk = min(TILE_ROWS, (head + 1) * per_head - row), 0
+            rescale, weights = work.rescale + row, work.scores + row
             while chunk < chunks:
-                sums, offsets = state.sums + (chunk * pitch + row * LANES), work.value_chunks + chunk
-                done = value_tile(
-                    sums,
-                    pitch,
-                    work.rescale + row,
-                    tokens,
-                    base,
-                    count,
-                    offsets,
-                    chunks - chunk,
-                    work.scores + row,
-                    width,
-                    height,
-                    element,
-                )
-                fetch(work.ahead, done * lines_per_chunk)
-                chunk += done
+                breadth = chunks_per_tile(height, chunks - chunk)
+                sums, ahead = state.sums + (chunk * pitch + row * LANES), take(work.ahead, breadth * pace, turns)
+                where = (tokens, base, work.value_chunks + chunk)
+                value_tile(sums, pitch, rescale, where, breadth, weights, width, turns, height, ahead, element)
+                chunk += breadth
+
+
+@step
+def _locate(call: Call, view: Strided, block: Block, start: int, end: int, work: Workspace) -> int:
+    """Find the tokens, repeating the last for tiles to overrun into. Returns the bytes to prefetch per chunk read."""
+    count = end - start
+    locate_tokens(call, view, block, start, end, work.addresses)
+    for key in range(count, round_up(count, MOST_TILE_KEYS)):
+        work.addresses[key] = work.addresses[count - 1]
+    tiles = block.heads * ceil_div(block.row_stop - block.row_start, TILE_ROWS)
+    return ceil_div(work.ahead.queued, tiles * count * ceil_div(view.channels, LANES))
 
 
 @step
@@ -127,7 +111,7 @@ def _head_of(call: Call, view: Strided, head: int, count: int, work: Workspace) 
     """Addresses of the located tokens, and an offset to them, at which the products find one head."""
     if call.reads_in_place:
         return work.addresses, head * view.head_stride
-    offset, pitch = head * view.head_stride, pitch_of(call.keys_at_once)
+    offset, pitch, count = head * view.head_stride, pitch_of(call.keys_at_once), round_up(count, MOST_TILE_KEYS)
     invoke(view.stage, view, work.addresses, count, offset, view.channels, work.keys, pitch)
     for key in range(count):
         work.slab_tokens[key] = address_of(work.keys + key * LANES)

@@ -40,12 +40,12 @@ def attend_wide(call: Call, block: Block, start: int, stop: int, work: Workspace
         end = min(start + call.keys_at_once, stop)
         values = _fetch_keys_and_values(call, block, start, end, work, paired)
         _expect_keys_and_values(call, block, end, min(end + call.keys_at_once, stop), work)
-        lines = ceil_div(work.ahead.lines, ceil_div(strips, panel_strips()))
+        ahead = ceil_div(work.ahead.queued, ceil_div(strips, panel_strips()))
         strip, width = 0, panel_strips()
         while strip < strips:
             while strip + width > strips:
                 width >>= 1
-            _attend_panel(call, strip, width, start, end, chunks, pitch, values, lines, work, state, paired)
+            _attend_panel(call, strip, width, start, end, chunks, pitch, values, ahead, work, state, paired)
             strip += width
         start = end
     transpose_strips(state.sums, pitch, rows, ceil_div(call.v.channels, LANES))
@@ -61,12 +61,12 @@ def _attend_panel(
     chunks: int,
     pitch: int,
     values: Floats,
-    lines: int,
+    ahead: int,
     work: Workspace,
     state: Partial,
     paired: bool,
 ) -> None:
-    """Of the decoded keys `start` to `end`, take those that the panel sees. Prefetch `lines` on the way."""
+    """Of the decoded keys `start` to `end`, take those that the panel sees. Prefetch `ahead` bytes on the way."""
     first, last = 0, 0
     for index in range(strip, strip + strips):
         first, last = hull(first, last, work.rows.some_first[index], work.rows.some_end[index])
@@ -76,12 +76,12 @@ def _attend_panel(
         return
     row, width, key_pitch = strip * LANES, strips * LANES, pitch_of(call.keys_at_once)
     value_chunks = ceil_div(call.v.channels, LANES)
-    lines = ceil_div(lines, ceil_div(count, LANES) * ceil_div(chunks, _CHUNKS_AT_ONCE) + value_chunks)
+    ahead = ceil_div(ahead, ceil_div(count, LANES) * ceil_div(chunks, _CHUNKS_AT_ONCE) + value_chunks)
 
     for chunk in range(0, chunks, _CHUNKS_AT_ONCE):
         queries, depth = work.queries + (chunk * pitch + row * LANES), min(chunks - chunk, _CHUNKS_AT_ONCE)
         for key in range(0, count, LANES):
-            fetch(work.ahead, lines)
+            fetch(work.ahead, ahead)
             keys, scores = work.keys + (chunk * key_pitch + (skipped + key) * LANES), work.scores + key * width
             score_keys(scores, chunk, keys, key_pitch, count - key, queries, pitch, strips, depth, call.scale, paired)
     for lane in range(0, width, LANES):
@@ -89,7 +89,7 @@ def _attend_panel(
         weigh(state, work, row + lane, work.scores + lane, width, count, truth(paired))
     values += (skipped >> truth(paired)) * LANES
     for chunk in range(value_chunks):
-        fetch(work.ahead, lines)
+        fetch(work.ahead, ahead)
         sums, channels = state.sums + (chunk * pitch + row * LANES), call.v.channels - chunk * LANES
         add_values(sums, work.rescale + row, values + chunk * key_pitch, channels, work.scores, count, strips, paired)
 

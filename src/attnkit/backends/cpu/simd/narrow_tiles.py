@@ -1,7 +1,6 @@
 """The narrow engine's two products. Channels lie in the lanes, and keys and values are decoded where they lie.
 
-Chunk c of key j is at the address `tokens[j] + base + chunks[c]`. Queries and sums are slabs (see `cpu.slabs`) whose
-lanes are in the order of `load_mixed`.
+Queries and sums are slabs (see `cpu.slabs`) whose lanes are in the order of `load_mixed`.
 """
 
 from functools import cache
@@ -11,67 +10,104 @@ from attnkit.backends.cpu.simd.memory import load, load_mixed, store
 from attnkit.backends.cpu.simd.shuffles import lane_sums
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.problem.element import Element
-from attnkit.runtime.instructions import on_stack, pointer
+from attnkit.runtime.instructions import on_stack, pointer, prefetch
 from attnkit.runtime.language import instruction
-from attnkit.runtime.record import Floats, Ints
+from attnkit.runtime.record import CACHE_LINE, Floats, Ints
 from attnkit.runtime.values import F32, each_case, loop, when
 
 TILE_ROWS = 4
 MOST_TILE_KEYS = 8
+KEYS_PER_TURN = 2
+"""The value product's loop is unrolled this much."""
 _HEIGHTS = range(TILE_ROWS, 0, -1)
 
+Where = tuple[Ints, int, Ints]
+"""(tokens, base, chunks): chunk c of key j is at the address `tokens[j] + base + chunks[c]`."""
+Ahead = tuple[int, int]
+"""An address to prefetch from, and how far it moves in each turn of the tile's loop."""
 
-def _accumulators() -> int:
-    return isa().registers // 2
+
+def _lanes_per_key(height: int) -> int:
+    return 1 << (height - 1).bit_length()
+
+
+def _tile_keys(height: int) -> int:
+    """The sums take about half of the registers, one for each key and row. The result divides `MOST_TILE_KEYS`."""
+    return min((16 if isa().registers > 16 else 8) // _lanes_per_key(height), MOST_TILE_KEYS)
+
+
+def _tile_chunks(height: int) -> int:
+    return min(isa().registers // 2 * isa().register_lanes // (LANES * height) or 1, 4)
+
+
+@instruction
+def keys_per_tile(rows: int) -> int:
+    keys = on_stack(Element.INT64, 1)
+    for height in each_case(rows, _HEIGHTS):
+        keys[0] = _tile_keys(height)
+    return keys[0]
+
+
+@instruction
+def chunks_per_tile(rows: int, chunks_left: int) -> int:
+    chunks = on_stack(Element.INT64, 1)
+    chunks[0] = 1
+    for height in each_case(rows, _HEIGHTS):
+        with when(chunks_left, ">=", _tile_chunks(height)):
+            chunks[0] = _tile_chunks(height)
+    return chunks[0]
+
+
+def _keep_ahead(ahead: Ahead, turn: int, chunks_read: int, element: Element) -> None:
+    address, stride = ahead
+    for offset in range(0, chunks_read * LANES * element.size, CACHE_LINE):
+        prefetch(address + turn * stride + offset)
 
 
 @instruction
 def score_tile(
     scores: Floats,
     width: int,
-    tokens: Ints,
-    base: int,
-    chunks: Ints,
-    chunk_count: int,
+    where: Where,
+    chunks: int,
     queries: Floats,
     pitch: int,
     rows: int,
     scale: float,
+    ahead: Ahead,
     element: Element,
-) -> int:
-    """scores[key, row] = scale * keys[key] . queries[row]. Returns the number of keys, a divisor of 8."""
-    done = on_stack(Element.INT64, 1)
+) -> None:
+    """scores[key, row] = scale * keys[key] . queries[row], for `keys_per_tile(rows)` keys."""
     for height in each_case(rows, _HEIGHTS):
-        padded = 1 << (height - 1).bit_length()
-        done[0] = count = min(_accumulators() // padded, MOST_TILE_KEYS)
-        keys = [pointer(tokens[key] + base, element) for key in range(count)]
-        sums = _dot_products(keys, chunks, chunk_count, queries, pitch, height)
-        together = max(isa().register_lanes // padded, 1)
-        for first in range(0, count, together):
+        sums, lanes = _dot_products(where, chunks, queries, pitch, height, ahead, element), _lanes_per_key(height)
+        together = isa().register_lanes // lanes
+        for first in range(0, len(sums), together):
             group = sums[first : first + together]
-            totals = lane_sums([row[min(i, height - 1)] for row in group for i in range(padded)]) * scale
+            totals = lane_sums([key[min(row, height - 1)] for key in group for row in range(lanes)]) * scale
             for key in range(len(group)):
-                (scores + (first + key) * width).write(totals.shuffled(range(key * padded, key * padded + height)).ir)
-    return done[0]
+                (scores + (first + key) * width).write(totals.shuffled(range(key * lanes, key * lanes + height)).ir)
 
 
 def _dot_products(
-    keys: list[Floats], chunks: Ints, chunk_count: int, queries: Floats, pitch: int, height: int
+    where: Where, chunks: int, queries: Floats, pitch: int, height: int, ahead: Ahead, element: Element
 ) -> list[list[Vector]]:
     """For each key and row, one register whose lanes add up to their dot product."""
-    cells = list(product(range(len(keys)), range(height)))
+    tokens, base, offsets = where
+    keys = [pointer(tokens[key] + base, element) for key in range(_tile_keys(height))]
+    steps = list(product(range(LANES // isa().register_lanes), range(len(keys)), range(height)))
+    if height <= len(keys):  # then the queries stay in registers while the keys go by
+        steps.sort(key=lambda step: step[1])
 
     def add_chunk(chunk: int, sums: list[Vector]) -> list[Vector]:
-        offset, rows = chunks[chunk], queries + chunk * pitch
-        # Whichever side is smaller stays in registers while the other goes by.
+        _keep_ahead(ahead, chunk, len(keys), element)
+        offset, rows = offsets[chunk], queries + chunk * pitch
         key_parts = cache(lambda key: load_mixed(keys[key].plus_bytes(offset)).registers())
         row_parts = cache(lambda row: load(rows + row * LANES).registers())
-        order = product(range(LANES // isa().register_lanes), enumerate(cells))
-        for part, (cell, (key, row)) in order if height > len(keys) else sorted(order, key=lambda at: at[1][1][0]):
-            sums[cell] = fma(key_parts(key)[part], row_parts(row)[part], sums[cell])
+        for part, key, row in steps:
+            sums[key * height + row] = fma(key_parts(key)[part], row_parts(row)[part], sums[key * height + row])
         return sums
 
-    sums = loop(chunk_count, [filled(0.0, F32, isa().register_lanes)] * len(cells), add_chunk)
+    sums = loop(chunks, [filled(0.0, F32, isa().register_lanes)] * (len(keys) * height), add_chunk)
     return [sums[first : first + height] for first in range(0, len(sums), height)]
 
 
@@ -80,38 +116,36 @@ def value_tile(
     sums: Floats,
     pitch: int,
     rescale: Floats,
-    tokens: Ints,
-    base: int,
-    count: int,
-    chunks: Ints,
-    chunk_count: int,
+    where: Where,
+    chunks: int,
     weights: Floats,
     width: int,
+    turns: int,
     rows: int,
+    ahead: Ahead,
     element: Element,
-) -> int:
-    """sums[row] = rescale[row] * sums[row] + weights[:, row] . values, for the first few chunks. Returns how many."""
-    done = on_stack(Element.INT64, 1)
-
-    def add(height: int, breadth: int) -> None:
-        cells = list(product(range(breadth), range(height)))
-        starts = [pointer(base + chunks[chunk], element) for chunk in range(breadth)]
-
-        def add_key(key: int, totals: list[Vector]) -> list[Vector]:
-            token, row_weights = tokens[key], weights + key * width
-            values = [load_mixed(start.plus_bytes(token)) for start in starts]
-            return [fma(values[chunk], row_weights[row], x) for (chunk, row), x in zip(cells, totals, strict=True)]
-
-        for (chunk, row), total in zip(cells, loop(count, [filled(0.0)] * len(cells), add_key), strict=True):
-            cell = sums + (chunk * pitch + row * LANES)
-            store(cell, fma(load(cell), rescale[row], total))
-        done[0] = breadth
-
+) -> None:
+    """sums[row] = rescale[row] * sums[row] + weights[:, row] . values, for as many chunks as `chunks_per_tile` says."""
     for height in each_case(rows, _HEIGHTS):
-        breadth = min(max(_accumulators() * isa().register_lanes // (LANES * height), 1), 4)
-        with when(chunk_count, ">=", breadth):
-            add(height, breadth)
-        if breadth > 1:
-            with when(chunk_count, "<", breadth):
-                add(height, 1)
-    return done[0]
+        for breadth in each_case(chunks, sorted({_tile_chunks(height), 1})):
+            added = _weighted_sums(where, breadth, weights, width, turns, height, ahead, element)
+            for (chunk, row), total in zip(product(range(breadth), range(height)), added, strict=True):
+                cell = sums + (chunk * pitch + row * LANES)
+                store(cell, fma(load(cell), rescale[row], total))
+
+
+def _weighted_sums(
+    where: Where, breadth: int, weights: Floats, width: int, turns: int, height: int, ahead: Ahead, element: Element
+) -> list[Vector]:
+    tokens, base, offsets = where
+    starts = [pointer(base + offsets[chunk], element) for chunk in range(breadth)]
+
+    def add_keys(turn: int, sums: list[Vector]) -> list[Vector]:
+        _keep_ahead(ahead, turn, KEYS_PER_TURN * breadth, element)
+        for key in (turn * KEYS_PER_TURN + step for step in range(KEYS_PER_TURN)):
+            values = [load_mixed(start.plus_bytes(tokens[key])) for start in starts]
+            factors = [filled((weights + key * width)[row]) for row in range(height)]
+            sums = [fma(*operands, total) for operands, total in zip(product(values, factors), sums, strict=True)]
+        return sums
+
+    return loop(turns, [filled(0.0)] * (breadth * height), add_keys)
