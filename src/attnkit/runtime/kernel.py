@@ -1,9 +1,11 @@
 """Loads native code into the process, compiling it first if the cache lacks it."""
 
 import ctypes
+import gc
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -43,9 +45,22 @@ def load(step: Any, target: Target, *constants: Hashable) -> Kernel:
     return _loaded[variant]
 
 
-def _compile(variant: Variant) -> bytes:
-    from attnkit.runtime.compiler import object_code  # importing Numba takes longer than loading every kernel
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Numba makes millions of objects, and each full collection walks all of PyTorch's too."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
-    code = object_code(variant)
+
+def _compile(variant: Variant) -> bytes:
+    with _without_garbage_collection():
+        from attnkit.runtime.compiler import object_code  # importing Numba takes longer than loading every kernel
+
+        code = object_code(variant)
     cache.write(variant, code)
     return code

@@ -26,7 +26,9 @@ class Arrays(Record):
 
 @instruction
 def apply(name, x):
-    return {"exp": exp, "quick_exp": quick_exp, "tanh": lambda x: soft_cap(x, x.like(1.0)), "copy": lambda x: x}[name](x)
+    return {"exp": exp, "quick_exp": quick_exp, "tanh": lambda x: soft_cap(x, x.like(1.0)), "copy": lambda x: x}[name](
+        x
+    )
 
 
 @step

@@ -57,11 +57,29 @@ class _Pipeline(compiler.CompilerBase):
         return [passes]
 
 
+class _Typing:
+    """Numba's typing context with a memory. It would try dozens of overloads each time that it met an operator."""
+
+    def __init__(self) -> None:
+        self._resolved: dict[Any, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(registry.cpu_target.typing_context, name)
+
+    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        key = function, tuple(arguments), current_target()
+        if keywords or key not in self._resolved:
+            self._resolved[key] = registry.cpu_target.typing_context.resolve_function_type(
+                function, arguments, keywords
+            )
+        return self._resolved[key]
+
+
 @cache
 def context() -> Any:
     host = registry.cpu_target.target_context
     host.refresh()
-    return host.subtarget(_internal_codegen=_Codegen("attnkit"))
+    return host.subtarget(_internal_codegen=_Codegen("attnkit"), typing_context=_Typing())
 
 
 @cache
@@ -70,7 +88,7 @@ def lower(function: Callable[..., Any], arguments: tuple[types.Type, ...], targe
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.nrt, flags.error_model = False, "numpy"
     function = FunctionType(function.__code__, function.__globals__ | _BUILTINS)
-    typing = registry.cpu_target.typing_context
+    typing = context().typing_context
     return compiler.compile_extra(typing, context(), function, arguments, None, flags, {}, pipeline_class=_Pipeline)
 
 

@@ -11,7 +11,15 @@ from attnkit.backends.cpu.attention.softmax import reset, weigh
 from attnkit.backends.cpu.attention.tokens import expect_tokens, locate_tokens, values_inside_keys
 from attnkit.backends.cpu.prefetch import forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
-from attnkit.backends.cpu.simd.narrow_tiles import KEYS_PER_TURN, MOST_TILE_KEYS, TILE_ROWS, chunks_per_tile, keys_per_tile, score_tile, value_tile
+from attnkit.backends.cpu.simd.narrow_tiles import (
+    KEYS_PER_TURN,
+    MOST_TILE_KEYS,
+    TILE_ROWS,
+    chunks_per_tile,
+    keys_per_tile,
+    score_tile,
+    value_tile,
+)
 from attnkit.backends.cpu.simd.shuffles import rotate
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import pitch_of
