@@ -2,6 +2,8 @@
 
 from attnkit.backends import backend
 from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.plan import flash_attn_metadata, plan
+from attnkit.planner.plan import Plan
 
 __version__ = "0.1.0"
-__all__ = ["backend", "flash_attn"]
+__all__ = ["Plan", "backend", "flash_attn", "flash_attn_metadata", "plan"]

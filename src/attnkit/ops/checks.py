@@ -10,7 +10,8 @@ import torch
 
 from attnkit.problem.view import Spec
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -41,10 +42,18 @@ def check_one_device(specs: Iterable[Spec]) -> None:
             raise ValueError(f"{spec.name} is on {spec.device}, but {first.name} is on {first.device}")
 
 
-def integer(name: str, value: object, least: int) -> int:
-    if not isinstance(value, int | Integral) or int(value) < least:
-        raise ValueError(f"{name} is {value!r}, but must be an integer of at least {least}")
+def integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    if not isinstance(value, int | Integral) or int(value) < least or (most is not None and int(value) > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value!r}, but must be an integer {bounds}")
     return int(value)
+
+
+def dtype_named(name: str, value: object) -> torch.dtype:
+    dtype = getattr(torch, value.removeprefix("torch."), None) if isinstance(value, str) else value
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name} is {value!r}, but must be a dtype or the name of one")
+    return dtype
 
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from attnkit.ops.checks import bad_shape, one_of
+from attnkit.ops.quantisation import CODES
+from attnkit.problem.element import Element
 from attnkit.problem.view import Addressing, Spec, View
 
 _NZ_GROUP_BYTES = 32
@@ -40,3 +42,11 @@ def view_in(layout: str, spec: Spec) -> View:
     if layout == "PA_NZ" and spec.shape[-1] != (group := max(16, _NZ_GROUP_BYTES // spec.dtype.itemsize)):
         raise bad_shape(spec, f"{shape} with D0 = {group} in layout {layout}")
     return View.of(spec, axes, addressing)
+
+
+def cache_view(layout: str, spec: Spec) -> View:
+    """Keys or values, whose integer dtypes stand for quantised elements."""
+    element = CODES.get(spec.dtype) or Element.of(spec.dtype)
+    if layout == "PA_NZ" and element.per_item > 1:
+        raise ValueError(f"{spec.name} packs {element.name.lower()}, which is not defined in layout {layout}")
+    return view_in(layout, spec)._replace(element=element)

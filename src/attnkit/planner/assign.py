@@ -49,7 +49,8 @@ def _shared_bytes(job: Job, block: Block) -> int:
     """The memory of the KV head that starts with this block, if further blocks will read it again."""
     sequence = job.sequences[block.sequence]
     rows = sequence.queries.length * job.group
-    return rows * job.query_bytes + sequence.keys.length * job.key_bytes if block.row_stop < rows else 0
+    bits = job.channels * (rows * job.query_bits + sequence.keys.length * job.key_bits)
+    return bits // 8 if block.row_stop < rows else 0
 
 
 @step
@@ -57,14 +58,17 @@ def _deal(job: Job, index: int, stop: int, cost: int) -> None:
     """Give out the blocks from `index` to `stop`, whose cost is `cost`."""
     for worker in range(job.workers):
         cost += job.loads[worker]
+    last = stop == job.block_count
     done = 0  # keys of the block at `index` that earlier workers took
     for worker in range(job.workers):
-        share = cost // (job.workers - worker)
+        # Each cut still to come will add a piece, with a fixed cost of its own.
+        cuts = job.workers - worker - 1 if last and index < stop else 0
+        share = (cost + (cuts * job.blocks[index].fixed_cost if cuts else 0)) // (job.workers - worker)
         while index < stop:
             block = job.blocks[index]
             rest = keys = block.key_stop - block.key_start - done
             if worker < job.workers - 1:
-                keys = _keys_that_fit(job, block, rest, share - job.loads[worker], stop == job.block_count)
+                keys = _keys_that_fit(job, block, rest, share - job.loads[worker], last)
             if keys == 0 and rest > 0:
                 break
             _add_piece(job, index, worker, done, keys)
@@ -81,8 +85,10 @@ def _keys_that_fit(job: Job, block: Block, rest: int, room: int, may_split: bool
     grain = block.part_keys if job.batch_invariant else KEY_GRAIN
     if not may_split or rest <= grain:
         return rest if cost_of(block, rest) <= 2 * room else 0
-    keys = max(room - block.fixed_cost, 0) // block.key_cost
-    return rest if keys >= rest else min((keys + grain // 2) // grain * grain, rest)
+    keys = (max(room - block.fixed_cost, 0) // block.key_cost + grain // 2) // grain * grain
+    if (rest - keys) * block.key_cost < block.fixed_cost:  # too few for a piece of their own
+        return rest
+    return keys if keys * block.key_cost >= block.fixed_cost else 0
 
 
 @step

@@ -10,7 +10,7 @@ STRIP = 16
 """Rows that the wide engine handles as one."""
 NARROW_ROWS = 64
 """The most rows, over all its heads, in a block of the narrow engine."""
-KEY_GRAIN = 128
+KEY_GRAIN = 16
 """Keys are split at multiples of this, counted from a block's first key."""
 _INVARIANT_PARTS = 32
 _LEAST_INVARIANT_PART = 1024
@@ -55,7 +55,7 @@ def _find_keys(job: Job, block: Block, rows: int) -> None:
     block.part_keys = MAX_LENGTH
     if job.batch_invariant and rows <= job.block_rows:
         part_keys = ceil_div(block.key_stop - block.key_start, _INVARIANT_PARTS)
-        block.part_keys = round_up(max(part_keys, _LEAST_INVARIANT_PART), KEY_GRAIN)
+        block.part_keys = round_up(max(part_keys, _LEAST_INVARIANT_PART), 8 * KEY_GRAIN)
 
 
 @step

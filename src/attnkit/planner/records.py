@@ -89,19 +89,21 @@ class Job(Record):
     group: int
     channels: int
     """D + Dv."""
-    query_bytes: int
-    key_bytes: int
-    """Of one token and head: a query with its result, and a key with its value."""
+    query_bits: int
+    key_bits: int
     row_order: int
     batch_invariant: int
     left: int
     right: int
+    top_left: int
     key_ranges: Strided
     queries: Extents
     keys: Extents
     block_table: Strided
     pages: int
     page_size: int
+    recipe: Strided
+    """If given, the lengths must be its own."""
 
     workers: int
     """The planner lowers it to 1 for a job that costs less than `least_shared_cost`."""

@@ -4,6 +4,7 @@
 """
 
 from attnkit.planner.records import Extents, Job, Span
+from attnkit.problem.recipe import HEADER
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import Strided, integer_at, row_address
@@ -16,6 +17,11 @@ def read_sequences(job: Job) -> bool:
     for index in range(job.batch):
         sequence = job.sequences[index]
         if not (_read_span(job.queries, index, sequence.queries) and _read_span(job.keys, index, sequence.keys)):
+            return False
+        if job.recipe.address and not (
+            entry(job.recipe, HEADER + 2 * index, 0) == sequence.queries.length
+            and entry(job.recipe, HEADER + 2 * index + 1, 0) == sequence.keys.length
+        ):
             return False
         if job.page_size:
             for column in range(ceil_div(sequence.keys.length, job.page_size)):

@@ -21,16 +21,20 @@ def diagonal(job: Job, sequence: int, position: int) -> int:
 
 
 @step
+def _band(job: Job, sequence: int, low: int, high: int) -> tuple[int, int]:
+    """The keys within reach of the positions from `low` to `high`. The run may be reversed."""
+    shift = 0 if job.top_left else diagonal(job, sequence, 0)
+    return max(low + shift - job.left, 0), min(high + shift + job.right + 1, job.sequences[sequence].keys.length)
+
+
+@step
 def visible_keys(job: Job, sequence: int, position: int) -> tuple[int, int]:
     """[first, end), or (0, 0) if there are none."""
-    own, ranges = diagonal(job, sequence, position), job.key_ranges
-    first, end = max(own - job.left, 0), min(own + job.right + 1, job.sequences[sequence].keys.length)
+    (first, end), ranges = _band(job, sequence, position, position), job.key_ranges
     if ranges.address:
         bounds = row_address(ranges, sequence, 0, position)
-        first, end = (
-            max(first, integer_at(ranges, bounds)),
-            min(end, integer_at(ranges, bounds + ranges.channel_stride)),
-        )
+        first = max(first, integer_at(ranges, bounds))
+        end = min(end, integer_at(ranges, bounds + ranges.channel_stride))
     return (first, end) if first < end else (0, 0)
 
 
@@ -49,6 +53,9 @@ def keys_of_rows(job: Job, sequence: int, row_start: int, row_stop: int) -> tupl
     high, high_head = unfold(job, sequence, row_stop - 1)
     if job.row_order == RowOrder.HEAD_MAJOR and low_head != high_head:
         low, high = 0, job.sequences[sequence].queries.length - 1
+    if not job.key_ranges.address:
+        first, end = _band(job, sequence, low, high)
+        return (first, end) if first < end and job.left + job.right >= 0 else (0, 0)
     first, end = 0, 0
     for position in range(low, high + 1):
         seen_first, seen_end = visible_keys(job, sequence, position)

@@ -7,6 +7,7 @@ place between calls.
 from dataclasses import dataclass
 from enum import IntEnum
 
+from attnkit.problem.quantisation import Quantisation
 from attnkit.problem.view import View
 
 MAX_HEAD_SIZE = 1024
@@ -28,7 +29,7 @@ class Extents:
 
 @dataclass(frozen=True)
 class Storage:
-    """Where each token is."""
+    """Where each token is, and how it is encoded."""
 
     q: View
     k: View
@@ -38,6 +39,16 @@ class Storage:
     queries: Extents
     keys: Extents
     block_table: View | None = None
+    q_scales: Quantisation | None = None
+    k_scales: Quantisation | None = None
+    v_scales: Quantisation | None = None
+    q_rope: View | None = None
+    k_rope: View | None = None
+    """A second, unquantised part of each query and key, with a width of its own."""
+
+    @property
+    def key_channels(self) -> int:
+        return self.k.channels + (self.k_rope.channels if self.k_rope else 0)
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,8 @@ class Schedule:
 
     row_order: RowOrder = RowOrder.POSITION_MAJOR
     batch_invariant: bool = False
+    recipe: View | None = None
+    """A plan to follow; see `problem.recipe`."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents
-from attnkit.problem.view import Operands, View
+from attnkit.problem.quantisation import Varies
+from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
+from attnkit.problem.view import Addressing, Operands, View
 
 
 class Span(NamedTuple):
@@ -22,8 +24,12 @@ def checked_spans(problem: AttentionProblem, operands: Operands) -> list[tuple[S
     keys = spans_of(storage.keys, problem.batch, operands)
     if storage.block_table is not None:
         _check_pages(storage.block_table, storage.k, keys, operands)
-    _check_coverage((problem.scores.hidden, problem.scores.bias), problem.visibility.key_ranges, queries, keys)
-    return list(zip(queries, keys, strict=True))
+    _check_limits(query_limits(problem), queries, "queries")
+    _check_limits(key_limits(problem), keys, "keys")
+    spans = list(zip(queries, keys, strict=True))
+    if recipe := problem.schedule.recipe:
+        _check_plan(recipe, recipe.on(operands).flatten().tolist(), problem, spans)
+    return spans
 
 
 def spans_of(extents: Extents, batch: int, operands: Operands) -> list[Span]:
@@ -64,13 +70,39 @@ def _check_pages(table: View, cache: View, keys: list[Span], operands: Operands)
                 raise ValueError(f"{table.name}[{b}, {column}] is {page}, but the cache has {pages} pages")
 
 
-def _check_coverage(
-    dense: tuple[View | None, ...], key_ranges: View | None, queries: list[Span], keys: list[Span]
-) -> None:
-    most_queries, most_keys = (max((span.length for span in spans), default=0) for spans in (queries, keys))
-    for view in filter(None, (*dense, key_ranges)):
-        if view.shape.token != 1 and view.shape.token < most_queries:
-            raise ValueError(f"{view.name} has {view.shape.token} rows, but a sequence has {most_queries} queries")
-    for view in filter(None, dense):
-        if view.channels < most_keys:
-            raise ValueError(f"{view.name} has {view.channels} columns, but a sequence has {most_keys} keys")
+class Limit(NamedTuple):
+    """A tensor that has entries for only so many queries, or keys, of a sequence."""
+
+    name: str
+    tokens: int
+
+
+def query_limits(problem: AttentionProblem) -> list[Limit]:
+    per_row = problem.scores.hidden, problem.scores.bias, problem.visibility.key_ranges
+    return [Limit(view.name, view.shape.token) for view in per_row if view and view.shape.token != 1]
+
+
+def key_limits(problem: AttentionProblem) -> list[Limit]:
+    limits = [Limit(view.name, view.channels) for view in (problem.scores.hidden, problem.scores.bias) if view]
+    for scales in (problem.storage.k_scales, problem.storage.v_scales):
+        if scales and scales.varies is not Varies.BY_CHANNEL and scales.scale.addressing is not Addressing.PAGED:
+            limits.append(Limit(scales.scale.name, scales.scale.shape.token * scales.tokens_per_scale))
+    return limits
+
+
+def _check_limits(limits: list[Limit], spans: list[Span], tokens: str) -> None:
+    longest = max((span.length for span in spans), default=0)
+    for limit in limits:
+        if limit.tokens < longest:
+            raise ValueError(f"{limit.name} covers {limit.tokens} {tokens}, but a sequence has {longest}")
+
+
+def _check_plan(recipe: View, words: list[int], problem: AttentionProblem, spans: list[tuple[Span, Span]]) -> None:
+    checked_tuning(recipe.name, words, Sizes.of(problem))
+    for b, (queries, keys) in enumerate(spans):
+        planned = tuple(words[HEADER + 2 * b : HEADER + 2 * b + 2])
+        if planned != (queries.length, keys.length):
+            raise ValueError(
+                f"{recipe.name} was planned for {planned[0]} queries and {planned[1]} keys in sequence {b}, "
+                f"but the call has {queries.length} and {keys.length}"
+            )

@@ -22,6 +22,10 @@ class Spec(NamedTuple):
     device: torch.device
 
     @staticmethod
+    def of(name: str, tensor: torch.Tensor) -> "Spec":
+        return Spec(name, tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
+
+    @staticmethod
     def dense(name: str, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> "Spec":
         strides = [1]
         for size in shape[:0:-1]:
@@ -58,7 +62,7 @@ class View(NamedTuple):
 
     @staticmethod
     def of(spec: Spec, axes: str, addressing: Addressing = Addressing.PADDED) -> "View":
-        """`axes` gives the letter of each dimension of the tensor, as in "BSND"."""
+        """`axes` gives the letter of each dimension of the tensor, as in "BSND". One of size 1 may have any."""
         shape, strides = [1] * 5, [0] * 5
         for letter, size, stride in zip(axes, spec.shape, spec.strides, strict=True):
             if size != 1:
@@ -68,7 +72,7 @@ class View(NamedTuple):
 
     @property
     def channels(self) -> int:
-        return self.shape.group * self.shape.channel
+        return self.shape.group * self.shape.channel * self.element.per_item
 
     def on(self, operands: Operands) -> torch.Tensor:
         """The operand as a tensor of five dimensions that shares its memory."""

@@ -10,7 +10,7 @@ from attnkit.runtime.record import Record, record
 from attnkit.runtime.values import each_case
 
 _ONE_GROUP = 62
-_INTEGERS = (Element.INT32, Element.INT64, Element.INT16, Element.INT8, Element.UINT8)
+_INTEGERS = (Element.INT32, Element.INT64, Element.INT16, Element.INT8, Element.UINT8, Element.E8M0)
 
 
 @record
@@ -27,9 +27,13 @@ class Strided(Record):
     channel_stride: int
     group_bits: int
     """The base-2 logarithm of the channels in a group."""
+    pack_bits: int
+    """And of those in one item. `channel_stride` goes from item to item."""
     channels: int
     page_size: int
     """0 unless paged."""
+    in_place: int
+    """Whether products read it where it lies, rather than through a slab."""
     stage: int
     """The kernel that decodes or encodes its rows."""
 
@@ -48,6 +52,7 @@ class Bindings:
         strided.outer_stride, strided.head_stride, strided.token_stride = (size * step for step in view.strides[:3])
         strided.group_stride, strided.channel_stride = size * view.strides.group, size * view.strides.channel
         strided.group_bits = view.shape.channel.bit_length() - 1 if view.shape.group > 1 else _ONE_GROUP
+        strided.pack_bits = view.element.per_item.bit_length() - 1
         strided.page_size = view.shape.token if view.addressing is Addressing.PAGED else 0
         if 0 not in view.shape:
             reach = 1 + sum((count - 1) * stride for count, stride in zip(view.shape, view.strides, strict=True))
@@ -71,7 +76,7 @@ def row_address(view: Strided, outer: int, head: int, token: int) -> int:
 @step
 def channel_offset(view: Strided, channel: int) -> int:
     group = channel >> view.group_bits
-    return group * view.group_stride + (channel - (group << view.group_bits)) * view.channel_stride
+    return group * view.group_stride + ((channel - (group << view.group_bits)) >> view.pack_bits) * view.channel_stride
 
 
 @instruction

@@ -100,7 +100,7 @@ class Pointer(Value, Generic[_Item]):
         elif item is Element.FLOAT32:
             value = Float(at.read(F32))
         else:
-            widen = emit().zext if item is Element.UINT8 else emit().sext
+            widen = emit().zext if item.dtype is Element.UINT8.dtype else emit().sext
             value = Int(widen(at.read(ir.IntType(8 * item.size)), I64))
         return value
 

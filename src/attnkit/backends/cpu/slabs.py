@@ -49,8 +49,8 @@ def decode_rows(
             store(target + chunk * pitch, load(pointer(source + offsets[chunk], element)))
         for chunk in range(whole, chunks):
             clear(gathered)
-            for lane in range(min(LANES, channels - chunk * LANES)):
-                gathered[lane] = pointer(source + offsets[chunk] + lane * stride, element)[0]
+            for item in range(min(LANES, channels - chunk * LANES) // element.per_item):
+                gathered[item] = pointer(source + offsets[chunk] + item * stride, element)[0]
             store(target + chunk * pitch, load(gathered))
 
 

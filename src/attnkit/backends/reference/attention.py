@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from attnkit.backends.reference.codes import decoded
 from attnkit.problem.attention import AttentionProblem, Scores, Visibility
 from attnkit.problem.lengths import Span, checked_spans
+from attnkit.problem.quantisation import GROUP_CHANNELS, Quantisation, Varies
 from attnkit.problem.view import Addressing, Operands, View
 
 _ROWS_AT_ONCE = 256  # bounds the memory that scores take
@@ -29,16 +31,30 @@ class _Sequence:
     def result(self, view: View, span: Span) -> Tensor:
         return self.entry(view)[:, span.start : span.start + span.capacity, 0]
 
-    def tokens(self, view: View, span: Span) -> Tensor:
-        stored = view.on(self.operands)
-        positions = torch.arange(span.length, device=stored.device)
+    def stored(self, view: View, span: Span, tokens_per_entry: int = 1) -> Tensor:
+        tensor = view.on(self.operands)
+        positions = torch.arange(span.length, device=tensor.device)
         if view.addressing is Addressing.PAGED:
             assert self.block_table is not None
-            pages = self.entry(self.block_table).flatten()[positions // view.shape.token]
-            tokens = stored[pages, :, positions % view.shape.token].transpose(0, 1)
+            pages = self.entry(self.block_table).flatten()[positions // view.shape.token].long()
+            tokens = tensor[pages, :, positions % view.shape.token].transpose(0, 1)
         else:
-            tokens = self.entry(view)[:, span.start + positions]
-        return tokens.flatten(-2).double()
+            tokens = self.entry(view)[:, (span.start + positions) // tokens_per_entry]
+        return decoded(tokens.flatten(-2), view.element)
+
+    def scale(self, view: View, scales: Quantisation, span: Span) -> Tensor:
+        """A scale or an offset, ready to broadcast."""
+        if scales.varies is Varies.BY_CHANNEL:
+            return self.entry(view).flatten(-2).double()
+        by_token = self.stored(view, span, scales.tokens_per_scale)
+        return by_token.repeat_interleave(GROUP_CHANNELS, -1) if scales.varies is Varies.BY_GROUP else by_token
+
+    def tokens(self, view: View, span: Span, scales: Quantisation | None, rope: View | None = None) -> Tensor:
+        tokens = self.stored(view, span)
+        if scales:
+            offset = self.scale(scales.offset, scales, span) if scales.offset else 0
+            tokens = (tokens + offset) * self.scale(scales.scale, scales, span)
+        return torch.cat([tokens, self.stored(rope, span)], dim=-1) if rope else tokens
 
 
 def attend(problem: AttentionProblem, operands: Operands) -> None:
@@ -49,7 +65,9 @@ def attend(problem: AttentionProblem, operands: Operands) -> None:
         lse = sequence.result(storage.lse, queries).fill_(math.inf) if storage.lse else None
         if queries.length == 0 or keys.length == 0:
             continue
-        q, k, v = (sequence.tokens(*at) for at in ((storage.q, queries), (storage.k, keys), (storage.v, keys)))
+        q = sequence.tokens(storage.q, queries, storage.q_scales, storage.q_rope)
+        k = sequence.tokens(storage.k, keys, storage.k_scales, storage.k_rope)
+        v = sequence.tokens(storage.v, keys, storage.v_scales)
         for positions in torch.arange(queries.length, device=q.device).split(_ROWS_AT_ONCE):
             diagonal = positions + keys.length - queries.length
             distance = torch.arange(keys.length, device=q.device) - diagonal[:, None]

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnkit.ops.checks import integer
 from attnkit.ops.dispatch import needs_dispatcher
 from attnkit.ops.flash_attn.operator import OPTIONAL_TENSORS, run_directly, run_registered
+from attnkit.planner.plan import Plan
 
 _OPTIONAL = (*OPTIONAL_TENSORS, "out")
 
@@ -23,6 +25,7 @@ def flash_attn(
     seqused_kv: Tensor | None = None,
     sinks: Tensor | None = None,
     attn_mask: Tensor | None = None,
+    metadata: Plan | None = None,
     softmax_scale: float | None = None,
     mask_mode: int | str = 0,
     win_left: int = -1,
@@ -39,6 +42,17 @@ def flash_attn(
     key_ranges: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    k_offset: Tensor | None = None,
+    v_offset: Tensor | None = None,
+    k_quant_mode: int = 0,
+    v_quant_mode: int = 0,
+    q_scale: Tensor | None = None,
+    q_quant_mode: int = 0,
+    out_dtype: torch.dtype | str | None = None,
+    q_rope: Tensor | None = None,
+    k_rope: Tensor | None = None,
 ) -> Any:
     """softmax(scale * q @ k^T) @ v over the keys that each query may see.
 
@@ -53,6 +67,7 @@ def flash_attn(
         seqused_kv: The same for keys. Required for a paged cache.
         sinks: (Nq,) float32, an extra logit per head that has no value.
         attn_mask: ([B, [Nq,]] Sq, Skv); non-zero hides a key.
+        metadata: A plan for these lengths and this mask, from `flash_attn_metadata`. Without one the call plans itself.
         softmax_scale: 1 / sqrt(D) if None.
         mask_mode: 0 or "none", 3 or "causal", 4 or "band". Aligned to the bottom right.
         win_left: How many keys before its own a query sees in a band; -1 for all.
@@ -69,6 +84,18 @@ def flash_attn(
         key_ranges: (B or 1, Sq or 1, 2); a query sees only keys first <= j < end.
         batch_invariant: Make each row's bits independent of the rest of the batch and of the thread count.
         out: A tensor to fill and return.
+        k_scale: For a quantised k, which stands for (k + k_offset) * k_scale. Its shape depends on `k_quant_mode`.
+        v_scale: The same for v.
+        k_offset: Shaped like `k_scale`; only for integer codes.
+        v_offset: The same for v.
+        k_quant_mode: One scale for each: 0, tensor or channel; 1, token; 2, head; 3, token and head; 4, slot;
+            5, slot and head; 6, token, head and 32 channels; 7, head and 256 tokens.
+        v_quant_mode: The same for v.
+        q_scale: For an int8 or float8 q.
+        q_quant_mode: One scale for each: 0, tensor; 3, token and head; 7, head and 128 tokens.
+        out_dtype: For a quantised q: float16 or bfloat16, the default.
+        q_rope: A second part of each query, laid out like q and never quantised.
+        k_rope: The same for keys. The parts' product is added to q @ k^T.
 
     Returns:
         `out`, or `(out, lse)` with a float32 `lse` of shape (B, Nq, Sq), or (Nq, Tq) for TND.
@@ -83,7 +110,18 @@ def flash_attn(
     tensors = {"q": q, "k": k, "v": v}
     optional = (
         *(block_table, cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv),
-        *(sinks, attn_mask, alibi_slopes, attn_bias, key_ranges, out),
+        *(sinks, attn_mask, alibi_slopes, attn_bias, key_ranges),
+        *(
+            q_scale,
+            k_scale,
+            v_scale,
+            k_offset,
+            v_offset,
+            q_rope,
+            k_rope,
+            None if metadata is None else _recipe(metadata),
+            out,
+        ),
     )
     for name, tensor in zip(_OPTIONAL, optional, strict=True):
         if tensor is not None:
@@ -91,9 +129,16 @@ def flash_attn(
     options = (
         *(mask_mode, win_left, win_right, layout_q, layout_kv, layout_out),
         *(softmax_scale, softcap, return_softmax_lse, batch_invariant),
+        *(q_quant_mode, k_quant_mode, v_quant_mode, out_dtype),
     )
     results = run_registered(tensors, options) if needs_dispatcher(tensors) else run_directly(tensors, options)
     return results if return_softmax_lse else results[0]
+
+
+def _recipe(metadata: Any) -> Tensor:
+    if not isinstance(metadata, Plan):
+        raise ValueError(f"metadata is of type {type(metadata).__name__}, but must be an attnkit.Plan")
+    return metadata._recipe
 
 
 def _check_hint(name: str, hint: Any) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_one_device, check_shape
-from attnkit.ops.flash_attn.options import NO_MASK, Options, reaches
+from attnkit.ops.flash_attn.options import NO_MASK, Options, reaches, row_order
 from attnkit.ops.flash_attn.storage import Specs, lower_storage
-from attnkit.problem.attention import AttentionProblem, RowOrder, Schedule, Scores, Visibility
+from attnkit.problem.attention import AttentionProblem, Schedule, Scores, Visibility
+from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Spec, View
 
 _COMPRESSED_MASK = (2048, 2048)  # Ascend's hardware aid for causal and band masks; it carries no information
@@ -23,15 +24,32 @@ def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProble
     left, right = reaches(options.mask_mode, options.win_left, options.win_right)
     visibility = Visibility(left, right, _key_ranges(specs, batch))
     scores = Scores(
-        scale=storage.q.channels**-0.5 if options.softmax_scale is None else options.softmax_scale,
+        scale=storage.key_channels**-0.5 if options.softmax_scale is None else options.softmax_scale,
         softcap=options.softcap,
         alibi_slopes=_alibi_slopes(specs, batch, heads),
         bias=_bias(specs, batch, heads),
         hidden=_explicit_mask(specs, batch, heads, options.mask_mode),
         sinks=_sinks(specs, heads),
     )
-    row_order = RowOrder.HEAD_MAJOR if options.layout_q == "BNSD" else RowOrder.POSITION_MAJOR
-    return AttentionProblem(batch, storage, visibility, scores, Schedule(row_order, options.batch_invariant)), results
+    schedule = Schedule(row_order(options.layout_q), options.batch_invariant, _recipe(specs, batch, options))
+    return AttentionProblem(batch, storage, visibility, scores, schedule), results
+
+
+def _recipe(specs: Specs, batch: int, options: Options) -> View | None:
+    if (spec := specs.get("metadata")) is None:
+        return None
+    if options.batch_invariant:
+        raise ValueError(
+            "metadata is given, but must be None when batch_invariant is True: a plan depends on the batch"
+        )
+    check_dtype(spec, [torch.int64])
+    if len(spec.shape) != 1 or spec.strides[0] != 1:
+        raise bad_shape(spec, "the contiguous tensor of a plan")
+    if spec.shape[0] != HEADER + 2 * batch:
+        raise ValueError(
+            f"metadata was planned for {(spec.shape[0] - HEADER) // 2} sequences, but the call has {batch}"
+        )
+    return View.of(spec, "B")
 
 
 def _key_ranges(specs: Specs, batch: int) -> View | None:

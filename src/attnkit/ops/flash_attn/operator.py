@@ -18,12 +18,14 @@ from attnkit.problem.view import Spec
 OPTIONAL_TENSORS = (
     *("block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv"),
     *("sinks", "attn_mask", "alibi_slopes", "attn_bias", "key_ranges"),
+    *("q_scale", "k_scale", "v_scale", "k_offset", "v_offset", "q_rope", "k_rope", "metadata"),
 )
 _TENSORS = ("q", "k", "v", *OPTIONAL_TENSORS)
 _SCHEMA = (
     f"(Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in OPTIONAL_TENSORS)}, "
     "int mask_mode, SymInt win_left, SymInt win_right, str layout_q, str layout_kv, str layout_out, "
-    "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant) -> (Tensor, Tensor)"
+    "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant, "
+    "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype) -> (Tensor, Tensor)"
 )
 
 

@@ -3,9 +3,11 @@
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from attnkit.ops.checks import finite, flag, integer
+import torch
+
+from attnkit.ops.checks import dtype_named, finite, flag, integer
 from attnkit.ops.layouts import PAGED, UNPAGED, layout_name
-from attnkit.problem.attention import MAX_LENGTH
+from attnkit.problem.attention import MAX_LENGTH, RowOrder
 
 NO_MASK, CAUSAL, BAND = 0, 3, 4
 _MASK_MODES = {"none": NO_MASK, "causal": CAUSAL, "band": BAND}
@@ -24,6 +26,10 @@ class Options(NamedTuple):
     softcap: float
     return_softmax_lse: bool
     batch_invariant: bool
+    q_quant_mode: int
+    k_quant_mode: int
+    v_quant_mode: int
+    out_dtype: torch.dtype | None
 
 
 def checked_options(given: tuple[Any, ...], paged: bool) -> Options:
@@ -36,6 +42,10 @@ def checked_options(given: tuple[Any, ...], paged: bool) -> Options:
         softcap=finite("softcap", raw.softcap, least=0),
         return_softmax_lse=flag("return_softmax_lse", raw.return_softmax_lse),
         batch_invariant=flag("batch_invariant", raw.batch_invariant),
+        q_quant_mode=integer("q_quant_mode", raw.q_quant_mode, 0, 7),
+        k_quant_mode=integer("k_quant_mode", raw.k_quant_mode, 0, 7),
+        v_quant_mode=integer("v_quant_mode", raw.v_quant_mode, 0, 7),
+        out_dtype=None if raw.out_dtype is None else dtype_named("out_dtype", raw.out_dtype),
     )
 
 
@@ -59,6 +69,10 @@ def checked_layouts(layout_q: Any, layout_kv: Any, layout_out: Any, paged: bool)
     kv = layout_name("layout_kv", layout_kv, (q, *PAGED), why)
     out = layout_name("layout_out", q if layout_out is None else layout_out, (q, "BSND") if q == "BNSD" else (q,), why)
     return q, kv, out
+
+
+def row_order(layout_q: str) -> RowOrder:
+    return RowOrder.HEAD_MAJOR if layout_q == "BNSD" else RowOrder.POSITION_MAJOR
 
 
 def reaches(mask_mode: int, win_left: int, win_right: int) -> tuple[int, int]:

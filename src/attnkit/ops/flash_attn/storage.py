@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import torch
 
-from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_shape
+from attnkit.ops.checks import FLOATS, HALVES, INDICES, bad_shape, check_dtype, check_shape
 from attnkit.ops.flash_attn.options import Options
-from attnkit.ops.layouts import LAYOUTS, view_in
+from attnkit.ops.flash_attn.scales import lower_all_scales, result_dtype
+from attnkit.ops.layouts import LAYOUTS, cache_view, view_in
 from attnkit.problem.attention import MAX_HEAD_SIZE, Extents, Storage
 from attnkit.problem.view import Addressing, Spec, View
 
@@ -15,11 +16,9 @@ Specs = Mapping[str, Spec]
 
 def lower_storage(specs: Specs, options: Options) -> tuple[int, Storage, list[Spec]]:
     """The number of sequences, the storage, and the results that the call returns."""
-    check_dtype(specs["q"], FLOATS)
-    for name in "kv":
-        check_dtype(specs[name], [specs["q"].dtype], ", like q")
+    dtype = result_dtype(specs, options)
     q = view_in(options.layout_q, specs["q"])
-    k, v = (view_in(options.layout_kv, specs[name]) for name in "kv")
+    k, v = (cache_view(options.layout_kv, specs[name]) for name in "kv")
     _check_heads(q, k, v, specs)
 
     paged = k.addressing is Addressing.PAGED
@@ -36,10 +35,16 @@ def lower_storage(specs: Specs, options: Options) -> tuple[int, Storage, list[Sp
     queries = lower_extents(specs, "q", batch, q.shape.token)
     keys = lower_extents(specs, "kv", batch, k.shape.token * (table.shape.token if table else 1))
 
-    results = _results(q, v, specs, options)
+    results = _results(q, v, specs, options, dtype)
     out = view_in(options.layout_out, specs.get("out", results[0]))
     lse = View.of(results[1], "BNS"[-len(results[1].shape) :], q.addressing) if options.return_softmax_lse else None
-    return batch, Storage(q, k, v, out, lse, queries, keys, table), results
+    q_scales, k_scales, v_scales = lower_all_scales(specs, q, k, v, options, batch, dtype)
+    q_rope, k_rope = _rotary_parts(q, k, specs, options)
+    return (
+        batch,
+        Storage(q, k, v, out, lse, queries, keys, table, q_scales, k_scales, v_scales, q_rope, k_rope),
+        results,
+    )
 
 
 def lower_extents(specs: Specs, side: str, batch: int, capacity: int) -> Extents:
@@ -74,6 +79,26 @@ def _check_heads(q: View, k: View, v: View, specs: Specs) -> None:
         raise ValueError(f"q has {q.shape.head} heads, but must have a multiple of the {k.shape.head} heads of k")
 
 
+def _rotary_parts(q: View, k: View, specs: Specs, options: Options) -> tuple[View | None, View | None]:
+    if "q_rope" not in specs and "k_rope" not in specs:
+        return None, None
+    _expect(specs, "q_rope", True, "k_rope is given")
+    _expect(specs, "k_rope", True, "q_rope is given")
+    check_dtype(specs["q_rope"], [q.element.dtype] if q.element.dtype in FLOATS else HALVES)
+    check_dtype(specs["k_rope"], [specs["q_rope"].dtype], ", like q_rope")
+    q_rope, k_rope = view_in(options.layout_q, specs["q_rope"]), view_in(options.layout_kv, specs["k_rope"])
+    for part, whole in ((q_rope, q), (k_rope, k)):
+        if part.shape[:3] != whole.shape[:3]:
+            raise bad_shape(
+                specs[part.name], f"that of {whole.name}, {tuple(specs[whole.name].shape)}, but for its width"
+            )
+    if k_rope.channels != q_rope.channels:
+        raise ValueError(f"k_rope has width {k_rope.channels}, but q_rope has {q_rope.channels}")
+    if not 1 <= q_rope.channels <= MAX_HEAD_SIZE - q.channels:
+        raise ValueError(f"q_rope has width {q_rope.channels}, but it must be from 1 to {MAX_HEAD_SIZE} less q's")
+    return q_rope, k_rope
+
+
 def _batch(q: View, k: View, specs: Specs) -> int:
     if q.addressing is Addressing.PACKED:
         starts = specs["cu_seqlens_q"]
@@ -92,9 +117,9 @@ def _block_table(spec: Spec, batch: int) -> View:
     return View.of(spec, "BS")
 
 
-def _results(q: View, v: View, specs: Specs, options: Options) -> list[Spec]:
+def _results(q: View, v: View, specs: Specs, options: Options, dtype: torch.dtype) -> list[Spec]:
     sizes = {"B": q.shape.outer, "N": q.shape.head, "S": q.shape.token, "D": v.channels}
-    dtype, device = specs["q"].dtype, specs["q"].device
+    device = specs["q"].device
     results = [Spec.dense("out", dtype, tuple(sizes[axis] for axis in LAYOUTS[options.layout_out].axes), device)]
     if "out" in specs:
         check_out(specs["out"], results[0])

@@ -4,11 +4,11 @@ Memory is the limit here. Several KV heads go together, so that it is read in or
 the softmax, and each product prefetches for the next one.
 """
 
-from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Partial, Workspace
+from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Partial, Scales, Workspace
 from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
-from attnkit.backends.cpu.attention.tokens import expect_tokens, locate_tokens, values_inside_keys
+from attnkit.backends.cpu.attention.tokens import decode_tokens, expect_keys, expect_values, locate_tokens
 from attnkit.backends.cpu.prefetch import forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
 from attnkit.backends.cpu.simd.narrow_tiles import (
@@ -45,41 +45,69 @@ def attend_narrow(
     _find_chunks(call, call.k, work.key_chunks)
     _find_chunks(call, call.v, work.value_chunks)
     reset(state, rows, call.v.channels)
-    at_once = _BLOCK_BYTES // (block.heads * call.k.channels * call.k.item_size) & -LANES
-    at_once = min(max(at_once, LANES), MAX_KEYS if call.reads_in_place else call.keys_at_once)
+    at_once = _BLOCK_BYTES // (block.heads * (call.k.channels >> call.k.pack_bits) * call.k.item_size) & -LANES
+    at_once = min(max(at_once, LANES), MAX_KEYS if call.k.in_place and not call.k_rope.address else call.keys_at_once)
 
     while start < stop:
         end = min(start + at_once, stop)
         forget(work.ahead)
-        if values_inside_keys(call):
-            expect_tokens(call, call.k, block, end, min(end + at_once // 2, stop), work.ahead)
-        else:
-            expect_tokens(call, call.v, block, start, end, work.ahead)
-        _score(call, block, start, end, work, element)
+        expect_values(call, block, start, end, work.ahead)
+        _score(
+            call, call.k, call.k_scales, block, start, end, work.queries, work.key_chunks, work.scores, work, element
+        )
+        if call.dequantise.scores:
+            invoke(call.dequantise.scores, call, block, work, 0, width, start, end - start)
+        if call.k_rope.address:
+            invoke(call.narrow_rotary, call, block, start, end, work)
         for row in range(0, rows, LANES):
             modify_scores(call, work, row, work.scores + row, width, start, end - start)
             weigh(state, work, row, work.scores + row, width, end - start, False)
+        if call.dequantise.weights:
+            invoke(call.dequantise.weights, call, block, work, 0, width, start, end - start)
         forget(work.ahead)
-        expect_tokens(call, call.k, block, end, min(end + at_once, stop), work.ahead)
+        expect_keys(call, block, end, min(end + at_once, stop), work.ahead)
         _add_values(call, block, start, end, work, state, element)
         start = end
     _restore_sums(call, state.sums, rows, pitch, element)
 
 
 @step
-def _score(call: Call, block: Block, start: int, end: int, work: Workspace, element: Element) -> None:
+def add_rotary_scores(call: Call, block: Block, start: int, end: int, work: Workspace, float32: Element) -> None:
+    """A stage of its own, as the rotary part has its own element. It goes through a slab."""
+    rows, chunks = row_count(block), work.rotary_chunks
+    queries = work.queries + ceil_div(call.k.channels, LANES) * pitch_of(rows)
+    _find_chunks(call, call.k_rope, chunks)
+    _score(call, call.k_rope, call.no_scales, block, start, end, queries, chunks, work.rotary_scores, work, float32)
+    for at in range(0, (end - start) * round_up(rows, LANES), LANES):
+        store(work.scores + at, load(work.scores + at) + load(work.rotary_scores + at))
+
+
+@step
+def _score(
+    call: Call,
+    view: Strided,
+    scales: Scales,
+    block: Block,
+    start: int,
+    end: int,
+    queries: Floats,
+    offsets: Ints,
+    scores: Floats,
+    work: Workspace,
+    element: Element,
+) -> None:
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
-    pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(call.k.channels, LANES)
-    pace = _locate(call, call.k, block, start, end, work)
+    pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(view.channels, LANES)
+    pace = _locate(call, view, block, start, end, work)
     for head in range(block.heads):
-        tokens, base = _head_of(call, call.k, head, count, work)
+        tokens, base = _head_of(call, view, scales, block, head, start, count, work)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
-            height, queries = min(TILE_ROWS, (head + 1) * per_head - row), work.queries + row * LANES
+            height, tile_queries = min(TILE_ROWS, (head + 1) * per_head - row), queries + row * LANES
             key, keys = 0, keys_per_tile(height)
             while key < count:
-                scores, ahead = work.scores + (key * width + row), take(work.ahead, keys * pace, chunks)
-                where = (tokens + key, base, work.key_chunks)
-                score_tile(scores, width, where, chunks, queries, pitch, height, call.scale, ahead, element)
+                target, ahead = scores + (key * width + row), take(work.ahead, keys * pace, chunks)
+                where = (tokens + key, base, offsets)
+                score_tile(target, width, where, chunks, tile_queries, pitch, height, call.scale, ahead, element)
                 key += keys
 
 
@@ -91,7 +119,7 @@ def _add_values(
     pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(call.v.channels, LANES)
     pace, turns = _locate(call, call.v, block, start, end, work) * KEYS_PER_TURN, ceil_div(count, KEYS_PER_TURN)
     for head in range(block.heads):
-        tokens, base = _head_of(call, call.v, head, count, work)
+        tokens, base = _head_of(call, call.v, call.v_scales, block, head, start, count, work)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
             height, chunk = min(TILE_ROWS, (head + 1) * per_head - row), 0
             rescale, weights = work.rescale + row, work.scores + row
@@ -115,27 +143,28 @@ def _locate(call: Call, view: Strided, block: Block, start: int, end: int, work:
 
 
 @step
-def _head_of(call: Call, view: Strided, head: int, count: int, work: Workspace) -> tuple[Ints, int]:
+def _head_of(
+    call: Call, view: Strided, scales: Scales, block: Block, head: int, start: int, count: int, work: Workspace
+) -> tuple[Ints, int]:
     """Addresses of the located tokens, and an offset to them, at which the products find one head."""
-    if call.reads_in_place:
+    if view.in_place:
         return work.addresses, head * view.head_stride
-    offset, pitch, count = head * view.head_stride, pitch_of(call.keys_at_once), round_up(count, MOST_TILE_KEYS)
-    invoke(view.stage, view, work.addresses, count, offset, view.channels, work.keys, pitch)
-    for key in range(count):
-        work.slab_tokens[key] = address_of(work.keys + key * LANES)
+    decode_tokens(call, view, scales, block, head, start, count, work, work.keys)
+    for key in range(round_up(count, MOST_TILE_KEYS)):
+        work.slab_tokens[key] = address_of(work.keys + min(key, count - 1) * LANES)
     return work.slab_tokens, 0
 
 
 @step
-def _overlap(call: Call, view: Strided) -> int:
+def _overlap(view: Strided) -> int:
     """A last chunk that is not full starts this many channels early, so that nothing is read past a row's end."""
-    return -view.channels % LANES if call.reads_in_place else 0
+    return -view.channels % LANES if view.in_place else 0
 
 
 @step
 def _find_chunks(call: Call, view: Strided, offsets: Ints) -> None:
     for chunk in range(ceil_div(view.channels, LANES)):
-        if call.reads_in_place:
+        if view.in_place:
             offsets[chunk] = channel_offset(view, min(chunk * LANES, view.channels - LANES))
         else:
             offsets[chunk] = chunk * pitch_of(call.keys_at_once) * 4
@@ -144,7 +173,7 @@ def _find_chunks(call: Call, view: Strided, offsets: Ints) -> None:
 @step
 def _arrange_queries(call: Call, work: Workspace, rows: int, pitch: int, element: Element) -> None:
     """Put the channels of the queries where the products will have those of the keys."""
-    chunks, overlap = ceil_div(call.k.channels, LANES), _overlap(call, call.k)
+    chunks, overlap = ceil_div(call.k.channels, LANES), _overlap(call.k)
     for chunk in range(chunks):
         for row in range(rows):
             at = work.queries + (chunk * pitch + row * LANES)
@@ -155,7 +184,7 @@ def _arrange_queries(call: Call, work: Workspace, rows: int, pitch: int, element
 
 @step
 def _restore_sums(call: Call, sums: Floats, rows: int, pitch: int, element: Element) -> None:
-    chunks, overlap = ceil_div(call.v.channels, LANES), _overlap(call, call.v)
+    chunks, overlap = ceil_div(call.v.channels, LANES), _overlap(call.v)
     for chunk in range(chunks):
         for row in range(rows):
             at = sums + (chunk * pitch + row * LANES)

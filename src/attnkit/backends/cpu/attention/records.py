@@ -5,6 +5,7 @@ from typing import Annotated
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import slab_floats
+from attnkit.planner.blocks import NARROW_ROWS
 from attnkit.planner.records import Job
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
@@ -13,9 +14,30 @@ from attnkit.runtime.strided import Strided
 MAX_ROWS = 256
 MAX_KEYS = 128
 """The most keys that an engine takes at a time."""
-_ROW_SLAB = slab_floats(128, MAX_HEAD_SIZE)  # the planner gives large heads smaller blocks
-_KEY_SLAB = slab_floats(64, MAX_HEAD_SIZE)
-_PANEL_ROWS = 64
+_ROW_SLAB = slab_floats(128, MAX_HEAD_SIZE + LANES)  # the planner gives large heads smaller blocks
+_KEY_SLAB = slab_floats(64, MAX_HEAD_SIZE + LANES)  # a rotary part starts a chunk of its own
+_SCORE_FLOATS = (MAX_KEYS + LANES) * NARROW_ROWS  # no panel of the wide engine has more rows
+
+
+@record
+class Scales(Record):
+    """A `Quantisation`. All zeros if there is none."""
+
+    varies: int
+    scale: Strided
+    offset: Strided
+    token_bits: int
+
+
+@record
+class Dequantise(Record):
+    """The addresses of the stages in `dequantise`, or 0 for those that the call does not need."""
+
+    queries: int
+    scores: int
+    weights: int
+    sums: int
+    groups: int
 
 
 @record
@@ -24,6 +46,13 @@ class Call(Record):
     q: Strided
     k: Strided
     v: Strided
+    q_rope: Strided
+    k_rope: Strided
+    q_scales: Scales
+    k_scales: Scales
+    v_scales: Scales
+    no_scales: Scales
+    dequantise: Dequantise
     out: Strided
     lse: Strided
     alibi_slopes: Strided
@@ -35,10 +64,9 @@ class Call(Record):
     keys_at_once: int
     values_follow_keys: int
     """Whether v is laid out as the first channels of k would be. Its address then tells if it is."""
-    reads_in_place: int
-    """Whether the narrow engine can load whole vectors from k and v."""
     wide: int
     narrow: int
+    narrow_rotary: int
     """The addresses of the engines."""
     workspaces: int
     slots: int
@@ -90,12 +118,19 @@ class Workspace(Record):
     addresses: Annotated[Ints, MAX_ROWS]
     key_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
     value_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
+    rotary_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
     slab_tokens: Annotated[Ints, MAX_KEYS]
     rescale: Annotated[Floats, MAX_ROWS]
     dense: Annotated[Floats, MAX_KEYS * LANES]
     """A strip of a bias or a mask."""
-    scores: Annotated[Floats, (MAX_KEYS + LANES) * _PANEL_ROWS]
+    scores: Annotated[Floats, _SCORE_FLOATS]
     """[key, row]"""
+    scales: Annotated[Floats, _SCORE_FLOATS]
+    offsets: Annotated[Floats, _SCORE_FLOATS]
+    scale_addresses: Annotated[Ints, MAX_KEYS]
+    offset_terms: Annotated[Floats, MAX_ROWS]
+    offset_sums: Annotated[Floats, MAX_ROWS]
+    rotary_scores: Annotated[Floats, _SCORE_FLOATS]
     ahead: Prefetcher
     queries: Annotated[Floats, _ROW_SLAB]
     keys: Annotated[Floats, _KEY_SLAB]

@@ -5,7 +5,7 @@ from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.planner.records import Block
 from attnkit.planner.visibility import diagonal, hull, unfold, visible_keys
 from attnkit.problem.attention import MAX_LENGTH
-from attnkit.runtime.instructions import floats_at, invoke, round_up
+from attnkit.runtime.instructions import ceil_div, floats_at, invoke, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Ints
 from attnkit.runtime.strided import Strided, row_address
@@ -60,5 +60,12 @@ def locate_rows(call: Call, view: Strided, block: Block, rows: Rows, count: int,
 
 @step
 def fetch_queries(call: Call, block: Block, work: Workspace, count: int, pitch: int) -> None:
+    """Into `work.queries`, with any rotary part in the chunks after the rest."""
     locate_rows(call, call.q, block, work.rows, count, work.addresses)
     invoke(call.q.stage, call.q, work.addresses, count, 0, call.q.channels, work.queries, pitch)
+    if call.dequantise.queries:
+        invoke(call.dequantise.queries, call, block, work, count, pitch)
+    if call.q_rope.address:
+        locate_rows(call, call.q_rope, block, work.rows, count, work.addresses)
+        rotary = work.queries + ceil_div(call.q.channels, LANES) * pitch
+        invoke(call.q_rope.stage, call.q_rope, work.addresses, count, 0, call.q_rope.channels, rotary, pitch)

@@ -1,12 +1,14 @@
 """Finding the keys and values of a block, in any storage."""
 
-from attnkit.backends.cpu.attention.records import Call
+from attnkit.backends.cpu.attention.records import Call, Scales, Workspace
 from attnkit.backends.cpu.prefetch import Prefetcher, expect
+from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.planner.records import Block
 from attnkit.planner.sequences import entry
-from attnkit.runtime.instructions import ceil_div
+from attnkit.problem.quantisation import Varies
+from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Ints
+from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, row_address
 
 
@@ -37,12 +39,52 @@ def locate_tokens(call: Call, view: Strided, block: Block, start: int, stop: int
 
 
 @step
-def expect_tokens(call: Call, view: Strided, block: Block, key: int, stop: int, ahead: Prefetcher) -> None:
-    """Queue the keys from `key` to `stop`, of all the block's heads, for prefetching."""
-    if view.channel_stride > view.item_size:
+def decode_tokens(
+    call: Call,
+    view: Strided,
+    scales: Scales,
+    block: Block,
+    head: int,
+    start: int,
+    count: int,
+    work: Workspace,
+    slab: Floats,
+) -> None:
+    """Of the tokens that were located in `work.addresses`, one of the block's heads."""
+    pitch = pitch_of(call.keys_at_once)
+    invoke(view.stage, view, work.addresses, count, head * view.head_stride, view.channels, slab, pitch)
+    if scales.varies == Varies.BY_GROUP:
+        invoke(call.dequantise.groups, scales, block.sequence, block.head + head, start, count, slab, pitch)
+
+
+@step
+def expect_keys(call: Call, block: Block, start: int, stop: int, ahead: Prefetcher) -> None:
+    _expect_scales(call, call.k_scales, block, start, stop, ahead)
+    _expect(call, call.k, block, start, stop, ahead)
+    _expect(call, call.k_rope, block, start, stop, ahead)
+
+
+@step
+def expect_values(call: Call, block: Block, start: int, stop: int, ahead: Prefetcher) -> None:
+    _expect_scales(call, call.v_scales, block, start, stop, ahead)
+    if not values_inside_keys(call):
+        _expect(call, call.v, block, start, stop, ahead)
+
+
+@step
+def _expect_scales(call: Call, scales: Scales, block: Block, start: int, stop: int, ahead: Prefetcher) -> None:
+    if scales.varies > Varies.BY_CHANNEL and not scales.token_bits:
+        _expect(call, scales.scale, block, start, stop, ahead)
+        _expect(call, scales.offset, block, start, stop, ahead)
+
+
+@step
+def _expect(call: Call, view: Strided, block: Block, key: int, stop: int, ahead: Prefetcher) -> None:
+    """Queue the tokens from `key` to `stop`, of all the block's heads, for prefetching."""
+    if not view.address or view.channel_stride > view.item_size:
         return
     width = min(view.channels, 1 << view.group_bits)
-    row_bytes, groups = width * view.channel_stride, ceil_div(view.channels, width)
+    row_bytes, groups = (width >> view.pack_bits) * view.item_size, ceil_div(view.channels, width)
     while key < stop:
         address, count = _stretch(call, view, block, key, stop)
         heads, tokens, size = block.heads, count, row_bytes

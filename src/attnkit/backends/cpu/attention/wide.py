@@ -3,11 +3,17 @@
 Keys and values are decoded a few dozen at a time, and then serve every panel of the block's rows.
 """
 
-from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
+from attnkit.backends.cpu.attention.records import Call, Partial, Scales, Workspace
 from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
-from attnkit.backends.cpu.attention.tokens import expect_tokens, locate_tokens, values_inside_keys
+from attnkit.backends.cpu.attention.tokens import (
+    decode_tokens,
+    expect_keys,
+    expect_values,
+    locate_tokens,
+    values_inside_keys,
+)
 from attnkit.backends.cpu.prefetch import fetch, forget
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.pairs import pair
@@ -30,7 +36,7 @@ def attend_wide(call: Call, block: Block, start: int, stop: int, work: Workspace
     rows = row_count(block)
     pitch, strips = pitch_of(rows), ceil_div(rows, LANES)
     fetch_queries(call, block, work, strips * LANES, pitch)
-    chunks = ceil_div(call.q.channels, LANES)
+    chunks = _key_chunks(call)
     if truth(paired):
         chunks = _pair_channels(work.queries, pitch, strips * LANES, chunks)
     transpose_strips(work.queries, pitch, rows, chunks)
@@ -39,13 +45,15 @@ def attend_wide(call: Call, block: Block, start: int, stop: int, work: Workspace
     while start < stop:
         end = min(start + call.keys_at_once, stop)
         values = _fetch_keys_and_values(call, block, start, end, work, paired)
-        _expect_keys_and_values(call, block, end, min(end + call.keys_at_once, stop), work)
+        forget(work.ahead)
+        expect_keys(call, block, end, min(end + call.keys_at_once, stop), work.ahead)
+        expect_values(call, block, end, min(end + call.keys_at_once, stop), work.ahead)
         ahead = ceil_div(work.ahead.queued, ceil_div(strips, panel_strips()))
         strip, width = 0, panel_strips()
         while strip < strips:
             while strip + width > strips:
                 width >>= 1
-            _attend_panel(call, strip, width, start, end, chunks, pitch, values, ahead, work, state, paired)
+            _attend_panel(call, block, strip, width, start, end, chunks, pitch, values, ahead, work, state, paired)
             strip += width
         start = end
     transpose_strips(state.sums, pitch, rows, ceil_div(call.v.channels, LANES))
@@ -54,6 +62,7 @@ def attend_wide(call: Call, block: Block, start: int, stop: int, work: Workspace
 @step
 def _attend_panel(
     call: Call,
+    block: Block,
     strip: int,
     strips: int,
     start: int,
@@ -78,15 +87,22 @@ def _attend_panel(
     value_chunks = ceil_div(call.v.channels, LANES)
     ahead = ceil_div(ahead, ceil_div(count, LANES) * ceil_div(chunks, _CHUNKS_AT_ONCE) + value_chunks)
 
-    for chunk in range(0, chunks, _CHUNKS_AT_ONCE):
-        queries, depth = work.queries + (chunk * pitch + row * LANES), min(chunks - chunk, _CHUNKS_AT_ONCE)
+    chunk, coded = 0, ceil_div(call.k.channels, LANES) if call.dequantise.scores else 0
+    while chunk < chunks:
+        depth = min((coded if chunk < coded else chunks) - chunk, _CHUNKS_AT_ONCE)
+        queries = work.queries + (chunk * pitch + row * LANES)
         for key in range(0, count, LANES):
             fetch(work.ahead, ahead)
             keys, scores = work.keys + (chunk * key_pitch + (skipped + key) * LANES), work.scores + key * width
             score_keys(scores, chunk, keys, key_pitch, count - key, queries, pitch, strips, depth, call.scale, paired)
+        chunk += depth
+        if chunk == coded:  # before any rotary part, which has no scales
+            invoke(call.dequantise.scores, call, block, work, row, width, start + skipped, count)
     for lane in range(0, width, LANES):
         modify_scores(call, work, row + lane, work.scores + lane, width, start + skipped, count)
         weigh(state, work, row + lane, work.scores + lane, width, count, truth(paired))
+    if call.dequantise.weights:
+        invoke(call.dequantise.weights, call, block, work, row, width, start + skipped, count)
     values += (skipped >> truth(paired)) * LANES
     for chunk in range(value_chunks):
         fetch(work.ahead, ahead)
@@ -98,27 +114,37 @@ def _attend_panel(
 def _fetch_keys_and_values(call: Call, block: Block, start: int, end: int, work: Workspace, paired: bool) -> Floats:
     """Returns the slab of the values, which may be that of the keys."""
     pitch, count = pitch_of(call.keys_at_once), round_up(end - start, KEY_STEP)
-    _decode(call, call.k, block, start, end, work, work.keys)
+    _decode(call, call.k, call.k_scales, block, start, end, work, work.keys)
+    if call.k_rope.address:
+        rotary = work.keys + ceil_div(call.k.channels, LANES) * pitch
+        _decode(call, call.k_rope, call.no_scales, block, start, end, work, rotary)
     values = work.keys
     if not values_inside_keys(call):
         values = work.values
-        _decode(call, call.v, block, start, end, work, values)
+        _decode(call, call.v, call.v_scales, block, start, end, work, values)
     if not truth(paired):
         return values
     for chunk in range(ceil_div(call.v.channels, LANES)):
         for half in range(count >> 1):
             source = values + (chunk * pitch + 2 * half * LANES)
             store(work.values + (chunk * pitch + half * LANES), pair(load(source), load(source + LANES)))
-    _pair_channels(work.keys, pitch, count, ceil_div(call.k.channels, LANES))
+    _pair_channels(work.keys, pitch, count, _key_chunks(call))
     return work.values
 
 
 @step
-def _decode(call: Call, view: Strided, block: Block, start: int, end: int, work: Workspace, slab: Floats) -> None:
+def _decode(
+    call: Call, view: Strided, scales: Scales, block: Block, start: int, end: int, work: Workspace, slab: Floats
+) -> None:
     pitch, count = pitch_of(call.keys_at_once), end - start
     locate_tokens(call, view, block, start, end, work.addresses)
-    invoke(view.stage, view, work.addresses, count, 0, view.channels, slab, pitch)
+    decode_tokens(call, view, scales, block, 0, start, count, work, slab)
     clear_rows(slab + count * LANES, pitch, round_up(count, KEY_STEP) - count, view.channels)  # 0 * NaN is NaN
+
+
+@step
+def _key_chunks(call: Call) -> int:
+    return ceil_div(call.k.channels, LANES) + ceil_div(call.k_rope.channels, LANES)
 
 
 @step
@@ -130,11 +156,3 @@ def _pair_channels(slab: Floats, pitch: int, rows: int, chunks: int) -> int:
             high = load(low + pitch) if chunk + 1 < chunks else splat(0.0)
             store(slab + ((chunk >> 1) * pitch + row * LANES), pair(load(low), high))
     return ceil_div(chunks, 2)
-
-
-@step
-def _expect_keys_and_values(call: Call, block: Block, start: int, end: int, work: Workspace) -> None:
-    forget(work.ahead)
-    expect_tokens(call, call.k, block, start, end, work.ahead)
-    if not values_inside_keys(call):
-        expect_tokens(call, call.v, block, start, end, work.ahead)

@@ -40,6 +40,8 @@ def _run_piece(call: Call, piece: Piece, work: Workspace) -> None:
         stop = min(start + block.part_keys, piece.key_stop)
         state = _slot(call, piece.slot + parts) if block.slots else work.part if parts else result
         invoke(engine, call, block, start, stop, work, state)
+        if call.dequantise.sums:
+            invoke(call.dequantise.sums, call, block, work, state)
         if parts and not block.slots:
             merge(result, state, rows, call.v.channels, work.rescale)
         start, parts = stop, parts + 1

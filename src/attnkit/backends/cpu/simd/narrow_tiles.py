@@ -60,7 +60,7 @@ def chunks_per_tile(rows: int, chunks_left: int) -> int:
 
 def _keep_ahead(ahead: Ahead, turn: int, chunks_read: int, element: Element) -> None:
     address, stride = ahead
-    for offset in range(0, chunks_read * LANES * element.size, CACHE_LINE):
+    for offset in range(0, chunks_read * LANES * element.size // element.per_item, CACHE_LINE):
         prefetch(address + turn * stride + offset)
 
 

@@ -1,12 +1,14 @@
 """Moving numbers between lanes."""
 
+from typing import Any
+
 from attnkit.backends.cpu.simd.memory import read
 from attnkit.backends.cpu.simd.vector import LANES, Vector, isa
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32
+from attnkit.runtime.values import F32, I32, Float, emit
 
 
 def _distances(lanes: int) -> list[int]:
@@ -61,3 +63,10 @@ def rotate(value: Vector, first: int) -> Vector:
     twice = on_stack(Element.FLOAT32, 2 * LANES)
     twice.write(value.shuffled(range(2 * LANES)).ir)
     return read(twice + first, F32)
+
+
+@instruction
+def lane_sum(vector: Vector) -> Any:
+    for distance in _distances(LANES):
+        vector = vector.shuffled(range(distance)) + vector.shuffled(range(distance, 2 * distance))
+    return Float(emit().extract_element(vector.ir, I32(0)))

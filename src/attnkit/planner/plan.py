@@ -1,0 +1,116 @@
+"""The `Plan` that users see."""
+
+import ctypes
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from attnkit.planner import records
+from attnkit.planner.job import Tables, describe_sizes, plan, tune
+from attnkit.problem.attention import MAX_LENGTH
+from attnkit.problem.recipe import HEADER, Sizes, Tuning, read_header
+from attnkit.problem.view import Spec, View
+from attnkit.runtime.kernel import load
+from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.strided import Bindings
+from attnkit.runtime.target import Target
+
+_PICOSECOND = 1e-12
+
+
+class Piece(NamedTuple):
+    """Rows of one KV head, with its query heads folded in, by a run of keys. Ranges are half-open."""
+
+    worker: int
+    sequence: int
+    kv_head: int
+    row_start: int
+    row_stop: int
+    key_start: int
+    key_stop: int
+
+
+class _Schedule(NamedTuple):
+    blocks: ctypes.Array[records.Block]
+    pieces: ctypes.Array[records.Piece]
+    loads: list[int]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """Which worker does which rows and keys of an attention call. Made by `plan` or `flash_attn_metadata`."""
+
+    _recipe: torch.Tensor
+
+    def pieces(self) -> Iterator[Piece]:
+        """Every visible pair of a query and a key is in exactly one piece."""
+        blocks, pieces, _ = self._schedule
+        for piece in pieces:
+            block = blocks[piece.block]
+            ranges = block.row_start, block.row_stop, piece.key_start, piece.key_stop
+            for head in range(block.head, block.head + block.heads) if piece.key_start < piece.key_stop else ():
+                yield Piece(piece.worker, block.sequence, head, *ranges)
+
+    @property
+    def loads(self) -> tuple[float, ...]:
+        """The estimated seconds of each worker."""
+        return tuple(cost * _PICOSECOND for cost in self._schedule.loads)
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest worker's load over the mean."""
+        loads = self._schedule.loads
+        return max(loads) * len(loads) / sum(loads) if any(loads) else 1.0
+
+    @property
+    def workers(self) -> int:
+        return self._header[1].workers
+
+    @property
+    def num_heads(self) -> int:
+        return self._header[0].num_heads
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self._header[0].num_kv_heads
+
+    @property
+    def q_lens(self) -> tuple[int, ...]:
+        return tuple(self._recipe[HEADER::2].tolist())
+
+    @property
+    def kv_lens(self) -> tuple[int, ...]:
+        return tuple(self._recipe[HEADER + 1 :: 2].tolist())
+
+    def __repr__(self) -> str:
+        return f"Plan({len(self.q_lens)} sequences, {self.workers} workers, imbalance {self.imbalance:.3f})"
+
+    @property
+    def _header(self) -> tuple[Sizes, Tuning]:
+        return read_header(self._recipe[:HEADER].tolist())
+
+    @cached_property
+    def _schedule(self) -> _Schedule:
+        job, bindings, scratch, (sizes, tuning) = records.Job(), Bindings(), Scratch(), self._header
+        recipe = self._recipe.cpu()
+        lengths = {"queries": recipe[HEADER::2], "keys": recipe[HEADER + 1 :: 2]}
+        describe_sizes(job, len(lengths["keys"]), sizes)
+        tune(job, tuning)
+        for name, tensor in lengths.items():
+            extents = getattr(job, name)
+            extents.capacity = extents.limit = MAX_LENGTH
+            bindings.describe(extents.lengths, View.of(Spec.of(name, tensor), "B"))
+        bindings.bind(lengths)
+        Tables(job, sum(self.q_lens)).attach(job, scratch)
+        load(plan, Target()).run(ctypes.addressof(job))
+
+        def copied(item: type, count: int, address: object) -> ctypes.Array:
+            kind = item * count  # type: ignore[operator]
+            return kind.from_buffer_copy(kind.from_address(address))
+
+        loads = list(copied(ctypes.c_int64, job.workers, job.loads)) + [0] * (tuning.workers - job.workers)
+        blocks = copied(records.Block, job.block_count, job.blocks)
+        return _Schedule(blocks, copied(records.Piece, job.piece_count, job.pieces), loads)

@@ -1,0 +1,62 @@
+"""What a plan is made from, and the form in which it travels: one int64 tensor.
+
+Pieces follow from a recipe in microseconds, so a backend derives them again rather than trust ranges in a tensor, and
+the tensor's size depends on the batch size alone. It holds a `Sizes`, a `Tuning`, and then (Lq, Lkv) for each sequence.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from attnkit.problem.attention import AttentionProblem, RowOrder
+
+MAX_WORKERS = 4096
+
+
+class Sizes(NamedTuple):
+    """What a call must share with its plan."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    head_dim_v: int
+    left_reach: int
+    right_reach: int
+    top_left: int
+    """Whether the reaches count from the diagonal through the top left, rather than the bottom right."""
+
+    @staticmethod
+    def of(problem: AttentionProblem) -> "Sizes":
+        storage, visibility = problem.storage, problem.visibility
+        heads = storage.q.shape.head, storage.k.shape.head
+        return Sizes(*heads, storage.key_channels, storage.v.channels, visibility.left, visibility.right, top_left=0)
+
+
+class Tuning(NamedTuple):
+    """What only changes how the work is cut."""
+
+    workers: int
+    row_order: int
+    query_bits: int
+    key_bits: int
+
+
+HEADER = len(Sizes._fields) + len(Tuning._fields)
+
+
+def read_header(words: Sequence[int]) -> tuple[Sizes, Tuning]:
+    return Sizes(*words[: len(Sizes._fields)]), Tuning(*words[len(Sizes._fields) : HEADER])
+
+
+def checked_tuning(name: str, words: Sequence[int], call: Sizes) -> Tuning:
+    """The tuning of a recipe that was made for such a call."""
+    sizes, tuning = read_header(words)
+    if sizes != call:
+        field, planned, given = next(row for row in zip(Sizes._fields, sizes, call, strict=True) if row[1] != row[2])
+        what = "mask" if sizes[:4] == call[:4] else "size"
+        raise ValueError(f"{name} was planned for another {what}: its {field} is {planned}, but the call's is {given}")
+    bits = tuning.query_bits, tuning.key_bits
+    if not (
+        0 < tuning.workers <= MAX_WORKERS and tuning.row_order in (*RowOrder,) and 0 < min(bits) <= max(bits) <= 32
+    ):
+        raise ValueError(f"{name} holds {tuning}, so it is not a plan")
+    return tuning
