@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
+_Value = TypeVar("_Value")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -23,6 +24,16 @@ class Step(Routine):
 class Instruction(Routine):
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
+
+
+@dataclass(frozen=True)
+class Known:
+    value: Any
+
+
+def constant(value: _Value) -> _Value:
+    """A global that steps pass on as a compile-time constant, like those of a `Variant`."""
+    return cast(_Value, Known(value))
 
 
 def step(function: _Function) -> _Function:

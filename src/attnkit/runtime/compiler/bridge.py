@@ -11,7 +11,7 @@ from numba.core.datamodel import models, register_default
 from numba.core.typing import signature, templates
 from numba.core.typing.typeof import typeof_impl
 
-from attnkit.runtime.language import Instruction
+from attnkit.runtime.language import Instruction, Known
 from attnkit.runtime.record import Record, Reference
 from attnkit.runtime.target import Target
 from attnkit.runtime.values import F32, I64, Float, Int, Value, as_int, current_target, emit, emitting
@@ -41,6 +41,7 @@ class _StagedModel(models.PrimitiveModel):
 
 register_default(Constant)(models.OpaqueModel)
 imputils.lower_constant(Constant)(lambda context, *_: context.get_dummy_value())
+typeof_impl.register(Known)(lambda known, _: Constant(known.value))
 typeof_impl.register(type(Record))(lambda value, _: Constant(value))
 
 

@@ -26,10 +26,11 @@ from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.planner.records import Block
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
-from attnkit.runtime.language import step
+from attnkit.runtime.language import constant, step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
 
+_UNPAIRED = constant(False)
 _BLOCK_BYTES = 64 << 10  # of keys at a time; as many bytes of values are on their way meanwhile
 
 
@@ -61,7 +62,7 @@ def attend_narrow(
             invoke(call.narrow_rotary, call, block, start, end, work)
         for row in range(0, rows, LANES):
             modify_scores(call, work, row, work.scores + row, width, start, end - start)
-            weigh(state, work, row, work.scores + row, width, end - start, False)
+            weigh(state, work, row, work.scores + row, width, end - start, _UNPAIRED)
         if call.dequantise.weights:
             invoke(call.dequantise.weights, call, block, work, 0, width, start, end - start)
         forget(work.ahead)

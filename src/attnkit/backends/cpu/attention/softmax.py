@@ -4,9 +4,8 @@ import torch
 
 from attnkit.backends.cpu.attention.records import Partial, Workspace
 from attnkit.backends.cpu.attention.scores import HIDDEN
-from attnkit.backends.cpu.simd.functions import exp, quick_exp
+from attnkit.backends.cpu.simd.functions import exp, exponentiate
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.pairs import pair
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, maximum, splat
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
 from attnkit.backends.cpu.slabs import clear_rows, pitch_of
@@ -26,7 +25,7 @@ def reset(state: Partial, rows: int, channels: int) -> None:
 
 
 @step
-def weigh(state: Partial, work: Workspace, row: int, scores: Floats, width: int, count: int, paired: int) -> None:
+def weigh(state: Partial, work: Workspace, row: int, scores: Floats, width: int, count: int, paired: bool) -> None:
     """Turn a strip of scores into weights, in place, and leave in `work.rescale` what the earlier ones are now worth.
 
     Weights of 0 are added up to a multiple of `KEY_STEP`. If `paired`, two keys share a line.
@@ -38,16 +37,8 @@ def weigh(state: Partial, work: Workspace, row: int, scores: Floats, width: int,
     for half in range(padded >> 1):
         at = scores + 2 * half * width
         even, odd = maximum(load(at), even), maximum(load(at + width), odd)
-    peak, total = maximum(even, odd), splat(0.0)
-    for half in range(padded >> 1):
-        at = scores + 2 * half * width
-        even, odd = quick_exp(load(at) - peak), quick_exp(load(at + width) - peak)
-        total += even + odd
-        if paired:
-            store(scores + half * width, pair(even, odd))
-        else:
-            store(at, even)
-            store(at + width, odd)
+    peak = maximum(even, odd)
+    total = exponentiate(scores, width, padded, peak, paired)
     rescale = exp(before - peak)
     store(work.rescale + row, rescale)
     store(state.peak + row, peak)

@@ -100,7 +100,7 @@ def _attend_panel(
             invoke(call.dequantise.scores, call, block, work, row, width, start + skipped, count)
     for lane in range(0, width, LANES):
         modify_scores(call, work, row + lane, work.scores + lane, width, start + skipped, count)
-        weigh(state, work, row + lane, work.scores + lane, width, count, truth(paired))
+        weigh(state, work, row + lane, work.scores + lane, width, count, paired)
     if call.dequantise.weights:
         invoke(call.dequantise.weights, call, block, work, row, width, start + skipped, count)
     values += (skipped >> truth(paired)) * LANES

@@ -5,9 +5,13 @@ e**x is taken as 2**n * 2**f, with n the integer nearest to x * log2(e) and a po
 
 import math
 
+from attnkit.backends.cpu.simd.memory import read
+from attnkit.backends.cpu.simd.pairs import pair
 from attnkit.backends.cpu.simd.vector import Vector, fma, magnitude, maximum, select
+from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import instruction
-from attnkit.runtime.values import F32, I32
+from attnkit.runtime.record import Floats
+from attnkit.runtime.values import F32, I32, loop
 
 # Minimax fits, lowest power first. Of (2**f - 1) / f on [-1/2, 1/2], giving 2**f within 1e-7 and 1e-8:
 _QUICK = (0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271)
@@ -49,12 +53,10 @@ def exp(x: Vector) -> Vector:
 
 @instruction
 def quick_exp(x: Vector) -> Vector:
-    """`exp`, a rounding or two less exact. Latency limits it, so its polynomial is a tree rather than a chain."""
+    """`exp`, a rounding or two less exact."""
     x, rounded = _clamp_and_round(x)
-    f, power = fma(x, _LOG2_E, x.like(_ROUNDER) - rounded), _power(rounded)
-    square = f * f
-    slope = fma(fma(square, _QUICK[4], _polynomial(f, _QUICK[2:4])), square, _polynomial(f, _QUICK[:2]))
-    return fma(slope, f * power, power)
+    f = fma(x, _LOG2_E, x.like(_ROUNDER) - rounded)
+    return fma(_polynomial(f, _QUICK), f, 1.0) * _power(rounded)
 
 
 @instruction
@@ -65,3 +67,29 @@ def soft_cap(x: Vector, cap: Vector) -> Vector:
     near = fma(_polynomial(square, _TANH) * square, x, x)
     far = fma(decay / (decay + 1.0) * -2.0, cap, cap).bits_as(I32) | (x.bits_as(I32) >> 31 << 31)
     return select(ratio < _TANH_REACH, near, far.bits_as(F32))
+
+
+@instruction
+def exponentiate(lines: Floats, stride: int, count: int, peak: Vector, paired: bool) -> Vector:
+    """Replace an even `count` of lines by exp(line - peak), and return their sum. If `paired`, two share a line.
+
+    It goes one register at a time, so that the constants stay in the others.
+    """
+
+    def column(start: Floats, top: Vector) -> Vector:
+        def take_two(turn: int, total: list[Vector]) -> list[Vector]:
+            first, second = (start + (turn * 2 + line) * stride for line in range(2))
+            even, odd = (quick_exp(read(cell, F32, top.lanes) - top) for cell in (first, second))
+            if paired:
+                (start + turn * stride).write(pair(even, odd).ir)
+            else:
+                first.write(even.ir)
+                second.write(odd.ir)
+            return [total[0] + (even + odd)]
+
+        return loop(ceil_div(count, 2), [top.like(0.0)], take_two)[0]
+
+    totals = [column(lines + index * top.lanes, top) for index, top in enumerate(peak.registers())]
+    while len(totals) > 1:
+        totals = [low.shuffled(range(2 * low.lanes), high) for low, high in zip(totals[::2], totals[1::2], strict=True)]
+    return totals[0]
