@@ -43,18 +43,24 @@ def expect(ahead: Prefetcher, address: int, size: int) -> None:
 
 
 @step
+def _has_more(ahead: Prefetcher) -> bool:
+    """Moves on to the next run if this one is used up."""
+    if ahead.cursor >= ahead.limit and ahead.next_run < ahead.runs:
+        ahead.cursor, ahead.limit = ahead.starts[ahead.next_run], ahead.stops[ahead.next_run]
+        ahead.next_run += 1
+    return ahead.cursor < ahead.limit
+
+
+@step
 def fetch(ahead: Prefetcher, size: int) -> None:
     """Start loading the next `size` bytes now."""
-    cursor, limit = ahead.cursor, ahead.limit
-    while size > 0:
-        if cursor >= limit:
-            if ahead.next_run == ahead.runs:
-                break
-            cursor, limit = ahead.starts[ahead.next_run], ahead.stops[ahead.next_run]
-            ahead.next_run += 1
-        prefetch(cursor)
-        cursor, size = cursor + CACHE_LINE, size - CACHE_LINE
-    ahead.cursor, ahead.limit = cursor, limit
+    while size > 0 and _has_more(ahead):
+        cursor = ahead.cursor
+        ahead.cursor = stop = min(cursor + size, ahead.limit)
+        size -= stop - cursor
+        while cursor < stop:
+            prefetch(cursor)
+            cursor += CACHE_LINE
 
 
 @step
@@ -63,9 +69,9 @@ def take(ahead: Prefetcher, stride: int, turns: int) -> tuple[int, int]:
 
     If the next bytes are not in one run they are fetched now, and the loop gets an address that costs nothing.
     """
-    cursor, size = ahead.cursor, stride * turns
-    if cursor + size <= ahead.limit:
-        ahead.cursor = cursor + size
-        return cursor, stride
+    size = stride * turns
+    if _has_more(ahead) and ahead.cursor + size <= ahead.limit:
+        ahead.cursor += size
+        return ahead.cursor - size, stride
     fetch(ahead, size)
     return address_of(ahead.starts), 0

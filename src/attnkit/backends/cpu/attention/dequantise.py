@@ -9,7 +9,7 @@ from attnkit.backends.cpu.attention.rows import row_count
 from attnkit.backends.cpu.attention.tokens import locate_tokens
 from attnkit.backends.cpu.simd.codes import power_of_two
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.shuffles import lane_sum
+from attnkit.backends.cpu.simd.shuffles import lane_sum, repeat_in_lanes
 from attnkit.backends.cpu.simd.vector import LANES, fma, splat
 from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.planner.records import Block
@@ -51,32 +51,24 @@ def scale_scores(call: Call, block: Block, work: Workspace, row: int, width: int
     keys = call.k_scales
     if keys.varies == Varies.BY_TOKEN:
         _spread_tokens(call, keys, block, work, width, start, count)
-    for lane in range(0, width, LANES):
-        term = load(work.offset_terms + (row + lane))
+    for lane in range(0, width if keys.offset.address else 0, LANES):
+        term, by_token = load(work.offset_terms + (row + lane)), keys.varies == Varies.BY_TOKEN
         for key in range(count):
             at = key * width + lane
-            score = load(work.scores + at)
-            if keys.varies == Varies.BY_CHANNEL:
-                score += term
-            elif keys.offset.address:
-                score = fma(load(work.offsets + at), term, score) * load(work.scales + at)
-            else:
-                score *= load(work.scales + at)
-            store(work.scores + at, score)
+            store(work.scores + at, load(work.scores + at) + (term * load(work.offsets + at) if by_token else term))
+    if keys.varies == Varies.BY_TOKEN:
+        _multiply(work.scores, work.scales, count * width)
 
 
 @step
 def scale_weights(call: Call, block: Block, work: Workspace, row: int, width: int, start: int, count: int) -> None:
     """The same for weights. What v's offsets add to every channel of a row gathers in `work.offset_sums`."""
     _spread_tokens(call, call.v_scales, block, work, width, start, count)
-    for lane in range(0, width, LANES):
+    _multiply(work.scores, work.scales, count * width)
+    for lane in range(0, width if call.v_scales.offset.address else 0, LANES):
         added = splat(0.0)
         for key in range(count):
-            at = key * width + lane
-            weight = load(work.scores + at) * load(work.scales + at)
-            store(work.scores + at, weight)
-            if call.v_scales.offset.address:
-                added = fma(weight, load(work.offsets + at), added)
+            added = fma(load(work.scores + (key * width + lane)), load(work.offsets + (key * width + lane)), added)
         total = work.offset_sums + (row + lane)
         store(total, fma(load(total), load(work.rescale + (row + lane)), added))
 
@@ -107,6 +99,12 @@ def scale_groups(scales: Scales, sequence: int, head: int, start: int, count: in
             for chunk in range(group * GROUP_CHANNELS // LANES, (group + 1) * GROUP_CHANNELS // LANES):
                 at = slab + (chunk * pitch + key * LANES)
                 store(at, load(at) * factor)
+
+
+@step
+def _multiply(target: Floats, factors: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(target + at, load(target + at) * load(factors + at))
 
 
 @step
@@ -141,12 +139,7 @@ def _spread_tokens(
                 addresses[key] = row_address(view, block.sequence, block.head, (start + key) >> scales.token_bits)
         else:
             locate_tokens(call, view, block, start, start + count, addresses)
-        heads, stride = block.heads, view.head_stride
-        for key in range(count):
-            address, line = addresses[key], target + key * width
-            for _ in range(heads):  # each head writes whole vectors, and the next one overwrites the excess
-                factor, lane = splat(floats_at(address)[0]), 0
-                while lane < per_head:
-                    store(line + lane, factor)
-                    lane += LANES
-                address, line = address + stride, line + per_head
+        for head in range(block.heads):
+            offset, lane = head * view.head_stride, head * per_head
+            while lane < (head + 1) * per_head:
+                lane += repeat_in_lanes(target + lane, width, addresses, offset, count, (head + 1) * per_head - lane)

@@ -31,7 +31,7 @@ from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
 
 _UNPAIRED = constant(False)
-_BLOCK_BYTES = 64 << 10  # of keys at a time; as many bytes of values are on their way meanwhile
+_BLOCK_BYTES = 32 << 10  # of keys at a time; as many bytes of values are on their way meanwhile
 
 
 @step

@@ -3,12 +3,12 @@
 from typing import Any
 
 from attnkit.backends.cpu.simd.memory import read
-from attnkit.backends.cpu.simd.vector import LANES, Vector, isa
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa
 from attnkit.problem.element import Element
-from attnkit.runtime.instructions import on_stack
+from attnkit.runtime.instructions import floats_at, on_stack
 from attnkit.runtime.language import instruction
-from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I32, Float, emit
+from attnkit.runtime.record import Floats, Ints
+from attnkit.runtime.values import F32, I32, Float, counting, each_case, emit, when
 
 
 def _distances(lanes: int) -> list[int]:
@@ -70,3 +70,16 @@ def lane_sum(vector: Vector) -> Any:
     for distance in _distances(LANES):
         vector = vector.shuffled(range(distance)) + vector.shuffled(range(distance, 2 * distance))
     return Float(emit().extract_element(vector.ir, I32(0)))
+
+
+@instruction
+def repeat_in_lanes(lines: Floats, stride: int, addresses: Ints, offset: int, count: int, most: int) -> int:
+    """Fill the first lanes of line i with the float at `addresses[i] + offset`. Returns how many, up to `most`."""
+    done = on_stack(Element.INT64, 1)
+    for lanes in (1, 4, LANES):
+        with when(most, ">=", lanes):
+            done[0] = lanes
+    for lanes in each_case(done[0], (1, 4, LANES)):
+        for line in counting(count):
+            (lines + line * stride).write(filled(floats_at(addresses[line] + offset)[0], F32, lanes).ir)
+    return done[0]
