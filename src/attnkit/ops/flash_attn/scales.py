@@ -14,6 +14,7 @@ from attnkit.problem.view import Addressing, Spec, View
 
 _QUERY_CODES = (torch.int8, torch.float8_e4m3fn)
 _BLOCK_QUERIES = 128
+_BLOCK_HEAD_SIZE = 128
 
 
 def result_dtype(specs: Mapping[str, Spec], options: Options) -> torch.dtype:
@@ -67,5 +68,7 @@ def _query_scales(specs: Mapping[str, Spec], q: View, options: Options, dtype: t
         return Quantisation(Varies.BY_TOKEN, view._replace(addressing=q.addressing))
     if mode != Mode.BLOCK or q.element is not Element.FLOAT8_E4M3FN or q.addressing is Addressing.PACKED:
         raise ValueError(f"q_quant_mode is {mode}, but must be 0 or 3, or 7 for a float8_e4m3fn q that is not TND")
+    if q.channels > _BLOCK_HEAD_SIZE:
+        raise ValueError(f"q has head size {q.channels}, but mode 7 is defined only up to {_BLOCK_HEAD_SIZE}")
     sizes = (q.shape.outer, q.shape.head, (q.shape.token + _BLOCK_QUERIES - 1) // _BLOCK_QUERIES, 1)
     return Quantisation(Varies.BY_TOKEN, view_of_shape(scale, "BNS1", sizes, why), tokens_per_scale=_BLOCK_QUERIES)
