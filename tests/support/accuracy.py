@@ -4,6 +4,7 @@ import torch
 
 import attnkit
 from tests.support import formula
+from tests.support.memory import guarded, map_tensors
 from tests.support.process import threads
 
 
@@ -32,10 +33,17 @@ def attend(call, **changes):
 def check_attention(call, **changes):
     """Runs `flash_attn`, holds `out` and `lse` to the error rule, and returns them."""
     call = call | changes
+    dtype = formula.result_dtype(**call)
     with threads(1):  # PyTorch's sums, and so the bound, would depend on the thread count
-        exact, plain = formula.flash_attn(**call), formula.flash_attn(**call, precision=call["q"].dtype)
+        exact, plain = formula.flash_attn(**call), formula.flash_attn(**call, precision=dtype)
     out, lse = attend(call)
-    assert (out.dtype, lse.dtype) == (call["q"].dtype, torch.float32)
+    assert (out.dtype, lse.dtype) == (dtype, torch.float32)
     assert_accurate(out, exact[0], plain[0], "out")
     assert_accurate(lse, exact[1], plain[1], "lse")
     return out, lse
+
+
+def assert_stays_inside(call, side):
+    expected = attend(call)
+    fenced = map_tensors(lambda x: guarded(x, side), call | {"out": torch.empty_like(expected[0])})
+    assert_identical(attend(fenced), expected)

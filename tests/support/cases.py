@@ -2,13 +2,18 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 
 import torch
 
+from tests.support import codes
+
 PAGED = ("PA_BBND", "PA_BNBD", "PA_NZ")
 LAYOUTS = [(q, kv) for q in ("BSND", "BNSD", "TND") for kv in (q, *PAGED)]
 EXTRAS = ("sinks", "alibi_slopes", "attn_bias", "attn_mask", "key_ranges")
+
+_CODE_SPREADS = {"int8": 74, "int4": 4.6, "fp8": 64}  # standard deviations
 
 
 def indices(*values):
@@ -30,10 +35,13 @@ class Case:
     spare: int = 0
     """Unused tokens after every sequence, or unused pages."""
     padding: float = math.nan
-    """What all unused storage holds."""
+    """What all unused storage holds. Integers hold their largest value in place of any but 0."""
     index_dtype: torch.dtype = torch.int32
     extras: tuple[str, ...] = ()
     """Optional tensors to make up, of `EXTRAS`. The seed picks their dtypes and the axes that they broadcast along."""
+    scheme: codes.Scheme | None = None
+    """If q is quantised too, `dtype` is that of the result."""
+    rope_size: int = 0
     options: dict = field(default_factory=dict)
     seed: int = 0
 
@@ -53,13 +61,81 @@ class _Builder:
 
     def call(self):
         case = self.case
-        q = [self.normal(n, self.heads, case.head_size) for n in case.q_lengths]
-        k = [self.normal(n, case.kv_heads, case.head_size) for n in case.kv_lengths]
-        v = [self.normal(n, case.kv_heads, case.value_size or case.head_size) for n in case.kv_lengths]
+        scheme, value_size = case.scheme, case.value_size or case.head_size
+        stored = scheme and scheme.stored
+        q_stored = stored if scheme and scheme.q_mode is not None else None
+        queries = {"q": [self.tokens(q_stored, n, self.heads, case.head_size) for n in case.q_lengths]}
+        keys = {
+            name: [self.tokens(stored, n, case.kv_heads, size) for n in case.kv_lengths]
+            for name, size in (("k", case.head_size), ("v", value_size))
+        }
+        if case.rope_size:
+            queries["q_rope"] = [self.tokens(None, n, self.heads, case.rope_size) for n in case.q_lengths]
+            keys["k_rope"] = [self.tokens(None, n, case.kv_heads, case.rope_size) for n in case.kv_lengths]
         layout_kv = case.layout_kv or case.layout_q
-        call = {"layout_q": case.layout_q, "layout_kv": layout_kv} | self.unpaged(case.layout_q, "q", q=q)
-        call |= self.paged(layout_kv, k=k, v=v) if layout_kv in PAGED else self.unpaged(layout_kv, "kv", k=k, v=v)
+        call = {"layout_q": case.layout_q, "layout_kv": layout_kv} | self.unpaged(case.layout_q, "q", **queries)
+        call |= self.paged(layout_kv, **keys) if layout_kv in PAGED else self.unpaged(layout_kv, "kv", **keys)
+        if scheme:
+            call |= self.scales("k", scheme.k_mode, case.head_size) | self.scales("v", scheme.v_mode, value_size)
+        if q_stored:
+            call |= self.query_scales(scheme.q_mode)
         return call | {name: getattr(self, name)() for name in case.extras} | case.options
+
+    def tokens(self, stored, *shape):
+        if stored is None:
+            return self.normal(*shape).to(self.case.dtype)
+        if stored == "fp8":
+            return (self.normal(*shape) * _CODE_SPREADS[stored]).clamp(-448, 448).to(codes.DTYPES[stored])
+        if stored == "int8":
+            return self.integers(-128, 128, *shape).to(torch.int8)
+        return codes.packed(self.integers(0, 16, *shape), codes.DTYPES[stored])
+
+    def scale(self, *shape):
+        """Takes codes to about 1. It differs enough from its neighbours for the wrong one to show."""
+        return 2 ** (self.normal(*shape) / 2).clamp(-1, 1) / _CODE_SPREADS[self.case.scheme.stored]
+
+    def offset(self, *shape):
+        return self.normal(*shape) * _CODE_SPREADS[self.case.scheme.stored] / 2
+
+    def scales(self, side, mode, channels):
+        scheme, heads, lengths = self.case.scheme, self.case.kv_heads, self.case.kv_lengths
+        dtype, leading = self.pick(self.case.dtype, torch.float32), self.pick((), (None,))
+        per_channel = self.pick((heads, channels), (heads * channels,), (1, heads, 1, channels), (1, heads * channels))
+
+        def made(draw):
+            if mode in (0, 2):
+                return draw(*(heads,) if mode == 2 else (1,) if scheme.per_tensor else per_channel).to(dtype)
+            if mode == 6:
+                return self.by_position(partial(self.exponents, heads, channels // 32), lengths, self.keys)[None]
+            if mode == 7:
+                return self.by_block(heads, lengths, self.keys, 256)
+            if mode in (4, 5):
+                per_head = self.in_pages([draw(n, heads) for n in lengths]).transpose(1, 2)
+            else:
+                per_head = self.by_position(lambda n: draw(n, heads), lengths, self.keys)
+            return (per_head if mode in (3, 5) else per_head[:, 0][leading if mode == 1 else ()]).contiguous()
+
+        offset = {f"{side}_offset": made(self.offset)} if scheme.offsets else {}
+        return {f"{side}_quant_mode": mode, f"{side}_scale": made(self.scale), **offset}
+
+    def query_scales(self, mode):
+        lengths = self.case.q_lengths
+        if mode == 3:
+            scale = self.unpaged(self.case.layout_q, "q", scale=[self.scale(n, self.heads) for n in lengths])["scale"]
+        else:
+            scale = self.by_block(self.heads, lengths, self.rows, 128) if mode == 7 else self.scale(1)
+        return {"q_quant_mode": mode, "q_scale": scale, "out_dtype": self.case.dtype}
+
+    def exponents(self, heads, groups, length):
+        return self.integers(124, 127, length, heads, groups).to(torch.uint8)
+
+    def by_position(self, draw, lengths, capacity):
+        """(sequences, heads, tokens, ...)"""
+        return torch.stack([self.padded(draw(n), capacity) for n in lengths]).transpose(1, 2).contiguous()
+
+    def by_block(self, heads, lengths, capacity, size):
+        blocks = [math.ceil(n / size) for n in lengths]
+        return self.by_position(lambda n: self.scale(n, heads, 1), blocks, math.ceil(capacity / size))
 
     def normal(self, *shape):
         return torch.randn(shape, generator=self.generator)
@@ -74,8 +150,10 @@ class _Builder:
         return torch.tensor(values, dtype=self.case.index_dtype)
 
     def padded(self, tokens, capacity):
-        padding = tokens.new_full((capacity - len(tokens), *tokens.shape[1:]), self.case.padding)
-        return torch.cat([tokens, padding]).to(self.case.dtype)
+        value = self.case.padding
+        if value and not tokens.is_floating_point():
+            value = torch.iinfo(tokens.dtype).max
+        return torch.cat([tokens, torch.full((capacity - len(tokens), *tokens.shape[1:]), value).to(tokens.dtype)])
 
     def unpaged(self, layout, side, **tensors):
         lengths = getattr(self.case, f"{side}_lengths")
@@ -93,20 +171,26 @@ class _Builder:
     def paged(self, layout, **tensors):
         size, spare = self.case.page_size, self.case.spare
         counts = [math.ceil(n / size) for n in self.case.kv_lengths]
-        places = torch.randperm(sum(counts) + spare, generator=self.generator)
+        self.places = places = torch.randperm(sum(counts) + spare, generator=self.generator)
         table = self.index([[self.pick(-1, 999_999)] * (max(counts) + spare) for _ in counts])
         for row, pages in zip(table, places[: sum(counts)].split(counts), strict=True):
             row[: len(pages)] = pages
         call = {"block_table": table, "seqused_kv": self.index(self.case.kv_lengths)}
         for name, sequences in tensors.items():
-            tokens = torch.cat([self.padded(x, count * size) for x, count in zip(sequences, counts, strict=True)])
-            cache = self.padded(tokens, len(places) * size).unflatten(0, (len(places), size))[places.argsort()]
+            cache = self.in_pages(sequences)
             if layout != "PA_BBND":
                 cache = cache.transpose(1, 2)
             if layout == "PA_NZ":
-                cache = cache.unflatten(3, (cache.shape[3] // 16, 16)).transpose(2, 3)
+                group = 32 if cache.itemsize == 1 else 16
+                cache = cache.unflatten(3, (cache.shape[3] // group, group)).transpose(2, 3)
             call[name] = cache.contiguous()
         return call
+
+    def in_pages(self, sequences):
+        """(pages, slots, ...), in the places that `paged` chose."""
+        size, pages = self.case.page_size, len(self.places)
+        tokens = torch.cat([self.padded(x, math.ceil(len(x) / size) * size) for x in sequences])
+        return self.padded(tokens, pages * size).unflatten(0, (pages, size))[self.places.argsort()]
 
     def per_pair(self):
         return self.pick(self.batch, 1), self.pick(self.heads, 1), self.pick(self.rows, self.rows, 1), self.keys

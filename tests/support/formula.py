@@ -1,12 +1,14 @@
 """`flash_attn` as its manual states it. It shares nothing with the package, whose backends all share one lowering.
 
-In float64 it gives the right answer. In the inputs' dtype it is the "plain PyTorch" of the error rule.
+In float64 it gives the right answer. In the result's dtype it is the "plain PyTorch" of the error rule.
 """
 
 import math
 from types import SimpleNamespace
 
 import torch
+
+from tests.support import codes
 
 
 def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
@@ -18,11 +20,13 @@ def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
     keys = SimpleNamespace(
         layout=layout_kv, starts=given("cu_seqlens_kv"), used=given("seqused_kv"), table=given("block_table")
     )
+    q, k, v = (x if x.itemsize > 1 and x.is_floating_point() else codes.values(x) for x in (q, k, v))
     value_size = v.shape[-1] * (v.shape[2] if layout_kv == "PA_NZ" else 1)
     out = torch.zeros(*q.shape[:-1], value_size, dtype=precision)
     lse = torch.full((*q.shape[:-1], 1), math.inf, dtype=precision)
     for b in range(len(queries.starts) - 1 if layout_q == "TND" else len(q)):
-        q_b, k_b, v_b = (_tokens(x, side, b).to(precision) for x, side in ((q, queries), (k, keys), (v, keys)))
+        tensors = ("q", q, queries), ("k", k, keys), ("v", v, keys)
+        q_b, k_b, v_b = (_real(*tensor, b, given).to(precision) for tensor in tensors)
         if q_b.numel() and k_b.numel():
             _tokens(out, queries, b)[:], _tokens(lse, queries, b)[:] = _sequence(q_b, k_b, v_b, b, given)
     if layout_q == "BNSD":
@@ -42,6 +46,43 @@ def _tokens(x, side, b):
     else:
         x = x[b] if side.layout == "BSND" else x[b].transpose(0, 1)
     return x[:length].transpose(0, 1)
+
+
+def _real(name, x, side, b, given):
+    """The tokens of sequence b, dequantised and followed by any rotary part."""
+    tokens = _tokens(x, side, b)
+    if (scale := given(f"{name}_scale")) is not None:
+        mode, offset = given(f"{name}_quant_mode", 0), given(f"{name}_offset")
+        offset = 0 if offset is None else _elements_used(offset, name, mode, side, b, tokens.shape)
+        tokens = (tokens.double() + offset) * _elements_used(scale, name, mode, side, b, tokens.shape)
+    if (rope := given(f"{name}_rope")) is not None:
+        tokens = torch.cat([tokens.double(), _tokens(rope, side, b).double()], -1)
+    return tokens
+
+
+def _elements_used(scale, name, mode, side, b, shape):
+    """Of a scale or an offset, for each head n, token j and channel d."""
+    scale = scale.double()
+    n, j, d = torch.arange(shape[0])[:, None, None], torch.arange(shape[1])[:, None], torch.arange(shape[2])
+    if name == "q" and mode == 3:
+        return _tokens(scale[..., None], side, b)
+    if mode in (4, 5):
+        page, slot = side.table[b, j // scale.shape[-1]].long(), j % scale.shape[-1]
+    return {
+        0: lambda: scale.flatten()[0 if scale.numel() == 1 else n * shape[2] + d],
+        1: lambda: scale.flatten(0, -2)[b, j],
+        2: lambda: scale[n],
+        3: lambda: scale[b, n, j],
+        4: lambda: scale[page, slot],
+        5: lambda: scale[page, n, slot],
+        6: lambda: 2 ** (scale[0, b, n, j, d // 32] - 127),
+        7: lambda: scale[b, n, j // (128 if name == "q" else 256), 0],
+    }[mode]()
+
+
+def result_dtype(q, out_dtype=None, **_):
+    asked = getattr(torch, out_dtype) if isinstance(out_dtype, str) else out_dtype
+    return q.dtype if q.itemsize > 1 else asked or torch.bfloat16
 
 
 def _sequence(q, k, v, b, given):

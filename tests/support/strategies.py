@@ -11,6 +11,7 @@ import torch
 from hypothesis import strategies as st
 
 from tests.support.cases import EXTRAS, LAYOUTS, Case
+from tests.support.codes import SCHEMES, TYPICAL_SCHEMES
 from tests.support.memory import STRIDES
 from tests.support.process import THREAD_COUNTS
 
@@ -84,6 +85,23 @@ def random_case(random, shape, dtype):
     )
 
 
+def quantised(random, case):
+    """The case in a scheme that suits its layouts, with head sizes rounded up to suit that."""
+    schemes = random.choice([SCHEMES, TYPICAL_SCHEMES])  # or fp4 and a quantised q would be rare
+    scheme = random.choice([scheme for scheme in schemes if scheme.allows(case.layout_q, case.layout_kv)])
+    step, most = scheme.channel_multiple(case.layout_kv), 128 if scheme.q_mode == 7 else 1024
+    head_size, value_size = (min(size + -size % step, most) for size in (case.head_size, case.value_size))
+    return case.but(scheme=scheme, head_size=head_size, value_size=value_size)
+
+
+def in_two_parts(random, case):
+    return case.but(rope_size=random.choice([16, 64] if case.layout_kv == "PA_NZ" else [1, 7, 16, 24, 64]))
+
+
+def maybe_in_two_parts(random, case):
+    return in_two_parts(random, case) if random.random() < 0.3 else case
+
+
 class Trial(NamedTuple):
     case: Case
     strides: dict[str, str]
@@ -99,8 +117,12 @@ class Trial(NamedTuple):
 
 
 @st.composite
-def trials(draw, shape, dtype):
+def trials(draw, shape, dtype, *changes):
+    """Each of `changes` makes a new case from the random numbers and the case so far."""
     # Bits, because Hypothesis mixes constants from our source into integers: every edit would change the cases.
     random = Random(bytes(draw(st.booleans()) for _ in range(32)))
     strides = {name: random.choice(["contiguous", *STRIDES]) for name in ("q", "k", "v", "others")}
-    return Trial(random_case(random, shape, dtype), strides, random.choice(THREAD_COUNTS))
+    case = random_case(random, shape, dtype)
+    for change in changes:
+        case = change(random, case)
+    return Trial(case, strides, random.choice(THREAD_COUNTS))

@@ -11,13 +11,13 @@ from safetensors import safe_open
 import attnkit
 
 
-def vector_files(folder, without=()):
-    """Parameters for a test, leaving out the files whose names start with one of `without`."""
+def vector_files(folder):
+    """Parameters for a test."""
     if not (root := os.environ.get("ATTNKIT_VECTORS")):
         return [pytest.param(None, marks=pytest.mark.skip(reason="ATTNKIT_VECTORS is not set"))]
     paths = sorted(Path(root, folder).glob("*.safetensors"))
     assert paths, f"ATTNKIT_VECTORS is {root}, which has no vectors in {folder}/"
-    return [pytest.param(path, id=path.stem) for path in paths if not path.name.startswith(without)]
+    return [pytest.param(path, id=path.stem) for path in paths]
 
 
 def check_vector(path, operator=None):

@@ -15,6 +15,7 @@ from attnkit.runtime import kernel
 from attnkit.runtime.instructions import pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Record, record
+from tests.support import codes
 
 
 @record
@@ -22,6 +23,7 @@ class Arrays(Record):
     source: int
     target: int
     count: int
+    per_item: int
 
 
 @instruction
@@ -34,20 +36,23 @@ def apply(name, x):
 @step
 def map_array(arrays: Arrays, function: str, source: Element, target: Element) -> None:
     for at in range(0, arrays.count, LANES):
-        store(pointer(arrays.target, target) + at, apply(function, load(pointer(arrays.source, source) + at)))
+        x = load(pointer(arrays.source, source) + at // arrays.per_item)
+        store(pointer(arrays.target, target) + at, apply(function, x))
 
 
 @pytest.fixture(params=isas.native_names() + isas.twin_names())
 def mapped(request, tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))  # the cache does not watch this file
 
-    def run(function, x, dtype=torch.float32):
+    def run(function, x, dtype=torch.float32, element=None):
+        element = element or Element.of(x.dtype)
+        count = len(x) * element.per_item
         source = torch.cat([x, x.new_zeros(LANES)])
-        target = torch.empty_like(source, dtype=dtype)
-        code = kernel.load(map_array, isas.select(request.param), function, Element.of(x.dtype), Element.of(dtype))
-        arrays = Arrays(source=source.data_ptr(), target=target.data_ptr(), count=len(x))
+        target = torch.empty(count + LANES, dtype=dtype)
+        code = kernel.load(map_array, isas.select(request.param), function, element, Element.of(dtype))
+        arrays = Arrays(source=source.data_ptr(), target=target.data_ptr(), count=count, per_item=element.per_item)
         code.run(ctypes.addressof(arrays))
-        return target[: len(x)]
+        return target[:count]
 
     return run
 
@@ -65,6 +70,18 @@ def test_every_half_widens_exactly_and_rounds_to_even(mapped, half):
     beside = [ties.nextafter(torch.tensor(direction)) for direction in (-math.inf, math.inf)]
     wide = torch.cat([every.float(), ties, *beside, torch.tensor([65519.9, 65520.0, 3.4e38, 1e-30])])
     assert_same(mapped("copy", wide, half), wide.to(half))
+
+
+def test_every_float8_and_int8_widens_exactly(mapped):
+    for dtype in (torch.float8_e4m3fn, torch.int8):
+        every = torch.arange(256).to(torch.uint8).view(dtype)
+        assert_same(mapped("copy", every), every.float())
+
+
+@pytest.mark.parametrize(("element", "values"), [(Element.INT4, codes.INT4), (Element.FLOAT4, codes.FLOAT4)])
+def test_every_nibble_widens_exactly_in_every_lane(mapped, element, values):
+    nibbles = ((torch.arange(16)[:, None] + torch.arange(LANES)) % 16).flatten()
+    assert_same(mapped("copy", codes.packed(nibbles, element.dtype), element=element), values[nibbles])
 
 
 def test_exp_is_accurate(mapped):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.cases import FEW_ROWS, FEW_ROWS_SPLIT, MANY_ROWS, MANY_ROWS_SPLIT
+from tests.support.codes import TYPICAL_SCHEMES
 
 
 @pytest.fixture(params=[FEW_ROWS, MANY_ROWS], ids=["few rows", "many rows"])
@@ -18,4 +19,9 @@ def long_case(request):
 @pytest.fixture(params=[1, 24], ids=["few rows", "many rows"])
 def group(request):
     """Query heads per KV head that take a handful of queries to each engine."""
+    return request.param
+
+
+@pytest.fixture(params=TYPICAL_SCHEMES, ids=str)
+def scheme(request):
     return request.param

@@ -10,6 +10,7 @@ from torch import zeros
 
 import attnkit
 from tests.support.cases import Case, indices
+from tests.support.codes import Scheme
 
 _CASE = Case(q_lengths=(3, 3), kv_lengths=(40, 40), kv_heads=2, group=2, head_size=32)
 PADDED = _CASE.call()
@@ -19,15 +20,39 @@ NZ = _CASE.call(layout_kv="PA_NZ")
 BAND = PADDED | {"mask_mode": "band"}
 
 
+def quantised(*scheme, layout_q="BSND", layout_kv=None, head_size=32, rope_size=0, **more):
+    sizes = {"head_size": head_size, "value_size": 32, "rope_size": rope_size}
+    return _CASE.call(
+        dtype=torch.bfloat16, scheme=Scheme(*scheme, **more), layout_q=layout_q, layout_kv=layout_kv, **sizes
+    )
+
+
+INT8 = quantised("int8", 0, 0, offsets=True)
+BY_TOKEN = quantised("int8", 3, 3, offsets=True)
+BY_SLOT = quantised("int8", 5, 5, layout_kv="PA_BBND")
+FP8 = quantised("fp8", 0, 0)
+FP4 = quantised("fp4", 6, 6)
+FULL = quantised("int8", 0, 0, per_tensor=True, q_mode=0)
+BLOCKS = quantised("fp8", 7, 7, q_mode=7)
+ROPE = _CASE.call(rope_size=16)
+
+
+def modes(mode):
+    return {"k_quant_mode": mode, "v_quant_mode": mode}
+
+
 def refusal(message, call=PADDED, **changes):
     return pytest.param(call | changes, message, id=message)
 
 
 def assert_refused(call, message):
     marked = torch.full(PACKED["q"].shape if "cu_seqlens_q" in call else PADDED["q"].shape, 777.0)
+    if "k_quant_mode" in call and "v_quant_mode" in call:
+        marked = marked.bfloat16()
+    before = marked.clone()
     with pytest.raises(ValueError, match=re.escape(message)):
         attnkit.flash_attn(**{"out": marked} | call)
-    assert (marked == 777).all()
+    assert torch.equal(marked, before)
 
 
 BAD_OPTIONS = [
@@ -134,6 +159,91 @@ BAD_TENSORS = [
     refusal("out shares memory with v", out=PADDED["v"].flatten()[-768:].view(2, 3, 4, 32)),
 ]
 
+_OUT = PADDED["q"].bfloat16()
+
+BAD_QUANTISATION = [
+    refusal("k_quant_mode is 8", INT8, k_quant_mode=8),
+    refusal("v_quant_mode is -1", INT8, v_quant_mode=-1),
+    refusal("q_quant_mode is 'token'", FULL, q_quant_mode="token"),
+    refusal("out_dtype is 'half precision'", FULL, out_dtype="half precision"),
+    refusal("out_dtype is float32", FULL, out_dtype=torch.float32),
+    refusal("out_dtype is float16", INT8, out_dtype="float16"),
+    refusal("out has dtype bfloat16", FULL, out_dtype="float16"),
+    refusal("k has dtype int8, but must be float32", INT8, q=PADDED["q"]),
+    refusal("k has dtype int16", INT8, k=INT8["k"].short()),
+    refusal("k has dtype float8_e5m2", FP8, k=FP8["k"].view(torch.float8_e5m2)),
+    refusal("k has dtype float8_e4m3fn, but must be int8", FULL, k=FP8["k"]),
+    refusal("k has dtype bfloat16, but must be int8", FULL, k=PADDED["k"].bfloat16()),
+    refusal("v has dtype float8_e4m3fn", INT8, v=FP8["v"]),
+    refusal("q has dtype uint8", FP4, q=FULL["q"].byte()),
+    refusal("k has head size 256, but q has 32", INT8, k=INT8["k"].int(), v=INT8["v"].int()),
+    refusal("k has shape (6, 2, 2, 16, 16)", NZ | INT8, layout_kv="PA_NZ", k=NZ["k"].char(), v=NZ["v"].char()),
+    refusal("k packs int4", NZ | INT8, layout_kv="PA_NZ", k=NZ["k"].int(), v=NZ["v"].int()),
+    refusal("k packs float4", NZ | FP4, layout_kv="PA_NZ"),
+    *(refusal(f"{name} is a tensor of shape (1,)", **{name: zeros(1)}) for name in ("q_scale", "k_scale", "v_offset")),
+    *(refusal(f"{side}_quant_mode is 3, but must be 0", **{f"{side}_quant_mode": 3}) for side in "qkv"),
+    refusal("q_scale is a tensor of shape (1,), but must be None", INT8, q_scale=zeros(1)),
+    *(refusal(f"{name} is None", INT8, **{name: None}) for name in ("k_scale", "v_scale", "k_offset", "v_offset")),
+    refusal("k_scale is of type float", INT8, k_scale=0.5),
+    refusal("k_scale is on meta", INT8, k_scale=zeros(1, device="meta")),
+    refusal("v_quant_mode is 2", INT8, v_quant_mode=2),
+    refusal("v_quant_mode is 0", INT8, k_quant_mode=1),
+    refusal("k_scale has dtype float16", INT8, k_scale=zeros(1).half()),
+    refusal("k_scale has dtype bfloat16", BY_TOKEN, k_scale=zeros(2, 2, 40).bfloat16()),
+    refusal("v_scale has dtype float32", FP4, v_scale=FP4["v_scale"].float()),
+    refusal("k_offset has dtype int8", BY_TOKEN, k_offset=zeros(2, 2, 40).char()),
+    refusal("v_offset has shape (2, 2, 41)", BY_TOKEN, v_offset=zeros(2, 2, 41)),
+    refusal("k_offset is given, but must be None as k is float8", FP8, k_offset=zeros(1), v_offset=zeros(1)),
+    refusal("k_offset is given, but must be None as k is float4", FP4, k_offset=zeros(1), v_offset=zeros(1)),
+    *(refusal(f"k_scale has shape {shape}", FP8, k_scale=zeros(shape)) for shape in [(2,), (32,), (32, 2), (0,)]),
+    refusal("k_scale has shape (1, 40)", FP8 | modes(1), k_scale=zeros(1, 40)),
+    refusal("k_scale has shape (2, 2, 40)", BY_TOKEN | modes(1)),
+    refusal("k_scale has shape (4,)", FP8 | modes(2), k_scale=zeros(4)),
+    refusal("v_scale has shape (2, 40, 2)", BY_TOKEN, v_scale=zeros(2, 40, 2)),
+    refusal("k_scale has shape (6, 15)", BY_SLOT | modes(4), k_scale=zeros(6, 15)),
+    refusal("v_scale has shape (5, 2, 16)", BY_SLOT, v_scale=zeros(5, 2, 16)),
+    refusal("k_scale has shape (2, 2, 40, 1)", FP4, k_scale=FP4["k_scale"][0]),
+    refusal("k_scale has shape (1, 2, 2, 40, 2)", FP4, k_scale=zeros(1, 2, 2, 40, 2).byte()),
+    refusal("k_scale has shape (2, 2, 1)", BLOCKS, k_scale=zeros(2, 2, 1)),
+    *(refusal(f"k_quant_mode is {mode}, which needs a paged", INT8 | modes(mode)) for mode in (4, 5)),
+    *(
+        refusal(f"k_quant_mode is {mode}, which is not defined", quantised(stored, mode, mode, layout_q="TND"))
+        for stored, mode in [("int8", 1), ("int8", 3), ("fp4", 6)]
+    ),
+    refusal("v_quant_mode is 1, which is not defined", quantised("int8", 0, 1, layout_q="TND")),
+    refusal("k_quant_mode is 6 and k is int8", INT8 | modes(6)),
+    refusal("k_quant_mode is 0 and k is float4", FP4 | modes(0)),
+    refusal("k has head size 48, but mode 6", quantised("fp4", 6, 6, head_size=48)),
+    refusal("k_quant_mode is 7, which needs a quantised q", FP8 | modes(7)),
+    refusal("q_scale is None", FULL, q_scale=None),
+    refusal("q_scale has dtype float64", FULL, q_scale=zeros(1).double()),
+    refusal("q_scale has shape (4,)", FULL, q_scale=zeros(4)),
+    refusal("q_scale has shape (2, 4, 3)", FULL, q_quant_mode=3, q_scale=zeros(2, 4, 3)),
+    refusal("q_scale has shape (2, 4, 2, 1)", BLOCKS, q_scale=zeros(2, 4, 2, 1)),
+    refusal("q_quant_mode is 1", FULL, q_quant_mode=1),
+    refusal("q_quant_mode is 7", FULL, q_quant_mode=7),
+    refusal("q_quant_mode is 7, but", quantised("fp8", 7, 7, q_mode=7, layout_q="TND", layout_kv="PA_BBND")),
+    refusal("q has head size 160, but mode 7", quantised("fp8", 7, 7, q_mode=7, head_size=160)),
+    refusal("k_quant_mode is 2, but must be 0", FULL | modes(2)),
+    refusal("k_quant_mode is 0, but must be 7", BLOCKS | modes(0)),
+    refusal("v_scale has shape (2, 32)", FULL, v_scale=zeros(2, 32)),
+    refusal("k_offset is given, but must be None when q", FULL, k_offset=zeros(1), v_offset=zeros(1)),
+    refusal("out shares memory with k_scale", FP8, out=_OUT, k_scale=_OUT[0, 0, :2]),
+]
+
+BAD_ROTARY_PARTS = [
+    refusal("q_rope is None", ROPE, q_rope=None),
+    refusal("k_rope is None", ROPE, k_rope=None),
+    refusal("q_rope has dtype float16", ROPE, q_rope=ROPE["q_rope"].half()),
+    refusal("k_rope has dtype int8", ROPE, k_rope=ROPE["k_rope"].char()),
+    refusal("q_rope has dtype float32", FULL, q_rope=ROPE["q_rope"], k_rope=ROPE["k_rope"]),
+    refusal("q_rope has shape (2, 3, 2, 16)", ROPE, q_rope=zeros(2, 3, 2, 16)),
+    refusal("k_rope has shape (2, 39, 2, 16)", ROPE, k_rope=zeros(2, 39, 2, 16)),
+    refusal("k_rope has shape (40, 2, 16)", ROPE, k_rope=zeros(40, 2, 16)),
+    refusal("k_rope has width 8, but q_rope has 16", ROPE, k_rope=zeros(2, 40, 2, 8)),
+    *(refusal(f"q_rope has width {n}", q_rope=zeros(2, 3, 4, n), k_rope=zeros(2, 40, 2, n)) for n in (0, 993)),
+]
+
 _ENDLESS = zeros(2, 1, 2, 32).expand(-1, 2**31, -1, -1)
 
 # Each backend checks these itself. Faults are in the last sequence, to catch one that writes as it goes.
@@ -155,17 +265,22 @@ BAD_CONTENTS = [
     refusal("block_table[1, 2] is 6, but the cache has 6 pages", PAGED, block_table=indices([0, 1, 2], [3, 4, 6])),
     refusal("block_table[1, 2] is -1", PAGED, block_table=indices([0, 1, 2], [3, 0, -1]), seqused_kv=indices(9, 33)),
     refusal("block_table[1, 0] is 4294967296", PAGED, block_table=torch.tensor([[0, 1, 2], [2**32, 4, 5]])),
-    refusal("attn_mask has 2 rows", attn_mask=zeros(2, 40).bool()),
-    refusal("attn_mask has 39 columns", attn_mask=zeros(3, 39).bool(), seqused_kv=indices(5, 40)),
-    refusal("attn_bias has 2 rows", attn_bias=zeros(1, 1, 2, 40), seqused_q=indices(2, 3)),
-    refusal("attn_bias has 1 columns", attn_bias=zeros(1, 1, 3, 1)),
-    refusal("key_ranges has 2 rows", key_ranges=zeros(1, 2, 2).int()),
-    refusal("key_ranges has 0 rows", key_ranges=zeros(1, 0, 2).int()),
+    refusal("attn_mask covers 2 queries", attn_mask=zeros(2, 40).bool()),
+    refusal("attn_mask covers 39 keys", attn_mask=zeros(3, 39).bool(), seqused_kv=indices(5, 40)),
+    refusal("attn_bias covers 2 queries", attn_bias=zeros(1, 1, 2, 40), seqused_q=indices(2, 3)),
+    refusal("attn_bias covers 1 keys", attn_bias=zeros(1, 1, 3, 1)),
+    refusal("key_ranges covers 2 queries", key_ranges=zeros(1, 2, 2).int()),
+    refusal("key_ranges covers 0 queries", key_ranges=zeros(1, 0, 2).int()),
+    refusal("k_scale covers 39 keys", quantised("int8", 1, 1), k_scale=zeros(2, 39), seqused_kv=indices(5, 40)),
+    refusal("v_scale covers 1 keys", quantised("int8", 3, 3, layout_kv="PA_BBND"), v_scale=zeros(2, 2, 1)),
+    refusal("v_scale covers 39 keys", FP4, v_scale=FP4["v_scale"][:, :, :, :39]),
+    refusal("k_scale covers 0 keys", BLOCKS, k_scale=zeros(2, 2, 0, 1)),
+    refusal("block_table[1, 2] is 7", BY_SLOT, block_table=indices([0, 1, 2], [3, 4, 7])),
     refusal("has 2147483648 tokens", k=_ENDLESS, v=_ENDLESS),
 ]
 
 
-@pytest.mark.parametrize(("call", "message"), BAD_OPTIONS + BAD_TENSORS)
+@pytest.mark.parametrize(("call", "message"), BAD_OPTIONS + BAD_TENSORS + BAD_QUANTISATION + BAD_ROTARY_PARTS)
 def test_bad_arguments_are_refused(call, message):
     assert_refused(call, message)
 

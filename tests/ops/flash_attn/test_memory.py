@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import attnkit
-from tests.support.accuracy import assert_identical, attend, check_attention
+from tests.support.accuracy import assert_identical, assert_stays_inside, attend, check_attention
 from tests.support.cases import EXTRAS, Case, indices
-from tests.support.memory import STRIDES, guarded, map_tensors, spread
+from tests.support.memory import STRIDES, map_tensors, spread
 from tests.support.process import threads
 from tests.support.strategies import random_case
 
@@ -33,12 +33,6 @@ def test_inputs_may_be_expanded(case, axis):
     call = case.call(padding=1.0)
     for name in "qkv":
         check_attention(call | {name: call[name].narrow(axis, 0, 1).expand_as(call[name])})
-
-
-def assert_stays_inside(call, side):
-    expected = attend(call)
-    fenced = map_tensors(lambda x: guarded(x, side), call | {"out": torch.empty_like(expected[0])})
-    assert_identical(attend(fenced), expected)
 
 
 @sides

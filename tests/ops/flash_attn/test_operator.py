@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import attnkit
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cases import EXTRAS, FEW_ROWS, Case, indices
+from tests.support.codes import Scheme
 from tests.support.memory import STRIDES, map_tensors
 
 OPERATOR = torch.ops.attnkit.flash_attn.default
@@ -49,6 +50,29 @@ def operator_arguments(call):
 def test_opcheck(changes):
     call = map_tensors(STRIDES["outer axes reversed"], FEW_ROWS.call(padding=0.0, **changes))
     torch.library.opcheck(OPERATOR, operator_arguments(call))
+
+
+def test_opcheck_with_quantised_inputs(scheme):
+    call = FEW_ROWS.call(padding=0.0, dtype=torch.float16, layout_kv="PA_BBND", scheme=scheme, rope_size=8)
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if scheme.stored != "fp8":  # this check compares the inputs with `allclose`, which has no float8 kernel
+        checks.append("test_schema")
+    torch.library.opcheck(OPERATOR, operator_arguments(call), test_utils=checks)
+
+
+@pytest.mark.parametrize(
+    "scheme", [Scheme("int4", 5, 5, offsets=True), Scheme("fp4", 6, 6), Scheme("fp8", 7, 7, q_mode=7)], ids=str
+)
+def test_one_compiled_graph_serves_every_quantised_batch(scheme):
+    def step(tensors):
+        return attnkit.flash_attn(**tensors, **options, return_softmax_lse=True)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    for lengths in [((520, 1, 2, 3, 1), (800, 9, 9, 9, 9)), ((700, 5, 1, 1, 1, 1), (1700, 9, 1, 2, 3, 4))]:
+        case = Case(*lengths, 3, 4, 64, dtype=torch.float16, layout_kv="PA_BBND", page_size=13, rope_size=8)
+        call = case.call(scheme=scheme)
+        options = {name: call.pop(name) for name in list(call) if not isinstance(call[name], torch.Tensor)}
+        assert_identical(compiled(call), step(call))
 
 
 def test_one_compiled_graph_serves_every_length():
@@ -128,6 +152,14 @@ def test_backward_raises_instead_of_dropping_a_gradient(name, result):
     assert_identical(results, expected)
     with pytest.raises(NotImplementedError, match="flash_attn has no backward pass"):
         results[result].sum().backward()
+
+
+@pytest.mark.parametrize("name", ["k_scale", "v_offset", "q_rope", "k_rope"])
+def test_backward_raises_for_scales_and_rotary_parts(name):
+    call = FEW_ROWS.call(dtype=torch.float16, scheme=Scheme("int8", 3, 3, offsets=True), rope_size=8)
+    call[name].requires_grad_()
+    with pytest.raises(NotImplementedError, match="flash_attn has no backward pass"):
+        attnkit.flash_attn(**call).sum().backward()
 
 
 @pytest.mark.parametrize("way", ["compiled", "through out"])
