@@ -7,9 +7,12 @@ import pytest
 from attnkit.cli.bench import catalogue
 from attnkit.cli.bench.attention import Attention
 from attnkit.cli.bench.libraries import PEERS, Library
-from attnkit.cli.bench.results import Comparison, Report, Timing
+from attnkit.cli.bench.quantised import QuantisedDecode
+from attnkit.cli.bench.results import CliffResult, Comparison, Report, Timing
 from attnkit.cli.bench.runner import Runner, wait_until_quiet
+from attnkit.cli.bench.worker import Worker
 from attnkit.cli.bench.workload import Call
+from attnkit.cli.quantised import INT8_BY_TOKEN
 
 SMALL, LARGER = (Attention((length,), 2, 1, 64, causal=True) for length in (100, 128))
 
@@ -74,6 +77,35 @@ def test_a_whole_run_survives_bad_peers(command, monkeypatch, tmp_path):
     assert files[1].read_bytes().startswith(b"\x89PNG")
 
 
+def test_speedups_compare_times_per_key(command, monkeypatch, tmp_path):
+    short, long = (Attention((keys,), 8, 8, 128, decode=True, page_size=128) for keys in (4096, 8192))
+    groups = {
+        "caches": [catalogue.Cliff("int8", "bfloat16", QuantisedDecode(short, INT8_BY_TOKEN), short)],
+        "scaling": [catalogue.Cliff("long", "short on one thread", long, short, nearest_threads=1)],
+    }
+    monkeypatch.setattr(catalogue, "SPEEDUPS", groups)
+    loaded, turns, ask = {}, [], Worker.ask
+
+    def recording(worker, method, *arguments):
+        if method is Runner.load:
+            loaded[worker] = arguments[1]
+        if method is Runner.turn:
+            turns.append((loaded[worker], arguments[0]))
+        return ask(worker, method, *arguments)
+
+    monkeypatch.setattr(Worker, "ask", recording)
+    files = tmp_path / "report.json", tmp_path / "report.png"
+    result = command("bench", *groups, "--threads", 2, "--rounds", 2, "--json", files[0], "--plot", files[1])
+
+    assert result.exit_code == 0, result.output
+    assert turns[4:] == [(2, long), (1, short), (1, short), (2, long)]
+    for pair, times_the_keys in zip(json.loads(files[0].read_text())["speedups"], (1, 2), strict=True):
+        ratio = pair["nearest_timing"]["seconds"] / pair["timing"]["seconds"]
+        assert pair["share"] == pytest.approx(times_the_keys * ratio)
+        assert f"{pair['share']:.2f}" in result.output
+    assert files[1].read_bytes().startswith(b"\x89PNG")
+
+
 def timing(library, seconds, accurate=True):
     return Timing(library, "form", seconds, [seconds], 1e-3, accurate)
 
@@ -83,6 +115,11 @@ def test_the_ratio_is_to_the_fastest_accurate_peer_and_the_share_of_the_binding_
     comparison = Comparison("D1", "", 1, 1, {"arithmetic": 1, "read": 3}, timings)
     assert (comparison.fastest_peer.library, comparison.ratio) == ("b", 1.5)
     assert (comparison.bound, comparison.share_of_ceiling) == ("read", 0.75)
+
+
+def test_an_inaccurate_speedup_counts_against_us():
+    pair = CliffResult("caches", "int8", "bfloat16", timing("attnkit", 1, accurate=False), timing("attnkit", 2), 2)
+    assert not Report({}, speedups=[pair]).ours_are_accurate()
 
 
 def test_an_inaccurate_result_of_ours_fails_the_command(command, monkeypatch):

@@ -25,7 +25,7 @@ def stand_in_for_the_kernels(monkeypatch, change_arguments=lambda arguments: {},
 
 
 def test_the_kernels_pass(command, monkeypatch):
-    monkeypatch.setattr(selftest, "CASES", CASES[::8])  # compiling them all would take long
+    monkeypatch.setattr(selftest, "CASES", CASES[::9])  # compiling them all would take long
     result = command("selftest")
     assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All 3 calls passed")
 
@@ -53,6 +53,16 @@ def test_a_fault_fails_the_command(command, monkeypatch, fault):
     stand_in_for_the_kernels(monkeypatch, **fault)
     result = command("selftest")
     assert (result.exit_code, result.output.splitlines()[-1]) == (1, "1 of 1 calls failed")
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.cache], ids=lambda case: " ".join(case.name.split()))
+def test_each_quantised_case_fails_a_kernel_that_takes_the_scales_of_k_for_v(monkeypatch, case):
+    def swapped(arguments):
+        scale = arguments["v_scale"]
+        return {"v_scale": arguments["k_scale"][..., : scale.shape[-1]]}
+
+    stand_in_for_the_kernels(monkeypatch, swapped)
+    assert share_of_allowed_error(case, "generic") > 1
 
 
 def test_all_runs_each_isa_once(command, monkeypatch):

@@ -5,9 +5,11 @@ import torch
 
 import attnkit
 from attnkit.cli.bench.attention import Attention
-from attnkit.cli.bench.catalogue import CLIFFS, WORKLOADS
+from attnkit.cli.bench.catalogue import CLIFFS, SPEEDUPS, WORKLOADS
 from attnkit.cli.bench.libraries import ATTNKIT, PEERS
+from attnkit.cli.bench.quantised import QuantisedDecode
 from attnkit.cli.bench.runner import Runner
+from attnkit.cli.quantised import FORMATS
 from attnkit.cli.tensors import Pages
 
 SMALL = [
@@ -31,6 +33,26 @@ def test_every_form_computes_the_workload(library, workload):
         with attnkit.backend("reference"):
             sample = workload.sample(call.result(call.run()))
         torch.testing.assert_close(sample.double(), workload.exact_sample(), atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=lambda stored: stored.name)
+def test_a_quantised_decode_computes_its_workload_from_the_bytes_that_it_counts(stored):
+    workload = QuantisedDecode(Attention((64, 32), 6, 2, 64, decode=True, page_size=16), stored)
+    (form,) = importlib.import_module(ATTNKIT.module).quantised_decode(workload).values()
+    call = form(workload.inputs())
+    exact = workload.exact_sample()
+    torch.testing.assert_close(workload.sample(call.result(call.run())).double(), exact, atol=1e-4, rtol=2**-8)
+    assert exact.std() > 0.1
+    given = call.run.keywords
+    scales = given["k_scale"].nbytes if stored.mode == 5 else 96 * 2 * 2 if stored.mode == 6 else 0
+    assert workload.streamed_bytes == 2 * (given["k"].nbytes + scales)
+
+
+def test_speedups_are_of_d1_and_d2():
+    assert all(pair.workload.base == pair.nearest == WORKLOADS["D1"] for pair in SPEEDUPS["caches"])
+    threads, keys = SPEEDUPS["scaling"]
+    assert threads.workload == threads.nearest == keys.nearest == WORKLOADS["D2"]
+    assert (threads.nearest_threads, keys.workload.flops) == (1, 10 * keys.nearest.flops)
 
 
 def test_only_visible_pairs_and_distinct_bytes_are_counted():

@@ -1,11 +1,20 @@
 """Arranges sequences of (tokens, heads, channels) the ways that callers hold them."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+DRAWS = 1_000_003
+"""Drawing every element of a cache would take longer than timing it. A prime, so that no two tokens are alike."""
+
+
+def repeated(draws: Tensor, shape: Sequence[int]) -> Tensor:
+    size = math.prod(shape)
+    return draws.repeat(-(-size // len(draws)))[:size].view(*shape)
 
 
 def int32(values: Sequence[int]) -> Tensor:

@@ -24,7 +24,7 @@ from attnkit.cli.bench.worker import RequestError
 from attnkit.cli.machine import this_machine
 
 _CLIFFS, _MEMORY = "cliffs", "memory"
-_NAMES = (*catalogue.WORKLOADS, _CLIFFS, _MEMORY)
+_NAMES = (*catalogue.WORKLOADS, _CLIFFS, *catalogue.SPEEDUPS, _MEMORY)
 _PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -92,6 +92,8 @@ def _measure(report: Report, names: list[str], peers: list[Library], threads: in
 def _steps(session: Session, name: str) -> list[Callable[[], None]]:
     if name == _CLIFFS:
         return [partial(session.cliff, phase, cliff) for phase, cliffs in catalogue.CLIFFS.items() for cliff in cliffs]
+    if name in catalogue.SPEEDUPS:
+        return [partial(session.speedup, name, pair) for pair in catalogue.SPEEDUPS[name]]
     if name == _MEMORY:
         return [partial(session.memory, catalogue.LONG_PREFILL)]
     return [partial(session.compare, name, catalogue.WORKLOADS[name])]

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.cli.tensors import DRAWS, repeated
+
 _SAMPLED_ROWS = 24
-_DRAWS = 1_000_003  # a prime, so that no two tokens repeat each other
-_SCORE_SPREAD = 2  # wide enough for rounded scores to show in the result
+SCORE_SPREAD = 2  # wide enough for rounded scores to show in the result
 
 
 class Inputs(NamedTuple):
@@ -96,11 +97,9 @@ class Attention:
         generator = torch.Generator().manual_seed(0)
 
         def normal(*shape: int) -> Tensor:
-            size = math.prod(shape)  # drawing every element would take longer than the timing
-            draws = torch.randn(min(size, _DRAWS), generator=generator).to(self.dtype)
-            return draws.repeat(-(-size // len(draws)))[:size].view(shape)
+            return repeated(torch.randn(min(math.prod(shape), DRAWS), generator=generator).to(self.dtype), shape)
 
-        q = normal(sum(self.queries), self.heads, self.head_size) * _SCORE_SPREAD
+        q = normal(sum(self.queries), self.heads, self.head_size) * SCORE_SPREAD
         k = normal(sum(self.keys), self.kv_heads, self.head_size)
         return Inputs(q, k, k[..., : self.latent_size] if self.latent_size else normal(*k.shape))
 
@@ -115,9 +114,9 @@ class Attention:
     def exact_sample(self) -> Tensor:
         q, k, v = self.inputs()
         sequences = zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True)
-        return torch.cat([self._exact_rows(*(tensor.double() for tensor in qkv)) for qkv in sequences])
+        return torch.cat([self.exact_rows(*(tensor.double() for tensor in qkv)) for qkv in sequences])
 
-    def _exact_rows(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def exact_rows(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows = _sampled(len(q))
         scores = torch.einsum("ingd,jnd->ingj", q[rows].unflatten(1, (self.kv_heads, -1)), k) * self.scale
         for row, row_scores in zip(rows, scores, strict=True):

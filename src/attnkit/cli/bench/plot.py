@@ -16,9 +16,10 @@ _OURS, _PEER = "#d1495b", "#8d99ae"
 
 
 def save(report: Report, path: Path) -> None:
-    """A panel for each workload, and one for the cliffs of each phase."""
+    """A panel for each workload, for the cliffs of each phase and for each group of speed-ups."""
     phases = list(dict.fromkeys(cliff.phase for cliff in report.cliffs))
-    count = len(report.comparisons) + len(phases)
+    groups = list(dict.fromkeys(pair.phase for pair in report.speedups))
+    count = len(report.comparisons) + len(phases) + len(groups)
     rows, columns = -(-count // _COLUMNS), min(count, _COLUMNS)
     figure = Figure((max(columns, 1.5) * _PANEL_INCHES[0], rows * _PANEL_INCHES[1] + 0.4), layout="constrained")
     figure.suptitle(heading(report), fontsize=11)
@@ -27,6 +28,8 @@ def save(report: Report, path: Path) -> None:
         _comparison(next(panels), comparison)
     for phase in phases:
         _cliffs(next(panels), phase, [cliff for cliff in report.cliffs if cliff.phase == phase])
+    for group in groups:
+        _speedups(next(panels), group, [pair for pair in report.speedups if pair.phase == group])
     figure.savefig(path, dpi=130)
 
 
@@ -47,6 +50,13 @@ def _cliffs(axes: Axes, phase: str, cliffs: list[CliffResult]) -> None:
     bars = axes.barh([cliff.shape for cliff in cliffs], [cliff.share for cliff in cliffs], color=_OURS)
     axes.bar_label(bars, fmt="{:.0%}", label_type="center", color="white", fontsize=8)
     _finish(axes, f"Cliffs in {phase}", "share of the nearest round shape's rate")
+
+
+def _speedups(axes: Axes, group: str, pairs: list[CliffResult]) -> None:
+    names = [f"{pair.shape}\nagainst {pair.nearest}" for pair in pairs]
+    bars = axes.barh(names, [pair.share for pair in pairs], color=_OURS)
+    axes.bar_label(bars, fmt="{:.0%}", label_type="center", color="white", fontsize=8)
+    _finish(axes, group.capitalize(), "keys per second, relative")
 
 
 def _finish(axes: Axes, title: str, label: str) -> None:

@@ -77,10 +77,12 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list)
     cliffs: list[CliffResult] = field(default_factory=list)
+    speedups: list[CliffResult] = field(default_factory=list)
+    """Their `phase` is the name of their group, and their rates are keys per second."""
     memory: MemoryResult | None = None
     skipped: list[Skip] = field(default_factory=list)
 
     def ours_are_accurate(self) -> bool:
         timings = [timing for comparison in self.comparisons for timing in comparison.timings]
-        timings += [timing for cliff in self.cliffs for timing in (cliff.timing, cliff.nearest_timing)]
+        timings += [timing for pair in self.cliffs + self.speedups for timing in (pair.timing, pair.nearest_timing)]
         return all(timing.accurate for timing in timings if timing.library == ATTNKIT.name)

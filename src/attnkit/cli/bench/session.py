@@ -66,12 +66,10 @@ class Session:
         )
 
     def cliff(self, phase: str, cliff: Cliff) -> None:
-        pair = (cliff.workload, cliff.nearest)
-        contenders = [_Contender(self._ours, work, self._ours.ask(Runner.form_names, work)[0]) for work in pair]
-        awkward, nearest = self._alternate(f"{phase}, {cliff.name}", contenders)
-        work, nearest_work = (workload.streamed_bytes or workload.flops for workload in pair)
-        share = (work / awkward.seconds) / (nearest_work / nearest.seconds)
-        self.report.cliffs.append(CliffResult(phase, cliff.name, cliff.nearest_name, awkward, nearest, share))
+        self.report.cliffs.append(self._pair(phase, cliff, lambda work: work.streamed_bytes or work.flops))
+
+    def speedup(self, group: str, pair: Cliff) -> None:
+        self.report.speedups.append(self._pair(group, pair, lambda work: work.flops))
 
     def memory(self, workload: Attention) -> None:
         self.show("memory")
@@ -82,6 +80,26 @@ class Session:
     @property
     def _ours(self) -> Worker:
         return self._workers[0]
+
+    @contextmanager
+    def _ours_on(self, threads: int | None) -> Iterator[Worker]:
+        if threads is None:
+            yield self._ours
+            return
+        with closing(Worker(ATTNKIT, threads)) as worker:
+            worker.ask(Runner.load, ATTNKIT.module, threads)
+            self._workers.append(worker)
+            yield worker
+            self._workers.remove(worker)
+
+    def _pair(self, phase: str, cliff: Cliff, amount: Callable[[Workload], int]) -> CliffResult:
+        """The rates that it compares are `amount` per second."""
+        with self._ours_on(cliff.nearest_threads) as other:
+            pair = (self._ours, cliff.workload), (other, cliff.nearest)
+            contenders = [_Contender(worker, work, worker.ask(Runner.form_names, work)[0]) for worker, work in pair]
+            timing, nearest = self._alternate(f"{phase}, {cliff.name}", contenders)
+        share = (amount(cliff.workload) / timing.seconds) / (amount(cliff.nearest) / nearest.seconds)
+        return CliffResult(phase, cliff.name, cliff.nearest_name, timing, nearest, share)
 
     def _alternate(self, name: str, contenders: list[_Contender]) -> list[Timing]:
         workloads = {contender.workload for contender in contenders}
@@ -116,7 +134,7 @@ class Session:
         try:
             yield
         except RequestError as error:
-            if worker is self._ours:
+            if worker.library is ATTNKIT:
                 raise RequestError(f"{error}, {when}") from None
             if dropped := isinstance(error, drop_after):
                 self._workers.remove(worker)

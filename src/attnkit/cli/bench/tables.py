@@ -20,6 +20,8 @@ def rendered(report: Report) -> Iterator[RenderableType]:
         yield _summary(report.comparisons)
     if report.cliffs:
         yield _cliffs(report.cliffs)
+    if report.speedups:
+        yield _speedups(report.speedups)
     if report.memory:
         yield _memory(report.memory)
     for skip in report.skipped:
@@ -82,6 +84,15 @@ def _cliffs(cliffs: list[CliffResult]) -> Table:
     for cliff in cliffs:
         times = (_time(cliff.timing), _time(cliff.nearest_timing))
         table.add_row(cliff.phase, cliff.shape, cliff.nearest, *times, f"{cliff.share:.0%}")
+    return table
+
+
+def _speedups(pairs: list[CliffResult]) -> Table:
+    table = _table("Speed-ups", ["", "Workload", "Against"], ["Time", "Its time", "Speed-up"])
+    table.caption = "Speed-up: the other's time per key over the workload's"
+    for pair in pairs:
+        times = (_time(pair.timing), _time(pair.nearest_timing))
+        table.add_row(pair.phase, pair.shape, pair.nearest, *times, f"{pair.share:.2f}")
     return table
 
 

@@ -19,8 +19,8 @@ def share_of_allowed_error(case: Case, isa: str) -> float:
     (q, k, v), options = case.tokens(), case.options()
     arguments = case.stored(q, k, v) | options
     with attnkit.backend("cpu", isa=isa):
-        results = attnkit.flash_attn(**arguments, return_softmax_lse=True)
-    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are widened
+        results = attnkit.flash_attn(**arguments | case.quantised(), return_softmax_lse=True)
+    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are widened, and not quantised
         widened = {name: arguments[name].float() for name in "qkv"}
         exact = attnkit.flash_attn(**arguments | widened, return_softmax_lse=True)
 

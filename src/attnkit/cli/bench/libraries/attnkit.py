@@ -5,6 +5,7 @@ from typing import Any
 
 import attnkit
 from attnkit.cli.bench.attention import Attention, Inputs
+from attnkit.cli.bench.quantised import QuantisedDecode, QuantisedInputs
 from attnkit.cli.bench.workload import Call, Forms
 from attnkit.cli.tensors import Pages, heads_first, int32, starts
 
@@ -15,6 +16,10 @@ def attention(work: Attention) -> Forms:
     if work.ragged:
         return {"TND": partial(_packed, work)}
     return {"BSND": partial(_tokens_first, work), "BNSD": partial(_heads_first, work)}
+
+
+def quantised_decode(work: QuantisedDecode) -> Forms:
+    return {"PA_BBND": partial(_quantised, work)}
 
 
 def _tokens_first(work: Attention, inputs: Inputs) -> Call:
@@ -42,6 +47,17 @@ def _paged(work: Attention, page_size: int, layout: str, inputs: Inputs) -> Call
         "layout_kv": layout,
     }
     return Call(partial(attnkit.flash_attn, work.batched(inputs.q), k, v, **options), lambda out: out)
+
+
+def _quantised(work: QuantisedDecode, inputs: QuantisedInputs) -> Call:
+    base, stored = work.base, work.format
+    assert base.page_size
+    pages = Pages.shuffled(base.keys, base.page_size)
+    options: dict[str, Any] = {"block_table": pages.table, "seqused_kv": int32(base.keys)}
+    for side, (octets, scales) in (("k", inputs.k), ("v", inputs.v)):
+        options[side] = pages.cache(octets).view(stored.element.dtype)
+        options |= stored.scale_arguments(side, scales, base.keys, pages)
+    return Call(partial(attnkit.flash_attn, base.batched(inputs.q), **options), lambda out: out)
 
 
 def _mask(work: Attention) -> dict[str, Any]:
