@@ -10,6 +10,7 @@ from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import step
 
 _LEAST_BLOCKS_EACH = 4  # a section gives each worker this many of the dearest block, so the last can even out the rest
+_NO_ROOM = -1  # not 0: a block whose rows see no key must still be written, and takes time
 
 
 @step
@@ -69,7 +70,7 @@ def _deal(job: Job, index: int, stop: int, cost: int) -> None:
             rest = keys = block.key_stop - block.key_start - done
             if worker < job.workers - 1:
                 keys = _keys_that_fit(job, block, rest, share - job.loads[worker], last)
-            if keys == 0 and rest > 0:
+            if keys == _NO_ROOM:
                 break
             _add_piece(job, index, worker, done, keys)
             if keys < rest:
@@ -82,13 +83,15 @@ def _deal(job: Job, index: int, stop: int, cost: int) -> None:
 @step
 def _keys_that_fit(job: Job, block: Block, rest: int, room: int, may_split: bool) -> int:
     """How many of a block's `rest` keys come nearest to filling `room`."""
+    if cost_of(block, rest) <= room:
+        return rest
     grain = block.part_keys if job.batch_invariant else KEY_GRAIN
     if not may_split or rest <= grain:
-        return rest if cost_of(block, rest) <= 2 * room else 0
+        return rest if cost_of(block, rest) <= 2 * room else _NO_ROOM
     keys = (max(room - block.fixed_cost, 0) // block.key_cost + grain // 2) // grain * grain
     if (rest - keys) * block.key_cost < block.fixed_cost:  # too few for a piece of their own
         return rest
-    return keys if keys * block.key_cost >= block.fixed_cost else 0
+    return keys if keys * block.key_cost >= max(block.fixed_cost, 1) else _NO_ROOM
 
 
 @step

@@ -65,7 +65,7 @@ class Tables:
 
     def __init__(self, job: Job, queries: int) -> None:
         # Every run of rows ends in one short block, and only heads that fill a block get a run of their own.
-        blocks = job.kv_heads * (job.batch + 2 * (queries * job.group // job.block_rows))
+        self.most_blocks = blocks = job.kv_heads * (job.batch + 2 * (queries * job.group // job.block_rows))
         self._blocks_at = job.batch * Sequence.size
         self._loads_at = self._blocks_at + blocks * Block.size
         self._piece_bytes = blocks * Piece.size

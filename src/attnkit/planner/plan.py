@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -88,6 +88,9 @@ class Plan:
     def __repr__(self) -> str:
         return f"Plan({len(self.q_lens)} sequences, {self.workers} workers, imbalance {self.imbalance:.3f})"
 
+    def __reduce__(self) -> tuple[type["Plan"], tuple[torch.Tensor]]:
+        return Plan, (self._recipe,)
+
     @property
     def _header(self) -> tuple[Sizes, Tuning]:
         return read_header(self._recipe[:HEADER].tolist())
@@ -104,13 +107,15 @@ class Plan:
             extents.capacity = extents.limit = MAX_LENGTH
             bindings.describe(extents.lengths, View.of(Spec.of(name, tensor), "B"))
         bindings.bind(lengths)
-        Tables(job, sum(self.q_lens)).attach(job, scratch)
+        Tables(job, int(lengths["queries"].sum())).attach(job, scratch)
         load(plan, Target()).run(ctypes.addressof(job))
 
-        def copied(item: type, count: int, address: object) -> ctypes.Array:
-            kind = item * count  # type: ignore[operator]
-            return kind.from_buffer_copy(kind.from_address(address))
+        loads = list(_copied(ctypes.c_int64, job.workers, job.loads)) + [0] * (tuning.workers - job.workers)
+        blocks = _copied(records.Block, job.block_count, job.blocks)
+        return _Schedule(blocks, _copied(records.Piece, job.piece_count, job.pieces), loads)
 
-        loads = list(copied(ctypes.c_int64, job.workers, job.loads)) + [0] * (tuning.workers - job.workers)
-        blocks = copied(records.Block, job.block_count, job.blocks)
-        return _Schedule(blocks, copied(records.Piece, job.piece_count, job.pieces), loads)
+
+def _copied(item: Any, count: int, address: Any) -> Any:
+    """An array that outlives the scratch memory."""
+    array = item * count
+    return array.from_buffer_copy(array.from_address(address))

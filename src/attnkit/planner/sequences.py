@@ -4,9 +4,11 @@
 """
 
 from attnkit.planner.records import Extents, Job, Span
+from attnkit.problem.element import Element
 from attnkit.problem.recipe import HEADER
-from attnkit.runtime.instructions import ceil_div
-from attnkit.runtime.language import step
+from attnkit.runtime.instructions import ceil_div, pointer
+from attnkit.runtime.language import instruction, step
+from attnkit.runtime.record import Int32s
 from attnkit.runtime.strided import Strided, integer_at, row_address
 
 
@@ -23,16 +25,34 @@ def read_sequences(job: Job) -> bool:
             and entry(job.recipe, HEADER + 2 * index + 1, 0) == sequence.keys.length
         ):
             return False
-        if job.page_size:
-            for column in range(ceil_div(sequence.keys.length, job.page_size)):
-                if not 0 <= entry(job.block_table, index, column) < job.pages:
-                    return False
+        if job.page_size and not _pages_exist(job, index, ceil_div(sequence.keys.length, job.page_size)):
+            return False
     return True
 
 
 @step
 def entry(table: Strided, sequence: int, column: int) -> int:
     return integer_at(table, row_address(table, sequence, 0, column))
+
+
+@step
+def _pages_exist(job: Job, sequence: int, columns: int) -> bool:
+    """A stray page sets the sign bit. Small pages make long tables, so the usual kind has a loop of its own."""
+    table, last, signs = job.block_table, job.pages - 1, 0
+    if table.element == Element.INT32 and table.token_stride == table.item_size:
+        row = _int32s_at(row_address(table, sequence, 0, 0))
+        for column in range(columns):
+            signs |= row[column] | (last - row[column])
+    else:
+        for column in range(columns):
+            page = entry(table, sequence, column)
+            signs |= page | (last - page)
+    return signs >= 0
+
+
+@instruction
+def _int32s_at(address: int) -> Int32s:
+    return pointer(address, Element.INT32)
 
 
 @step

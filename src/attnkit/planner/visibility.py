@@ -49,10 +49,20 @@ def hull(first: int, end: int, other_first: int, other_end: int) -> tuple[int, i
 @step
 def keys_of_rows(job: Job, sequence: int, row_start: int, row_stop: int) -> tuple[int, int]:
     """The hull of what these rows see."""
+    last = job.sequences[sequence].queries.length - 1
+    if last == 0 or (job.row_order == RowOrder.HEAD_MAJOR and row_stop - row_start > last):
+        return _keys_of_positions(job, sequence, 0, last)
     low, low_head = unfold(job, sequence, row_start)
     high, high_head = unfold(job, sequence, row_stop - 1)
-    if job.row_order == RowOrder.HEAD_MAJOR and low_head != high_head:
-        low, high = 0, job.sequences[sequence].queries.length - 1
+    if job.row_order == RowOrder.POSITION_MAJOR or low_head == high_head:
+        return _keys_of_positions(job, sequence, low, high)
+    first, end = _keys_of_positions(job, sequence, low, last)  # the end of one head, and the start of the next
+    next_first, next_end = _keys_of_positions(job, sequence, 0, high)
+    return hull(first, end, next_first, next_end)
+
+
+@step
+def _keys_of_positions(job: Job, sequence: int, low: int, high: int) -> tuple[int, int]:
     if not job.key_ranges.address:
         first, end = _band(job, sequence, low, high)
         return (first, end) if first < end and job.left + job.right >= 0 else (0, 0)

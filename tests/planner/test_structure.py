@@ -1,0 +1,106 @@
+"""Engines, sections, costs, and the memory that a plan needs."""
+
+from itertools import pairwise
+from random import Random
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.backends.cpu.attention import launch
+from attnkit.planner.job import Tables, describe_sizes
+from attnkit.planner.records import Engine, Job
+from tests.planner.pairs import random_request
+from tests.support.process import threads
+
+LLAMA = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}
+
+
+def sections(plan):
+    """The KV heads of each. A section ends where the turn goes back to an earlier worker."""
+    found, before = [], plan.workers
+    for piece in plan.pieces():
+        if piece.worker < before:
+            found.append(set())
+        found[-1].add((piece.sequence, piece.kv_head))
+        before = piece.worker
+    return found
+
+
+def test_large_prefill_goes_a_few_whole_heads_at_a_time():
+    found = sections(attnkit.plan(4096, 4096, batch_size=4, **LLAMA, sparse_mode=3, workers=8))
+    head_bytes = 2 * 128 * 2 * (4096 + 4 * 4096)  # K and V; q and the result of all 4 query heads
+    assert max(map(len, found)) * head_bytes <= 32 << 20
+    assert all(max(earlier) < min(later) for earlier, later in pairwise(found))
+
+
+def test_what_is_read_once_or_fits_the_cache_is_one_section():
+    assert len(sections(attnkit.plan(1, 65536, batch_size=16, **LLAMA, workers=8))) == 1
+    assert len(sections(attnkit.plan(512, 512, **LLAMA, workers=2))) == 1
+
+
+def test_sections_follow_the_bytes_of_each_tensor():
+    def count(**changes):
+        return len(sections(attnkit.plan(512, 8192, batch_size=8, **LLAMA | changes, workers=2)))
+
+    by_width = [count(kv_dtype=dtype) for dtype in ("int4", torch.float8_e4m3fn, torch.bfloat16, "float32")]
+    assert by_width == sorted(set(by_width))
+    assert count(head_dim_v=16) < count() < count(q_dtype="float32")
+    assert count(num_heads=128) > count()
+
+
+def test_heads_of_more_than_4_gib_get_a_section_each():
+    assert len(sections(attnkit.plan(8192, 2**23, num_heads=3, head_dim=128, workers=2))) == 3
+
+
+def test_each_sequence_of_a_mixed_batch_gets_its_own_engine():
+    q_lens, engines = [1, 512, 1, 2, 100], [Engine.NARROW, Engine.WIDE, Engine.NARROW, Engine.NARROW, Engine.WIDE]
+    blocks, pieces, _ = attnkit.plan(q_lens, 4096, num_heads=8, num_kv_heads=4, sparse_mode=3, workers=5)._schedule
+    assert {(blocks[piece.block].sequence, blocks[piece.block].engine) for piece in pieces} == set(enumerate(engines))
+
+
+def test_cost_multiplies_rows_by_keys_and_counts_only_visible_ones():
+    def load(*lengths, **options):
+        return attnkit.plan(*lengths, num_heads=1, workers=1, **options).loads[0]
+
+    assert 3 < load(256, 8192) / load(128, 4096) <= 4
+    assert load(1, 4097) - load(1, 4096) == pytest.approx(load(1, 4096) - load(1, 4095))
+    assert load(1, 9000, sparse_mode=4, pre_tokens=99) == load(1, 100)
+
+
+def test_loads_count_the_keys_of_each_piece():
+    plan = attnkit.plan(1, 100_003, num_heads=4, num_kv_heads=1, workers=7)
+    for piece in plan.pieces():
+        alone = attnkit.plan(1, piece.key_stop - piece.key_start, num_heads=4, num_kv_heads=1, workers=1)
+        assert plan.loads[piece.worker] == alone.loads[0]
+
+
+def test_tables_and_slots_keep_their_bounds():
+    random = Random(0)
+    for _ in range(400):
+        request, workers = random_request(random), random.randint(1, 132)
+        edges = [random.choice([1, 127, 128, 129, 255, 256, 257, 513]) for _ in request["q_lens"]]
+        request["q_lens"] = random.choice([request["q_lens"], edges])
+        request["kv_lens"] = [n * random.choice([1, 1000]) for n in request["kv_lens"]]
+        plan, job = attnkit.plan(**request, workers=workers), Job()
+        describe_sizes(job, len(plan.q_lens), plan._header[0])
+        blocks, pieces, _ = plan._schedule
+        assert len(blocks) <= Tables(job, sum(plan.q_lens)).most_blocks
+        assert len(pieces) < len(blocks) + workers
+        assert sum(block.slots for block in blocks) <= 2 * (workers - 1)
+
+
+@pytest.mark.parametrize(("batch_invariant", "slots_each"), [(False, 2), (True, 32)])
+def test_split_scratch_does_not_grow_with_the_keys(monkeypatch, batch_invariant, slots_each):
+    slots, run = [], launch._Launch.run
+
+    def run_and_count(self, operands):
+        run(self, operands)
+        slots.append(self._job.slots)
+
+    monkeypatch.setattr(launch._Launch, "run", run_and_count)
+    with threads(3), attnkit.backend("cpu"):
+        for keys in (65_536, 655_360):
+            cache = torch.randn(16).expand(2, keys, 1, 16)
+            attnkit.flash_attn(torch.randn(2, 1, 2, 16), cache, cache, batch_invariant=batch_invariant)
+    assert 0 < slots[1] <= slots[0] <= slots_each * (3 - 1)
