@@ -43,7 +43,7 @@ def _recipe(specs: Specs, batch: int, options: Options) -> View | None:
             "metadata is given, but must be None when batch_invariant is True: a plan depends on the batch"
         )
     check_dtype(spec, [torch.int64])
-    if len(spec.shape) != 1 or spec.strides[0] != 1:
+    if len(spec.shape) != 1 or spec.strides[0] != 1 or spec.shape[0] < HEADER or (spec.shape[0] - HEADER) % 2:
         raise bad_shape(spec, "the contiguous tensor of a plan")
     if spec.shape[0] != HEADER + 2 * batch:
         raise ValueError(

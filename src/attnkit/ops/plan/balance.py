@@ -11,14 +11,14 @@ from attnkit.ops.plan.header import checked_heads
 from attnkit.ops.plan.lengths import checked_lengths
 from attnkit.planner.plan import Plan
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
-from attnkit.problem.recipe import MAX_WORKERS, Sizes, Tuning
+from attnkit.problem.recipe import MAX_WORKERS, Sizes, Tuning, write_recipe
 from attnkit.runtime import threads
 
 # Ascend numbers both of these in this order.
 _LAYOUTS = ("BSND", "BNSD", "BSH", "NBSD", "TND", "NTD", "PA_NZ", "PA_BBND", "PA_BNBD")
-_BITS = {"float32": 32, "float16": 16, "int4": 4, "int8": 8, "int32": 32} | {
-    **{"bfloat16": 16, "float8_e4m3fn": 8, "float4": 4},
-    **{"fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "fp4": 4},
+_BITS = {
+    **{"float32": 32, "float16": 16, "int4": 4, "int8": 8, "int32": 32},
+    **{"bfloat16": 16, "float8_e4m3fn": 8, "float4": 4, "fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "fp4": 4},
 }
 _NUMBERED_DTYPES = 5
 _ROW_ORDERS = {
@@ -86,9 +86,7 @@ def plan(
         _look_up("q_dtype", q_dtype, _BITS, _NUMBERED_DTYPES),
         _look_up("kv_dtype", kv_dtype, _BITS, _NUMBERED_DTYPES),
     )
-    lengths = checked_lengths(q_lens, kv_lens, cumulative_q, cumulative_kv, batch_size)
-    words = [*sizes, *tuning, *(length for pair in lengths for length in pair)]
-    return Plan(torch.tensor(words, dtype=torch.int64, device="cpu"))
+    return Plan(write_recipe(sizes, tuning, *checked_lengths(q_lens, kv_lens, cumulative_q, cumulative_kv, batch_size)))
 
 
 def _band(sparse_mode: Any, pre_tokens: Any, next_tokens: Any) -> tuple[int, int, bool]:

@@ -6,7 +6,9 @@ from attnkit.ops.checks import integer
 from attnkit.problem.attention import MAX_HEAD_SIZE
 
 
-def checked_heads(names: tuple[str, str], heads: Any, kv_heads: Any, size: Any, value_size: Any) -> tuple[int, ...]:
+def checked_heads(
+    names: tuple[str, str], heads: Any, kv_heads: Any, size: Any, value_size: Any
+) -> tuple[int, int, int, int]:
     """The first four fields of `Sizes`. `names` are the caller's for the two head counts."""
     heads, kv_heads = (
         integer(name, count, 1, most=2**16) for name, count in zip(names, (heads, kv_heads), strict=True)

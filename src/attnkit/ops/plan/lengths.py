@@ -10,8 +10,8 @@ from attnkit.problem.attention import MAX_LENGTH
 
 def checked_lengths(
     q_lens: Any, kv_lens: Any, cumulative_q: Any, cumulative_kv: Any, batch_size: Any
-) -> list[tuple[int, int]]:
-    """(Lq, Lkv) of each sequence."""
+) -> tuple[list[int], list[int]]:
+    """Lq of each sequence, and Lkv."""
     cumulative = {"q_lens": flag("cumulative_q", cumulative_q), "kv_lens": flag("cumulative_kv", cumulative_kv)}
     entries = {"q_lens": _entries("q_lens", q_lens), "kv_lens": _entries("kv_lens", kv_lens)}
     # Totals that start at 0 have either a leading 0 or an empty first sequence, so they do not tell the batch size.
@@ -21,7 +21,7 @@ def checked_lengths(
         raise ValueError(f"{unclear[0]} starts with 0: give batch_size, to tell a leading 0 from an empty sequence")
     batch = (counts or [1])[0] if batch_size is None else integer("batch_size", batch_size, 0)
     queries, keys = (_per_sequence(name, listed, cumulative[name], batch) for name, listed in entries.items())
-    return list(zip(queries, keys, strict=True))
+    return queries, keys
 
 
 def _entries(name: str, given: Any) -> list[int]:

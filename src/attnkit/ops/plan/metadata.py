@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from attnkit.ops.checks import check_one_device, integer
@@ -11,9 +13,9 @@ from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reache
 from attnkit.ops.flash_attn.storage import lower_extents
 from attnkit.ops.plan.header import checked_heads
 from attnkit.planner.plan import Plan
-from attnkit.problem.attention import MAX_LENGTH
+from attnkit.problem.attention import MAX_LENGTH, Extents
 from attnkit.problem.lengths import spans_of
-from attnkit.problem.recipe import HEADER, Sizes, Tuning
+from attnkit.problem.recipe import HEADER, Sizes, Tuning, write_recipe
 from attnkit.problem.view import Spec
 from attnkit.runtime import threads
 
@@ -98,10 +100,20 @@ def _real(*arguments: Any) -> Tensor:
         extents = lower_extents(specs, side, batch, capacity)
         if extents.starts:
             extents = lower_extents(specs, side, batch, int(tensors[extents.starts.name][-1]))
-        sides.append(spans_of(extents, batch, tensors))
+        sides.append(_lengths(extents, batch, tensors))
     tuning = Tuning(threads.available(), order, _ASSUMED_BITS, _ASSUMED_BITS)
-    words = [*Sizes(*sizes), *tuning, *(span.length for pair in zip(*sides, strict=True) for span in pair)]
-    return torch.tensor(words, dtype=torch.int64, device=_device(tensors))
+    return write_recipe(Sizes(*sizes), tuning, *sides).to(_device(tensors))
+
+
+def _lengths(extents: Extents, batch: int, tensors: dict[str, Tensor]) -> ArrayLike:
+    """Checked all at once. `spans_of` is many times slower, but words the error."""
+    starts, used = (view and tensors[view.name].numpy(force=True) for view in (extents.starts, extents.lengths))
+    room = np.full(batch, extents.capacity) if starts is None else np.diff(starts)
+    lengths = room if used is None else used
+    from_zero = starts is None or starts[0] == starts.min() == 0
+    if from_zero and ((lengths >= 0) & (lengths <= np.minimum(room, MAX_LENGTH))).all():
+        return lengths
+    return [span.length for span in spans_of(extents, batch, tensors)]
 
 
 def _fake(*arguments: Any) -> Tensor:

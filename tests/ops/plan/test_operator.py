@@ -1,0 +1,89 @@
+"""Plans under `torch.compile`, and the registered operators."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import attnkit
+from tests.support.accuracy import assert_identical
+from tests.support.cases import Case
+
+
+@pytest.fixture(autouse=True)
+def _compile_only_once():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
+
+
+def packed(lengths):
+    return Case(lengths, lengths, layout_q="TND", layout_kv="PA_BBND", page_size=13, padding=0.0).call()
+
+
+def plan_packed(call):
+    lengths = {name: call[name] for name in ("cu_seqlens_q", "seqused_kv", "layout_q", "layout_kv")}
+    return attnkit.flash_attn_metadata(4, 2, 32, **lengths, mask_mode="causal")
+
+
+def padded(lengths):
+    return Case((lengths[0],) * len(lengths), (sum(lengths),) * len(lengths)).call()
+
+
+def plan_padded(call):
+    (batch, queries, heads, size), (_, keys, kv_heads, _) = call["q"].shape, call["k"].shape
+    longest = {"max_seqlen_q": queries, "max_seqlen_kv": keys}
+    return attnkit.flash_attn_metadata(heads, kv_heads, size, batch_size=batch, **longest, mask_mode="causal")
+
+
+def attend(call, plan):
+    return attnkit.flash_attn(**call, mask_mode="causal", metadata=plan)
+
+
+BATCHES = [(5, 120, 7, 3, 3, 8, 9), (20, 3, 1), (7, 7, 40, 1, 2, 9, 4, 11)]
+WAYS = pytest.mark.parametrize(("make", "plan"), [(packed, plan_packed), (padded, plan_padded)], ids=["TND", "BSND"])
+
+
+def compiled(function):
+    return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+
+
+@WAYS
+def test_opcheck(make, plan):
+    recorded = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.namespace == "attnkit":
+                recorded.append((function, args))
+            return function(*args, **kwargs or {})
+
+    call = make(BATCHES[1])
+    with Recorder():
+        attend(call, plan(call))
+    assert len(recorded) == 2
+    for operator, arguments in recorded:
+        torch.library.opcheck(operator, arguments)
+
+
+@WAYS
+def test_one_graph_plans_and_runs_every_batch(make, plan):
+    def step(call):
+        made = plan(call)
+        return attend(call, made), made
+
+    graph = compiled(step)
+    for call in map(make, BATCHES):
+        out, made = graph(call)
+        assert_identical(out, attend(call, plan(call)))
+        assert list(made.pieces()) == list(plan(call).pieces())
+
+
+def test_one_graph_takes_every_plan_and_still_checks_it():
+    graph = compiled(attend)
+    for workers, lengths in enumerate(BATCHES, 1):
+        sizes = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 32, "sparse_mode": 3, "workers": workers}
+        call = packed(lengths)
+        for plan in (plan_packed(call), attnkit.plan(lengths, lengths, **sizes)):
+            assert_identical(graph(call, plan), attend(call, plan))
+    with pytest.raises(ValueError, match="metadata was planned for 11 queries"):
+        graph(call, attnkit.plan(lengths[::-1], lengths, **sizes))
