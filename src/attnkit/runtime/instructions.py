@@ -23,6 +23,11 @@ def floats_at(address: int) -> Floats:
 
 
 @instruction
+def ints_at(address: int) -> Ints:
+    return pointer(address, Element.INT64)
+
+
+@instruction
 def record_at(address: int, kind: type[_Record]) -> _Record:
     reference: Any = kind.at(emit().inttoptr(as_int(address), ADDRESS))
     return reference

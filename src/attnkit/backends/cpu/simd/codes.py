@@ -4,11 +4,14 @@ from typing import Any
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, magnitude, select, to_floats
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, magnitude, maximum, select, to_floats
+from attnkit.problem.cache_write import LARGEST_CODE
+from attnkit.problem.element import Element
 from attnkit.runtime.language import instruction
-from attnkit.runtime.values import F32, I16, I32, emit
+from attnkit.runtime.values import F32, I8, I16, I32, I64, Int, emit
 
 _FLOAT16_REBIAS = (127 - 15) << 23
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def from_float8(codes: Vector) -> Vector:
@@ -43,6 +46,14 @@ def power_of_two(biased_exponent: Any) -> Vector:
     return (filled(biased_exponent, I32) << 23).bits_as(F32)
 
 
+@instruction
+def exponent_for_float4(size: Vector) -> Any:
+    """The least E8M0 that brings the first lane within float4's 1.5 * 2**2. It is 255 unless that lane is finite."""
+    bits = size.bits_as(I32)
+    least = maximum(((bits + 0x3FFFFF) >> 23) - 2, bits.like(1))  # 2**-127 is a denormal, which workers take for 0
+    return Int(emit().zext(emit().extract_element(select(bits >= 0x7F800000, 255, least).ir, I32(0)), I64))
+
+
 def _is_nan(x: Vector) -> Vector:
     return magnitude(x).bits_as(I32) > 0x7F800000
 
@@ -51,6 +62,43 @@ def to_bfloat16(x: Vector) -> Vector:
     bits = x.bits_as(I32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return select(_is_nan(x), 0x7FC0, rounded).converted("trunc", I16)
+
+
+def _small_float(size: Vector, mantissa_bits: int, bias: int) -> Vector:
+    """The exponent and mantissa fields nearest to a magnitude that is in their range, ties to even."""
+    bits, dropped = size.bits_as(I32), 23 - mantissa_bits
+    normal = (bits - ((127 - bias) << 23) + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+    rounder = filled(2.0 ** (1 - bias + dropped))  # its last place is that of the subnormals
+    return select(size < 2.0 ** (1 - bias), (size + rounder).bits_as(I32) - rounder.bits_as(I32), normal)
+
+
+def _saturated(x: Vector, element: Element, further_below: int = 0) -> Vector:
+    """Within the range of the element's codes, and 0 for NaN."""
+    x, largest = select(_is_nan(x), 0.0, x), LARGEST_CODE[element]
+    return maximum(select(x > largest, largest, x), x.like(-largest - further_below))
+
+
+def _packed(nibbles: Vector) -> Vector:
+    low, high = (nibbles.shuffled(range(first, LANES, 2)) for first in (0, 1))
+    return ((low & 15) | (high << 4)).converted("trunc", I8)
+
+
+def to_int8(x: Vector) -> Vector:
+    return (_saturated(x, Element.INT8, further_below=1) + _ROUNDER).bits_as(I32).converted("trunc", I8)
+
+
+def to_int4(x: Vector) -> Vector:
+    return _packed((_saturated(x, Element.INT4, further_below=1) + _ROUNDER).bits_as(I32))
+
+
+def to_float8(x: Vector) -> Vector:
+    unsigned = _small_float(magnitude(_saturated(x, Element.FLOAT8_E4M3FN)), mantissa_bits=3, bias=7)
+    return (select(_is_nan(x), 0x7F, unsigned) | (x.bits_as(I32) >> 31 << 7)).converted("trunc", I8)
+
+
+def to_float4(x: Vector) -> Vector:
+    x = _saturated(x, Element.FLOAT4)
+    return _packed(_small_float(magnitude(x), mantissa_bits=1, bias=1) | (x.bits_as(I32) >> 31 << 3))
 
 
 # Without a conversion instruction LLVM would call a library for each lane, so these two spell it out.
@@ -70,8 +118,5 @@ def to_float16(x: Vector) -> Vector:
     if isa().converts_float16:
         return x.converted("fptrunc", ir.HalfType())
     size = magnitude(x)
-    bits = size.bits_as(I32)
-    normal = (bits - _FLOAT16_REBIAS + 0xFFF + ((bits >> 13) & 1)) >> 13
-    subnormal = (size + 0.5).bits_as(I32) - filled(0.5).bits_as(I32)  # 2**-24 is the last place of 0.5
-    unsigned = select(size < 2.0**-14, subnormal, select(size >= 65520.0, 0x7C00, normal))
+    unsigned = select(size >= 65520.0, 0x7C00, _small_float(size, mantissa_bits=10, bias=15))
     return (select(_is_nan(x), 0x7E00, unsigned) | (x.bits_as(I32) >> 31 << 15)).converted("trunc", I16)

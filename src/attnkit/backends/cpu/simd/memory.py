@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.simd.codes import from_float4, from_float8, from_float16, from_int4, to_bfloat16, to_float16
+from attnkit.backends.cpu.simd import codes
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, to_floats
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack
@@ -13,6 +13,14 @@ from attnkit.runtime.record import Int32s
 from attnkit.runtime.values import F32, I8, I16, I32, Pointer
 
 _HIGH_HALF = -0x10000
+_ENCODERS = {
+    Element.BFLOAT16: codes.to_bfloat16,
+    Element.FLOAT16: codes.to_float16,
+    Element.INT8: codes.to_int8,
+    Element.INT4: codes.to_int4,
+    Element.FLOAT8_E4M3FN: codes.to_float8,
+    Element.FLOAT4: codes.to_float4,
+}
 
 
 def read(source: Pointer[Any], lane: ir.Type, lanes: int = LANES) -> Vector:
@@ -27,17 +35,17 @@ def load(source: Pointer[Any]) -> Vector:
         case Element.BFLOAT16:
             return (read(source, I16).converted("zext", I32) << 16).bits_as(F32)
         case Element.FLOAT16:
-            return from_float16(read(source, I16))
+            return codes.from_float16(read(source, I16))
         case Element.FLOAT64:
             return read(source, ir.DoubleType()).converted("fptrunc", F32)
         case Element.INT8 | Element.UINT8:
             return to_floats(read(source, I8).converted("sext" if source.item is Element.INT8 else "zext", I32))
         case Element.FLOAT8_E4M3FN:
-            return from_float8(read(source, I8))
+            return codes.from_float8(read(source, I8))
         case Element.INT4:
-            return from_int4(read(source, I32, 2))
+            return codes.from_int4(read(source, I32, 2))
         case Element.FLOAT4:
-            return from_float4(read(source, I32, 2))
+            return codes.from_float4(read(source, I32, 2))
     raise TypeError(f"no vector load of {source.item!r}")
 
 
@@ -48,9 +56,8 @@ def load_integers(source: Int32s) -> Vector:
 
 @instruction
 def store(target: Pointer[Any], value: Vector) -> None:
-    """Rounds to nearest, ties to even."""
-    encode = {Element.FLOAT32: lambda x: x, Element.BFLOAT16: to_bfloat16, Element.FLOAT16: to_float16}[target.item]
-    target.write(encode(value).ir)
+    """Rounds to nearest, ties to even. Quantised elements saturate, and those that have no NaN store 0 for it."""
+    target.write((value if target.item is Element.FLOAT32 else _ENCODERS[target.item](value)).ir)
 
 
 @instruction

@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnkit.backends.cpu.simd.memory import read
-from attnkit.backends.cpu.simd.vector import LANES, Vector, isa
+from attnkit.backends.cpu.simd.vector import LANES, Vector, isa, larger_size
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack
 from attnkit.runtime.language import instruction
@@ -70,3 +70,16 @@ def lane_sum(vector: Vector) -> Any:
     for distance in _distances(LANES):
         vector = vector.shuffled(range(distance)) + vector.shuffled(range(distance, 2 * distance))
     return Float(emit().extract_element(vector.ir, I32(0)))
+
+
+@instruction
+def first_lane(vector: Vector) -> Any:
+    return Float(emit().extract_element(vector.ir, I32(0)))
+
+
+@instruction
+def largest_lane(sizes: Vector) -> Vector:
+    """The largest of these magnitudes, or NaN if there is one, in every lane."""
+    for distance in _distances(LANES):
+        sizes = larger_size(sizes, sizes.shuffled(lane ^ distance for lane in range(LANES)))
+    return sizes

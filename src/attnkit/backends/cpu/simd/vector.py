@@ -110,5 +110,11 @@ def magnitude(x: Vector) -> Vector:
 
 
 @instruction
+def larger_size(size: Vector, x: Vector) -> Vector:
+    """The larger of a magnitude and that of `x`; NaN where either is."""
+    return maximum(size.bits_as(I32), magnitude(x).bits_as(I32)).bits_as(F32)
+
+
+@instruction
 def to_floats(integers: Vector) -> Vector:
     return integers.converted("sitofp", F32)

@@ -1,0 +1,84 @@
+"""Putting tokens into the slots of paged caches, and the rules for those slots."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attnkit.problem.element import Element
+from attnkit.problem.quantisation import Quantisation, Varies
+from attnkit.problem.view import Addressing, Operands, View
+
+LARGEST_CODE = {Element.INT8: 127, Element.INT4: 7, Element.FLOAT8_E4M3FN: 448, Element.FLOAT4: 6}
+"""Integers go one further below zero."""
+
+
+class Transfer(NamedTuple):
+    """The keys of a write, or its values."""
+
+    tokens: View
+    cache: View
+    scales: Quantisation | None
+    computes_scales: bool
+    """Whether the scales and offsets are results, chosen so that the codes span their numbers and zero."""
+
+
+@dataclass(frozen=True)
+class CacheWriteProblem:
+    """Tokens are written as if in order. One whose slot is negative is skipped."""
+
+    transfers: tuple[Transfer, ...]
+    slots: View
+    """page * page size + offset, for each token."""
+    positions: View | None
+    """The sequence and the position of each token, for scales that go by those."""
+
+    @property
+    def capacity(self) -> int:
+        shape = self.transfers[0].cache.shape
+        return shape.outer * shape.token
+
+    @property
+    def position_limits(self) -> list["PositionLimit"]:
+        return [
+            PositionLimit(
+                scales.scale.name, scales.scale.shape.outer, scales.scale.shape.token * scales.tokens_per_scale
+            )
+            for _, _, scales, _ in self.transfers
+            if scales and scales.varies is not Varies.BY_CHANNEL and scales.scale.addressing is not Addressing.PAGED
+        ]
+
+
+class PositionLimit(NamedTuple):
+    """A tensor that has entries for only so many sequences and positions."""
+
+    name: str
+    sequences: int
+    positions: int
+
+
+class Place(NamedTuple):
+    """Where a token goes."""
+
+    token: int
+    page: int
+    offset: int
+    sequence: int = 0
+    position: int = 0
+
+
+def checked_places(problem: CacheWriteProblem, operands: Operands) -> list[Place]:
+    """For the tokens that are not skipped."""
+    slots = problem.slots.on(operands).flatten().tolist()
+    positions = problem.positions.on(operands).reshape(-1, 2).tolist() if problem.positions else [()] * len(slots)
+    limits, page_size, places = problem.position_limits, problem.transfers[0].cache.shape.token, []
+    for token, (slot, position) in enumerate(zip(slots, positions, strict=True)):
+        if slot < 0:
+            continue
+        if slot >= problem.capacity:
+            raise ValueError(f"{problem.slots.name}[{token}] is {slot}, but the cache has {problem.capacity} slots")
+        for name, *counts in limits:
+            for axis, (index, count) in enumerate(zip(position, counts, strict=True)):
+                if not 0 <= index < count:
+                    covered = f"{count} {PositionLimit._fields[1 + axis]}"
+                    raise ValueError(f"positions[{token}, {axis}] is {index}, but {name} covers {covered}")
+        places.append(Place(token, *divmod(slot, page_size), *position))
+    return places
