@@ -48,22 +48,66 @@ def signature(tensors: Operands) -> tuple[Any, ...]:
     return tuple([(name, t.dtype, t.shape, t.stride(), t.device) for name, t in tensors.items()])
 
 
-def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Define `torch.ops.attnkit.<name>`, an operator whose backward pass raises."""
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define `torch.ops.attnkit.<name>`. An operator that changes its arguments meets autograd in `record_write`."""
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.attnkit, name).default
     torch.library.register_fake(operator, fake, lib=_library)
+    return operator
+
+
+def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Define an operator that changes no argument, and whose backward pass raises."""
+    operator = define(name, schema, run, fake)
 
     def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+        ctx.inputs = [_shape_and_dtype(x) for x in inputs]
 
-    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = zip(ctx.needs_input_grad, ctx.inputs, strict=False)
-        return tuple(_missing_gradient(gradient, name, *like) if needed else None for needed, like in wanted)
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
+        def missing(needed: Any, like: Any) -> Any:
+            if isinstance(needed, list):
+                return list(map(missing, needed, like))
+            return _missing_gradient(gradient, name, *like) if needed else None
+
+        return tuple(map(missing, ctx.needs_input_grad, ctx.inputs))
 
     torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
     return operator
+
+
+def _shape_and_dtype(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [_shape_and_dtype(item) for item in argument]
+    return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else None
+
+
+def record_write(target: Tensor, source: Tensor) -> None:
+    """Tell autograd that `target` now depends on `source`, so that a backward pass through it raises.
+
+    PyTorch takes no autograd rule for an operator that changes its arguments, but it follows a copy, even of nothing.
+    """
+    target[:0].copy_(_in_place_write(target, source))
+
+
+def pin_offset(target: Tensor) -> None:
+    """For a fake kernel: specialise the graph on where a view that the operator changes starts.
+
+    Inductor (seen in PyTorch 2.13) takes a symbolic offset for 0 if the view was made in the graph, as `cache[layer]`.
+    """
+    offset: Any = target.storage_offset()
+    if not isinstance(offset, torch.SymInt) or target._base is None:
+        return
+    shape: Any = target._base.shape
+    sizes = [size.node.expr for size in shape if isinstance(size, torch.SymInt)]
+    if offset.node.expr.is_Symbol and offset.node.expr not in sizes:
+        return  # an input's own offset, which is handled well and may differ from layer to layer
+    for symbol in offset.node.expr.free_symbols:
+        offset.node.shape_env.evaluate_expr(symbol)
+
+
+def _scalar(target: Tensor, source: Tensor) -> Tensor:
+    return target.new_zeros(())
 
 
 def _refuse_gradient(gradient: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> NoReturn:
@@ -77,3 +121,4 @@ _missing_gradient = torch.ops.attnkit._missing_gradient.default
 torch.library.register_fake(
     _missing_gradient, lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype), lib=_library
 )
+_in_place_write = register("_in_place_write", "(Tensor target, Tensor source) -> Tensor", _scalar, _scalar)

@@ -1,5 +1,6 @@
 """Checks that a result given by the caller can be written without harm."""
 
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,6 +30,36 @@ def check_disjoint(name: str, operands: Operands) -> None:
             and np.shares_memory(_cells(result), _cells(tensor))
         ):
             raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")
+
+
+class Targets:
+    """The operands that calls of one kind change. Checking them is cheap even when they interleave in one buffer."""
+
+    def __init__(self, names: list[str], specs: Mapping[str, Spec]) -> None:
+        self.names = names
+        for name in names:
+            check_no_self_overlap(specs[name])
+        reach = {name: _reach(spec) for name, spec in specs.items()}
+        self._pairs = [
+            (name, other, range(1 - reach[other], reach[name]), set[int]())
+            for index, name in enumerate(names)
+            for other in specs
+            if other not in names[: index + 1]
+        ]
+
+    def check_disjoint(self, operands: Operands) -> None:
+        """With shapes and strides fixed, whether two tensors meet depends on their distance alone."""
+        starts = {name: tensor.data_ptr() for name, tensor in operands.items()}
+        for name, other, near, cleared in self._pairs:
+            if (distance := starts[other] - starts[name]) in near and distance not in cleared:
+                check_disjoint(name, {name: operands[name], other: operands[other]})
+                cleared.add(distance)
+
+
+def _reach(spec: Spec) -> int:
+    """Bytes from the start of the first element to the end of the last."""
+    last = sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
+    return (last + 1) * spec.dtype.itemsize
 
 
 def _storage_bytes(tensor: torch.Tensor) -> range:
