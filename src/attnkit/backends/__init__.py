@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 from attnkit.problem.attention import AttentionProblem
+from attnkit.problem.cache_write import CacheWriteProblem
+from attnkit.problem.merge import MergeProblem
 from attnkit.problem.view import Operands
 
 DEVICES = {"cpu": ("cpu",), "reference": ("cpu", "cuda")}
@@ -23,6 +25,10 @@ Run = Callable[[Operands], None]
 
 class Backend(Protocol):
     def attention(self, problem: AttentionProblem) -> Run: ...
+
+    def merge(self, problem: MergeProblem) -> Run: ...
+
+    def cache_write(self, problem: CacheWriteProblem) -> Run: ...
 
 
 class Choice(NamedTuple):

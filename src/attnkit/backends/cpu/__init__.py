@@ -2,8 +2,12 @@
 
 from attnkit.backends import Run
 from attnkit.backends.cpu.attention.launch import Attention
+from attnkit.backends.cpu.cache_write.launch import CacheWrite
 from attnkit.backends.cpu.isa import select
+from attnkit.backends.cpu.merge.launch import Merge
 from attnkit.problem.attention import AttentionProblem
+from attnkit.problem.cache_write import CacheWriteProblem
+from attnkit.problem.merge import MergeProblem
 
 
 class CpuBackend:
@@ -12,6 +16,12 @@ class CpuBackend:
 
     def attention(self, problem: AttentionProblem) -> Run:
         return Attention(problem, self._isa)
+
+    def merge(self, problem: MergeProblem) -> Run:
+        return Merge(problem, self._isa)
+
+    def cache_write(self, problem: CacheWriteProblem) -> Run:
+        return CacheWrite(problem, self._isa)
 
 
 load = CpuBackend

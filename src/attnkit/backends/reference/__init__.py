@@ -4,12 +4,22 @@ from functools import partial
 
 from attnkit.backends import Run
 from attnkit.backends.reference.attention import attend
+from attnkit.backends.reference.cache_write import write_cache
+from attnkit.backends.reference.merge import merge_states
 from attnkit.problem.attention import AttentionProblem
+from attnkit.problem.cache_write import CacheWriteProblem
+from attnkit.problem.merge import MergeProblem
 
 
 class ReferenceBackend:
     def attention(self, problem: AttentionProblem) -> Run:
         return partial(attend, problem)
+
+    def merge(self, problem: MergeProblem) -> Run:
+        return partial(merge_states, problem)
+
+    def cache_write(self, problem: CacheWriteProblem) -> Run:
+        return partial(write_cache, problem)
 
 
 def load(isa: str | None) -> ReferenceBackend:

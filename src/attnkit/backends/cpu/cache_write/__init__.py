@@ -1,0 +1,1 @@
+"""Writing tokens into paged caches."""

@@ -1,0 +1,44 @@
+"""Runs each call of a merge."""
+
+import ctypes
+import math
+import threading
+
+from attnkit.backends.cpu.isa import Isa
+from attnkit.backends.cpu.merge.kernel import Call, State, Workspace, merge_blocks
+from attnkit.backends.cpu.slabs import decode_rows, encode_rows
+from attnkit.problem.merge import MergeProblem
+from attnkit.problem.view import Operands
+from attnkit.runtime import threads
+from attnkit.runtime.kernel import load
+from attnkit.runtime.record import pointer_to
+from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.strided import Bindings
+
+_LEAST_SHARED_NUMBERS = 1 << 16  # waking the team costs more than it saves below this
+_workspaces = Scratch()
+
+
+class Merge(threading.local):
+    """A `Call` record for each calling thread, filled in but for what changes between calls."""
+
+    def __init__(self, problem: MergeProblem, isa: Isa) -> None:
+        self._call = call = Call()
+        self._parts, self._bindings = (State * len(problem.parts))(), Bindings()
+        states = [(*pair, decode_rows) for pair in zip(self._parts, problem.parts, strict=True)]
+        for record, state, stage in (*states, (call.result, problem.result, encode_rows)):
+            self._bindings.describe(record.out, state.out)
+            self._bindings.describe(record.lse, state.lse)
+            record.out.stage = load(stage, isa, state.out.element).address
+        shape = problem.result.out.shape
+        call.parts, call.part_count = pointer_to(ctypes.addressof(self._parts)), len(problem.parts)
+        call.heads, call.tokens, call.rows = shape.head, shape.token, math.prod(shape[:3])
+        self._shared = math.prod(shape) * len(problem.parts) >= _LEAST_SHARED_NUMBERS
+        self._kernel = load(merge_blocks, isa)
+
+    def __call__(self, operands: Operands) -> None:
+        call, team = self._call, threads.available() if self._shared else 1
+        self._bindings.bind(operands)
+        call.workspaces = _workspaces.reserve(team * Workspace.size)
+        call.workers_arrived[0] = call.rows_taken[0] = 0
+        threads.launch(self._kernel, ctypes.addressof(call), team)

@@ -1,0 +1,79 @@
+"""Running `write_kv_cache`, directly or as `torch.ops.attnkit.write_kv_cache`."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.backends import Choice, Run, current_choice
+from attnkit.ops.dispatch import check_tensors, define, pin_offset, record_write, signature
+from attnkit.ops.overlap import Targets
+from attnkit.ops.quantisation import CODES
+from attnkit.ops.write_kv_cache.lower import SCALES, lower, written_names
+from attnkit.problem.view import Spec
+
+# Whether a scale changes depends on its mode, which a schema cannot say, so it has an argument for either case.
+_READ = ("k", "v", "slots", "positions", *SCALES)
+_WRITTEN = ("k_cache", "v_cache", *SCALES)
+_SCHEMA = (
+    f"({', '.join(f'Tensor? {name}' for name in _READ)}, "
+    f"{', '.join(f'Tensor({alias}!)? {name}_out' for alias, name in zip('abcdef', _WRITTEN, strict=True))}, "
+    "str layout_kv, int k_quant_mode, int v_quant_mode) -> ()"
+)
+
+
+def run_directly(tensors: dict[str, Tensor], layout: str, modes: tuple[int, int]) -> None:
+    run, targets = _prepare(signature(tensors), layout, modes, current_choice())
+    targets.check_disjoint(tensors)
+    run(tensors)
+    torch.autograd.graph.increment_version([tensors[name] for name in targets.names])
+
+
+@lru_cache(maxsize=256)
+def _prepare(signature: tuple[Any, ...], layout: str, modes: tuple[int, int], choice: Choice) -> tuple[Run, Targets]:
+    specs = {fields[0]: Spec(*fields) for fields in signature}
+    problem = lower(specs, layout, modes)
+    targets = Targets([name for name in written_names(modes) if name in specs], specs)
+    return choice.load(specs["k"].device).cache_write(problem), targets
+
+
+def run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, int]) -> None:
+    check_tensors(tensors)
+    tracked = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    if tracked and tensors["k_cache"].dtype in CODES:
+        raise NotImplementedError(
+            f"{tracked[0]} requires a gradient, which a quantised cache cannot carry: use torch.no_grad(), or detach it"
+        )
+    for side in "kv":
+        if (side in tracked or f"{side}_cache" in tracked) and side in tensors and f"{side}_cache" in tensors:
+            record_write(tensors[f"{side}_cache"], tensors[side])
+    written = written_names(modes)
+    with torch.no_grad():
+        _operator(
+            *[None if name in written else tensors.get(name) for name in _READ],
+            *[tensors.get(name) if name in written else None for name in _WRITTEN],
+            layout,
+            *modes,
+        )
+
+
+def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], str, tuple[int, int]]:
+    *given, layout, k_mode, v_mode = arguments
+    tensors = {name: tensor for name, tensor in zip((*_READ, *_WRITTEN), given, strict=True) if tensor is not None}
+    return tensors, layout, (k_mode, v_mode)
+
+
+def _real(*arguments: Any) -> None:
+    run_directly(*_split(arguments))
+
+
+def _fake(*arguments: Any) -> None:
+    tensors, layout, modes = _split(arguments)
+    lower({name: Spec.of(name, tensor) for name, tensor in tensors.items()}, layout, modes)
+    for name in written_names(modes):
+        if name in tensors:
+            pin_offset(tensors[name])
+
+
+_operator = define("write_kv_cache", _SCHEMA, _real, _fake)
