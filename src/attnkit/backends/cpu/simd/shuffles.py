@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnkit.backends.cpu.simd.memory import read
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, larger_size
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import floats_at, on_stack
 from attnkit.runtime.language import instruction
@@ -83,3 +83,16 @@ def repeat_in_lanes(lines: Floats, stride: int, addresses: Ints, offset: int, co
         for line in counting(count):
             (lines + line * stride).write(filled(floats_at(addresses[line] + offset)[0], F32, lanes).ir)
     return done[0]
+
+
+@instruction
+def first_lane(vector: Vector) -> Any:
+    return Float(emit().extract_element(vector.ir, I32(0)))
+
+
+@instruction
+def largest_lane(sizes: Vector) -> Vector:
+    """The largest of these magnitudes, or NaN if there is one, in every lane."""
+    for distance in _distances(LANES):
+        sizes = larger_size(sizes, sizes.shuffled(lane ^ distance for lane in range(LANES)))
+    return sizes
