@@ -76,12 +76,20 @@ def test_another_numba_misses(variant, monkeypatch):
     assert cache.read(variant) is None
 
 
-def test_a_change_to_a_callee_in_another_file_misses(variant, tmp_path, monkeypatch):
+@pytest.fixture
+def change_a_callee(tmp_path, monkeypatch):
     package = shutil.copytree(Path(attnkit.__file__).parent, tmp_path / "attnkit")
     monkeypatch.setattr(cache, "__file__", str(package / "runtime" / "cache.py"))
-    cache._toolchain.cache_clear()
-    assert cache.read(variant) == b"code"
     with (package / "backends" / "cpu" / "simd" / "memory.py").open("a") as source:
         source.write("LANES = 8\n")
+
+
+def test_a_change_to_a_callee_in_another_file_misses(variant, change_a_callee, monkeypatch):
+    monkeypatch.setattr(cache, "_SOURCES_AT_IMPORT", cache._sources())
     cache._toolchain.cache_clear()
     assert cache.read(variant) is None
+
+
+def test_nothing_is_stored_once_the_sources_have_changed_under_a_process(variant, change_a_callee):
+    cache.write(variant, b"a mix of two versions")
+    assert cache.read(variant) == b"code"

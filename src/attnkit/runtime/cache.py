@@ -34,6 +34,8 @@ def read(variant: Variant) -> bytes | None:
 
 def write(variant: Variant, code: bytes) -> None:
     """Other processes see the whole file or none. Without a writable folder, every process compiles for itself."""
+    if _sources() != _SOURCES_AT_IMPORT:  # upgraded meanwhile, so this process may hold a mix of two versions
+        return
     path = _path(variant)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     with suppress(OSError):
@@ -53,9 +55,16 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 @cache
 def _toolchain() -> bytes:
-    """A digest of everything but the variant that decides the code."""
-    digest = hashlib.sha256(f"{version('numba')} {llvmlite.__version__}".encode())
+    """Everything but the variant that decides the code."""
+    return _SOURCES_AT_IMPORT + f"{version('numba')} {llvmlite.__version__}".encode()
+
+
+def _sources() -> bytes:
+    digest = hashlib.sha256()
     for folder in _KERNEL_SOURCES:
         for source in sorted((Path(__file__).parents[1] / folder).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.digest()
+
+
+_SOURCES_AT_IMPORT = _sources()

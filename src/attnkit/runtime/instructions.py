@@ -71,9 +71,23 @@ def invoke(kernel: int, *arguments: Any) -> None:
     emit().call(emit().inttoptr(as_int(kernel), signature.as_pointer()), values)
 
 
+def _pick(comparison: str, a: int, b: int) -> Any:
+    return Int(emit().select(emit().icmp_signed(comparison, as_int(a), as_int(b)), as_int(a), as_int(b)))
+
+
+@instruction
+def smaller(a: int, b: int) -> Any:
+    return _pick("<", a, b)
+
+
+@instruction
+def larger(a: int, b: int) -> Any:
+    return _pick(">", a, b)
+
+
 @instruction
 def ceil_div(count: int, unit: int) -> Any:
-    return Int(emit().udiv(as_int(count + unit + -1), as_int(unit)))
+    return Int(emit().udiv(as_int(count + unit - 1), as_int(unit)))
 
 
 @instruction

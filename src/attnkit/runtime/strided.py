@@ -42,7 +42,7 @@ class Bindings:
     """Which operand each `Strided` of a record stands for."""
 
     def __init__(self) -> None:
-        self._bound: list[tuple[str, Strided, int, int]] = []
+        self._bound: list[tuple[str, Record, int, int]] = []
 
     def describe(self, strided: Strided, view: View | None) -> None:
         if view is None:
@@ -56,14 +56,18 @@ class Bindings:
         strided.page_size = view.shape.token if view.addressing is Addressing.PAGED else 0
         if 0 not in view.shape:
             reach = 1 + sum((count - 1) * stride for count, stride in zip(view.shape, view.strides, strict=True))
-            self._bound.append((view.name, strided, size, reach))
+            self.watch(view.name, strided, size, reach)
+
+    def watch(self, name: str, holder: Record, size: int, reach: int) -> None:
+        """Each call sets `holder.address` to the operand's. Kernels go up to `reach` items of `size` bytes from it."""
+        self._bound.append((name, holder, size, reach * size))
 
     def bind(self, operands: Operands) -> None:
-        for name, strided, size, reach in self._bound:
+        for name, holder, size, reach in self._bound:
             tensor = operands[name]
-            strided.address = address = tensor.data_ptr()
+            holder.address = address = tensor.data_ptr()
             # A tensor outlives its memory when the storage is resized, as sharded training does to parameters.
-            needed, held = (tensor.storage_offset() + reach) * size, tensor.untyped_storage().nbytes()
+            needed, held = tensor.storage_offset() * size + reach, tensor.untyped_storage().nbytes()
             if needed > held or not address:
                 raise ValueError(f"{name} needs {needed} bytes, but its storage holds {held if address else 0}")
 

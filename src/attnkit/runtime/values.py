@@ -54,6 +54,9 @@ class Int(Value):
     def __mul__(self, other: Any) -> "Int":
         return Int(emit().mul(self.ir, as_int(other)))
 
+    def __sub__(self, other: Any) -> "Int":
+        return Int(emit().sub(self.ir, as_int(other)))
+
     __radd__, __rmul__ = __add__, __mul__
 
 

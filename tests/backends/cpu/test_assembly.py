@@ -53,3 +53,10 @@ def test_generic_code_calls_no_helper_library(isa):
     """Building refuses unknown symbols, such as those for float16 conversions or `fmaf`."""
     for step, constants in ((decode_rows, (Element.FLOAT16,)), (encode_rows, (Element.FLOAT16,)), (run_pieces, ())):
         assert object_code(Variant(step, isa, constants)).startswith(b"\x7fELF")
+
+
+def test_constants_are_reached_wherever_the_loader_puts_them():
+    """A 32-bit displacement aborts the process when a large tensor lies between the code and its constants."""
+    code = assembly(Variant(run_pieces, ISAS["avx2"]))
+    assert re.search(r"movabsq\t\$\.LCPI", code)
+    assert "(%rip)" not in code

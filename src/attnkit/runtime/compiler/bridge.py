@@ -73,13 +73,18 @@ def _widened(numba_type: types.Type) -> types.Type:
     return types.float32 if isinstance(numba_type, types.Float) else types.int64
 
 
+def _ir_type(numba_type: types.Type) -> ir.Type:
+    if isinstance(numba_type, types.BaseTuple):
+        return ir.LiteralStructType(map(_ir_type, numba_type))
+    return numba_type.prototype.ir if isinstance(numba_type, Staged) else F32 if numba_type == types.float32 else I64
+
+
 @cache
 def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...], target: Target) -> types.Type:
     """Found by a rehearsal, whose IR is thrown away."""
     if getattr(function, "__annotations__", {}).get("return", ...) is None:
         return types.none
-    ir_types = [x.prototype.ir if isinstance(x, Staged) else F32 if x == types.float32 else I64 for x in arguments]
-    stage = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), ir_types), "rehearsal")
+    stage = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), map(_ir_type, arguments)), "rehearsal")
     with emitting(ir.IRBuilder(stage.append_basic_block()), target):
         return type_of(function(*map(_staged, arguments, stage.args)))
 

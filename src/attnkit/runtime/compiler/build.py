@@ -37,7 +37,8 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     architecture = llvm.Target.from_triple(target.triple)
-    return architecture.create_target_machine(target.cpu, target.features, opt=3, reloc="pic", codemodel="small")
+    # The loader maps code and constants apart, maybe with gigabytes of tensors between: addresses need all 64 bits.
+    return architecture.create_target_machine(target.cpu, target.features, opt=3, reloc="static", codemodel="large")
 
 
 @global_compiler_lock

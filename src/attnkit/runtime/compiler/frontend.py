@@ -10,19 +10,15 @@ from numba.core import codegen, compiler, compiler_machinery, imputils, registry
 from numba.core.typing.typeof import typeof_impl
 
 from attnkit.runtime.compiler.bridge import function_type
-from attnkit.runtime.language import Instruction, Step
+from attnkit.runtime.instructions import larger, smaller
+from attnkit.runtime.language import Step
 from attnkit.runtime.target import Target
-from attnkit.runtime.values import Int, current_target, emit
+from attnkit.runtime.values import current_target
 
 definitions: dict[str, str] = {}
 """The IR of every function lowered so far, by symbol. They are linked once, when a kernel is built."""
 
-
-def _picking(comparison: str) -> Instruction:
-    return Instruction(lambda a, b: Int(emit().select(emit().icmp_signed(comparison, a.ir, b.ir), a.ir, b.ir)))
-
-
-_BUILTINS = {"min": _picking("<"), "max": _picking(">")}
+_BUILTINS = {"min": smaller, "max": larger}
 """Of two integers. Numba's own are compiled for the host, one by one."""
 
 
@@ -48,6 +44,7 @@ class _Pipeline(compiler.CompilerBase):
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
             untyped_passes.IRProcessing,
+            untyped_passes.GenericRewrites,  # for constant indices into tuples
             typed_passes.NopythonTypeInference,
             typed_passes.NativeLowering,
             typed_passes.NoPythonBackend,
