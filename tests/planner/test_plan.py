@@ -59,3 +59,8 @@ def test_threads_can_make_and_share_plans():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(pieces, requests)) == expected
         assert list(pool.map(lambda plan: list(plan.pieces()), shared)) == [x for x in expected for _ in range(4)]
+
+
+def test_work_too_large_to_count_is_refused():
+    with pytest.raises(ValueError, match="too many to count"):
+        list(attnkit.plan(20971520, 20971520, num_heads=16, head_dim=256, workers=4).pieces())

@@ -74,10 +74,8 @@ def _lower(
     _check_mode(f"{side}_quant_mode", mode, cache)
     scale, offset = required_scale(specs, side, cache), specs.get(f"{side}_offset")
     constant = mode in (Mode.CHANNEL, Mode.HEAD)
-    dtypes = (
-        [torch.uint8] if mode is Mode.TOKEN_GROUP else {dtype: 0, torch.float32: 0} if constant else [torch.float32]
-    )
-    check_dtype(scale, dtypes, f" in mode {mode:d}")
+    floats = dict.fromkeys((dtype, torch.float32) if constant else (torch.float32,))
+    check_dtype(scale, [torch.uint8] if mode is Mode.TOKEN_GROUP else floats, f" in mode {mode:d}")
     scale_view = _view(scale, cache, mode, batch)
     if offset:
         if cache.element not in (Element.INT8, Element.INT4):

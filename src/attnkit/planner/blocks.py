@@ -8,6 +8,9 @@ from attnkit.runtime.language import step
 
 STRIP = 16
 """Rows that the wide engine handles as one."""
+MAX_BLOCK_ROWS = 256
+LARGE_HEAD = 256
+"""Blocks of larger heads have half as many rows."""
 NARROW_ROWS = 64
 """The most rows, over all its heads, in a block of the narrow engine."""
 KEY_GRAIN = 16

@@ -1,7 +1,7 @@
 """Setting up a planning job for a problem, and running it."""
 
 from attnkit.planner.assign import assign
-from attnkit.planner.blocks import cut_blocks
+from attnkit.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks
 from attnkit.planner.costs import COSTS
 from attnkit.planner.records import Block, Engine, Job, Piece, Sequence
 from attnkit.planner.sequences import read_sequences
@@ -33,7 +33,7 @@ def describe_sizes(job: Job, batch: int, sizes: Sizes) -> None:
     job.channels = sizes.head_dim + sizes.head_dim_v
     job.left, job.right, job.top_left = sizes.left_reach, sizes.right_reach, sizes.top_left
     job.least_shared_cost, job.section_bytes = _LEAST_SHARED_COST, _SECTION_BYTES
-    job.block_rows = 256 if max(sizes.head_dim, sizes.head_dim_v) <= 256 else 128
+    job.block_rows = MAX_BLOCK_ROWS // (2 if max(sizes.head_dim, sizes.head_dim_v) > LARGE_HEAD else 1)
     job.wide, job.narrow = COSTS[Engine.WIDE], COSTS[Engine.NARROW]
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnkit.planner import records
+from attnkit.planner.blocks import MAX_BLOCK_ROWS
 from attnkit.planner.job import Tables, describe_sizes, plan, tune
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.recipe import HEADER, Sizes, Tuning, read_header
@@ -19,6 +20,7 @@ from attnkit.runtime.strided import Bindings
 from attnkit.runtime.target import Target
 
 _PICOSECOND = 1e-12
+_MAX_PRODUCTS = 2**53  # days of work; costs are picoseconds in 64 bits
 
 
 class Piece(NamedTuple):
@@ -98,6 +100,10 @@ class Plan:
     @cached_property
     def _schedule(self) -> _Schedule:
         job, bindings, scratch, (sizes, tuning) = records.Job(), Bindings(), Scratch(), self._header
+        reach = max(sizes.left_reach + sizes.right_reach, 0) + MAX_BLOCK_ROWS
+        pairs = sum(queries * min(keys, reach) for queries, keys in zip(self.q_lens, self.kv_lens, strict=True))
+        if pairs * sizes.num_heads * (sizes.head_dim + sizes.head_dim_v) > _MAX_PRODUCTS:
+            raise ValueError(f"the lengths give {pairs:.1e} pairs for each head: too many to count their cost")
         recipe = self._recipe.cpu()
         lengths = {"queries": recipe[HEADER::2], "keys": recipe[HEADER + 1 :: 2]}
         describe_sizes(job, len(lengths["keys"]), sizes)

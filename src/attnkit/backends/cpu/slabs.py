@@ -22,8 +22,14 @@ def slab_floats(rows: int, channels: int) -> int:
 
 
 @instruction
-def chunk_table() -> Ints:
+def _chunk_table() -> Ints:
     return on_stack(Element.INT64, MAX_HEAD_SIZE // LANES)
+
+
+@step
+def _find_chunks(view: Strided, chunks: int, offsets: Ints) -> None:
+    for chunk in range(chunks):
+        offsets[chunk] = channel_offset(view, chunk * LANES)
 
 
 @step
@@ -39,11 +45,11 @@ def decode_rows(
     """Read `channels` elements from `offset` bytes past each address in `rows`. The last chunk is filled with zeros."""
     stride, gathered = view.channel_stride, staging(element)
     chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
-    offsets = chunk_table()
-    for chunk in range(chunks):
-        offsets[chunk] = offset + channel_offset(view, chunk * LANES)
+    offsets = _chunk_table()
+    _find_chunks(view, chunks, offsets)
     for row in range(count):
-        source, later, target = rows[row], rows[min(row + _ROWS_AHEAD, count - 1)], slab + row * LANES
+        source, later = rows[row] + offset, rows[min(row + _ROWS_AHEAD, count - 1)] + offset
+        target = slab + row * LANES
         for chunk in range(whole):
             prefetch(later + offsets[chunk])
             store(target + chunk * pitch, load(pointer(source + offsets[chunk], element)))
@@ -57,17 +63,26 @@ def decode_rows(
 @step
 def encode_rows(view: Strided, rows: Ints, count: int, slab: Floats, pitch: int, element: Element) -> None:
     stride, channels, rounded = view.channel_stride, view.channels, staging(element)
-    whole = channels // LANES * LANES if stride == element.size else 0
+    chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
+    offsets = _chunk_table()
+    _find_chunks(view, chunks, offsets)
     for row in range(count):
         source, target = slab + row * LANES, rows[row]
-        for first in range(0, whole, LANES):
-            store(pointer(target + first * stride, element), load(source))
-            source += pitch
-        for first in range(whole, channels, LANES):
-            store(rounded, load(source))
-            for lane in range(min(LANES, channels - first)):
-                pointer(target + (first + lane) * stride, element)[0] = rounded[lane]
-            source += pitch
+        for chunk in range(whole):
+            store(pointer(target + offsets[chunk], element), load(source + chunk * pitch))
+        for chunk in range(whole, chunks):
+            store(rounded, load(source + chunk * pitch))
+            for item in range(min(LANES, channels - chunk * LANES) // element.per_item):
+                pointer(target + offsets[chunk] + item * stride, element)[0] = rounded[item]
+
+
+@step
+def divide_rows(slab: Floats, pitch: int, rows: int, channels: int, divisors: Floats) -> None:
+    """A divisor of 0 makes its row 0, whatever it held."""
+    for row in range(rows):
+        for chunk in range(ceil_div(channels, LANES)):
+            at = slab + (chunk * pitch + row * LANES)
+            store(at, load(at) / divisors[row] if divisors[row] != 0 else splat(0.0))
 
 
 @step

@@ -14,7 +14,7 @@ from attnkit.backends.cpu.simd.vector import LANES, fma, splat
 from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.planner.records import Block
 from attnkit.problem.quantisation import GROUP_CHANNELS, Varies
-from attnkit.runtime.instructions import ceil_div, floats_at, invoke
+from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats
 from attnkit.runtime.strided import Strided, integer_at, row_address
@@ -29,8 +29,8 @@ def scale_queries(call: Call, block: Block, work: Workspace, count: int, pitch: 
         factor = splat(1.0)
         if own.scale.address:
             token = (start + rows.position[row]) >> own.token_bits
-            _read_line(own.scale, row_address(own.scale, block.sequence, rows.head[row], token), 1, work, work.dense)
-            factor = splat(work.dense[0])
+            _read_line(own.scale, row_address(own.scale, block.sequence, rows.head[row], token), 1, work, work.factors)
+            factor = splat(work.factors[0])
         if keys.varies == Varies.BY_CHANNEL and held != rows.head[row] // call.job.group:
             held = rows.head[row] // call.job.group
             _read_channels(keys, held, channels, work)

@@ -1,24 +1,20 @@
 """From a block's partial result to its rows of `out` and `lse`, and the rows that no block has."""
 
-import math
-
 from attnkit.backends.cpu.attention.records import MAX_ROWS, Call, Partial, Workspace
 from attnkit.backends.cpu.attention.rows import locate_rows, row_count
-from attnkit.backends.cpu.attention.softmax import absorb
+from attnkit.backends.cpu.attention.softmax import EMPTY_LSE, absorb, log_sum
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES, select, splat
-from attnkit.backends.cpu.slabs import clear_rows, pitch_of
+from attnkit.backends.cpu.slabs import clear_rows, divide_rows, pitch_of
 from attnkit.planner.records import Block
-from attnkit.runtime.instructions import ceil_div, floats_at, invoke, log
+from attnkit.runtime.instructions import floats_at, invoke
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import row_address
-
-_EMPTY_LSE = math.inf
 
 
 @step
 def finish(call: Call, block: Block, work: Workspace, state: Partial) -> None:
-    rows, divisors = row_count(block), work.rescale
+    rows, divisors = row_count(block), work.factors
     pitch = pitch_of(rows)
     for row in range(0, rows, LANES):
         seen = divisor = load(state.total + row)
@@ -29,18 +25,14 @@ def finish(call: Call, block: Block, work: Workspace, state: Partial) -> None:
             divisor = load(state.total + row) / own
         store(divisors + row, select(seen <= 0.0, 0.0, divisor))
 
-    for row in range(rows):
-        for chunk in range(ceil_div(call.out.channels, LANES)):
-            at = state.sums + (chunk * pitch + row * LANES)
-            store(at, load(at) / divisors[row] if divisors[row] != 0 else splat(0.0))
+    divide_rows(state.sums, pitch, rows, call.out.channels, divisors)
     locate_rows(call, call.out, block, work.rows, rows, work.addresses)
     invoke(call.out.stage, call.out, work.addresses, rows, state.sums, pitch)
 
     if call.lse.address:
         locate_rows(call, call.lse, block, work.rows, rows, work.addresses)
         for row in range(rows):
-            total = state.total[row]
-            floats_at(work.addresses[row])[0] = state.peak[row] + log(total) if total != 0 else _EMPTY_LSE
+            floats_at(work.addresses[row])[0] = log_sum(state, row)
 
 
 @step
@@ -55,6 +47,6 @@ def write_padding(call: Call, sequence: int, work: Workspace) -> None:
             for row in range(count):
                 work.addresses[row] = row_address(call.out, sequence, head, token + row)
                 if call.lse.address:
-                    floats_at(row_address(call.lse, sequence, head, token + row))[0] = _EMPTY_LSE
+                    floats_at(row_address(call.lse, sequence, head, token + row))[0] = EMPTY_LSE
             invoke(call.out.stage, call.out, work.addresses, count, work.queries, 0)
         token += count

@@ -22,25 +22,8 @@ _Header = ctypes.c_int64 * HEADER
 _tables, _workspaces, _slots = Scratch(), Scratch(), Scratch()
 
 
-class _PerThread(threading.local):
-    launch: "_Launch | None" = None
-
-
-class Attention:
-    """Runs calls of one problem, from any number of threads at once."""
-
-    def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
-        self._problem, self._isa = problem, isa
-        self._local = _PerThread()
-
-    def __call__(self, operands: Operands) -> None:
-        if self._local.launch is None:
-            self._local.launch = _Launch(self._problem, self._isa)
-        self._local.launch.run(operands)
-
-
-class _Launch:
-    """A `Call` record, filled in but for what changes between calls."""
+class Attention(threading.local):
+    """Each calling thread has a `Call` record of its own, filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
         self._problem, self._isa, self._bindings = problem, isa, Bindings()
@@ -54,7 +37,7 @@ class _Launch:
         self._engines = 0
         self._recipe, self._sizes = problem.schedule.recipe, Sizes.of(problem)
 
-    def run(self, operands: Operands) -> None:
+    def __call__(self, operands: Operands) -> None:
         call, job, team = self._call, self._job, threads.available()
         self._bindings.bind(operands)
         job.workers = team

@@ -5,17 +5,18 @@ from typing import Annotated
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import slab_floats
-from attnkit.planner.blocks import NARROW_ROWS
+from attnkit.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, NARROW_ROWS
 from attnkit.planner.records import Job
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
 from attnkit.runtime.strided import Strided
 
-MAX_ROWS = 256
+MAX_ROWS = MAX_BLOCK_ROWS
 MAX_KEYS = 128
-"""The most keys that an engine takes at a time."""
-_ROW_SLAB = slab_floats(128, MAX_HEAD_SIZE + LANES)  # the planner gives large heads smaller blocks
-_KEY_SLAB = slab_floats(64, MAX_HEAD_SIZE + LANES)  # a rotary part starts a chunk of its own
+"""The most keys that an engine takes at a time; half as many go through a slab if D + Dv passes `LARGE_HEAD`."""
+_WIDEST = MAX_HEAD_SIZE + LANES  # a rotary part starts a chunk of its own
+_ROW_SLAB = max(slab_floats(MAX_ROWS, LARGE_HEAD + LANES), slab_floats(MAX_ROWS // 2, _WIDEST))
+_KEY_SLAB = max(slab_floats(MAX_KEYS, LARGE_HEAD + LANES), slab_floats(MAX_KEYS // 2, _WIDEST))
 _SCORE_FLOATS = (MAX_KEYS + LANES) * NARROW_ROWS  # no panel of the wide engine has more rows
 
 
@@ -121,6 +122,8 @@ class Workspace(Record):
     rotary_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
     slab_tokens: Annotated[Ints, MAX_KEYS]
     rescale: Annotated[Floats, MAX_ROWS]
+    factors: Annotated[Floats, MAX_ROWS]
+    """For the stages after an engine."""
     dense: Annotated[Floats, MAX_KEYS * LANES]
     """A strip of a bias or a mask."""
     scores: Annotated[Floats, _SCORE_FLOATS]

@@ -1,5 +1,7 @@
 """The online softmax, and the merge of its partial results."""
 
+import math
+
 import torch
 
 from attnkit.backends.cpu.attention.records import Partial, Workspace
@@ -9,10 +11,11 @@ from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, maximum, splat
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
 from attnkit.backends.cpu.slabs import clear_rows, pitch_of
-from attnkit.runtime.instructions import ceil_div, round_up
+from attnkit.runtime.instructions import ceil_div, log, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats
 
+EMPTY_LSE = math.inf
 _NO_PEAK = torch.finfo(torch.float32).min  # finite, so that a hidden score less the peak is -inf and never NaN
 
 
@@ -43,6 +46,11 @@ def weigh(state: Partial, work: Workspace, row: int, scores: Floats, width: int,
     store(work.rescale + row, rescale)
     store(state.peak + row, peak)
     store(state.total + row, fma(load(state.total + row), rescale, total))
+
+
+@step
+def log_sum(state: Partial, row: int) -> float:
+    return state.peak[row] + log(state.total[row]) if state.total[row] != 0 else EMPTY_LSE
 
 
 @step

@@ -2,11 +2,12 @@
 
 from attnkit.backends.cpu.attention import dequantise
 from attnkit.backends.cpu.attention.narrow import add_rotary_scores, attend_narrow
-from attnkit.backends.cpu.attention.records import Call, Dequantise, Scales
+from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Dequantise, Scales
 from attnkit.backends.cpu.attention.wide import attend_wide
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
+from attnkit.planner.blocks import LARGE_HEAD
 from attnkit.planner.records import Engine
 from attnkit.problem.attention import AttentionProblem, Storage
 from attnkit.problem.element import Element
@@ -48,7 +49,7 @@ def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings,
 
     k, v = storage.k, storage.v
     call.scale, call.softcap = scores.scale, scores.softcap and min(max(scores.softcap, _LEAST_CAP), 1 / _LEAST_CAP)
-    call.keys_at_once = 128 if storage.key_channels + v.channels <= 256 else 64  # the slabs stay in the L2 cache
+    call.keys_at_once = MAX_KEYS // (2 if storage.key_channels + v.channels > LARGE_HEAD else 1)  # to stay in L2
     bare_codes = not call.dequantise.groups
     call.values_follow_keys = bare_codes and v.strides == k.strides and v.channels <= k.channels
     call.k.in_place = call.v.in_place = bare_codes and all(

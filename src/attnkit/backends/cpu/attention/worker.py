@@ -38,19 +38,21 @@ def _run_piece(call: Call, piece: Piece, work: Workspace) -> None:
     start, parts = piece.key_start, 0
     while start < piece.key_stop or parts == 0:
         stop = min(start + block.part_keys, piece.key_stop)
-        state = _slot(call, piece.slot + parts) if block.slots else work.part if parts else result
+        state = work.part if parts else result
+        if block.slots:
+            state = _slot(call, piece.slot + parts)
         invoke(engine, call, block, start, stop, work, state)
         if call.dequantise.sums:
             invoke(call.dequantise.sums, call, block, work, state)
         if parts and not block.slots:
-            merge(result, state, rows, call.v.channels, work.rescale)
+            merge(result, state, rows, call.v.channels, work.factors)
         start, parts = stop, parts + 1
     if block.slots:
         if fetch_add(block.filled_slots, parts) + parts < block.slots:
             return
         result = _slot(call, block.first_slot)
         for slot in range(block.first_slot + 1, block.first_slot + block.slots):
-            merge(result, _slot(call, slot), rows, call.v.channels, work.rescale)
+            merge(result, _slot(call, slot), rows, call.v.channels, work.factors)
     finish(call, block, work, result)
 
 

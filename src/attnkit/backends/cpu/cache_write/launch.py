@@ -6,10 +6,10 @@ import threading
 from attnkit.backends.cpu.cache_write import records
 from attnkit.backends.cpu.cache_write.places import find_places
 from attnkit.backends.cpu.cache_write.quantise import quantise_by_channel, quantise_by_token
-from attnkit.backends.cpu.cache_write.worker import RUN_TOKENS, encode_cache_rows, write_places
+from attnkit.backends.cpu.cache_write.worker import RUN_TOKENS, write_places
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.slabs import decode_rows, slab_floats
+from attnkit.backends.cpu.slabs import decode_rows, encode_rows, slab_floats
 from attnkit.problem.cache_write import LARGEST_CODE, CacheWriteProblem, Transfer, checked_places
 from attnkit.problem.element import Element
 from attnkit.problem.quantisation import GROUP_CHANNELS, Varies
@@ -69,7 +69,7 @@ def _describe(record: records.Transfer, transfer: Transfer, bindings: Bindings, 
     bindings.describe(record.tokens, tokens)
     bindings.describe(record.cache, cache)
     record.tokens.stage = load(decode_rows, isa, tokens.element).address
-    record.cache.stage = load(encode_cache_rows, isa, cache.element).address
+    record.cache.stage = load(encode_rows, isa, cache.element).address
     if scales is None:
         return
     bindings.describe(record.scales.scale, scales.scale)

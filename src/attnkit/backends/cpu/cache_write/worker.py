@@ -1,16 +1,13 @@
 """What each thread does: it takes a run of tokens at a time, and moves each through a slab into its slot."""
 
 from attnkit.backends.cpu.cache_write.records import Call, Transfer
-from attnkit.backends.cpu.simd.memory import load, staging, store
-from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.slabs import chunk_table, clear_rows, pitch_of
-from attnkit.problem.element import Element
+from attnkit.backends.cpu.slabs import clear_rows, pitch_of
 from attnkit.problem.quantisation import Varies
 from attnkit.runtime.float_mode import flush_denormals, set_float_mode
-from attnkit.runtime.instructions import address_of, ceil_div, fetch_add, floats_at, ints_at, invoke, pointer
+from attnkit.runtime.instructions import address_of, fetch_add, floats_at, ints_at, invoke
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats, Ints
-from attnkit.runtime.strided import Strided, channel_offset, row_address
+from attnkit.runtime.strided import Strided, row_address
 
 RUN_TOKENS = 32
 
@@ -56,21 +53,3 @@ def _locate_heads(call: Call, view: Strided, outer: int, token: int, rows: Ints)
 def _read_heads(call: Call, view: Strided, token: int, channels: int, rows: Ints, slab: Floats) -> None:
     _locate_heads(call, view, 0, token, rows)
     invoke(view.stage, view, rows, call.heads, 0, channels, slab, pitch_of(call.heads))
-
-
-@step
-def encode_cache_rows(view: Strided, rows: Ints, count: int, slab: Floats, pitch: int, element: Element) -> None:
-    """`encode_rows` for a tensor whose channels may be in groups, or packed."""
-    stride, channels, rounded = view.channel_stride, view.channels, staging(element)
-    chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
-    offsets = chunk_table()
-    for chunk in range(chunks):
-        offsets[chunk] = channel_offset(view, chunk * LANES)
-    for row in range(count):
-        source, target = slab + row * LANES, rows[row]
-        for chunk in range(whole):
-            store(pointer(target + offsets[chunk], element), load(source + chunk * pitch))
-        for chunk in range(whole, chunks):
-            store(rounded, load(source + chunk * pitch))
-            for item in range(min(LANES, channels - chunk * LANES) // element.per_item):
-                pointer(target + offsets[chunk] + item * stride, element)[0] = rounded[item]

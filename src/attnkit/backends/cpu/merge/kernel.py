@@ -4,12 +4,11 @@ import math
 from typing import Annotated
 
 from attnkit.backends.cpu.attention.records import Partial
-from attnkit.backends.cpu.attention.softmax import merge, reset
-from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.vector import LANES, splat
-from attnkit.backends.cpu.slabs import clear_rows, pitch_of
+from attnkit.backends.cpu.attention.softmax import log_sum, merge, reset
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.slabs import clear_rows, divide_rows, pitch_of
 from attnkit.runtime.float_mode import flush_denormals, set_float_mode
-from attnkit.runtime.instructions import ceil_div, fetch_add, floats_at, invoke, log, record_at
+from attnkit.runtime.instructions import fetch_add, floats_at, invoke, record_at
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Counter, Floats, Ints, Record, record
 from attnkit.runtime.strided import Strided, row_address
@@ -95,9 +94,6 @@ def _read(state: State, work: Workspace, rows: int, partial: Partial) -> None:
 def _write(state: State, work: Workspace, rows: int, partial: Partial) -> None:
     out, pitch, lses = state.out, pitch_of(rows), _locate(state.lse, work, rows)
     for row in range(rows):
-        total = partial.total[row]
-        floats_at(lses[row])[0] = partial.peak[row] + log(total) if total != 0 else math.inf
-        for chunk in range(ceil_div(out.channels, LANES)):
-            at = partial.sums + (chunk * pitch + row * LANES)
-            store(at, load(at) / total if total != 0 else splat(0.0))
+        floats_at(lses[row])[0] = log_sum(partial, row)
+    divide_rows(partial.sums, pitch, rows, out.channels, partial.total)
     invoke(out.stage, out, _locate(out, work, rows), rows, partial.sums, pitch)

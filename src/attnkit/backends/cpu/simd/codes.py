@@ -55,13 +55,13 @@ def exponent_for_float4(size: Vector) -> Any:
 
 
 def _is_nan(x: Vector) -> Vector:
-    return magnitude(x).bits_as(I32) > 0x7F800000
+    return Vector(emit().fcmp_unordered("uno", x.ir, x.ir))
 
 
 def to_bfloat16(x: Vector) -> Vector:
     bits = x.bits_as(I32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return select(_is_nan(x), 0x7FC0, rounded).converted("trunc", I16)
+    rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+    return ((rounded | _is_nan(x).converted("sext", I32)) >> 16).converted("trunc", I16)
 
 
 def _small_float(size: Vector, mantissa_bits: int, bias: int) -> Vector:

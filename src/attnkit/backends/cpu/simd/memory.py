@@ -10,7 +10,7 @@ from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Int32s
-from attnkit.runtime.values import F32, I8, I16, I32, Pointer
+from attnkit.runtime.values import F32, I8, I16, I32, Pointer, emit
 
 _HIGH_HALF = -0x10000
 _ENCODERS = {
@@ -57,7 +57,18 @@ def load_integers(source: Int32s) -> Vector:
 @instruction
 def store(target: Pointer[Any], value: Vector) -> None:
     """Rounds to nearest, ties to even. Quantised elements saturate, and those that have no NaN store 0 for it."""
-    target.write((value if target.item is Element.FLOAT32 else _ENCODERS[target.item](value)).ir)
+    target.write(_encoded(value, target.item).ir)
+
+
+def _encoded(value: Vector, element: Element) -> Vector:
+    return value if element is Element.FLOAT32 else _ENCODERS[element](value)
+
+
+@instruction
+def rounded_to(value: Vector, element: Element) -> Vector:
+    cell = on_stack(element, LANES)
+    store_mixed(cell, value, element)
+    return load_mixed(cell)
 
 
 @instruction
@@ -82,6 +93,17 @@ def load_mixed(source: Pointer[Any]) -> Vector:
         return load(source)
     pairs = read(source, I32, LANES // 2)
     return (pairs << 16).shuffled(range(LANES), pairs & _HIGH_HALF).bits_as(F32)
+
+
+def store_mixed(target: Pointer[Any], value: Vector, order: Element) -> None:
+    """`store(target, unmix(value, order))`, in fewer instructions. For bfloat16, a NaN must have a low half of 0."""
+    if not (target.item is order and _splits_pairs(order)):
+        target.write(unmix(_encoded(value, target.item), order).ir)
+        return
+    even, odd = (value.bits_as(I32).shuffled(range(first, first + LANES // 2)) for first in (0, LANES // 2))
+    high, low = (x.bits_as(I16, LANES) for x in ((even >> 16) | (odd & _HIGH_HALF), (even & 0xFFFF) | (odd << 16)))
+    past_half = emit().icmp_unsigned(">", (low | (high & 1)).ir, low.like(-0x8000).ir)  # an odd tie counts
+    target.write((high - Vector(past_half).converted("sext", I16)).ir)
 
 
 def _mixed_order(element: Element) -> list[int]:

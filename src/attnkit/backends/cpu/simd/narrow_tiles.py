@@ -31,13 +31,18 @@ def _lanes_per_key(height: int) -> int:
     return 1 << (height - 1).bit_length()
 
 
+def _sum_registers() -> int:
+    """About half of them. A tile of one row takes fewer still, as its keys and values need more."""
+    return 16 if isa().registers > 16 else 8
+
+
 def _tile_keys(height: int) -> int:
-    """The sums take about half of the registers, one for each key and row. The result divides `MOST_TILE_KEYS`."""
-    return min((16 if isa().registers > 16 else 8) // _lanes_per_key(height), MOST_TILE_KEYS)
+    """One register for each key and row. The result divides `MOST_TILE_KEYS`."""
+    return min(_sum_registers() // _lanes_per_key(height), _sum_registers() // 2)
 
 
 def _tile_chunks(height: int) -> int:
-    return min(isa().registers // 2 * isa().register_lanes // (LANES * height) or 1, 4)
+    return min(_sum_registers() * isa().register_lanes // (LANES * height) or 1, _sum_registers() // 4)
 
 
 @instruction

@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnkit.backends.cpu.simd.memory import read
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, larger_size
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, larger_size, maximum
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import floats_at, on_stack
 from attnkit.runtime.language import instruction
@@ -88,6 +88,14 @@ def repeat_in_lanes(lines: Floats, stride: int, addresses: Ints, offset: int, co
 @instruction
 def first_lane(vector: Vector) -> Any:
     return Float(emit().extract_element(vector.ir, I32(0)))
+
+
+@instruction
+def lane_maximum(vector: Vector) -> Vector:
+    """In every lane."""
+    for distance in _distances(LANES):
+        vector = maximum(vector, vector.shuffled(lane ^ distance for lane in range(LANES)))
+    return vector
 
 
 @instruction

@@ -88,6 +88,12 @@ def splat(scalar: float) -> Vector:
 
 
 @instruction
+def first_lanes(count: int) -> Vector:
+    """True in the lanes below `count`."""
+    return Vector(ir.VectorType(I32, LANES)(list(range(LANES)))) < count
+
+
+@instruction
 def select(condition: Vector, if_true: Any, if_false: Vector) -> Vector:
     return Vector(emit().select(condition.ir, if_false.like(if_true).ir, if_false.ir))
 
