@@ -1,11 +1,18 @@
 """The two ways into an operator: directly, or through PyTorch's dispatcher when something watches the call."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from attnkit.problem.view import Operands
 
@@ -16,20 +23,27 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
     """Whether a tracer, a mode, a subclass or autograd must see this call. The direct way is faster."""
     if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
         or forward_ad._current_level >= 0
     ):
         return True
     for tensor in tensors.values():
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_neg():
             return True
-        if tensor.layout is not torch.strided or (tensor.requires_grad and torch.is_grad_enabled()):
+        if tensor.layout is not strided or (tensor.requires_grad and torch.is_grad_enabled()):
             return True
     return False
+
+
+def have_addresses(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether these are real tensors, although the call goes through the dispatcher."""
+    if torch.compiler.is_compiling() or _are_functorch_transforms_active() or _is_tracing():
+        return False
+    return all(type(tensor) in _PLAIN_TYPES and not tensor.is_meta for tensor in tensors.values())
 
 
 def check_tensors(tensors: Mapping[str, Any]) -> None:
@@ -37,15 +51,23 @@ def check_tensors(tensors: Mapping[str, Any]) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise ValueError(f"{name} is of type {type(tensor).__name__}, but must be a tensor")
-        if tensor.is_nested or tensor.layout is not torch.strided:
+        if tensor.is_nested or tensor.layout is not strided:
             raise ValueError(f"{name} is a {'nested' if tensor.is_nested else tensor.layout} tensor, but must be dense")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"{name} has a tangent, but attnkit has no forward-mode derivatives")
 
 
+def present(names: Sequence[str], arguments: Sequence[Any]) -> dict[str, Tensor]:
+    """The first arguments by name, without those that are None."""
+    return {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
+
+
 def signature(tensors: Operands) -> tuple[Any, ...]:
     """The fields of each tensor's `Spec`, as plain tuples: quick to build and to hash."""
-    return tuple([(name, t.dtype, t.shape, t.stride(), t.device) for name, t in tensors.items()])
+    fields: tuple[Any, ...] = ()
+    for name, tensor in tensors.items():
+        fields += ((name, tensor.dtype, tensor.shape, tensor.stride(), tensor.device),)
+    return fields
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -57,10 +79,21 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     return operator
 
 
-def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Define an operator that changes no argument, and whose backward pass raises."""
-    operator = define(name, schema, run, fake)
+class GradientRule(NamedTuple):
+    setup_context: Callable[..., None]
+    backward: Callable[..., tuple[Any, ...]]
 
+
+def register(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], rule: GradientRule | None = None
+) -> Callable[..., Any]:
+    """Define an operator that changes no argument. Without a `rule`, its backward pass raises."""
+    operator, (setup_context, backward) = define(name, schema, run, fake), rule or _refusing_rule(name)
+    torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
+    return operator
+
+
+def _refusing_rule(name: str) -> GradientRule:
     def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.inputs = [_shape_and_dtype(x) for x in inputs]
 
@@ -68,12 +101,11 @@ def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[...
         def missing(needed: Any, like: Any) -> Any:
             if isinstance(needed, list):
                 return list(map(missing, needed, like))
-            return _missing_gradient(gradient, name, *like) if needed else None
+            return missing_gradient(gradient, name, *like) if needed else None
 
         return tuple(map(missing, ctx.needs_input_grad, ctx.inputs))
 
-    torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
-    return operator
+    return GradientRule(remember_inputs, backward)
 
 
 def _shape_and_dtype(argument: Any) -> Any:
@@ -117,8 +149,8 @@ def _refuse_gradient(gradient: Tensor, name: str, shape: list[int], dtype: torch
 # An operator of its own, because torch.compile traces the backward pass even when only the forward pass will run.
 _library.define("_missing_gradient(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor")
 _library.impl("_missing_gradient", _refuse_gradient, "CompositeExplicitAutograd")
-_missing_gradient = torch.ops.attnkit._missing_gradient.default
+missing_gradient = torch.ops.attnkit._missing_gradient.default
 torch.library.register_fake(
-    _missing_gradient, lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype), lib=_library
+    missing_gradient, lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype), lib=_library
 )
 _in_place_write = register("_in_place_write", "(Tensor target, Tensor source) -> Tensor", _scalar, _scalar)

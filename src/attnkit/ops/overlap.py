@@ -33,15 +33,23 @@ def check_disjoint(name: str, operands: Operands) -> None:
 
 
 class Targets:
-    """The operands that calls of one kind change. Checking them is cheap even when they interleave in one buffer."""
+    """The operands that calls of one kind change. Checking them is cheap even when they interleave in one buffer.
 
-    def __init__(self, names: list[str], specs: Mapping[str, Spec]) -> None:
+    A target may be the very same memory as an operand named in `in_place`.
+    """
+
+    def __init__(self, names: list[str], specs: Mapping[str, Spec], in_place: tuple[str, ...] = ()) -> None:
         self.names = names
         for name in names:
             check_no_self_overlap(specs[name])
         reach = {name: _reach(spec) for name, spec in specs.items()}
         self._pairs = [
-            (name, other, range(1 - reach[other], reach[name]), set[int]())
+            (
+                name,
+                other,
+                range(1 - reach[other], reach[name]),
+                {0} if other in in_place and _alike(specs[name], specs[other]) else set(),
+            )
             for index, name in enumerate(names)
             for other in specs
             if other not in names[: index + 1]
@@ -54,6 +62,11 @@ class Targets:
             if (distance := starts[other] - starts[name]) in near and distance not in cleared:
                 check_disjoint(name, {name: operands[name], other: operands[other]})
                 cleared.add(distance)
+
+
+def _alike(a: Spec, b: Spec) -> bool:
+    strides = zip(a.shape, a.strides, b.strides, strict=False)
+    return a.dtype == b.dtype and a.shape == b.shape and all(size == 1 or one == other for size, one, other in strides)
 
 
 def _reach(spec: Spec) -> int:

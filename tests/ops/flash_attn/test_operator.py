@@ -214,3 +214,10 @@ def test_the_default_dtype_changes_nothing(backend):
         assert_identical(attend(call), expected)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_an_out_that_overlaps_is_refused_under_a_mode_too():
+    q = torch.ones(1, 4, 2, 16)
+    with torch.device("cpu"), pytest.raises(ValueError, match="out shares memory with q"):
+        attnkit.flash_attn(q, q * 2, q * 3, out=q)
+    assert q.eq(1).all()

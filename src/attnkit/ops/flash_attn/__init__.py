@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from attnkit.ops.checks import integer
-from attnkit.ops.dispatch import needs_dispatcher
-from attnkit.ops.flash_attn.operator import OPTIONAL_TENSORS, run_directly, run_registered
+from attnkit.ops.dispatch import needs_dispatcher, present
+from attnkit.ops.flash_attn.operator import ENCODING, LENGTHS, SCORES, run_directly, run_registered
 from attnkit.planner.plan import Plan
-
-_OPTIONAL = (*OPTIONAL_TENSORS, "out")
 
 
 def flash_attn(
@@ -108,24 +106,15 @@ def flash_attn(
         _check_hint("max_seqlen_q", max_seqlen_q)
         _check_hint("max_seqlen_kv", max_seqlen_kv)
     tensors = {"q": q, "k": k, "v": v}
-    optional = (
-        *(block_table, cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv),
-        *(sinks, attn_mask, alibi_slopes, attn_bias, key_ranges),
-        *(
-            q_scale,
-            k_scale,
-            v_scale,
-            k_offset,
-            v_offset,
-            q_rope,
-            k_rope,
-            None if metadata is None else _recipe(metadata),
-            out,
-        ),
-    )
-    for name, tensor in zip(_OPTIONAL, optional, strict=True):
-        if tensor is not None:
-            tensors[name] = tensor
+    # Whole groups are skipped at once: looking at each argument would take a tenth of a small call's time.
+    if not (block_table is cu_seqlens_q is cu_seqlens_kv is seqused_q is seqused_kv is None):
+        tensors |= present(LENGTHS, (block_table, cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv))
+    if not (sinks is attn_mask is alibi_slopes is attn_bias is key_ranges is out is None):
+        tensors |= present((*SCORES, "out"), (sinks, attn_mask, alibi_slopes, attn_bias, key_ranges, out))
+    if not (q_scale is k_scale is v_scale is k_offset is v_offset is q_rope is k_rope is None):
+        tensors |= present(ENCODING, (q_scale, k_scale, v_scale, k_offset, v_offset, q_rope, k_rope))
+    if metadata is not None:
+        tensors["metadata"] = _recipe(metadata)
     options = (
         *(mask_mode, win_left, win_right, layout_q, layout_kv, layout_out),
         *(softmax_scale, softcap, return_softmax_lse, batch_invariant),

@@ -8,21 +8,19 @@ from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.checks import check_one_device
-from attnkit.ops.dispatch import check_tensors, register, signature
+from attnkit.ops.dispatch import check_tensors, have_addresses, present, register, signature
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import checked_options
 from attnkit.ops.flash_attn.storage import check_out
 from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
 from attnkit.problem.view import Spec
 
-OPTIONAL_TENSORS = (
-    *("block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv"),
-    *("sinks", "attn_mask", "alibi_slopes", "attn_bias", "key_ranges"),
-    *("q_scale", "k_scale", "v_scale", "k_offset", "v_offset", "q_rope", "k_rope", "metadata"),
-)
-_TENSORS = ("q", "k", "v", *OPTIONAL_TENSORS)
+LENGTHS = ("block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
+SCORES = ("sinks", "attn_mask", "alibi_slopes", "attn_bias", "key_ranges")
+ENCODING = ("q_scale", "k_scale", "v_scale", "k_offset", "v_offset", "q_rope", "k_rope")
+_TENSORS = ("q", "k", "v", *LENGTHS, *SCORES, *ENCODING, "metadata")
 _SCHEMA = (
-    f"(Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in OPTIONAL_TENSORS)}, "
+    f"(Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _TENSORS[3:])}, "
     "int mask_mode, SymInt win_left, SymInt win_right, str layout_q, str layout_kv, str layout_out, "
     "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant, "
     "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype) -> (Tensor, Tensor)"
@@ -65,12 +63,14 @@ def run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tupl
     given, wanted = (Spec(name, t.dtype, t.shape, (), t.device) for name, t in (("out", out), ("q", result)))
     check_one_device((wanted, given))
     check_out(given, wanted)
+    if have_addresses(tensors):
+        check_no_self_overlap(Spec.of("out", out))
+        check_disjoint("out", tensors)
     return out.copy_(result), lse
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ...]]:
-    tensors = {name: tensor for name, tensor in zip(_TENSORS, arguments, strict=False) if tensor is not None}
-    return tensors, arguments[len(_TENSORS) :]
+    return present(_TENSORS, arguments), arguments[len(_TENSORS) :]
 
 
 def _real(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from attnkit.ops.checks import check_one_device, integer
-from attnkit.ops.dispatch import check_tensors, register, signature
+from attnkit.ops.dispatch import check_tensors, present, register, signature
 from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reaches, row_order
 from attnkit.ops.flash_attn.storage import lower_extents
 from attnkit.ops.plan.header import checked_heads
@@ -57,7 +57,7 @@ def flash_attn_metadata(
     mask = checked_mask(*(_or(*pair) for pair in ((mask_mode, 0), (win_left, -1), (win_right, -1))))
     order = row_order(checked_layouts(_or(layout_q, "BSND"), layout_kv, layout_out, paged=False)[0])
     given = (seqused_q, cu_seqlens_q, seqused_kv, cu_seqlens_kv)
-    tensors = _present(given)
+    tensors = present(_TENSORS, given)
     check_tensors(tensors)
     longest = _padded_length("q", max_seqlen_q, tensors), _padded_length("kv", max_seqlen_kv, tensors)
     sizes = [*heads, *reaches(*mask), 0]
@@ -66,10 +66,6 @@ def flash_attn_metadata(
 
 def _or(value: Any, default: Any) -> Any:
     return default if value is None else value
-
-
-def _present(given: tuple[Tensor | None, ...]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in zip(_TENSORS, given, strict=False) if tensor is not None}
 
 
 def _padded_length(side: str, longest: Any, tensors: dict[str, Tensor]) -> int:
@@ -91,7 +87,7 @@ def _batch(tensors: dict[str, Tensor], batch_size: Any) -> int:
 
 
 def _real(*arguments: Any) -> Tensor:
-    tensors, (sizes, order, batch, *longest) = _present(arguments), arguments[len(_TENSORS) :]
+    tensors, (sizes, order, batch, *longest) = present(_TENSORS, arguments), arguments[len(_TENSORS) :]
     specs = {fields[0]: Spec(*fields) for fields in signature(tensors)}
     if specs:
         check_one_device(specs.values())
@@ -118,7 +114,7 @@ def _lengths(extents: Extents, batch: int, tensors: dict[str, Tensor]) -> ArrayL
 
 def _fake(*arguments: Any) -> Tensor:
     batch = arguments[len(_TENSORS) + 2]
-    return torch.empty(HEADER + 2 * batch, dtype=torch.int64, device=_device(_present(arguments)))
+    return torch.empty(HEADER + 2 * batch, dtype=torch.int64, device=_device(present(_TENSORS, arguments)))
 
 
 def _device(tensors: dict[str, Tensor]) -> torch.device:
