@@ -12,6 +12,7 @@ import torch
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
+from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.problem.view import Operands
 
 DEVICES = {"cpu": ("cpu",), "reference": ("cpu", "cuda")}
@@ -26,6 +27,9 @@ Run = Callable[[Operands], None]
 class Backend(Protocol):
     def attention(self, problem: AttentionProblem) -> Run: ...
 
+    def norm(self, problem: NormProblem) -> Run: ...
+
+    def norm_gradient(self, problem: NormGradientProblem) -> Run: ...
     def merge(self, problem: MergeProblem) -> Run: ...
 
     def cache_write(self, problem: CacheWriteProblem) -> Run: ...

@@ -5,9 +5,11 @@ from attnkit.backends.cpu.attention.launch import Attention
 from attnkit.backends.cpu.cache_write.launch import CacheWrite
 from attnkit.backends.cpu.isa import select
 from attnkit.backends.cpu.merge.launch import Merge
+from attnkit.backends.cpu.norm.launch import Norm, NormGradient
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
+from attnkit.problem.norm import NormGradientProblem, NormProblem
 
 
 class CpuBackend:
@@ -16,6 +18,12 @@ class CpuBackend:
 
     def attention(self, problem: AttentionProblem) -> Run:
         return Attention(problem, self._isa)
+
+    def norm(self, problem: NormProblem) -> Run:
+        return Norm(problem, self._isa)
+
+    def norm_gradient(self, problem: NormGradientProblem) -> Run:
+        return NormGradient(problem, self._isa)
 
     def merge(self, problem: MergeProblem) -> Run:
         return Merge(problem, self._isa)

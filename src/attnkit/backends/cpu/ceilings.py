@@ -48,6 +48,19 @@ def _read(trial: _Trial) -> None:
     fetch_add(trial.work_done, trial.share // LANES * CACHE_LINE)
 
 
+@step
+def _update(trial: _Trial) -> None:
+    memory = trial.memory + fetch_add(trial.threads_arrived, 1) * trial.share
+    half = trial.share // LANES // 2 * LANES
+    for line in range(half // LANES):  # two streams, as in a norm with a residual
+        first, second = memory + line * LANES, memory + half + line * LANES
+        prefetch(address_of(first) + _PREFETCH_BYTES)
+        prefetch(address_of(second) + _PREFETCH_BYTES)
+        store(first, load(first) + splat(1.0))
+        store(second, load(second) + splat(1.0))
+    fetch_add(trial.work_done, half // LANES * 4 * CACHE_LINE)
+
+
 def _best_rate(trial_step: Any, constants: tuple[bool, ...], share: int, fill: float) -> float:
     team = threads.available()
     code = kernel.load(trial_step, select(current_choice().isa), *constants)
@@ -69,4 +82,13 @@ def arithmetic_rate(dtype: torch.dtype) -> float:
 
 def read_rate() -> float:
     """Bytes per second from main memory."""
-    return _best_rate(_read, (), _READ_BYTES // 4 // threads.available() // LANES * LANES, fill=1.0)
+    return _memory_rate(_read)
+
+
+def update_rate() -> float:
+    """Bytes read plus bytes written per second, when main memory is changed in place."""
+    return _memory_rate(_update)
+
+
+def _memory_rate(trial_step: Any) -> float:
+    return _best_rate(trial_step, (), _READ_BYTES // 4 // threads.available() // LANES * LANES, fill=1.0)

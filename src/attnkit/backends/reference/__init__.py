@@ -6,14 +6,22 @@ from attnkit.backends import Run
 from attnkit.backends.reference.attention import attend
 from attnkit.backends.reference.cache_write import write_cache
 from attnkit.backends.reference.merge import merge_states
+from attnkit.backends.reference.norm import differentiate, normalise
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
+from attnkit.problem.norm import NormGradientProblem, NormProblem
 
 
 class ReferenceBackend:
     def attention(self, problem: AttentionProblem) -> Run:
         return partial(attend, problem)
+
+    def norm(self, problem: NormProblem) -> Run:
+        return partial(normalise, problem)
+
+    def norm_gradient(self, problem: NormGradientProblem) -> Run:
+        return partial(differentiate, problem)
 
     def merge(self, problem: MergeProblem) -> Run:
         return partial(merge_states, problem)

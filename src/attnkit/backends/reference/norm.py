@@ -1,0 +1,80 @@
+"""Normalisation and its gradient."""
+
+import torch
+from torch import Tensor
+
+from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Quantised, Scaling, check_contents
+from attnkit.problem.view import Operands
+
+
+class _Tensors:
+    def __init__(self, problem: NormProblem | NormGradientProblem, operands: Operands) -> None:
+        self.problem, self.operands = problem, operands
+        self.row_axes = tuple(range(-len(problem.shape.channels), 0))
+
+    def read(self, grid: Grid | None, absent: float = 0.0) -> Tensor:
+        if grid is None:
+            return self.operands[self.problem.prologue.x.name].new_full((), absent, dtype=torch.float64)
+        return self.problem.shape.view(grid, self.operands).to(torch.float64, copy=True)
+
+    def write(self, grid: Grid | None, values: Tensor) -> None:
+        if grid:
+            self.problem.shape.view(grid, self.operands).copy_(values)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return values.mean(self.row_axes, keepdim=True)
+
+    def summed(self) -> Tensor:
+        shape, prologue = self.problem.shape, self.problem.prologue
+        if prologue.gather and prologue.residual:
+            residual = self.operands[prologue.residual.name][self.operands[prologue.gather.indices.name]].double()
+        else:
+            residual = self.read(prologue.residual)
+        s = self.read(prologue.x) + prologue.zoom * residual + self.read(prologue.input_bias)
+        return s.expand(shape.rows + shape.channels)
+
+    def weight(self) -> Tensor:
+        epilogue = self.problem.epilogue
+        return self.read(epilogue.weight) + epilogue.weight_plus_one if epilogue.weight else self.read(None, 1.0)
+
+
+def normalise(problem: NormProblem, operands: Operands) -> None:
+    check_contents(problem, operands)
+    tensors, statistic, epilogue = _Tensors(problem, operands), problem.statistic, problem.epilogue
+    s = tensors.summed()
+    mean = tensors.mean(s) if statistic.centred else tensors.read(None)
+    variance = tensors.mean((s - mean) ** 2)
+    rstd = torch.rsqrt(variance + statistic.eps)
+    n = (s - mean) * rstd
+    if epilogue.round_first:
+        n = n.to(problem.prologue.x.element.dtype).double()
+    y = n * tensors.weight() + tensors.read(epilogue.bias)
+
+    results = (problem.prologue.sum, s), (epilogue.normed, y), (statistic.mean, mean), (statistic.variance, variance)
+    for grid, values in (*results, (statistic.rstd, rstd)):
+        tensors.write(grid, values)
+    for result in epilogue.quantised:
+        _quantise(y, result, tensors)
+
+
+def _quantise(y: Tensor, result: Quantised, tensors: _Tensors) -> None:
+    if result.scaling is Scaling.STATIC:
+        scale, offset = tensors.read(result.scale), tensors.read(result.offset)
+    else:
+        high, low = y.amax(tensors.row_axes, keepdim=True), y.amin(tensors.row_axes, keepdim=True)
+        symmetric = result.scaling is Scaling.SYMMETRIC
+        scale = torch.maximum(high, -low) / 127 if symmetric else (high - low) / 255
+        scale = scale.masked_fill(scale.float() == 0, 1)
+        offset = tensors.read(None) if symmetric else -(high + low) / (2 * scale)
+        tensors.write(result.scale, scale)
+        tensors.write(result.offset, offset)
+    tensors.write(result.codes, (y / scale + offset).round().clamp(-128, 127).nan_to_num(0))
+
+
+def differentiate(problem: NormGradientProblem, operands: Operands) -> None:
+    tensors, statistic, shape = _Tensors(problem, operands), problem.statistic, problem.shape
+    rstd, grad_out = tensors.read(statistic.rstd), tensors.read(problem.grad_out).expand(shape.rows + shape.channels)
+    n = (tensors.summed() - tensors.read(statistic.mean)) * rstd
+    g = grad_out * tensors.weight()
+    tensors.write(problem.grad_sum, (g - statistic.centred * tensors.mean(g) - n * tensors.mean(g * n)) * rstd)
+    operands[problem.grad_weight.name].view(-1).copy_((grad_out * n).reshape(-1, shape.width).sum(0))

@@ -1,0 +1,159 @@
+"""`attnkit.norm`: the flags of Ascend's Norm operator pick one of the five functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkit.ops.checks import finite, flag, integer, one_of
+from attnkit.ops.dispatch import check_tensors
+from attnkit.ops.norm.functions import ada_layer_norm, gather_pre_rms_norm, layer_norm, rms_norm, rms_norm_backward
+
+_TYPES = ("layer_norm", "rms_norm", "rms_norm_forward", "rms_norm_backward", "gather_pre_rms_norm")
+"""Numbered from 1."""
+
+
+class _Row(NamedTuple):
+    function: Callable[..., Any]
+    inputs: str
+    """The function's names for them. One that ends in ? may be None or empty."""
+    fixed: dict[str, Any]
+    takes: tuple[str, ...] = ()
+    """Those of `_TUNABLE` that may differ from their defaults."""
+
+
+_TUNABLE = {"zoom_scale": "zoom_scale_value", "cast_before_weight": "precision_mode", "gemma": "gemma_mode"}
+_ZOOM, _PRECISION = ("zoom_scale",), ("cast_before_weight",)
+_STATIC, _DYNAMIC, _SUM = {"quant": "static"}, {"quant": "dynamic"}, {"return_sum": True}
+_STATIC_AND_NORMED = _STATIC | {"return_normed": True}
+_QUANT = "quant_scale quant_offset"
+_ROWS = {
+    (1, ""): _Row(layer_norm, "x weight", {}),
+    (1, "in_beta"): _Row(ada_layer_norm, "x scale shift", {}),
+    (1, "in_beta out_mean out_variance"): _Row(
+        layer_norm, "x weight bias", {"return_mean": True, "return_variance": True}
+    ),
+    (1, "in_beta out_res_quant"): _Row(layer_norm, f"x weight bias {_QUANT}", _STATIC),
+    (1, "in_beta out_res_quant is_dynamic_quant"): _Row(layer_norm, "x weight bias", _DYNAMIC),
+    (1, "in_beta in_res"): _Row(layer_norm, "x residual weight bias", {}, _ZOOM),
+    (1, "in_beta in_res out_res"): _Row(layer_norm, "x residual weight bias", _SUM, _ZOOM),
+    (1, "in_beta in_res out_res_quant"): _Row(
+        layer_norm, f"x weight bias residual {_QUANT}", _STATIC_AND_NORMED, _ZOOM
+    ),
+    (2, ""): _Row(rms_norm, "x weight", {}, ("gemma", *_PRECISION)),
+    (2, "in_beta"): _Row(rms_norm, f"x weight bias? {_QUANT}", _STATIC),
+    (2, "in_beta is_dynamic_quant"): _Row(rms_norm, "x weight bias?", _DYNAMIC),
+    (2, "in_beta in_res"): _Row(rms_norm, "x input_bias? residual weight", {}, _PRECISION),
+    (2, "in_beta in_res out_res"): _Row(rms_norm, "x input_bias? residual weight", _SUM, _PRECISION),
+    (2, "in_res out_res"): _Row(rms_norm, f"x residual weight {_QUANT}", _STATIC_AND_NORMED),
+    (2, "in_res in_norm_bias out_res"): _Row(rms_norm, f"x residual weight bias {_QUANT}", _STATIC | _SUM),
+    (3, ""): _Row(rms_norm, "x weight", {"return_rstd": True}),
+    (4, ""): _Row(rms_norm_backward, "grad_out x rstd weight", {}),
+    (5, ""): _Row(gather_pre_rms_norm, "x residual indices weight", {}),
+}
+"""By the type, and the flags that are set besides `in_gamma`."""
+
+
+def norm(
+    inputs: Sequence[Tensor | None],
+    *,
+    norm_type: str | int,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 0,
+    begin_params_axis: int = 0,
+    ops_mode: int = 0,
+    zoom_scale_value: float = 1.0,
+    precision_mode: int = 0,
+    gemma_mode: int = 0,
+    in_gamma: bool = False,
+    in_beta: bool = False,
+    in_res: bool = False,
+    in_norm_bias: bool = False,
+    out_mean: bool = False,
+    out_variance: bool = False,
+    out_res_quant: bool = False,
+    out_res: bool = False,
+    is_dynamic_quant: bool = False,
+    is_symmetric: bool = True,
+) -> tuple[Tensor, ...]:
+    """Ascend's Norm operator, for ported code. The manual has the table of flags, inputs and results.
+
+    Example:
+        y, total = attnkit.norm(
+            [x, None, residual, gamma], norm_type="rms_norm", in_gamma=True, in_beta=True, in_res=True, out_res=True
+        )
+    """
+    kind = _type_number(norm_type)
+    flags = {"in_beta": in_beta, "in_res": in_res, "in_norm_bias": in_norm_bias, "out_mean": out_mean}
+    flags |= {"out_variance": out_variance, "out_res_quant": out_res_quant, "out_res": out_res}
+    row = _row(kind, in_gamma, flags | {"is_dynamic_quant": is_dynamic_quant})
+    tensors, options = _named(inputs, row.inputs.split()), dict(row.fixed)
+    integer("ops_mode", ops_mode, 0, 1)
+    tunable = {
+        "zoom_scale": (finite("zoom_scale_value", zoom_scale_value), 1.0),
+        "cast_before_weight": (integer("precision_mode", precision_mode, 0, 1), 0),
+        "gemma": (integer("gemma_mode", gemma_mode, 0, 1), 0),
+    }
+    for name, (value, default) in tunable.items():
+        if name in row.takes:
+            options[name] = value
+        elif value != default:
+            raise ValueError(f"{_TUNABLE[name]} is {value}, but must be {default} with this norm_type and these flags")
+    if finite("epsilon", epsilon) <= 0:
+        raise ValueError(f"epsilon is {epsilon!r}, but must be above 0")
+    if row.function is not rms_norm_backward:
+        options["eps"] = epsilon
+    if kind == 3:
+        options["begin_norm_axis"] = -max(tensors["weight"].dim(), 1)
+    if "return_mean" in options:
+        _check_axes(tensors, begin_norm_axis, begin_params_axis)
+        options["begin_norm_axis"] = begin_norm_axis
+    padded = flag("is_symmetric", is_symmetric) and row.fixed is _DYNAMIC
+    if row.fixed is _DYNAMIC:
+        options["quant"] = "dynamic_symmetric" if padded else "dynamic_asymmetric"
+
+    results = row.function(**tensors, **options)
+    results = results if isinstance(results, tuple) else (results,)
+    return (*results, torch.zeros_like(results[1])) if padded else results
+
+
+def _type_number(norm_type: Any) -> int:
+    if isinstance(norm_type, str) and norm_type.lower() in _TYPES:
+        return _TYPES.index(norm_type.lower()) + 1
+    if isinstance(norm_type, int) and 1 <= norm_type <= len(_TYPES):
+        return norm_type
+    raise ValueError(f"norm_type is {norm_type!r}, but must be {one_of(_TYPES)}, or a number from 1 to {len(_TYPES)}")
+
+
+def _row(kind: int, in_gamma: Any, flags: dict[str, Any]) -> _Row:
+    if kind > 2:
+        return _ROWS[kind, ""]
+    if not flag("in_gamma", in_gamma):
+        raise ValueError(f"in_gamma is False, but must be True when norm_type is {_TYPES[kind - 1]}")
+    chosen = " ".join(name for name, value in flags.items() if flag(name, value))
+    if (kind, chosen) not in _ROWS:
+        allowed = one_of(f"[{names}]" for other, names in _ROWS if other == kind)
+        raise ValueError(f"the flags besides in_gamma are [{chosen}], but for {_TYPES[kind - 1]} must be {allowed}")
+    return _ROWS[kind, chosen]
+
+
+def _named(inputs: Any, names: list[str]) -> dict[str, Tensor]:
+    if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
+        held = f"has {len(inputs)} entries" if isinstance(inputs, list | tuple) else f"is a {type(inputs).__name__}"
+        raise ValueError(f"inputs {held}, but with these flags must be a list of {', '.join(names)}")
+    tensors = {}
+    for index, (name, tensor) in enumerate(zip(names, inputs, strict=True)):
+        if name.endswith("?") and (tensor is None or (isinstance(tensor, Tensor) and tensor.numel() == 0)):
+            continue
+        check_tensors({f"inputs[{index}]": tensor})
+        tensors[name.rstrip("?")] = tensor
+    return tensors
+
+
+def _check_axes(tensors: dict[str, Tensor], begin_norm_axis: Any, begin_params_axis: Any) -> None:
+    x, gamma = tensors["x"], tensors["weight"]
+    integer("begin_params_axis", begin_params_axis, -x.dim(), x.dim() - 1)
+    row = x.shape[integer("begin_norm_axis", begin_norm_axis, -x.dim(), x.dim() - 1) :]
+    if gamma.shape != row:
+        raise ValueError(f"gamma has shape {tuple(gamma.shape)}, but must be x's from begin_norm_axis on, {tuple(row)}")

@@ -1,0 +1,110 @@
+"""The forward norms as `torch.ops.attnkit.<name>`, for tracers, modes, subclasses and autograd."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.ops.checks import check_one_device
+from attnkit.ops.dispatch import check_tensors, present, register
+from attnkit.ops.norm.gradient import DIFFERENTIABLE, gradient_rule
+from attnkit.ops.norm.lower import lower
+from attnkit.ops.norm.operands import RESULTS
+from attnkit.ops.norm.options import SCHEMA, Options, checked_options
+from attnkit.ops.norm.targets import IN_PLACE, TARGETS, check_overlap, check_target
+from attnkit.problem.view import Spec
+
+TENSORS = {
+    "rms_norm": (*DIFFERENTIABLE, "quant_scale", "quant_offset"),
+    "layer_norm": (*DIFFERENTIABLE, "quant_scale", "quant_offset"),
+    "ada_layer_norm": ("x", "scale", "shift"),
+    "gather_pre_rms_norm": ("x", "residual", "indices", "weight"),
+}
+_PLAIN = ("rms_norm", "layer_norm")
+"""These have a backward pass, and need no tensor but x."""
+
+
+class Registered:
+    """One operator. It changes no argument, and returns all of `RESULTS`: those not asked for are empty."""
+
+    def __init__(self, name: str, run: Callable[[str, dict[str, Tensor], tuple[Any, ...]], Any]) -> None:
+        """`run` is the direct call, which adds the results to the tensors that it is given."""
+        self._name, self._inputs, self._run = name, TENSORS[name], run
+        kind = "Tensor?" if name in _PLAIN else "Tensor"
+        others = ", ".join(f"{kind} {argument}" for argument in self._inputs[1:])
+        schema = f"(Tensor x, {others}, {SCHEMA}) -> ({', '.join('Tensor' for _ in RESULTS)})"
+        rule = gradient_rule(name, len(self._inputs)) if name in _PLAIN else None
+        self._operator = register(name, schema, self._real, self._fake, rule)
+
+    def call(self, tensors: dict[str, Tensor], given: tuple[Any, ...]) -> list[Tensor]:
+        """The results that were asked for. `out` and `sum_out` are filled by copies that tracers and autograd see."""
+        check_tensors(tensors)
+        asked = checked_options(given)
+        asked = asked._replace(return_sum=asked.return_sum or "sum_out" in tensors)
+        for_backward = asked._replace(return_mean=self._name == "layer_norm", return_rstd=True)
+
+        inputs = _unaffected_by_targets(tensors)
+        outputs = self._operator(*[inputs.get(name) for name in self._inputs], *for_backward)
+        results = dict(zip(RESULTS, outputs, strict=True))
+        results |= _fill_targets(tensors, results)
+        return [results[name] for name in _returned(self._name, asked)]
+
+    def _real(self, *arguments: Any) -> tuple[Tensor, ...]:
+        tensors, options = self._split(arguments)
+        self._run(self._name, tensors, options)
+        return _padded(tensors["x"], tensors)
+
+    def _fake(self, *arguments: Any) -> tuple[Tensor, ...]:
+        tensors, options = self._split(arguments)
+        specs = {name: Spec.of(name, tensor) for name, tensor in tensors.items()}
+        x, (_, results) = tensors["x"], lower(self._name, specs, checked_options(options))
+        return _padded(x, {spec.name: x.new_empty(spec.shape, dtype=spec.dtype) for spec in results})
+
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ...]]:
+        return present(self._inputs, arguments), arguments[len(self._inputs) :]
+
+
+def _returned(name: str, options: Options) -> list[str]:
+    if name not in _PLAIN:
+        return ["out", "sum_out"] if name == "gather_pre_rms_norm" else ["out"]
+    wanted = {
+        "out": True,
+        "scale_out": options.quant in ("dynamic_symmetric", "dynamic_asymmetric"),
+        "offset_out": options.quant == "dynamic_asymmetric",
+        "normed_out": options.return_normed,
+        "sum_out": options.return_sum,
+        "mean": options.return_mean,
+        "variance": options.return_variance,
+        "rstd": options.return_rstd,
+    }
+    return [result for result in RESULTS if wanted[result]]
+
+
+def _padded(x: Tensor, results: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    return tuple(results[name] if name in results else x.new_empty(0, dtype=torch.float32) for name in RESULTS)
+
+
+def _unaffected_by_targets(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The backward pass needs x and the residual as they were, and a target may be either."""
+    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+    if recorded and any(name in tensors for name in TARGETS):
+        return tensors | {name: tensors[name].clone() for name in IN_PLACE if name in tensors}
+    return tensors
+
+
+def _fill_targets(tensors: dict[str, Tensor], results: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Both are checked before either is written."""
+    targets = {name: tensors[name] for name in TARGETS if name in tensors}
+    for name, target in targets.items():
+        given, result = _outline(name, target), _outline("x", results[name])
+        check_one_device((result, given))
+        check_target(given, result)
+    if targets:
+        check_overlap(tensors)
+    return {name: target.copy_(results[name]) for name, target in targets.items()}
+
+
+def _outline(name: str, tensor: Tensor) -> Spec:
+    """Without the strides, on which a compiled graph need not depend."""
+    return Spec(name, tensor.dtype, tensor.shape, (), tensor.device)

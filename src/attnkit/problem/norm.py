@@ -1,0 +1,166 @@
+"""The one normalisation that every norm operator lowers to, and its gradient.
+
+s = x + zoom * residual + input_bias                   the prologue
+n = (s - mean) / sqrt(variance + eps)                  the statistic; for RMS, the mean is taken as 0
+y = n * weight + bias, and its codes                   the epilogue
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+from attnkit.problem.element import Element
+from attnkit.problem.view import Operands, Spec
+
+
+class Grid(NamedTuple):
+    """A tensor with a stride for each axis of a problem. Where it is broadcast, that stride is 0."""
+
+    name: str
+    element: Element
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(spec: Spec, axes: int) -> "Grid":
+        """Broadcast as PyTorch would. Any further leading dimensions have size 1."""
+        strides = [0 if size == 1 else stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
+        return Grid(spec.name, Element.of(spec.dtype), tuple(([0] * axes + strides)[len(strides) :]))
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: tuple[int, ...]
+    channels: tuple[int, ...]
+    """The axes of one row."""
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.rows)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.channels)
+
+    def view(self, grid: Grid, operands: Operands) -> torch.Tensor:
+        """The operand in this shape, but for a size of 1 where it is broadcast."""
+        sizes = [
+            size if stride else min(size, 1)
+            for size, stride in zip(self.rows + self.channels, grid.strides, strict=True)
+        ]
+        return operands[grid.name].as_strided(sizes, grid.strides)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Row i of the residual is row `indices[i]` of a table."""
+
+    indices: Grid
+    rows: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Prologue:
+    x: Grid
+    residual: Grid | None = None
+    zoom: float = 1.0
+    input_bias: Grid | None = None
+    gather: Gather | None = None
+    sum: Grid | None = None
+    """A result: s, rounded."""
+
+
+@dataclass(frozen=True)
+class Statistic:
+    centred: bool
+    eps: float = 0.0
+    mean: Grid | None = None
+    variance: Grid | None = None
+    rstd: Grid | None = None
+    """One float32 for each row. The forward pass writes them, and the backward pass reads them."""
+
+
+class Scaling(IntEnum):
+    STATIC = 1
+    SYMMETRIC = 2
+    ASYMMETRIC = 3
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """codes = int8(y / scale + offset). Static scales are read, and may vary by channel; others are results."""
+
+    scaling: Scaling
+    codes: Grid
+    scale: Grid
+    offset: Grid | None = None
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    weight: Grid | None = None
+    weight_plus_one: bool = False
+    bias: Grid | None = None
+    round_first: bool = False
+    """Round n to x's dtype before the weight."""
+    normed: Grid | None = None
+    """A result: y, rounded."""
+    quantised: tuple[Quantised, ...] = ()
+
+
+@dataclass(frozen=True)
+class NormProblem:
+    shape: Shape
+    prologue: Prologue
+    statistic: Statistic
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class NormGradientProblem:
+    """With g = grad_out * weight: grad_sum = (g - mean(g) - n * mean(g * n)) * rstd, without mean(g) for RMS."""
+
+    shape: Shape
+    prologue: Prologue
+    statistic: Statistic
+    epilogue: Epilogue
+    """Only its weight is read."""
+    grad_out: Grid
+    grad_sum: Grid
+    grad_weight: Grid
+    """Contiguous float32, one row wide: grad_out * n, summed over the rows."""
+
+
+def grids_of(part: Any) -> Iterator[Grid]:
+    """All the operands of a problem, or of a part of one."""
+    if isinstance(part, Grid):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from grids_of(item)
+    elif is_dataclass(part):
+        yield from grids_of(tuple(getattr(part, field.name) for field in fields(part)))
+
+
+def reads_contents(problem: NormProblem) -> bool:
+    return bool(problem.prologue.gather or _static_scales(problem))
+
+
+def check_contents(problem: NormProblem, operands: Operands) -> None:
+    if (gather := problem.prologue.gather) and problem.shape.row_count:
+        name, indices = gather.indices.name, operands[gather.indices.name]
+        for index in torch.aminmax(indices):
+            if not 0 <= int(index) < gather.rows:
+                place = int(indices.eq(index).nonzero()[0])
+                raise ValueError(f"{name}[{place}] is {int(index)}, but the residual has {gather.rows} rows")
+    for name in _static_scales(problem):
+        if (scale := operands[name].item()) == 0 or not math.isfinite(scale):
+            raise ValueError(f"{name} is {scale}, but must be finite and not 0")
+
+
+def _static_scales(problem: NormProblem) -> list[str]:
+    return [result.scale.name for result in problem.epilogue.quantised if result.scaling is Scaling.STATIC]
