@@ -34,6 +34,9 @@ def check_vector(path, operator=None):
     results = {str(n): x for n, x in enumerate(results if isinstance(results, tuple) else [results])}
 
     tolerance = {"atol": float(metadata["atol"]), "rtol": float(metadata["rtol"])}
+    if "int_tol" in metadata:
+        for key in [key for key, x in expected.items() if not x.is_floating_point()]:
+            torch.testing.assert_close(results.pop(key), expected.pop(key), atol=float(metadata["int_tol"]), rtol=0)
     torch.testing.assert_close(results, expected, **tolerance)
     torch.testing.assert_close({name: inputs.pop(name) for name in after}, after, **tolerance)
     torch.testing.assert_close(inputs, {name: before[name] for name in inputs}, atol=0, rtol=0, equal_nan=True)
