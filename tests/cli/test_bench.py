@@ -117,6 +117,12 @@ def test_the_ratio_is_to_the_fastest_accurate_peer_and_the_share_of_the_binding_
     assert (comparison.bound, comparison.share_of_ceiling) == ("read", 0.75)
 
 
+def test_the_ratio_to_torch_is_kept_when_another_peer_is_faster():
+    timings = [timing("attnkit", 4), timing("vllm", 2), timing("torch", 1, False), timing("torch", 10)]
+    comparison = Comparison("N3", "", 1, 0, {"arithmetic": 1}, timings)
+    assert (comparison.ratio, comparison.ratio_to_torch) == (0.5, 2.5)
+
+
 def test_an_inaccurate_speedup_counts_against_us():
     pair = CliffResult("caches", "int8", "bfloat16", timing("attnkit", 1, accurate=False), timing("attnkit", 2), 2)
     assert not Report({}, speedups=[pair]).ours_are_accurate()

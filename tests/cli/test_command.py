@@ -41,6 +41,8 @@ def test_info_describes_the_choice_in_force_and_the_cache(command, monkeypatch, 
         ("bench --rounds 0", "--rounds"),
         ("bench --json missing/out.json", "cannot write to missing/out.json"),
         ("bench --plot out.txt", "must end in one of .png"),
+        ("bench --plot missing/out.png", "cannot write to missing/out.png"),
+        ("bench memory --plot out.png", "nothing to draw"),
     ],
 )
 def test_bad_flags_are_refused(command, words, complaint):

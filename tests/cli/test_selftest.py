@@ -1,12 +1,14 @@
 import math
 
 import pytest
+import torch
 
 import attnkit
 from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli import selftest
 from attnkit.cli.selftest.cases import CASES
+from attnkit.cli.selftest.norms import NORM_CASES, share_of_allowed_norm_error
 from attnkit.cli.selftest.rule import share_of_allowed_error
 
 flash_attn = attnkit.flash_attn
@@ -22,12 +24,14 @@ def stand_in_for_the_kernels(monkeypatch, change_arguments=lambda arguments: {},
             return change_results(*flash_attn(**arguments | change_arguments(arguments)))
 
     monkeypatch.setattr(attnkit, "flash_attn", faulty)
+    monkeypatch.setattr(selftest, "NORM_CASES", ())
 
 
 def test_the_kernels_pass(command, monkeypatch):
     monkeypatch.setattr(selftest, "CASES", CASES[::9])  # compiling them all would take long
+    monkeypatch.setattr(selftest, "NORM_CASES", NORM_CASES[:2])
     result = command("selftest")
-    assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All 3 calls passed")
+    assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All 5 calls passed")
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(case.name.split()))
@@ -71,3 +75,39 @@ def test_all_runs_each_isa_once(command, monkeypatch):
     stand_in_for_the_kernels(monkeypatch, lambda _: seen.append(current_choice().isa) or {})
     assert command("selftest", "--isa", "all", "--isa", "generic").exit_code == 0
     assert seen == isa.native_names() + isa.twin_names()
+
+
+def stand_in_for_a_norm(monkeypatch, case, change):
+    function = getattr(attnkit, case.function)
+
+    def faulty(**arguments):
+        if current_choice().name == "reference":
+            return function(**arguments)
+        with attnkit.backend("reference"):
+            results = function(**arguments)
+        return tuple(map(change, range(len(results)), results)) if isinstance(results, tuple) else change(0, results)
+
+    monkeypatch.setattr(attnkit, case.function, faulty)
+
+
+@pytest.mark.parametrize("case", NORM_CASES, ids=lambda case: " ".join(case.name.split()))
+def test_each_norm_case_passes_a_right_kernel_and_fails_a_fault_in_any_result(monkeypatch, case):
+    def share(change):
+        with monkeypatch.context() as patch:
+            stand_in_for_a_norm(patch, case, change)
+            return share_of_allowed_norm_error(case, "generic")
+
+    seen = []
+    assert share(lambda index, result: seen.append(index) or result) <= 1
+    assert seen
+    for wrong in seen:
+        assert share(lambda i, result, wrong=wrong: (result * 0.97).to(result.dtype) if i == wrong else result) > 1
+
+
+def test_codes_that_are_all_near_but_often_wrong_fail_the_command(command, monkeypatch):
+    (case,) = (case for case in NORM_CASES if case.options.get("quant") == "static")
+    monkeypatch.setattr(selftest, "CASES", ())
+    monkeypatch.setattr(selftest, "NORM_CASES", [case])
+    stand_in_for_a_norm(monkeypatch, case, lambda _, codes: torch.where(codes > 0, codes - 1, codes))
+    result = command("selftest")
+    assert (result.exit_code, result.output.splitlines()[-1]) == (1, "1 of 1 calls failed")

@@ -17,6 +17,11 @@ def repeated(draws: Tensor, shape: Sequence[int]) -> Tensor:
     return draws.repeat(-(-size // len(draws)))[:size].view(*shape)
 
 
+def spaced(rows: int, most: int) -> list[int]:
+    """Evenly spaced indices, from the first row to the last."""
+    return torch.linspace(0, rows - 1, min(rows, most)).round().int().tolist()
+
+
 def int32(values: Sequence[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32)
 

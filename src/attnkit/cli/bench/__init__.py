@@ -1,13 +1,11 @@
 """`attnkit bench`."""
 
 import json
-import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -21,11 +19,11 @@ from attnkit.cli.bench.libraries import PEERS, Library
 from attnkit.cli.bench.results import Report
 from attnkit.cli.bench.session import Session
 from attnkit.cli.bench.worker import RequestError
+from attnkit.cli.files import PICTURES, check_picture, check_writable
 from attnkit.cli.machine import this_machine
 
 _CLIFFS, _MEMORY = "cliffs", "memory"
 _NAMES = (*catalogue.WORKLOADS, _CLIFFS, *catalogue.SPEEDUPS, _MEMORY)
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 def bench(
@@ -44,17 +42,18 @@ def bench(
         Path | None, typer.Option("--json", dir_okay=False, help="Also write every measurement to this file.")
     ] = None,
     plot_file: Annotated[
-        Path | None, typer.Option("--plot", dir_okay=False, help=f"Also draw the results ({', '.join(_PICTURES)}).")
+        Path | None, typer.Option("--plot", dir_okay=False, help=f"Also draw the results ({', '.join(PICTURES)}).")
     ] = None,
 ) -> None:
     """Time attnkit beside the other libraries installed. Exits with 1 if attnkit fails or is inaccurate."""
     everything = [name for name in _NAMES if name != _MEMORY or sys.platform == "linux"]
     names = _chosen(workloads, everything, "WORKLOAD") if workloads else everything
     libraries = _peers(peers)
-    _check_writable(json_file, "--json")
-    _check_writable(plot_file, "--plot")
+    check_writable(json_file, "--json")
     if plot_file:
-        _check_plot(plot_file, names)
+        if names == [_MEMORY]:
+            raise typer.BadParameter(f"{_MEMORY} alone leaves nothing to draw", param_hint="--plot")
+        check_picture(plot_file, "--plot")
     machine = this_machine()
     threads = threads or machine.threads
     report = Report(machine._replace(threads=threads)._asdict())
@@ -111,20 +110,6 @@ def _chosen(given: list[str], known: Iterable[str], given_as: str) -> list[str]:
         if name.strip().lower() not in spellings:
             raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}", param_hint=given_as)
     return list(dict.fromkeys(spellings[name.strip().lower()] for name in given))
-
-
-def _check_writable(path: Path | None, given_as: str) -> None:
-    if path and not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise typer.BadParameter(f"cannot write to {path}", param_hint=given_as)
-
-
-def _check_plot(path: Path, names: list[str]) -> None:
-    if path.suffix.lower() not in _PICTURES:
-        raise typer.BadParameter(f"{path} must end in one of {', '.join(_PICTURES)}", param_hint="--plot")
-    if names == [_MEMORY]:
-        raise typer.BadParameter(f"{_MEMORY} alone leaves nothing to draw", param_hint="--plot")
-    if not find_spec("matplotlib"):
-        raise typer.BadParameter("it needs matplotlib: pip install 'attnkit[plot]'", param_hint="--plot")
 
 
 def _failure(message: str) -> typer.Exit:

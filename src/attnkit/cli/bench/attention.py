@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.cli.tensors import DRAWS, repeated
+from attnkit.cli.tensors import DRAWS, repeated, spaced
 
 _SAMPLED_ROWS = 24
 SCORE_SPREAD = 2  # wide enough for rounded scores to show in the result
@@ -42,6 +42,12 @@ class Attention:
     dtype: torch.dtype = torch.bfloat16
 
     family = "attention"
+    written_bytes = 0
+    in_place = False
+
+    @property
+    def arithmetic_dtype(self) -> torch.dtype:
+        return self.dtype
 
     @property
     def batch(self) -> int:
@@ -109,21 +115,21 @@ class Attention:
 
     def sample(self, result: Tensor) -> Tensor:
         rows = result.reshape(-1, self.heads, self.value_size).split(self.queries)
-        return torch.cat([sequence[_sampled(len(sequence))] for sequence in rows])
+        return torch.cat([sequence[spaced(len(sequence), _SAMPLED_ROWS)] for sequence in rows])
 
     def exact_sample(self) -> Tensor:
         q, k, v = self.inputs()
         sequences = zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True)
         return torch.cat([self.exact_rows(*(tensor.double() for tensor in qkv)) for qkv in sequences])
 
+    def rounded(self, exact: Tensor) -> Tensor:
+        # float32 kernels are held to float16's rounding: their own is far below the error of a long sum.
+        return exact.to(torch.float16 if self.dtype == torch.float32 else self.dtype)
+
     def exact_rows(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows = _sampled(len(q))
+        rows = spaced(len(q), _SAMPLED_ROWS)
         scores = torch.einsum("ingd,jnd->ingj", q[rows].unflatten(1, (self.kv_heads, -1)), k) * self.scale
         for row, row_scores in zip(rows, scores, strict=True):
             visible = self.visible(row + len(k) - len(q), len(k))
             row_scores[..., : visible.start] = row_scores[..., visible.stop :] = -math.inf
         return torch.einsum("ingj,jnd->ingd", scores.softmax(-1), v).flatten(1, 2)
-
-
-def _sampled(rows: int) -> list[int]:
-    return torch.linspace(0, rows - 1, min(rows, _SAMPLED_ROWS)).round().int().tolist()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from attnkit.cli.bench.attention import Attention
+from attnkit.cli.bench.norm import Norm
 from attnkit.cli.bench.quantised import QuantisedDecode
 from attnkit.cli.bench.workload import Workload
 from attnkit.cli.quantised import FORMATS
@@ -14,6 +15,7 @@ from attnkit.cli.quantised import FORMATS
 _RAGGED = (37, 1024, 211, 64, 777, 128, 5, 450, 300, 96, 1500, 18, 640, 256, 81, 333)
 _D1 = Attention((4096,) * 16, 32, 8, 128, decode=True, page_size=128)
 _D2 = Attention((65536,), 8, 1, 128, decode=True, page_size=128)
+_N1 = Norm(4096, 4096)
 
 WORKLOADS: dict[str, Workload] = {
     "P1": Attention((2048,), 32, 8, 128, causal=True),
@@ -25,6 +27,9 @@ WORKLOADS: dict[str, Workload] = {
     "D3a": Attention((4096,) * 4, 128, 1, 576, decode=True, page_size=128, latent_size=512),
     "D3b": Attention((4096,) * 4, 16, 1, 576, decode=True, page_size=128, latent_size=512),
     "D4": Attention((128,), 9, 3, 64, decode=True, page_size=128, resident=True),
+    "N1": _N1,
+    "N2": replace(_N1, quantised=True),
+    "N3": Norm(1, 4096, residual=False, resident=True),
 }
 
 LONG_PREFILL = Attention((32768,), 2, 1, 64, causal=True)
@@ -60,6 +65,10 @@ def _cliffs(base: Attention, kv_heads: int, like_float16: torch.dtype) -> Iterat
 CLIFFS = {
     "prefill": list(_cliffs(Attention((1024,) * 2, 8, 2, 128, causal=True), 2, torch.float32)),
     "decode": list(_cliffs(_D1, 8, torch.bfloat16)),
+    "norm": [
+        Cliff(f"{rows} rows of {width}", "N1", Norm(rows, width), _N1)
+        for rows, width in ((262144, 64), (131072, 128), (4096, 4093), (3, 1_000_000))
+    ],
 }
 
 SPEEDUPS = {

@@ -23,13 +23,15 @@ class QuantisedDecode:
     format: Format
 
     family = "quantised_decode"
+    written_bytes = 0
+    in_place = False
 
     @property
     def description(self) -> str:
         return f"{self.base.description}, {self.format.name}"
 
     @property
-    def dtype(self) -> torch.dtype:
+    def arithmetic_dtype(self) -> torch.dtype:
         return self.base.dtype
 
     @property
@@ -44,7 +46,7 @@ class QuantisedDecode:
         base = self.base
         q = torch.randn(base.batch, base.heads, base.head_size, generator=torch.Generator().manual_seed(0))
         k, v = (self.format.drawn(sum(base.keys), base.kv_heads, base.head_size, seed) for seed in (1, 2))
-        return QuantisedInputs((q * SCORE_SPREAD).to(self.dtype), k, v)
+        return QuantisedInputs((q * SCORE_SPREAD).to(base.dtype), k, v)
 
     def sample(self, result: Tensor) -> Tensor:
         return self.base.sample(result)
@@ -53,3 +55,6 @@ class QuantisedDecode:
         q, *caches = self.inputs()
         k, v = (map(self.format.real, *(part.split(self.base.keys) for part in cache)) for cache in caches)
         return torch.cat(list(map(self.base.exact_rows, q.double().split(1), k, v)))
+
+    def rounded(self, exact: Tensor) -> Tensor:
+        return self.base.rounded(exact)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from attnkit.cli.bench.libraries import ATTNKIT
+from attnkit.cli.bench.libraries import ATTNKIT, PEERS
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Comparison:
     fastest_peer: Timing | None = field(init=False)
     ratio: float | None = field(init=False)
     """The fastest peer's time over ours."""
+    ratio_to_torch: float | None = field(init=False)
+    """The same for PyTorch's fastest form."""
     bound: str = field(init=False)
     share_of_ceiling: float = field(init=False)
 
@@ -43,6 +45,8 @@ class Comparison:
         self.ours = fastest(own) or own[0]
         self.fastest_peer = fastest([timing for timing in self.timings if timing.library != ATTNKIT.name])
         self.ratio = self.fastest_peer.seconds / self.ours.seconds if self.fastest_peer else None
+        plain = fastest([timing for timing in self.timings if timing.library == PEERS["torch"].name])
+        self.ratio_to_torch = plain.seconds / self.ours.seconds if plain else None
         self.bound = max(self.floor_seconds, key=self.floor_seconds.__getitem__)
         self.share_of_ceiling = self.floor_seconds[self.bound] / self.ours.seconds
 

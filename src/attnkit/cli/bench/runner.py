@@ -19,6 +19,7 @@ from attnkit.cli.bench.workload import Call, Forms, Workload
 
 _ROTATED_BYTES = 256 << 20  # several times a last-level cache
 _TURN_SECONDS = 0.06
+_SHORTEST_SECONDS = 50e-6  # shorter calls are timed several together, or reading the clock would show
 _QUIET_SECONDS = 0.012  # longer than a scheduler tick, at which other threads' time is counted
 _PATIENCE_SECONDS = 5
 _WARM_UP_TOKENS = 512
@@ -41,34 +42,40 @@ class Runner:
 
     def prepare(self, workload: Workload, form: str) -> np.ndarray:
         """Warms a form up on enough copies of its inputs that none stays cached, and returns a sample of its result."""
-        copies = -(-_ROTATED_BYTES // workload.streamed_bytes) if workload.streamed_bytes else 1
-        calls = [self._forms(workload)[form](workload.inputs()) for _ in range(copies)]
+        make, read = self._forms(workload)[form], _read_bytes(workload)
+        calls = [make(workload.inputs()) for _ in range(-(-_ROTATED_BYTES // read) if read else 1)]
         for call in calls:
             call.run()
         self.ready[workload, form] = itertools.cycle(calls)
-        return workload.sample(calls[0].result(calls[0].run())).double().numpy()
+        checked = make(workload.inputs()) if workload.in_place else calls[0]
+        return workload.sample(checked.result(checked.run())).double().numpy()
 
     def turn(self, workload: Workload, form: str) -> float:
         """The median seconds of a short burst of calls."""
-        calls, times = self.ready[workload, form], []
+        calls, times, together = self.ready[workload, form], [], 1
         deadline = time.perf_counter() + _TURN_SECONDS
         while True:
-            run = next(calls).run
+            runs = [next(calls).run for _ in range(together)]
             start = time.perf_counter()
-            run()
+            for run in runs:
+                run()
             end = time.perf_counter()
-            times.append(end - start)
+            times.append((end - start) / together)
             if end >= deadline:
                 return statistics.median(times)
+            if end - start < _SHORTEST_SECONDS:
+                together *= 2
 
     def release(self) -> None:
         self.ready.clear()
 
     def floors(self, workload: Workload) -> dict[str, float]:
         """The seconds that a workload would take at each ceiling of this machine, as measured now."""
-        floors = {"arithmetic": workload.flops / ceilings.arithmetic_rate(workload.dtype)}
+        floors = {"arithmetic": workload.flops / ceilings.arithmetic_rate(workload.arithmetic_dtype)}
         if workload.streamed_bytes:
-            floors["read"] = workload.streamed_bytes / ceilings.read_rate()
+            floors["read"] = _read_bytes(workload) / ceilings.read_rate()
+        if workload.written_bytes:
+            floors["read+write"] = workload.streamed_bytes / ceilings.update_rate()
         return floors
 
     def memory(self, workload: Attention) -> tuple[int, int]:
@@ -97,6 +104,10 @@ def wait_until_quiet() -> None:
         if time.process_time() - before < _QUIET_SECONDS / 10:
             return
     raise SystemExit("its threads never stop spinning; is OMP_WAIT_POLICY set to active?")
+
+
+def _read_bytes(workload: Workload) -> int:
+    return workload.streamed_bytes - workload.written_bytes
 
 
 def _peak_resident_bytes() -> int:

@@ -144,9 +144,7 @@ class Session:
 
 
 def _timing(contender: _Contender, turns: list[float], error: float, exact: Tensor) -> Timing:
-    # float32 kernels are held to float16's rounding: their own is far below the error of a long sum.
-    dtype = torch.float16 if contender.workload.dtype == torch.float32 else contender.workload.dtype
-    accurate = error <= _ALLOWED_ROUNDINGS * _distance(exact.to(dtype), exact)
+    accurate = error <= _ALLOWED_ROUNDINGS * _distance(contender.workload.rounded(exact), exact)
     library = contender.worker.library.name
     return Timing(
         library, contender.form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate

@@ -10,6 +10,7 @@ from rich.text import Text
 from attnkit.cli.bench.results import CliffResult, Comparison, MemoryResult, Report, Timing
 
 _INACCURATE = "†"
+_CEILINGS = {"arithmetic": "FLOP", "read": "read", "read+write": "r+w"}
 
 
 def rendered(report: Report) -> Iterator[RenderableType]:
@@ -61,26 +62,29 @@ def _contenders(comparisons: list[Comparison]) -> Table:
 
 def _summary(comparisons: list[Comparison]) -> Table:
     table = _table(
-        "attnkit and the fastest peer", ["", "Shape", "Peer"], ["Its time", "attnkit", "Ratio", "Of ceiling"]
+        "attnkit and the fastest peer",
+        ["", "Shape", "Peer"],
+        ["Its time", "attnkit", "Ratio", "Torch", "Of ceiling"],
     )
-    table.caption = "Ratio: the peer's time over attnkit's"
+    table.caption = "Ratio: the peer's time over attnkit's. Torch: PyTorch's time over attnkit's"
     for comparison in comparisons:
-        peer, ratio = comparison.fastest_peer, comparison.ratio
+        peer = comparison.fastest_peer
         table.add_row(
             comparison.workload,
             comparison.description,
             peer.library if peer else "none",
             _time(peer) if peer else "",
             _time(comparison.ours),
-            Text(f"{ratio:.2f}", style="green" if ratio >= 1 else "red") if ratio else "",
-            f"{comparison.share_of_ceiling:.0%} {'read' if comparison.bound == 'read' else 'FLOP'}",
+            _ratio(comparison.ratio),
+            _ratio(comparison.ratio_to_torch),
+            f"{comparison.share_of_ceiling:.0%} {_CEILINGS[comparison.bound]}",
         )
     return table
 
 
 def _cliffs(cliffs: list[CliffResult]) -> Table:
     table = _table("Cliffs", ["", "Shape", "Nearest round shape"], ["Time", "Its time", "Share of its rate"])
-    table.caption = "Rates are FLOP/s in prefill and bytes/s in decode"
+    table.caption = "Rates are FLOP/s in prefill and bytes/s in decode and norm"
     for cliff in cliffs:
         times = (_time(cliff.timing), _time(cliff.nearest_timing))
         table.add_row(cliff.phase, cliff.shape, cliff.nearest, *times, f"{cliff.share:.0%}")
@@ -102,6 +106,10 @@ def _memory(memory: MemoryResult) -> Table:
         memory.description, *(f"{size / 2**20:.2f} MiB" for size in (memory.result_bytes, memory.extra_bytes))
     )
     return table
+
+
+def _ratio(ratio: float | None) -> Text:
+    return Text(f"{ratio:.2f}", style="green" if ratio >= 1 else "red") if ratio else Text()
 
 
 def _time(timing: Timing) -> str:

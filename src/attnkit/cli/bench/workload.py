@@ -16,23 +16,35 @@ class Workload(Protocol):
     def description(self) -> str: ...
 
     @property
-    def dtype(self) -> torch.dtype: ...
+    def arithmetic_dtype(self) -> torch.dtype:
+        """What its products take, which sets the arithmetic ceiling."""
 
     @property
     def flops(self) -> int: ...
 
     @property
     def streamed_bytes(self) -> int:
-        """What a call must read from memory: its operands that real use would not find in a CPU cache."""
+        """What a call must read from memory and write to it: operands that real use would not find in a CPU cache."""
+
+    @property
+    def written_bytes(self) -> int:
+        """The part of `streamed_bytes` that is written."""
+
+    @property
+    def in_place(self) -> bool:
+        """Whether a call changes its inputs, so that only the first gives `exact_sample`."""
 
     def inputs(self) -> Any:
         """The same values at new addresses each time."""
 
-    def sample(self, result: Tensor) -> Tensor:
+    def sample(self, result: Any) -> Tensor:
         """The part of a result that is checked."""
 
     def exact_sample(self) -> Tensor:
         """What that part should be, in float64."""
+
+    def rounded(self, exact: Tensor) -> Tensor:
+        """The nearest that a result can come to an exact sample."""
 
 
 class Call(NamedTuple):
@@ -40,7 +52,7 @@ class Call(NamedTuple):
 
     run: Callable[[], Any]
     """All that is timed."""
-    result: Callable[[Any], Tensor]
+    result: Callable[[Any], Any]
     """Turns what `run` returned into the workload's own arrangement."""
 
 

@@ -1,5 +1,6 @@
 """`attnkit selftest`."""
 
+from functools import partial
 from typing import Annotated
 
 import rich
@@ -9,6 +10,7 @@ from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli.machine import checked_isa
 from attnkit.cli.selftest.cases import CASES
+from attnkit.cli.selftest.norms import NORM_CASES, share_of_allowed_norm_error
 from attnkit.cli.selftest.rule import share_of_allowed_error
 
 
@@ -26,16 +28,18 @@ def selftest(
     """Check the CPU kernels against the float64 reference. Exits with 1 if any call is wrong."""
     console, failures = rich.get_console(), 0
     names = _expanded(isas) if isas else [checked_isa(current_choice().isa, "ATTNKIT_ISA")]
+    checks = [(case.name, partial(share_of_allowed_error, case)) for case in CASES]
+    checks += [(case.name, partial(share_of_allowed_norm_error, case)) for case in NORM_CASES]
     for name in names:
         console.print(f"{name}: each call's error, as a share of the error allowed", style="bold")
-        for case in CASES:
-            with console.status(f"{case.name} (a first call compiles)"):
-                share = share_of_allowed_error(case, name)
+        for title, check in checks:
+            with console.status(f"{title} (a first call compiles)"):
+                share = check(name)
             passed = share <= 1  # NaN does not
             failures += not passed
             verdict = "[green]ok  [/]" if passed else "[bold red]FAIL[/]"
-            console.print(f"  {verdict} {share:5.0%}  {case.name}", highlight=False)
-    calls = len(names) * len(CASES)
+            console.print(f"  {verdict} {share:5.0%}  {title}", highlight=False)
+    calls = len(names) * len(checks)
     console.print(f"{failures} of {calls} calls failed" if failures else f"All {calls} calls passed", highlight=False)
     raise typer.Exit(1 if failures else 0)
 

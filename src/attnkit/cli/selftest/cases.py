@@ -1,4 +1,4 @@
-"""The calls of the self-test. Sizes are odd, so that every loop has a tail."""
+"""The attention calls of the self-test. Sizes are odd, so that every loop has a tail."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

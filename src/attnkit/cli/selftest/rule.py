@@ -1,4 +1,4 @@
-"""When a kernel is right.
+"""When an attention kernel is right.
 
 FlashAttention's rule: its largest error against float64 is at most twice that of plain PyTorch in the same dtype,
 plus one rounding.

@@ -1,10 +1,13 @@
-"""attnkit, through its public function. Its default layout comes first."""
+"""attnkit, through its public functions. Its default layout comes first."""
 
 from functools import partial
 from typing import Any
 
+import torch
+
 import attnkit
 from attnkit.cli.bench.attention import Attention, Inputs
+from attnkit.cli.bench.norm import Norm, Normed, NormInputs
 from attnkit.cli.bench.quantised import QuantisedDecode, QuantisedInputs
 from attnkit.cli.bench.workload import Call, Forms
 from attnkit.cli.tensors import Pages, heads_first, int32, starts
@@ -20,6 +23,12 @@ def attention(work: Attention) -> Forms:
 
 def quantised_decode(work: QuantisedDecode) -> Forms:
     return {"PA_BBND": partial(_quantised, work)}
+
+
+def norm(work: Norm) -> Forms:
+    if not work.residual:
+        return {"rms_norm": lambda inputs: Call(partial(attnkit.rms_norm, inputs.x, inputs.weight), Normed)}
+    return {"in place": _add_norm_quantise if work.quantised else _add_norm}
 
 
 def _tokens_first(work: Attention, inputs: Inputs) -> Call:
@@ -64,3 +73,18 @@ def _mask(work: Attention) -> dict[str, Any]:
     if work.window:
         return {"mask_mode": "band", "win_left": work.window - 1, "win_right": 0}
     return {"mask_mode": "causal"} if work.causal else {}
+
+
+def _add_norm(inputs: NormInputs) -> Call:
+    x, residual, weight = inputs
+    run = partial(attnkit.rms_norm, x, weight, residual=residual, out=x, sum_out=residual)
+    return Call(run, lambda _: Normed(x, residual))
+
+
+def _add_norm_quantise(inputs: NormInputs) -> Call:
+    x, residual, weight = inputs
+    codes = torch.empty_like(x, dtype=torch.int8)
+    run = partial(
+        attnkit.rms_norm, x, weight, residual=residual, quant="dynamic_symmetric", out=codes, sum_out=residual
+    )
+    return Call(run, lambda results: Normed(codes, residual, results[1]))

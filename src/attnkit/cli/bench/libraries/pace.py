@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 import torch
 
 from attnkit.cli.bench.attention import Attention, Inputs
+from attnkit.cli.bench.norm import EPS, Norm, Normed, NormInputs
 from attnkit.cli.bench.workload import Call, Forms
 from attnkit.cli.tensors import heads_first
 
@@ -20,6 +21,12 @@ def attention(work: Attention) -> Forms:
     if work.decode or work.causal:
         return {"SlabPool": partial(_slab_pool, work)}
     return {"multi_head_attention": partial(_multi_head, work)}
+
+
+def norm(work: Norm) -> Forms:
+    if work.quantised:
+        return {}
+    return {"new results": _add_norm} if work.residual else {"rmsnorm": _norm}
 
 
 def _slab_pool(work: Attention, inputs: Inputs) -> Call:
@@ -48,3 +55,12 @@ def _slab_pool(work: Attention, inputs: Inputs) -> Call:
 def _multi_head(work: Attention, inputs: Inputs) -> Call:
     q, k, v = (heads_first(work.batched(tokens)) for tokens in inputs)
     return Call(partial(torch.ops.pace.multi_head_attention, q, k, v, None, False), lambda out: out.transpose(1, 2))
+
+
+def _norm(inputs: NormInputs) -> Call:
+    return Call(partial(torch.ops.pace.rmsnorm.default, inputs.x, inputs.weight, EPS), Normed)
+
+
+def _add_norm(inputs: NormInputs) -> Call:
+    """It has no form that works in place."""
+    return Call(partial(torch.ops.pace.fused_add_rmsnorm.default, *inputs, EPS), lambda results: Normed(*results))

@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 import torch
 
 from attnkit.cli.bench.attention import Attention, Inputs
+from attnkit.cli.bench.norm import EPS, Norm, Normed, NormInputs
 from attnkit.cli.bench.workload import Call, Forms
 from attnkit.cli.tensors import Pages, int32, starts
 
@@ -29,6 +30,12 @@ def attention(work: Attention) -> Forms:
         elif work.causal and not work.window:  # with a window it is slower than the paged kernel
             forms["extend_attention"] = partial(_extend, work)
     return forms
+
+
+def norm(work: Norm) -> Forms:
+    if not work.residual:
+        return {"rms_norm, out given": _norm}
+    return {"in place, two calls": _add_norm_quantise} if work.quantised else {"in place": _add_norm}
 
 
 def _paged(work: Attention, inputs: Inputs) -> Call:
@@ -86,3 +93,19 @@ def _extend(work: Attention, inputs: Inputs) -> Call:
 
 def _slot_table(work: Attention, slots: torch.Tensor) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(slots.split(work.keys), batch_first=True)
+
+
+def _norm(inputs: NormInputs) -> Call:
+    out = torch.empty_like(inputs.x)
+    return Call(partial(_ops.rms_norm.default, out, inputs.x, inputs.weight, EPS), lambda _: Normed(out))
+
+
+def _add_norm(inputs: NormInputs) -> Call:
+    return Call(partial(_ops.fused_add_rms_norm.default, *inputs, EPS), lambda _: Normed(inputs.x, inputs.residual))
+
+
+def _add_norm_quantise(inputs: NormInputs) -> Call:
+    codes, scale = torch.empty_like(inputs.x, dtype=torch.int8), torch.empty(len(inputs.x), 1)
+    normalise = _add_norm(inputs).run
+    quantise = partial(_ops.dynamic_scaled_int8_quant.default, codes, inputs.x, scale, None)
+    return Call(lambda: (normalise(), quantise()), lambda _: Normed(codes, inputs.residual, scale))

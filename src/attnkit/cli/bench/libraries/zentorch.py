@@ -1,5 +1,6 @@
 """AMD's zentorch."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,14 +9,31 @@ from torch import Tensor
 
 from attnkit.cli.bench.attention import Attention
 from attnkit.cli.bench.libraries import sdpa
-from attnkit.cli.bench.workload import Forms
+from attnkit.cli.bench.norm import EPS, Norm, Normed, NormInputs
+from attnkit.cli.bench.workload import Call, Forms
 
-_operator = torch.ops.zentorch.zentorch_sdpa
+_ops = torch.ops.zentorch
+_sdpa = _ops.zentorch_sdpa
 
 
 def attention(work: Attention) -> Forms:
     return sdpa.forms(_without_lse, work, work.dtype)
 
 
+def norm(work: Norm) -> Forms:
+    if work.quantised:
+        return {}
+    return {"in place": _add_norm} if work.residual else {"rms_norm": _norm}
+
+
 def _without_lse(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    return _operator(q, k, v, **options)[0]
+    return _sdpa(q, k, v, **options)[0]
+
+
+def _norm(inputs: NormInputs) -> Call:
+    return Call(partial(_ops.zentorch_rms_norm.default, inputs.x, inputs.weight, EPS), Normed)
+
+
+def _add_norm(inputs: NormInputs) -> Call:
+    x, residual, weight = inputs
+    return Call(partial(_ops.zentorch_add_rms_norm_.default, x, weight, residual, EPS), lambda _: Normed(x, residual))
