@@ -5,7 +5,11 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CALL = "import attnkit, torch; x = torch.ones(1, 1, 1, 16); print(attnkit.__file__, attnkit.flash_attn(x, x, x).sum().item())"
+CALL = """
+import attnkit, torch
+x = torch.ones(1, 1, 1, 16)
+print(attnkit.__file__, attnkit.flash_attn(x, x, x).sum().item())
+"""
 
 
 def test_the_wheel_is_pure_python_and_works_outside_the_checkout(tmp_path):
