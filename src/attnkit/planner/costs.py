@@ -1,8 +1,8 @@
-"""The cost model's coefficients, as `benchmarks/fit_costs.py` prints them."""
+"""The cost model's coefficients, as `benchmarks/fit_costs.py` printed them on Zen 3 with AVX2."""
 
 from attnkit.planner.records import Costs, Engine
 
 COSTS = {
-    Engine.WIDE: Costs(call=500_000_000, row=400_000, product=24_000, score=400_000, fetch=150_000),
-    Engine.NARROW: Costs(call=200_000_000, row=400_000, product=32_000, score=400_000, fetch=60_000),
+    Engine.WIDE: Costs(call=1_050_000_000, row=701_000, product=24_700, score=552_000, fetch=295_000),
+    Engine.NARROW: Costs(call=1_010_000_000, row=991_000, product=32_500, score=2_960_000, fetch=201_000),
 }

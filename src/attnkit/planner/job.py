@@ -15,7 +15,7 @@ from attnkit.runtime.scratch import Scratch
 from attnkit.runtime.strided import Bindings
 
 _LOAD_BYTES = Element.INT64.size
-_LEAST_SHARED_COST = 20_000_000  # picoseconds; waking the team costs more than it saves below this
+_LEAST_SHARED_COST = 30_000_000  # picoseconds; waking the team costs more than it saves below this
 _SECTION_BYTES = 16 << 20  # half of a common last-level cache
 
 
