@@ -57,6 +57,14 @@ def check_tensors(tensors: Mapping[str, Any]) -> None:
             raise NotImplementedError(f"{name} has a tangent, but attnkit has no forward-mode derivatives")
 
 
+def check_writable(name: str, target: Tensor) -> None:
+    """What PyTorch would refuse only at the write, when other targets may have been written."""
+    if target.is_leaf and target.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} is a leaf that requires a gradient, so it cannot be changed in place")
+    if not is_dynamo_compiling() and target.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} is an inference tensor, so it cannot be changed outside inference mode")
+
+
 def present(names: Sequence[str], arguments: Sequence[Any]) -> dict[str, Tensor]:
     """The first arguments by name, without those that are None."""
     return {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}

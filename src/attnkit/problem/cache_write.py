@@ -82,3 +82,17 @@ def checked_places(problem: CacheWriteProblem, operands: Operands) -> list[Place
                     raise ValueError(f"positions[{token}, {axis}] is {index}, but {name} covers {covered}")
         places.append(Place(token, *divmod(slot, page_size), *position))
     return places
+
+
+def check_given_scales(problem: CacheWriteProblem, operands: Operands) -> None:
+    """Those that the write reads must be finite."""
+    for _, _, scales, computes_scales in problem.transfers:
+        if scales is None or computes_scales:
+            continue
+        for view in filter(None, (scales.scale, scales.offset)):
+            used = view.on(operands)
+            if scales.varies is not Varies.BY_CHANNEL:
+                places = checked_places(problem, operands)
+                used = used[[p.sequence for p in places], :, [p.position // scales.tokens_per_scale for p in places]]
+            if not (finite := used.isfinite()).all():
+                raise ValueError(f"{view.name} holds {used[~finite][0].item()}, but must be finite")

@@ -16,6 +16,8 @@ import torch
 from attnkit.problem.element import Element
 from attnkit.problem.view import Operands, Spec
 
+_LEAST_FLOAT32, _MOST_FLOAT32 = 2.0**-149, torch.finfo(torch.float32).max
+
 
 class Grid(NamedTuple):
     """A tensor with a stride for each axis of a problem. Where it is broadcast, that stride is 0."""
@@ -158,8 +160,8 @@ def check_contents(problem: NormProblem, operands: Operands) -> None:
                 place = int(indices.eq(index).nonzero()[0])
                 raise ValueError(f"{name}[{place}] is {int(index)}, but the residual has {gather.rows} rows")
     for name in _static_scales(problem):
-        if (scale := operands[name].item()) == 0 or not math.isfinite(scale):
-            raise ValueError(f"{name} is {scale}, but must be finite and not 0")
+        if not _LEAST_FLOAT32 <= abs(scale := operands[name].item()) <= _MOST_FLOAT32:
+            raise ValueError(f"{name} is {scale}, but must be finite and not 0 in float32")
 
 
 def _static_scales(problem: NormProblem) -> list[str]:

@@ -79,3 +79,18 @@ def test_arguments(change, message):
 
 def test_positions_that_no_scale_needs():
     assert_refused(make_call(INT8, 5) | {"positions": torch.zeros(4, 2).long()}, "positions is a tensor")
+
+
+@pytest.mark.parametrize("mode", [0, 2, 7])
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_given_scale_must_be_finite(backend, mode, value):
+    call = make_call(FP8, mode)
+    call["v_scale"].fill_(value)
+    assert_refused(call, f"v_scale holds {value}")
+
+
+def test_a_refused_write_leaves_autograd_alone():
+    cache, k = torch.zeros(2, 4, 1, 16), torch.ones(1, 1, 16, requires_grad=True)
+    with pytest.raises(ValueError, match="slots"):
+        write_kv_cache(k, None, cache, None, torch.tensor([99]))
+    assert not cache.requires_grad

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.reference.codes import decoded, encoded
-from attnkit.problem.cache_write import LARGEST_CODE, CacheWriteProblem, Place, checked_places
+from attnkit.problem.cache_write import LARGEST_CODE, CacheWriteProblem, Place, check_given_scales, checked_places
 from attnkit.problem.element import Element
 from attnkit.problem.quantisation import GROUP_CHANNELS, Quantisation, Varies
 from attnkit.problem.view import Addressing, Operands, View
 
 
 def write_cache(problem: CacheWriteProblem, operands: Operands) -> None:
+    check_given_scales(problem, operands)
     for place in checked_places(problem, operands):
         for tokens, cache, scales, computes_scales in problem.transfers:
             token = tokens.on(operands)[0, :, place.token, 0].double()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.ops.checks import check_one_device
-from attnkit.ops.dispatch import check_tensors, present, register
+from attnkit.ops.dispatch import check_tensors, check_writable, present, register
 from attnkit.ops.norm.gradient import DIFFERENTIABLE, gradient_rule
 from attnkit.ops.norm.lower import lower
 from attnkit.ops.norm.operands import RESULTS
@@ -100,6 +100,7 @@ def _fill_targets(tensors: dict[str, Tensor], results: dict[str, Tensor]) -> dic
         given, result = _outline(name, target), _outline("x", results[name])
         check_one_device((result, given))
         check_target(given, result)
+        check_writable(name, target)
     if targets:
         check_overlap(tensors)
     return {name: target.copy_(results[name]) for name, target in targets.items()}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.dispatch import check_tensors, define, pin_offset, record_write, signature
+from attnkit.ops.dispatch import check_tensors, check_writable, define, pin_offset, record_write, signature
 from attnkit.ops.overlap import Targets
 from attnkit.ops.quantisation import CODES
 from attnkit.ops.write_kv_cache.lower import SCALES, lower, written_names
@@ -45,9 +45,9 @@ def run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, in
         raise NotImplementedError(
             f"{tracked[0]} requires a gradient, which a quantised cache cannot carry: use torch.no_grad(), or detach it"
         )
-    for side in "kv":
-        if (side in tracked or f"{side}_cache" in tracked) and side in tensors and f"{side}_cache" in tensors:
-            record_write(tensors[f"{side}_cache"], tensors[side])
+    recorded = [side for side in "kv" if (side in tracked or f"{side}_cache" in tracked) and f"{side}_cache" in tensors]
+    for side in recorded:
+        check_writable(f"{side}_cache", tensors[f"{side}_cache"])
     written = written_names(modes)
     with torch.no_grad():
         _operator(
@@ -56,6 +56,8 @@ def run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, in
             layout,
             *modes,
         )
+    for side in recorded:
+        record_write(tensors[f"{side}_cache"], tensors[side])
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], str, tuple[int, int]]:

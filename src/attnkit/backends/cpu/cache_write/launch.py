@@ -10,7 +10,7 @@ from attnkit.backends.cpu.cache_write.worker import RUN_TOKENS, write_places
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows, slab_floats
-from attnkit.problem.cache_write import LARGEST_CODE, CacheWriteProblem, Transfer, checked_places
+from attnkit.problem.cache_write import LARGEST_CODE, CacheWriteProblem, Transfer, check_given_scales, checked_places
 from attnkit.problem.element import Element
 from attnkit.problem.quantisation import GROUP_CHANNELS, Varies
 from attnkit.problem.view import Operands
@@ -60,6 +60,7 @@ class CacheWrite(threading.local):
         if call.place_count < 0:
             checked_places(self._problem, operands)
             raise RuntimeError("the slots or the positions changed during the call")
+        check_given_scales(self._problem, operands)
         call.workspaces = _workspaces.reserve(call.workers * call.workspace_bytes)
         threads.launch(self._write, ctypes.addressof(call), call.workers)
 

@@ -1,5 +1,7 @@
 """The gradient, in two passes over a group of rows: the second finds them in the cache."""
 
+import math
+
 from attnkit.backends.cpu.norm.prologue import SHORT_SUM, add_up
 from attnkit.backends.cpu.norm.records import Call, Form, Workspace
 from attnkit.backends.cpu.norm.walk import (
@@ -51,9 +53,9 @@ def differentiate_rows(call: Call, form: Form) -> None:
 def _measure(call: Call, work: Workspace, run: int, row: int, member: int, form: Form) -> None:
     """mean(g) and mean(g * n)."""
     walk, s = call.walk, work.buffer.values
-    work.rstd[member] = rstd = floats_at(address_in(walk, call.rstd, (run, row, 0)))[0]
-    work.centre[member] = floats_at(address_in(walk, call.mean, (run, row, 0)))[0] if call.centred else 0.0
-    centre, total, projection = work.centre[member], 0.0, 0.0
+    work.rstd[member] = _statistic(address_in(walk, call.rstd, (run, row, 0)))
+    work.centre[member] = _statistic(address_in(walk, call.mean, (run, row, 0))) if call.centred else 0.0
+    centre, rstd, total, projection = work.centre[member], work.rstd[member], 0.0, 0.0
     for segment in range(walk.segments):
         count = channels_in(walk, segment)
         grad_out, weight = _fetch(call, work, (run, row, segment), count, form)
@@ -69,6 +71,13 @@ def _measure(call: Call, work: Workspace, run: int, row: int, member: int, form:
             total, projection = total + lane_sum(part), projection + lane_sum(product)
     work.mean_gradient[member] = total / walk.width if call.centred else 0.0
     work.projection[member] = projection / walk.width
+
+
+@step
+def _statistic(address: int) -> float:
+    """The caller's own NaN might be one that `store_mixed` cannot round."""
+    value = floats_at(address)[0]
+    return value if value == value else math.nan
 
 
 @step

@@ -10,7 +10,7 @@ from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Scaling
 from attnkit.runtime.kernel import load
 from attnkit.runtime.strided import Bindings
 
-_LONG_ROW_SEGMENT = 2048  # a row that is read again is cut finer, so that its buffers stay in the first-level cache
+_LONG_ROW_SEGMENT = 4096  # a row that is read again is cut finer, so that its buffers stay close
 _LEAST_EPS = 2.0**-126
 
 

@@ -13,7 +13,8 @@ from attnkit.runtime.instructions import floats_at, prefetch, truth
 from attnkit.runtime.language import constant, step
 from attnkit.runtime.record import Floats
 
-_CODE = constant(Element.INT8)
+_CODE, _BYTE = constant(Element.INT8), constant(Element.UINT8)
+_LEAST_NORMAL = 2.0**-126
 
 
 @step
@@ -114,7 +115,12 @@ def quantise(call: Call, work: Workspace, index: int, place: Place, count: int, 
             store(offsets, splat(floats_at(address_in(walk, result.offset, place))[0]))
     codes, whole, shifted = stream_in(walk, result.codes, place), whole_vectors(walk, count), result.offset.address
     ahead = address_in(walk, _second_stream(call), place) + distance_ahead(call, _second_stream(call))
-    for channel in range(0, whole, LANES):
+    # Symmetric codes cannot leave their range, unless the scale is NaN or has lost bits.
+    scale, unsaturated = load(scales), whole if result.scaling == Scaling.SYMMETRIC and scales[0] > _LEAST_NORMAL else 0
+    for channel in range(0, unsaturated, LANES):
+        prefetch(ahead + channel * order.size)
+        put(codes, channel, count, load(y + channel) / scale, _BYTE, order, WHOLE)
+    for channel in range(unsaturated, whole, LANES):
         prefetch(ahead + channel * order.size)
         put(
             codes,

@@ -23,6 +23,7 @@ _TICKET_NUMBERS = 1 << 18
 _FORWARD_GROUP_FLOATS = 2048  # a group's buffer stays in the first-level cache
 _BACKWARD_GROUP_FLOATS = 1 << 16  # a group's rows stay in the second
 _LEAST_ROWS_PER_SUM = 8  # which keeps the tickets' sums smaller than the input
+_LEAST_SLICED_SEGMENT = 256
 _LEAST_ROWS_EACH = 4  # with fewer for each thread, long rows are shared in slices
 _workspaces, _moments = Scratch(), Scratch()
 
@@ -41,8 +42,8 @@ def _run(kernel: Kernel, call: Call, team: int) -> None:
 
 
 def _sliceable(call: Call) -> bool:
-    """A dynamic scale would take a third launch, for the range of each row."""
-    return call.walk.segments > 1 and not call.dynamic
+    """A dynamic scale would take a third launch, for the range of each row, and tiny segments too much memory."""
+    return call.walk.segments > 1 and call.walk.segment_width >= _LEAST_SLICED_SEGMENT and not call.dynamic
 
 
 def _share(problem: NormProblem, isa: Isa, kernel: Kernel, call: Call) -> None:

@@ -54,18 +54,26 @@ def _offset(walk: Walk, operand: Operand, first_axis: int, last_axis: int, index
 
 
 @step
-def _far_offset(walk: Walk, operand: Operand, run: int, segment: int) -> int:
+def _cut(walk: Walk, segment: int) -> tuple[int, int]:
+    """Where a segment is on the outer channel axes, and its first channel on the last."""
+    if walk.axes == walk.row_axes + 1:
+        return 0, segment * walk.segment_width
     cuts = ceil_div(walk.sizes[walk.axes - 1], walk.segment_width)
-    along = segment % cuts * walk.segment_width * operand.channel_stride
-    across = _offset(walk, operand, walk.row_axes, walk.axes - 2, segment // cuts)
-    return _offset(walk, operand, 0, walk.row_axes - 2, run) + across + along
+    return segment // cuts, segment % cuts * walk.segment_width
+
+
+@step
+def _far_offset(walk: Walk, operand: Operand, run: int, segment: int) -> int:
+    outer, channel = _cut(walk, segment)
+    across = _offset(walk, operand, walk.row_axes, walk.axes - 2, outer)
+    return _offset(walk, operand, 0, walk.row_axes - 2, run) + across + channel * operand.channel_stride
 
 
 @step
 def address_in(walk: Walk, operand: Operand, place: Place) -> int:
     run, row, segment = place
     near = operand.address + row * operand.row_stride
-    return near + _far_offset(walk, operand, run, segment) if run | segment else near
+    return near + _far_offset(walk, operand, run, segment) if run | segment and operand.address else near
 
 
 @step
@@ -85,10 +93,7 @@ def buffer_of(call: Call, work: Workspace, member: int) -> Floats:
 
 @step
 def channels_in(walk: Walk, segment: int) -> int:
-    if segment == 0:
-        return walk.segment_width
-    length = walk.sizes[walk.axes - 1]
-    return min(walk.segment_width, length - segment % ceil_div(length, walk.segment_width) * walk.segment_width)
+    return min(walk.segment_width, walk.sizes[walk.axes - 1] - _cut(walk, segment)[1])
 
 
 @step

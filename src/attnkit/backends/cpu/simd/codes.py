@@ -16,9 +16,9 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 def from_float8(codes: Vector) -> Vector:
     """E4M3. Its fields, moved into float16's, are 256 times too small."""
-    halves = (codes.converted("sext", I16) << 7) & (-0x8000 | 0x3F80)
-    is_nan = (halves & 0x3F80).equals(0x3F80)
-    return from_float16(halves | is_nan.converted("sext", I16)) * 256.0
+    shifted = codes.converted("sext", I16) << 7
+    # Bit 14 is a copy of the sign. It should be set for NaN alone, whose seven ones carry into it.
+    return from_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0
 
 
 def _nibbles_on_top(words: Vector) -> Vector:
@@ -83,8 +83,13 @@ def _packed(nibbles: Vector) -> Vector:
     return ((low & 15) | (high << 4)).converted("trunc", I8)
 
 
+def to_byte(x: Vector) -> Vector:
+    """It wraps, so it is for numbers that are known to fit."""
+    return (x + _ROUNDER).bits_as(I32).converted("trunc", I8)
+
+
 def to_int8(x: Vector) -> Vector:
-    return (_saturated(x, Element.INT8, further_below=1) + _ROUNDER).bits_as(I32).converted("trunc", I8)
+    return to_byte(_saturated(x, Element.INT8, further_below=1))
 
 
 def to_int4(x: Vector) -> Vector:

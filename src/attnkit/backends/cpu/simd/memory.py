@@ -16,6 +16,7 @@ _HIGH_HALF = -0x10000
 _ENCODERS = {
     Element.BFLOAT16: codes.to_bfloat16,
     Element.FLOAT16: codes.to_float16,
+    Element.UINT8: codes.to_byte,
     Element.INT8: codes.to_int8,
     Element.INT4: codes.to_int4,
     Element.FLOAT8_E4M3FN: codes.to_float8,

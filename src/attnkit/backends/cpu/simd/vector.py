@@ -41,6 +41,7 @@ class Vector(Value):
     __mul__ = __rmul__ = _operation("fmul", "mul")
     __sub__, __truediv__ = _operation("fsub", "sub"), _operation("fdiv", None)
     __and__, __or__ = _operation(None, "and_"), _operation(None, "or_")
+    __xor__ = _operation(None, "xor")
     __lshift__, __rshift__ = _operation(None, "shl"), _operation(None, "lshr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     equals = _comparison("==")
