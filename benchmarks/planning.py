@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import attnkit
-from attnkit.backends.cpu.attention.launch import _Launch
+from attnkit.backends.cpu.attention.launch import Attention
 
 
 def best(function: Callable[[], object], repeat: int = 30) -> float:
@@ -20,7 +20,7 @@ def best(function: Callable[[], object], repeat: int = 30) -> float:
 def planning_and_whole(call: dict[str, Any]) -> tuple[float, float]:
     """The seconds of a call's native planning, with its checks of lengths and tables, and of the whole call."""
     whole = best(partial(attnkit.flash_attn, **call), repeat=10)
-    with mock.patch.object(_Launch, "run", autospec=True, side_effect=_Launch.run) as run:
+    with mock.patch.object(Attention, "__call__", autospec=True, side_effect=Attention.__call__) as run:
         attnkit.flash_attn(**call)
     launch = run.call_args.args[0]
     return best(partial(launch._plan.run, ctypes.addressof(launch._job))), whole

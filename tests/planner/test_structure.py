@@ -92,13 +92,13 @@ def test_tables_and_slots_keep_their_bounds():
 
 @pytest.mark.parametrize(("batch_invariant", "slots_each"), [(False, 2), (True, 32)])
 def test_split_scratch_does_not_grow_with_the_keys(monkeypatch, batch_invariant, slots_each):
-    slots, run = [], launch._Launch.run
+    slots, run = [], launch.Attention.__call__
 
     def run_and_count(self, operands):
         run(self, operands)
         slots.append(self._job.slots)
 
-    monkeypatch.setattr(launch._Launch, "run", run_and_count)
+    monkeypatch.setattr(launch.Attention, "__call__", run_and_count)
     with threads(3), attnkit.backend("cpu"):
         for keys in (65_536, 655_360):
             cache = torch.randn(16).expand(2, keys, 1, 16)

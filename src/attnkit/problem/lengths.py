@@ -47,7 +47,7 @@ def spans_of(extents: Extents, batch: int, operands: Operands) -> list[Span]:
     for b, span in enumerate(spans):
         if span.length > MAX_LENGTH:
             given = next((view.name for view in (extents.lengths, extents.starts) if view), "the shape of q or k")
-            raise ValueError(f"{given} gives sequence {b} {span.length} tokens, but the limit is {MAX_LENGTH}")
+            raise ValueError(f"by {given}, sequence {b} has {span.length} tokens, but the limit is {MAX_LENGTH}")
     return spans
 
 
