@@ -1,13 +1,16 @@
 """Fused attention operators for PyTorch, with the semantics of Ascend's."""
 
-from attnkit import nn
-from attnkit.backends import backend
-from attnkit.ops.flash_attn import flash_attn
-from attnkit.ops.merge_attention_states import merge_attention_states
-from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, norm, rms_norm, rms_norm_backward
-from attnkit.ops.plan import flash_attn_metadata, plan
-from attnkit.ops.write_kv_cache import write_kv_cache
-from attnkit.planner.plan import Plan
+from attnkit.runtime.garbage import paused_collection as _paused_collection
+
+with _paused_collection():
+    from attnkit import nn
+    from attnkit.backends import backend
+    from attnkit.ops.flash_attn import flash_attn
+    from attnkit.ops.merge_attention_states import merge_attention_states
+    from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, norm, rms_norm, rms_norm_backward
+    from attnkit.ops.plan import flash_attn_metadata, plan
+    from attnkit.ops.write_kv_cache import write_kv_cache
+    from attnkit.planner.plan import Plan
 
 __version__ = "0.1.0"
 __all__ = [

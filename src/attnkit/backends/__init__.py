@@ -14,6 +14,7 @@ from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.problem.view import Operands
+from attnkit.runtime.garbage import paused_collection
 
 DEVICES = {"cpu": ("cpu",), "reference": ("cpu", "cuda")}
 """The device types that each backend serves."""
@@ -48,7 +49,8 @@ class Choice(NamedTuple):
         _check_name(name, "ATTNKIT_BACKEND")
         if device.type not in DEVICES[name]:
             raise NotImplementedError(f"the {name} backend does not run on {device.type} tensors")
-        return importlib.import_module(f"{__name__}.{name}").load(self.isa)
+        with paused_collection():
+            return importlib.import_module(f"{__name__}.{name}").load(self.isa)
 
 
 _FROM_ENVIRONMENT = Choice(os.environ.get("ATTNKIT_BACKEND") or None, os.environ.get("ATTNKIT_ISA") or None)

@@ -1,16 +1,15 @@
 """Loads native code into the process, compiling it first if the cache lacks it."""
 
 import ctypes
-import gc
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from attnkit.runtime import cache
+from attnkit.runtime.garbage import paused_collection
 from attnkit.runtime.target import Target
 from attnkit.runtime.variant import ENTRY, Variant
 
@@ -45,20 +44,8 @@ def load(step: Any, target: Target, *constants: Hashable) -> Kernel:
     return _loaded[variant]
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Numba makes millions of objects, and each full collection walks all of PyTorch's too."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def _compile(variant: Variant) -> bytes:
-    with _without_garbage_collection():
+    with paused_collection():
         from attnkit.runtime.compiler import object_code  # importing Numba takes longer than loading every kernel
 
         code = object_code(variant)

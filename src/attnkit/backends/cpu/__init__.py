@@ -2,10 +2,7 @@
 
 from attnkit.backends import Run
 from attnkit.backends.cpu.attention.launch import Attention
-from attnkit.backends.cpu.cache_write.launch import CacheWrite
 from attnkit.backends.cpu.isa import select
-from attnkit.backends.cpu.merge.launch import Merge
-from attnkit.backends.cpu.norm.launch import Norm, NormGradient
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
@@ -13,6 +10,8 @@ from attnkit.problem.norm import NormGradientProblem, NormProblem
 
 
 class CpuBackend:
+    """Kernels other than attention's are imported on demand, to keep a first call short."""
+
     def __init__(self, isa: str | None) -> None:
         self._isa = select(isa)
 
@@ -20,15 +19,23 @@ class CpuBackend:
         return Attention(problem, self._isa)
 
     def norm(self, problem: NormProblem) -> Run:
+        from attnkit.backends.cpu.norm.launch import Norm
+
         return Norm(problem, self._isa)
 
     def norm_gradient(self, problem: NormGradientProblem) -> Run:
+        from attnkit.backends.cpu.norm.launch import NormGradient
+
         return NormGradient(problem, self._isa)
 
     def merge(self, problem: MergeProblem) -> Run:
+        from attnkit.backends.cpu.merge.launch import Merge
+
         return Merge(problem, self._isa)
 
     def cache_write(self, problem: CacheWriteProblem) -> Run:
+        from attnkit.backends.cpu.cache_write.launch import CacheWrite
+
         return CacheWrite(problem, self._isa)
 
 
