@@ -22,7 +22,14 @@ class Isa(Target):
     converts_float16: bool = False
     multiplies_pairs: bool = False
     """Whether products of bfloat16 take two steps of their depth in one instruction."""
+    multiplies_bytes: bool = False
+    """Whether products of int8 take four, with VNNI. Otherwise they are widened to int16, and take two."""
     emulated: bool = False
+
+    def with_vnni(self) -> "Isa":
+        feature = "avx512vnni" if self.register_lanes == 16 else "avxvnni"
+        features = f"{self.features},+{feature}".lstrip(",")
+        return replace(self, features=features, needs=(*self.needs, feature), multiplies_bytes=True)
 
     def twin_on(self, host: "Isa") -> "Isa":
         """The same packing and tiling, with special instructions spelt out in what the host has."""
@@ -54,15 +61,19 @@ _AVX512BF16 = replace(
     features=_AVX512.features + ",+avx512bf16",
     needs=(*_AVX512.needs, "avx512bf16"),
     multiplies_pairs=True,
-)
+).with_vnni()
 ISAS = {isa.name: isa for isa in (_AVX512BF16, _AVX512, _AVX2, Isa())}
 """The best comes first."""
 
 
 @cache
-def native_names() -> list[str]:
+def _runs_here(isa: Isa) -> bool:
     features = llvm.get_host_cpu_features()
-    return [name for name, isa in ISAS.items() if all(features.get(feature) for feature in isa.needs)]
+    return all(features.get(feature) for feature in isa.needs)
+
+
+def native_names() -> list[str]:
+    return [name for name, isa in ISAS.items() if _runs_here(isa)]
 
 
 def twin_names() -> list[str]:
@@ -74,10 +85,13 @@ def cpu_name() -> str:
 
 
 def select(name: str | None) -> Isa:
-    """The ISA of that name, or the best one."""
+    """The ISA of that name, or the best one. Only the best takes VNNI, so that the others can test its absence."""
     native = native_names()
-    if name is None or name in native:
-        return ISAS[name or native[0]]
+    if name in (None, native[0]):
+        best = ISAS[native[0]]
+        return best.with_vnni() if not best.multiplies_bytes and _runs_here(best.with_vnni()) else best
+    if name in native:
+        return ISAS[name]
     if name.endswith(_TWIN) and (real := ISAS.get(name.removesuffix(_TWIN))):
         return real.twin_on(ISAS[native[0]])
     choices = ", ".join(native + twin_names())

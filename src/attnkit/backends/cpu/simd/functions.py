@@ -7,7 +7,7 @@ import math
 
 from attnkit.backends.cpu.simd.memory import read
 from attnkit.backends.cpu.simd.pairs import pair
-from attnkit.backends.cpu.simd.vector import Vector, fma, magnitude, maximum, select
+from attnkit.backends.cpu.simd.vector import Vector, fma, joined, magnitude, maximum, select
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
@@ -89,7 +89,4 @@ def exponentiate(lines: Floats, stride: int, count: int, peak: Vector, paired: b
 
         return loop(ceil_div(count, 2), [top.like(0.0)], take_two)[0]
 
-    totals = [column(lines + index * top.lanes, top) for index, top in enumerate(peak.registers())]
-    while len(totals) > 1:
-        totals = [low.shuffled(range(2 * low.lanes), high) for low, high in zip(totals[::2], totals[1::2], strict=True)]
-    return totals[0]
+    return joined([column(lines + index * top.lanes, top) for index, top in enumerate(peak.registers())])

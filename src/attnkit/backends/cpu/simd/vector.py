@@ -75,6 +75,13 @@ class Vector(Value):
         return [self.shuffled(range(first, first + width)) for first in range(0, self.lanes, width)]
 
 
+def joined(parts: list[Vector]) -> Vector:
+    """The inverse of `Vector.registers`."""
+    while len(parts) > 1:
+        parts = [low.shuffled(range(2 * low.lanes), high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
 def filled(scalar: Any, lane: ir.Type = F32, lanes: int = LANES) -> Vector:
     kind = ir.VectorType(lane, lanes)
     if not isinstance(scalar, Value):
