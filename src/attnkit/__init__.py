@@ -9,6 +9,7 @@ with _paused_collection():
     from attnkit.ops.merge_attention_states import merge_attention_states
     from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, norm, rms_norm, rms_norm_backward
     from attnkit.ops.plan import flash_attn_metadata, plan
+    from attnkit.ops.unpad_flash_attention import unpad_flash_attention
     from attnkit.ops.write_kv_cache import write_kv_cache
     from attnkit.planner.plan import Plan
 
@@ -27,5 +28,6 @@ __all__ = [
     "plan",
     "rms_norm",
     "rms_norm_backward",
+    "unpad_flash_attention",
     "write_kv_cache",
 ]

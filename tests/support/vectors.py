@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,13 @@ def vector_files(folder):
     return [pytest.param(path, id=path.stem) for path in paths]
 
 
+def _with_lists(inputs):
+    """The items of a list are stored as name.0, name.1 and so on."""
+    lists = Counter(name.partition(".")[0] for name in inputs if "." in name)
+    single = {name: x for name, x in inputs.items() if "." not in name}
+    return single | {name: [inputs[f"{name}.{index}"] for index in range(count)] for name, count in lists.items()}
+
+
 def check_vector(path, operator=None):
     """Calls the operator that the file names, or `operator`. Inputs must stay as they are unless the file says not."""
     with safe_open(path, "pt") as file:
@@ -30,7 +38,7 @@ def check_vector(path, operator=None):
         for prefix in ("in.", "after.", "out.")
     )
     inputs = {name: x.clone() for name, x in before.items()}
-    results = (operator or getattr(attnkit, metadata["op"]))(**inputs, **json.loads(metadata["args"]))
+    results = (operator or getattr(attnkit, metadata["op"]))(**_with_lists(inputs), **json.loads(metadata["args"]))
     results = {str(n): x for n, x in enumerate(results if isinstance(results, tuple) else [results])}
 
     tolerance = {"atol": float(metadata["atol"]), "rtol": float(metadata["rtol"])}

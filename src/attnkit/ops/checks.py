@@ -1,7 +1,7 @@
 """Argument checks that operators share. Each error names the argument, what it held and what would do."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,10 +15,19 @@ FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
 _LARGEST = torch.finfo(torch.float32).max
 
+Specs = Mapping[str, Spec]
+
 
 def one_of(choices: Iterable[object]) -> str:
     *most, last = (str(choice).removeprefix("torch.") for choice in choices)
     return f"{', '.join(most)} or {last}" if most else last
+
+
+def expect(specs: Specs, name: str, wanted: bool, reason: str) -> None:
+    if wanted and name not in specs:
+        raise ValueError(f"{name} is None, but is required when {reason}")
+    if name in specs and not wanted:
+        raise ValueError(f"{name} is a tensor of shape {tuple(specs[name].shape)}, but must be None when {reason}")
 
 
 def check_dtype(spec: Spec, allowed: Collection[torch.dtype], why: str = "") -> None:
@@ -42,8 +51,12 @@ def check_one_device(specs: Iterable[Spec]) -> None:
             raise ValueError(f"{spec.name} is on {spec.device}, but {first.name} is on {first.device}")
 
 
-def integer(name: str, value: object, least: int, most: int | None = None) -> int:
-    if not isinstance(value, int | Integral) or int(value) < least or (most is not None and int(value) > most):
+def is_integer(value: object) -> bool:
+    return isinstance(value, int | Integral | torch.SymInt)
+
+
+def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if not is_integer(value) or int(value) < least or (most is not None and int(value) > most):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {value!r}, but must be an integer {bounds}")
     return int(value)

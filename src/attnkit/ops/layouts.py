@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from attnkit.ops.checks import bad_shape, one_of
+from attnkit.ops.checks import INDICES, bad_shape, check_dtype, one_of
 from attnkit.ops.quantisation import CODES
+from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.element import Element
 from attnkit.problem.view import Addressing, Spec, View
 
@@ -50,3 +51,17 @@ def cache_view(layout: str, spec: Spec) -> View:
     if layout == "PA_NZ" and element.per_item > 1:
         raise ValueError(f"{spec.name} packs {element.name.lower()}, which is not defined in layout {layout}")
     return view_in(layout, spec)._replace(element=element)
+
+
+def check_head_size(view: View) -> None:
+    if not 1 <= view.channels <= MAX_HEAD_SIZE:
+        raise ValueError(f"{view.name} has head size {view.channels}, but it must be from 1 to {MAX_HEAD_SIZE}")
+
+
+def block_table_view(table: Spec, cache: Spec, pages: View, batch: int) -> View:
+    check_dtype(table, INDICES)
+    if len(table.shape) != 2 or table.shape[0] != batch:
+        raise bad_shape(table, f"({batch}, pages per sequence)")
+    if pages.shape.token == 0:
+        raise bad_shape(cache, "a cache whose pages hold at least one token")
+    return View.of(table, "BS")

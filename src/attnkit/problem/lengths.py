@@ -17,11 +17,11 @@ class Span(NamedTuple):
     capacity: int
 
 
-def checked_spans(problem: AttentionProblem, operands: Operands) -> list[tuple[Span, Span]]:
-    """The queries and the keys of each sequence."""
+def checked_spans(problem: AttentionProblem, operands: Operands, head: int = 0) -> list[tuple[Span, Span]]:
+    """The queries and the keys of each sequence; if KV heads have lengths of their own, for that `head`."""
     storage = problem.storage
     queries = spans_of(storage.queries, problem.batch, operands)
-    keys = spans_of(storage.keys, problem.batch, operands)
+    keys = spans_of(storage.keys, problem.batch, operands, head)
     if storage.block_table is not None:
         _check_pages(storage.block_table, storage.k, keys, operands)
     _check_limits(query_limits(problem), queries, "queries")
@@ -32,14 +32,14 @@ def checked_spans(problem: AttentionProblem, operands: Operands) -> list[tuple[S
     return spans
 
 
-def spans_of(extents: Extents, batch: int, operands: Operands) -> list[Span]:
+def spans_of(extents: Extents, batch: int, operands: Operands, head: int = 0) -> list[Span]:
     if extents.starts is None:
         spans = [Span(0, extents.capacity, extents.capacity)] * batch
     else:
         starts = _checked_starts(extents.starts, extents.capacity, operands)
         spans = [Span(start, stop - start, stop - start) for start, stop in pairwise(starts)]
     if extents.lengths is not None:
-        for b, length in enumerate(extents.lengths.on(operands).flatten().tolist()):
+        for b, length in enumerate(extents.lengths.on(operands)[:, head].flatten().tolist()):
             if not 0 <= length <= spans[b].capacity:
                 room = f"the {spans[b].capacity} tokens that the sequence has room for"
                 raise ValueError(f"{extents.lengths.name}[{b}] is {length}, but must be from 0 to {room}")
@@ -80,7 +80,8 @@ class Limit(NamedTuple):
 
 def query_limits(problem: AttentionProblem) -> list[Limit]:
     per_row = problem.scores.hidden, problem.scores.bias, problem.visibility.key_ranges
-    return [Limit(view.name, view.shape.token) for view in per_row if view and view.shape.token != 1]
+    by_position = (view for view in per_row if view and view.addressing is Addressing.PADDED)
+    return [Limit(view.name, view.shape.token) for view in by_position if view.shape.token != 1]
 
 
 def key_limits(problem: AttentionProblem) -> list[Limit]:

@@ -37,8 +37,9 @@ class Addressing(IntEnum):
     """How token j of sequence b is found on the outer and token axes."""
 
     PADDED = 0  # [b, j]
-    PACKED = 1  # [0, starts[b] + j]
+    PACKED = 1  # [0, starts[b] + j]; a mask beside padded queries starts at the sum of the lengths before
     PAGED = 2  # [block_table[b, j // page size], j % page size]
+    DIAGONAL = 3  # for queries: [b, j + Lkv - Lq]
 
 
 class Axes(NamedTuple):

@@ -4,81 +4,54 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from attnkit.backends.reference.codes import decoded
-from attnkit.problem.attention import AttentionProblem, Scores, Visibility
-from attnkit.problem.lengths import Span, checked_spans
-from attnkit.problem.quantisation import GROUP_CHANNELS, Quantisation, Varies
-from attnkit.problem.view import Addressing, Operands, View
+from attnkit.backends.reference.sequence import Sequence
+from attnkit.problem.attention import LARGEST_WEIGHT, AttentionProblem, Frames, Scores, Visibility
+from attnkit.problem.lengths import checked_spans
+from attnkit.problem.view import Operands, View
 
 _ROWS_AT_ONCE = 256  # bounds the memory that scores take
-
-
-class _Sequence:
-    """The part of each operand that belongs to one sequence."""
-
-    def __init__(self, problem: AttentionProblem, operands: Operands, index: int) -> None:
-        self.block_table, self.operands, self.index = problem.storage.block_table, operands, index
-
-    def entry(self, view: View) -> Tensor:
-        return view.on(self.operands)[self.index if view.shape.outer > 1 else 0]
-
-    def rows(self, view: View, positions: Tensor) -> Tensor:
-        """Rows of a mask, a bias or the key ranges."""
-        entry = self.entry(view).flatten(-2)
-        return entry[:, positions] if view.shape.token > 1 else entry
-
-    def result(self, view: View, span: Span) -> Tensor:
-        return self.entry(view)[:, span.start : span.start + span.capacity, 0]
-
-    def stored(self, view: View, span: Span, tokens_per_entry: int = 1) -> Tensor:
-        tensor = view.on(self.operands)
-        positions = torch.arange(span.length, device=tensor.device)
-        if view.addressing is Addressing.PAGED:
-            assert self.block_table is not None
-            pages = self.entry(self.block_table).flatten()[positions // view.shape.token].long()
-            tokens = tensor[pages, :, positions % view.shape.token].transpose(0, 1)
-        else:
-            tokens = self.entry(view)[:, (span.start + positions) // tokens_per_entry]
-        return decoded(tokens.flatten(-2), view.element)
-
-    def scale(self, view: View, scales: Quantisation, span: Span) -> Tensor:
-        """A scale or an offset, ready to broadcast."""
-        if scales.varies is Varies.BY_CHANNEL:
-            return self.entry(view).flatten(-2).double()
-        by_token = self.stored(view, span, scales.tokens_per_scale)
-        return by_token.repeat_interleave(GROUP_CHANNELS, -1) if scales.varies is Varies.BY_GROUP else by_token
-
-    def tokens(self, view: View, span: Span, scales: Quantisation | None, rope: View | None = None) -> Tensor:
-        tokens = self.stored(view, span)
-        if scales:
-            offset = self.scale(scales.offset, scales, span) if scales.offset else 0
-            tokens = (tokens + offset) * self.scale(scales.scale, scales, span)
-        return torch.cat([tokens, self.stored(rope, span)], dim=-1) if rope else tokens
+_WEIGHT_BLOCK = 128
 
 
 def attend(problem: AttentionProblem, operands: Operands) -> None:
+    """If KV heads have lengths of their own, each length takes a pass, of which only that head's rows are kept."""
     storage = problem.storage
-    for index, (queries, keys) in enumerate(checked_spans(problem, operands)):
-        sequence = _Sequence(problem, operands, index)
-        out = sequence.result(storage.out, queries).zero_()
-        lse = sequence.result(storage.lse, queries).fill_(math.inf) if storage.lse else None
-        if queries.length == 0 or keys.length == 0:
-            continue
-        q = sequence.tokens(storage.q, queries, storage.q_scales, storage.q_rope)
-        k = sequence.tokens(storage.k, keys, storage.k_scales, storage.k_rope)
-        v = sequence.tokens(storage.v, keys, storage.v_scales)
-        for positions in torch.arange(queries.length, device=q.device).split(_ROWS_AT_ONCE):
-            diagonal = positions + keys.length - queries.length
-            distance = torch.arange(keys.length, device=q.device) - diagonal[:, None]
-            scores = _grouped_product(q[:, positions], k.mT)
-            scores = _modified(scores, problem.scores, sequence, positions, distance)
-            scores = scores.where(_visible(problem.visibility, sequence, positions, distance), -math.inf)
-            weights, log_total = _softmax(scores, problem.scores.sinks, sequence)
-            empty = scores.isneginf().all(-1, keepdim=True)
-            out[:, positions] = _grouped_product(weights, v).masked_fill(empty, 0).to(out.dtype)
-            if lse is not None:
-                lse[:, positions] = log_total.masked_fill(log_total.isneginf(), math.inf).float()
+    passes = storage.keys.lengths.shape.head if storage.keys.lengths else 1
+    heads = storage.q.shape.head // passes
+    for turn, spans in enumerate([checked_spans(problem, operands, head) for head in range(passes)]):
+        queries_before = 0
+        for index, (queries, keys) in enumerate(spans):
+            sequence = Sequence(storage, operands, index, queries, keys, queries_before)
+            _attend_sequence(problem, sequence, slice(turn * heads, (turn + 1) * heads))
+            queries_before += queries.length
+
+
+def _attend_sequence(problem: AttentionProblem, sequence: Sequence, kept: slice) -> None:
+    storage, integers, queries, keys = problem.storage, problem.integers, sequence.queries, sequence.keys
+    out = sequence.result(storage.out)[kept].zero_()
+    lse = sequence.result(storage.lse)[kept].fill_(math.inf) if storage.lse else None
+    if queries.length == 0 or keys.length == 0:
+        return
+    q, k, v = sequence.q(), sequence.k(), sequence.v()
+    for positions in torch.arange(queries.length, device=q.device).split(_ROWS_AT_ONCE):
+        diagonal = positions + keys.length - queries.length
+        distance = torch.arange(keys.length, device=q.device) - diagonal[:, None]
+        scores = _grouped_product(q[:, positions], k.mT)
+        if integers:
+            scores = scores * sequence.per_head(integers.score_scales)
+        scores = _modified(scores, problem.scores, sequence, positions, distance)
+        scores = scores.where(_visible(problem.visibility, sequence, positions, distance), -math.inf)
+        weights, log_total = _softmax(scores, problem.scores.sinks, sequence)
+        if integers and integers.weight_steps:
+            weights = _rounded_weights(scores, sequence.per_head(integers.weight_steps).abs(), log_total)
+        if integers:
+            weights = weights * sequence.per_head(integers.value_scales)
+        empty = scores.isneginf().all(-1, keepdim=True)
+        out[:, positions] = _grouped_product(weights, v).masked_fill(empty, 0)[kept].to(out.dtype)
+        if lse is not None:
+            lse[:, positions] = log_total.masked_fill(log_total.isneginf(), math.inf)[kept].float()
 
 
 def _grouped_product(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
@@ -86,33 +59,60 @@ def _grouped_product(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
     return (per_query_head.reshape(len(per_kv_head), -1, depth) @ per_kv_head).view(heads, rows, -1)
 
 
-def _modified(scores: Tensor, options: Scores, sequence: _Sequence, positions: Tensor, distance: Tensor) -> Tensor:
+def _modified(scores: Tensor, options: Scores, sequence: Sequence, positions: Tensor, distance: Tensor) -> Tensor:
     keys = scores.shape[-1]
     scores = scores * options.scale
+    if options.factors:
+        scores = scores * sequence.rows(options.factors, positions)
+    if options.clamp:
+        scores = scores.clamp(*options.clamp)
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
-    if options.alibi_slopes:
-        scores = scores - sequence.entry(options.alibi_slopes)[..., 0].double() * distance.abs()
+    if alibi := options.alibi:
+        reach = distance.abs().double()
+        scores = scores + alibi.sign * sequence.per_head(alibi.slopes) * (reach.sqrt() if alibi.root else reach)
+    if options.distance_bias:
+        scores = _biased(scores, sequence.entry(options.distance_bias).flatten(1)[:, (-distance).clamp(min=0)])
     if options.bias:
-        bias = sequence.rows(options.bias, positions)[..., :keys]
-        scores = (scores + bias).masked_fill(bias.isneginf(), -math.inf)
+        scores = _biased(scores, sequence.rows(options.bias, positions)[..., :keys])
     if options.hidden:
         scores = scores.masked_fill(sequence.rows(options.hidden, positions)[..., :keys] != 0, -math.inf)
     return scores
 
 
-def _visible(visibility: Visibility, sequence: _Sequence, positions: Tensor, distance: Tensor) -> Tensor:
+def _biased(scores: Tensor, bias: Tensor) -> Tensor:
+    return (scores + bias).masked_fill(bias.isneginf(), -math.inf)
+
+
+def _visible(visibility: Visibility, sequence: Sequence, positions: Tensor, distance: Tensor) -> Tensor:
     visible = (-visibility.left <= distance) & (distance <= visibility.right)
+    key = torch.arange(distance.shape[-1], device=distance.device)
     if visibility.key_ranges:
         first, end = sequence.rows(visibility.key_ranges, positions).split(1, dim=-1)
-        key = torch.arange(distance.shape[-1], device=distance.device)
         visible = visible & (first <= key) & (key < end)
+    if visibility.frames:
+        visible = visible & _visible_in_frames(visibility.frames, positions[:, None], key)
     return visible
 
 
-def _softmax(scores: Tensor, sinks: View | None, sequence: _Sequence) -> tuple[Tensor, Tensor]:
+def _visible_in_frames(frames: Frames, query: Tensor, key: Tensor) -> Tensor:
+    tiles_apart = key % frames.length // frames.tile - query % frames.length // frames.tile
+    near = (-frames.before <= tiles_apart) & (tiles_apart <= frames.after)
+    return near | (query >= frames.of_queries * frames.length) | (key >= frames.of_keys * frames.length)
+
+
+def _softmax(scores: Tensor, sinks: View | None, sequence: Sequence) -> tuple[Tensor, Tensor]:
     """The weights of the keys, and the log of the sum that they were divided by."""
     keys = scores.shape[-1]
     if sinks:
-        scores = torch.cat([scores, sequence.entry(sinks)[..., 0].expand(*scores.shape[:2], 1)], dim=-1)
+        scores = torch.cat([scores, sequence.per_head(sinks).expand(*scores.shape[:2], 1)], dim=-1)
     return scores.softmax(-1)[..., :keys], scores.logsumexp(-1, keepdim=True)
+
+
+def _rounded_weights(scores: Tensor, step: Tensor, log_total: Tensor) -> Tensor:
+    """Each is rounded against the peak of the blocks up to its own."""
+    keys = scores.shape[-1]
+    blocks = pad(scores, (0, -keys % _WEIGHT_BLOCK), value=-math.inf).unflatten(-1, (-1, _WEIGHT_BLOCK))
+    peak = blocks.amax(-1).cummax(-1).values.repeat_interleave(_WEIGHT_BLOCK, -1)[..., :keys]
+    codes = ((scores - peak).exp() / step).round().clamp(max=LARGEST_WEIGHT)
+    return (codes * step * (peak - log_total).exp()).masked_fill(scores.isneginf(), 0)

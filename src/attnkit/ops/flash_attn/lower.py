@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_one_device, check_shape
+from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape
 from attnkit.ops.flash_attn.options import NO_MASK, Options, reaches, row_order
-from attnkit.ops.flash_attn.storage import Specs, lower_storage
-from attnkit.problem.attention import AttentionProblem, Schedule, Scores, Visibility
+from attnkit.ops.flash_attn.storage import lower_storage
+from attnkit.problem.attention import Alibi, AttentionProblem, Schedule, Scores, Visibility
 from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Spec, View
 
@@ -26,7 +26,7 @@ def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProble
     scores = Scores(
         scale=storage.key_channels**-0.5 if options.softmax_scale is None else options.softmax_scale,
         softcap=options.softcap,
-        alibi_slopes=_alibi_slopes(specs, batch, heads),
+        alibi=_alibi(specs, batch, heads),
         bias=_bias(specs, batch, heads),
         hidden=_explicit_mask(specs, batch, heads, options.mask_mode),
         sinks=_sinks(specs, heads),
@@ -61,12 +61,12 @@ def _key_ranges(specs: Specs, batch: int) -> View | None:
     return View.of(spec, "BSD")
 
 
-def _alibi_slopes(specs: Specs, batch: int, heads: int) -> View | None:
+def _alibi(specs: Specs, batch: int, heads: int) -> Alibi | None:
     if (spec := specs.get("alibi_slopes")) is None:
         return None
     check_dtype(spec, [torch.float32])
     check_shape(spec, (heads,), (batch, heads))
-    return View.of(spec, "BN"[-len(spec.shape) :])
+    return Alibi(View.of(spec, "BN"[-len(spec.shape) :]))
 
 
 def _bias(specs: Specs, batch: int, heads: int) -> View | None:

@@ -1,17 +1,13 @@
 """Checks q, k, v, their lengths and the results against each other, and describes where their tokens are."""
 
-from collections.abc import Mapping
-
 import torch
 
-from attnkit.ops.checks import FLOATS, HALVES, INDICES, bad_shape, check_dtype, check_shape
+from attnkit.ops.checks import FLOATS, HALVES, INDICES, Specs, bad_shape, check_dtype, check_shape, expect
 from attnkit.ops.flash_attn.options import Options
 from attnkit.ops.flash_attn.scales import lower_all_scales, result_dtype
-from attnkit.ops.layouts import LAYOUTS, cache_view, view_in
+from attnkit.ops.layouts import LAYOUTS, block_table_view, cache_view, check_head_size, view_in
 from attnkit.problem.attention import MAX_HEAD_SIZE, Extents, Storage
 from attnkit.problem.view import Addressing, Spec, View
-
-Specs = Mapping[str, Spec]
 
 
 def lower_storage(specs: Specs, options: Options) -> tuple[int, Storage, list[Spec]]:
@@ -22,16 +18,14 @@ def lower_storage(specs: Specs, options: Options) -> tuple[int, Storage, list[Sp
     _check_heads(q, k, v, specs)
 
     paged = k.addressing is Addressing.PAGED
-    _expect(specs, "cu_seqlens_q", q.addressing is Addressing.PACKED, f"layout_q is {options.layout_q}")
-    _expect(specs, "cu_seqlens_kv", k.addressing is Addressing.PACKED, f"layout_kv is {options.layout_kv}")
-    _expect(specs, "block_table", paged, f"layout_kv is {options.layout_kv}")
+    expect(specs, "cu_seqlens_q", q.addressing is Addressing.PACKED, f"layout_q is {options.layout_q}")
+    expect(specs, "cu_seqlens_kv", k.addressing is Addressing.PACKED, f"layout_kv is {options.layout_kv}")
+    expect(specs, "block_table", paged, f"layout_kv is {options.layout_kv}")
     batch = _batch(q, k, specs)
     table = None
     if paged:
-        _expect(specs, "seqused_kv", True, f"layout_kv is {options.layout_kv}")
-        table = _block_table(specs["block_table"], batch)
-        if k.shape.token == 0:
-            raise bad_shape(specs["k"], "a cache whose pages hold at least one token")
+        expect(specs, "seqused_kv", True, f"layout_kv is {options.layout_kv}")
+        table = block_table_view(specs["block_table"], specs["k"], k, batch)
     queries = lower_extents(specs, "q", batch, q.shape.token)
     keys = lower_extents(specs, "kv", batch, k.shape.token * (table.shape.token if table else 1))
 
@@ -58,19 +52,11 @@ def lower_extents(specs: Specs, side: str, batch: int, capacity: int) -> Extents
     return Extents(capacity, per_sequence(f"cu_seqlens_{side}", batch + 1), per_sequence(f"seqused_{side}", batch))
 
 
-def _expect(specs: Specs, name: str, wanted: bool, reason: str) -> None:
-    if wanted and name not in specs:
-        raise ValueError(f"{name} is None, but is required when {reason}")
-    if name in specs and not wanted:
-        raise ValueError(f"{name} is a tensor of shape {tuple(specs[name].shape)}, but must be None when {reason}")
-
-
 def _check_heads(q: View, k: View, v: View, specs: Specs) -> None:
     for view in (q, k, v):
         if view.shape.head == 0:
             raise bad_shape(specs[view.name], "a tensor with at least one head")
-        if not 1 <= view.channels <= MAX_HEAD_SIZE:
-            raise ValueError(f"{view.name} has head size {view.channels}, but it must be from 1 to {MAX_HEAD_SIZE}")
+        check_head_size(view)
     if k.channels != q.channels:
         raise ValueError(f"k has head size {k.channels}, but q has {q.channels}")
     if v.shape[:3] != k.shape[:3]:
@@ -82,8 +68,8 @@ def _check_heads(q: View, k: View, v: View, specs: Specs) -> None:
 def _rotary_parts(q: View, k: View, specs: Specs, options: Options) -> tuple[View | None, View | None]:
     if "q_rope" not in specs and "k_rope" not in specs:
         return None, None
-    _expect(specs, "q_rope", True, "k_rope is given")
-    _expect(specs, "k_rope", True, "q_rope is given")
+    expect(specs, "q_rope", True, "k_rope is given")
+    expect(specs, "k_rope", True, "q_rope is given")
     check_dtype(specs["q_rope"], [q.element.dtype] if q.element.dtype in FLOATS else HALVES)
     check_dtype(specs["k_rope"], [specs["q_rope"].dtype], ", like q_rope")
     q_rope, k_rope = view_in(options.layout_q, specs["q_rope"]), view_in(options.layout_kv, specs["k_rope"])
@@ -108,13 +94,6 @@ def _batch(q: View, k: View, specs: Specs) -> int:
     if k.addressing is Addressing.PADDED and k.shape.outer != q.shape.outer:
         raise ValueError(f"k has batch size {k.shape.outer}, but q has {q.shape.outer}")
     return q.shape.outer
-
-
-def _block_table(spec: Spec, batch: int) -> View:
-    check_dtype(spec, INDICES)
-    if len(spec.shape) != 2 or spec.shape[0] != batch:
-        raise bad_shape(spec, f"({batch}, pages per sequence)")
-    return View.of(spec, "BS")
 
 
 def _results(q: View, v: View, specs: Specs, options: Options, dtype: torch.dtype) -> list[Spec]:

@@ -39,7 +39,7 @@ def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings,
         quantised(getattr(call, name), getattr(storage, name))
     decoded(call.bias, scores.bias)
     decoded(call.hidden, scores.hidden)
-    bindings.describe(call.alibi_slopes, scores.alibi_slopes)
+    bindings.describe(call.alibi_slopes, scores.alibi and scores.alibi.slopes)
     bindings.describe(call.sinks, scores.sinks)
     bindings.describe(call.lse, storage.lse)
     bindings.describe(call.out, storage.out)

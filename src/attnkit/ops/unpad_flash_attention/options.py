@@ -1,0 +1,117 @@
+"""The arguments that are neither tensors nor lengths."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from attnkit.ops.checks import HALVES, dtype_named, finite, flag, integer, is_integer, one_of
+from attnkit.ops.unpad_flash_attention.enums import ALL_INT8, WINDOWS, Mask, Type, number_of, setting
+from attnkit.problem.attention import MAX_LENGTH
+
+RAZOR_TILE = 128
+_UPSTREAM_DTYPES = {1: torch.float16, 27: torch.bfloat16}
+
+
+class Options(NamedTuple):
+    """Checked, with the defaults filled in. Enums are numbers."""
+
+    type: int
+    mask_type: int
+    scale_type: int
+    quant_type: int
+    cache_type: int
+    data_shape_type: int
+    out_data_type: torch.dtype
+    tor: float | None
+    clamp_min: float
+    clamp_max: float
+    is_clamp: bool
+    is_triu_mask: bool
+    is_alibi_mask_sqrt: bool
+    alibi_left_align: bool
+    compress_head: bool
+    head_size: int
+    kv_head: int
+    head_dim_v: int
+    window_size: int
+    razor_len: int
+    pre_tokens: int
+    next_tokens: int
+    tile_q: int
+    tile_kv: int
+    text_q_len: int
+    text_kv_len: int
+
+
+def checked_options(given: tuple[Any, ...], has_mask: bool) -> Options:
+    """`given` holds what the caller passed for the fields of `Options`."""
+    raw = Options(*given)
+    kind, quant_type = number_of("type", raw.type), number_of("quant_type", raw.quant_type)
+    is_clamp = flag("is_clamp", raw.is_clamp)
+    options = Options(
+        type=kind,
+        mask_type=_mask_type(raw.mask_type, kind, has_mask),
+        scale_type=number_of("scale_type", raw.scale_type),
+        quant_type=quant_type,
+        cache_type=number_of("cache_type", raw.cache_type),
+        data_shape_type=number_of("data_shape_type", raw.data_shape_type),
+        out_data_type=_out_dtype(raw.out_data_type) if quant_type in ALL_INT8 else torch.float16,
+        tor=None if raw.tor is None else finite("tor", raw.tor),
+        clamp_min=_bound("clamp_min", raw.clamp_min, -math.inf) if is_clamp else 0.0,
+        clamp_max=_bound("clamp_max", raw.clamp_max, math.inf) if is_clamp else 0.0,
+        is_clamp=is_clamp,
+        is_triu_mask=flag("is_triu_mask", raw.is_triu_mask),
+        is_alibi_mask_sqrt=flag("is_alibi_mask_sqrt", raw.is_alibi_mask_sqrt),
+        alibi_left_align=flag("alibi_left_align", raw.alibi_left_align),
+        compress_head=flag("compress_head", raw.compress_head),
+        head_size=integer("head_size", raw.head_size, 0),
+        kv_head=integer("kv_head", raw.kv_head, 0),
+        head_dim_v=integer("head_dim_v", raw.head_dim_v, 0),
+        window_size=min(integer("window_size", raw.window_size, 0), MAX_LENGTH),
+        razor_len=integer("razor_len", raw.razor_len, 0, MAX_LENGTH),
+        pre_tokens=integer("pre_tokens", raw.pre_tokens, 0, 2**31),
+        next_tokens=integer("next_tokens", raw.next_tokens, 0, 2**31),
+        tile_q=integer("tile_q", raw.tile_q, 0, MAX_LENGTH),
+        tile_kv=integer("tile_kv", raw.tile_kv, 0, MAX_LENGTH),
+        text_q_len=integer("text_q_len", raw.text_q_len, 0, MAX_LENGTH),
+        text_kv_len=integer("text_kv_len", raw.text_kv_len, 0, MAX_LENGTH),
+    )
+    _check_mask_options(options, has_mask)
+    if options.clamp_min > options.clamp_max:
+        raise ValueError(f"clamp_min is {options.clamp_min}, but must not be above clamp_max, {options.clamp_max}")
+    for name, reach in (("pre_tokens", options.pre_tokens), ("next_tokens", options.next_tokens)):
+        if kind == Type.RAZOR_FUSION and reach % RAZOR_TILE:
+            raise ValueError(f"{name} is {reach}, but must be a multiple of {RAZOR_TILE}")
+    return options
+
+
+def _mask_type(given: Any, kind: int, has_mask: bool) -> int:
+    asked = number_of("mask_type", ("norm" if has_mask else "none") if given is None else given)
+    return Mask.ALIBI.value if kind == Type.ALIBI else asked
+
+
+def _out_dtype(given: Any) -> torch.dtype:
+    dtype = _UPSTREAM_DTYPES.get(int(given)) if is_integer(given) else dtype_named("out_data_type", given)
+    if dtype is None or dtype not in HALVES:
+        raise ValueError(f"out_data_type is {given!r}, but must be {one_of(HALVES)}, or their numbers 1 or 27")
+    return dtype
+
+
+def _bound(name: str, given: Any, unbounded: float) -> float:
+    return unbounded if isinstance(given, float) and given == unbounded else finite(name, given)
+
+
+def _check_mask_options(options: Options, has_mask: bool) -> None:
+    mask_type, when = options.mask_type, f"when {setting('mask_type', options.mask_type)}"
+    if options.type == Type.RAZOR_FUSION and mask_type != Mask.NONE:
+        raise ValueError(f"{setting('mask_type', mask_type)}, but must be 'none', with no mask, for 'razor_fusion'")
+    if has_mask and mask_type in (Mask.NONE, Mask.CAUSAL_MASK):
+        raise ValueError(f"mask is given, but must be None {when}")
+    if options.is_triu_mask and mask_type == Mask.NONE:
+        raise ValueError(f"is_triu_mask is True, but must be False {when}; 'causal_mask' needs no mask")
+    if (options.window_size > 0) != (mask_type in WINDOWS):
+        wanted = "0" if options.window_size else "above 0"
+        raise ValueError(f"window_size is {options.window_size}, but must be {wanted} {when}")
+    if options.is_alibi_mask_sqrt and options.alibi_left_align:
+        raise ValueError("is_alibi_mask_sqrt and alibi_left_align are both True, but at most one may be")

@@ -1,0 +1,177 @@
+"""Reads the heads and the storage off the shapes of q, k and v."""
+
+from typing import NamedTuple
+
+import torch
+
+from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, expect, one_of
+from attnkit.ops.layouts import check_head_size
+from attnkit.ops.unpad_flash_attention.enums import (
+    ALL_INT8,
+    DECODERS,
+    LATENT,
+    ONE_QUERY,
+    Quant,
+    Shape,
+    Type,
+    setting,
+)
+from attnkit.ops.unpad_flash_attention.options import Options
+from attnkit.problem.attention import Segment
+from attnkit.problem.view import Addressing, Spec, View
+
+Forms = tuple[str, ...]
+"""The shapes that a tensor may have, one for each rank, as a letter for each axis. T counts packed tokens, P pages and
+L layers, and X is N and D in one axis."""
+_PACKED: Forms = ("TX", "TND")
+_PADDED: Forms = ("BSX", "LBSX")
+_PAGED: Forms = ("PSX", "PSND")
+_NEVER_PADDED = (Type.ENCODER, Type.RAZOR_FUSION, Type.PREFIX_CACHE)
+
+
+class Keys(NamedTuple):
+    whole: Segment
+    """k and v; or, beside `listed`, a segment of no tokens."""
+    listed: tuple[Segment, ...]
+    shared: tuple[Segment, ...]
+    layers: int | None
+    """If there is a layer axis. The views are then of one layer."""
+
+
+def query_view(specs: Specs, options: Options) -> View:
+    q, why = specs["q"], f" when {setting('quant_type', options.quant_type)}"
+    check_dtype(q, [torch.int8] if options.quant_type in ALL_INT8 else FLOATS, why)
+    axes = _axes(q, _query_forms(options), options)
+    if "X" in axes and options.head_size == 0:
+        raise ValueError("head_size is 0, but must be the number of query heads when q has two dimensions")
+    view = _view(q, axes, options.head_size, 0, f"for a head_size of {options.head_size} heads")
+    check_head_size(view)
+    return view
+
+
+def result(specs: Specs, options: Options, q: View, channels: int) -> tuple[Spec, View]:
+    spec = specs["q"]
+    axes, heads = _axes(spec, _query_forms(options), options), q.shape.head
+    shape = (*spec.shape[:-1], channels * (heads if "X" in axes else 1))
+    out = Spec.dense("out", options.out_data_type if spec.dtype == torch.int8 else spec.dtype, shape, spec.device)
+    return out, _view(out, axes, heads, channels, "")
+
+
+def lower_keys(specs: Specs, options: Options, q: View, has_layer_id: bool) -> Keys:
+    kind, bnsd, why = options.type, options.data_shape_type == Shape.BNSD, setting("type", options.type)
+    if bnsd and kind == Type.PREFIX_CACHE:
+        raise ValueError(f"data_shape_type is 'bnsd', but must be 'bsnd' when {why}")
+    if kind in _NEVER_PADDED:
+        expect(specs, "k_tensor_list[0]", False, why)
+    if kind != Type.RELAY:
+        expect(specs, "k_share_tensor_list[0]", False, why)
+    reader, forms = _Reader(specs, options, q), ("NSD",) if bnsd else ("SX", "SND")
+    if "k_tensor_list[0]" in specs:
+        for name in "kv":
+            expect(specs, name, False, "k_tensor_list is given")
+        listed, shared = reader.lists("tensor_list", forms), reader.lists("share_tensor_list", forms)
+        return Keys(reader.nothing("k_tensor_list[0]", "k_tensor_list[0]"), listed, shared, None)
+
+    expect(specs, "k", True, why if kind in _NEVER_PADDED else "k_tensor_list is not given")
+    expect(specs, "v_tensor_list[0]", False, "k is given")
+    cache_forms = _cache_forms(options, has_layer_id)
+    whole = reader.segment("k", "v", cache_forms)
+    layers = [specs[x.name].shape[0] if "L" in _axes(specs[x.name], cache_forms, options) else None for x in whole]
+    if layers[0] != layers[1]:
+        raise bad_shape(specs["v"], f"k's shape, {tuple(specs['k'].shape)}, in all but the head size")
+    return Keys(whole, (), reader.lists("share_tensor_list", forms), layers[0])
+
+
+def _query_forms(options: Options) -> Forms:
+    if options.data_shape_type == Shape.BSND or options.type in DECODERS:
+        return _PACKED
+    return ("BNSD", *_PACKED) if options.type in ONE_QUERY else ("BNSD",)
+
+
+def _cache_forms(options: Options, has_layer_id: bool) -> Forms:
+    if options.data_shape_type == Shape.BNSD:
+        return ("BNSD",) if options.type in _NEVER_PADDED else ("BNSD", "LBNSD")
+    if options.type in LATENT or options.type == Type.FP32:
+        return (*_PACKED, "LBSX" if has_layer_id or options.type == Type.FP32 else "BSND")
+    return _PAGED if options.type == Type.PREFIX_CACHE else _PACKED if options.type in _NEVER_PADDED else _PADDED
+
+
+class _Reader:
+    """Holds all keys and values of a call to one number of heads and one value size: as given, or as first seen."""
+
+    def __init__(self, specs: Specs, options: Options, q: View) -> None:
+        self._specs, self._options, self._q = specs, options, q
+        self._heads, self._value_size = options.kv_head, options.head_dim_v
+        self._dtype = torch.int8 if options.quant_type == Quant.DEQUANT_FUSION else q.element.dtype
+        if options.type in LATENT:
+            self._value_size = options.head_dim_v or q.channels
+            if self._value_size > q.channels:
+                raise ValueError(f"head_dim_v is {options.head_dim_v}, but must not pass k's head size, {q.channels}")
+
+    def lists(self, suffix: str, forms: Forms) -> tuple[Segment, ...]:
+        keys, values = ([name for name in self._specs if name.startswith(f"{side}_{suffix}[")] for side in "kv")
+        if len(values) != (wanted := 0 if self._options.type in LATENT else len(keys)):
+            raise ValueError(f"v_{suffix} has {len(values)} tensors, but must have {wanted} beside k_{suffix}")
+        pairs = list(zip(keys, values or keys, strict=True))
+        held = {k: self.segment(k, v, forms) for k, v in pairs if 0 not in self._specs[k].shape}
+        return tuple(held.get(k) or self.nothing(k, v) for k, v in pairs)
+
+    def segment(self, k_name: str, v_name: str, forms: Forms) -> Segment:
+        k, query_heads = self._read(k_name, forms, self._q.channels), self._q.shape.head
+        if query_heads % k.shape.head:
+            raise ValueError(f"{k_name} has {k.shape.head} heads (kv_head), which must divide the {query_heads} of q")
+        self._heads, latent = k.shape.head, self._options.type in LATENT
+        if v_name != k_name:
+            expect(self._specs, v_name, not latent, setting("type", self._options.type))
+        if latent:
+            return Segment(k, k._replace(shape=k.shape._replace(channel=self._value_size)))
+        v = self._read(v_name, forms, self._value_size)
+        if v.shape[:3] != k.shape[:3] or v.addressing is not k.addressing:
+            wanted = f"{k_name}'s shape, {tuple(self._specs[k_name].shape)}, in all but the head size"
+            raise bad_shape(self._specs[v_name], wanted)
+        check_head_size(v)
+        self._value_size = v.channels
+        return Segment(k, v)
+
+    def nothing(self, k_name: str, v_name: str) -> Segment:
+        """A tensor without elements holds no tokens, whatever its shape."""
+        heads, device = self._heads or self._q.shape.head, self._specs[k_name].device
+        sizes = (k_name, self._q.channels), (v_name, self._value_size or self._q.channels)
+        return Segment(*(View.of(Spec.dense(name, self._dtype, (0, heads, d), device), "SND") for name, d in sizes))
+
+    def _read(self, name: str, forms: Forms, channels: int) -> View:
+        spec, options = self._specs[name], self._options
+        check_dtype(spec, [self._dtype], f" beside this q when {setting('quant_type', options.quant_type)}")
+        why = f"for {self._heads or 'any number of'} heads (kv_head) of size {channels or 'head_dim_v'}"
+        return _view(spec, _axes(spec, forms, options), self._heads, channels, why)
+
+
+def _axes(spec: Spec, forms: Forms, options: Options) -> str:
+    for axes in forms:
+        if len(axes) == len(spec.shape):
+            return axes
+    shapes = one_of(f"({', '.join(axes).replace('X', 'N * D')})" for axes in forms)
+    layout = setting("data_shape_type", options.data_shape_type)
+    raise bad_shape(spec, f"{shapes} when {setting('type', options.type)} and {layout}")
+
+
+def _view(spec: Spec, axes: str, heads: int, channels: int, why: str) -> View:
+    """`heads` or `channels` may be 0, for any."""
+    shape, strides, wanted = tuple(spec.shape), spec.strides, f"({', '.join(axes).replace('X', 'N * D')}) {why}"
+    if "X" in axes:
+        count = heads or shape[-1] // channels
+        if count == 0 or shape[-1] % count:
+            raise bad_shape(spec, wanted)
+        size = shape[-1] // count
+        axes, shape, strides = (
+            axes[:-1] + "ND",
+            (*shape[:-1], count, size),
+            (*strides[:-1], size * strides[-1], strides[-1]),
+        )
+    if "L" in axes:
+        axes, shape, strides = axes[1:], shape[1:], strides[1:]
+    addressing = Addressing.PACKED if "T" in axes else Addressing.PAGED if "P" in axes else Addressing.PADDED
+    view = View.of(spec._replace(shape=shape, strides=strides), axes.replace("T", "S").replace("P", "B"), addressing)
+    if view.shape.head == 0 or (heads and view.shape.head != heads) or (channels and view.channels != channels):
+        raise bad_shape(spec, wanted)
+    return view
