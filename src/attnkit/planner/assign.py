@@ -59,17 +59,17 @@ def _deal(job: Job, index: int, stop: int, cost: int) -> None:
     """Give out the blocks from `index` to `stop`, whose cost is `cost`."""
     for worker in range(job.workers):
         cost += job.loads[worker]
-    last = stop == job.block_count
+    may_split = stop == job.block_count and not job.keys_in_order
     done = 0  # keys of the block at `index` that earlier workers took
     for worker in range(job.workers):
         # Each cut still to come will add a piece, with a fixed cost of its own.
-        cuts = job.workers - worker - 1 if last and index < stop else 0
+        cuts = job.workers - worker - 1 if may_split and index < stop else 0
         share = (cost + (cuts * job.blocks[index].fixed_cost if cuts else 0)) // (job.workers - worker)
         while index < stop:
             block = job.blocks[index]
             rest = keys = block.key_stop - block.key_start - done
             if worker < job.workers - 1:
-                keys = _keys_that_fit(job, block, rest, share - job.loads[worker], last)
+                keys = _keys_that_fit(job, block, rest, share - job.loads[worker], may_split)
             if keys == _NO_ROOM:
                 break
             _add_piece(job, index, worker, done, keys)

@@ -1,7 +1,7 @@
 """Cuts the rows of each sequence into blocks, and gives each its keys, its engine and its cost."""
 
-from attnkit.planner.records import Block, Costs, Engine, Job
-from attnkit.planner.visibility import keys_of_rows
+from attnkit.planner.records import Block, Costs, Engine, Job, Sequence
+from attnkit.planner.visibility import keys_of_rows, sequence_of
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
@@ -21,58 +21,69 @@ _LEAST_INVARIANT_PART = 1024
 
 @step
 def cut_blocks(job: Job) -> None:
-    job.block_count = job.engines = 0
-    for sequence in range(job.batch):
-        rows = job.sequences[sequence].queries.length * job.group
-        if rows == 0 or job.sequences[sequence].keys.length == 0:
-            continue
-        if rows <= NARROW_ROWS and _key_cost(job, job.narrow, rows) < _key_cost(job, job.wide, round_up(rows, STRIP)):
-            _cut_narrow(job, sequence, rows)
-        else:
-            _cut_wide(job, sequence, rows)
+    for index in range(job.batch):
+        if has_blocks(job, job.sequences[index]):
+            first = job.block_count
+            per_run = cut_sequence(job, index)
+            for at in range(first, job.block_count):
+                # Every run holds the same positions, and finding their keys may read a range for each.
+                if at < first + per_run or job.head_step:
+                    _find_keys(job, job.blocks[at])
+                else:
+                    _copy_keys(job.blocks[at], job.blocks[at - per_run])
 
 
 @step
-def _cut_narrow(job: Job, sequence: int, rows: int) -> None:
+def has_blocks(job: Job, sequence: Sequence) -> bool:
+    return sequence.queries.length > 0 and (sequence.keys.length > 0 or job.head_step > 0)
+
+
+@step
+def cut_sequence(job: Job, index: int) -> int:
+    """Add its blocks, without their keys. They come in runs that cover all its positions: returns the length of one."""
+    length, first = job.sequences[index].queries.length, job.block_count
+    rows = length * job.group
+    if rows <= NARROW_ROWS and _key_cost(job, job.narrow, rows) < _key_cost(job, job.wide, round_up(rows, STRIP)):
+        _add_narrow_blocks(job, index, rows)
+        return 1
+    # A block that ran from the end of one head into the start of the next would need the keys of both ends.
+    run = length if job.row_order == RowOrder.HEAD_MAJOR and length >= job.block_rows else rows
+    for head in range(job.kv_heads):
+        for run_start in range(0, rows, run):
+            add_wide_blocks(job, index, head, run_start, run_start + run)
+    return (job.block_count - first) // (job.kv_heads * (rows // run))
+
+
+@step
+def _add_narrow_blocks(job: Job, index: int, rows: int) -> None:
     """A block has all the rows of as many heads as fit."""
     heads = job.kv_heads if job.kv_heads * rows <= NARROW_ROWS else _even_share(job.kv_heads, NARROW_ROWS // rows)
+    if job.head_step:
+        heads = 1
+    elif job.keys_in_order:  # then heads are all that workers can share
+        heads = min(heads, ceil_div(job.kv_heads * job.batch, job.workers))
     head = 0
     while head < job.kv_heads:
-        block = _add_block(job, sequence, Engine.NARROW.value, head, min(heads, job.kv_heads - head), 0, rows)
-        _find_keys(job, block, rows)
+        _add_block(job, index, Engine.NARROW.value, head, min(heads, job.kv_heads - head), 0, rows)
         head += heads
 
 
 @step
-def _cut_wide(job: Job, sequence: int, rows: int) -> None:
-    # A block that ran from the end of one head into the start of the next would need the keys of both ends.
-    length = job.sequences[sequence].queries.length
-    run = length if job.row_order == RowOrder.HEAD_MAJOR and length >= job.block_rows else rows
-    block_rows = round_up(_even_share(run, job.block_rows), STRIP)
-    first = job.block_count
-    for head in range(job.kv_heads):
-        for run_start in range(0, rows, run):
-            twin = first
-            for row in range(run_start, run_start + run, block_rows):
-                block = _add_block(
-                    job, sequence, Engine.WIDE.value, head, 1, row, min(row + block_rows, run_start + run)
-                )
-                if head == run_start == 0:
-                    _find_keys(job, block, rows)
-                else:  # every run holds the same positions, and finding their keys may read a range for each
-                    _copy_keys(block, job.blocks[twin])
-                twin += 1
+def add_wide_blocks(job: Job, index: int, head: int, row_start: int, row_stop: int) -> None:
+    block_rows = round_up(_even_share(row_stop - row_start, job.block_rows), STRIP)
+    for row in range(row_start, row_stop, block_rows):
+        _add_block(job, index, Engine.WIDE.value, head, 1, row, min(row + block_rows, row_stop))
 
 
 @step
-def _add_block(job: Job, sequence: int, engine: int, head: int, heads: int, row_start: int, row_stop: int) -> Block:
+def _add_block(job: Job, index: int, engine: int, head: int, heads: int, row_start: int, row_stop: int) -> None:
     block = job.blocks[job.block_count]
-    block.sequence, block.engine, block.head, block.heads = sequence, engine, head, heads
+    block.sequence, block.engine, block.head, block.heads = index, engine, head, heads
     block.row_start, block.row_stop = row_start, row_stop
+    block.part_keys, block.unseen_in_frame = MAX_LENGTH, 0
     _price(job, block)
     job.block_count += 1
     job.engines |= engine
-    return block
 
 
 @step
@@ -82,10 +93,11 @@ def _even_share(total: int, most: int) -> int:
 
 
 @step
-def _find_keys(job: Job, block: Block, rows: int) -> None:
-    block.key_start, block.key_stop = keys_of_rows(job, block.sequence, block.row_start, block.row_stop)
-    block.part_keys = MAX_LENGTH
-    if job.batch_invariant and rows <= job.block_rows:
+def _find_keys(job: Job, block: Block) -> None:
+    sequence = sequence_of(job, block.sequence, block.head)
+    first, end = keys_of_rows(job, sequence, block.row_start, block.row_stop)
+    block.key_start, block.key_stop = max(first, sequence.shared_keys), max(end, sequence.shared_keys)
+    if job.batch_invariant and sequence.queries.length * job.group <= job.block_rows:
         part_keys = ceil_div(block.key_stop - block.key_start, _INVARIANT_PARTS)
         block.part_keys = round_up(max(part_keys, _LEAST_INVARIANT_PART), 8 * KEY_GRAIN)
 

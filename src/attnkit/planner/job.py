@@ -3,29 +3,62 @@
 from attnkit.planner.assign import assign
 from attnkit.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks
 from attnkit.planner.costs import COSTS
-from attnkit.planner.records import Block, Engine, Job, Piece, Sequence
+from attnkit.planner.frames import cut_frames
+from attnkit.planner.prefixes import cut_prefixes
+from attnkit.planner.records import Block, Engine, Frames, Job, Piece, Sequence
 from attnkit.planner.sequences import read_sequences
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem
 from attnkit.problem.element import Element
 from attnkit.problem.lengths import key_limits, query_limits
 from attnkit.problem.recipe import Sizes, Tuning
+from attnkit.runtime.kernel import Kernel, load
 from attnkit.runtime.language import step
 from attnkit.runtime.record import pointer_to
 from attnkit.runtime.scratch import Scratch
 from attnkit.runtime.strided import Bindings
+from attnkit.runtime.target import Target
 
-_LOAD_BYTES = Element.INT64.size
+_INT_BYTES = Element.INT64.size
 _LEAST_SHARED_COST = 30_000_000  # picoseconds; waking the team costs more than it saves below this
 _SECTION_BYTES = 16 << 20  # half of a common last-level cache
 
 
 @step
-def plan(job: Job) -> None:
+def _begin(job: Job) -> bool:
     job.valid = read_sequences(job)
-    if job.valid:
+    job.block_count = job.engines = job.workers_arrived[0] = job.sequences_padded[0] = 0
+    return job.valid != 0
+
+
+# Three kernels, so that a call compiles only the way of cutting that it needs.
+
+
+@step
+def plan(job: Job) -> None:
+    if _begin(job):
         cut_blocks(job)
         assign(job)
-        job.workers_arrived[0] = job.sequences_padded[0] = 0
+
+
+@step
+def _plan_frames(job: Job) -> None:
+    if _begin(job):
+        cut_frames(job)
+        assign(job)
+
+
+@step
+def _plan_prefixes(job: Job) -> None:
+    if _begin(job):
+        cut_prefixes(job)
+        assign(job)
+        job.sequences_padded[0] = job.batch  # the next pass does that
+
+
+def passes(problem: AttentionProblem) -> list[Kernel]:
+    """The planner of each pass over the keys. One must be carried out before the next is planned."""
+    own = _plan_frames if problem.visibility.frames else plan
+    return [load(planner, Target()) for planner in ([_plan_prefixes, own] if problem.storage.prefixes else [own])]
 
 
 def describe_sizes(job: Job, batch: int, sizes: Sizes) -> None:
@@ -48,6 +81,8 @@ def describe(job: Job, problem: AttentionProblem, bindings: Bindings) -> None:
     bits = (8 * view.element.size // view.element.per_item for view in (storage.q, storage.k))
     tune(job, Tuning(1, schedule.row_order, *bits))
     job.batch_invariant = schedule.batch_invariant
+    job.keys_in_order = bool(problem.integers and problem.integers.weight_steps)
+    job.frames = Frames(*problem.visibility.frames or ())
     bindings.describe(job.recipe, schedule.recipe)
     bindings.describe(job.key_ranges, problem.visibility.key_ranges)
     for extents, given, limits in ((job.queries, storage.queries, query_limits), (job.keys, storage.keys, key_limits)):
@@ -58,6 +93,13 @@ def describe(job: Job, problem: AttentionProblem, bindings: Bindings) -> None:
     if storage.block_table:
         bindings.describe(job.block_table, storage.block_table)
         job.pages, job.page_size = storage.k.shape.outer, storage.k.shape.token
+    job.listed = len(storage.listed)
+    if storage.prefixes:
+        job.prefixes = len(storage.prefixes.segments)
+        bindings.describe(job.prefix_lengths, storage.prefixes.lengths)
+        bindings.describe(job.chosen_prefix, storage.prefixes.chosen)
+    if storage.keys.lengths and storage.keys.lengths.shape.head > 1:
+        job.head_step = job.batch + job.prefixes
 
 
 class Tables:
@@ -65,14 +107,19 @@ class Tables:
 
     def __init__(self, job: Job, queries: int) -> None:
         # Every run of rows ends in one short block, and only heads that fill a block get a run of their own.
-        self.most_blocks = blocks = job.kv_heads * (job.batch + 2 * (queries * job.group // job.block_rows))
-        self._blocks_at = job.batch * Sequence.size
+        frames = job.frames
+        runs = job.batch * (1 + (frames.length and frames.of_queries * -(-frames.length // frames.tile)))
+        runs = min(runs, max(queries, job.batch))
+        self.most_blocks = blocks = job.kv_heads * (runs + 2 * (queries * job.group // job.block_rows))
+        self._members_at = (job.batch + job.prefixes) * (job.kv_heads if job.head_step else 1) * Sequence.size
+        self._blocks_at = self._members_at + job.batch * _INT_BYTES
         self._loads_at = self._blocks_at + blocks * Block.size
         self._piece_bytes = blocks * Piece.size
 
     def attach(self, job: Job, scratch: Scratch) -> None:
         workers = job.workers
-        pieces_at = self._loads_at + workers * _LOAD_BYTES
+        pieces_at = self._loads_at + workers * _INT_BYTES
         start = scratch.reserve(pieces_at + self._piece_bytes + workers * Piece.size)
         job.sequences, job.blocks = pointer_to(start), pointer_to(start + self._blocks_at)
+        job.members = pointer_to(start + self._members_at)
         job.loads, job.pieces = pointer_to(start + self._loads_at), pointer_to(start + pieces_at)

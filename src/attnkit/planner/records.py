@@ -32,8 +32,25 @@ class Span(Record):
 
 @record
 class Sequence(Record):
+    index: int
     queries: Span
     keys: Span
+    queries_before: int
+    """In the sequences before this one."""
+    shared_keys: int
+    """Its first keys, which a prefix holds. The start of `keys` is that much before its own storage."""
+    segment: int
+    """Which of `Storage.segments` holds its keys, or -1."""
+
+
+@record
+class Frames(Record):
+    length: int
+    tile: int
+    before: int
+    after: int
+    of_queries: int
+    of_keys: int
 
 
 @record
@@ -47,6 +64,9 @@ class Block(Record):
     row_stop: int
     key_start: int
     key_stop: int
+    first_in_frame: int
+    unseen_in_frame: int
+    """See `planner.frames`."""
     engine: int
     fixed_cost: int
     key_cost: int
@@ -93,15 +113,25 @@ class Job(Record):
     key_bits: int
     row_order: int
     batch_invariant: int
+    keys_in_order: int
+    """Whether one worker must take all the keys of a block."""
     left: int
     right: int
     top_left: int
     key_ranges: Strided
+    frames: Frames
     queries: Extents
     keys: Extents
     block_table: Strided
     pages: int
     page_size: int
+    head_step: int
+    """If KV heads have lengths of their own, how far apart their entries are in `sequences`."""
+    listed: int
+    prefixes: int
+    """How many segments of each kind there are."""
+    prefix_lengths: Strided
+    chosen_prefix: Strided
     recipe: Strided
     """If given, the lengths must be its own."""
 
@@ -114,6 +144,9 @@ class Job(Record):
     narrow: Costs
 
     sequences: Pointer[Sequence]
+    """Those of the batch, and then one for each prefix."""
+    members: Ints
+    """The sequences that share prefixes, in order of prefix."""
     blocks: Pointer[Block]
     pieces: Pointer[Piece]
     loads: Ints

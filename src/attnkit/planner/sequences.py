@@ -3,7 +3,7 @@
 `problem.lengths` states the same rules, and words the error when one is broken.
 """
 
-from attnkit.planner.records import Extents, Job, Span
+from attnkit.planner.records import Extents, Job, Sequence, Span
 from attnkit.problem.element import Element
 from attnkit.problem.recipe import HEADER
 from attnkit.runtime.instructions import ceil_div, pointer
@@ -16,18 +16,32 @@ from attnkit.runtime.strided import Strided, integer_at, row_address
 def read_sequences(job: Job) -> bool:
     if not (_starts_cover(job.queries, job.batch) and _starts_cover(job.keys, job.batch)):
         return False
-    for index in range(job.batch):
-        sequence = job.sequences[index]
-        if not (_read_span(job.queries, index, sequence.queries) and _read_span(job.keys, index, sequence.keys)):
-            return False
-        if job.recipe.address and not (
-            entry(job.recipe, HEADER + 2 * index, 0) == sequence.queries.length
-            and entry(job.recipe, HEADER + 2 * index + 1, 0) == sequence.keys.length
-        ):
-            return False
-        if job.page_size and not _pages_exist(job, index, ceil_div(sequence.keys.length, job.page_size)):
-            return False
+    for head in range(job.kv_heads if job.head_step else 1):
+        queries_before = 0
+        for index in range(job.batch):
+            sequence = job.sequences[index + head * job.head_step]
+            sequence.index, sequence.queries_before = index, queries_before
+            if not _read_sequence(job, sequence, head):
+                return False
+            queries_before += sequence.queries.length
     return True
+
+
+@step
+def _read_sequence(job: Job, sequence: Sequence, head: int) -> bool:
+    index, queries, keys = sequence.index, sequence.queries, sequence.keys
+    if not (_read_span(job.queries, index, 0, queries) and _read_span(job.keys, index, head, keys)):
+        return False
+    if job.recipe.address and not (
+        entry(job.recipe, HEADER + 2 * index, 0) == queries.length
+        and entry(job.recipe, HEADER + 2 * index + 1, 0) == keys.length
+    ):
+        return False
+    prefix = entry(job.chosen_prefix, index, 0) if job.prefixes else -1
+    sequence.shared_keys = entry(job.prefix_lengths, prefix, 0) if prefix >= 0 else 0
+    sequence.segment = index if job.listed else -1
+    keys.start -= sequence.shared_keys
+    return not job.page_size or _pages_exist(job, index, ceil_div(keys.length, job.page_size))
 
 
 @step
@@ -62,10 +76,10 @@ def _starts_cover(extents: Extents, batch: int) -> bool:
 
 
 @step
-def _read_span(extents: Extents, index: int, span: Span) -> bool:
-    start, stop = 0, extents.capacity
+def _read_span(extents: Extents, index: int, head: int, span: Span) -> bool:
+    start, stop, lengths = 0, extents.capacity, extents.lengths
     if extents.starts.address:
         start, stop = entry(extents.starts, index, 0), entry(extents.starts, index + 1, 0)
     span.start, span.capacity = start, stop - start
-    span.length = entry(extents.lengths, index, 0) if extents.lengths.address else span.capacity
+    span.length = integer_at(lengths, row_address(lengths, index, head, 0)) if lengths.address else span.capacity
     return start <= stop <= extents.capacity and 0 <= span.length <= min(span.capacity, extents.limit)

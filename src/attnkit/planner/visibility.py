@@ -1,38 +1,43 @@
 """Which query a folded row is, and which keys it sees. The planner and the kernels both ask here."""
 
-from attnkit.planner.records import Job
+from attnkit.planner.records import Job, Sequence
 from attnkit.problem.attention import RowOrder
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import integer_at, row_address
 
 
 @step
-def unfold(job: Job, sequence: int, row: int) -> tuple[int, int]:
+def sequence_of(job: Job, index: int, head: int) -> Sequence:
+    """As that KV head has it."""
+    return job.sequences[index + head * job.head_step]
+
+
+@step
+def unfold(job: Job, sequence: Sequence, row: int) -> tuple[int, int]:
     """The row's position, and its query head within the group."""
     if job.row_order == RowOrder.POSITION_MAJOR:
         return row // job.group, row % job.group
-    length = job.sequences[sequence].queries.length
-    return row % length, row // length
+    return row % sequence.queries.length, row // sequence.queries.length
 
 
 @step
-def diagonal(job: Job, sequence: int, position: int) -> int:
-    return position + job.sequences[sequence].keys.length - job.sequences[sequence].queries.length
+def diagonal(sequence: Sequence, position: int) -> int:
+    return position + sequence.keys.length - sequence.queries.length
 
 
 @step
-def _band(job: Job, sequence: int, low: int, high: int) -> tuple[int, int]:
+def _band(job: Job, sequence: Sequence, low: int, high: int) -> tuple[int, int]:
     """The keys within reach of the positions from `low` to `high`. The run may be reversed."""
-    shift = 0 if job.top_left else diagonal(job, sequence, 0)
-    return max(low + shift - job.left, 0), min(high + shift + job.right + 1, job.sequences[sequence].keys.length)
+    shift = 0 if job.top_left else diagonal(sequence, 0)
+    return max(low + shift - job.left, 0), min(high + shift + job.right + 1, sequence.keys.length)
 
 
 @step
-def visible_keys(job: Job, sequence: int, position: int) -> tuple[int, int]:
+def visible_keys(job: Job, sequence: Sequence, position: int) -> tuple[int, int]:
     """[first, end), or (0, 0) if there are none."""
     (first, end), ranges = _band(job, sequence, position, position), job.key_ranges
     if ranges.address:
-        bounds = row_address(ranges, sequence, 0, position)
+        bounds = row_address(ranges, sequence.index, 0, position)
         first = max(first, integer_at(ranges, bounds))
         end = min(end, integer_at(ranges, bounds + ranges.channel_stride))
     return (first, end) if first < end else (0, 0)
@@ -47,9 +52,9 @@ def hull(first: int, end: int, other_first: int, other_end: int) -> tuple[int, i
 
 
 @step
-def keys_of_rows(job: Job, sequence: int, row_start: int, row_stop: int) -> tuple[int, int]:
+def keys_of_rows(job: Job, sequence: Sequence, row_start: int, row_stop: int) -> tuple[int, int]:
     """The hull of what these rows see."""
-    last = job.sequences[sequence].queries.length - 1
+    last = sequence.queries.length - 1
     if last == 0 or (job.row_order == RowOrder.HEAD_MAJOR and row_stop - row_start > last):
         return _keys_of_positions(job, sequence, 0, last)
     low, low_head = unfold(job, sequence, row_start)
@@ -62,7 +67,7 @@ def keys_of_rows(job: Job, sequence: int, row_start: int, row_stop: int) -> tupl
 
 
 @step
-def _keys_of_positions(job: Job, sequence: int, low: int, high: int) -> tuple[int, int]:
+def _keys_of_positions(job: Job, sequence: Sequence, low: int, high: int) -> tuple[int, int]:
     if not job.key_ranges.address:
         first, end = _band(job, sequence, low, high)
         return (first, end) if first < end and job.left + job.right >= 0 else (0, 0)

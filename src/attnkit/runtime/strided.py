@@ -19,6 +19,7 @@ class Strided(Record):
 
     address: int
     element: int
+    addressing: int
     item_size: int
     outer_stride: int
     head_stride: int
@@ -53,6 +54,7 @@ class Bindings:
         strided.group_stride, strided.channel_stride = size * view.strides.group, size * view.strides.channel
         strided.group_bits = view.shape.channel.bit_length() - 1 if view.shape.group > 1 else _ONE_GROUP
         strided.pack_bits = view.element.per_item.bit_length() - 1
+        strided.addressing = view.addressing
         strided.page_size = view.shape.token if view.addressing is Addressing.PAGED else 0
         if 0 not in view.shape:
             reach = 1 + sum((count - 1) * stride for count, stride in zip(view.shape, view.strides, strict=True))

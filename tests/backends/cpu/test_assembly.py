@@ -9,6 +9,7 @@ from attnkit.backends.cpu.attention.narrow import attend_narrow
 from attnkit.backends.cpu.attention.wide import attend_wide
 from attnkit.backends.cpu.attention.worker import run_pieces
 from attnkit.backends.cpu.isa import ARM_REGISTERS, ISAS, Isa
+from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
 from attnkit.problem.element import Element
 from attnkit.runtime.compiler import assembly, object_code
@@ -32,10 +33,10 @@ def inner_loops(variant):
 @pytest.mark.parametrize(
     ("variant", "product", "least"),
     [
-        (Variant(attend_wide, ISAS["avx512bf16"], (True,)), r"vdpbf16ps\t.*zmm", 32),
-        (Variant(attend_wide, ISAS["avx512"], (False,)), r"vfmadd231ps\t.*zmm", 64),
-        (Variant(attend_wide, ISAS["avx2"], (False,)), r"vfmadd231ps\t.*ymm", 40),
-        (Variant(attend_wide, ARM, (False,)), r"fmla\tv\d+\.4s", 64),
+        (Variant(attend_wide, ISAS["avx512bf16"], (Product.BFLOAT16,)), r"vdpbf16ps\t.*zmm", 32),
+        (Variant(attend_wide, ISAS["avx512"], (Product.FLOAT32,)), r"vfmadd231ps\t.*zmm", 64),
+        (Variant(attend_wide, ISAS["avx2"], (Product.FLOAT32,)), r"vfmadd231ps\t.*ymm", 40),
+        (Variant(attend_wide, ARM, (Product.FLOAT32,)), r"fmla\tv\d+\.4s", 64),
         (Variant(attend_narrow, ISAS["avx512"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*zmm", 16),
         (Variant(attend_narrow, ISAS["avx2"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*ymm", 8),
     ],

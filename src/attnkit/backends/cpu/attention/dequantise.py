@@ -24,12 +24,13 @@ from attnkit.runtime.strided import Strided, integer_at, row_address
 def scale_queries(call: Call, block: Block, work: Workspace, count: int, pitch: int) -> None:
     """Also leaves in `work.offset_terms` what k's offset adds to a row's scores: as is, or for an offset of 1."""
     own, keys, rows, channels = call.q_scales, call.k_scales, work.rows, call.q.channels
-    start, held = call.job.sequences[block.sequence].queries.start, -1
+    held = -1
     for row in range(count):
         factor = splat(1.0)
         if own.scale.address:
-            token = (start + rows.position[row]) >> own.token_bits
-            _read_line(own.scale, row_address(own.scale, block.sequence, rows.head[row], token), 1, work, work.factors)
+            sequence = call.job.sequences[rows.sequence[row]]
+            token = (sequence.queries.start + rows.position[row]) >> own.token_bits
+            _read_line(own.scale, row_address(own.scale, sequence.index, rows.head[row], token), 1, work, work.factors)
             factor = splat(work.factors[0])
         if keys.varies == Varies.BY_CHANNEL and held != rows.head[row] // call.job.group:
             held = rows.head[row] // call.job.group

@@ -3,9 +3,11 @@
 from attnkit.backends.cpu.attention.records import MAX_ROWS, Call, Partial, Workspace
 from attnkit.backends.cpu.attention.rows import locate_rows, row_count
 from attnkit.backends.cpu.attention.softmax import EMPTY_LSE, absorb, log_sum
+from attnkit.backends.cpu.attention.weights import worth_of_sums
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES, select, splat
 from attnkit.backends.cpu.slabs import clear_rows, divide_rows, pitch_of
+from attnkit.planner.blocks import has_blocks
 from attnkit.planner.records import Block
 from attnkit.runtime.instructions import floats_at, invoke
 from attnkit.runtime.language import step
@@ -24,13 +26,16 @@ def finish(call: Call, block: Block, work: Workspace, state: Partial) -> None:
             own, _ = absorb(state, row, load(divisors + row), splat(1.0))
             divisor = load(state.total + row) / own
         store(divisors + row, select(seen <= 0.0, 0.0, divisor))
+    if call.options.value_scales.address:
+        for row in range(rows):
+            divisors[row] /= worth_of_sums(call.options, work.rows.head[row]) if divisors[row] != 0 else 1
 
     divide_rows(state.sums, pitch, rows, call.out.channels, divisors)
-    locate_rows(call, call.out, block, work.rows, rows, work.addresses)
+    locate_rows(call, call.out, work.rows, rows, work.addresses)
     invoke(call.out.stage, call.out, work.addresses, rows, state.sums, pitch)
 
     if call.lse.address:
-        locate_rows(call, call.lse, block, work.rows, rows, work.addresses)
+        locate_rows(call, call.lse, work.rows, rows, work.addresses)
         for row in range(rows):
             floats_at(work.addresses[row])[0] = log_sum(state, row)
 
@@ -39,7 +44,7 @@ def finish(call: Call, block: Block, work: Workspace, state: Partial) -> None:
 def write_padding(call: Call, sequence: int, work: Workspace) -> None:
     """The rows past a sequence's length, or all of them if it has no keys."""
     queries = call.job.sequences[sequence].queries
-    token = queries.start + (queries.length if call.job.sequences[sequence].keys.length else 0)
+    token = queries.start + (queries.length if has_blocks(call.job, call.job.sequences[sequence]) else 0)
     while token < queries.start + queries.capacity:
         count = min(queries.start + queries.capacity - token, MAX_ROWS)
         clear_rows(work.queries, 0, count, LANES)

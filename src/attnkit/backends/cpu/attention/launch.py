@@ -4,22 +4,23 @@ import ctypes
 import threading
 
 from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
-from attnkit.backends.cpu.attention.stages import describe_operands, load_engines
+from attnkit.backends.cpu.attention.relay import carried_bytes
+from attnkit.backends.cpu.attention.stages import describe_operands, describe_segments, load_engines
 from attnkit.backends.cpu.attention.worker import run_pieces
 from attnkit.backends.cpu.isa import Isa
-from attnkit.planner.job import Tables, describe, plan, tune
+from attnkit.planner.job import Tables, describe, passes, tune
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.lengths import checked_spans
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
-from attnkit.runtime.kernel import load
+from attnkit.runtime.kernel import Kernel, load
+from attnkit.runtime.record import pointer_to
 from attnkit.runtime.scratch import Scratch
 from attnkit.runtime.strided import Bindings
-from attnkit.runtime.target import Target
 
 _Header = ctypes.c_int64 * HEADER
-_tables, _workspaces, _slots = Scratch(), Scratch(), Scratch()
+_tables, _workspaces, _slots, _carried = Scratch(), Scratch(), Scratch(), Scratch()
 
 
 class Attention(threading.local):
@@ -31,25 +32,33 @@ class Attention(threading.local):
         self._job = self._call.job
         describe(self._job, problem, self._bindings)
         describe_operands(self._call, problem, self._bindings, isa)
+        self._segments = describe_segments(self._call, problem.storage, self._bindings)
+        self._carried_bytes = carried_bytes(problem) if problem.storage.prefixes else 0
         queries = problem.storage.queries
         self._tables = Tables(self._job, queries.capacity * (1 if queries.starts else problem.batch))
-        self._plan, self._worker = load(plan, Target()), load(run_pieces, isa)
+        self._passes, self._worker = passes(problem), load(run_pieces, isa)
         self._engines = 0
         self._recipe, self._sizes = problem.schedule.recipe, Sizes.of(problem)
 
     def __call__(self, operands: Operands) -> None:
-        call, job, team = self._call, self._job, threads.available()
         self._bindings.bind(operands)
+        if self._carried_bytes:
+            self._call.carried = pointer_to(_carried.reserve(self._carried_bytes))
+        for planner in self._passes:
+            self._run_pass(planner, operands)
+
+    def _run_pass(self, planner: Kernel, operands: Operands) -> None:
+        call, job, team = self._call, self._job, threads.available()
         job.workers = team
         if self._recipe:
             tune(job, checked_tuning(self._recipe.name, _Header.from_address(job.recipe.address)[:], self._sizes))
         self._tables.attach(job, _tables)
-        self._plan.run(ctypes.addressof(job))
+        planner.run(ctypes.addressof(job))
         if not job.valid:
             checked_spans(self._problem, operands)
             raise RuntimeError("the lengths or the block table changed during the call")
         if job.engines & ~self._engines:
-            load_engines(call, job.engines, self._problem.storage, self._isa)
+            load_engines(call, job.engines, self._problem, self._isa)
             self._engines |= job.engines
         if job.slots:
             call.slot_bytes = Partial.size_for(job.slot_rows, call.v.channels)

@@ -8,7 +8,14 @@ from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Partial, Scal
 from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
-from attnkit.backends.cpu.attention.tokens import decode_tokens, expect_keys, expect_values, locate_tokens
+from attnkit.backends.cpu.attention.tokens import (
+    decode_tokens,
+    expect_keys,
+    expect_values,
+    keys_of,
+    locate_tokens,
+    values_of,
+)
 from attnkit.backends.cpu.prefetch import forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
 from attnkit.backends.cpu.simd.narrow_tiles import (
@@ -20,6 +27,7 @@ from attnkit.backends.cpu.simd.narrow_tiles import (
     score_tile,
     value_tile,
 )
+from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.shuffles import rotate
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import pitch_of
@@ -30,7 +38,7 @@ from attnkit.runtime.language import constant, step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
 
-_UNPAIRED = constant(False)
+_FLOAT32 = constant(Product.FLOAT32)
 _BLOCK_BYTES = 32 << 10  # of keys at a time; as many bytes of values are on their way meanwhile
 
 
@@ -39,30 +47,30 @@ def attend_narrow(
     call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, element: Element
 ) -> None:
     """`element` is what the products read: that of k and v, or float32 if these go through a slab."""
-    rows = row_count(block)
+    rows, k = row_count(block), keys_of(call, block)
     pitch, width = pitch_of(rows), round_up(rows, LANES)
     fetch_queries(call, block, work, rows, pitch)
     _arrange_queries(call, work, rows, pitch, element)
-    _find_chunks(call, call.k, work.key_chunks)
-    _find_chunks(call, call.v, work.value_chunks)
+    _find_chunks(call, k, work.key_chunks)
+    _find_chunks(call, values_of(call, block), work.value_chunks)
     reset(state, rows, call.v.channels)
     at_once = _BLOCK_BYTES // (block.heads * (call.k.channels >> call.k.pack_bits) * call.k.item_size) & -LANES
     at_once = min(max(at_once, LANES), MAX_KEYS if call.k.in_place and not call.k_rope.address else call.keys_at_once)
+    if call.job.keys_in_order:  # the blocks of keys then show in the result, so they must not depend on the heads
+        at_once = call.keys_at_once
 
     while start < stop:
         end = min(start + at_once, stop)
         forget(work.ahead)
         expect_values(call, block, start, end, work.ahead)
-        _score(
-            call, call.k, call.k_scales, block, start, end, work.queries, work.key_chunks, work.scores, work, element
-        )
+        _score(call, k, call.k_scales, block, start, end, work.queries, work.key_chunks, work.scores, work, element)
         if call.dequantise.scores:
             invoke(call.dequantise.scores, call, block, work, 0, width, start, end - start)
         if call.k_rope.address:
             invoke(call.narrow_rotary, call, block, start, end, work)
         for row in range(0, rows, LANES):
             modify_scores(call, work, row, work.scores + row, width, start, end - start)
-            weigh(state, work, row, work.scores + row, width, end - start, _UNPAIRED)
+            weigh(state, work, row, work.scores + row, width, end - start, _FLOAT32)
         if call.dequantise.weights:
             invoke(call.dequantise.weights, call, block, work, 0, width, start, end - start)
         forget(work.ahead)
@@ -117,10 +125,11 @@ def _add_values(
     call: Call, block: Block, start: int, end: int, work: Workspace, state: Partial, element: Element
 ) -> None:
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
-    pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(call.v.channels, LANES)
-    pace, turns = _locate(call, call.v, block, start, end, work) * KEYS_PER_TURN, ceil_div(count, KEYS_PER_TURN)
+    v = values_of(call, block)
+    pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(v.channels, LANES)
+    pace, turns = _locate(call, v, block, start, end, work) * KEYS_PER_TURN, ceil_div(count, KEYS_PER_TURN)
     for head in range(block.heads):
-        tokens, base = _head_of(call, call.v, call.v_scales, block, head, start, count, work)
+        tokens, base = _head_of(call, v, call.v_scales, block, head, start, count, work)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
             height, chunk = min(TILE_ROWS, (head + 1) * per_head - row), 0
             rescale, weights = work.rescale + row, work.scores + row

@@ -10,6 +10,7 @@ from attnkit.planner.records import Job
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
 from attnkit.runtime.strided import Strided
+from attnkit.runtime.values import Pointer
 
 MAX_ROWS = MAX_BLOCK_ROWS
 MAX_KEYS = 128
@@ -42,11 +43,42 @@ class Dequantise(Record):
 
 
 @record
+class Segment(Record):
+    k: Strided
+    v: Strided
+
+
+@record
+class Options(Record):
+    """The `Scores` beyond their scale, and the scales of `IntegerProducts`."""
+
+    factors: Strided
+    clamps: int
+    least: float
+    most: float
+    softcap: float
+    alibi_slopes: Strided
+    alibi_sign: float
+    alibi_root: int
+    distance_bias: Strided
+    """Its channels are the keys, so their stride is the opposite of that of its tokens."""
+    bias: Strided
+    hidden: Strided
+    score_scales: Strided
+    value_scales: Strided
+    weight_steps: Strided
+    describe: int
+    apply: int
+    """The addresses of the stages in `options`, or 0 if there is nothing for them to do."""
+
+
+@record
 class Call(Record):
     job: Job
     q: Strided
     k: Strided
     v: Strided
+    segments: Pointer[Segment]
     q_rope: Strided
     k_rope: Strided
     q_scales: Scales
@@ -56,12 +88,9 @@ class Call(Record):
     dequantise: Dequantise
     out: Strided
     lse: Strided
-    alibi_slopes: Strided
-    bias: Strided
-    hidden: Strided
     sinks: Strided
     scale: float
-    softcap: float
+    options: Options
     keys_at_once: int
     values_follow_keys: int
     """Whether v is laid out as the first channels of k would be. Its address then tells if it is."""
@@ -69,6 +98,9 @@ class Call(Record):
     narrow: int
     narrow_rotary: int
     """The addresses of the engines."""
+    relay: int
+    """Of the stage that links the passes over shared prefixes and own keys."""
+    carried: Floats
     workspaces: int
     slots: int
     slot_bytes: int
@@ -94,15 +126,19 @@ class Partial(Record):
 class Rows(Record):
     """What is known of each row of a block. The last row is repeated to the end of its strip."""
 
+    sequence: Annotated[Ints, MAX_ROWS]
     head: Annotated[Ints, MAX_ROWS]
     position: Annotated[Ints, MAX_ROWS]
     first_key: Annotated[Int32s, MAX_ROWS]
     end_key: Annotated[Int32s, MAX_ROWS]
     diagonal: Annotated[Int32s, MAX_ROWS]
+    factor: Annotated[Floats, MAX_ROWS]
     slope: Annotated[Floats, MAX_ROWS]
+    codes_per_weight: Annotated[Floats, MAX_ROWS]
+    distance_bias: Annotated[Ints, MAX_ROWS]
     bias: Annotated[Ints, MAX_ROWS]
     hidden: Annotated[Ints, MAX_ROWS]
-    """The addresses of the row's bias and explicit mask."""
+    """The addresses of the row's biases and explicit mask."""
     some_first: Annotated[Ints, MAX_ROWS // LANES]
     some_end: Annotated[Ints, MAX_ROWS // LANES]
     """For each strip, the keys that some row of it sees."""
@@ -122,6 +158,8 @@ class Workspace(Record):
     rotary_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
     slab_tokens: Annotated[Ints, MAX_KEYS]
     rescale: Annotated[Floats, MAX_ROWS]
+    weight_steps: Annotated[Floats, MAX_ROWS]
+    """What a code of the latest int8 weights is worth."""
     factors: Annotated[Floats, MAX_ROWS]
     """For the stages after an engine."""
     dense: Annotated[Floats, MAX_KEYS * LANES]

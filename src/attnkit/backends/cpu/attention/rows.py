@@ -3,9 +3,9 @@
 from attnkit.backends.cpu.attention.records import Call, Rows, Workspace
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.planner.records import Block
-from attnkit.planner.visibility import diagonal, hull, unfold, visible_keys
+from attnkit.planner.visibility import hull, sequence_of, unfold, visible_keys
 from attnkit.problem.attention import MAX_LENGTH
-from attnkit.runtime.instructions import ceil_div, floats_at, invoke, round_up
+from attnkit.runtime.instructions import ceil_div, invoke, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Ints
 from attnkit.runtime.strided import Strided, row_address
@@ -17,19 +17,21 @@ def row_count(block: Block) -> int:
 
 
 @step
+def is_shared(call: Call, block: Block) -> bool:
+    """Whether its keys are a shared prefix, and its rows come from several sequences."""
+    return block.sequence >= call.job.batch
+
+
+@step
 def describe_rows(call: Call, block: Block, rows: Rows) -> None:
-    job, sequence, count = call.job, block.sequence, row_count(block)
-    kv_head, folded = block.head, block.row_start
+    job, count = call.job, row_count(block)
+    owner, kv_head, folded = job.sequences[block.sequence], block.head, block.row_start
     for row in range(round_up(count, LANES)):
-        position, member = unfold(job, sequence, folded)
-        head = kv_head * job.group + member
-        rows.head[row], rows.position[row] = head, position
-        rows.first_key[row], rows.end_key[row] = visible_keys(job, sequence, position)
-        rows.bias[row] = row_address(call.bias, sequence, head, position)
-        rows.hidden[row] = row_address(call.hidden, sequence, head, position)
-        if call.alibi_slopes.address:
-            rows.slope[row] = floats_at(row_address(call.alibi_slopes, sequence, head, 0))[0]
-            rows.diagonal[row] = diagonal(job, sequence, position)
+        index, (position, member) = block.sequence, unfold(job, owner, folded)
+        if is_shared(call, block):
+            index, position = job.members[owner.queries.start + position], 0
+        rows.sequence[row], rows.head[row], rows.position[row] = index, kv_head * job.group + member, position
+        rows.first_key[row], rows.end_key[row] = visible_keys(job, sequence_of(job, index, kv_head), position)
         if row + 1 < count:
             folded += 1
             if folded == block.row_stop:
@@ -51,21 +53,21 @@ def _bound_strip(rows: Rows, first_row: int) -> None:
 
 
 @step
-def locate_rows(call: Call, view: Strided, block: Block, rows: Rows, count: int, addresses: Ints) -> None:
+def locate_rows(call: Call, view: Strided, rows: Rows, count: int, addresses: Ints) -> None:
     """Where the rows are in a tensor that has one for each query."""
-    start = call.job.sequences[block.sequence].queries.start
     for row in range(count):
-        addresses[row] = row_address(view, block.sequence, rows.head[row], start + rows.position[row])
+        token = call.job.sequences[rows.sequence[row]].queries.start + rows.position[row]
+        addresses[row] = row_address(view, rows.sequence[row], rows.head[row], token)
 
 
 @step
 def fetch_queries(call: Call, block: Block, work: Workspace, count: int, pitch: int) -> None:
     """Into `work.queries`, with any rotary part in the chunks after the rest."""
-    locate_rows(call, call.q, block, work.rows, count, work.addresses)
+    locate_rows(call, call.q, work.rows, count, work.addresses)
     invoke(call.q.stage, call.q, work.addresses, count, 0, call.q.channels, work.queries, pitch)
     if call.dequantise.queries:
         invoke(call.dequantise.queries, call, block, work, count, pitch)
     if call.q_rope.address:
-        locate_rows(call, call.q_rope, block, work.rows, count, work.addresses)
+        locate_rows(call, call.q_rope, work.rows, count, work.addresses)
         rotary = work.queries + ceil_div(call.q.channels, LANES) * pitch
         invoke(call.q_rope.stage, call.q_rope, work.addresses, count, 0, call.q_rope.channels, rotary, pitch)

@@ -8,6 +8,7 @@ from attnkit.backends.cpu.attention.records import Partial, Workspace
 from attnkit.backends.cpu.attention.scores import HIDDEN
 from attnkit.backends.cpu.simd.functions import exp, exponentiate
 from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, maximum, splat
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
 from attnkit.backends.cpu.slabs import clear_rows, pitch_of
@@ -28,24 +29,29 @@ def reset(state: Partial, rows: int, channels: int) -> None:
 
 
 @step
-def weigh(state: Partial, work: Workspace, row: int, scores: Floats, width: int, count: int, paired: bool) -> None:
+def weigh(
+    state: Partial, work: Workspace, row: int, scores: Floats, width: int, count: int, product: Product
+) -> Vector:
     """Turn a strip of scores into weights, in place, and leave in `work.rescale` what the earlier ones are now worth.
 
-    Weights of 0 are added up to a multiple of `KEY_STEP`. If `paired`, two keys share a line.
+    Weights of 0 are added up to a multiple of `KEY_STEP`. In bfloat16, two keys share a line. Returns the largest
+    score, less the peak.
     """
     padded = round_up(count, KEY_STEP)
     for key in range(count, padded):
         store(scores + key * width, splat(HIDDEN))
-    before = even = odd = load(state.peak + row)
+    before, even, odd = load(state.peak + row), splat(_NO_PEAK), splat(_NO_PEAK)
     for half in range(padded >> 1):
         at = scores + 2 * half * width
         even, odd = maximum(load(at), even), maximum(load(at + width), odd)
-    peak = maximum(even, odd)
-    total = exponentiate(scores, width, padded, peak, paired)
+    largest = maximum(even, odd)
+    peak = maximum(largest, before)
+    total = exponentiate(scores, width, padded, peak, product)
     rescale = exp(before - peak)
     store(work.rescale + row, rescale)
     store(state.peak + row, peak)
     store(state.total + row, fma(load(state.total + row), rescale, total))
+    return largest - peak
 
 
 @step

@@ -1,31 +1,35 @@
 """Describes a problem's operands to the kernel, and picks the stages that it needs."""
 
+import ctypes
+from functools import partial
+from typing import Any
+
 from attnkit.backends.cpu.attention import dequantise
 from attnkit.backends.cpu.attention.narrow import add_rotary_scores, attend_narrow
-from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Dequantise, Scales
+from attnkit.backends.cpu.attention.options import apply_options, describe_options
+from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Dequantise, Options, Scales, Segment
+from attnkit.backends.cpu.attention.relay import relay
+from attnkit.backends.cpu.attention.weights import round_weights
 from attnkit.backends.cpu.attention.wide import attend_wide
 from attnkit.backends.cpu.isa import Isa
+from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
 from attnkit.planner.blocks import LARGE_HEAD
 from attnkit.planner.records import Engine
-from attnkit.problem.attention import AttentionProblem, Storage
+from attnkit.problem.attention import AttentionProblem, Scores, Storage
 from attnkit.problem.element import Element
 from attnkit.problem.quantisation import Quantisation, Varies
 from attnkit.problem.view import View
 from attnkit.runtime.kernel import load
+from attnkit.runtime.record import pointer_to
 from attnkit.runtime.strided import Bindings, Strided
 
 _LEAST_CAP = 2.0**-126  # workers take anything smaller for 0, and they divide by the cap
 
 
 def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings, isa: Isa) -> None:
-    storage, scores = problem.storage, problem.scores
-
-    def decoded(strided: Strided, view: View | None) -> None:
-        bindings.describe(strided, view)
-        if view and view.element is not Element.E8M0:
-            strided.stage = load(decode_rows, isa, view.element).address
+    storage, scores, decoded = problem.storage, problem.scores, partial(_describe_decoded, bindings, isa)
 
     def quantised(record: Scales, scales: Quantisation | None) -> None:
         if scales:
@@ -37,24 +41,65 @@ def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings,
         decoded(getattr(call, name), getattr(storage, name))
     for name in ("q_scales", "k_scales", "v_scales"):
         quantised(getattr(call, name), getattr(storage, name))
-    decoded(call.bias, scores.bias)
-    decoded(call.hidden, scores.hidden)
-    bindings.describe(call.alibi_slopes, scores.alibi and scores.alibi.slopes)
+    _describe_options(call.options, problem, bindings, isa)
     bindings.describe(call.sinks, scores.sinks)
     bindings.describe(call.lse, storage.lse)
     bindings.describe(call.out, storage.out)
     call.out.stage = load(encode_rows, isa, storage.out.element).address
     if storage.k_scales and storage.v_scales:
         call.dequantise = _dequantise(storage.k_scales, storage.v_scales, isa)
+    if problem.integers and problem.integers.weight_steps:
+        call.dequantise.weights = load(round_weights, isa).address
+    if storage.prefixes:
+        call.relay = load(relay, isa).address
 
     k, v = storage.k, storage.v
-    call.scale, call.softcap = scores.scale, scores.softcap and min(max(scores.softcap, _LEAST_CAP), 1 / _LEAST_CAP)
+    call.scale = scores.scale
     call.keys_at_once = MAX_KEYS // (2 if storage.key_channels + v.channels > LARGE_HEAD else 1)  # to stay in L2
+    # A list's k and v have no tokens, and stand for all its segments.
+    segments = storage.segments if storage.listed else ((k, v), *storage.segments)
     bare_codes = not call.dequantise.groups
-    call.values_follow_keys = bare_codes and v.strides == k.strides and v.channels <= k.channels
-    call.k.in_place = call.v.in_place = bare_codes and all(
-        x.strides.channel == 1 and x.channels >= LANES for x in (k, v)
+    call.values_follow_keys = (
+        bare_codes and v.channels <= k.channels and all(x.strides == y.strides for x, y in segments)
     )
+    call.k.in_place = call.v.in_place = bare_codes and all(
+        x.strides.channel == 1 and x.channels >= LANES for segment in segments for x in segment
+    )
+
+
+def describe_segments(call: Call, storage: Storage, bindings: Bindings) -> Any:
+    """Returns the memory that `call.segments` points to."""
+    records = (Segment * len(storage.segments))()
+    for record, segment in zip(records, storage.segments, strict=True):
+        for strided, view, like in zip((record.k, record.v), segment, (call.k, call.v), strict=True):
+            bindings.describe(strided, view)
+            strided.stage, strided.in_place = like.stage, like.in_place
+    call.segments = pointer_to(ctypes.addressof(records))
+    return records
+
+
+def _describe_decoded(bindings: Bindings, isa: Isa, strided: Strided, view: View | None) -> None:
+    bindings.describe(strided, view)
+    if view and view.element is not Element.E8M0:
+        strided.stage = load(decode_rows, isa, view.element).address
+
+
+def _describe_options(options: Options, problem: AttentionProblem, bindings: Bindings, isa: Isa) -> None:
+    scores = problem.scores
+    if scores == Scores(scores.scale, sinks=scores.sinks) and not problem.integers:
+        return
+    options.describe, options.apply = (load(stage, isa).address for stage in (describe_options, apply_options))
+    for name in ("factors", "distance_bias", "bias", "hidden"):
+        _describe_decoded(bindings, isa, getattr(options, name), getattr(scores, name))
+    options.distance_bias.channel_stride = -options.distance_bias.token_stride
+    options.softcap = scores.softcap and min(max(scores.softcap, _LEAST_CAP), 1 / _LEAST_CAP)
+    if scores.clamp:
+        options.clamps, options.least, options.most = True, *scores.clamp
+    if scores.alibi:
+        bindings.describe(options.alibi_slopes, scores.alibi.slopes)
+        options.alibi_sign, options.alibi_root = scores.alibi.sign, scores.alibi.root
+    for name, view in problem.integers._asdict().items() if problem.integers else ():
+        bindings.describe(getattr(options, name), view)
 
 
 def _dequantise(keys: Quantisation, values: Quantisation, isa: Isa) -> Dequantise:
@@ -71,11 +116,13 @@ def _dequantise(keys: Quantisation, values: Quantisation, isa: Isa) -> Dequantis
     )
 
 
-def load_engines(call: Call, engines: int, storage: Storage, isa: Isa) -> None:
+def load_engines(call: Call, engines: int, problem: AttentionProblem, isa: Isa) -> None:
     """Only once a plan needs them: each takes seconds to compile."""
-    element = storage.k.element
+    storage, element = problem.storage, problem.storage.k.element
     if engines & Engine.WIDE:
-        call.wide = load(attend_wide, isa, isa.multiplies_pairs and element is Element.BFLOAT16).address
+        paired = isa.multiplies_pairs and element is Element.BFLOAT16
+        product = Product.INT8 if problem.integers else Product.BFLOAT16 if paired else Product.FLOAT32
+        call.wide = load(attend_wide, isa, product).address
     if engines & Engine.NARROW:
         call.narrow = load(attend_narrow, isa, element if call.k.in_place else Element.FLOAT32).address
         if storage.k_rope:

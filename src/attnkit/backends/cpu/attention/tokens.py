@@ -3,6 +3,7 @@
 from attnkit.backends.cpu.attention.records import Call, Scales, Workspace
 from attnkit.backends.cpu.prefetch import Prefetcher, expect
 from attnkit.backends.cpu.slabs import pitch_of
+from attnkit.planner.frames import token_of
 from attnkit.planner.records import Block
 from attnkit.planner.sequences import entry
 from attnkit.problem.quantisation import Varies
@@ -13,17 +14,31 @@ from attnkit.runtime.strided import Strided, row_address
 
 
 @step
-def values_inside_keys(call: Call) -> bool:
+def keys_of(call: Call, block: Block) -> Strided:
+    segment = call.job.sequences[block.sequence].segment
+    return call.k if segment < 0 else call.segments[segment].k
+
+
+@step
+def values_of(call: Call, block: Block) -> Strided:
+    segment = call.job.sequences[block.sequence].segment
+    return call.v if segment < 0 else call.segments[segment].v
+
+
+@step
+def values_inside_keys(call: Call, block: Block) -> bool:
     """As in MLA, where one read of the cache serves both."""
-    return call.values_follow_keys != 0 and call.v.address == call.k.address
+    return call.values_follow_keys != 0 and values_of(call, block).address == keys_of(call, block).address
 
 
 @step
 def _stretch(call: Call, view: Strided, block: Block, key: int, stop: int) -> tuple[int, int]:
     """The address of `key` in the block's first head, and how many keys before `stop` follow it at one stride."""
     if not view.page_size:
-        token = call.job.sequences[block.sequence].keys.start + key
-        return row_address(view, block.sequence, block.head, token), stop - key
+        token, count = token_of(call.job.frames, block, key, stop)
+        return row_address(
+            view, block.sequence, block.head, call.job.sequences[block.sequence].keys.start + token
+        ), count
     page, slot = entry(call.job.block_table, block.sequence, key // view.page_size), key % view.page_size
     return row_address(view, page, block.head, slot), min(stop - key, view.page_size - slot)
 
@@ -60,15 +75,15 @@ def decode_tokens(
 @step
 def expect_keys(call: Call, block: Block, start: int, stop: int, ahead: Prefetcher) -> None:
     _expect_scales(call, call.k_scales, block, start, stop, ahead)
-    _expect(call, call.k, block, start, stop, ahead)
+    _expect(call, keys_of(call, block), block, start, stop, ahead)
     _expect(call, call.k_rope, block, start, stop, ahead)
 
 
 @step
 def expect_values(call: Call, block: Block, start: int, stop: int, ahead: Prefetcher) -> None:
     _expect_scales(call, call.v_scales, block, start, stop, ahead)
-    if not values_inside_keys(call):
-        _expect(call, call.v, block, start, stop, ahead)
+    if not values_inside_keys(call, block):
+        _expect(call, values_of(call, block), block, start, stop, ahead)
 
 
 @step

@@ -3,48 +3,39 @@
 Keys and values are decoded a few dozen at a time, and then serve every panel of the block's rows.
 """
 
-from attnkit.backends.cpu.attention.records import Call, Partial, Scales, Workspace
-from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
+from attnkit.backends.cpu.attention.operands import fetch_keys_and_values, fetch_query_strips
+from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
+from attnkit.backends.cpu.attention.rows import row_count
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
-from attnkit.backends.cpu.attention.tokens import (
-    decode_tokens,
-    expect_keys,
-    expect_values,
-    locate_tokens,
-    values_inside_keys,
-)
+from attnkit.backends.cpu.attention.tokens import expect_keys, expect_values
+from attnkit.backends.cpu.attention.weights import encode_weights
 from attnkit.backends.cpu.prefetch import fetch, forget
-from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.pairs import pair
-from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.backends.cpu.simd.products import Product, steps_per_lane
+from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP, add_values, panel_strips, score_keys
-from attnkit.backends.cpu.slabs import clear_rows, pitch_of, transpose_strips
+from attnkit.backends.cpu.slabs import pitch_of, transpose_strips
 from attnkit.planner.records import Block
 from attnkit.planner.visibility import hull
-from attnkit.runtime.instructions import ceil_div, invoke, round_up, truth
+from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats
-from attnkit.runtime.strided import Strided
 
 _CHUNKS_AT_ONCE = 8  # longer sums lose accuracy, and their queries leave the first-level cache
 
 
 @step
-def attend_wide(call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, paired: bool) -> None:
-    """If `paired`, the products are taken on pairs of bfloat16."""
+def attend_wide(
+    call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, product: Product
+) -> None:
     rows = row_count(block)
     pitch, strips = pitch_of(rows), ceil_div(rows, LANES)
-    fetch_queries(call, block, work, strips * LANES, pitch)
-    chunks = _key_chunks(call)
-    if truth(paired):
-        chunks = _pair_channels(work.queries, pitch, strips * LANES, chunks)
-    transpose_strips(work.queries, pitch, rows, chunks)
+    chunks = fetch_query_strips(call, block, work, product)
     reset(state, rows, call.v.channels)
 
     while start < stop:
         end = min(start + call.keys_at_once, stop)
-        values = _fetch_keys_and_values(call, block, start, end, work, paired)
+        values = fetch_keys_and_values(call, block, start, end, work, product)
         forget(work.ahead)
         expect_keys(call, block, end, min(end + call.keys_at_once, stop), work.ahead)
         expect_values(call, block, end, min(end + call.keys_at_once, stop), work.ahead)
@@ -53,7 +44,7 @@ def attend_wide(call: Call, block: Block, start: int, stop: int, work: Workspace
         while strip < strips:
             while strip + width > strips:
                 width >>= 1
-            _attend_panel(call, block, strip, width, start, end, chunks, pitch, values, ahead, work, state, paired)
+            _attend_panel(call, block, strip, width, start, end, chunks, pitch, values, ahead, work, state, product)
             strip += width
         start = end
     transpose_strips(state.sums, pitch, rows, ceil_div(call.v.channels, LANES))
@@ -73,7 +64,7 @@ def _attend_panel(
     ahead: int,
     work: Workspace,
     state: Partial,
-    paired: bool,
+    product: Product,
 ) -> None:
     """Of the decoded keys `start` to `end`, take those that the panel sees. Prefetch `ahead` bytes on the way."""
     first, last = 0, 0
@@ -89,70 +80,25 @@ def _attend_panel(
 
     chunk, coded = 0, ceil_div(call.k.channels, LANES) if call.dequantise.scores else 0
     while chunk < chunks:
-        depth = min((coded if chunk < coded else chunks) - chunk, _CHUNKS_AT_ONCE)
-        queries = work.queries + (chunk * pitch + row * LANES)
+        depth = chunks if product.is_integer else min((coded if chunk < coded else chunks) - chunk, _CHUNKS_AT_ONCE)
+        queries = (work.queries + (chunk * pitch + row * LANES), pitch, work.offset_terms + row)
         for key in range(0, count, LANES):
             fetch(work.ahead, ahead)
             keys, scores = work.keys + (chunk * key_pitch + (skipped + key) * LANES), work.scores + key * width
-            score_keys(scores, chunk, keys, key_pitch, count - key, queries, pitch, strips, depth, call.scale, paired)
+            score_keys(scores, chunk, keys, key_pitch, count - key, queries, strips, depth, call.scale, product)
         chunk += depth
         if chunk == coded:  # before any rotary part, which has no scales
             invoke(call.dequantise.scores, call, block, work, row, width, start + skipped, count)
     for lane in range(0, width, LANES):
         modify_scores(call, work, row + lane, work.scores + lane, width, start + skipped, count)
-        weigh(state, work, row + lane, work.scores + lane, width, count, paired)
-    if call.dequantise.weights:
+        largest = weigh(state, work, row + lane, work.scores + lane, width, count, product)
+        if product.is_integer:
+            encode_weights(call, work, row + lane, work.scores + lane, width, count, largest, product)
+    if call.dequantise.weights and not product.is_integer:
         invoke(call.dequantise.weights, call, block, work, row, width, start + skipped, count)
-    values += (skipped >> truth(paired)) * LANES
+    values += skipped // steps_per_lane(product) * LANES
+    weights = (work.scores, work.weight_steps + row)
     for chunk in range(value_chunks):
         fetch(work.ahead, ahead)
         sums, channels = state.sums + (chunk * pitch + row * LANES), call.v.channels - chunk * LANES
-        add_values(sums, work.rescale + row, values + chunk * key_pitch, channels, work.scores, count, strips, paired)
-
-
-@step
-def _fetch_keys_and_values(call: Call, block: Block, start: int, end: int, work: Workspace, paired: bool) -> Floats:
-    """Returns the slab of the values, which may be that of the keys."""
-    pitch, count = pitch_of(call.keys_at_once), round_up(end - start, KEY_STEP)
-    _decode(call, call.k, call.k_scales, block, start, end, work, work.keys)
-    if call.k_rope.address:
-        rotary = work.keys + ceil_div(call.k.channels, LANES) * pitch
-        _decode(call, call.k_rope, call.no_scales, block, start, end, work, rotary)
-    values = work.keys
-    if not values_inside_keys(call):
-        values = work.values
-        _decode(call, call.v, call.v_scales, block, start, end, work, values)
-    if not truth(paired):
-        return values
-    for chunk in range(ceil_div(call.v.channels, LANES)):
-        for half in range(count >> 1):
-            source = values + (chunk * pitch + 2 * half * LANES)
-            store(work.values + (chunk * pitch + half * LANES), pair(load(source), load(source + LANES)))
-    _pair_channels(work.keys, pitch, count, _key_chunks(call))
-    return work.values
-
-
-@step
-def _decode(
-    call: Call, view: Strided, scales: Scales, block: Block, start: int, end: int, work: Workspace, slab: Floats
-) -> None:
-    pitch, count = pitch_of(call.keys_at_once), end - start
-    locate_tokens(call, view, block, start, end, work.addresses)
-    decode_tokens(call, view, scales, block, 0, start, count, work, slab)
-    clear_rows(slab + count * LANES, pitch, round_up(count, KEY_STEP) - count, view.channels)  # 0 * NaN is NaN
-
-
-@step
-def _key_chunks(call: Call) -> int:
-    return ceil_div(call.k.channels, LANES) + ceil_div(call.k_rope.channels, LANES)
-
-
-@step
-def _pair_channels(slab: Floats, pitch: int, rows: int, chunks: int) -> int:
-    """Fold each two chunks into one, in place. Returns how many are left."""
-    for chunk in range(0, chunks, 2):
-        for row in range(rows):
-            low = slab + (chunk * pitch + row * LANES)
-            high = load(low + pitch) if chunk + 1 < chunks else splat(0.0)
-            store(slab + ((chunk >> 1) * pitch + row * LANES), pair(load(low), high))
-    return ceil_div(chunks, 2)
+        add_values(sums, work.rescale + row, values + chunk * key_pitch, channels, weights, count, strips, product)

@@ -2,7 +2,7 @@
 
 from attnkit.backends.cpu.attention.finish import finish, write_padding
 from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
-from attnkit.backends.cpu.attention.rows import describe_rows, row_count
+from attnkit.backends.cpu.attention.rows import describe_rows, is_shared, row_count
 from attnkit.backends.cpu.attention.softmax import merge
 from attnkit.planner.records import Engine, Piece
 from attnkit.runtime.float_mode import flush_denormals, set_float_mode
@@ -35,6 +35,8 @@ def _run_piece(call: Call, piece: Piece, work: Workspace) -> None:
     engine = call.wide if block.engine == Engine.WIDE else call.narrow
     rows, result = row_count(block), work.result
     describe_rows(call, block, work.rows)
+    if call.options.describe:
+        invoke(call.options.describe, call, block, work)
     start, parts = piece.key_start, 0
     while start < piece.key_stop or parts == 0:
         stop = min(start + block.part_keys, piece.key_stop)
@@ -53,7 +55,10 @@ def _run_piece(call: Call, piece: Piece, work: Workspace) -> None:
         result = _slot(call, block.first_slot)
         for slot in range(block.first_slot + 1, block.first_slot + block.slots):
             merge(result, _slot(call, slot), rows, call.v.channels, work.factors)
-    finish(call, block, work, result)
+    if call.relay:
+        invoke(call.relay, call, block, work, result)
+    if not is_shared(call, block):
+        finish(call, block, work, result)
 
 
 @step

@@ -11,7 +11,7 @@ from attnkit.runtime.language import instruction
 from attnkit.runtime.values import F32, I8, I16, I32, I64, Int, emit
 
 _FLOAT16_REBIAS = (127 - 15) << 23
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def from_float8(codes: Vector) -> Vector:
@@ -85,7 +85,7 @@ def _packed(nibbles: Vector) -> Vector:
 
 def to_byte(x: Vector) -> Vector:
     """It wraps, so it is for numbers that are known to fit."""
-    return (x + _ROUNDER).bits_as(I32).converted("trunc", I8)
+    return (x + ROUNDER).bits_as(I32).converted("trunc", I8)
 
 
 def to_int8(x: Vector) -> Vector:
@@ -93,7 +93,7 @@ def to_int8(x: Vector) -> Vector:
 
 
 def to_int4(x: Vector) -> Vector:
-    return _packed((_saturated(x, Element.INT4, further_below=1) + _ROUNDER).bits_as(I32))
+    return _packed((_saturated(x, Element.INT4, further_below=1) + ROUNDER).bits_as(I32))
 
 
 def to_float8(x: Vector) -> Vector:

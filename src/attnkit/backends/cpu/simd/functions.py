@@ -7,6 +7,7 @@ import math
 
 from attnkit.backends.cpu.simd.memory import read
 from attnkit.backends.cpu.simd.pairs import pair
+from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import Vector, fma, joined, magnitude, maximum, select
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import instruction
@@ -70,8 +71,8 @@ def soft_cap(x: Vector, cap: Vector) -> Vector:
 
 
 @instruction
-def exponentiate(lines: Floats, stride: int, count: int, peak: Vector, paired: bool) -> Vector:
-    """Replace an even `count` of lines by exp(line - peak), and return their sum. If `paired`, two share a line.
+def exponentiate(lines: Floats, stride: int, count: int, peak: Vector, product: Product) -> Vector:
+    """Replace an even `count` of lines by exp(line - peak), and return their sum. In bfloat16, two share a line.
 
     It goes one register at a time, so that the constants stay in the others.
     """
@@ -80,7 +81,7 @@ def exponentiate(lines: Floats, stride: int, count: int, peak: Vector, paired: b
         def take_two(turn: int, total: list[Vector]) -> list[Vector]:
             first, second = (start + (turn * 2 + line) * stride for line in range(2))
             even, odd = (quick_exp(read(cell, F32, top.lanes) - top) for cell in (first, second))
-            if paired:
+            if product.is_paired:
                 (start + turn * stride).write(pair(even, odd).ir)
             else:
                 first.write(even.ir)

@@ -5,6 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from attnkit.backends.cpu.simd import codes
+from attnkit.backends.cpu.simd.pairs import HIGH_HALF
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, to_floats
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack
@@ -12,7 +13,6 @@ from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Int32s
 from attnkit.runtime.values import F32, I8, I16, I32, Pointer, emit
 
-_HIGH_HALF = -0x10000
 _ENCODERS = {
     Element.BFLOAT16: codes.to_bfloat16,
     Element.FLOAT16: codes.to_float16,
@@ -41,6 +41,8 @@ def load(source: Pointer[Any]) -> Vector:
             return read(source, ir.DoubleType()).converted("fptrunc", F32)
         case Element.INT8 | Element.UINT8:
             return to_floats(read(source, I8).converted("sext" if source.item is Element.INT8 else "zext", I32))
+        case Element.INT32:
+            return to_floats(read(source, I32))
         case Element.FLOAT8_E4M3FN:
             return codes.from_float8(read(source, I8))
         case Element.INT4:
@@ -93,7 +95,7 @@ def load_mixed(source: Pointer[Any]) -> Vector:
     if not _splits_pairs(source.item):
         return load(source)
     pairs = read(source, I32, LANES // 2)
-    return (pairs << 16).shuffled(range(LANES), pairs & _HIGH_HALF).bits_as(F32)
+    return (pairs << 16).shuffled(range(LANES), pairs & HIGH_HALF).bits_as(F32)
 
 
 def store_mixed(target: Pointer[Any], value: Vector, order: Element) -> None:
@@ -102,7 +104,7 @@ def store_mixed(target: Pointer[Any], value: Vector, order: Element) -> None:
         target.write(unmix(_encoded(value, target.item), order).ir)
         return
     even, odd = (value.bits_as(I32).shuffled(range(first, first + LANES // 2)) for first in (0, LANES // 2))
-    high, low = (x.bits_as(I16, LANES) for x in ((even >> 16) | (odd & _HIGH_HALF), (even & 0xFFFF) | (odd << 16)))
+    high, low = (x.bits_as(I16, LANES) for x in ((even >> 16) | (odd & HIGH_HALF), (even & 0xFFFF) | (odd << 16)))
     past_half = emit().icmp_unsigned(">", (low | (high & 1)).ir, low.like(-0x8000).ir)  # an odd tie counts
     target.write((high - Vector(past_half).converted("sext", I16)).ir)
 

@@ -6,7 +6,7 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, isa
 from attnkit.runtime.language import instruction
 from attnkit.runtime.values import F32, I32, call
 
-_HIGH_HALF = -0x10000
+HIGH_HALF = -0x10000
 
 
 class _BFloat(ir.Type):
@@ -26,7 +26,7 @@ class _BFloat(ir.Type):
 def pair(low: Vector, high: Vector) -> Vector:
     """Exact for widened bfloat16. Anything else, which is only ever a probability, is rounded to nearest."""
     low, high = (x.bits_as(I32) + 0x8000 for x in (low, high))
-    return ((low >> 16) | (high & _HIGH_HALF)).bits_as(F32)
+    return ((low >> 16) | (high & HIGH_HALF)).bits_as(F32)
 
 
 def dot_pairs(a: Vector, b: Vector, total: Vector) -> Vector:
@@ -35,5 +35,5 @@ def dot_pairs(a: Vector, b: Vector, total: Vector) -> Vector:
         operands = (x.bits_as(_BFloat(), 2 * LANES).ir for x in (a, b))
         return Vector(call("llvm.x86.avx512bf16.dpbf16ps.512", total.ir.type, total.ir, *operands))
     a, b = a.bits_as(I32), b.bits_as(I32)
-    total = fma((a & _HIGH_HALF).bits_as(F32), (b & _HIGH_HALF).bits_as(F32), total)
+    total = fma((a & HIGH_HALF).bits_as(F32), (b & HIGH_HALF).bits_as(F32), total)
     return fma((a << 16).bits_as(F32), (b << 16).bits_as(F32), total)

@@ -113,6 +113,12 @@ def maximum(a: Vector, b: Vector) -> Vector:
 
 
 @instruction
+def minimum(a: Vector, b: Vector) -> Vector:
+    """`b` where either is NaN."""
+    return select(a < b, a, b)
+
+
+@instruction
 def fma(a: Vector, b: Any, c: Any) -> Vector:
     """a * b + c, with one rounding where the CPU can."""
     return Vector(call(f"llvm.fmuladd.v{a.lanes}f32", a.ir.type, a.ir, a.like(b).ir, a.like(c).ir))
@@ -121,6 +127,17 @@ def fma(a: Vector, b: Any, c: Any) -> Vector:
 @instruction
 def magnitude(x: Vector) -> Vector:
     return (x.bits_as(I32) & 0x7FFFFFFF).bits_as(F32)
+
+
+@instruction
+def nonzero(x: Vector) -> Vector:
+    """True for NaN and for denormals too."""
+    return magnitude(x).bits_as(I32) > 0
+
+
+@instruction
+def square_root(x: Vector) -> Vector:
+    return Vector(call(f"llvm.sqrt.v{x.lanes}f32", x.ir.type, x.ir))
 
 
 @instruction

@@ -4,12 +4,13 @@ A tile is some lines by a panel, and its sums stay in registers. At each step of
 each strip, and multiplies it by one broadcast number for each line. Operands are slabs (see `cpu.slabs`).
 """
 
+import itertools
 from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
+from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.pairs import dot_pairs
+from attnkit.backends.cpu.simd.products import Product, as_floats, multiply_add, steps_per_lane
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import instruction
@@ -47,6 +48,8 @@ class _Operand(NamedTuple):
     per_item: int
     """From one line, or one strip, to the next."""
     items: int
+    unsigned: bool = False
+    """For int8 products, of which one side must be."""
 
     def moved(self, floats: int) -> "_Operand":
         return self._replace(start=self.start + floats)
@@ -56,10 +59,9 @@ class _Operand(NamedTuple):
 
 
 def _accumulate(
-    sums: list[Vector], lines: _Operand, strips: _Operand, turns: int, steps: int, paired: bool
+    sums: list[Vector], lines: _Operand, strips: _Operand, turns: int, steps: int, product: Product
 ) -> list[Vector]:
     """Add `turns * steps` steps of the depth to a tile's sums, which are in order of line and then strip."""
-    multiply_add = dot_pairs if paired else fma
 
     def take_turn(turn: int, sums: list[Vector]) -> list[Vector]:
         numbers, vectors = (side.moved(turn * steps * side.per_step) for side in (lines, strips))
@@ -68,18 +70,19 @@ def _accumulate(
             for line in range(lines.items):
                 left = filled(numbers.at(step, line)[0])
                 for cell, vector in enumerate(right, line * strips.items):
-                    sums[cell] = multiply_add(left, vector, sums[cell])
+                    first, second = (vector, left) if strips.unsigned else (left, vector)
+                    sums[cell] = multiply_add(first, second, sums[cell], product)
         return sums
 
     return loop(turns, sums, take_turn)
 
 
 def _dot_products(
-    keys: _Operand, key_pitch: int, queries: _Operand, query_pitch: int, chunks: int, paired: bool
+    keys: _Operand, key_pitch: int, queries: _Operand, query_pitch: int, chunks: int, product: Product
 ) -> list[Vector]:
     def add_chunk(chunk: int, sums: list[Vector]) -> list[Vector]:
         lines, strips = keys.moved(chunk * key_pitch), queries.moved(chunk * query_pitch)
-        return _accumulate(sums, lines, strips, LANES // _CHANNEL_STEP, _CHANNEL_STEP, paired)
+        return _accumulate(sums, lines, strips, LANES // _CHANNEL_STEP, _CHANNEL_STEP, product)
 
     return loop(chunks, [filled(0.0)] * (keys.items * queries.items), add_chunk)
 
@@ -95,21 +98,24 @@ def score_keys(
     keys: Floats,
     key_pitch: int,
     count: int,
-    queries: Floats,
-    query_pitch: int,
+    queries: tuple[Floats, int, Floats],
     strips: int,
     chunks: int,
     scale: float,
-    paired: bool,
+    product: Product,
 ) -> None:
     """scores[key, row] = scale * keys[key] . queries[row], for up to 16 keys; += if `adding`.
 
-    The last tile may run past `count`.
+    `queries` are a slab, its pitch, and what the `unsigned_offset` of int8 keys adds to each row's products. The last
+    tile may run past `count`.
     """
+    slab, query_pitch, surplus = queries
     for width in each_case(strips, _panel_widths()):
         for first, height in _tiles(width, count):
-            lines, rows = _Operand(keys + first * LANES, 1, LANES, height), _Operand(queries, LANES, _SQUARE, width)
-            sums = _dot_products(lines, key_pitch, rows, query_pitch, chunks, paired)
+            lines, rows = _Operand(keys + first * LANES, 1, LANES, height), _Operand(slab, LANES, _SQUARE, width)
+            sums = [as_floats(x, product) for x in _dot_products(lines, key_pitch, rows, query_pitch, chunks, product)]
+            if product.is_integer and unsigned_offset():
+                sums = [total - load(surplus + cell % width * LANES) for cell, total in enumerate(sums)]
             for comparison in ("==", "!="):
                 with when(adding, comparison, 0):
                     for cell, total in enumerate(sums):
@@ -119,15 +125,27 @@ def score_keys(
 
 @instruction
 def add_values(
-    sums: Floats, rescale: Floats, values: Floats, channels: int, weights: Floats, keys: int, strips: int, paired: bool
+    sums: Floats,
+    rescale: Floats,
+    values: Floats,
+    channels: int,
+    weights: tuple[Floats, Floats],
+    keys: int,
+    strips: int,
+    product: Product,
 ) -> None:
-    """sums[channel, row] = rescale[row] * sums[channel, row] + values[:, channel] . weights[:, row], for one chunk."""
-    steps = KEY_STEP // 2 if paired else KEY_STEP
+    """sums[channel, row] = rescale[row] * sums[channel, row] + values[:, channel] . weights[:, row], for one chunk.
+
+    `weights` are the lines of the keys and, for int8, what a code is worth in each row.
+    """
+    (codes, worth), steps = weights, KEY_STEP // steps_per_lane(product)
     for width in each_case(strips, _panel_widths()):
         for first, height in _tiles(width, channels):
-            lines, rows = _Operand(values + first, LANES, 1, height), _Operand(weights, width * LANES, LANES, width)
+            lines = _Operand(values + first, LANES, 1, height)
+            rows = _Operand(codes, width * LANES, LANES, width, unsigned=True)
             # Each block is summed from zero: a long sum loses less when it is taken in two levels.
-            added = _accumulate([filled(0.0)] * (height * width), lines, rows, ceil_div(keys, KEY_STEP), steps, paired)
-            for (line, strip), total in zip(product(range(height), range(width)), added, strict=True):
+            added = _accumulate([filled(0.0)] * (height * width), lines, rows, ceil_div(keys, KEY_STEP), steps, product)
+            for (line, strip), total in zip(itertools.product(range(height), range(width)), added, strict=True):
                 cell = sums + first * LANES + (strip * _SQUARE + line * LANES)
-                store(cell, fma(load(cell), load(rescale + strip * LANES), total))
+                part = as_floats(total, product) * load(worth + strip * LANES) if product.is_integer else total
+                store(cell, fma(load(cell), load(rescale + strip * LANES), part))
