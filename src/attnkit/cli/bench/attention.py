@@ -30,6 +30,8 @@ class Attention:
     head_size: int
     decode: bool = False
     """One query for each sequence, rather than one for each key."""
+    new_tokens: int | None = None
+    """Or this many, for its last keys."""
     causal: bool = False
     window: int | None = None
     """How many keys a causal query sees, its own among them."""
@@ -55,7 +57,7 @@ class Attention:
 
     @property
     def queries(self) -> tuple[int, ...]:
-        return (1,) * self.batch if self.decode else self.keys
+        return (self.new_tokens or 1,) * self.batch if self.decode or self.new_tokens else self.keys
 
     @property
     def ragged(self) -> bool:
@@ -99,6 +101,13 @@ class Attention:
             return range(keys)
         return range(max(0, position + 1 - (self.window or keys)), position + 1)
 
+    def visible_pairs(self, positions: Tensor, keys: int) -> Tensor:
+        runs, key = [self.visible(position, keys) for position in positions.tolist()], torch.arange(keys)
+        return torch.stack([(run.start <= key) & (key < run.stop) for run in runs])
+
+    def weights(self, scores: Tensor) -> Tensor:
+        return scores.softmax(-1)
+
     def inputs(self) -> Inputs:
         generator = torch.Generator().manual_seed(0)
 
@@ -129,7 +138,6 @@ class Attention:
     def exact_rows(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows = spaced(len(q), _SAMPLED_ROWS)
         scores = torch.einsum("ingd,jnd->ingj", q[rows].unflatten(1, (self.kv_heads, -1)), k) * self.scale
-        for row, row_scores in zip(rows, scores, strict=True):
-            visible = self.visible(row + len(k) - len(q), len(k))
-            row_scores[..., : visible.start] = row_scores[..., visible.stop :] = -math.inf
-        return torch.einsum("ingj,jnd->ingd", scores.softmax(-1), v).flatten(1, 2)
+        visible = self.visible_pairs(torch.tensor(rows) + len(k) - len(q), len(k))
+        scores = scores.where(visible[:, None, None], -math.inf)
+        return torch.einsum("ingj,jnd->ingd", self.weights(scores), v).flatten(1, 2)

@@ -9,19 +9,22 @@ import torch
 from attnkit.cli.bench.attention import Attention
 from attnkit.cli.bench.norm import Norm
 from attnkit.cli.bench.quantised import QuantisedDecode
+from attnkit.cli.bench.unpad import Int8Prefill, Razor, SharedPrefix, Unpad
 from attnkit.cli.bench.workload import Workload
 from attnkit.cli.quantised import FORMATS
 
 _RAGGED = (37, 1024, 211, 64, 777, 128, 5, 450, 300, 96, 1500, 18, 640, 256, 81, 333)
 _D1 = Attention((4096,) * 16, 32, 8, 128, decode=True, page_size=128)
 _D2 = Attention((65536,), 8, 1, 128, decode=True, page_size=128)
+_P2 = Attention(_RAGGED, 8, 2, 128, causal=True)
+_P4 = Attention((4096,), 8, 2, 128, causal=True, window=512)
 _N1 = Norm(4096, 4096)
 
 WORKLOADS: dict[str, Workload] = {
     "P1": Attention((2048,), 32, 8, 128, causal=True),
-    "P2": Attention(_RAGGED, 8, 2, 128, causal=True),
+    "P2": _P2,
     "P3": Attention((512,) * 8, 12, 12, 64),
-    "P4": Attention((4096,), 8, 2, 128, causal=True, window=512),
+    "P4": _P4,
     "D1": _D1,
     "D2": _D2,
     "D3a": Attention((4096,) * 4, 128, 1, 576, decode=True, page_size=128, latent_size=512),
@@ -71,11 +74,33 @@ CLIFFS = {
     ],
 }
 
+
+def _unpad_types() -> Iterator[Cliff]:
+    equivalents = {
+        "encoder": _P2,
+        "decoder": replace(_D1, page_size=None),
+        "prefix_cache": Attention((2048,) * 2, 8, 2, 128, new_tokens=512, causal=True, page_size=128),
+        "mla": Attention((4096,) * 4, 16, 1, 576, decode=True, latent_size=512),
+    }
+    for kind, work in equivalents.items():
+        yield Cliff(kind, "flash_attn", Unpad.like(work, kind), work)
+    relay = SharedPrefix((4096 + 128,) * 32, 8, 8, 128, decode=True, shared=4096)
+    yield Cliff("relay", "copies of the prefix", relay, replace(relay, copied=True))
+    razor = Razor((4 * 1400 + 256,), 1, 1, 128, frame=1400, frames=4, reach=256)
+    yield Cliff("razor_fusion", "no mask", razor, Unpad(razor.keys, 1, 1, 128))
+    window = Unpad.like(_P4, "encoder")
+    yield Cliff("window of 512", "causal", window, replace(window, window=None))
+    prefill = Attention((2048,), 8, 2, 128, causal=True)
+    for name, offline in (("int8, online", False), ("int8, offline", True)):
+        yield Cliff(name, "bfloat16", Int8Prefill(**vars(prefill), offline=offline), Unpad.like(prefill, "encoder"))
+
+
 SPEEDUPS = {
     "caches": [Cliff(f"D1, {stored.name}", "bfloat16", QuantisedDecode(_D1, stored), _D1) for stored in FORMATS],
     "scaling": [
         Cliff("D2 on all threads", "one thread", _D2, _D2, nearest_threads=1),
         Cliff("D2 with 655360 keys", "65536 keys", replace(_D2, keys=(655360,)), _D2),
     ],
+    "unpad": list(_unpad_types()),
 }
-"""Pairs that are compared by their time per key, whatever bytes they read."""
+"""Pairs that are compared by their time per visible key, whatever bytes they read."""

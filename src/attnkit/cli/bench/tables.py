@@ -93,7 +93,7 @@ def _cliffs(cliffs: list[CliffResult]) -> Table:
 
 def _speedups(pairs: list[CliffResult]) -> Table:
     table = _table("Speed-ups", ["", "Workload", "Against"], ["Time", "Its time", "Speed-up"])
-    table.caption = "Speed-up: the other's time per key over the workload's"
+    table.caption = "Speed-up: the other's time per visible key over the workload's"
     for pair in pairs:
         times = (_time(pair.timing), _time(pair.nearest_timing))
         table.add_row(pair.phase, pair.shape, pair.nearest, *times, f"{pair.share:.2f}")

@@ -9,6 +9,7 @@ import attnkit
 from attnkit.cli.bench.attention import Attention, Inputs
 from attnkit.cli.bench.norm import Norm, Normed, NormInputs
 from attnkit.cli.bench.quantised import QuantisedDecode, QuantisedInputs
+from attnkit.cli.bench.unpad import CODES_PER_UNIT, Int8Prefill, Razor, SharedPrefix, Unpad
 from attnkit.cli.bench.workload import Call, Forms
 from attnkit.cli.tensors import Pages, heads_first, int32, starts
 
@@ -23,6 +24,22 @@ def attention(work: Attention) -> Forms:
 
 def quantised_decode(work: QuantisedDecode) -> Forms:
     return {"PA_BBND": partial(_quantised, work)}
+
+
+def unpad(work: Unpad) -> Forms:
+    return {work.type: partial(_unpad_type, work)}
+
+
+def shared_prefix(work: SharedPrefix) -> Forms:
+    return {"decoder" if work.copied else "relay": partial(_shared_prefix, work)}
+
+
+def razor(work: Razor) -> Forms:
+    return {"razor_fusion": partial(_razor, work)}
+
+
+def int8_prefill(work: Int8Prefill) -> Forms:
+    return {"encoder": partial(_int8_prefill, work)}
 
 
 def norm(work: Norm) -> Forms:
@@ -73,6 +90,47 @@ def _mask(work: Attention) -> dict[str, Any]:
     if work.window:
         return {"mask_mode": "band", "win_left": work.window - 1, "win_right": 0}
     return {"mask_mode": "causal"} if work.causal else {}
+
+
+def _unpad_call(work: Attention, *tensors: torch.Tensor, **options: Any) -> Call:
+    mask_type = "swa_norm" if work.window else "causal_mask" if work.causal else "none"
+    options |= {"q_seq_len": list(work.queries), "kv_seq_len": list(work.keys), "window_size": work.window or 0}
+    return Call(partial(attnkit.unpad_flash_attention, *tensors, mask_type=mask_type, **options), lambda out: out)
+
+
+def _unpad_type(work: Unpad, inputs: Inputs) -> Call:
+    q, k, v = inputs
+    if work.latent_size:
+        return _unpad_call(work, q, k, type=work.type, head_dim_v=work.latent_size)
+    if work.page_size:
+        pages = Pages.shuffled(work.keys, work.page_size)
+        return _unpad_call(work, q, pages.cache(k), pages.cache(v), type=work.type, block_table=pages.table)
+    return _unpad_call(work, q, *(work.batched(x).flatten(2) if work.decode else x for x in (k, v)), type=work.type)
+
+
+def _shared_prefix(work: SharedPrefix, inputs: Inputs) -> Call:
+    options: dict[str, Any] = {"kv_share_map": [0] * work.batch, "kv_share_len": [work.shared], "type": "relay"}
+    options = {"type": "decoder"} if work.copied else options
+    for side, tokens in (("k", inputs.k), ("v", inputs.v)):
+        shared, *own = tokens.split(work.stored_lengths)
+        options[f"{side}_tensor_list"] = [torch.cat([shared, x]) for x in own] if work.copied else own
+        options[f"{side}_share_tensor_list"] = None if work.copied else [shared]
+    return _unpad_call(work, inputs.q, **options)
+
+
+def _razor(work: Razor, inputs: Inputs) -> Call:
+    text = work.keys[0] - work.frames * work.frame
+    sizes = {"tile_q": work.frames, "tile_kv": work.frames, "text_q_len": text, "text_kv_len": text}
+    reaches = {"pre_tokens": work.reach, "next_tokens": work.reach}
+    return _unpad_call(work, *inputs, type="razor_fusion", razor_len=work.frame, **sizes, **reaches)
+
+
+def _int8_prefill(work: Int8Prefill, inputs: Inputs) -> Call:
+    steps = {"qk_descale": CODES_PER_UNIT**2, "pv_descale": CODES_PER_UNIT, "p_scale": torch.iinfo(torch.int8).max}
+    scales = {name: torch.full((work.heads,), 1 / count) for name, count in steps.items()}
+    codes = ((x * CODES_PER_UNIT).to(torch.int8) for x in inputs)
+    quant_type = "qkv_offline" if work.offline else "qkv_online"
+    return _unpad_call(work, *codes, quant_type=quant_type, out_data_type=work.dtype, **scales)
 
 
 def _add_norm(inputs: NormInputs) -> Call:
