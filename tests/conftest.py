@@ -35,6 +35,13 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture
+def compile_only_once():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -9,6 +9,7 @@ from attnkit.cli.bench.catalogue import CLIFFS, SPEEDUPS, WORKLOADS
 from attnkit.cli.bench.libraries import ATTNKIT, PEERS
 from attnkit.cli.bench.quantised import QuantisedDecode
 from attnkit.cli.bench.runner import Runner
+from attnkit.cli.bench.unpad import Int8Prefill, Razor, SharedPrefix, Unpad
 from attnkit.cli.quantised import FORMATS
 from attnkit.cli.tensors import Pages
 
@@ -46,6 +47,28 @@ def test_a_quantised_decode_computes_its_workload_from_the_bytes_that_it_counts(
     given = call.run.keywords
     scales = given["k_scale"].nbytes if stored.mode == 5 else 96 * 2 * 2 if stored.mode == 6 else 0
     assert workload.streamed_bytes == 2 * (given["k"].nbytes + scales)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Unpad((37, 5, 90), 4, 2, 32, causal=True, window=9),
+        Unpad((70,) * 2, 6, 2, 32, decode=True, type="decoder"),
+        Unpad((70,) * 2, 4, 2, 32, new_tokens=9, causal=True, page_size=16, type="prefix_cache"),
+        Unpad((70,) * 2, 4, 1, 48, decode=True, latent_size=32, type="mla"),
+        SharedPrefix((70, 60), 4, 2, 32, decode=True, shared=50),
+        SharedPrefix((70, 60), 4, 2, 32, decode=True, shared=50, copied=True),
+        Razor((620,), 1, 1, 32, frame=300, frames=2, reach=128),
+        Int8Prefill((150,), 4, 2, 32, causal=True),
+        Int8Prefill((150,), 4, 2, 32, causal=True, offline=True),
+    ],
+    ids=lambda workload: f"{workload.family}, {workload.description}",
+)
+def test_an_unpad_type_computes_its_workload(workload):
+    (form,) = getattr(importlib.import_module(ATTNKIT.module), workload.family)(workload).values()
+    call, exact = form(workload.inputs()), workload.exact_sample()
+    error = (workload.sample(call.result(call.run())) - exact).norm()
+    assert error <= 2 * (workload.rounded(exact) - exact).norm() < 0.05 * exact.norm()
 
 
 def test_speedups_are_of_d1_and_d2():

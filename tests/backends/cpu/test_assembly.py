@@ -37,10 +37,21 @@ def inner_loops(variant):
         (Variant(attend_wide, ISAS["avx512"], (Product.FLOAT32,)), r"vfmadd231ps\t.*zmm", 64),
         (Variant(attend_wide, ISAS["avx2"], (Product.FLOAT32,)), r"vfmadd231ps\t.*ymm", 40),
         (Variant(attend_wide, ARM, (Product.FLOAT32,)), r"fmla\tv\d+\.4s", 64),
+        (Variant(attend_wide, ISAS["avx512bf16"], (Product.INT8,)), r"vpdpbusd\t.*zmm", 16),
+        (Variant(attend_wide, ISAS["avx2"], (Product.INT8,)), r"vpmaddwd\t.*ymm", 20),
         (Variant(attend_narrow, ISAS["avx512"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*zmm", 16),
         (Variant(attend_narrow, ISAS["avx2"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*ymm", 8),
     ],
-    ids=["wide-avx512bf16", "wide-avx512", "wide-avx2", "wide-arm", "narrow-avx512", "narrow-avx2"],
+    ids=[
+        "wide-avx512bf16",
+        "wide-avx512",
+        "wide-avx2",
+        "wide-arm",
+        "int8-vnni",
+        "int8-avx2",
+        "narrow-avx512",
+        "narrow-avx2",
+    ],
 )
 def test_products_use_full_vectors_and_spill_none(variant, product, least):
     loops = [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= least and "max" not in loop]

@@ -40,7 +40,7 @@ def lower(signature: tuple[Any, ...], options: Options, counts: Counts, has_laye
         block_table=table,
         k_scales=lower_cache_scales(specs, options, "qk", k),
         v_scales=lower_cache_scales(specs, options, "pv", v),
-        listed=keys.listed,
+        listed=keys.listed or (),
         prefixes=_prefixes(keys, batch),
     )
     form = mask_form(specs, options, counts.long_keys)
@@ -71,12 +71,17 @@ def _batch(specs: Specs, q: View, keys: Keys, options: Options, counts: Counts) 
         batch, source = q.shape.token if packed else q.shape.outer, "q"
     elif counts.keys is not None:
         batch, source = counts.keys, "kv_seq_len"
+    elif packed:
+        length = razor_lengths(options)[0]
+        batch, source = q.shape.token // max(length, 1), "q"
+        if batch * length != q.shape.token:
+            raise bad_shape(specs["q"], f"whole sequences of tile_q * razor_len + text_q_len = {length} tokens")
     else:
-        batch, source = q.shape.token // max(razor_lengths(options)[0], 1) if packed else q.shape.outer, "q"
+        batch, source = q.shape.outer, "q"
 
-    if keys.listed and len(keys.listed) != batch:
+    if keys.listed is not None and len(keys.listed) != batch:
         raise ValueError(f"k_tensor_list has {len(keys.listed)} tensors, but {source} has {batch} sequences")
-    for view in (q,) if keys.listed else (q, keys.whole.k):
+    for view in (q, keys.whole.k) if keys.listed is None else (q,):
         if view.addressing is Addressing.PADDED and view.shape.outer != batch:
             raise bad_shape(specs[view.name], f"that of the {batch} sequences in {source}")
     return batch
@@ -101,7 +106,7 @@ def _key_extents(keys: Keys, table: View | None, batch: int, options: Options, c
             why = f", or {batch * heads} for their KV heads" if allowed else ""
             why = " (compress_head needs storage that is not ragged)" if options.compress_head and not why else why
             raise ValueError(f"kv_seq_len has {counts.keys} entries, but must have {batch} for the sequences{why}")
-    own = max([k.shape.token, *(segment.k.shape.token for segment in keys.listed)])
+    own = max([k.shape.token, *(segment.k.shape.token for segment in keys.listed or ())])
     shared = max([0, *(segment.k.shape.token for segment in keys.shared)])
     starts = _on_host("kv_starts", batch + 1) if k.addressing is Addressing.PACKED else None
     return Extents(own * (table.shape.token if table else 1) + shared, starts, _on_host("kv_seq_len", batch, heads))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnkit.ops.checks import HALVES, dtype_named, finite, flag, integer, is_integer, one_of
-from attnkit.ops.unpad_flash_attention.enums import ALL_INT8, WINDOWS, Mask, Type, number_of, setting
+from attnkit.ops.unpad_flash_attention.enums import ALL_INT8, WINDOWS, Mask, Shape, Type, number_of, setting
 from attnkit.problem.attention import MAX_LENGTH
 
 RAZOR_TILE = 128
@@ -78,6 +78,8 @@ def checked_options(given: tuple[Any, ...], has_mask: bool) -> Options:
         text_kv_len=integer("text_kv_len", raw.text_kv_len, 0, MAX_LENGTH),
     )
     _check_mask_options(options, has_mask)
+    if kind == Type.PREFIX_CACHE and options.data_shape_type == Shape.BNSD:
+        raise ValueError("data_shape_type is 'bnsd', but must be 'bsnd' when type is 'prefix_cache'")
     if options.clamp_min > options.clamp_max:
         raise ValueError(f"clamp_min is {options.clamp_min}, but must not be above clamp_max, {options.clamp_max}")
     for name, reach in (("pre_tokens", options.pre_tokens), ("next_tokens", options.next_tokens)):
@@ -110,8 +112,8 @@ def _check_mask_options(options: Options, has_mask: bool) -> None:
         raise ValueError(f"mask is given, but must be None {when}")
     if options.is_triu_mask and mask_type == Mask.NONE:
         raise ValueError(f"is_triu_mask is True, but must be False {when}; 'causal_mask' needs no mask")
-    if (options.window_size > 0) != (mask_type in WINDOWS):
-        wanted = "0" if options.window_size else "above 0"
+    if options.window_size == 0 if mask_type in WINDOWS else options.window_size > 0:
+        wanted = "above 0" if mask_type in WINDOWS else "0"
         raise ValueError(f"window_size is {options.window_size}, but must be {wanted} {when}")
     if options.is_alibi_mask_sqrt and options.alibi_left_align:
         raise ValueError("is_alibi_mask_sqrt and alibi_left_align are both True, but at most one may be")

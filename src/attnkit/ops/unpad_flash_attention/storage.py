@@ -32,7 +32,7 @@ _NEVER_PADDED = (Type.ENCODER, Type.RAZOR_FUSION, Type.PREFIX_CACHE)
 class Keys(NamedTuple):
     whole: Segment
     """k and v; or, beside `listed`, a segment of no tokens."""
-    listed: tuple[Segment, ...]
+    listed: tuple[Segment, ...] | None
     shared: tuple[Segment, ...]
     layers: int | None
     """If there is a layer axis. The views are then of one layer."""
@@ -58,19 +58,18 @@ def result(specs: Specs, options: Options, q: View, channels: int) -> tuple[Spec
 
 
 def lower_keys(specs: Specs, options: Options, q: View, has_layer_id: bool) -> Keys:
-    kind, bnsd, why = options.type, options.data_shape_type == Shape.BNSD, setting("type", options.type)
-    if bnsd and kind == Type.PREFIX_CACHE:
-        raise ValueError(f"data_shape_type is 'bnsd', but must be 'bsnd' when {why}")
-    if kind in _NEVER_PADDED:
-        expect(specs, "k_tensor_list[0]", False, why)
-    if kind != Type.RELAY:
-        expect(specs, "k_share_tensor_list[0]", False, why)
-    reader, forms = _Reader(specs, options, q), ("NSD",) if bnsd else ("SX", "SND")
-    if "k_tensor_list[0]" in specs:
+    kind, why = options.type, setting("type", options.type)
+    for side in "kv":
+        if kind in _NEVER_PADDED:
+            expect(specs, f"{side}_tensor_list[0]", False, why)
+        if kind != Type.RELAY:
+            expect(specs, f"{side}_share_tensor_list[0]", False, why)
+    reader, no_sequences = _Reader(specs, options, q), 0 in specs["q"].shape and kind not in _NEVER_PADDED
+    if "k_tensor_list[0]" in specs or ("k" not in specs and no_sequences):
         for name in "kv":
             expect(specs, name, False, "k_tensor_list is given")
-        listed, shared = reader.lists("tensor_list", forms), reader.lists("share_tensor_list", forms)
-        return Keys(reader.nothing("k_tensor_list[0]", "k_tensor_list[0]"), listed, shared, None)
+        listed, shared = reader.lists()
+        return Keys(reader.no_tokens("q"), listed, shared, None)
 
     expect(specs, "k", True, why if kind in _NEVER_PADDED else "k_tensor_list is not given")
     expect(specs, "v_tensor_list[0]", False, "k is given")
@@ -79,7 +78,7 @@ def lower_keys(specs: Specs, options: Options, q: View, has_layer_id: bool) -> K
     layers = [specs[x.name].shape[0] if "L" in _axes(specs[x.name], cache_forms, options) else None for x in whole]
     if layers[0] != layers[1]:
         raise bad_shape(specs["v"], f"k's shape, {tuple(specs['k'].shape)}, in all but the head size")
-    return Keys(whole, (), reader.lists("share_tensor_list", forms), layers[0])
+    return Keys(whole, None, reader.lists()[1], layers[0])
 
 
 def _query_forms(options: Options) -> Forms:
@@ -108,16 +107,15 @@ class _Reader:
             if self._value_size > q.channels:
                 raise ValueError(f"head_dim_v is {options.head_dim_v}, but must not pass k's head size, {q.channels}")
 
-    def lists(self, suffix: str, forms: Forms) -> tuple[Segment, ...]:
-        keys, values = ([name for name in self._specs if name.startswith(f"{side}_{suffix}[")] for side in "kv")
-        if len(values) != (wanted := 0 if self._options.type in LATENT else len(keys)):
-            raise ValueError(f"v_{suffix} has {len(values)} tensors, but must have {wanted} beside k_{suffix}")
-        pairs = list(zip(keys, values or keys, strict=True))
-        held = {k: self.segment(k, v, forms) for k, v in pairs if 0 not in self._specs[k].shape}
-        return tuple(held.get(k) or self.nothing(k, v) for k, v in pairs)
+    def lists(self) -> list[tuple[Segment, ...]]:
+        """The sequences' own segments, and the shared ones. A tensor such as `torch.empty(0)` holds no tokens."""
+        lists = self._names("tensor_list"), self._names("share_tensor_list")
+        forms = ("NSD",) if self._options.data_shape_type == Shape.BNSD else ("SX", "SND")
+        held = {k: self.segment(k, v, forms) for names in lists for k, v in names if self._specs[k].shape[-1:] != (0,)}
+        return [tuple(held.get(k) or self.no_tokens(k) for k, _ in names) for names in lists]
 
     def segment(self, k_name: str, v_name: str, forms: Forms) -> Segment:
-        k, query_heads = self._read(k_name, forms, self._q.channels), self._q.shape.head
+        k, query_heads = self._read(k_name, forms, self._q.channels, "like q"), self._q.shape.head
         if query_heads % k.shape.head:
             raise ValueError(f"{k_name} has {k.shape.head} heads (kv_head), which must divide the {query_heads} of q")
         self._heads, latent = k.shape.head, self._options.type in LATENT
@@ -125,7 +123,7 @@ class _Reader:
             expect(self._specs, v_name, not latent, setting("type", self._options.type))
         if latent:
             return Segment(k, k._replace(shape=k.shape._replace(channel=self._value_size)))
-        v = self._read(v_name, forms, self._value_size)
+        v = self._read(v_name, forms, self._value_size, "head_dim_v")
         if v.shape[:3] != k.shape[:3] or v.addressing is not k.addressing:
             wanted = f"{k_name}'s shape, {tuple(self._specs[k_name].shape)}, in all but the head size"
             raise bad_shape(self._specs[v_name], wanted)
@@ -133,16 +131,22 @@ class _Reader:
         self._value_size = v.channels
         return Segment(k, v)
 
-    def nothing(self, k_name: str, v_name: str) -> Segment:
-        """A tensor without elements holds no tokens, whatever its shape."""
-        heads, device = self._heads or self._q.shape.head, self._specs[k_name].device
-        sizes = (k_name, self._q.channels), (v_name, self._value_size or self._q.channels)
-        return Segment(*(View.of(Spec.dense(name, self._dtype, (0, heads, d), device), "SND") for name, d in sizes))
+    def no_tokens(self, name: str) -> Segment:
+        """Nothing is read through it, so it may name any operand."""
+        heads, device = self._heads or self._q.shape.head, self._specs[name].device
+        sizes = self._q.channels, self._value_size or self._q.channels
+        return Segment(*(View.of(Spec.dense(name, self._dtype, (0, heads, size), device), "SND") for size in sizes))
 
-    def _read(self, name: str, forms: Forms, channels: int) -> View:
+    def _names(self, suffix: str) -> list[tuple[str, str]]:
+        keys, values = ([name for name in self._specs if name.startswith(f"{side}_{suffix}[")] for side in "kv")
+        if len(values) != (wanted := 0 if self._options.type in LATENT else len(keys)):
+            raise ValueError(f"v_{suffix} has {len(values)} tensors, but must have {wanted} beside k_{suffix}")
+        return list(zip(keys, values or keys, strict=True))
+
+    def _read(self, name: str, forms: Forms, channels: int, source: str) -> View:
         spec, options = self._specs[name], self._options
         check_dtype(spec, [self._dtype], f" beside this q when {setting('quant_type', options.quant_type)}")
-        why = f"for {self._heads or 'any number of'} heads (kv_head) of size {channels or 'head_dim_v'}"
+        why = f"for {self._heads or 'any number of'} heads (kv_head) of size {channels or 'any'} ({source})"
         return _view(spec, _axes(spec, forms, options), self._heads, channels, why)
 
 

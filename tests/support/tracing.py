@@ -1,0 +1,21 @@
+"""What reaches PyTorch's dispatcher."""
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append((function, args))
+        return function(*args, **kwargs or {})
+
+
+def operator_arguments(operator, run):
+    """Those of the one call of a registered operator that `run` makes."""
+    with Recorder() as recorder:
+        run()
+    (arguments,) = (arguments for function, arguments in recorder.calls if function is operator)
+    return arguments
