@@ -1,7 +1,7 @@
 """Running `unpad_flash_attention`, directly or as `torch.ops.attnkit.unpad_flash_attention`."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, get_type_hints
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.checks import integer, is_integer
 from attnkit.ops.dispatch import check_tensors, present, register, signature
-from attnkit.ops.unpad_flash_attention.lengths import Counts, Lengths, length_operands
+from attnkit.ops.unpad_flash_attention.length_operands import length_operands
+from attnkit.ops.unpad_flash_attention.lengths import Counts, Lengths
 from attnkit.ops.unpad_flash_attention.lower import Lowered, lower
 from attnkit.ops.unpad_flash_attention.options import Options, checked_options
 
@@ -42,6 +43,8 @@ def list_items(lists: Sequence[Any]) -> dict[str, Tensor]:
 
 def _without_empty(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A tensor without elements counts as None, unless it has the shape of a cache or a table that is just empty."""
+    if all(map(Tensor.numel, tensors.values())):
+        return tensors
     kept = ("q",) if "k_tensor_list[0]" in tensors else ("q", "k", "v", "block_table")
     return {
         name: tensor
@@ -60,11 +63,13 @@ def run_directly(tensors: dict[str, Tensor], layer_id: Any, lengths: Sequence[An
     given, tensors = Lengths.of(lengths), _without_empty(tensors)
     has_layer_id = layer_id is not None and not (isinstance(layer_id, Tensor) and layer_id.numel() == 0)
     try:
-        run, lowered, checked = _prepare(signature(tensors), given.counts, has_layer_id, current_choice(), *options)
+        run, lowered, operands_for = _prepare(
+            signature(tensors), given.counts, has_layer_id, current_choice(), *options
+        )
     except TypeError:
         checked_options(options, "mask" in tensors)  # names the option that could not be hashed
         raise
-    tensors |= length_operands(given, lowered.problem, checked)
+    tensors |= operands_for(given)
     if lowered.layers is not None:
         layer = integer("layer_id", _only_entry(layer_id) if has_layer_id else 0, 0, lowered.layers - 1)
         tensors |= {name: tensors[name][layer] for name in "kv" if name in tensors}
@@ -80,10 +85,12 @@ def _only_entry(layer_id: Any) -> Any:
 @lru_cache(maxsize=256, typed=True)
 def _prepare(
     signature: tuple[Any, ...], counts: Counts, has_layer_id: bool, choice: Choice, *given: Any
-) -> tuple[Run, Lowered, Options]:
+) -> tuple[Run, Lowered, Callable[[Lengths], dict[str, Tensor]]]:
     options = checked_options(given, any(fields[0] == "mask" for fields in signature))
     lowered = lower(signature, options, counts, has_layer_id)
-    return choice.load(lowered.out.device).attention(lowered.problem), lowered, options
+    # Every layer of a model comes with the same lengths.
+    operands_for = lru_cache(maxsize=1)(partial(length_operands, lowered.problem, options))
+    return choice.load(lowered.out.device).attention(lowered.problem), lowered, operands_for
 
 
 def run_registered(
