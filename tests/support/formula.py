@@ -120,8 +120,10 @@ def _sequence(q, k, v, b, given):
     sinks = given("sinks")
     sinks = torch.full((heads,), -math.inf) if sinks is None or len(sinks) == 0 else sinks
     s = torch.cat([s.masked_fill(hidden, -math.inf), sinks.to(s.dtype)[:, None, None].expand(-1, rows, 1)], -1)
+    empty = s.isneginf().all(-1, keepdim=True)
+    s = s.masked_fill(empty, 0)  # or the gradients would be NaN
     out, lse = _product(s.softmax(-1)[..., :keys], v), s.logsumexp(-1, keepdim=True)
-    return out.masked_fill(hidden.all(-1, keepdim=True), 0), lse.masked_fill(lse == -math.inf, math.inf)
+    return out.masked_fill(hidden.all(-1, keepdim=True), 0), lse.masked_fill(empty, math.inf)
 
 
 def _product(a, b):

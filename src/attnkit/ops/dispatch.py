@@ -105,7 +105,9 @@ def _refusing_rule(name: str) -> GradientRule:
     def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.inputs = [_shape_and_dtype(x) for x in inputs]
 
-    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, first: Tensor | list[Tensor], *_: Tensor) -> tuple[Any, ...]:
+        gradient = first[0] if isinstance(first, list) else first
+
         def missing(needed: Any, like: Any) -> Any:
             if isinstance(needed, list):
                 return list(map(missing, needed, like))

@@ -4,38 +4,20 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
+from tests.support import tracing
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cases import EXTRAS, FEW_ROWS, Case, indices
 from tests.support.codes import Scheme
 from tests.support.memory import STRIDES, map_tensors
 
 OPERATOR = torch.ops.attnkit.flash_attn.default
-
-
-@pytest.fixture(autouse=True)
-def _compile_only_once():
-    torch.compiler.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        yield
+pytestmark = pytest.mark.usefixtures("compile_only_once")
 
 
 def operator_arguments(call):
-    """What `flash_attn` passes to the registered operator."""
-    recorded = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function is OPERATOR:
-                recorded.append(args)
-            return function(*args, **kwargs or {})
-
-    with Recorder():
-        attnkit.flash_attn(**call)
-    (arguments,) = recorded
-    return arguments
+    return tracing.operator_arguments(OPERATOR, lambda: attnkit.flash_attn(**call))
 
 
 @pytest.mark.parametrize(
@@ -142,35 +124,23 @@ def test_vmap_equals_a_loop():
     assert_identical(torch.vmap(lambda q: attend(call, q=q)[0])(queries), looped)
 
 
-@pytest.mark.parametrize("result", [0, 1], ids=["out", "lse"])
-@pytest.mark.parametrize("name", ["q", "k", "v", "sinks", "alibi_slopes", "attn_bias"])
-def test_backward_raises_instead_of_dropping_a_gradient(name, result):
-    call = FEW_ROWS.call(extras=EXTRAS)
-    expected = attend(call)
-    call[name].requires_grad_()
-    results = attend(call)
-    assert_identical(results, expected)
-    with pytest.raises(NotImplementedError, match="flash_attn has no backward pass"):
-        results[result].sum().backward()
-
-
 @pytest.mark.parametrize("name", ["k_scale", "v_offset", "q_rope", "k_rope"])
-def test_backward_raises_for_scales_and_rotary_parts(name):
+def test_backward_raises_beside_a_quantised_cache(name):
     call = FEW_ROWS.call(dtype=torch.float16, scheme=Scheme("int8", 3, 3, offsets=True), rope_size=8)
     call[name].requires_grad_()
-    with pytest.raises(NotImplementedError, match="flash_attn has no backward pass"):
+    with pytest.raises(NotImplementedError, match="paged or quantised cache, has no backward pass"):
         attnkit.flash_attn(**call).sum().backward()
 
 
 @pytest.mark.parametrize("way", ["compiled", "through out"])
-def test_backward_raises_only_once_it_runs(way):
-    call = FEW_ROWS.call()
+def test_backward_through_pages_raises_only_once_it_runs(way):
+    call = FEW_ROWS.call(layout_kv="PA_BBND")
     call["q"].requires_grad_()
     if way == "compiled":
         out = torch.compile(attnkit.flash_attn, fullgraph=True, backend="aot_eager")(**call)
     else:
         out = attnkit.flash_attn(**call, out=torch.empty(call["q"].shape))
-    with pytest.raises(NotImplementedError, match="flash_attn has no backward pass"):
+    with pytest.raises(NotImplementedError, match="paged or quantised cache, has no backward pass"):
         out.sum().backward()
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from attnkit.ops.checks import integer
 from attnkit.ops.dispatch import needs_dispatcher, present
-from attnkit.ops.flash_attn.operator import ENCODING, LENGTHS, SCORES, run_directly, run_registered
+from attnkit.ops.flash_attn.operator import run_directly, run_registered
+from attnkit.ops.flash_attn.schema import ENCODING, LENGTHS, SCORES
 from attnkit.planner.plan import Plan
 
 

@@ -8,23 +8,14 @@ from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.checks import check_one_device
-from attnkit.ops.dispatch import check_tensors, have_addresses, present, register, signature
+from attnkit.ops.dispatch import check_tensors, have_addresses, register, signature
+from attnkit.ops.flash_attn.gradient import RULE
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import checked_options
+from attnkit.ops.flash_attn.schema import ARGUMENTS, TENSORS, split
 from attnkit.ops.flash_attn.storage import check_out
 from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
 from attnkit.problem.view import Spec
-
-LENGTHS = ("block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
-SCORES = ("sinks", "attn_mask", "alibi_slopes", "attn_bias", "key_ranges")
-ENCODING = ("q_scale", "k_scale", "v_scale", "k_offset", "v_offset", "q_rope", "k_rope")
-_TENSORS = ("q", "k", "v", *LENGTHS, *SCORES, *ENCODING, "metadata")
-_SCHEMA = (
-    f"(Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _TENSORS[3:])}, "
-    "int mask_mode, SymInt win_left, SymInt win_right, str layout_q, str layout_kv, str layout_out, "
-    "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant, "
-    "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype) -> (Tensor, Tensor)"
-)
 
 
 def run_directly(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
@@ -55,9 +46,10 @@ def _prepare(signature: tuple[Any, ...], options: tuple[Any, ...], choice: Choic
 def run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     """The registered operator changes no argument: `out` is filled by a copy that tracers and autograd can see."""
     check_tensors(tensors)
-    result, lse = _operator(
-        *[tensors.get(name) for name in _TENSORS], *checked_options(options, "block_table" in tensors)
-    )
+    checked = checked_options(options, "block_table" in tensors)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
+        checked = checked._replace(return_softmax_lse=True)  # for the backward pass
+    result, lse = _operator(*[tensors.get(name) for name in TENSORS], *checked)
     if (out := tensors.get("out")) is None:
         return result, lse
     given, wanted = (Spec(name, t.dtype, t.shape, (), t.device) for name, t in (("out", out), ("q", result)))
@@ -69,17 +61,13 @@ def run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tupl
     return out.copy_(result), lse
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ...]]:
-    return present(_TENSORS, arguments), arguments[len(_TENSORS) :]
-
-
 def _real(*arguments: Any) -> tuple[Tensor, Tensor]:
-    out, lse = run_directly(*_split(arguments))
+    out, lse = run_directly(*split(arguments))
     return out, _no_lse(out) if lse is None else lse
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _split(arguments)
+    tensors, options = split(arguments)
     _, results = lower(signature(tensors), checked_options(options, "block_table" in tensors))
     out, *lse = (tensors["q"].new_empty(spec.shape, dtype=spec.dtype) for spec in results)
     return out, lse[0] if lse else _no_lse(out)
@@ -89,4 +77,4 @@ def _no_lse(out: Tensor) -> Tensor:
     return out.new_empty(0, dtype=torch.float32)
 
 
-_operator = register("flash_attn", _SCHEMA, _real, _fake)
+_operator = register("flash_attn", f"({ARGUMENTS}) -> (Tensor, Tensor)", _real, _fake, RULE)
