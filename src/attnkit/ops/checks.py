@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -56,10 +56,10 @@ def is_integer(value: object) -> bool:
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
-    if not is_integer(value) or int(value) < least or (most is not None and int(value) > most):
+    if not is_integer(value) or value < least or (most is not None and value > most):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {value!r}, but must be an integer {bounds}")
-    return int(value)
+    return cast(int, value) if isinstance(value, torch.SymInt) else int(value)  # or a graph would serve only this value
 
 
 def dtype_named(name: str, value: object) -> torch.dtype:

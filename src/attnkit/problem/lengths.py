@@ -32,6 +32,12 @@ def checked_spans(problem: AttentionProblem, operands: Operands, head: int = 0) 
     return spans
 
 
+def checked_spans_by_head(problem: AttentionProblem, operands: Operands) -> list[list[tuple[Span, Span]]]:
+    """One entry, unless KV heads have lengths of their own."""
+    lengths = problem.storage.keys.lengths
+    return [checked_spans(problem, operands, head) for head in range(lengths.shape.head if lengths else 1)]
+
+
 def spans_of(extents: Extents, batch: int, operands: Operands, head: int = 0) -> list[Span]:
     if extents.starts is None:
         spans = [Span(0, extents.capacity, extents.capacity)] * batch

@@ -75,13 +75,14 @@ def test_the_layer_is_read_at_each_call():
 def test_a_tensor_without_elements_counts_as_none(kind, shape):
     call = batch_of(kind, storage="padded" if kind == "mla" else None).call()
     names = "k v layer_id mask alibi_coeff block_table logn qk_descale qk_offset pv_descale pv_offset p_scale"
+    names += " batch_run_status kv_share_map kv_share_len"
     empty = dict.fromkeys(names.split(), torch.empty(shape))
     assert_identical(attnkit.unpad_flash_attention(**empty | call), check_unpad(call))
 
 
 def test_arguments_that_the_options_do_not_use_are_ignored():
     call = batch_of("encoder").call()
-    unused = {"layer_id": 7, "logn": torch.ones(1), "p_scale": torch.ones(1), "clamp_min": 5.0, "out_data_type": 0}
+    unused = {"layer_id": 7, "logn": torch.ones(1), "p_scale": torch.ones(1), "clamp_min": 5.0, "out_data_type": [0]}
     assert_identical(attnkit.unpad_flash_attention(**call | unused), check_unpad(call))
 
 

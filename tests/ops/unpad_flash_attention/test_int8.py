@@ -59,12 +59,13 @@ def test_offline_weights_are_rounded_to_their_step(backend, kind, many_rows, p_s
     torch.testing.assert_close(attnkit.unpad_flash_attention(**call), exact.half(), atol=1e-4, rtol=2**-10)
 
 
-@pytest.mark.parametrize("size", [1, 17, 576])
-def test_extreme_codes_neither_saturate_nor_lose_a_unit(backend, many_rows, size):
-    """Two keys whose products with q differ by 1, beside up to 9 million."""
+@pytest.mark.parametrize("code", [-128, 126])
+@pytest.mark.parametrize("size", [1, 17, 1024])
+def test_extreme_codes_neither_saturate_nor_lose_a_unit(backend, many_rows, size, code):
+    """Two keys whose products with q differ by 1, beside up to 16 million."""
     rows = 40 if many_rows else 1
-    q, k = (torch.full((tokens, 1, size), -128, dtype=torch.int8) for tokens in (rows, 2))
-    q[..., 0], k[1, :, 0] = 1, -127
+    q, k = (torch.full((tokens, 1, size), code, dtype=torch.int8) for tokens in (rows, 2))
+    q[..., 0], k[1, :, 0] = 1, code + 1
     v = torch.tensor([-128, 127], dtype=torch.int8).view(2, 1, 1)
     scales = dict.fromkeys(("qk_descale", "pv_descale"), torch.ones(1)) | {"p_scale": torch.tensor([1 / 127])}
     call = {"q_seq_len": [rows], "kv_seq_len": [2], "tor": 1.0, "quant_type": "qkv_offline", **scales}
@@ -80,6 +81,13 @@ def test_offline_results_do_not_depend_on_the_threads(queries):
         with threads(count):
             results.append(attnkit.unpad_flash_attention(**call))
     assert_identical(results, results[:1] * len(results))
+
+
+def test_a_huge_finite_mask_is_only_added(backend):
+    batch = Batch("encoder", (3,), (20,), dtype=torch.int8)
+    call = batch.call() | batch.int8("qkv_offline") | {"mask": torch.full((3, 20), -1e30), "p_scale": torch.ones(4) / 8}
+    out = attnkit.unpad_flash_attention(**call | {"v": torch.ones_like(call["v"])})
+    torch.testing.assert_close(out, call["pv_descale"][:, None].expand(3, 4, 16).half())
 
 
 def test_online_weights_have_a_step_for_each_block():

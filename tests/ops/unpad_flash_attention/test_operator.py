@@ -38,6 +38,13 @@ def test_one_compiled_graph_serves_every_length(kind):
         assert_identical(compiled(call), step(call))
 
 
+def test_one_compiled_graph_serves_every_length_of_text():
+    compiled = torch.compile(attnkit.unpad_flash_attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    for text in [(5, 7), (30, 11)]:
+        call = razor_call(130, (2, 3), text, (128, 256))
+        assert_identical(compiled(**call), attnkit.unpad_flash_attention(**call))
+
+
 def test_lists_compile():
     call = batch_of("relay").call()
     compiled = torch.compile(attnkit.unpad_flash_attention, fullgraph=True, dynamic=True, backend="aot_eager")

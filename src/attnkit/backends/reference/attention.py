@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from attnkit.backends.reference.sequence import Sequence
 from attnkit.problem.attention import LARGEST_WEIGHT, AttentionProblem, Frames, Scores, Visibility
-from attnkit.problem.lengths import checked_spans
+from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.view import Operands, View
 
 _ROWS_AT_ONCE = 256  # bounds the memory that scores take
@@ -17,10 +17,9 @@ _WEIGHT_BLOCK = 128
 
 def attend(problem: AttentionProblem, operands: Operands) -> None:
     """If KV heads have lengths of their own, each length takes a pass, of which only that head's rows are kept."""
-    storage = problem.storage
-    passes = storage.keys.lengths.shape.head if storage.keys.lengths else 1
-    heads = storage.q.shape.head // passes
-    for turn, spans in enumerate([checked_spans(problem, operands, head) for head in range(passes)]):
+    storage, passes = problem.storage, checked_spans_by_head(problem, operands)
+    heads = storage.q.shape.head // len(passes)
+    for turn, spans in enumerate(passes):
         queries_before = 0
         for index, (queries, keys) in enumerate(spans):
             sequence = Sequence(storage, operands, index, queries, keys, queries_before)
@@ -45,7 +44,7 @@ def _attend_sequence(problem: AttentionProblem, sequence: Sequence, kept: slice)
         scores = scores.where(_visible(problem.visibility, sequence, positions, distance), -math.inf)
         weights, log_total = _softmax(scores, problem.scores.sinks, sequence)
         if integers and integers.weight_steps:
-            weights = _rounded_weights(scores, sequence.per_head(integers.weight_steps).abs(), log_total)
+            weights = _rounded_weights(scores, sequence.per_head(integers.weight_steps).abs())
         if integers:
             weights = weights * sequence.per_head(integers.value_scales)
         empty = scores.isneginf().all(-1, keepdim=True)
@@ -109,10 +108,11 @@ def _softmax(scores: Tensor, sinks: View | None, sequence: Sequence) -> tuple[Te
     return scores.softmax(-1)[..., :keys], scores.logsumexp(-1, keepdim=True)
 
 
-def _rounded_weights(scores: Tensor, step: Tensor, log_total: Tensor) -> Tensor:
+def _rounded_weights(scores: Tensor, step: Tensor) -> Tensor:
     """Each is rounded against the peak of the blocks up to its own."""
     keys = scores.shape[-1]
     blocks = pad(scores, (0, -keys % _WEIGHT_BLOCK), value=-math.inf).unflatten(-1, (-1, _WEIGHT_BLOCK))
     peak = blocks.amax(-1).cummax(-1).values.repeat_interleave(_WEIGHT_BLOCK, -1)[..., :keys]
     codes = ((scores - peak).exp() / step).round().clamp(max=LARGEST_WEIGHT)
-    return (codes * step * (peak - log_total).exp()).masked_fill(scores.isneginf(), 0)
+    total = (scores - peak[..., -1:]).exp().sum(-1, keepdim=True)
+    return (codes * step * (peak - peak[..., -1:]).exp() / total).masked_fill(scores.isneginf(), 0)

@@ -4,10 +4,12 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from attnkit.ops.checks import integer
+import torch
+from torch import Tensor
+
+from attnkit.ops.checks import is_integer
 from attnkit.ops.unpad_flash_attention.masks import COMPRESSED_COLUMNS
 from attnkit.ops.unpad_flash_attention.options import Options
-from attnkit.problem.attention import MAX_LENGTH
 
 Integers = Sequence[int]
 
@@ -29,7 +31,7 @@ class Lengths(NamedTuple):
 
     @staticmethod
     def of(given: Sequence[Any]) -> "Lengths":
-        return Lengths._make(map(_integers, Lengths._fields, given))
+        return Lengths._make(map(integers, Lengths._fields, given))
 
     @property
     def counts(self) -> Counts:
@@ -38,9 +40,11 @@ class Lengths(NamedTuple):
         return Counts(None if queries is None else len(queries), None if keys is None else len(keys), long_keys)
 
 
-def _integers(name: str, given: Any) -> Integers | None:
+def integers(name: str, given: Any) -> Integers | None:
     """From a list, a tuple, an array or a tensor."""
-    if given is None:
+    if isinstance(given, Tensor) and (given.is_meta or given.layout is not torch.strided):
+        raise ValueError(f"{name} is a {given.layout} tensor on {given.device}, but must be dense and hold integers")
+    if given is None or is_empty(given):
         return None
     listed = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(listed, list | tuple | range):
@@ -48,7 +52,13 @@ def _integers(name: str, given: Any) -> Integers | None:
     try:
         return tuple(array("q", listed))  # the array refuses what is not an integer
     except (TypeError, OverflowError):
-        return tuple(integer(f"{name}[{index}]", entry, -1, MAX_LENGTH) for index, entry in enumerate(listed))
+        index = next(index for index, entry in enumerate(listed) if not is_integer(entry) or abs(entry) >= 2**63)
+        raise ValueError(f"{name}[{index}] is {listed[index]!r}, but must be a 64-bit integer") from None
+
+
+def is_empty(argument: Any) -> bool:
+    """A tensor without elements counts as None."""
+    return isinstance(argument, Tensor) and argument.numel() == 0
 
 
 def razor_lengths(options: Options) -> tuple[int, int]:

@@ -63,7 +63,7 @@ def lower(signature: tuple[Any, ...], options: Options, counts: Counts, has_laye
 
 def _batch(specs: Specs, q: View, keys: Keys, options: Options, counts: Counts) -> int:
     packed = q.addressing is Addressing.PACKED
-    if counts.keys is None and options.type != Type.RAZOR_FUSION:
+    if counts.keys is None and options.type != Type.RAZOR_FUSION and 0 not in specs["q"].shape:
         raise ValueError(f"kv_seq_len is None, but is required when {setting('type', options.type)}")
     if counts.queries is not None:
         batch, source = counts.queries, "q_seq_len"
@@ -71,7 +71,7 @@ def _batch(specs: Specs, q: View, keys: Keys, options: Options, counts: Counts) 
         batch, source = q.shape.token if packed else q.shape.outer, "q"
     elif counts.keys is not None:
         batch, source = counts.keys, "kv_seq_len"
-    elif packed:
+    elif packed:  # razor, or no sequences at all
         length = razor_lengths(options)[0]
         batch, source = q.shape.token // max(length, 1), "q"
         if batch * length != q.shape.token:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.checks import integer, is_integer
+from attnkit.ops.checks import integer
 from attnkit.ops.dispatch import check_tensors, present, register, signature
 from attnkit.ops.unpad_flash_attention.length_operands import length_operands
-from attnkit.ops.unpad_flash_attention.lengths import Counts, Lengths
+from attnkit.ops.unpad_flash_attention.lengths import Counts, Lengths, integers, is_empty
 from attnkit.ops.unpad_flash_attention.lower import Lowered, lower
 from attnkit.ops.unpad_flash_attention.options import Options, checked_options
 
@@ -42,33 +42,25 @@ def list_items(lists: Sequence[Any]) -> dict[str, Tensor]:
 
 
 def _without_empty(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A tensor without elements counts as None, unless it has the shape of a cache or a table that is just empty."""
+    """Tensors without elements count as None. But a call without queries or keys still has the shape of its cache."""
     if all(map(Tensor.numel, tensors.values())):
         return tensors
-    kept = ("q",) if "k_tensor_list[0]" in tensors else ("q", "k", "v", "block_table")
-    return {
-        name: tensor
-        for name, tensor in tensors.items()
-        if tensor.numel() or name[-1] == "]" or (name in kept and _is_just_empty(name, tensors))
-    }
-
-
-def _is_just_empty(name: str, tensors: dict[str, Tensor]) -> bool:
-    if name in ("q", "k"):
-        return name == "q" or tensors["k"].dim() > 1
-    return tensors[name].dim() > 1 and any(0 in tensors[other].shape for other in ("q", "k") if other in tensors)
+    has_cache = "k" in tensors and tensors["k"].dim() > 1 and "k_tensor_list[0]" not in tensors
+    cache = ("k", "v", "block_table") if has_cache and (is_empty(tensors["q"]) or is_empty(tensors["k"])) else ()
+    absent = [
+        name for name in OPTIONAL if is_empty(tensors.get(name)) and not (name in cache and tensors[name].dim() > 1)
+    ]
+    return {name: tensor for name, tensor in tensors.items() if name not in absent}
 
 
 def run_directly(tensors: dict[str, Tensor], layer_id: Any, lengths: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     given, tensors = Lengths.of(lengths), _without_empty(tensors)
-    has_layer_id = layer_id is not None and not (isinstance(layer_id, Tensor) and layer_id.numel() == 0)
+    has_layer_id = layer_id is not None and not is_empty(layer_id)
+    kind = signature(tensors), given.counts, has_layer_id, current_choice()
     try:
-        run, lowered, operands_for = _prepare(
-            signature(tensors), given.counts, has_layer_id, current_choice(), *options
-        )
-    except TypeError:
-        checked_options(options, "mask" in tensors)  # names the option that could not be hashed
-        raise
+        run, lowered, operands_for = _prepare(*kind, *options)
+    except TypeError:  # an option that cannot be hashed
+        run, lowered, operands_for = _prepare(*kind, *checked_options(options, "mask" in tensors))
     tensors |= operands_for(given)
     if lowered.layers is not None:
         layer = integer("layer_id", _only_entry(layer_id) if has_layer_id else 0, 0, lowered.layers - 1)
@@ -104,16 +96,14 @@ def run_registered(
         *[tensors.get(name) for name in _TENSORS],
         *[_as_tensor(name, x) for name, x in zip(_HOST, (layer_id, *lengths), strict=True)],
         *[list(given or ()) for given in lists],
-        *checked_options(options, "mask" in tensors and tensors["mask"].numel() > 0),
+        *checked_options(options, "mask" in tensors and not is_empty(tensors["mask"])),
     )
 
 
 def _as_tensor(name: str, given: Any) -> Tensor | None:
     if given is None or isinstance(given, Tensor):
         return given
-    listed = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(listed, list | tuple | range) or not all(is_integer(entry) for entry in listed):
-        raise ValueError(f"{name} is {given!r}, but must hold integers")
+    listed: Any = given if torch.compiler.is_dynamo_compiling() else integers(name, given)  # which Dynamo cannot trace
     return torch.tensor(listed, dtype=torch.int64, device="cpu")
 
 
@@ -132,8 +122,8 @@ def _real(*arguments: Any) -> Tensor:
 def _fake(*arguments: Any) -> Tensor:
     tensors, layer_id, lengths, options = _split(arguments)
     tensors = _without_empty(tensors)
-    queries, keys = (None if x is None else x.numel() for x in lengths[:2])
-    has_layer_id = layer_id is not None and layer_id.numel() > 0
+    queries, keys = (None if x is None or is_empty(x) else x.numel() for x in lengths[:2])
+    has_layer_id = layer_id is not None and not is_empty(layer_id)
     counts = Counts(queries, keys, long_keys=True)
     out = lower(signature(tensors), checked_options(options, "mask" in tensors), counts, has_layer_id).out
     return tensors["q"].new_empty(out.shape, dtype=out.dtype)

@@ -7,7 +7,7 @@ import torch
 
 from attnkit.ops.checks import HALVES, dtype_named, finite, flag, integer, is_integer, one_of
 from attnkit.ops.unpad_flash_attention.enums import ALL_INT8, WINDOWS, Mask, Shape, Type, number_of, setting
-from attnkit.problem.attention import MAX_LENGTH
+from attnkit.problem.attention import MAX_HEAD_SIZE, MAX_LENGTH
 
 RAZOR_TILE = 128
 _UPSTREAM_DTYPES = {1: torch.float16, 27: torch.bfloat16}
@@ -65,9 +65,9 @@ def checked_options(given: tuple[Any, ...], has_mask: bool) -> Options:
         is_alibi_mask_sqrt=flag("is_alibi_mask_sqrt", raw.is_alibi_mask_sqrt),
         alibi_left_align=flag("alibi_left_align", raw.alibi_left_align),
         compress_head=flag("compress_head", raw.compress_head),
-        head_size=integer("head_size", raw.head_size, 0),
-        kv_head=integer("kv_head", raw.kv_head, 0),
-        head_dim_v=integer("head_dim_v", raw.head_dim_v, 0),
+        head_size=integer("head_size", raw.head_size, 0, MAX_LENGTH),
+        kv_head=integer("kv_head", raw.kv_head, 0, MAX_LENGTH),
+        head_dim_v=integer("head_dim_v", raw.head_dim_v, 0, MAX_HEAD_SIZE),
         window_size=min(integer("window_size", raw.window_size, 0), MAX_LENGTH),
         razor_len=integer("razor_len", raw.razor_len, 0, MAX_LENGTH),
         pre_tokens=integer("pre_tokens", raw.pre_tokens, 0, 2**31),

@@ -102,6 +102,7 @@ class _Reader:
         self._specs, self._options, self._q = specs, options, q
         self._heads, self._value_size = options.kv_head, options.head_dim_v
         self._dtype = torch.int8 if options.quant_type == Quant.DEQUANT_FUSION else q.element.dtype
+        self._check_heads(f"kv_head is {options.kv_head}", options.kv_head or 1)
         if options.type in LATENT:
             self._value_size = options.head_dim_v or q.channels
             if self._value_size > q.channels:
@@ -115,9 +116,8 @@ class _Reader:
         return [tuple(held.get(k) or self.no_tokens(k) for k, _ in names) for names in lists]
 
     def segment(self, k_name: str, v_name: str, forms: Forms) -> Segment:
-        k, query_heads = self._read(k_name, forms, self._q.channels, "like q"), self._q.shape.head
-        if query_heads % k.shape.head:
-            raise ValueError(f"{k_name} has {k.shape.head} heads (kv_head), which must divide the {query_heads} of q")
+        k = self._read(k_name, forms, self._q.channels, "like q")
+        self._check_heads(f"{k_name} has {k.shape.head} heads (kv_head)", k.shape.head)
         self._heads, latent = k.shape.head, self._options.type in LATENT
         if v_name != k_name:
             expect(self._specs, v_name, not latent, setting("type", self._options.type))
@@ -136,6 +136,10 @@ class _Reader:
         heads, device = self._heads or self._q.shape.head, self._specs[name].device
         sizes = self._q.channels, self._value_size or self._q.channels
         return Segment(*(View.of(Spec.dense(name, self._dtype, (0, heads, size), device), "SND") for size in sizes))
+
+    def _check_heads(self, held: str, heads: int) -> None:
+        if self._q.shape.head % heads:
+            raise ValueError(f"{held}, which must divide the {self._q.shape.head} heads of q")
 
     def _names(self, suffix: str) -> list[tuple[str, str]]:
         keys, values = ([name for name in self._specs if name.startswith(f"{side}_{suffix}[")] for side in "kv")

@@ -10,7 +10,7 @@ from attnkit.backends.cpu.attention.worker import run_pieces
 from attnkit.backends.cpu.isa import Isa
 from attnkit.planner.job import Tables, describe, passes, tune
 from attnkit.problem.attention import AttentionProblem
-from attnkit.problem.lengths import checked_spans
+from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
@@ -55,7 +55,7 @@ class Attention(threading.local):
         self._tables.attach(job, _tables)
         planner.run(ctypes.addressof(job))
         if not job.valid:
-            checked_spans(self._problem, operands)
+            checked_spans_by_head(self._problem, operands)
             raise RuntimeError("the lengths or the block table changed during the call")
         if job.engines & ~self._engines:
             load_engines(call, job.engines, self._problem, self._isa)

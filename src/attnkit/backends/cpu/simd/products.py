@@ -9,7 +9,7 @@ from attnkit.backends.cpu.simd.codes import ROUNDER
 from attnkit.backends.cpu.simd.integers import dot_integers, integers_per_lane
 from attnkit.backends.cpu.simd.memory import load
 from attnkit.backends.cpu.simd.pairs import dot_pairs, pair
-from attnkit.backends.cpu.simd.vector import Vector, filled, fma, minimum, select, to_floats
+from attnkit.backends.cpu.simd.vector import Vector, filled, fma, minimum, select
 from attnkit.runtime.instructions import smaller
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
@@ -40,10 +40,6 @@ def multiply_add(a: Vector, b: Vector, total: Vector, product: Product) -> Vecto
     if product.is_integer:
         return dot_integers(a, b, total).bits_as(F32)
     return dot_pairs(a, b, total) if product.is_paired else fma(a, b, total)
-
-
-def as_floats(total: Vector, product: Product) -> Vector:
-    return to_floats(total.bits_as(I32)) if product.is_integer else total
 
 
 def _folded(steps: list[Vector], product: Product, offset: Any = 0) -> Vector:

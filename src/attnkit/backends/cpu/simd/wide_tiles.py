@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.products import Product, as_floats, multiply_add, steps_per_lane
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
+from attnkit.backends.cpu.simd.products import Product, multiply_add, steps_per_lane
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, to_floats
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import counting, each_case, loop, when
+from attnkit.runtime.values import I32, counting, each_case, loop, when
 
 KEY_STEP = 4
 """The value product takes keys in multiples of this."""
@@ -91,6 +91,12 @@ def _panel_widths() -> list[int]:
     return [strips for strips in (4, 2, 1) if strips <= panel_strips()]
 
 
+def _less_surplus(total: Vector, surplus: Floats) -> Vector:
+    """In integers: with the surplus, a sum may be too large for float32 to hold exactly."""
+    exact = total.bits_as(I32)
+    return to_floats(exact - load(surplus).converted("fptosi", I32) if unsigned_offset() else exact)
+
+
 @instruction
 def score_keys(
     scores: Floats,
@@ -113,9 +119,9 @@ def score_keys(
     for width in each_case(strips, _panel_widths()):
         for first, height in _tiles(width, count):
             lines, rows = _Operand(keys + first * LANES, 1, LANES, height), _Operand(slab, LANES, _SQUARE, width)
-            sums = [as_floats(x, product) for x in _dot_products(lines, key_pitch, rows, query_pitch, chunks, product)]
-            if product.is_integer and unsigned_offset():
-                sums = [total - load(surplus + cell % width * LANES) for cell, total in enumerate(sums)]
+            sums = _dot_products(lines, key_pitch, rows, query_pitch, chunks, product)
+            if product.is_integer:
+                sums = [_less_surplus(total, surplus + cell % width * LANES) for cell, total in enumerate(sums)]
             for comparison in ("==", "!="):
                 with when(adding, comparison, 0):
                     for cell, total in enumerate(sums):
@@ -147,5 +153,5 @@ def add_values(
             added = _accumulate([filled(0.0)] * (height * width), lines, rows, ceil_div(keys, KEY_STEP), steps, product)
             for (line, strip), total in zip(itertools.product(range(height), range(width)), added, strict=True):
                 cell = sums + first * LANES + (strip * _SQUARE + line * LANES)
-                part = as_floats(total, product) * load(worth + strip * LANES) if product.is_integer else total
+                part = to_floats(total.bits_as(I32)) * load(worth + strip * LANES) if product.is_integer else total
                 store(cell, fma(load(cell), load(rescale + strip * LANES), part))
