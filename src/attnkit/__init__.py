@@ -3,8 +3,9 @@
 from attnkit.runtime.garbage import paused_collection as _paused_collection
 
 with _paused_collection():
-    from attnkit import nn
+    from attnkit import compat, nn
     from attnkit.backends import backend
+    from attnkit.compat._sdpa import scaled_dot_product_attention
     from attnkit.ops.flash_attn import flash_attn
     from attnkit.ops.merge_attention_states import merge_attention_states
     from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, norm, rms_norm, rms_norm_backward
@@ -18,6 +19,7 @@ __all__ = [
     "Plan",
     "ada_layer_norm",
     "backend",
+    "compat",
     "flash_attn",
     "flash_attn_metadata",
     "gather_pre_rms_norm",
@@ -28,6 +30,7 @@ __all__ = [
     "plan",
     "rms_norm",
     "rms_norm_backward",
+    "scaled_dot_product_attention",
     "unpad_flash_attention",
     "write_kv_cache",
 ]

@@ -1,0 +1,38 @@
+"""Between padded and packed batches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = ["index_first_axis", "index_put_first_axis", "pad_input", "unpad_input"]
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    return input[indices]
+
+
+def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
+    return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put_((indices,), values)
+
+
+def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
+    return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))
+
+
+def unpad_input(
+    hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
+    """The kept rows, their indices, where each sequence starts, the longest, and the tokens that each one uses.
+
+    Tokens of `unused_mask` are kept, but not used.
+    """
+    kept = attention_mask if unused_mask is None else attention_mask + unused_mask
+    lengths, indices = kept.sum(-1, dtype=torch.int32), kept.flatten().nonzero().flatten()
+    starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    longest: Any = lengths.max().item()
+    return hidden_states.flatten(0, 1)[indices], indices, starts, longest, attention_mask.sum(-1, dtype=torch.int32)
+
+
+def unpad_input_before_2_7(hidden_states: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+    return unpad_input(hidden_states, attention_mask)[:4]

@@ -1,0 +1,140 @@
+"""Rotary embedding, in PyTorch operators. Tables are (positions, rotated channels / 2)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = ["RotaryEmbedding", "apply_rotary_emb", "apply_rotary_emb_func"]
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """x is (..., heads, head size), and `positions` broadcasts to its leading axes."""
+    if cos.dim() != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
+        shapes = f"{tuple(cos.shape)} and {tuple(sin.shape)}"
+        raise ValueError(f"cos and sin have shapes {shapes}, but must be (positions, at most {x.shape[-1] // 2})")
+    try:
+        cos, sin = (torch.nn.functional.embedding(positions, table)[..., None, :].float() for table in (cos, sin))
+    except IndexError:
+        reach = f"from {int(positions.min())} to {int(positions.max())}"
+        raise ValueError(f"cos and sin have {cos.shape[0]} rows, but the positions run {reach}") from None
+    pairs, axis = cos.shape[-1], -1 if interleaved else -2
+    first, second = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=axis)
+    return torch.cat([turned.flatten(-2).to(x.dtype), x[..., 2 * pairs :]], dim=-1)
+
+
+def apply_rotary_emb(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+) -> Tensor:
+    """x is (batch, tokens, heads, head size), or packed with `cu_seqlens`. `max_seqlen` is only a hint."""
+    if x.dim() != (4 if cu_seqlens is None else 3):
+        raise ValueError(f"x has shape {tuple(x.shape)}, but must be ([batch,] tokens, heads, head size)")
+    token = torch.arange(x.shape[-3], device=x.device)
+    if cu_seqlens is None:
+        offsets = seqlen_offsets[:, None] if isinstance(seqlen_offsets, Tensor) else seqlen_offsets
+        result = rotated(x, cos, sin, token + offsets, interleaved)
+    else:
+        sequence = torch.searchsorted(cu_seqlens[1:-1].contiguous(), token, right=True)
+        used = token < cu_seqlens[-1]
+        positions = (token + (seqlen_offsets - cu_seqlens[:-1])[sequence]).where(used, 0)
+        result = rotated(x, cos, sin, positions, interleaved).where(used[:, None, None], x)
+    return x.copy_(result) if inplace else result
+
+
+apply_rotary_emb_func = apply_rotary_emb
+
+
+class RotaryEmbedding(torch.nn.Module):
+    """With a `scale_base` it is XPos. Published subclasses rely on the names of its private members."""
+
+    inv_freq: Tensor
+    scale: Tensor | None
+
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        scale_base: float | None = None,
+        device: torch.device | str | None = None,
+        *,
+        pos_idx_in_fp32: bool = True,
+    ) -> None:
+        super().__init__()
+        if not pos_idx_in_fp32:
+            raise NotImplementedError("pos_idx_in_fp32 is False, but attnkit's positions are always float32")
+        self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
+        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
+        self.register_buffer("scale", None if scale_base is None else self._compute_scale(device), persistent=False)
+        self._seq_len_cached = 0
+        self._cos_cached = self._sin_cached = self._cos_k_cached = self._sin_k_cached = torch.empty(0)
+
+    def _compute_inv_freq(self, device: Any = None) -> Tensor:
+        return 1 / self.base ** (torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim)
+
+    def _compute_scale(self, device: Any) -> Tensor:
+        return (torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim + 0.4) / 1.4
+
+    def _update_cos_sin_cache(self, seqlen: int, device: Any = None, dtype: torch.dtype | None = None) -> None:
+        held = self._cos_cached
+        usable = (held.device, held.dtype) == (device, dtype) and not (torch.is_grad_enabled() and held.is_inference())
+        if seqlen > self._seq_len_cached or not usable:
+            self._seq_len_cached = seqlen
+            self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached = self._tables(
+                seqlen, device, dtype
+            )
+
+    def _tables(self, seqlen: int, device: Any, dtype: torch.dtype | None) -> list[Tensor]:
+        """cos and sin for queries, and then for keys."""
+        frequencies = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
+        positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
+        angles = positions * frequencies.to(device)
+        tables = [angles.cos(), angles.sin()]
+        if self.scale_base is None:
+            return [table.to(dtype) for table in tables] * 2
+        decay = self._compute_scale(device) ** ((positions - seqlen // 2) / self.scale_base)
+        return [(table * factor).to(dtype) for factor in (decay, 1 / decay) for table in tables]
+
+    def forward(
+        self,
+        qkv: Tensor,
+        kv: Tensor | None = None,
+        seqlen_offset: int | Tensor = 0,
+        max_seqlen: int | None = None,
+        num_heads_q: int | None = None,
+    ) -> Any:
+        """Rotates queries and keys in place, and returns `qkv`, or `(qkv, kv)`.
+
+        `qkv` is (batch, tokens, 3, heads, head size); or (batch, tokens, all heads, head size), with `num_heads_q`; or
+        just the queries, beside a `kv` of (batch, tokens, 2, heads, head size).
+        """
+        if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
+            max_seqlen = qkv.shape[1] + seqlen_offset
+        if max_seqlen is not None and torch.compiler.is_compiling():  # a graph must not depend on what is cached
+            tables = self._tables(max_seqlen, qkv.device, qkv.dtype)
+        else:
+            if max_seqlen is not None:
+                self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
+            tables = [self._cos_cached, self._sin_cached]
+            tables += tables if self.scale_base is None else [self._cos_k_cached, self._sin_k_cached]
+        for x, cos, sin in zip(_queries_and_keys(qkv, kv, num_heads_q), tables[::2], tables[1::2], strict=True):
+            apply_rotary_emb(x, cos, sin, self.interleaved, True, seqlen_offset)
+        return qkv if kv is None else (qkv, kv)
+
+
+def _queries_and_keys(qkv: Tensor, kv: Tensor | None, heads: int | None) -> tuple[Tensor, Tensor]:
+    if kv is not None:
+        return qkv, kv[:, :, 0]
+    if qkv.dim() == 5:
+        return qkv[:, :, 0], qkv[:, :, 1]
+    if heads is None:
+        raise ValueError(f"num_heads_q is None, but is required beside a qkv of shape {tuple(qkv.shape)}")
+    return qkv[:, :, :heads], qkv[:, :, heads : (qkv.shape[2] + heads) // 2]

@@ -1,0 +1,100 @@
+"""FlashAttention's Triton norms. Its other norms are spellings of `layer_norm_fn`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.compat._flash_attn._translate import refuse
+from attnkit.ops.norm import layer_norm, rms_norm
+
+__all__ = ["RMSNorm", "layer_norm_fn", "rms_norm_fn"]
+
+
+def layer_norm_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    x1: Tensor | None = None,
+    weight1: Tensor | None = None,
+    bias1: Tensor | None = None,
+    eps: float = 1e-6,
+    dropout_p: float = 0.0,
+    rowscale: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    zero_centered_weight: bool = False,
+    is_rms_norm: bool = False,
+    return_dropout_mask: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    residual_out: Tensor | None = None,
+) -> Any:
+    """The norm of x + residual; with `prenorm`, also that sum."""
+    refuse(x1=x1, weight1=weight1, bias1=bias1, rowscale=rowscale)
+    refuse(dropout_p=dropout_p, return_dropout_mask=return_dropout_mask)
+    sum_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+    out_dtype = out_dtype or x.dtype
+    dtype = x.dtype if x.dtype == out_dtype and (residual is None or sum_dtype == x.dtype) else torch.float32
+    weight = weight.float() + 1 if zero_centered_weight else weight
+    weights = (p if p is None or p.dtype == dtype else p.float() for p in (weight, bias))
+    added: dict[str, Any] = {} if residual is None else {"residual": residual.to(dtype), "return_sum": True}
+    results = (rms_norm if is_rms_norm else layer_norm)(x.to(dtype), *weights, eps=eps, **added)
+    normed, total = (results, x) if residual is None else results
+    if residual_out is not None:
+        total = residual_out.copy_(total)
+    normed = normed.to(out_dtype) if out is None else out.copy_(normed)
+    return (normed, total.to(sum_dtype)) if prenorm else normed
+
+
+def rms_norm_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    x1: Tensor | None = None,
+    weight1: Tensor | None = None,
+    bias1: Tensor | None = None,
+    eps: float = 1e-6,
+    dropout_p: float = 0.0,
+    rowscale: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    zero_centered_weight: bool = False,
+    return_dropout_mask: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    residual_out: Tensor | None = None,
+) -> Any:
+    return layer_norm_fn(
+        *(x, weight, bias, residual, x1, weight1, bias1, eps, dropout_p, rowscale, prenorm, residual_in_fp32),
+        *(zero_centered_weight, True, return_dropout_mask, out_dtype, out, residual_out),
+    )
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        dropout_p: float = 0.0,
+        zero_centered_weight: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.eps, self.dropout_p, self.zero_centered_weight = eps, dropout_p, zero_centered_weight
+        self.weight = torch.nn.Parameter(torch.empty(hidden_size, device=device, dtype=dtype))
+        self.register_parameter("bias", None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.weight, 0 if self.zero_centered_weight else 1)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
+    ) -> Any:
+        options: dict[str, Any] = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32, "eps": self.eps}
+        options |= {"dropout_p": self.dropout_p if self.training else 0.0}
+        return rms_norm_fn(x, self.weight, None, residual, zero_centered_weight=self.zero_centered_weight, **options)

@@ -1,0 +1,120 @@
+"""`torch.nn.functional.scaled_dot_product_attention`, on `flash_attn`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.ops.checks import FLOATS, one_of
+from attnkit.ops.dispatch import check_tensors
+from attnkit.ops.flash_attn import flash_attn
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function of this name, with gradients, in float16, bfloat16 or float32.
+
+    Args:
+        query: (..., Nq, L, E). Leading axes broadcast against those of key and value.
+        key: (..., Nkv, S, E).
+        value: (..., Nkv, S, Ev).
+        attn_mask: Broadcasts to (..., Nq, L, S). Boolean, where True is visible, or added to the scores; or a
+            `torch.nn.attention.bias.CausalBias`.
+        dropout_p: Must be 0.
+        is_causal: Query i sees the keys up to i: aligned to the top left.
+        scale: 1 / sqrt(E) if None.
+        enable_gqa: Let Nq be any multiple of Nkv.
+
+    Example:
+        torch.nn.functional.scaled_dot_product_attention = attnkit.scaled_dot_product_attention
+    """
+    if dropout_p:
+        raise NotImplementedError(f"dropout_p is {dropout_p}, but attnkit has no dropout")
+    tensors, mask_mode = {"query": query, "key": key, "value": value}, "none"
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing it would import Dynamo
+        is_causal, mask_mode = _causal_bias(attn_mask, is_causal)
+    elif attn_mask is not None:
+        tensors["attn_mask"] = attn_mask
+    check_tensors(tensors)
+    if torch.is_autocast_enabled(device := query.device.type):
+        lower = torch.get_autocast_dtype(device)
+        tensors = {name: x.to(lower) if x.dtype in FLOATS else x for name, x in tensors.items()}
+    _check_tensors(tensors)
+
+    rank = max(query.dim(), key.dim(), value.dim())
+    q, k, v = (_with_rank(tensors[name], max(rank, 4)) for name in ("query", "key", "value"))
+    batch, heads = _leading_axes(q, k, v, enable_gqa)
+    shape = (*batch, heads, q.shape[-2], v.shape[-1])
+    options = _mask(tensors["attn_mask"], (*shape[:-1], k.shape[-2]), rank) if "attn_mask" in tensors else {}
+    if heads == 0:  # flash_attn takes no sequences, but needs a head
+        return (q[..., :0] @ (k[..., :0].mT @ v)).reshape(shape[-rank:])
+    if is_causal:
+        options["key_ranges"] = torch.arange(1, q.shape[-2] + 1, device=q.device).outer(
+            torch.arange(2, device=q.device)
+        )[None]
+    q, k, v = _flat(q, batch, heads), _flat(k, batch, k.shape[-3]), _flat(v, batch, v.shape[-3])
+    return flash_attn(q, k, v, layout_q="BNSD", softmax_scale=scale, mask_mode=mask_mode, **options).view(shape[-rank:])
+
+
+def _causal_bias(bias: Any, is_causal: bool) -> tuple[bool, str]:
+    if is_causal:
+        raise ValueError("is_causal is True, but must be False when attn_mask is a CausalBias")
+    return (True, "none") if bias.variant.name == "UPPER_LEFT" else (False, "causal")
+
+
+def _check_tensors(tensors: dict[str, Tensor]) -> None:
+    query = tensors["query"]
+    if query.dtype not in FLOATS:
+        raise NotImplementedError(f"query has dtype {one_of([query.dtype])}, but attnkit runs {one_of(FLOATS)}")
+    for name, tensor in tensors.items():
+        allowed = [query.dtype, torch.bool, torch.float32] if name == "attn_mask" else [query.dtype]
+        if tensor.dtype not in allowed:
+            raise ValueError(f"{name} has dtype {one_of([tensor.dtype])}, but must be {one_of(allowed)}")
+        if tensor.dim() < 2 and name != "attn_mask":
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be (..., tokens, channels)")
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() >= rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _leading_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[list[int], int]:
+    """The batch axes of the result, and its heads."""
+    heads, kv_heads = q.shape[-3], k.shape[-3]
+    if v.shape[-3] != kv_heads:
+        raise NotImplementedError(f"value has {v.shape[-3]} heads, but attnkit needs as many as key has, {kv_heads}")
+    if not enable_gqa and heads != kv_heads and heads != 1 and kv_heads != 1:
+        raise ValueError(f"query has {heads} heads and key has {kv_heads}, which needs enable_gqa=True")
+    batch = []
+    for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True):
+        batch.append(next((size for size in sizes if size != 1), 1))
+        if any(size != 1 and size != batch[-1] for size in sizes):
+            shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+            raise ValueError(f"query, key and value have shapes {shapes}, whose leading axes do not broadcast")
+    return batch, kv_heads if heads == 1 and not enable_gqa else heads
+
+
+def _flat(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
+    """With one batch axis. It is copied only if several cannot be merged."""
+    if tensor.dim() == 4 and tensor.shape[0] == batch[0] and tensor.shape[1] == heads:
+        return tensor
+    return tensor.expand(*batch, heads, -1, -1).reshape(math.prod(batch), heads, *tensor.shape[-2:])
+
+
+def _mask(given: Tensor, scores: tuple[int, ...], rank: int) -> dict[str, Any]:
+    mask = _with_rank(given, len(scores))
+    if given.dim() > rank or any(size != 1 and size != full for size, full in zip(mask.shape, scores, strict=True)):
+        raise ValueError(f"attn_mask has shape {tuple(given.shape)}, but must broadcast to {scores[-rank:]}")
+    if mask.dtype == torch.bool:  # True is visible here, and hidden for flash_attn. What was expanded stays small.
+        mask = ~mask[tuple(slice(1) if mask.stride(axis) == 0 else slice(None) for axis in range(mask.dim()))]
+    mask = _flat(mask, list(scores[:-3]), mask.shape[-3]).expand(-1, -1, -1, scores[-1])
+    return {"attn_mask" if mask.dtype == torch.bool else "attn_bias": mask}

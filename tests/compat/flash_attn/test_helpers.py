@@ -1,0 +1,113 @@
+"""The padding, rotary and norm modules that model code imports."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from attnkit.compat._flash_attn import bert_padding
+from attnkit.compat._flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
+from attnkit.compat._flash_attn.ops import layer_norm, rms_norm
+from attnkit.compat._flash_attn.ops.triton import layer_norm as triton_norm
+from tests.compat.flash_attn.rotation import rotate, tables
+from tests.support.accuracy import assert_identical
+from tests.support.cases import indices
+
+
+def test_unpadding_and_padding_undo_each_other():
+    x, mask = torch.randn(2, 4, 3, requires_grad=True), torch.tensor([[0, 1, 0, 1], [1, 1, 1, 0]])
+    rows, kept, starts, longest, lengths = bert_padding.unpad_input(x, mask)
+    assert_identical((kept, starts, lengths), (torch.tensor([1, 3, 4, 5, 6]), indices(0, 2, 5), indices(2, 3)))
+    assert_identical(rows, bert_padding.index_first_axis(x.flatten(0, 1), kept))
+    padded = bert_padding.pad_input(rows, kept, 2, 4)
+    assert_identical((padded, longest), (x * mask[..., None], 3))
+    assert_identical(torch.autograd.grad(padded.sum(), x)[0], mask[..., None].expand_as(x).float())
+
+
+def test_unused_tokens_are_kept_but_not_counted():
+    mask, unused = torch.tensor([[1, 1, 0, 0]]), torch.tensor([[0, 0, 1, 0]])
+    _, kept, starts, _, lengths = bert_padding.unpad_input(torch.ones(1, 4), mask, unused)
+    assert (kept.tolist(), starts.tolist(), lengths.tolist()) == ([0, 1, 2], [0, 3], [2])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("offsets", [4, indices(4, 0)], ids=["int", "tensor"])
+def test_rotation_padded_packed_and_in_place(interleaved, offsets):
+    x, (cos, sin) = torch.randn(2, 5, 2, 8), tables(9, 3)
+    starts = torch.as_tensor(offsets).expand(2)
+    wanted = torch.stack([rotate(x[b], starts[b] + torch.arange(5), interleaved) for b in range(2)])
+    packed = apply_rotary_emb(x.flatten(0, 1), cos, sin, interleaved, False, offsets, indices(0, 5, 9), 5)
+    torch.testing.assert_close(packed, torch.cat([wanted.flatten(0, 1)[:9], x[1, 4:]]))
+    assert apply_rotary_emb(x, cos, sin, interleaved, True, offsets) is x
+    torch.testing.assert_close(x, wanted)
+
+
+def test_the_rotary_module_takes_three_packings_and_has_gradients():
+    module, qkv = RotaryEmbedding(6), torch.randn(2, 5, 3, 2, 8, requires_grad=True)
+    q, k, v = qkv.unbind(2)
+    wanted = torch.stack([rotate(q, torch.arange(2, 7)), rotate(k, torch.arange(2, 7)), v], dim=2)
+    with torch.inference_mode():
+        module(qkv.clone(), seqlen_offset=2)
+    result = module(qkv.clone(), seqlen_offset=2)
+    torch.testing.assert_close(result, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad((x * qkv.detach()).sum(), qkv) for x in (result, wanted)))
+    torch.testing.assert_close(module(qkv.flatten(2, 3).clone(), None, indices(2, 2), 9, 2), wanted.flatten(2, 3))
+    torch.testing.assert_close(module(q.clone(), qkv[:, :, 1:].clone(), 2), (wanted[:, :, 0], wanted[:, :, 1:]))
+    assert not module.state_dict()
+
+
+def test_xpos_scores_depend_on_the_distance_alone_and_decay():
+    q, k, _ = RotaryEmbedding(2, scale_base=4)(torch.ones(1, 6, 3, 1, 2))[0, :, :, 0].unbind(1)
+    distance = torch.arange(6)[:, None] - torch.arange(6)
+    torch.testing.assert_close(q @ k.T, 2 * distance.cos() * (0.4 / 1.4) ** (distance / 4))
+
+
+def test_plain_norms():
+    x, weight, bias = torch.randn(3, 16), torch.randn(16), torch.randn(16)
+    rms, centred = functional.rms_norm(x, (16,), weight, 0.5), functional.layer_norm(x, (16,), weight, bias, 0.5)
+    torch.testing.assert_close(rms_norm.rms_norm(x, weight, 0.5), rms)
+    torch.testing.assert_close(triton_norm.rms_norm_fn(x, weight - 1, None, eps=0.5, zero_centered_weight=True), rms)
+    torch.testing.assert_close(layer_norm.layer_norm(x, weight, bias, 0.5), centred)
+    for module, wanted in [
+        (rms_norm.RMSNorm(16, 0.5), rms),
+        (triton_norm.RMSNorm(16, 0.5, dropout_p=0.1), rms),
+        (rms_norm.DropoutAddRMSNorm(16, p=0.1, eps=0.5), rms),
+        (layer_norm.DropoutAddLayerNorm(16, eps=0.5), centred),
+    ]:
+        module.eval().load_state_dict({"weight": weight} | ({"bias": bias} if wanted is centred else {}))
+        torch.testing.assert_close(module(x), wanted)
+
+
+@pytest.mark.parametrize("residual_dtype", [None, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("in_fp32", [False, True])
+def test_the_sum_keeps_the_dtype_of_the_residual(residual_dtype, in_fp32):
+    x, weight = torch.randn(3, 16).bfloat16(), torch.randn(16).bfloat16()
+    residual = residual_dtype and torch.randn(3, 16).to(residual_dtype)
+    total = x.float() + (0 if residual is None else residual)
+    sum_dtype = residual_dtype or (torch.float32 if in_fp32 else torch.bfloat16)
+    wanted = functional.rms_norm(total, (16,), weight.float(), 1e-6).bfloat16(), total.to(sum_dtype)
+    options = {"prenorm": True, "residual_in_fp32": in_fp32}
+    torch.testing.assert_close(rms_norm.dropout_add_rms_norm(x, residual, weight, None, 0.0, 1e-6, **options), wanted)
+    targets = [torch.empty_like(tensor) for tensor in wanted]
+    triton_norm.rms_norm_fn(x, weight, None, residual, out=targets[0], residual_out=targets[1], **options)
+    torch.testing.assert_close(tuple(targets), wanted)
+
+
+@pytest.mark.parametrize("name", ["x1", "weight1", "bias1", "rowscale", "dropout_p", "return_dropout_mask"])
+def test_a_norm_refuses_what_it_lacks(name):
+    with pytest.raises(NotImplementedError, match=name):
+        triton_norm.layer_norm_fn(
+            torch.ones(2, 2), torch.ones(2), None, **{name: 1 if "drop" in name else torch.ones(2)}
+        )
+
+
+@pytest.mark.usefixtures("compile_only_once")
+def test_one_compiled_graph_serves_every_length():
+    rotary, norm = RotaryEmbedding(8), triton_norm.RMSNorm(8)
+
+    def step(qkv):
+        return rotary(norm(qkv, qkv))
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (5, 17):
+        qkv = torch.randn(2, length, 3, 4, 8)
+        assert_identical(compiled(qkv), step(qkv))

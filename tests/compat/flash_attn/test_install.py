@@ -1,0 +1,85 @@
+"""`install` and `attnkit run`, each in a process of its own."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import attnkit
+from tests.support.process import run_python
+
+ROOT = Path(__file__).parents[3]
+
+
+def attnkit_run(*arguments):
+    command = [sys.executable, "-m", "attnkit.cli", "run", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
+
+
+def test_transformers_imported_after_the_install():
+    result = attnkit_run("-m", "tests.compat.flash_attn.models")
+    assert result.returncode == 0, result.stderr
+
+
+def test_transformers_imported_and_asked_before_the_install():
+    run_python(f"""
+        import sys
+        sys.path.insert(0, {str(ROOT)!r})
+        import attnkit, transformers.modeling_utils
+        from transformers.utils import is_flash_attn_2_available, is_flash_attn_greater_or_equal
+        assert not is_flash_attn_2_available() and not is_flash_attn_greater_or_equal("2.6.0")
+        assert attnkit.compat.install("flash_attn")
+        import tests.compat.flash_attn.models
+    """)
+
+
+def test_a_real_installation_is_left_alone_unless_forced(tmp_path):
+    (tmp_path / "flash_attn").mkdir()
+    (tmp_path / "flash_attn/__init__.py").write_text("from flash_attn import modules")
+    (tmp_path / "flash_attn/modules.py").touch()
+    run_python(f"""
+        import importlib.metadata, importlib.util, sys
+        import attnkit, pytest
+        sys.path.insert(0, {str(tmp_path)!r})
+        assert not attnkit.compat.install("flash_attn")
+        import flash_attn
+        assert flash_attn.modules and not attnkit.compat.install("flash_attn")
+        assert attnkit.compat.install("flash_attn", force=True) and attnkit.compat.install("flash_attn")
+
+        import flash_attn.ops.triton.layer_norm
+        from flash_attn import flash_attn_func
+        from flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
+        from flash_attn.flash_attn_interface import flash_attn_unpadded_qkvpacked_func
+        from flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb, apply_rotary_emb_func
+        from flash_attn.ops.layer_norm import dropout_add_layer_norm
+        from flash_attn.ops.rms_norm import RMSNorm, dropout_add_rms_norm, rms_norm
+        assert flash_attn.ops.triton.layer_norm.rms_norm_fn and importlib.util.find_spec("flash_attn.ops")
+        assert flash_attn.__version__ == importlib.metadata.version("flash-attn") == "2.8.4"
+        for lacking in ("modules", "ops.fused_dense", "losses.cross_entropy", "_setup"):
+            with pytest.raises(ImportError):
+                importlib.import_module(f"flash_attn.{{lacking}}")
+        assert "transformers" not in sys.modules
+    """)
+
+
+def test_a_script_gets_its_arguments_its_folder_and_its_exit_status(tmp_path):
+    (tmp_path / "neighbour.py").write_text("STATUS = 7")
+    script = """
+        import sys, neighbour, torch
+        from flash_attn import __version__, bert_padding
+        print(__name__, sys.argv[1:], __version__, len(bert_padding.unpad_input(torch.ones(1, 1), torch.ones(1, 1))))
+        sys.exit(neighbour.STATUS)
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    result = attnkit_run("--flash-attn-version", "2.6.3", tmp_path / "script.py", "--help", "-m", "x")
+    assert (result.returncode, result.stdout) == (7, "__main__ ['--help', '-m', 'x'] 2.6.3 4\n"), result.stderr
+
+
+def test_an_unknown_name_or_version_is_refused():
+    with pytest.raises(ValueError, match="name is 'xformers'"):
+        attnkit.compat.install("xformers")
+    with pytest.raises(ValueError, match="version is '3'"):
+        attnkit.compat.install("flash_attn", version="3")
+    assert "flash_attn" not in sys.modules
