@@ -7,6 +7,7 @@ with _paused_collection():
     from attnkit.backends import backend
     from attnkit.ops.flash_attn import flash_attn
     from attnkit.ops.merge_attention_states import merge_attention_states
+    from attnkit.ops.mla_preprocess import mla_preprocess
     from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, norm, rms_norm, rms_norm_backward
     from attnkit.ops.plan import flash_attn_metadata, plan
     from attnkit.ops.write_kv_cache import write_kv_cache
@@ -22,6 +23,7 @@ __all__ = [
     "gather_pre_rms_norm",
     "layer_norm",
     "merge_attention_states",
+    "mla_preprocess",
     "nn",
     "norm",
     "plan",

@@ -35,8 +35,9 @@ def check_vector(path, operator=None):
 
     tolerance = {"atol": float(metadata["atol"]), "rtol": float(metadata["rtol"])}
     if "int_tol" in metadata:
-        for key in [key for key, x in expected.items() if not x.is_floating_point()]:
-            torch.testing.assert_close(results.pop(key), expected.pop(key), atol=float(metadata["int_tol"]), rtol=0)
+        for actual, wanted in ((results, expected), (inputs, after)):
+            for key in [key for key, x in wanted.items() if not x.is_floating_point()]:
+                torch.testing.assert_close(actual.pop(key), wanted.pop(key), atol=float(metadata["int_tol"]), rtol=0)
     torch.testing.assert_close(results, expected, **tolerance)
     torch.testing.assert_close({name: inputs.pop(name) for name in after}, after, **tolerance)
     torch.testing.assert_close(inputs, {name: before[name] for name in inputs}, atol=0, rtol=0, equal_nan=True)

@@ -12,6 +12,7 @@ import torch
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
+from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.problem.view import Operands
 from attnkit.runtime.garbage import paused_collection
@@ -34,6 +35,8 @@ class Backend(Protocol):
     def merge(self, problem: MergeProblem) -> Run: ...
 
     def cache_write(self, problem: CacheWriteProblem) -> Run: ...
+
+    def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run: ...
 
 
 class Choice(NamedTuple):

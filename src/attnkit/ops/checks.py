@@ -65,6 +65,12 @@ def finite(name: str, value: object, least: float = -math.inf) -> float:
     return float(number)
 
 
+def positive(name: str, value: object) -> float:
+    if (number := finite(name, value)) <= 0:
+        raise ValueError(f"{name} is {value!r}, but must be above 0")
+    return number
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, int | Integral | np.bool_) or value not in (False, True):
         raise ValueError(f"{name} is {value!r}, but must be True or False")

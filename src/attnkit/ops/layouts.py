@@ -35,11 +35,16 @@ def layout_name(argument: str, value: object, allowed: tuple[str, ...], why: str
     return value.upper()
 
 
+def nz_group(spec: Spec) -> int:
+    """How many channels the NZ layout keeps together."""
+    return max(16, _NZ_GROUP_BYTES // spec.dtype.itemsize)
+
+
 def view_in(layout: str, spec: Spec) -> View:
     axes, addressing, shape = LAYOUTS[layout]
     if len(spec.shape) != len(axes):
         raise bad_shape(spec, f"{shape} in layout {layout}")
-    if layout == "PA_NZ" and spec.shape[-1] != (group := max(16, _NZ_GROUP_BYTES // spec.dtype.itemsize)):
+    if layout == "PA_NZ" and spec.shape[-1] != (group := nz_group(spec)):
         raise bad_shape(spec, f"{shape} with D0 = {group} in layout {layout}")
     return View.of(spec, axes, addressing)
 

@@ -65,6 +65,11 @@ class Place(NamedTuple):
     position: int = 0
 
 
+def check_slot(name: str, token: int, slot: int, capacity: int) -> None:
+    if slot >= capacity:
+        raise ValueError(f"{name}[{token}] is {slot}, but the cache has {capacity} slots")
+
+
 def checked_places(problem: CacheWriteProblem, operands: Operands) -> list[Place]:
     """For the tokens that are not skipped."""
     slots = problem.slots.on(operands).flatten().tolist()
@@ -73,8 +78,7 @@ def checked_places(problem: CacheWriteProblem, operands: Operands) -> list[Place
     for token, (slot, position) in enumerate(zip(slots, positions, strict=True)):
         if slot < 0:
             continue
-        if slot >= problem.capacity:
-            raise ValueError(f"{problem.slots.name}[{token}] is {slot}, but the cache has {problem.capacity} slots")
+        check_slot(problem.slots.name, token, slot, problem.capacity)
         for name, *counts in limits:
             for axis, (index, count) in enumerate(zip(position, counts, strict=True)):
                 if not 0 <= index < count:

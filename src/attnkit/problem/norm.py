@@ -160,8 +160,12 @@ def check_contents(problem: NormProblem, operands: Operands) -> None:
                 place = int(indices.eq(index).nonzero()[0])
                 raise ValueError(f"{name}[{place}] is {int(index)}, but the residual has {gather.rows} rows")
     for name in _static_scales(problem):
-        if not _LEAST_FLOAT32 <= abs(scale := operands[name].item()) <= _MOST_FLOAT32:
-            raise ValueError(f"{name} is {scale}, but must be finite and not 0 in float32")
+        check_static_scale(name, operands)
+
+
+def check_static_scale(name: str, operands: Operands) -> None:
+    if not _LEAST_FLOAT32 <= abs(scale := operands[name].item()) <= _MOST_FLOAT32:
+        raise ValueError(f"{name} is {scale}, but must be finite and not 0 in float32")
 
 
 def _static_scales(problem: NormProblem) -> list[str]:

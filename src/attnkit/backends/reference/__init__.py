@@ -6,10 +6,12 @@ from attnkit.backends import Run
 from attnkit.backends.reference.attention import attend
 from attnkit.backends.reference.cache_write import write_cache
 from attnkit.backends.reference.merge import merge_states
+from attnkit.backends.reference.mla_preprocess import preprocess
 from attnkit.backends.reference.norm import differentiate, normalise
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
+from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 
 
@@ -28,6 +30,9 @@ class ReferenceBackend:
 
     def cache_write(self, problem: CacheWriteProblem) -> Run:
         return partial(write_cache, problem)
+
+    def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
+        return partial(preprocess, problem)
 
 
 def load(isa: str | None) -> ReferenceBackend:

@@ -57,15 +57,19 @@ def normalise(problem: NormProblem, operands: Operands) -> None:
         _quantise(y, result, tensors)
 
 
+def spanning_scale(y: Tensor, row_axes: tuple[int, ...], symmetric: bool) -> tuple[Tensor, Tensor]:
+    """The scale and the offset with which int8 codes span each row."""
+    high, low = y.amax(row_axes, keepdim=True), y.amin(row_axes, keepdim=True)
+    scale = torch.maximum(high, -low) / 127 if symmetric else (high - low) / 255
+    scale = scale.masked_fill(scale.float() == 0, 1)
+    return scale, y.new_zeros(()) if symmetric else -(high + low) / (2 * scale)
+
+
 def _quantise(y: Tensor, result: Quantised, tensors: _Tensors) -> None:
     if result.scaling is Scaling.STATIC:
         scale, offset = tensors.read(result.scale), tensors.read(result.offset)
     else:
-        high, low = y.amax(tensors.row_axes, keepdim=True), y.amin(tensors.row_axes, keepdim=True)
-        symmetric = result.scaling is Scaling.SYMMETRIC
-        scale = torch.maximum(high, -low) / 127 if symmetric else (high - low) / 255
-        scale = scale.masked_fill(scale.float() == 0, 1)
-        offset = tensors.read(None) if symmetric else -(high + low) / (2 * scale)
+        scale, offset = spanning_scale(y, tensors.row_axes, result.scaling is Scaling.SYMMETRIC)
         tensors.write(result.scale, scale)
         tensors.write(result.offset, offset)
     tensors.write(result.codes, (y / scale + offset).round().clamp(-128, 127).nan_to_num(0))

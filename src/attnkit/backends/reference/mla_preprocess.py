@@ -1,0 +1,81 @@
+"""MLA preprocessing, with the roundings that its formulas name and no others."""
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.reference.codes import encoded
+from attnkit.backends.reference.norm import spanning_scale
+from attnkit.problem.element import Element
+from attnkit.problem.mla_preprocess import Activations, Linear, MlaPreprocessProblem, RmsNorm, check_contents
+from attnkit.problem.view import Operands, View
+
+
+class _Steps:
+    """Tensors are (heads or 1, tokens or rows or 1, channels)."""
+
+    def __init__(self, problem: MlaPreprocessProblem, operands: Operands) -> None:
+        self.problem, self.operands = problem, operands
+
+    def read(self, view: View) -> Tensor:
+        stored = view.on(self.operands)[0].flatten(-2)
+        return (stored.int().view(torch.float32) if view.element is Element.INT64 else stored).double()
+
+    def read_or_zero(self, view: View | None) -> Tensor | float:
+        return self.read(view) if view else 0.0
+
+    def write(self, view: View, values: Tensor) -> None:
+        view.on(self.operands)[0, :, :, 0] = encoded(values, view.element)
+
+    def cache(self, view: View, values: Tensor) -> None:
+        slots = self.operands[self.problem.slots.name]
+        used, page_size = slots >= 0, view.shape.token
+        tokens = encoded(values[0, used], view.element).unflatten(-1, view.shape[-2:])
+        view.on(self.operands)[slots[used] // page_size, 0, slots[used] % page_size] = tokens
+
+    def rounded(self, values: Tensor) -> Tensor:
+        return values.to(self.problem.x.element.dtype).double()
+
+    def norm(self, v: Tensor, norm: RmsNorm) -> Tensor:
+        rstd = torch.rsqrt(v.square().mean(-1, keepdim=True) + self.problem.eps)
+        return v * rstd * self.read(norm.weight) + self.read_or_zero(norm.bias)
+
+    def linear(self, v: Tensor, linear: Linear) -> Tensor:
+        weight = self.read(linear.weight).mT
+        if not linear.descale:
+            return self.rounded(self.rounded(v) @ weight)
+        if linear.scale:
+            codes = encoded(v / self.read(linear.scale) + self.read_or_zero(linear.offset), Element.INT8)
+            sums = codes.double() @ weight + self.read_or_zero(linear.bias)
+        else:
+            scale, offset = spanning_scale(v, (-1,), self.problem.activations is Activations.PER_TOKEN_SYMM)
+            sums = (encoded(v / scale + offset, Element.INT8).double() - offset) @ weight * scale
+        return self.rounded(sums * self.read(linear.descale))
+
+    def rotated(self, v: Tensor) -> Tensor:
+        if not (rotation := self.problem.rotation):
+            return v
+        low, high = v.chunk(2, -1)
+        return v * self.read(rotation.cos) + torch.cat([-high, low], -1) * self.read(rotation.sin)
+
+
+def preprocess(problem: MlaPreprocessProblem, operands: Operands) -> None:
+    check_contents(problem, operands)
+    steps, (_, heads, nope, _, _) = _Steps(problem, operands), problem.absorbed.shape
+    h = steps.read(problem.x)
+    if problem.input_norm:
+        h = steps.norm(h, problem.input_norm)
+    latent_end = problem.latent_cache.channels
+    latent, k_rope, a = steps.linear(h, problem.down).tensor_split(
+        [latent_end, latent_end + problem.q_rope.channels], -1
+    )
+    q_latent = steps.norm(a, problem.q_norm) if problem.q_norm else h
+    u = steps.linear(q_latent, problem.up)[0].unflatten(-1, (heads, -1)).transpose(0, 1)
+    q_nope = steps.rounded(u[..., :nope] @ steps.read(problem.absorbed))
+    latent = steps.norm(latent, problem.kv_norm)
+
+    steps.write(problem.q_nope, q_nope * steps.read(problem.q_nope_scale) if problem.q_nope_scale else q_nope)
+    steps.write(problem.q_rope, steps.rotated(u[..., nope:]))
+    if problem.q_latent:
+        steps.write(problem.q_latent, q_latent)
+    steps.cache(problem.latent_cache, latent / steps.read(problem.latent_scale) if problem.latent_scale else latent)
+    steps.cache(problem.rope_cache, steps.rotated(k_rope))

@@ -1,0 +1,139 @@
+"""Checks the weights of `mla_preprocess` against each other, and finds the layer's sizes in them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_shape
+from attnkit.ops.layouts import nz_group
+from attnkit.ops.mla_preprocess.options import CacheMode, Options
+from attnkit.problem.mla_preprocess import Activations, Linear, RmsNorm
+from attnkit.problem.view import Spec, View
+
+Specs = Mapping[str, Spec]
+_NZ_ROWS = 16
+_DEEPEST_INT8 = 2**17 - 1  # products of -128 by -128 then add up to less than 2**31
+
+
+class Weights(NamedTuple):
+    """The fields of a problem that do not depend on the tokens."""
+
+    input_norm: RmsNorm | None
+    down: Linear
+    q_norm: RmsNorm | None
+    up: Linear
+    absorbed: View
+    kv_norm: RmsNorm
+    latent_scale: View | None
+    q_nope_scale: View | None
+
+    @property
+    def rotary(self) -> int:
+        return self.up.rows // self.absorbed.shape.head - self.absorbed.shape.token
+
+
+def required(specs: Specs, name: str, why: str = "") -> Spec:
+    if name not in specs:
+        raise ValueError(f"{name} is None, but is required{why}")
+    return specs[name]
+
+
+def lower_weights(specs: Specs, options: Options, dtype: torch.dtype, hidden: int) -> Weights:
+    latent = _length(required(specs, "kv_norm_weight"))
+    rank = _length(specs["q_norm_weight"]) if "q_norm_weight" in specs else 0
+    mode = Activations(options.quant_mode)
+    down = _linear(specs, "down", "input", hidden, mode, dtype)
+    up = _linear(specs, "uq", "q", rank or hidden, mode, dtype)
+    absorbed = _absorbed(required(specs, "w_uk"), latent, dtype)
+    heads, nope, rotary = absorbed.shape.head, absorbed.shape.token, down.rows - latent - rank
+    if rotary <= 0 or rotary % 2:
+        raise bad_shape(
+            specs["w_down"], f"a matrix of Lkv + R + Lq = {latent} + R + {rank} rows, for an even R above 0"
+        )
+    if up.rows != heads * (nope + rotary):
+        raise bad_shape(specs["w_uq"], f"a matrix of H * (Dn + R) = {heads} * ({nope} + {rotary}) rows")
+    latent_scale = q_nope_scale = None
+    if options.cache_mode == CacheMode.INT8_NZ:
+        why = " in cache mode 'int8_nz'"
+        latent_scale = _vector(required(specs, "kv_cache_scale", why), FLOATS, 1)
+        q_nope_scale = _vector(required(specs, "q_nope_scale", why), FLOATS, heads, 1, axis="N")
+    input_norm = _norm(specs, "input_norm", dtype, hidden) if "input_norm_weight" in specs else None
+    q_norm, kv_norm = _norm(specs, "q_norm", dtype, rank) if rank else None, _norm(specs, "kv_norm", dtype, latent)
+    return Weights(input_norm, down, q_norm, up, absorbed, kv_norm, latent_scale, q_nope_scale)
+
+
+def hidden_size(specs: Specs) -> int:
+    """Where there is no x to tell it. NZ's two forms of rank 4 differ in where they have their rows."""
+    shape = tuple(required(specs, "w_down").shape)
+    if len(shape) == 4 and shape[0] == 1 and shape[2] > min(_NZ_ROWS, _length(required(specs, "kv_norm_weight"))):
+        shape = shape[1:]
+    if len(shape) < 2 or 0 in shape:
+        raise bad_shape(specs["w_down"], "(Lkv + R + Lq, E), or that in NZ")
+    return shape[-1] * (shape[0] if len(shape) > 2 else 1)
+
+
+def _length(spec: Spec) -> int:
+    if len(spec.shape) != 1 or spec.shape[0] == 0:
+        raise bad_shape(spec, "a vector of at least one element")
+    return spec.shape[0]
+
+
+def _vector(spec: Spec, dtypes: tuple[torch.dtype, ...], *lengths: int, axis: str = "D") -> View:
+    check_dtype(spec, dtypes)
+    check_shape(spec, *((length,) for length in lengths))
+    return View.of(spec, axis)
+
+
+def _optional(specs: Specs, name: str, dtype: torch.dtype, length: int) -> View | None:
+    return _vector(specs[name], (dtype,), length) if name in specs else None
+
+
+def _norm(specs: Specs, name: str, dtype: torch.dtype, width: int) -> RmsNorm:
+    return RmsNorm(_vector(specs[f"{name}_weight"], (dtype,), width), _optional(specs, f"{name}_bias", dtype, width))
+
+
+def _linear(specs: Specs, name: str, source: str, depth: int, mode: Activations, dtype: torch.dtype) -> Linear:
+    spec, why = required(specs, f"w_{name}"), f" in quant mode {mode.name.lower()!r}"
+    check_dtype(spec, [dtype if mode is Activations.NONE else torch.int8], why)
+    weight = _matrix(spec, depth)
+    if mode is Activations.NONE:
+        return Linear(weight)
+    if depth > _DEEPEST_INT8:
+        raise ValueError(f"{spec.name} has {depth} columns, but int32 sums are exact only up to {_DEEPEST_INT8}")
+    rows = weight.shape.token
+    descale = _vector(required(specs, f"{name}_descale", why), (torch.float32, torch.int64), rows)
+    if mode is not Activations.PER_TENSOR_ASYMM:
+        return Linear(weight, descale)
+    bias, offset = (
+        _optional(specs, f"{name}_bias", torch.int32, rows),
+        _optional(specs, f"{source}_offset", torch.int8, 1),
+    )
+    return Linear(weight, descale, bias, _vector(required(specs, f"{source}_scale", why), FLOATS, 1), offset)
+
+
+def _matrix(spec: Spec, depth: int) -> View:
+    shape, strides, group = tuple(spec.shape), spec.strides, nz_group(spec)
+    if len(shape) == 2 and shape[1] == depth:
+        return View.of(spec, "SD")
+    if len(shape) == 4 and shape[:2] == (1, depth // group):
+        shape, strides = shape[1:], strides[1:]
+    elif len(shape) == 4 and shape[2] == _NZ_ROWS:
+        if shape[1] > 1 and strides[1] != _NZ_ROWS * strides[2]:
+            raise ValueError(f"{spec.name} has strides {strides}, but its rows must be evenly spaced")
+        shape, strides = (shape[0], shape[1] * _NZ_ROWS, shape[3]), (strides[0], *strides[2:])
+    if len(shape) != 3 or shape[0] * group != depth or shape[1] % _NZ_ROWS or shape[2] != group:
+        nz = f", or in NZ ({depth // group}, rows, {group}) with rows a multiple of {_NZ_ROWS}"
+        raise bad_shape(spec, f"(rows, {depth}){'' if depth % group else nz}")
+    return View.of(spec._replace(shape=shape, strides=strides), "GSD")
+
+
+def _absorbed(spec: Spec, latent: int, dtype: torch.dtype) -> View:
+    check_dtype(spec, [dtype])
+    shape, group = spec.shape, nz_group(spec)
+    if len(shape) == 3 and 0 not in shape and shape[2] == latent:
+        return View.of(spec, "NSD")
+    if len(shape) == 4 and 0 not in shape and (shape[1] * group, shape[2] % _NZ_ROWS, shape[3]) == (latent, 0, group):
+        return View.of(spec, "NGSD")
+    nz = f", or in NZ (H, {latent // group}, Dn, {group}) with Dn a multiple of {_NZ_ROWS}"
+    raise bad_shape(spec, f"(H, Dn, {latent}){'' if latent % group else nz}")
