@@ -7,7 +7,22 @@ from llvmlite import ir
 from attnkit.problem.element import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats, Ints, Record
-from attnkit.runtime.values import ADDRESS, F32, I8, I32, I64, Float, Int, Pointer, as_float, as_int, call, emit
+from attnkit.runtime.values import (
+    ADDRESS,
+    F32,
+    I8,
+    I32,
+    I64,
+    Float,
+    Int,
+    Pointer,
+    as_float,
+    as_int,
+    call,
+    each_case,
+    emit,
+    when,
+)
 
 _Record = TypeVar("_Record", bound=Record)
 
@@ -44,6 +59,30 @@ def on_stack(item: Element, count: int) -> Pointer[Any]:
     memory = at_entry.alloca(I8, count * item.size)
     emit().position_at_end(emit().block)  # a builder's position is an index, which that may have shifted
     return Pointer(memory, item)
+
+
+@instruction
+def local(kind: type[_Record]) -> _Record:
+    """A record on the stack, whose fields hold anything."""
+    reference: Any = kind.at(on_stack(Element.INT8, kind.size).ir)
+    return reference
+
+
+@instruction
+def copy_bytes(target: int, source: int, size: int) -> None:
+    """The sizes of an element and of an NZ group take one move, and others a call."""
+    to, start, left = pointer(target, Element.INT8), pointer(source, Element.INT8), on_stack(Element.INT64, 1)
+    left[0] = size
+    for known in each_case(size, (1, 2, 4, 32)):
+        to.write(start.read(ir.VectorType(I8, known)))
+        left[0] = 0
+    with when(left[0], "!=", 0):
+        call("memcpy", ADDRESS, to.ir, start.ir, as_int(size))
+
+
+@instruction
+def clear_bytes(target: int, size: int) -> None:
+    call("memset", ADDRESS, pointer(target, Element.INT8).ir, I32(0), as_int(size))
 
 
 @instruction

@@ -6,6 +6,7 @@ from attnkit.backends.cpu.isa import select
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
+from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 
 
@@ -37,6 +38,11 @@ class CpuBackend:
         from attnkit.backends.cpu.cache_write.launch import CacheWrite
 
         return CacheWrite(problem, self._isa)
+
+    def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
+        from attnkit.backends.cpu.mla_preprocess.launch import MlaPreprocess
+
+        return MlaPreprocess(problem, self._isa)
 
 
 load = CpuBackend

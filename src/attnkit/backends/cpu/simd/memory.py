@@ -9,8 +9,7 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, to_floa
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack
 from attnkit.runtime.language import instruction
-from attnkit.runtime.record import Int32s
-from attnkit.runtime.values import F32, I8, I16, I32, Pointer, emit
+from attnkit.runtime.values import F32, I8, I16, I32, Pointer, each_case, emit
 
 _HIGH_HALF = -0x10000
 _ENCODERS = {
@@ -51,7 +50,7 @@ def load(source: Pointer[Any]) -> Vector:
 
 
 @instruction
-def load_integers(source: Int32s) -> Vector:
+def load_integers(source: Pointer[Any]) -> Vector:
     return read(source, I32)
 
 
@@ -70,6 +69,18 @@ def rounded_to(value: Vector, element: Element) -> Vector:
     cell = on_stack(element, LANES)
     store_mixed(cell, value, element)
     return load_mixed(cell)
+
+
+@instruction
+def rounded_as(value: Vector, element: int) -> Vector:
+    """For a float element that is known only at run time, and lanes that may hold any NaN."""
+    result = staging(Element.FLOAT32)
+    store(result, value)
+    for half in each_case(element, (Element.FLOAT16, Element.BFLOAT16)):
+        cell = staging(Element(half))
+        store(cell, value)
+        store(result, load(cell))
+    return load(result)
 
 
 @instruction

@@ -50,7 +50,7 @@ def transpose(tile: Floats) -> None:
 def lane_sums(vectors: list[Vector]) -> Vector:
     """Lane i of the result is the sum of the lanes of vector i. There are at most as many vectors as lanes."""
     lanes = vectors[0].lanes
-    vectors = vectors + [vectors[0].like(0.0)] * (lanes - len(vectors))
+    vectors = vectors + [vectors[0].like(0)] * (lanes - len(vectors))
     for distance in _distances(lanes):
         halves = (_exchange(vectors[i], vectors[i + distance], distance) for i in range(distance))
         vectors = [low + high for low, high in halves]

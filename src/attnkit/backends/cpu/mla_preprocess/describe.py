@@ -1,0 +1,93 @@
+"""Fills a `Call` with all that a problem decides."""
+
+from attnkit.backends.cpu.isa import Isa
+from attnkit.backends.cpu.mla_preprocess import records
+from attnkit.backends.cpu.mla_preprocess.products import absorb, combine_tile, dot_tile, project
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.simd.weight_tiles import BAND, Tiling
+from attnkit.backends.cpu.slabs import decode_rows, encode_rows
+from attnkit.problem.element import Element
+from attnkit.problem.mla_preprocess import Activations, Linear, MlaPreprocessProblem
+from attnkit.problem.view import Axes, View
+from attnkit.runtime.kernel import load
+from attnkit.runtime.record import CACHE_LINE
+from attnkit.runtime.strided import Bindings, Strided
+from attnkit.runtime.target import Target
+
+_SEGMENT_INPUT_BYTES = 3072  # for each token of a tile, which then fills about half of the first-level cache
+_BLOCK_BYTES = 144 << 10  # the block in use and the next fill about half of the second
+
+
+def padded(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def spaced(size: int) -> int:
+    """Room for a row and what steps overrun, in an odd number of cache lines, so that rows fall in different sets."""
+    return (padded(size, CACHE_LINE) + BAND * Element.FLOAT32.size) | CACHE_LINE
+
+
+def pitch_for(floats: int) -> int:
+    return spaced(floats * Element.FLOAT32.size) // Element.FLOAT32.size
+
+
+class Describer:
+    def __init__(self, call: records.Call, problem: MlaPreprocessProblem, isa: Isa) -> None:
+        self.bindings, self._isa = Bindings(), isa
+        element = problem.down.weight.element
+        self._tiling = tiling = Tiling.of(isa, element)
+        call.tile_tokens, call.tile_rows = tiling.tokens, tiling.rows
+        call.turn_bytes, call.turn_input_bytes = tiling.turn * element.size, tiling.turn * tiling.inputs.size
+        call.segment_turns = _SEGMENT_INPUT_BYTES // call.turn_input_bytes
+        call.counts_weights = problem.activations is Activations.PER_TOKEN_ASYMM or tiling.inputs is Element.UINT8
+        call.activations, call.eps, call.capacity = problem.activations, problem.eps, problem.capacity
+        call.project, call.absorb = (load(stage, Target()).address for stage in (project, absorb))
+
+        self.bindings.describe(call.slots, problem.slots)
+        for name in ("x", "latent_scale", "q_nope_scale"):
+            self._decoded(getattr(call, name), getattr(problem, name))
+        for strided, view in zip((call.cos, call.sin), problem.rotation or (), strict=False):
+            self._decoded(strided, view)
+        for name in ("input_norm", "q_norm", "kv_norm"):
+            if norm := getattr(problem, name):
+                self._decoded(getattr(call, name).weight, norm.weight)
+                self._decoded(getattr(call, name).bias, norm.bias)
+        for name in ("latent_cache", "rope_cache", "q_nope", "q_rope", "q_latent"):
+            if view := getattr(problem, name):
+                self.bindings.describe(getattr(call, name), view)
+                getattr(call, name).stage = load(encode_rows, isa, view.element).address
+        few = problem.tokens + call.counts_weights <= tiling.tokens
+        self._linear(call.down, problem.down, few)
+        self._linear(call.up, problem.up, few)
+        self._matrix(call.absorbed, problem.absorbed, BAND)
+        call.absorbed.view.stage = load(combine_tile, isa, problem.absorbed.element).address
+
+        call.projected_pitch, call.angle_pitch = pitch_for(problem.down.rows), pitch_for(problem.q_rope.channels)
+        call.sum_pitch = pitch_for(max(call.down.block_rows, call.absorbed.rows + call.q_rope.channels))
+        call.q_nope_pitch = pitch_for(problem.q_nope.channels)
+
+    def _decoded(self, strided: Strided, view: View | None) -> None:
+        if view is None:
+            return
+        if view.element in (Element.INT32, Element.INT64):  # their low words are copied as they are
+            words = view.element.size // Element.FLOAT32.size
+            view = view._replace(element=Element.FLOAT32, strides=Axes(*(words * step for step in view.strides)))
+        self.bindings.describe(strided, view)
+        strided.stage = load(decode_rows, self._isa, view.element).address
+
+    def _matrix(self, record: records.Matrix, view: View, unit: int) -> None:
+        self.bindings.describe(record.view, view)
+        record.rows, record.padded_bytes = view.shape.token, padded(view.channels, unit) * view.element.size
+        record.view.in_place = view.strides.channel == 1 and view.shape.group == 1 and view.channels % unit == 0
+
+    def _linear(self, record: records.Linear, linear: Linear, few_tokens: bool) -> None:
+        weight, tiling = linear.weight, self._tiling
+        self._matrix(record.weight, weight, tiling.turn)
+        record.weight.view.stage = load(dot_tile, self._isa, weight.element).address
+        for name in ("descale", "bias", "scale", "offset"):
+            self._decoded(getattr(record, name), getattr(linear, name))
+        record.input_stride = spaced(padded(weight.channels, tiling.turn) * tiling.inputs.size)
+        # One tile of tokens reuses nothing, so its blocks only set how far ahead the prefetching runs.
+        segment = _SEGMENT_INPUT_BYTES // tiling.inputs.size * weight.element.size
+        held = record.weight.padded_bytes if few_tokens else min(record.weight.padded_bytes, segment)
+        record.block_rows = min(max(_BLOCK_BYTES // held // LANES, 1), 6) * LANES
