@@ -34,6 +34,7 @@ REQUIRED_WEIGHTS = ("w_down", "w_uq", "kv_norm_weight", "w_uk")
 NORMS = ("input_norm_weight", "input_norm_bias", "q_norm_weight", "q_norm_bias")
 WEIGHTS = (*REQUIRED_WEIGHTS, *NORMS, *DESCALES, *STATIC, *CACHE_SCALES)
 """All that a module holds."""
+SCALES = (*DESCALES, "input_scale", "q_scale", *CACHE_SCALES)
 
 
 def checked_options(eps: Any, quant_mode: Any, cache_mode: Any, return_q_latent: Any) -> Options:

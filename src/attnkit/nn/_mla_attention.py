@@ -1,0 +1,135 @@
+"""A whole Multi-head Latent Attention layer over a paged cache of latents."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.nn._deepseek import layer_arguments
+from attnkit.nn._mla_preprocess import MLAPreprocess
+from attnkit.ops.checks import bad_shape, check_dtype, check_one_device, check_shape, finite, integer
+from attnkit.ops.dispatch import check_tensors, present
+from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.mla_preprocess.options import CacheMode, Options
+from attnkit.problem.view import Spec
+
+_Angles = tuple[Tensor, Tensor] | Tensor | None
+
+
+class MLAAttention(torch.nn.Module):
+    """Preprocessing, causal attention on the cached latents, and the value and output projections. For inference.
+
+    Args:
+        preprocess: In cache mode "combined". Its weights may be quantised.
+        w_uv: (H, Dv, Lkv), from each head's latent to its value.
+        w_out: (E, H * Dv).
+        softmax_scale: The model's own, which is based on Dn + R.
+
+    Example:
+        layer = attnkit.nn.MLAAttention.from_transformers(model.model.layers[0].self_attn)
+        cache = layer.new_cache(pages=64, page_size=16)
+        out = layer(x, rotary(x, positions), slots, cache, block_table=table, seqused_kv=lengths)
+    """
+
+    w_uv: Tensor
+    w_out: Tensor
+
+    def __init__(self, preprocess: MLAPreprocess, w_uv: Tensor, w_out: Tensor, softmax_scale: float) -> None:
+        super().__init__()
+        if not isinstance(preprocess, MLAPreprocess) or not _returns_one_query(preprocess._options):
+            raise ValueError("preprocess must be an MLAPreprocess with cache_mode='combined' and no return_q_latent")
+        weights = {"w_uv": w_uv, "w_out": w_out}
+        check_tensors(weights)
+        _check_projections(Spec.of("w_uk", preprocess.w_uk), *map(Spec.of, weights, weights.values()))
+        self.preprocess, self.softmax_scale = preprocess, finite("softmax_scale", softmax_scale)
+        for name, weight in weights.items():
+            self.register_buffer(name, weight.detach().clone(memory_format=torch.contiguous_format))
+
+    @classmethod
+    def from_transformers(cls, attention: torch.nn.Module) -> "MLAAttention":
+        """From a `DeepseekV2Attention` or a `DeepseekV3Attention`, whose weights are copied."""
+        return cls(**layer_arguments(attention))
+
+    def new_cache(self, pages: int, page_size: int) -> Tensor:
+        """(pages, page_size, 1, Lkv + R), in zeros."""
+        heads, nope, latent = self.preprocess.w_uk.shape
+        width = latent + len(self.preprocess.w_uq) // heads - nope
+        return self.w_uv.new_zeros(integer("pages", pages, 1), integer("page_size", page_size, 1), 1, width)
+
+    def forward(
+        self,
+        x: Tensor,
+        position_embeddings: _Angles,
+        slot_mapping: Tensor,
+        cache: Tensor,
+        *,
+        block_table: Tensor,
+        seqused_kv: Tensor,
+        cu_seqlens_q: Tensor | None = None,
+        first_keys: Tensor | None = None,
+    ) -> Tensor:
+        """Cache the new tokens, which are the last of their sequences, and return the layer's output for them.
+
+        Args:
+            x: (B, S, E), or (T, E) with `cu_seqlens_q`.
+            position_embeddings: What the model's rotary embedding returns for these tokens: `(cos, sin)`, or
+                DeepSeek-V2's complex tensor. None for no rotation.
+            slot_mapping: (B, S) or (T,): page * page size + offset. A negative slot writes nothing.
+            cache: From `new_cache`. It is changed in place.
+            block_table: (B, W) pages of each sequence.
+            seqused_kv: (B,) tokens of each sequence, the new ones included.
+            cu_seqlens_q: (B + 1,) where each sequence starts in x.
+            first_keys: (B,) the first key that each sequence sees, to hide left padding.
+        """
+        required = {"x": x, "slot_mapping": slot_mapping, "cache": cache, "seqused_kv": seqused_kv}
+        check_tensors(required | present(["first_keys"], [first_keys]))
+        if x.ndim != (3 if cu_seqlens_q is None else 2):
+            raise bad_shape(Spec.of("x", x), "(B, S, E), or (T, E) with cu_seqlens_q")
+        if cache.ndim != 4:
+            raise bad_shape(Spec.of("cache", cache), "(pages, page size, 1, Lkv + R)")
+        check_shape(Spec.of("slot_mapping", slot_mapping), tuple(x.shape[:-1]), why=", one for each token")
+        lengths: dict[str, Any] = {"block_table": block_table, "seqused_kv": seqused_kv, "cu_seqlens_q": cu_seqlens_q}
+        lengths |= {"layout_q": "BSND" if cu_seqlens_q is None else "TND", "layout_kv": "PA_BBND"}
+        if first_keys is not None:
+            check_shape(Spec.of("first_keys", first_keys), tuple(seqused_kv.shape), why=", like seqused_kv")
+            lengths["key_ranges"] = torch.stack([first_keys, seqused_kv], -1)[:, None]
+        # Attention for no queries checks the lengths and the table, while the cache is still as it was.
+        nothing = cache.detach()[..., :1]
+        flash_attn(x.detach()[..., None, :1], nothing, nothing, seqused_q=torch.zeros_like(seqused_kv), **lengths)
+
+        latent = self.w_uv.shape[-1]
+        q = self.preprocess(x.flatten(0, -2), *_tables(position_embeddings, x), slot_mapping.flatten(), cache)
+        q = q.unflatten(0, x.shape[:-1])
+        mixed = flash_attn(q, cache, cache[..., :latent], softmax_scale=self.softmax_scale, mask_mode="causal", **lengths)
+        values = torch.bmm(mixed.flatten(0, -3).transpose(0, 1), self.w_uv.mT).transpose(0, 1)
+        return torch.nn.functional.linear(values.reshape(*x.shape[:-1], self.w_out.shape[1]), self.w_out)
+
+
+def _returns_one_query(options: Options) -> bool:
+    return options.cache_mode == CacheMode.COMBINED and not options.return_q_latent
+
+
+def _check_projections(w_uk: Spec, w_uv: Spec, w_out: Spec) -> None:
+    heads, _, latent = w_uk.shape
+    check_one_device((w_uk, w_uv, w_out))
+    for spec in (w_uv, w_out):
+        check_dtype(spec, [w_uk.dtype], ", like w_uk")
+    if len(w_uv.shape) != 3 or (w_uv.shape[0], w_uv.shape[2]) != (heads, latent):
+        raise bad_shape(w_uv, f"({heads}, Dv, {latent})")
+    if len(w_out.shape) != 2 or w_out.shape[1] != heads * w_uv.shape[1]:
+        raise bad_shape(w_out, f"(E, {heads * w_uv.shape[1]})")
+
+
+def _tables(angles: _Angles, x: Tensor) -> list[Tensor | None]:
+    """cos and sin, with a row for each token. transformers gives one sequence's rows if the batch shares them."""
+    if angles is None:
+        return [None, None]
+    if isinstance(angles, Tensor) and angles.is_complex():
+        angles = torch.cat([angles.real] * 2, -1), torch.cat([angles.imag] * 2, -1)
+    if not isinstance(angles, tuple | list) or len(angles) != 2 or not all(isinstance(t, Tensor) for t in angles):
+        raise ValueError(f"position_embeddings is a {type(angles).__name__}, but must be (cos, sin) or a complex tensor")
+    tokens = tuple(x.shape[:-1])
+    for table in angles:
+        if tuple(table.shape[:-1]) not in (tokens, (1, tokens[-1])):
+            raise bad_shape(Spec.of("position_embeddings", table), f"{tokens} and then the rotary width")
+    return [table.expand(len(x) if x.ndim == 3 else 1, -1, -1).flatten(0, 1) for table in angles]
