@@ -14,6 +14,12 @@ from attnkit.cli.selftest.rule import share_of_allowed_error
 flash_attn = attnkit.flash_attn
 
 
+@pytest.fixture(autouse=True)
+def _without_mla(monkeypatch):
+    """Those cases have a file of their own."""
+    monkeypatch.setattr(selftest, "MLA_CASES", ())
+
+
 def stand_in_for_the_kernels(monkeypatch, change_arguments=lambda arguments: {}, change_results=lambda *pair: pair):
     """The reference, with a fault, takes the CPU backend's place."""
 

@@ -100,7 +100,9 @@ class MLAAttention(torch.nn.Module):
         latent = self.w_uv.shape[-1]
         q = self.preprocess(x.flatten(0, -2), *_tables(position_embeddings, x), slot_mapping.flatten(), cache)
         q = q.unflatten(0, x.shape[:-1])
-        mixed = flash_attn(q, cache, cache[..., :latent], softmax_scale=self.softmax_scale, mask_mode="causal", **lengths)
+        mixed = flash_attn(
+            q, cache, cache[..., :latent], softmax_scale=self.softmax_scale, mask_mode="causal", **lengths
+        )
         values = torch.bmm(mixed.flatten(0, -3).transpose(0, 1), self.w_uv.mT).transpose(0, 1)
         return torch.nn.functional.linear(values.reshape(*x.shape[:-1], self.w_out.shape[1]), self.w_out)
 
@@ -127,7 +129,9 @@ def _tables(angles: _Angles, x: Tensor) -> list[Tensor | None]:
     if isinstance(angles, Tensor) and angles.is_complex():
         angles = torch.cat([angles.real] * 2, -1), torch.cat([angles.imag] * 2, -1)
     if not isinstance(angles, tuple | list) or len(angles) != 2 or not all(isinstance(t, Tensor) for t in angles):
-        raise ValueError(f"position_embeddings is a {type(angles).__name__}, but must be (cos, sin) or a complex tensor")
+        raise ValueError(
+            f"position_embeddings is a {type(angles).__name__}, but must be (cos, sin) or a complex tensor"
+        )
     tokens = tuple(x.shape[:-1])
     for table in angles:
         if tuple(table.shape[:-1]) not in (tokens, (1, tokens[-1])):

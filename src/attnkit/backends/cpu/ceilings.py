@@ -12,6 +12,7 @@ from attnkit.backends.cpu.isa import select
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.peak import multiply_in_registers
 from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.problem.element import Element
 from attnkit.runtime import kernel, threads
 from attnkit.runtime.instructions import address_of, fetch_add, prefetch
 from attnkit.runtime.language import step
@@ -33,9 +34,9 @@ class _Trial(Record):
 
 
 @step
-def _multiply(trial: _Trial, paired: bool) -> None:
+def _multiply(trial: _Trial, factors: Element) -> None:
     memory = trial.memory + fetch_add(trial.threads_arrived, 1) * trial.share
-    fetch_add(trial.work_done, multiply_in_registers(memory, _TURNS, paired))
+    fetch_add(trial.work_done, multiply_in_registers(memory, _TURNS, factors))
 
 
 @step
@@ -61,7 +62,7 @@ def _update(trial: _Trial) -> None:
     fetch_add(trial.work_done, half // LANES * 4 * CACHE_LINE)
 
 
-def _best_rate(trial_step: Any, constants: tuple[bool, ...], share: int, fill: float) -> float:
+def _best_rate(trial_step: Any, constants: tuple[Element, ...], share: int, fill: float) -> float:
     team = threads.available()
     code = kernel.load(trial_step, select(current_choice().isa), *constants)
     memory = np.full(team * share, fill, dtype=np.float32)
@@ -77,7 +78,8 @@ def _best_rate(trial_step: Any, constants: tuple[bool, ...], share: int, fill: f
 def arithmetic_rate(dtype: torch.dtype) -> float:
     """FLOP/s of the instruction that multiplies inputs of this dtype."""
     paired = dtype is torch.bfloat16 and select(current_choice().isa).multiplies_pairs
-    return _best_rate(_multiply, (paired,), _SHARE_FLOATS, fill=0.0)
+    factors = Element.of(dtype) if paired or dtype is torch.int8 else Element.FLOAT32
+    return _best_rate(_multiply, (factors,), _SHARE_FLOATS, fill=0.0)
 
 
 def read_rate() -> float:

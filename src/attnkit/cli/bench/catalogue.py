@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 
 from attnkit.cli.bench.attention import Attention
+from attnkit.cli.bench.mla import MlaPreprocess
+from attnkit.cli.bench.mla_layer import MlaLayer
 from attnkit.cli.bench.norm import Norm
 from attnkit.cli.bench.quantised import QuantisedDecode
 from attnkit.cli.bench.workload import Workload
@@ -30,6 +33,8 @@ WORKLOADS: dict[str, Workload] = {
     "N1": _N1,
     "N2": replace(_N1, quantised=True),
     "N3": Norm(1, 4096, residual=False, resident=True),
+    **{f"M1-{tokens}": MlaPreprocess(tokens) for tokens in (1, 32, 512)},
+    **({"M2": MlaLayer(2000)} if find_spec("transformers") else {}),
 }
 
 LONG_PREFILL = Attention((32768,), 2, 1, 64, causal=True)

@@ -10,6 +10,7 @@ from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli.machine import checked_isa
 from attnkit.cli.selftest.cases import CASES
+from attnkit.cli.selftest.mla import MLA_CASES, share_of_allowed_mla_error
 from attnkit.cli.selftest.norms import NORM_CASES, share_of_allowed_norm_error
 from attnkit.cli.selftest.rule import share_of_allowed_error
 
@@ -30,6 +31,7 @@ def selftest(
     names = _expanded(isas) if isas else [checked_isa(current_choice().isa, "ATTNKIT_ISA")]
     checks = [(case.name, partial(share_of_allowed_error, case)) for case in CASES]
     checks += [(case.name, partial(share_of_allowed_norm_error, case)) for case in NORM_CASES]
+    checks += [(case.name, partial(share_of_allowed_mla_error, case)) for case in MLA_CASES]
     for name in names:
         console.print(f"{name}: each call's error, as a share of the error allowed", style="bold")
         for title, check in checks:

@@ -7,6 +7,8 @@ import torch
 
 import attnkit
 from attnkit.cli.bench.attention import Attention, Inputs
+from attnkit.cli.bench.mla import MlaPreprocess, Preprocessed
+from attnkit.cli.bench.mla_layer import LayerInputs, MlaLayer
 from attnkit.cli.bench.norm import Norm, Normed, NormInputs
 from attnkit.cli.bench.quantised import QuantisedDecode, QuantisedInputs
 from attnkit.cli.bench.workload import Call, Forms
@@ -29,6 +31,14 @@ def norm(work: Norm) -> Forms:
     if not work.residual:
         return {"rms_norm": lambda inputs: Call(partial(attnkit.rms_norm, inputs.x, inputs.weight), Normed)}
     return {"in place": _add_norm_quantise if work.quantised else _add_norm}
+
+
+def mla_preprocess(work: MlaPreprocess) -> Forms:
+    return {"whole operator": _mla_preprocess}
+
+
+def mla_layer(work: MlaLayer) -> Forms:
+    return {"MLAAttention": partial(_mla_layer, work)}
 
 
 def _tokens_first(work: Attention, inputs: Inputs) -> Call:
@@ -88,3 +98,17 @@ def _add_norm_quantise(inputs: NormInputs) -> Call:
         attnkit.rms_norm, x, weight, residual=residual, quant="dynamic_symmetric", out=codes, sum_out=residual
     )
     return Call(run, lambda results: Normed(codes, residual, results[1]))
+
+
+def _mla_preprocess(inputs: dict[str, Any]) -> Call:
+    latents = inputs["kv_cache"].flatten(0, 2)
+    return Call(partial(attnkit.mla_preprocess, **inputs), lambda q: Preprocessed(q[0], q[1], latents))
+
+
+def _mla_layer(work: MlaLayer, inputs: LayerInputs) -> Call:
+    pages, keys = Pages.shuffled([work.keys], 128), inputs.rotary_keys
+    past = torch.cat([inputs.latents, keys[..., 0::2], keys[..., 1::2]], -1)[0].transpose(0, 1)
+    cache = pages.cache(torch.cat([past, torch.zeros_like(past[:1])]))
+    layer = attnkit.nn.MLAAttention.from_transformers(inputs.attention)
+    lengths = {"block_table": pages.table, "seqused_kv": int32([work.keys])}
+    return Call(partial(layer, inputs.x, inputs.angles, pages.slots[None, -1:], cache, **lengths), lambda out: out)

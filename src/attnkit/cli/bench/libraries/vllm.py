@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 import torch
 
 from attnkit.cli.bench.attention import Attention, Inputs
+from attnkit.cli.bench.mla import MlaPreprocess, product_forms
 from attnkit.cli.bench.norm import EPS, Norm, Normed, NormInputs
 from attnkit.cli.bench.workload import Call, Forms
 from attnkit.cli.tensors import Pages, int32, starts
@@ -36,6 +37,11 @@ def norm(work: Norm) -> Forms:
     if not work.residual:
         return {"rms_norm, out given": _norm}
     return {"in place, two calls": _add_norm_quantise} if work.quantised else {"in place": _add_norm}
+
+
+def mla_preprocess(work: MlaPreprocess) -> Forms:
+    offered = hasattr(_ops, "int8_scaled_mm_with_quant")  # the build for AVX2 lacks it
+    return product_forms(work, "int8_scaled_mm", _scaled_mm) if offered else {}
 
 
 def _paged(work: Attention, inputs: Inputs) -> Call:
@@ -109,3 +115,8 @@ def _add_norm_quantise(inputs: NormInputs) -> Call:
     normalise = _add_norm(inputs).run
     quantise = partial(_ops.dynamic_scaled_int8_quant.default, codes, inputs.x, scale, None)
     return Call(lambda: (normalise(), quantise()), lambda _: Normed(codes, inputs.residual, scale))
+
+
+def _scaled_mm(v: torch.Tensor, weight: torch.Tensor, descale: torch.Tensor) -> Call:
+    operands = v.bfloat16(), _ops.convert_weight_packed(weight), descale, None, torch.bfloat16, True
+    return Call(partial(_ops.int8_scaled_mm_with_quant, *operands), lambda sums: sums)
