@@ -14,8 +14,10 @@ from attnkit.runtime.record import CACHE_LINE
 from attnkit.runtime.strided import Bindings, Strided
 from attnkit.runtime.target import Target
 
-_SEGMENT_INPUT_BYTES = 3072  # for each token of a tile, which then fills about half of the first-level cache
-_BLOCK_BYTES = 144 << 10  # the block in use and the next fill about half of the second
+# A tile of tokens may stream from the second-level cache, unless float32 weights take up its bandwidth.
+_SEGMENT_CHANNELS, _FLOAT32_SEGMENT_CHANNELS = 8192, 1024
+_BLOCK_BYTES = 144 << 10  # the block in use and the next fill about half of that cache
+_MOST_BLOCK_ROWS = 96
 
 
 def padded(count: int, unit: int) -> int:
@@ -38,7 +40,8 @@ class Describer:
         self._tiling = tiling = Tiling.of(isa, element)
         call.tile_tokens, call.tile_rows = tiling.tokens, tiling.rows
         call.turn_bytes, call.turn_input_bytes = tiling.turn * element.size, tiling.turn * tiling.inputs.size
-        call.segment_turns = _SEGMENT_INPUT_BYTES // call.turn_input_bytes
+        self._segment = _FLOAT32_SEGMENT_CHANNELS if element is Element.FLOAT32 else _SEGMENT_CHANNELS
+        call.segment_turns = self._segment // tiling.turn
         call.counts_weights = problem.activations is Activations.PER_TOKEN_ASYMM or tiling.inputs is Element.UINT8
         call.activations, call.eps, call.capacity = problem.activations, problem.eps, problem.capacity
         call.project, call.absorb = (load(stage, Target()).address for stage in (project, absorb))
@@ -56,9 +59,8 @@ class Describer:
             if view := getattr(problem, name):
                 self.bindings.describe(getattr(call, name), view)
                 getattr(call, name).stage = load(encode_rows, isa, view.element).address
-        few = problem.tokens + call.counts_weights <= tiling.tokens
-        self._linear(call.down, problem.down, few)
-        self._linear(call.up, problem.up, few)
+        self._linear(call.down, problem.down)
+        self._linear(call.up, problem.up)
         self._matrix(call.absorbed, problem.absorbed, BAND)
         call.absorbed.view.stage = load(combine_tile, isa, problem.absorbed.element).address
 
@@ -80,14 +82,12 @@ class Describer:
         record.rows, record.padded_bytes = view.shape.token, padded(view.channels, unit) * view.element.size
         record.view.in_place = view.strides.channel == 1 and view.shape.group == 1 and view.channels % unit == 0
 
-    def _linear(self, record: records.Linear, linear: Linear, few_tokens: bool) -> None:
+    def _linear(self, record: records.Linear, linear: Linear) -> None:
         weight, tiling = linear.weight, self._tiling
         self._matrix(record.weight, weight, tiling.turn)
         record.weight.view.stage = load(dot_tile, self._isa, weight.element).address
         for name in ("descale", "bias", "scale", "offset"):
             self._decoded(getattr(record, name), getattr(linear, name))
         record.input_stride = spaced(padded(weight.channels, tiling.turn) * tiling.inputs.size)
-        # One tile of tokens reuses nothing, so its blocks only set how far ahead the prefetching runs.
-        segment = _SEGMENT_INPUT_BYTES // tiling.inputs.size * weight.element.size
-        held = record.weight.padded_bytes if few_tokens else min(record.weight.padded_bytes, segment)
-        record.block_rows = min(max(_BLOCK_BYTES // held // LANES, 1), 6) * LANES
+        rows = _BLOCK_BYTES // (min(weight.channels, self._segment) * weight.element.size)
+        record.block_rows = min(max(rows // LANES * LANES, LANES), _MOST_BLOCK_ROWS)

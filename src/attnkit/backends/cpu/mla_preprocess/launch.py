@@ -15,7 +15,7 @@ from attnkit.runtime.kernel import load
 from attnkit.runtime.record import CACHE_LINE, Record, pointer_to
 from attnkit.runtime.scratch import Scratch
 
-_MOST_BATCH_TOKENS = 192  # it bounds the scratch memory. Each batch reads the weights again, behind its arithmetic
+_MOST_BATCH_TOKENS = 96  # it bounds the scratch memory. Each batch reads the weights again, behind its arithmetic
 _LEAST_SHARED_TOKENS, _LEAST_SHARED_PRODUCTS = 4, 1 << 18  # waking the team costs more than it saves below these
 _FLOAT = Element.FLOAT32.size
 _scratch = Scratch()

@@ -55,8 +55,10 @@ def project(call: Call, work: Workspace, linear: Linear, first: int, count: int,
     segment = ceil_div(turns, ceil_div(turns, call.segment_turns))
     pace = ceil_div(call.tile_rows * call.turn_bytes, ceil_div(tokens, call.tile_tokens))
     tile.sum_stride, tile.input_stride = call.sum_pitch * _FLOAT, linear.input_stride
-    for top in range(first, stop, linear.block_rows):
-        rows = min(linear.block_rows, stop - top)
+    # A single tile of tokens reuses nothing, and takes the weights in the order in which they are prefetched.
+    height = call.tile_rows if tokens <= call.tile_tokens and weight.view.in_place else linear.block_rows
+    for top in range(first, stop, height):
+        rows = min(height, stop - top)
         block, tile.weight_stride = _readable(work, weight, 0, top, rows)
         for turn in range(0, turns, segment):
             tile.turns, tile.adding = min(segment, turns - turn), turn

@@ -88,7 +88,7 @@ class Call(Record):
     turn_bytes: int
     turn_input_bytes: int
     segment_turns: int
-    """A tile of tokens stays in the first-level cache for a segment of the depth."""
+    """The depth is taken in segments, so that what tiles reuse stays in the caches."""
     counts_weights: int
     """1 if a token of ones follows the others, to sum each row of the weights."""
     project: int
