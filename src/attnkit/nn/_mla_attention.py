@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnkit.nn._deepseek import layer_arguments
 from attnkit.nn._mla_preprocess import MLAPreprocess
-from attnkit.ops.checks import bad_shape, check_dtype, check_one_device, check_shape, finite, integer
+from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape, finite, integer
 from attnkit.ops.dispatch import check_tensors, present
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.mla_preprocess.options import CacheMode, Options
@@ -42,6 +42,8 @@ class MLAAttention(torch.nn.Module):
         check_tensors(weights)
         _check_projections(Spec.of("w_uk", preprocess.w_uk), *map(Spec.of, weights, weights.values()))
         self.preprocess, self.softmax_scale = preprocess, finite("softmax_scale", softmax_scale)
+        heads, nope, latent = preprocess.w_uk.shape
+        self._width = latent + len(preprocess.w_uq) // heads - nope
         for name, weight in weights.items():
             self.register_buffer(name, weight.detach().clone(memory_format=torch.contiguous_format))
 
@@ -52,9 +54,7 @@ class MLAAttention(torch.nn.Module):
 
     def new_cache(self, pages: int, page_size: int) -> Tensor:
         """(pages, page_size, 1, Lkv + R), in zeros."""
-        heads, nope, latent = self.preprocess.w_uk.shape
-        width = latent + len(self.preprocess.w_uq) // heads - nope
-        return self.w_uv.new_zeros(integer("pages", pages, 1), integer("page_size", page_size, 1), 1, width)
+        return self.w_uv.new_zeros(integer("pages", pages, 1), integer("page_size", page_size, 1), 1, self._width)
 
     def forward(
         self,
@@ -81,30 +81,48 @@ class MLAAttention(torch.nn.Module):
             cu_seqlens_q: (B + 1,) where each sequence starts in x.
             first_keys: (B,) the first key that each sequence sees, to hide left padding.
         """
-        required = {"x": x, "slot_mapping": slot_mapping, "cache": cache, "seqused_kv": seqused_kv}
-        check_tensors(required | present(["first_keys"], [first_keys]))
-        if x.ndim != (3 if cu_seqlens_q is None else 2):
-            raise bad_shape(Spec.of("x", x), "(B, S, E), or (T, E) with cu_seqlens_q")
-        if cache.ndim != 4:
-            raise bad_shape(Spec.of("cache", cache), "(pages, page size, 1, Lkv + R)")
-        check_shape(Spec.of("slot_mapping", slot_mapping), tuple(x.shape[:-1]), why=", one for each token")
+        tensors = {"x": x, "slot_mapping": slot_mapping, "cache": cache, "seqused_kv": seqused_kv}
+        self._check(tensors | present(["cu_seqlens_q", "first_keys"], [cu_seqlens_q, first_keys]))
         lengths: dict[str, Any] = {"block_table": block_table, "seqused_kv": seqused_kv, "cu_seqlens_q": cu_seqlens_q}
         lengths |= {"layout_q": "BSND" if cu_seqlens_q is None else "TND", "layout_kv": "PA_BBND"}
         if first_keys is not None:
-            check_shape(Spec.of("first_keys", first_keys), tuple(seqused_kv.shape), why=", like seqused_kv")
             lengths["key_ranges"] = torch.stack([first_keys, seqused_kv], -1)[:, None]
         # Attention for no queries checks the lengths and the table, while the cache is still as it was.
         nothing = cache.detach()[..., :1]
         flash_attn(x.detach()[..., None, :1], nothing, nothing, seqused_q=torch.zeros_like(seqused_kv), **lengths)
 
         latent = self.w_uv.shape[-1]
-        q = self.preprocess(x.flatten(0, -2), *_tables(position_embeddings, x), slot_mapping.flatten(), cache)
+        cos, sin = _tables(position_embeddings, x, self._width - latent)
+        q = self.preprocess(x.flatten(0, -2), cos, sin, slot_mapping.flatten(), cache)
         q = q.unflatten(0, x.shape[:-1])
         mixed = flash_attn(
             q, cache, cache[..., :latent], softmax_scale=self.softmax_scale, mask_mode="causal", **lengths
         )
         values = torch.bmm(mixed.flatten(0, -3).transpose(0, 1), self.w_uv.mT).transpose(0, 1)
         return torch.nn.functional.linear(values.reshape(*x.shape[:-1], self.w_out.shape[1]), self.w_out)
+
+    def _check(self, tensors: dict[str, Tensor]) -> None:
+        """What the operators would refuse under other names."""
+        check_tensors(tensors)
+        specs = {name: Spec.of(name, tensor) for name, tensor in tensors.items()}
+        x, cache, starts, hidden = (
+            specs["x"],
+            specs["cache"],
+            specs.get("cu_seqlens_q"),
+            self.preprocess.w_down.shape[1],
+        )
+        check_one_device([Spec.of("the layer", self.w_uv), *specs.values()])
+        for spec in (x, cache):
+            check_dtype(spec, [self.w_uv.dtype], ", like the layer")
+        if len(x.shape) != (2 if starts else 3) or x.shape[-1] != hidden:
+            raise bad_shape(x, f"(B, S, {hidden}), or (T, {hidden}) with cu_seqlens_q")
+        if tuple(cache.shape[2:]) != (1, self._width):
+            raise bad_shape(cache, f"(pages, page size, 1, {self._width})")
+        check_shape(specs["slot_mapping"], tuple(x.shape[:-1]), why=", one for each token")
+        batch = tensors["cu_seqlens_q"].numel() - 1 if starts else x.shape[0]
+        for spec in filter(None, map(specs.get, ("seqused_kv", "first_keys"))):
+            check_dtype(spec, INDICES)
+            check_shape(spec, (batch,), why=", one for each sequence")
 
 
 def _returns_one_query(options: Options) -> bool:
@@ -122,7 +140,7 @@ def _check_projections(w_uk: Spec, w_uv: Spec, w_out: Spec) -> None:
         raise bad_shape(w_out, f"(E, {heads * w_uv.shape[1]})")
 
 
-def _tables(angles: _Angles, x: Tensor) -> list[Tensor | None]:
+def _tables(angles: _Angles, x: Tensor, rotary: int) -> list[Tensor | None]:
     """cos and sin, with a row for each token. transformers gives one sequence's rows if the batch shares them."""
     if angles is None:
         return [None, None]
@@ -132,8 +150,6 @@ def _tables(angles: _Angles, x: Tensor) -> list[Tensor | None]:
         raise ValueError(
             f"position_embeddings is a {type(angles).__name__}, but must be (cos, sin) or a complex tensor"
         )
-    tokens = tuple(x.shape[:-1])
     for table in angles:
-        if tuple(table.shape[:-1]) not in (tokens, (1, tokens[-1])):
-            raise bad_shape(Spec.of("position_embeddings", table), f"{tokens} and then the rotary width")
+        check_shape(Spec.of("position_embeddings", table), (*x.shape[:-1], rotary), (1, x.shape[-2], rotary))
     return [table.expand(len(x) if x.ndim == 3 else 1, -1, -1).flatten(0, 1) for table in angles]

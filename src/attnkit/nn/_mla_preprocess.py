@@ -27,6 +27,7 @@ class MLAPreprocess(torch.nn.Module):
         q_nope, q_rope = module(x, cos, sin, slot_mapping, kv_cache, rope_cache)
     """
 
+    w_down: Tensor
     w_uq: Tensor
     w_uk: Tensor
 

@@ -26,7 +26,7 @@ class Activations(IntEnum):
 
     PER_TENSOR_ASYMM = 0  # int8(v / scale + offset); (acc + bias) * descale
     PER_TOKEN_SYMM = 1  # int8(v / s), s = max|v| / 127; acc * descale * s
-    PER_TOKEN_ASYMM = 2  # int8(v / s + o), with s and o that span v; (acc - o * the weights' sum) * descale * s
+    PER_TOKEN_ASYMM = 2  # int8(v / s + o), min(v) on the tie -127.5; (acc - o * the weights' sum) * descale * s
     NONE = 3  # T(v), by weights of type T
 
 

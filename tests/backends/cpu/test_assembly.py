@@ -9,6 +9,7 @@ from attnkit.backends.cpu.attention.narrow import attend_narrow
 from attnkit.backends.cpu.attention.wide import attend_wide
 from attnkit.backends.cpu.attention.worker import run_pieces
 from attnkit.backends.cpu.isa import ARM_REGISTERS, ISAS, Isa
+from attnkit.backends.cpu.mla_preprocess.products import combine_tile, dot_tile
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
 from attnkit.problem.element import Element
 from attnkit.runtime.compiler import assembly, object_code
@@ -16,6 +17,7 @@ from attnkit.runtime.variant import Variant
 
 ARM = Isa(triple="aarch64-unknown-linux-gnu", registers=ARM_REGISTERS)
 PLAIN_X86 = Isa(triple="x86_64-unknown-linux-gnu", registers=16)
+SPILL = r"[xyz]mm\d+, -?\d*\(%r[sb]p\)|st[rp]\tq\d+.*\[sp"
 
 
 @cache
@@ -45,7 +47,26 @@ def test_products_use_full_vectors_and_spill_none(variant, product, least):
     loops = [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= least and "max" not in loop]
     assert len(loops) >= 2, "one for the scores and one for the values"
     for loop in loops:
-        assert not re.findall(r"[xyz]mm\d+, -?\d*\(%r[sb]p\)|st[rp]\tq\d+.*\[sp", loop)
+        assert not re.findall(SPILL, loop)
+
+
+@pytest.mark.parametrize(
+    ("variant", "product"),
+    [
+        (Variant(dot_tile, ISAS["avx512bf16"], (Element.INT8,)), r"vpdpbusd\t.*zmm"),
+        (Variant(dot_tile, ISAS["avx512bf16"], (Element.BFLOAT16,)), r"vdpbf16ps\t.*zmm"),
+        (Variant(dot_tile, ISAS["avx512"], (Element.INT8,)), r"vpmaddwd\t.*zmm"),
+        (Variant(dot_tile, ISAS["avx2"].with_vnni(), (Element.INT8,)), r"vpdpbusd\t.*ymm"),
+        (Variant(dot_tile, ISAS["avx2"], (Element.INT8,)), r"vpmaddwd\t.*ymm"),
+        (Variant(dot_tile, ISAS["avx2"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*ymm"),
+        (Variant(combine_tile, ISAS["avx512"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*zmm"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else f"{value.name}-{value.target.name}",
+)
+def test_weight_tiles_fill_the_registers_and_spill_none(variant, product):
+    loop = max(inner_loops(variant), key=lambda loop: len(re.findall(product, loop)))
+    assert len(re.findall(product, loop)) >= variant.target.registers * 3 // 4
+    assert not re.findall(SPILL, loop)
 
 
 @pytest.mark.parametrize("isa", [ARM, PLAIN_X86], ids=["arm", "x86"])

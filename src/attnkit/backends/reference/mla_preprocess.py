@@ -9,6 +9,8 @@ from attnkit.problem.element import Element
 from attnkit.problem.mla_preprocess import Activations, Linear, MlaPreprocessProblem, RmsNorm, check_contents
 from attnkit.problem.view import Operands, View
 
+_EXACT_PLACES = 9  # with an offset, a token's least number is a tie, which float64 would miss on either side
+
 
 class _Steps:
     """Tensors are (heads or 1, tokens or rows or 1, channels)."""
@@ -48,7 +50,8 @@ class _Steps:
             sums = codes.double() @ weight + self.read_or_zero(linear.bias)
         else:
             scale, offset = spanning_scale(v, (-1,), self.problem.activations is Activations.PER_TOKEN_SYMM)
-            sums = (encoded(v / scale + offset, Element.INT8).double() - offset) @ weight * scale
+            codes = encoded((v / scale + offset).round(decimals=_EXACT_PLACES), Element.INT8)
+            sums = (codes.double() - offset) @ weight * scale
         return self.rounded(sums * self.read(linear.descale))
 
     def rotated(self, v: Tensor) -> Tensor:

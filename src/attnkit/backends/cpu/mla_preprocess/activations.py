@@ -14,19 +14,20 @@ from attnkit.runtime.record import Floats
 
 @step
 def make_inputs(call: Call, linear: Linear, token: int, row: Floats) -> None:
+    """Codes are (row - origin) / scale + shift."""
     view, quantised = linear.weight.view, call.activations != Activations.NONE
     count, element, target = view.channels, view.element, linear.inputs + token * linear.input_stride
-    scale, offset = 1.0, 0.0
+    origin, scale, shift = 0.0, 1.0, 0.0
+    if quantised and not linear.scale.address:
+        origin, scale, shift = _span(row, count, call.activations == Activations.PER_TOKEN_SYMM)
+    linear.token_scales[token], linear.token_offsets[token] = scale, shift - origin / scale
     if linear.scale.address:  # which the caller's descales and biases undo
-        linear.token_scales[token], linear.token_offsets[token] = scale, offset
         scale = read_number(linear.scale, linear.scale.address)
-        offset = read_number(linear.offset, linear.offset.address) if linear.offset.address else 0.0
-    elif quantised:
-        scale, offset = _spanning_scale(row, count, call.activations == Activations.PER_TOKEN_SYMM)
-        linear.token_scales[token], linear.token_offsets[token] = scale, offset
+        shift = read_number(linear.offset, linear.offset.address) if linear.offset.address else 0.0
     for channel in range(0, linear.weight.padded_bytes // view.item_size, LANES):
         value = load_within(row, channel, count, 0.0)
-        store_inputs(target, channel, value / scale + offset if quantised else rounded_as(value, element), element)
+        value = (value - origin) / scale + shift if quantised else rounded_as(value, element)
+        store_inputs(target, channel, value, element)
 
 
 @step
@@ -37,16 +38,16 @@ def make_ones(call: Call, linear: Linear) -> None:
 
 
 @step
-def _spanning_scale(row: Floats, count: int, symmetric: bool) -> tuple[float, float]:
-    """The scale is not finite unless the whole row is."""
+def _span(row: Floats, count: int, symmetric: bool) -> tuple[float, float, float]:
+    """The origin, the scale and the shift. The scale is not finite unless the whole row is."""
     sizes, highs, lows = splat(0.0), splat(row[0]), splat(-row[0])
     for channel in range(0, count, LANES):
         value = load_within(row, channel, count, row[0])
         sizes, highs, lows = larger_size(sizes, value), maximum(highs, value), maximum(lows, value * -1.0)
     size, high, low = first_lane(largest_lane(sizes)), first_lane(lane_maximum(highs)), -first_lane(lane_maximum(lows))
     scale = first_lane(splat(size / 127 if symmetric else high / 255 - low / 255 + 0 * size))
-    scale = 1.0 if scale == 0 else scale
-    return scale, 0.0 if symmetric else -(high / 2 + low / 2) / scale
+    # The least number falls on a tie. Counting from it keeps that exact.
+    return 0.0 if symmetric else low, 1.0 if scale == 0 else scale, 0.0 if symmetric or scale == 0 else -127.5
 
 
 @step

@@ -15,7 +15,8 @@ from attnkit.runtime.strided import Bindings, Strided
 from attnkit.runtime.target import Target
 
 # A tile of tokens may stream from the second-level cache, unless float32 weights take up its bandwidth.
-_SEGMENT_CHANNELS, _FLOAT32_SEGMENT_CHANNELS = 8192, 1024
+# Their shorter segments also keep the sums of float32 accurate.
+_SEGMENT_CHANNELS, _FLOAT32_SEGMENT_REGISTERS = 8192, 128
 _BLOCK_BYTES = 144 << 10  # the block in use and the next fill about half of that cache
 _MOST_BLOCK_ROWS = 96
 
@@ -40,7 +41,9 @@ class Describer:
         self._tiling = tiling = Tiling.of(isa, element)
         call.tile_tokens, call.tile_rows = tiling.tokens, tiling.rows
         call.turn_bytes, call.turn_input_bytes = tiling.turn * element.size, tiling.turn * tiling.inputs.size
-        self._segment = _FLOAT32_SEGMENT_CHANNELS if element is Element.FLOAT32 else _SEGMENT_CHANNELS
+        self._segment = (
+            _FLOAT32_SEGMENT_REGISTERS * isa.register_lanes if element is Element.FLOAT32 else _SEGMENT_CHANNELS
+        )
         call.segment_turns = self._segment // tiling.turn
         call.counts_weights = problem.activations is Activations.PER_TOKEN_ASYMM or tiling.inputs is Element.UINT8
         call.activations, call.eps, call.capacity = problem.activations, problem.eps, problem.capacity

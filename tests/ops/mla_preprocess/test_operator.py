@@ -1,0 +1,70 @@
+"""The registered operator under PyTorch's tracers and autograd."""
+
+import pytest
+import torch
+
+from attnkit import mla_preprocess
+from tests.support.accuracy import assert_identical
+from tests.support.memory import map_tensors
+from tests.support.mla import CACHES, copied, make_call, outcome
+from tests.support.process import Recorder
+
+
+@pytest.mark.parametrize("modes", [("none", "combined"), ("per_tensor_asymm", "int8_nz")], ids=" ".join)
+def test_opcheck(modes):
+    with Recorder() as recorder:
+        mla_preprocess(**make_call(*modes))
+    operator, arguments = recorder.last
+    assert operator is torch.ops.attnkit.mla_preprocess.default
+    torch.library.opcheck(operator, arguments)
+
+
+def test_versions_count_what_is_written():
+    call = make_call()
+    versions = map_tensors(lambda x: x._version, call)
+    mla_preprocess(**call)
+    assert {name for name, x in call.items() if torch.is_tensor(x) and x._version > versions[name]} == set(CACHES)
+
+
+def test_meta_tensors_give_the_shapes():
+    results = mla_preprocess(**map_tensors(lambda x: x.to("meta"), make_call(cache_mode="int8_nz")))
+    assert [(x.shape, x.dtype) for x in results[:2]] == [((9, 3, 64), torch.int8), ((9, 3, 16), torch.bfloat16)]
+
+
+def test_one_inductor_graph_writes_into_the_right_layer_at_every_length():
+    def step(layers, call):
+        return mla_preprocess(**call, kv_cache=layers[1])
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (7, 23, 40):
+            call = make_call("per_token_symm", "combined", tokens=tokens)
+            del call["kv_cache"]
+            layers, expected = torch.zeros(2, 3, 11, 5, 1, 80, dtype=torch.bfloat16).unbind()
+            layers = layers.clone()
+            assert_identical(compiled(layers, call), step(expected, call))
+            assert expected[1].any()
+            assert_identical(layers, expected)
+
+
+@pytest.mark.parametrize("name", ["x", "w_uk"])
+def test_backward_raises(name):
+    call = make_call()
+    expected = outcome(copied(call))
+    call[name].requires_grad_()
+    results = outcome(call)
+    assert_identical(results, expected)
+    for result in results:
+        with pytest.raises(NotImplementedError, match="no backward pass"):
+            result.sum().backward()
+
+
+def test_int8_results_refuse_gradients():
+    call = make_call(cache_mode="int8_nz")
+    expected = outcome(copied(call))
+    call["x"].requires_grad_()
+    with pytest.raises(NotImplementedError, match="x requires a gradient"):
+        mla_preprocess(**call)
+    with torch.no_grad():
+        assert_identical(outcome(call), expected)
