@@ -62,7 +62,7 @@ class MlaPreprocess(threading.local):
         if team != self._team:
             self._team, self._address, self._workspaces = team, 0, (Workspace * team)()
             self._call.workspaces = pointer_to(ctypes.addressof(self._workspaces))
-            self._buffers = [(*field, padded(size, CACHE_LINE)) for *field, size in self._needed()]
+            self._buffers = [(record, field, padded(size, CACHE_LINE)) for record, field, size in self._needed()]
             self._size = sum(size for *_, size in self._buffers)
         if (address := _scratch.reserve(self._size)) != self._address:
             self._address = address

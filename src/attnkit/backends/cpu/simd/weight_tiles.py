@@ -4,7 +4,6 @@ Tokens are rows of *inputs*: numbers in the form that the ISA multiplies by such
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
@@ -19,10 +18,12 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import ceil_div, pointer, smaller
 from attnkit.runtime.language import instruction
+from attnkit.runtime.record import CACHE_LINE
 from attnkit.runtime.values import F32, I8, I16, I32, Pointer, counting, each_case, loop, when
 
 BAND = 4 * LANES
 """The columns of weights that `combine_rows` takes."""
+_OPERAND_REGISTERS = 4
 _WEIGHTS = (Element.INT8, Element.BFLOAT16, Element.FLOAT16, Element.FLOAT32)
 
 Rows = tuple[int, int]
@@ -38,14 +39,25 @@ class Tiling(NamedTuple):
 
     @staticmethod
     def of(target: Isa, weights: Element) -> "Tiling":
-        sums = target.registers - 4
-        tokens = min(6, sums * target.register_lanes // LANES)
-        if weights is not Element.INT8:
-            paired = weights is Element.BFLOAT16 and target.multiplies_pairs
-            return Tiling(tokens, sums // tokens, 64 // weights.size, weights if paired else Element.FLOAT32)
-        if target.multiplies_bytes:
-            return Tiling(tokens, sums // tokens, 4 * target.register_lanes, Element.UINT8)
-        return Tiling(tokens, sums // tokens, 32, Element.INT16)
+        tokens = _most_tokens(target)
+        rows = (target.registers - _OPERAND_REGISTERS) // tokens
+        if weights is Element.INT8 and target.multiplies_bytes:
+            return Tiling(tokens, rows, 4 * target.register_lanes, Element.UINT8)
+        if weights is Element.INT8:
+            return Tiling(tokens, rows, 2 * LANES, Element.INT16)
+        if weights is Element.BFLOAT16 and target.multiplies_pairs:
+            return Tiling(tokens, rows, 2 * LANES, weights)
+        if weights is Element.BFLOAT16 and target.register_lanes < LANES:
+            tokens = min(tokens, 4)  # splitting their pairs takes further registers
+        return Tiling(tokens, rows, CACHE_LINE // weights.size, Element.FLOAT32)
+
+
+def _vectors_of_sums(target: Isa) -> int:
+    return (target.registers - _OPERAND_REGISTERS) * target.register_lanes // LANES
+
+
+def _most_tokens(target: Isa) -> int:
+    return min(6, _vectors_of_sums(target))
 
 
 @instruction
@@ -111,19 +123,20 @@ def dot_rows(
         return totals
 
     for height in _heights(tokens, tiling.tokens):
-        totals, together = (
-            loop(turns, [filled(0, lane, lanes)] * (height * tiling.rows), take_turn),
-            lanes // tiling.rows,
-        )
-        reduced = cache(lambda group, of=totals, size=together * tiling.rows: lane_sums(of[group * size :][:size]))
-        for token in range(height):
-            group, place = divmod(token, together)
-            total = reduced(group).shuffled(range(place * tiling.rows, (place + 1) * tiling.rows))
-            cells = pointer(sums[0] + token * sums[1], Element.INT32)
-            with when(adding, "!=", 0):
-                cells.write((read(cells, lane, tiling.rows) + total).ir)
-            with when(adding, "==", 0):
-                cells.write(total.ir)
+        totals = _across_lanes(loop(turns, [filled(0, lane, lanes)] * (height * tiling.rows), take_turn), tiling.rows)
+        for comparison in ("==", "!="):
+            with when(adding, comparison, 0):
+                for token, total in enumerate(totals):
+                    cells = pointer(sums[0] + token * sums[1], Element.INT32)
+                    cells.write((total if comparison == "==" else total + read(cells, lane, tiling.rows)).ir)
+
+
+def _across_lanes(registers: list[Vector], together: int) -> list[Vector]:
+    """The sum of each register's lanes, `together` of them to a vector."""
+    lanes = registers[0].lanes
+    sums = [lane_sums(registers[first : first + lanes]) for first in range(0, len(registers), lanes)]
+    places = (divmod(first, lanes) for first in range(0, len(registers), together))
+    return [sums[group].shuffled(range(lane, lane + together)) for group, lane in places]
 
 
 @instruction
@@ -131,9 +144,8 @@ def combine_rows(
     sums: Rows, factors: Rows, tokens: int, weights: Rows, rows: int, ahead: Ahead, element: Element
 ) -> None:
     """sums[token] = factors[token] @ weights, for one band of their columns. Sums and factors are float32."""
-    for height in _heights(tokens, Tiling.of(isa(), element).tokens):
-        room = (isa().registers - 4) * isa().register_lanes // (LANES * height)
-        breadth = max(chunks for chunks in (1, 2, BAND // LANES) if chunks <= room)
+    for height in _heights(tokens, _most_tokens(isa())):
+        breadth = max(chunks for chunks in (1, 2, BAND // LANES) if chunks * height <= _vectors_of_sums(isa()))
         passes = BAND // (breadth * LANES)
         stride = ceil_div(ahead[1], passes)
         for part in counting(passes):
