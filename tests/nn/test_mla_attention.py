@@ -94,14 +94,16 @@ def test_no_tokens(parts):
     assert layer(**call | arguments_for(rotary, call["x"][:, :0])).shape == (2, 0, HIDDEN)
 
 
-def test_compiled_after_loading_a_state_dict(parts):
-    *_, layer, call = parts
+def test_one_compiled_graph_serves_every_length_after_loading_a_state_dict(parts, compile_only_once):
+    _, rotary, layer, _ = parts
     other = copy.deepcopy(MLAAttention.from_transformers(stock()[0]))
     other.load_state_dict(layer.state_dict())
-    cache = call["cache"].clone()
-    torch.compiler.reset()
-    assert_matches(torch.compile(other, fullgraph=True, backend="aot_eager")(**call | {"cache": cache}), layer(**call))
-    assert_identical(cache, call["cache"])
+    compiled = torch.compile(other, fullgraph=True, dynamic=True, backend="aot_eager")
+    cache, expected = layer.new_cache(9, PAGE_SIZE), layer.new_cache(9, PAGE_SIZE)
+    for start, count in ((0, 7), (7, 5)):
+        call = arguments_for(rotary, torch.randn(2, count, HIDDEN), start)
+        assert_matches(compiled(**call, cache=cache), layer(**call, cache=expected))
+        assert_identical(cache, expected)
 
 
 def test_backward_raises(parts):

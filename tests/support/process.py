@@ -6,15 +6,8 @@ import textwrap
 from contextlib import contextmanager
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 THREAD_COUNTS = (1, 2, 3, 7)
-
-
-class Recorder(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.last = function, args
-        return function(*args, **kwargs or {})
 
 
 @contextmanager

@@ -71,7 +71,8 @@ def test_products_use_full_vectors_and_spill_none(variant, product, least):
         (Variant(dot_tile, ISAS["avx2"].with_vnni(), (Element.INT8,)), r"vpdpbusd\t.*ymm"),
         (Variant(dot_tile, ISAS["avx2"], (Element.INT8,)), r"vpmaddwd\t.*ymm"),
         (Variant(dot_tile, ISAS["avx2"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*ymm"),
-        (Variant(combine_tile, ISAS["avx512"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*zmm"),
+        (Variant(combine_tile, ISAS["avx512"], (Element.BFLOAT16, False)), r"vfmadd231ps\t.*zmm"),
+        (Variant(combine_tile, ISAS["avx512bf16"], (Element.BFLOAT16, True)), r"vdpbf16ps\t.*zmm"),
     ],
     ids=lambda value: value if isinstance(value, str) else f"{value.name}-{value.target.name}",
 )

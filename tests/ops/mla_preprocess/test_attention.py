@@ -1,11 +1,13 @@
 """`flash_attn` reads the caches as `mla_preprocess` leaves them."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import attnkit
 from tests.support.mla import CACHE_MODES, PAGE_SIZE, formula, make_call
-from tests.support.process import Recorder
+from tests.support.tracing import operator_arguments
 
 TOKENS, SCALE = 13, 0.1
 
@@ -30,10 +32,8 @@ def test_attention_reads_each_cache_mode_without_a_copy(cache_mode):
     call["slot_mapping"] = table[0, position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
     arguments = attention_arguments(call, attnkit.mla_preprocess(**call))
     arguments |= {"block_table": table, "seqused_kv": torch.tensor([TOKENS]), "cu_seqlens_q": torch.tensor([0, TOKENS])}
-    with Recorder() as recorder:
-        out = attnkit.flash_attn(**arguments, layout_q="TND", mask_mode="causal", softmax_scale=SCALE)
-    operator, operands = recorder.last
-    assert operator is torch.ops.attnkit.flash_attn.default
+    attend = partial(attnkit.flash_attn, **arguments, layout_q="TND", mask_mode="causal", softmax_scale=SCALE)
+    out, operands = attend(), operator_arguments(torch.ops.attnkit.flash_attn.default, attend)
     assert operands[1].data_ptr() == operands[2].data_ptr() == call["kv_cache"].data_ptr()
 
     q_nope, q_rope, _, latents, keys = formula(call)

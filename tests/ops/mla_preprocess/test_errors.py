@@ -79,7 +79,7 @@ def test_sizes_that_disagree():
     assert_refused(call, "H * (Dn + R) = 3 * (16 + 16) rows", w_uq=call["w_uq"][1:])
     assert_refused(call, "w_uk has shape (3, 0, 64)", w_uk=call["w_uk"][:, :0])
     assert_refused(call, "3 blocks of 5 slots, like kv_cache", rope_cache=call["rope_cache"][1:])
-    assert_refused(call, "must be None in cache mode 'combined'", cache_mode="combined")
+    assert_refused(call, "must be None when cache_mode is 'combined'", cache_mode="combined")
     assert_refused(call, "w_down has dtype bfloat16, but must be int8", quant_mode="per_token_symm")
 
 

@@ -43,6 +43,11 @@ def test_sizes(backend, quant_mode, sizes):
     check_call(make_call(quant_mode, "combined", torch.float32, tokens=17, **sizes))
 
 
+@pytest.mark.parametrize(("tokens", "nope"), [(1, 2), (8, 18), (8, 17)])
+def test_bfloat16_takes_w_uk_in_pairs_of_rows_or_singly(backend, tokens, nope):
+    check_call(make_call(tokens=tokens, hidden=77, rank=45, nope=nope, latent=83))
+
+
 @pytest.mark.parametrize(
     "absent",
     [

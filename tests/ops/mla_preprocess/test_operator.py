@@ -7,16 +7,13 @@ from attnkit import mla_preprocess
 from tests.support.accuracy import assert_identical
 from tests.support.memory import map_tensors
 from tests.support.mla import CACHES, copied, make_call, outcome
-from tests.support.process import Recorder
+from tests.support.tracing import operator_arguments
 
 
 @pytest.mark.parametrize("modes", [("none", "combined"), ("per_tensor_asymm", "int8_nz")], ids=" ".join)
 def test_opcheck(modes):
-    with Recorder() as recorder:
-        mla_preprocess(**make_call(*modes))
-    operator, arguments = recorder.last
-    assert operator is torch.ops.attnkit.mla_preprocess.default
-    torch.library.opcheck(operator, arguments)
+    operator, call = torch.ops.attnkit.mla_preprocess.default, make_call(*modes)
+    torch.library.opcheck(operator, operator_arguments(operator, lambda: mla_preprocess(**call)))
 
 
 def test_versions_count_what_is_written():
@@ -31,21 +28,18 @@ def test_meta_tensors_give_the_shapes():
     assert [(x.shape, x.dtype) for x in results[:2]] == [((9, 3, 64), torch.int8), ((9, 3, 16), torch.bfloat16)]
 
 
-def test_one_inductor_graph_writes_into_the_right_layer_at_every_length():
+def test_one_inductor_graph_writes_into_the_right_layer_at_every_length(compile_only_once):
     def step(layers, call):
         return mla_preprocess(**call, kv_cache=layers[1])
 
-    torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, dynamic=True)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for tokens in (7, 23, 40):
-            call = make_call("per_token_symm", "combined", tokens=tokens)
-            del call["kv_cache"]
-            layers, expected = torch.zeros(2, 3, 11, 5, 1, 80, dtype=torch.bfloat16).unbind()
-            layers = layers.clone()
-            assert_identical(compiled(layers, call), step(expected, call))
-            assert expected[1].any()
-            assert_identical(layers, expected)
+    for tokens in (7, 23, 40):
+        call = make_call("per_token_symm", "combined", tokens=tokens)
+        del call["kv_cache"]
+        layers, expected = (torch.zeros(3, 11, 5, 1, 80, dtype=torch.bfloat16) for _ in range(2))
+        assert_identical(compiled(layers, call), step(expected, call))
+        assert expected[1].any()
+        assert_identical(layers, expected)
 
 
 @pytest.mark.parametrize("name", ["x", "w_uk"])

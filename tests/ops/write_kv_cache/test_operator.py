@@ -2,14 +2,20 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
 from attnkit import write_kv_cache
 from tests.support.accuracy import assert_identical
 from tests.support.cache_writes import INT8, assert_same_bits, copied, make_call
-from tests.support.process import Recorder
 
 RECIPES = [(torch.bfloat16, 0), (INT8, 0), (INT8, 3)]
+
+
+class Recorder(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.last = function, args
+        return function(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(("stored", "mode"), RECIPES, ids=str)

@@ -2,10 +2,10 @@
 
 import torch
 
-from attnkit.ops.checks import bad_shape, check_dtype
+from attnkit.ops.checks import Specs, bad_shape, check_dtype, expect
 from attnkit.ops.layouts import nz_group
 from attnkit.ops.mla_preprocess.options import CacheMode
-from attnkit.ops.mla_preprocess.weights import Specs, required
+from attnkit.ops.mla_preprocess.weights import required
 from attnkit.problem.view import Addressing, Spec, View
 
 
@@ -14,13 +14,10 @@ def lower_caches(specs: Specs, mode: CacheMode, dtype: torch.dtype, latent: int,
     why = f" in cache mode {mode.name.lower()!r}"
     kv_cache = required(specs, "kv_cache")
     check_dtype(kv_cache, [torch.int8 if mode is CacheMode.INT8_NZ else dtype], why)
+    expect(specs, "rope_cache", mode is not CacheMode.COMBINED, f"cache_mode is {mode.name.lower()!r}")
     if mode is CacheMode.COMBINED:
-        if "rope_cache" in specs:
-            raise ValueError(
-                f"rope_cache is a tensor of shape {tuple(specs['rope_cache'].shape)}, but must be None{why}"
-            )
         return two_parts(_plain(kv_cache, latent + rotary, why), latent, "rope_cache")
-    rope_cache = required(specs, "rope_cache", why)
+    rope_cache = specs["rope_cache"]
     check_dtype(rope_cache, [dtype], why)
     view = _plain if mode is CacheMode.SPLIT else _nz
     latents, keys = view(kv_cache, latent, why), view(rope_cache, rotary, why)

@@ -1,17 +1,15 @@
 """Checks the weights of `mla_preprocess` against each other, and finds the layer's sizes in them."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
-from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_shape
+from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape
 from attnkit.ops.layouts import nz_group
 from attnkit.ops.mla_preprocess.options import CacheMode, Options
 from attnkit.problem.mla_preprocess import Activations, Linear, RmsNorm
 from attnkit.problem.view import Spec, View
 
-Specs = Mapping[str, Spec]
 _NZ_ROWS = 16
 _DEEPEST_INT8 = 2**17 - 1  # products of -128 by -128 then add up to less than 2**31
 

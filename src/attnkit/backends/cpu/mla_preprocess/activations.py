@@ -6,7 +6,7 @@ from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import load, load_integers, rounded_as, store
 from attnkit.backends.cpu.simd.shuffles import first_lane, lane_maximum, largest_lane
 from attnkit.backends.cpu.simd.vector import LANES, fma, larger_size, maximum, splat, to_floats
-from attnkit.backends.cpu.simd.weight_tiles import store_inputs
+from attnkit.backends.cpu.simd.weight_tiling import store_inputs
 from attnkit.problem.mla_preprocess import Activations
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats

@@ -4,7 +4,8 @@ from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.mla_preprocess import records
 from attnkit.backends.cpu.mla_preprocess.products import absorb, combine_tile, dot_tile, project
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.simd.weight_tiles import BAND, Tiling
+from attnkit.backends.cpu.simd.weight_tiles import BAND
+from attnkit.backends.cpu.simd.weight_tiling import Tiling
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
 from attnkit.problem.element import Element
 from attnkit.problem.mla_preprocess import Activations, Linear, MlaPreprocessProblem
@@ -65,7 +66,8 @@ class Describer:
         self._linear(call.down, problem.down)
         self._linear(call.up, problem.up)
         self._matrix(call.absorbed, problem.absorbed, BAND)
-        call.absorbed.view.stage = load(combine_tile, isa, problem.absorbed.element).address
+        paired = isa.multiplies_pairs and problem.x.element is Element.BFLOAT16 and call.absorbed.rows % 2 == 0
+        call.absorbed.view.stage = load(combine_tile, isa, problem.absorbed.element, paired).address
 
         call.projected_pitch, call.angle_pitch = pitch_for(problem.down.rows), pitch_for(problem.q_rope.channels)
         call.sum_pitch = pitch_for(max(call.down.block_rows, call.absorbed.rows + call.q_rope.channels))

@@ -39,10 +39,10 @@ def dot_tile(tile: Tile, element: Element) -> None:
 
 
 @step
-def combine_tile(tile: Tile, element: Element) -> None:
+def combine_tile(tile: Tile, element: Element, paired: bool) -> None:
     sums, inputs = (tile.sums, tile.sum_stride), (tile.inputs, tile.input_stride)
     weights, ahead = (tile.weights, tile.weight_stride), (tile.ahead, tile.ahead_stride)
-    combine_rows(sums, inputs, tile.tokens, weights, tile.rows, ahead, element)
+    combine_rows(sums, inputs, tile.tokens, weights, tile.rows, ahead, element, paired)
 
 
 @step

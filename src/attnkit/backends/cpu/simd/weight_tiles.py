@@ -1,76 +1,25 @@
-"""Products of a few tokens by weights that are decoded in registers, from where they lie.
-
-Tokens are rows of *inputs*: numbers in the form that the ISA multiplies by such weights.
-"""
+"""Products of a few tokens by weights that are decoded in registers, from where they lie."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise, product
-from typing import Any, NamedTuple
+from typing import Any
 
-from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.simd.codes import to_int8
-from attnkit.backends.cpu.simd.integers import dot_integers, unsigned_offset
-from attnkit.backends.cpu.simd.memory import load_mixed, mix, read, store, unmix
+from attnkit.backends.cpu.simd.integers import dot_integers
+from attnkit.backends.cpu.simd.memory import load_mixed, read, store, unmix
 from attnkit.backends.cpu.simd.narrow_tiles import Ahead, keep_ahead
-from attnkit.backends.cpu.simd.pairs import dot_pairs
+from attnkit.backends.cpu.simd.pairs import dot_pairs, interleaved, repeated_pair
 from attnkit.backends.cpu.simd.shuffles import lane_sums
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
+from attnkit.backends.cpu.simd.weight_tiling import Tiling, most_tokens, vectors_of_sums
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import ceil_div, pointer, smaller
 from attnkit.runtime.language import instruction
-from attnkit.runtime.record import CACHE_LINE
-from attnkit.runtime.values import F32, I8, I16, I32, Pointer, counting, each_case, loop, when
+from attnkit.runtime.values import F32, I8, I16, I32, Pointer, counting, loop, when
 
 BAND = 4 * LANES
 """The columns of weights that `combine_rows` takes."""
-_OPERAND_REGISTERS = 4
-_WEIGHTS = (Element.INT8, Element.BFLOAT16, Element.FLOAT16, Element.FLOAT32)
-
 Rows = tuple[int, int]
 """The address of the first, and the bytes from one to the next."""
-
-
-class Tiling(NamedTuple):
-    tokens: int
-    rows: int
-    turn: int
-    """The channels that each turn of a tile's loop takes."""
-    inputs: Element
-
-    @staticmethod
-    def of(target: Isa, weights: Element) -> "Tiling":
-        tokens = _most_tokens(target)
-        rows = (target.registers - _OPERAND_REGISTERS) // tokens
-        if weights is Element.INT8 and target.multiplies_bytes:
-            return Tiling(tokens, rows, 4 * target.register_lanes, Element.UINT8)
-        if weights is Element.INT8:
-            return Tiling(tokens, rows, 2 * LANES, Element.INT16)
-        if weights is Element.BFLOAT16 and target.multiplies_pairs:
-            return Tiling(tokens, rows, 2 * LANES, weights)
-        if weights is Element.BFLOAT16 and target.register_lanes < LANES:
-            tokens = min(tokens, 4)  # splitting their pairs takes further registers
-        return Tiling(tokens, rows, CACHE_LINE // weights.size, Element.FLOAT32)
-
-
-def _vectors_of_sums(target: Isa) -> int:
-    return (target.registers - _OPERAND_REGISTERS) * target.register_lanes // LANES
-
-
-def _most_tokens(target: Isa) -> int:
-    return min(6, _vectors_of_sums(target))
-
-
-@instruction
-def store_inputs(row: int, channel: int, value: Vector, weights: int) -> None:
-    """For int8 weights, they are rounded and saturated. Others must be numbers that the weights' element holds."""
-    for element in map(Element, each_case(weights, _WEIGHTS)):
-        target = pointer(row, Tiling.of(isa(), element).inputs) + channel
-        if target.item is Element.UINT8:
-            target.write((to_int8(value) ^ -unsigned_offset()).ir)
-        elif target.item is Element.INT16:
-            target.write(to_int8(value).converted("sext", I16).ir)
-        else:
-            store(target, value if target.item is element else mix(value, element))
 
 
 def _heights(tokens: int, most: int) -> Iterator[int]:
@@ -78,6 +27,10 @@ def _heights(tokens: int, most: int) -> Iterator[int]:
     for below, height in pairwise([0, *(height for height in (1, 2, 4) if height < most), most]):
         with when(tokens, ">", below), when(tokens, "<=", height):
             yield height
+
+
+def _row(rows: Rows, index: int, element: Element) -> Pointer[Any]:
+    return pointer(rows[0] + index * rows[1], element)
 
 
 def _weight_register(row: Pointer[Any], index: int, inputs: Element) -> Vector:
@@ -109,14 +62,14 @@ def dot_rows(
     """sums[token, row] = inputs[token] . weights[row]; += if `adding`. It writes a whole tile, however few `rows`."""
     tiling, lanes = Tiling.of(isa(), element), isa().register_lanes
     lane, multiply_add = I32 if element is Element.INT8 else F32, _multiplier(tiling.inputs)
-    starts = [pointer(weights[0] + smaller(row, rows - 1) * weights[1], element) for row in range(tiling.rows)]
+    starts = [_row(weights, smaller(row, rows - 1), element) for row in range(tiling.rows)]
 
     def take_turn(turn: int, totals: list[Vector]) -> list[Vector]:
         keep_ahead(ahead, turn, tiling.rows * tiling.turn // LANES, element)
         for index in range(tiling.turn * tiling.inputs.size // (4 * lanes)):
             right = [_weight_register(start + turn * tiling.turn, index, tiling.inputs) for start in starts]
             for token in range(len(totals) // tiling.rows):
-                line = pointer(inputs[0] + token * inputs[1], tiling.inputs) + turn * tiling.turn
+                line = _row(inputs, token, tiling.inputs) + turn * tiling.turn
                 left = read(line.plus_bytes(index * 4 * lanes), lane, lanes)
                 for cell, register in enumerate(right, token * tiling.rows):
                     totals[cell] = multiply_add(left, register, totals[cell])
@@ -127,7 +80,7 @@ def dot_rows(
         for comparison in ("==", "!="):
             with when(adding, comparison, 0):
                 for token, total in enumerate(totals):
-                    cells = pointer(sums[0] + token * sums[1], Element.INT32)
+                    cells = _row(sums, token, Element.INT32)
                     cells.write((total if comparison == "==" else total + read(cells, lane, tiling.rows)).ir)
 
 
@@ -141,29 +94,38 @@ def _across_lanes(registers: list[Vector], together: int) -> list[Vector]:
 
 @instruction
 def combine_rows(
-    sums: Rows, factors: Rows, tokens: int, weights: Rows, rows: int, ahead: Ahead, element: Element
+    sums: Rows, factors: Rows, tokens: int, weights: Rows, rows: int, ahead: Ahead, element: Element, paired: bool
 ) -> None:
-    """sums[token] = factors[token] @ weights, for one band of their columns. Sums and factors are float32."""
-    for height in _heights(tokens, _most_tokens(isa())):
-        breadth = max(chunks for chunks in (1, 2, BAND // LANES) if chunks * height <= _vectors_of_sums(isa()))
+    """sums[token] = factors[token] @ weights, for one band of their columns. Sums and factors are float32.
+
+    If `paired`, the rows are even in number and of bfloat16, and the factors are numbers that it holds.
+    """
+    for height in _heights(tokens, most_tokens(isa())):
+        breadth = max(chunks for chunks in (1, 2, BAND // LANES) if chunks * height <= vectors_of_sums(isa()))
         passes = BAND // (breadth * LANES)
         stride = ceil_div(ahead[1], passes)
         for part in counting(passes):
             first, later = part * breadth * LANES, (ahead[0] + part * rows * stride, stride)
             start = weights[0] + first * element.size, weights[1]
-            totals = _weighted_rows(factors, height, start, rows, breadth, later, element)
+            totals = _weighted_rows(factors, height, start, rows, breadth, later, element, paired)
             for (token, chunk), total in zip(product(range(height), range(breadth)), totals, strict=True):
-                line = pointer(sums[0] + token * sums[1], Element.FLOAT32)
-                store(line + (first + chunk * LANES), unmix(total, element))
+                store(_row(sums, token, Element.FLOAT32) + (first + chunk * LANES), unmix(total, element))
 
 
 def _weighted_rows(
-    factors: Rows, height: int, weights: Rows, rows: int, breadth: int, ahead: Ahead, element: Element
+    factors: Rows, height: int, weights: Rows, rows: int, breadth: int, ahead: Ahead, element: Element, paired: bool
 ) -> list[Vector]:
     def add_row(row: int, totals: list[Vector]) -> list[Vector]:
         keep_ahead(ahead, row, breadth, element)
-        chunks = [load_mixed(pointer(weights[0] + row * weights[1], element) + i * LANES) for i in range(breadth)]
-        numbers = [filled(pointer(factors[0] + token * factors[1], Element.FLOAT32)[row]) for token in range(height)]
+        chunks = [load_mixed(_row(weights, row, element) + chunk * LANES) for chunk in range(breadth)]
+        numbers = [filled(_row(factors, token, Element.FLOAT32)[row]) for token in range(height)]
         return [fma(*operands, total) for operands, total in zip(product(numbers, chunks), totals, strict=True)]
 
-    return loop(rows, [filled(0.0)] * (height * breadth), add_row)
+    def add_pair(turn: int, totals: list[Vector]) -> list[Vector]:
+        keep_ahead(ahead, 2 * turn, 2 * breadth, element)
+        low, high = (_row(weights, 2 * turn + row, element) for row in range(2))
+        chunks = [interleaved(low + chunk * LANES, high + chunk * LANES) for chunk in range(breadth)]
+        numbers = [repeated_pair(_row(factors, token, Element.FLOAT32) + 2 * turn) for token in range(height)]
+        return [dot_pairs(*operands, total) for operands, total in zip(product(numbers, chunks), totals, strict=True)]
+
+    return loop(ceil_div(rows, 1 + paired), [filled(0.0)] * (height * breadth), add_pair if paired else add_row)
