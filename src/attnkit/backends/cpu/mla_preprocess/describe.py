@@ -70,7 +70,9 @@ class Describer:
         call.absorbed.view.stage = load(combine_tile, isa, problem.absorbed.element, paired).address
 
         call.projected_pitch, call.angle_pitch = pitch_for(problem.down.rows), pitch_for(problem.q_rope.channels)
-        call.sum_pitch = pitch_for(max(call.down.block_rows, call.absorbed.rows + call.q_rope.channels))
+        head_rows = call.absorbed.rows + call.q_rope.channels
+        call.pairs_at = padded(head_rows, LANES) if paired else 0
+        call.sum_pitch = pitch_for(max(call.down.block_rows, head_rows, call.pairs_at + call.absorbed.rows // 2))
         call.q_nope_pitch = pitch_for(problem.q_nope.channels)
 
     def _decoded(self, strided: Strided, view: View | None) -> None:

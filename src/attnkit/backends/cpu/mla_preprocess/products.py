@@ -78,7 +78,10 @@ def absorb(call: Call, work: Workspace, head: int, token: int, ahead: Prefetcher
     weight, tile, band = call.absorbed, local(Tile), BAND * call.absorbed.view.item_size
     pace = ceil_div(band, ceil_div(call.tokens, call.tile_tokens))
     start, tile.weight_stride = _readable(work, weight, head, 0, 0 if token else weight.rows)
-    tile.inputs, tile.input_stride = address_of(work.sums + token * call.sum_pitch), call.sum_pitch * _FLOAT
+    tile.inputs, tile.input_stride = (
+        address_of(work.sums + (token * call.sum_pitch + call.pairs_at)),
+        call.sum_pitch * _FLOAT,
+    )
     tile.tokens, tile.rows = min(call.tile_tokens, call.tokens - token), weight.rows
     tile.sum_stride = call.q_nope_pitch * _FLOAT
     for index in range(weight.padded_bytes // band):

@@ -101,6 +101,8 @@ class Call(Record):
     angle_pitch: int
     """Each token has a row of cosines and a row of sines."""
     sum_pitch: int
+    pairs_at: int
+    """Where in a token's sums its factors of w_uk are kept again in bfloat16; 0 unless that product takes pairs."""
     q_nope_pitch: int
     workspaces: Pointer[Workspace]
 

@@ -6,8 +6,9 @@ from attnkit.backends.cpu.mla_preprocess.rows import normalise, read_number, rea
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.memory import load, rounded_as, store
 from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.simd.weight_tiling import store_inputs
 from attnkit.runtime.float_mode import flush_denormals, set_float_mode
-from attnkit.runtime.instructions import fetch_add, invoke, local
+from attnkit.runtime.instructions import address_of, fetch_add, invoke, local
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import integer_at, row_address
 
@@ -93,6 +94,10 @@ def _make_queries(call: Call, work: Workspace, head: int) -> None:
     rows = nope + call.q_rope.channels
     invoke(call.project, call, work, call.up, head * rows, rows, ahead)
     descale(call, work, call.up, head * rows, rows, work.sums, call.sum_pitch)
+    for token in range(call.tokens if call.pairs_at else 0):
+        u = work.sums + token * call.sum_pitch
+        for channel in range(0, nope, LANES):
+            store_inputs(address_of(u + call.pairs_at), channel, load(u + channel), call.x.element)
     scale = read_number(scales, row_address(scales, 0, head, 0)) if scales.address else 1.0
     for token in range(call.tokens):
         position, member = call.first_token + token, token % call.tile_tokens

@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, isa
 from attnkit.runtime.language import instruction
 from attnkit.runtime.values import F32, I16, I32, Pointer, call
 
@@ -35,12 +35,6 @@ def interleaved(low: Pointer[Any], high: Pointer[Any]) -> Vector:
     """Pairs of the bfloat16 at two addresses."""
     lows, highs = (Vector(source.read(ir.VectorType(I16, LANES))) for source in (low, high))
     return lows.shuffled((lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)), highs).bits_as(F32, LANES)
-
-
-def repeated_pair(widened: Pointer[Any]) -> Vector:
-    """In every lane, two adjacent float32 whose low halves are 0. The word that straddles them has the first."""
-    low, high = (filled(widened.plus_bytes(offset)[0]).bits_as(I32) for offset in (2, 4))
-    return (low | high).bits_as(F32)
 
 
 def dot_pairs(a: Vector, b: Vector, total: Vector) -> Vector:

@@ -7,7 +7,7 @@ from typing import Any
 from attnkit.backends.cpu.simd.integers import dot_integers
 from attnkit.backends.cpu.simd.memory import load_mixed, read, store, unmix
 from attnkit.backends.cpu.simd.narrow_tiles import Ahead, keep_ahead
-from attnkit.backends.cpu.simd.pairs import dot_pairs, interleaved, repeated_pair
+from attnkit.backends.cpu.simd.pairs import dot_pairs, interleaved
 from attnkit.backends.cpu.simd.shuffles import lane_sums
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.backends.cpu.simd.weight_tiling import Tiling, most_tokens, vectors_of_sums
@@ -98,7 +98,7 @@ def combine_rows(
 ) -> None:
     """sums[token] = factors[token] @ weights, for one band of their columns. Sums and factors are float32.
 
-    If `paired`, the rows are even in number and of bfloat16, and the factors are numbers that it holds.
+    If `paired`, factors and weights are bfloat16 instead, and the rows are even in number.
     """
     for height in _heights(tokens, most_tokens(isa())):
         breadth = max(chunks for chunks in (1, 2, BAND // LANES) if chunks * height <= vectors_of_sums(isa()))
@@ -125,7 +125,7 @@ def _weighted_rows(
         keep_ahead(ahead, 2 * turn, 2 * breadth, element)
         low, high = (_row(weights, 2 * turn + row, element) for row in range(2))
         chunks = [interleaved(low + chunk * LANES, high + chunk * LANES) for chunk in range(breadth)]
-        numbers = [repeated_pair(_row(factors, token, Element.FLOAT32) + 2 * turn) for token in range(height)]
+        numbers = [filled(_row(factors, token, Element.FLOAT32)[turn]) for token in range(height)]
         return [dot_pairs(*operands, total) for operands, total in zip(product(numbers, chunks), totals, strict=True)]
 
     return loop(ceil_div(rows, 1 + paired), [filled(0.0)] * (height * breadth), add_pair if paired else add_row)
