@@ -57,14 +57,14 @@ def products_alone(product: Product, absorbed_in: torch.dtype, inputs: dict[str,
     return Call(lambda: (down.run(), up.run(), torch.bmm(u, w_uk)), result)
 
 
-def absorbing_dtypes(work: "MlaPreprocess") -> dict[str, torch.dtype]:
-    """For a peer's product by w_uk. Without instructions for it, bfloat16 is quick only for one token."""
+def quick_dtypes(work: "MlaPreprocess") -> dict[str, torch.dtype]:
+    """For a peer's float products. Without instructions for it, bfloat16 is quick only for one token."""
     native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
     return {"float32": torch.float32} | ({"bfloat16": _DTYPE} if native or work.tokens == 1 else {})
 
 
 def product_forms(work: "MlaPreprocess", name: str, product: Product) -> Forms:
-    dtypes = absorbing_dtypes(work)
+    dtypes = quick_dtypes(work)
     return {f"{name}, w_uk in {kind}": partial(products_alone, product, dtypes[kind]) for kind in dtypes}
 
 

@@ -78,12 +78,9 @@ def absorb(call: Call, work: Workspace, head: int, token: int, ahead: Prefetcher
     weight, tile, band = call.absorbed, local(Tile), BAND * call.absorbed.view.item_size
     pace = ceil_div(band, ceil_div(call.tokens, call.tile_tokens))
     start, tile.weight_stride = _readable(work, weight, head, 0, 0 if token else weight.rows)
-    tile.inputs, tile.input_stride = (
-        address_of(work.sums + (token * call.sum_pitch + call.pairs_at)),
-        call.sum_pitch * _FLOAT,
-    )
+    tile.inputs = address_of(work.sums + (token * call.sum_pitch + call.pairs_at))
     tile.tokens, tile.rows = min(call.tile_tokens, call.tokens - token), weight.rows
-    tile.sum_stride = call.q_nope_pitch * _FLOAT
+    tile.input_stride, tile.sum_stride = call.sum_pitch * _FLOAT, call.q_nope_pitch * _FLOAT
     for index in range(weight.padded_bytes // band):
         tile.sums, tile.weights = address_of(work.q_nope + index * BAND), start + index * band
         tile.ahead, tile.ahead_stride = take(ahead, pace, weight.rows)
@@ -120,12 +117,10 @@ def _readable(work: Workspace, weight: Matrix, head: int, first: int, rows: int)
     run = group if view.channel_stride == size else 1
     for start in range(0, view.channels, group):
         for channel in range(0, group, run):
-            column = source + channel * view.channel_stride
+            column, copy = source + channel * view.channel_stride, target + (start + channel) * size
             for row in range(rows):
                 prefetch(column + row * view.token_stride + _GROUPS_AHEAD * view.group_stride)
-                copy_bytes(
-                    target + row * stride + (start + channel) * size, column + row * view.token_stride, run * size
-                )
+                copy_bytes(copy + row * stride, column + row * view.token_stride, run * size)
         source += view.group_stride
     for row in range(rows):
         clear_bytes(target + row * stride + view.channels * size, stride - view.channels * size)

@@ -60,28 +60,36 @@ def dot_rows(
     element: Element,
 ) -> None:
     """sums[token, row] = inputs[token] . weights[row]; += if `adding`. It writes a whole tile, however few `rows`."""
-    tiling, lanes = Tiling.of(isa(), element), isa().register_lanes
-    lane, multiply_add = I32 if element is Element.INT8 else F32, _multiplier(tiling.inputs)
+    tiling = Tiling.of(isa(), element)
     starts = [_row(weights, smaller(row, rows - 1), element) for row in range(tiling.rows)]
-
-    def take_turn(turn: int, totals: list[Vector]) -> list[Vector]:
-        keep_ahead(ahead, turn, tiling.rows * tiling.turn // LANES, element)
-        for index in range(tiling.turn * tiling.inputs.size // (4 * lanes)):
-            right = [_weight_register(start + turn * tiling.turn, index, tiling.inputs) for start in starts]
-            for token in range(len(totals) // tiling.rows):
-                line = _row(inputs, token, tiling.inputs) + turn * tiling.turn
-                left = read(line.plus_bytes(index * 4 * lanes), lane, lanes)
-                for cell, register in enumerate(right, token * tiling.rows):
-                    totals[cell] = multiply_add(left, register, totals[cell])
-        return totals
-
     for height in _heights(tokens, tiling.tokens):
-        totals = _across_lanes(loop(turns, [filled(0, lane, lanes)] * (height * tiling.rows), take_turn), tiling.rows)
+        totals = _across_lanes(_dot_products(inputs, height, starts, turns, ahead, element), tiling.rows)
         for comparison in ("==", "!="):
             with when(adding, comparison, 0):
                 for token, total in enumerate(totals):
                     cells = _row(sums, token, Element.INT32)
-                    cells.write((total if comparison == "==" else total + read(cells, lane, tiling.rows)).ir)
+                    cells.write((total if comparison == "==" else total + Vector(cells.read(total.ir.type))).ir)
+
+
+def _dot_products(
+    inputs: Rows, height: int, rows: list[Pointer[Any]], turns: int, ahead: Ahead, element: Element
+) -> list[Vector]:
+    """For each token and then each row, one register whose lanes add up to their dot product."""
+    tiling, lanes = Tiling.of(isa(), element), isa().register_lanes
+    lane, multiply_add = I32 if element is Element.INT8 else F32, _multiplier(tiling.inputs)
+
+    def take_turn(turn: int, totals: list[Vector]) -> list[Vector]:
+        keep_ahead(ahead, turn, len(rows) * tiling.turn // LANES, element)
+        for index in range(tiling.turn * tiling.inputs.size // (4 * lanes)):
+            right = [_weight_register(row + turn * tiling.turn, index, tiling.inputs) for row in rows]
+            for token in range(height):
+                line = _row(inputs, token, tiling.inputs) + turn * tiling.turn
+                left = read(line.plus_bytes(index * 4 * lanes), lane, lanes)
+                for cell, register in enumerate(right, token * len(rows)):
+                    totals[cell] = multiply_add(left, register, totals[cell])
+        return totals
+
+    return loop(turns, [filled(0, lane, lanes)] * (height * len(rows)), take_turn)
 
 
 def _across_lanes(registers: list[Vector], together: int) -> list[Vector]:

@@ -8,7 +8,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 from attnkit.cli.bench.attention import Attention
 from attnkit.cli.bench.libraries import sdpa
-from attnkit.cli.bench.mla import MlaPreprocess, absorbing_dtypes, product_forms, products_alone, token_codes
+from attnkit.cli.bench.mla import MlaPreprocess, product_forms, quick_dtypes, token_codes
 from attnkit.cli.bench.mla_layer import MlaLayer, stock_step
 from attnkit.cli.bench.norm import EPS, LARGEST_CODE, Norm, Normed, NormInputs
 from attnkit.cli.bench.workload import Call, Forms
@@ -28,8 +28,8 @@ def mla_preprocess(work: MlaPreprocess) -> Forms:
     forms = product_forms(work, "qlinear", _qlinear)
     if torch.cpu.get_capabilities().get("avx512_vnni"):  # without it, this is a plain loop
         forms |= product_forms(work, "_int_mm", _int_mm)
-    if "bfloat16" in absorbing_dtypes(work):
-        forms["all in bfloat16"] = partial(products_alone, _dequantised, torch.bfloat16)
+    for name, dtype in quick_dtypes(work).items():
+        forms |= product_forms(work, f"{name} linear", partial(_dequantised, dtype))
     return forms
 
 
@@ -71,5 +71,5 @@ def _int_mm(v: Tensor, weight: Tensor, descale: Tensor) -> Call:
     )
 
 
-def _dequantised(v: Tensor, weight: Tensor, descale: Tensor) -> Call:
-    return Call(partial(linear, v.bfloat16(), weight.bfloat16()), lambda sums: sums * descale)
+def _dequantised(dtype: torch.dtype, v: Tensor, weight: Tensor, descale: Tensor) -> Call:
+    return Call(partial(linear, v.to(dtype), weight.to(dtype)), lambda sums: sums * descale)
