@@ -18,7 +18,7 @@ def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file; with -m, a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGUMENTS", help="For the script.")] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="Run a module, as `python -m` does.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace real installations too.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a real flash_attn too.")] = False,
     flash_attn_version: Annotated[str, typer.Option(help="The release of FlashAttention 2 to behave as.")] = LATEST,
 ) -> None:
     """Run an unchanged script with the drop-ins installed."""

@@ -1,5 +1,6 @@
 """Adapters that let code written for other libraries run on attnkit."""
 
+from attnkit.compat import cann
 from attnkit.compat._install import install
 
-__all__ = ["install"]
+__all__ = ["cann", "install"]

@@ -10,15 +10,18 @@ from typing import Any
 
 from attnkit.ops.checks import one_of
 
-DROP_INS = ("flash_attn",)
+DROP_INS = ("flash_attn", "torch_npu")
 
 
-def install(name: str, *, force: bool = False, **options: Any) -> bool:
+def install(name: str, *, force: bool = False, module: Any = None, **options: Any) -> bool:
     """Make `import <name>` give attnkit's drop-in, in this process. Returns whether it now does.
 
     Args:
-        name: "flash_attn".
-        force: Replace a real installation too. Without it one is left alone, and the result is False.
+        name: "flash_attn" or "torch_npu".
+        force: Replace a real flash_attn too. Otherwise, and always for torch_npu, a real installation is left alone,
+            and the result is False.
+        module: A stub, which gets the drop-in's functions and keeps its other attributes. For "torch_npu", the default
+            is a stub that is already in `sys.modules`.
         options: For "flash_attn", `version` is the release of FlashAttention 2 to behave as.
 
     Example:
@@ -27,15 +30,46 @@ def install(name: str, *, force: bool = False, **options: Any) -> bool:
     """
     if name not in DROP_INS:
         raise ValueError(f"name is {name!r}, but must be {one_of(map(repr, DROP_INS))}")
+    if module is not None and not hasattr(module, "__dict__"):
+        raise ValueError(f"module is {module!r}, but must be a module or a mock of one")
     package = importlib.import_module(f"{__package__}._{name}")
-    if _is_taken(name, package) and not force:
+    if name == "torch_npu":  # a real one drives a device, and the tests of its users bring a stub
+        force, module = False, _loaded_stub(name) if module is None else module
+    if not force and (_is_taken(name, package) if module is None else _is_compiled(module)):
         return False
     modules = _stand_ins(package, name)
     importlib.import_module(f"{package.__name__}._setup").set_up(modules, **options)
+    if module is not None:
+        _attach(modules[name], module)
+        return True
     for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
         del sys.modules[loaded]
     sys.modules.update(modules)
     return True
+
+
+def _loaded_stub(name: str) -> Any:
+    loaded = sys.modules.get(name)
+    return None if getattr(loaded, "__file__", None) else loaded
+
+
+def _is_compiled(module: Any) -> bool:
+    """A stub may be a file too, but it has no extension module."""
+    return isinstance(getattr(getattr(module, "_C", None), "__file__", None), str)
+
+
+def _attach(stand_in: ModuleType, stub: Any) -> None:
+    for name in vars(stand_in)["__attnkit__"].__all__:
+        setattr(stub, name, getattr(stand_in, name))
+    for name, child in vars(stand_in).items():
+        if isinstance(child, ModuleType) and child.__name__ == f"{stand_in.__name__}.{name}":
+            if not hasattr(stub, name):
+                setattr(stub, name, sys.modules.get(child.__name__, child))
+            _attach(child, getattr(stub, name))
+    if getattr(stub, "__spec__", None) is None:  # or `find_spec`, which libraries probe with, would raise
+        stub.__spec__ = stand_in.__spec__
+    vars(stub)["__attnkit__"] = vars(stand_in)["__attnkit__"]
+    sys.modules.setdefault(stand_in.__name__, stub)
 
 
 def _is_taken(name: str, package: ModuleType) -> bool:

@@ -1,11 +1,11 @@
 """`flash_attn_with_kvcache`. A cache without a block table is one with a single page for each sequence."""
 
-import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnkit.compat._errors import renamed
 from attnkit.compat._flash_attn._translate import Window, score_options
 from attnkit.compat._flash_attn.layers.rotary import rotated
 from attnkit.ops.flash_attn import flash_attn
@@ -98,5 +98,4 @@ def _attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, options: dict[str, Any]
     try:
         return flash_attn(q, k_cache, v_cache, **options)
     except ValueError as error:
-        names = names | {"k": "k_cache", "v": "v_cache"}
-        raise ValueError(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
+        raise renamed(error, names | {"k": "k_cache", "v": "v_cache"}) from None

@@ -7,14 +7,6 @@ from torch import Tensor
 Window = tuple[int, int] | Tensor
 
 
-def refuse(**arguments: Any) -> None:
-    """For arguments that attnkit serves only at their defaults of None, False or 0."""
-    for name, given in arguments.items():
-        if isinstance(given, Tensor) or given:
-            shown = "a tensor" if isinstance(given, Tensor) else given
-            raise NotImplementedError(f"{name} is {shown}, but attnkit's flash_attn does not implement it")
-
-
 def score_options(
     softmax_scale: float | None,
     causal: bool,

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.compat._errors import refuse
 from attnkit.compat._flash_attn._kvcache import flash_attn_with_kvcache
-from attnkit.compat._flash_attn._translate import Window, refuse, score_options, unpacked
+from attnkit.compat._flash_attn._translate import Window, score_options, unpacked
 from attnkit.ops.flash_attn import flash_attn
 
 __all__ = [

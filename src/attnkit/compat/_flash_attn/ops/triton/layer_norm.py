@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._flash_attn._translate import refuse
+from attnkit.compat._errors import refuse
 from attnkit.ops.norm import layer_norm, rms_norm
 
 __all__ = ["RMSNorm", "layer_norm_fn", "rms_norm_fn"]

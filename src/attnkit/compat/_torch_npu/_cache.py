@@ -1,0 +1,125 @@
+"""Writing and reading a paged cache."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.compat._errors import refuse
+from attnkit.compat._torch_npu._arguments import Written, check_choice, check_target, wrong_shape
+from attnkit.compat._torch_npu._registry import operator
+from attnkit.ops.checks import INDICES
+from attnkit.ops.write_kv_cache import write_kv_cache
+
+_NAMES = {"k": "key", "v": "value", "k_cache": "key_cache", "v_cache": "value_cache"}
+_BYTE_CODES = (torch.int8, torch.float8_e4m3fn)
+
+
+def store(k: Tensor, v: Any, k_cache: Tensor, v_cache: Any, slots: Tensor, layout: str) -> None:
+    """`write_kv_cache` without scales: a quantised cache gets the numbers themselves, rounded. v may be None."""
+    if k_cache.dtype not in _BYTE_CODES:
+        return write_kv_cache(k, v, k_cache, v_cache, slots, layout_kv=layout)
+    one = torch.ones(1, dtype=torch.float32, device=k.device)
+    v, v_scale = (None, None) if v is None else (v.float(), one)
+    write_kv_cache(k.float(), v, k_cache, v_cache, slots, layout_kv=layout, k_scale=one, v_scale=v_scale)
+
+
+def _check_dtypes(key: Tensor, key_cache: Tensor) -> None:
+    if key_cache.dtype in _BYTE_CODES and key.dtype != key_cache.dtype:
+        raise ValueError(f"key is {key.dtype}, but must already be quantised, as key_cache is {key_cache.dtype}")
+
+
+@operator("atb", names=_NAMES | {"slots": "slot_indices"})
+def _npu_reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slot_indices: Tensor
+) -> None:
+    """Stores tokens in caches of (pages, page size, heads, head size)."""
+    _check_dtypes(key, key_cache)
+    store(key, value, key_cache, value_cache, slot_indices, "PA_BBND")
+
+
+@operator("npu", names=_NAMES | {"slots": "slot_mapping"})
+def npu_scatter_pa_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Written,
+    value_cache: Written,
+    slot_mapping: Tensor,
+    *,
+    compress_lens: Tensor | None = None,
+    compress_seq_offsets: Tensor | None = None,
+    seq_lens: Tensor | None = None,
+    cache_mode: str | None = "PA_NZ",
+) -> None:
+    """The same, but by default in NZ caches of (pages, heads * head size / w, page size, w)."""
+    refuse(compress_lens=compress_lens, compress_seq_offsets=compress_seq_offsets, seq_lens=seq_lens)
+    check_choice("cache_mode", cache_mode, ("PA_NZ", "Norm", None))
+    _check_dtypes(key, key_cache)
+    if cache_mode != "PA_NZ":
+        return store(key, value, key_cache, value_cache, slot_mapping, "PA_BBND")
+    for name, tokens, cache in (("key", key, key_cache), ("value", value, value_cache)):
+        if tokens.dim() != 3 or 0 in tokens.shape[1:]:
+            raise wrong_shape(name, tokens, "(tokens, heads, head size)")
+        if cache.dim() != 4 or cache.shape[1] * cache.shape[3] != tokens.shape[1] * tokens.shape[2]:
+            raise wrong_shape(f"{name}_cache", cache, "(pages, heads * head size / w, page size, w) in mode 'PA_NZ'")
+    # A group of w channels may span heads. Only the flat order matters, so such heads are written as one.
+    if (heads := math.gcd(key.shape[1], key_cache.shape[1], value_cache.shape[1])) != key.shape[1]:
+        key, value = (tokens.flatten(1).unflatten(1, (heads, -1)) for tokens in (key, value))
+    key_cache, value_cache = torch.unflatten(key_cache, 1, (heads, -1)), torch.unflatten(value_cache, 1, (heads, -1))
+    store(key, value, key_cache, value_cache, slot_mapping, "PA_NZ")
+
+
+@operator("npu")
+def npu_gather_pa_kv_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    key: Written,
+    value: Written,
+    *,
+    seq_offset: Tensor | None = None,
+    is_seq_lens_cumsum: bool = False,
+) -> None:
+    """Packs each sequence's cached tokens into the first rows of key and value. Pages out of range read as zeros."""
+    if key_cache.dim() != 4 or 0 in key_cache.shape[:2]:
+        raise wrong_shape("key_cache", key_cache, "(pages, page size, heads, head size)")
+    if value_cache.dim() != 4 or value_cache.shape[:2] != key_cache.shape[:2]:
+        raise wrong_shape("value_cache", value_cache, "that of key_cache, but for its last two axes")
+    pages, rows = _places(block_tables, seq_lens, seq_offset, is_seq_lens_cumsum, page_size=key_cache.shape[1])
+    sides = (("key", key, key_cache), ("value", value, value_cache))
+    for name, target, cache in sides:
+        check_target(name, target, (max([len(rows), *target.shape[:1]]), *cache.shape[2:]), cache)
+    missing = (pages < 0) | (pages >= len(key_cache))
+    for _, target, cache in sides:
+        tokens = cache[pages.masked_fill(missing, 0), rows]
+        target[: len(rows)] = tokens.where(~missing.view(-1, 1, 1), tokens.new_zeros(()))
+
+
+def _places(
+    table: Tensor, lengths: Tensor, offsets: Tensor | None, totals: bool, page_size: int
+) -> tuple[Tensor, Tensor]:
+    """The page and the row of each token."""
+    for name, indices, rank in (("block_tables", table, 2), ("seq_lens", lengths, 1), ("seq_offset", offsets, 1)):
+        if indices is not None and (indices.dim() != rank or indices.dtype not in INDICES):
+            raise wrong_shape(name, indices, f"an int32 or int64 tensor of rank {rank}")
+    if totals and lengths[:1].tolist() != [0]:
+        raise ValueError(f"seq_lens is {lengths.tolist()}, but must begin with 0 when is_seq_lens_cumsum is True")
+    lengths = (lengths.diff() if totals else lengths).to(table.device, torch.int64)
+    if len(lengths) > len(table) or (offsets is not None and len(offsets) != len(lengths)):
+        raise ValueError(
+            f"seq_lens has {len(lengths)} sequences, and each needs a row of block_tables and any seq_offset"
+        )
+    first = torch.zeros_like(lengths) if offsets is None else offsets.to(table.device) // page_size * page_size
+    if ((lengths < 0) | (first < 0) | ((lengths > 0) & (first + lengths > table.shape[1] * page_size))).any():
+        raise ValueError(f"seq_lens, from seq_offset, must stay inside the {table.shape[1]} pages of block_tables")
+    sequences = torch.repeat_interleave(lengths)
+    positions = torch.arange(len(sequences), device=table.device) + (first + lengths - lengths.cumsum(0))[sequences]
+    return table[sequences, positions // page_size], positions % page_size
+
+
+@operator("npu")
+def npu_format_cast(tensor: Tensor, format: int) -> Tensor:
+    """A format changes only how an NPU stores the tensor."""
+    return tensor

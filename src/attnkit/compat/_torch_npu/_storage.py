@@ -1,0 +1,78 @@
+"""Queries, keys, values and their lengths, as arguments of `flash_attn`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from attnkit.compat._torch_npu._arguments import Lengths, first_rows, integers, listed
+from attnkit.compat._torch_npu._layouts import Axes, page_axes
+
+Call = dict[str, Any]
+"""Keywords for `flash_attn`."""
+
+NAMES = {"q": "query", "k": "key", "v": "value", "q_rope": "query_rope", "k_rope": "key_rope"}
+NAMES |= {"attn_mask": "atten_mask", "attn_bias": "pse_shift"}
+
+
+def length_names(of_queries: str, of_keys: str) -> dict[str, str]:
+    totals = {"cu_seqlens_q": f"[0, *{of_queries}]", "cu_seqlens_kv": f"[0, *{of_keys}]"}
+    return totals | {"seqused_q": of_queries, "seqused_kv": of_keys}
+
+
+def storage(
+    axes: Axes,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    heads: tuple[int, int],
+    lengths: tuple[Lengths, Lengths],
+    ropes: tuple[Tensor | None, Tensor | None] = (None, None),
+    block_table: Tensor | None = None,
+    block_size: int = 0,
+) -> Call:
+    """Each pair is that of the queries and that of the keys."""
+    (query, key, value), query_heads, key_heads = tensors, heads[0], heads[1] or heads[0]
+    kv_axes = axes if block_table is None else page_axes("key", key)
+    q, k = axes.view("query", query, query_heads), kv_axes.view("key", key, key_heads)
+    v = k if value is key else kv_axes.view("value", value, key_heads)
+    call: Call = {"q": q, "k": k, "v": v, "layout_q": axes.native, "layout_kv": kv_axes.native}
+    if ropes[0] is not None:
+        call["q_rope"] = axes.view("query_rope", ropes[0], query_heads)
+    if ropes[1] is not None:
+        call["k_rope"] = kv_axes.view("key_rope", ropes[1], key_heads)
+
+    add_lengths = _add_packed_lengths if axes.native == "TND" else _add_padded_lengths
+    batch = add_lengths(call, *lengths, paged=block_table is not None)
+    if block_table is not None:
+        call["block_table"] = first_rows(block_table, batch)
+        if block_size and block_size != (rows := key.shape[kv_axes.name.index("S")]):
+            raise ValueError(f"block_size is {block_size}, but the pages of key have {rows} rows")
+    return call
+
+
+def query_rows(call: Call) -> int:
+    """S, or T if the queries are packed."""
+    return call["q"].shape[{"TND": 0, "BSND": 1, "BNSD": 2}[call["layout_q"]]]
+
+
+def _add_packed_lengths(call: Call, of_queries: Lengths, of_keys: Lengths, paged: bool) -> int:
+    """Running totals without the leading 0, except that paged keys have plain lengths. Returns the batch size."""
+    device, totals, keys = call["q"].device, listed("seqused_q", of_queries), listed("seqused_kv", of_keys)
+    call["cu_seqlens_q"] = integers([0, *totals], device)
+    if paged:
+        call["seqused_kv"] = integers(keys, device)
+    else:
+        call["cu_seqlens_kv"] = call["cu_seqlens_q"] if keys == totals else integers([0, *keys], device)
+    return len(totals)
+
+
+def _add_padded_lengths(call: Call, of_queries: Lengths, of_keys: Lengths, paged: bool) -> int:
+    batch = call["q"].shape[0]
+    if of_queries is not None and query_rows(call) != 1:
+        call["seqused_q"] = _for_each("seqused_q", of_queries, batch, call["q"])
+    if of_keys is not None or paged:
+        call["seqused_kv"] = _for_each("seqused_kv", of_keys, batch, call["q"])
+    return batch
+
+
+def _for_each(name: str, lengths: Lengths, batch: int, q: Tensor) -> Tensor:
+    values = listed(name, lengths)
+    return integers(values * batch if len(values) == 1 else values[:batch], q.device)
