@@ -144,15 +144,15 @@ def check_call(call):
     expected, slots = formula(before), call["slot_mapping"]
     for name, actual, exact in zip(("q_nope", "q_rope", "q_latent"), results, expected, strict=False):
         assert actual.dtype == (call["kv_cache"] if name == "q_nope" else call["x"]).dtype
-        _assert_near(actual, exact, name, call["quant_mode"])
+        assert_near(actual, exact, name, call["quant_mode"])
     for name, rows, old, exact in zip(CACHES, slot_rows(call), slot_rows(before), expected[3:], strict=True):
-        _assert_near(rows[slots[slots >= 0]], exact[slots >= 0], name, call["quant_mode"])
+        assert_near(rows[slots[slots >= 0]], exact[slots >= 0], name, call["quant_mode"])
         unused = ~torch.isin(torch.arange(len(rows)), slots)
         assert torch.equal(rows[unused], old[unused])
     assert all(torch.equal(x, before[name]) for name, x in call.items() if torch.is_tensor(x) and name not in CACHES)
 
 
-def _assert_near(actual, exact, name, quant_mode):
+def assert_near(actual, exact, name, quant_mode):
     """Each token is within a rounding or two. But a number so near a tie that it took the other code moves a whole
     token, so one in eight of the quantised may be a few codes out."""
     assert actual.shape == exact.shape

@@ -4,9 +4,11 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
+ROOT = Path(__file__).parents[2]
 THREAD_COUNTS = (1, 2, 3, 7)
 
 
@@ -25,3 +27,8 @@ def run_python(script):
     command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(script)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
+
+
+def attnkit_run(*arguments):
+    command = [sys.executable, "-m", "attnkit.cli", "run", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)

@@ -1,21 +1,12 @@
 """`install` and `attnkit run`, each in a process of its own."""
 
-import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
 import attnkit
-from tests.support.process import run_python
-
-ROOT = Path(__file__).parents[3]
-
-
-def attnkit_run(*arguments):
-    command = [sys.executable, "-m", "attnkit.cli", "run", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
+from tests.support.process import ROOT, attnkit_run, run_python
 
 
 def test_transformers_imported_after_the_install():

@@ -41,6 +41,8 @@ def npu_kv_rmsnorm_rope_cache(
         raise wrong_shape(
             "kv", kv, f"(B, 1, S, latent + rotary channels), where gamma is (latent,): {tuple(gamma.shape)}"
         )
+    for name, cache in (("k_cache", k_cache), ("ckv_cache", ckv_cache)):
+        check_choice(f"the dtype of {name}", cache.dtype, (kv.dtype, torch.int8))
     wide = kv.float()
     c_kv = rms_norm(wide[..., : len(gamma)], gamma.float(), eps=epsilon)
     k_rope = npu_interleave_rope(wide[..., len(gamma) :], cos, sin)

@@ -19,11 +19,9 @@ OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
 """By namespace and name. Nothing is defined in PyTorch before `define_operators`."""
 
 _TENSORS: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", Written: "Tensor!", Written | None: "Tensor!?"}
-_TYPES = _TENSORS | {
-    **{kind: kind.__name__ for kind in (bool, int, float, str)},
-    **{bool | None: "bool?", str | None: "str?", torch.dtype | None: "ScalarType?", None: "()"},
-    **{Lengths: "SymInt[]?", Sequence[Tensor]: "Tensor[]", Sequence[bool] | None: "bool[]?"},
-}
+_TYPES: dict[Any, str] = _TENSORS | {bool: "bool", int: "int", float: "float", str: "str", None: "()"}
+_TYPES.update([(bool | None, "bool?"), (str | None, "str?"), (torch.dtype | None, "ScalarType?")])
+_TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence[bool] | None, "bool[]?")])
 
 
 def operator(*namespaces: str, names: Mapping[str, str] | None = None) -> Callable[[Adapter], Adapter]:

@@ -1,0 +1,126 @@
+"""One good call of each operator, in which as many arguments as possible have an effect."""
+
+import torch
+
+from tests.compat.torch_npu import formulas as f
+from tests.support import mla
+
+
+def mla_arguments(call):
+    """A call of `attnkit.mla_preprocess` as ATB's positional arguments and keywords. int8 weights become NZ."""
+    names = "input gamma0 beta0 wdqkv descale0 gamma1 beta1 wuq descale1 gamma2 cos sin wuk kv_cache kv_cache_rope "
+    names += "slotmapping quant_scale0 quant_offset0 bias0 quant_scale1 quant_offset1 bias1 ctkv_scale q_nope_scale"
+    ours = "x input_norm_weight input_norm_bias w_down down_descale q_norm_weight q_norm_bias w_uq uq_descale "
+    ours += "kv_norm_weight cos sin w_uk kv_cache rope_cache slot_mapping input_scale input_offset down_bias q_scale "
+    ours += "q_offset uq_bias kv_cache_scale q_nope_scale"
+    call = call | {name: mla.to_nz(call[name])[None] for name in ("w_down", "w_uq") if call[name].dtype == torch.int8}
+    pairs = list(zip(names.split(), map(call.get, ours.split()), strict=True))
+    return dict(pairs[:16]), dict(pairs[16:])
+
+
+def samples():
+    """By name; that of vllm-ascend's own operators begins with their namespace."""
+    torch.manual_seed(0)
+    return _attention() | _atb() | _caches() | _norms() | _preprocess()
+
+
+def _attention():
+    q, (k, v) = torch.randn(4, 2, 16), torch.randn(2, 3, 4, 32)
+    window = {"input_layout": "TND", "sparse_mode": 4, "atten_mask": f.TRIANGLE, "pre_tokens": 1, "next_tokens": 0}
+    told = {"query": q, "value": v, "input_layout": "TND", "block_table": torch.tensor([[2, 0], [1, 1]])}
+    v1_told, v2_told = told | {"num_heads": 2}, told | {"num_query_heads": 2}
+    v1 = v1_told | window | {"key": k, "actual_seq_lengths": [3, 4], "actual_seq_lengths_kv": torch.tensor([6, 3])}
+    v2 = v2_told | window | {"key": k, "actual_seq_qlen": (3, 4), "actual_seq_kvlen": [6, 3]}
+    padded = {"query": k, "key": k, "value": v, "atten_mask": f.TRIANGLE, "sparse_mode": 4}
+    pages = {"block_table": told["block_table"], "actual_seq_lengths": [6, 3]}
+    return {
+        "npu_fused_infer_attention_score": v1,
+        "npu_fused_infer_attention_score_v2": v2,
+        "_npu_fused_infer_attention_score_get_max_workspace": v1,
+        "_npu_fused_infer_attention_score_v2_get_max_workspace": v2,
+        "_npu_fused_infer_attention_score_infer_output": v1_told,
+        "_npu_fused_infer_attention_score_v2_infer_output": v2_told,
+        "npu_prompt_flash_attention": padded | {"pre_tokens": 1},
+        "npu_incre_flash_attention": {"query": k[:2, :1], "key": k, "value": v} | pages,
+        "npu_fusion_attention": padded | {"head_num": 2, "input_layout": "BSH", "pre_tockens": 1, "next_tockens": 0},
+        "npu_attention_update": {"lse": [*torch.randn(3, 4)], "local_out": [*k], "update_type": 1},
+    }
+
+
+def _atb():
+    (q, k, v), caches, lengths = torch.randn(3, 4, 2, 16), torch.randn(2, 3, 4, 2, 16), torch.tensor([3, 1])
+    shared = {"query": q, "scale_value": 0.2, "num_heads": 2, "num_kv_heads": 2, "out": torch.zeros(4, 2, 16)}
+    flash = shared | {"key": k, "value": v, "seq_len": lengths}
+    paged = shared | {"key_cache": caches[0], "block_table": torch.tensor([[2], [0], [1], [1]])}
+    decode = paged | {"context_lens": torch.tensor([4, 3, 2, 1])}
+    chunks = {"value_cache": caches[1], "context_lens": lengths + 1, "mask": torch.randn(4, 4), "seq_len": lengths}
+    ring = {"q_nope": q, "q_rope": v, "k_nope": k, "k_rope": q, "value": v, "mask": None, "seqlen": lengths}
+    ring |= {
+        "head_num": 2,
+        "kv_head_num": 2,
+        "pre_out": k,
+        "prev_lse": torch.randn(2, 4),
+        "calc_type": "calc_type_default",
+    }
+    return {
+        "_npu_flash_attention": flash | {"mask": torch.randn(3, 3)},
+        "_npu_flash_attention_unpad": flash,
+        "_npu_paged_attention": decode | {"value_cache": caches[1]},
+        "_npu_paged_attention_get_workspace": decode | {"value_cache": caches[1]},
+        "_npu_paged_attention_mla": decode | {"mla_vheadsize": 16},
+        "_npu_paged_attention_splitfuse": paged | chunks,
+        "atb.npu_ring_mla": ring,
+    }
+
+
+def _caches():
+    (k, v), caches, slots = torch.randn(2, 3, 2, 16), torch.randn(2, 3, 4, 2, 16), torch.tensor([9, 0, 4])
+    tensors = {"key": k, "value": v, "key_cache": caches[0], "value_cache": caches[1]}
+    latents = {"kv": torch.randn(1, 1, 3, 24), "gamma": k[0, 0], "cos": v[:, 0, :8], "sin": v[:, 1, :8]}
+    latents |= {"index": slots[None], "k_cache": torch.zeros(1, 1, 10, 8), "ckv_cache": torch.zeros(1, 1, 10, 16)}
+    return {
+        "_npu_reshape_and_cache": tensors | {"slot_indices": slots},
+        "npu_scatter_pa_kv_cache": tensors | {"slot_mapping": slots, "cache_mode": "Norm"},
+        "npu_gather_pa_kv_cache": tensors
+        | {"block_tables": torch.tensor([[2], [0]]), "seq_lens": torch.tensor([2, 1])},
+        "npu_kv_rmsnorm_rope_cache": latents,
+        "npu_format_cast": {"tensor": k, "format": 29},
+    }
+
+
+def _norms():
+    (x1, x2), gamma = torch.randn(2, 3, 16), torch.randn(16)
+    added = {"x1": x1, "x2": x2, "gamma": gamma}
+    return {
+        "npu_rms_norm": {"self": x1, "gamma": gamma},
+        "npu_gemma_rms_norm": {"self": x1, "gamma": gamma},
+        "npu_add_rms_norm": added,
+        "npu_add_rms_norm_quant": added | {"scales1": gamma / 9, "zero_points1": None, "scales2": gamma / 30},
+        "npu_add_rms_norm_dynamic_quant": added | {"smooth_scale1": gamma},
+        "npu_dynamic_quant": {"input": x1, "dst_type": torch.quint4x2},
+        "npu_rotary_mul": {"self": x1, "r1": x2, "r2": gamma},
+        "npu_interleave_rope": {"x": x1, "cos": x2, "sin": gamma},
+        "_C_ascend.npu_add_rms_norm_bias": added,
+        "_C_ascend.npu_gemma_rms_norm": {"x": x1, "gamma": gamma},
+    }
+
+
+def _preprocess():
+    arguments, keywords = mla_arguments(mla.make_call("per_tensor_asymm", "int8_nz"))
+    call = arguments | keywords | {"cache_mode": "int8_nzcache", "quant_mode": "per_tensor_quant_asymm"}
+    own = {"hiddenState": call["input"]} | dict(list(call.items())[3:]) | {"enable_inner_out": True}
+    own |= {"kv_cache_out0": call["kv_cache"], "kv_cache_out1": call["kv_cache_rope"]}
+    own |= {"q_out0": torch.zeros(9, 3, 64, dtype=torch.int8), "q_out1": torch.zeros(9, 3, 16).bfloat16()}
+    return {
+        "atb.npu_mla_preprocess": call,
+        "_C_ascend.mla_preprocess": own | {"inner_out": torch.zeros(9, 64).bfloat16()},
+    }
+
+
+def outcome(operator, call):
+    """The results and the tensor arguments after a call on copies. Of a result left unfilled, only its shape."""
+    copies = {id(x): x.clone() for x in call.values() if torch.is_tensor(x) and x is not f.TRIANGLE}
+    result = operator(**{name: copies.get(id(x), x) for name, x in call.items()})
+    if "infer_output" in operator.__name__:
+        result = [torch.zeros_like(x) for x in result]
+    return result, {name: copies[id(x)] for name, x in call.items() if id(x) in copies}

@@ -1,0 +1,80 @@
+"""Writing and reading caches."""
+
+import pytest
+import torch
+
+from attnkit.compat import _torch_npu as npu
+from tests.compat.torch_npu import formulas as f
+from tests.support.accuracy import assert_identical
+
+
+def codes(*shape, dtype):
+    return torch.randint(-128, 128, shape).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("size", [32, 24])  # with 24, groups of NZ span heads
+@pytest.mark.parametrize("mode", ["reshape", "Norm", None, "default"])
+def test_scatter(mode, size, dtype):
+    tokens, slots = (
+        [codes(3, 4, width, dtype=dtype) for width in (size, 64)],
+        torch.tensor([9, -1, 2], dtype=torch.int32),
+    )
+    plain = [codes(3, 4, 4, width, dtype=dtype) for width in (size, 64)]
+    stored = f.nz if mode == "default" else torch.clone
+    caches = list(map(stored, plain))
+    arguments = dict(zip(("key", "value", "key_cache", "value_cache"), tokens + caches, strict=True))
+    if mode == "reshape":
+        result = f.both_ways(npu._npu_reshape_and_cache, arguments | {"slot_indices": slots})
+    else:
+        keywords = {} if mode == "default" else {"cache_mode": mode}
+        result = f.both_ways(npu.npu_scatter_pa_kv_cache, arguments | {"slot_mapping": slots}, **keywords)
+    for cache, new in zip(plain, tokens, strict=True):
+        cache[2, 1], cache[0, 2] = new[0], new[2]
+    assert_identical((result, caches), (None, list(map(stored, plain))))
+
+
+@pytest.mark.parametrize(("seq_lens", "cumsum"), [([5, 0, 6], False), ([0, 5, 5, 11], True)])
+def test_gather(seq_lens, cumsum):
+    caches, targets = [torch.randn(5, 4, 2, size) for size in (8, 3)], [torch.ones(12, 2, size) for size in (8, 3)]
+    arguments = {"key_cache": caches[0], "value_cache": caches[1]}
+    arguments |= {"block_tables": torch.tensor([[3, 1, -1], [0, 0, 0], [2, 4, 5]]), "seq_lens": torch.tensor(seq_lens)}
+    arguments |= {"key": targets[0], "value": targets[1]}
+    f.both_ways(npu.npu_gather_pa_kv_cache, arguments, seq_offset=torch.tensor([0, 0, 7]), is_seq_lens_cumsum=cumsum)
+    for cache, target in zip(caches, targets, strict=True):
+        missing, spare = torch.zeros_like(cache[0, :2]), torch.ones_like(cache[0, :1])
+        assert_identical(target, torch.cat([cache[3], cache[1, :1], cache[4], missing, spare]))
+
+
+@pytest.mark.parametrize("quantised", [(), (1,), (0, 1)])
+@pytest.mark.parametrize("mode", ["Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ"])
+def test_kv_rmsnorm_rope_cache(mode, quantised):
+    kv, gamma, (cos, sin) = torch.randn(2, 1, 6, 96) / 100, torch.randn(64), torch.randn(2, 2, 1, 6, 32)
+    index = torch.tensor([[3, 0, -1, 7, 2, 5], [1, 2, 3, 4, 5, -1]])
+    slots = (index + torch.tensor([[0], [8]])).where(index >= 0, -1).flatten()
+    if "BLK" in mode:
+        index, slots = torch.tensor([8, 0, -1, 4]), torch.tensor([8, 9, 10, 11, 0, 1, -1, -1, -1, -1, 4, 5])
+    elif mode != "Norm":
+        index = slots
+    scales = [torch.rand(width) * 50 if side in quantised else None for side, width in enumerate((32, 64))]
+    shape = (2, 1, 8) if mode == "Norm" else (4, 4, 1)
+    caches = [torch.zeros(*shape, 32 << side, dtype=torch.int8 if side in quantised else None) for side in (0, 1)]
+    arguments = {"kv": kv, "gamma": gamma, "cos": cos, "sin": sin, "index": index}
+    arguments |= {"k_cache": caches[0], "ckv_cache": caches[1]}
+    keywords = {"k_rope_scale": scales[0], "c_kv_scale": scales[1]} | ({} if mode == "Norm" else {"cache_mode": mode})
+    results = f.both_ways(npu.npu_kv_rmsnorm_rope_cache, arguments, **keywords, is_output_kv=True)
+
+    assert list(map(id, results[:2])) == list(map(id, caches))
+    exact = f.interleave_rope(kv[..., 64:], cos, sin), f.normed(kv[..., :64], epsilon=1e-5)[0] * gamma
+    for cache, returned, tokens, scale in zip(caches, results[2:], exact, scales, strict=True):
+        f.close(returned, tokens)
+        rows = torch.zeros(16, tokens.shape[-1], dtype=torch.float64)
+        rows[slots[slots >= 0]] = tokens.flatten(0, 2)[slots >= 0] * (1 if scale is None else scale)
+        if "NZ" in mode:
+            rows = rows.view(4, 4, -1, 16 if scale is None else 32).transpose(1, 2)
+        (f.close if scale is None else f.same_codes)(cache, rows.reshape(cache.shape))
+
+
+def test_format_cast_returns_its_tensor():
+    x = torch.ones(2)
+    assert npu.npu_format_cast(x, 29) is npu.npu_format_cast(tensor=x, format=2) is x

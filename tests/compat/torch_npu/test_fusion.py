@@ -1,0 +1,72 @@
+"""`npu_fusion_attention`."""
+
+import math
+
+import pytest
+import torch
+
+from attnkit.compat._torch_npu import npu_fusion_attention
+from tests.compat.torch_npu import formulas as f
+
+DEFAULTS = {"pse": None, "padding_mask": None, "atten_mask": None, "scale": 1.0, "keep_prob": 1.0}
+DEFAULTS |= {"pre_tockens": 2**31 - 1, "next_tockens": 2**31 - 1, "inner_precise": 0, "prefix": None}
+DEFAULTS |= {"actual_seq_qlen": None, "actual_seq_kvlen": None, "sparse_mode": 0, "gen_mask_parallel": True}
+DEFAULTS |= {"sync": False, "softmax_layout": "", "sink": None, "dropout_mask": None, "seed": 0, "offset": 0}
+
+
+def fuse(q, k, v, layout, **options):
+    tensors = {"query": q, "key": k, "value": v, "head_num": 4, "input_layout": layout}
+    return f.both_ways(npu_fusion_attention, tensors | DEFAULTS | options)
+
+
+def statistics(scores):
+    """The maximum and the sum of each row, 8 times over."""
+    peak = scores.amax(-1, keepdim=True)
+    return [x.expand(*x.shape[:-1], 8) for x in (peak, (scores - peak).exp().nan_to_num(0).sum(-1, keepdim=True))]
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("layout", ["BSH", "SBH", "BSND", "BNSD"])
+def test_bias_before_the_scale_with_a_mask_for_each_head_and_sinks(layout, queries):
+    q, k, v = torch.randn(2, queries, 4, 16), torch.randn(2, 300, 2, 16), torch.randn(2, 300, 2, 8)
+    pse, mask, sink = torch.randn(2, 4, queries, 300), torch.rand(2, 4, queries, 300) < 0.3, torch.arange(4.0) * 2
+    inputs = (f.laid_out(x, layout) for x in (q, k, v))
+    out, *rows, empty, seed, offset, count = fuse(*inputs, layout, pse=pse, atten_mask=mask, scale=0.3, sink=sink)
+    parts = [(q[b], k[b], v[b], 0.3, mask[b], 0.3 * pse[b]) for b in range(2)]
+    f.close(out, f.laid_out(torch.stack([f.attention(*part, sink)[0] for part in parts]), layout))
+    scores = torch.stack([f.scores(*part[:2], *part[3:]) for part in parts])
+    with_sinks = torch.cat([scores, sink.view(4, 1, 1).expand(2, 4, queries, 1)], -1)
+    for actual, expected in zip(rows, statistics(with_sinks), strict=True):
+        f.close(actual, expected)
+    assert (empty.shape, seed, offset, count) == ((0,), 0, 0, 0)
+
+
+@pytest.mark.parametrize("softmax_layout", ["", "TND"])
+@pytest.mark.parametrize("mode", range(5))
+def test_packed_sequences(mode, softmax_layout):
+    q, k, v = f.sequences([2, 0, 5], 4, 16), f.sequences([4, 0, 3], 2, 16), f.sequences([4, 0, 3], 2, 16)
+    options = {"actual_seq_qlen": [2, 2, 7, 0, 0], "actual_seq_kvlen": (4, 4, 7, 0, 0), "sparse_mode": mode}
+    options |= {"pre_tockens": 1, "next_tockens": 1, "softmax_layout": softmax_layout}
+    inputs, full = [torch.cat(x) for x in (q, k, v)], torch.rand(5, 4) < 0.3
+    f.close(fuse(*inputs, "TND", **options)[0], f.joined(map(f.attention, q, k, v))[0])
+
+    def hidden(queries, keys):
+        window = f.outside(queries, keys, *((math.inf, 0) if mode in (2, 3) else (1, 1)), bottom_right=mode > 2)
+        return window if mode > 1 else full[:queries, :keys] | window & (mode == 0)
+
+    out, *rows = fuse(*inputs, "TND", atten_mask=f.TRIANGLE if mode > 1 else full, **options)[:3]
+    masks = [hidden(len(a), len(b)) for a, b in zip(q, k, strict=True)]
+    f.close(out, f.joined(map(f.attention, q, k, v, [1.0] * 3, masks))[0])
+    by_sequence = [statistics(f.scores(q[b], k[b], hidden=masks[b])) for b in (0, 2)]
+    for actual, blocks in zip(rows, zip(*by_sequence, strict=True), strict=True):
+        memory = torch.cat([(block.transpose(0, 1) if softmax_layout else block).flatten() for block in blocks])
+        f.close(actual, memory.view(7, 4, 8))
+        assert actual.is_contiguous()
+
+
+def test_gradients():
+    q, k, v, pse = leaves = [torch.randn(1, 4, 6, 6, requires_grad=True) for _ in range(4)]
+    out = npu_fusion_attention(q, k, v, 4, "BNSD", pse, atten_mask=f.TRIANGLE, scale=0.5, sparse_mode=2)[0]
+    expected = (0.5 * (q @ k.mT + pse)).masked_fill(f.TRIANGLE[:6, :6], -math.inf).softmax(-1) @ v
+    for pair in zip(*(torch.autograd.grad(x.square().sum(), leaves) for x in (out, expected)), strict=True):
+        f.close(*pair)

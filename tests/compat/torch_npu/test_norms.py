@@ -1,0 +1,116 @@
+"""Norms, quantisation and rotary embedding."""
+
+import pytest
+import torch
+
+from attnkit.compat import _torch_npu as npu
+from attnkit.compat._torch_npu._registry import OPERATORS
+from tests.compat.torch_npu import formulas as f
+
+
+def small(dtype=torch.float32):
+    """x1 and x2, small enough for the default epsilon to matter."""
+    return (torch.randn(2, 3, 5, 32) / 500).to(dtype)
+
+
+@pytest.mark.parametrize("epsilon", [{}, {"epsilon": 1e-4}])
+@pytest.mark.parametrize("axes", [1, 2])
+def test_norms(axes, epsilon, dtype):
+    (x1, x2), (gamma, beta) = small(dtype), torch.randn(2, *(5, 32)[-axes:])
+    n, rstd = f.normed(x1, axes, **epsilon)
+    for operator, name, weight in (
+        (npu.npu_rms_norm, "self", gamma),
+        (npu.npu_gemma_rms_norm, "self", 1 + gamma),
+        (OPERATORS["_C_ascend", "npu_gemma_rms_norm"], "x", 1 + gamma),
+    ):
+        results = f.both_ways(operator, {name: x1, "gamma": gamma} | epsilon)
+        list(map(f.close, results, (n * weight, rstd), (dtype, torch.float32)))
+        assert len(results) == 2
+    total = x1.double() + x2
+    n, rstd = f.normed(total, axes, **epsilon)
+    for operator, bias in (
+        (npu.npu_add_rms_norm, {}),
+        (OPERATORS["_C_ascend", "npu_add_rms_norm_bias"], {"beta": beta}),
+    ):
+        y, *others = f.both_ways(operator, {"x1": x1, "x2": x2, "gamma": gamma} | bias | epsilon)
+        f.close(y, n * gamma + bias.get("beta", 0), dtype)
+        f.close(others[0], rstd)
+        assert torch.equal(others[1], x1 + x2)
+
+
+@pytest.mark.parametrize("div_mode", [True, False])
+@pytest.mark.parametrize("with_beta", [True, False])
+def test_add_rms_norm_quant(with_beta, div_mode):
+    (x1, x2), (gamma, beta) = small(torch.bfloat16), torch.randn(2, 32).bfloat16()
+    scales = [(torch.rand(size) / 50 + 0.01).pow(1 if div_mode else -1).bfloat16() for size in (32, 1)]
+    zero_points = torch.randint(-20, 20, (32,), dtype=torch.int32)
+    arguments = {"x1": x1, "x2": x2, "gamma": gamma, "scales1": scales[0], "zero_points1": None}
+    arguments |= {"beta": beta if with_beta else None, "scales2": scales[1], "zero_points2": zero_points}
+    *codes, total = f.both_ways(npu.npu_add_rms_norm_quant, arguments, **{} if div_mode else {"div_mode": False})
+    y = f.normed(x1.double() + x2)[0] * gamma + beta * with_beta
+    for actual, scale, shift in zip(codes, scales, (0, zero_points), strict=True):
+        f.same_codes(actual, (y / scale if div_mode else y * scale) + shift)
+    assert torch.equal(total, x1 + x2)
+    unfilled = npu.npu_add_rms_norm_quant(x1, x2, gamma, scales[0], zero_points)[1]
+    assert (unfilled.shape, unfilled.dtype) == (x1.shape, torch.int8)
+
+
+@pytest.mark.parametrize(
+    ("smooth", "mask", "wanted"),
+    [(0, None, (1, 0)), (1, None, (1, 0)), (2, None, (1, 1)), (2, [False, True], (0, 1)), (0, [False, False], (0, 0))],
+)
+def test_add_rms_norm_dynamic_quant(smooth, mask, wanted):
+    (x1, x2), (gamma, beta, *factors) = small(torch.bfloat16), torch.randn(4, 32).bfloat16()
+    keywords = {f"smooth_scale{k + 1}": factors[k] for k in range(smooth)} | {"beta": beta, "output_mask": mask}
+    results = f.both_ways(npu.npu_add_rms_norm_dynamic_quant, {"x1": x1, "x2": x2, "gamma": gamma}, **keywords)
+    assert torch.equal(results[2], x1 + x2)
+    for k, (codes, scale) in enumerate(zip(results[:2], results[3:], strict=True)):
+        z = (f.normed(x1.double() + x2)[0] * gamma + beta) * (factors[k] if k < smooth else 1)
+        if wanted[k]:
+            f.close(scale, z.abs().amax(-1) / 127)
+            f.same_codes(codes, z / scale[..., None])
+        else:
+            assert codes.numel() == scale.numel() == 0
+
+
+@pytest.mark.parametrize(("dst_type", "largest"), [(None, 127), (torch.quint4x2, 7)])
+@pytest.mark.parametrize("groups", [None, 0, 3])
+def test_dynamic_quant(groups, dst_type, largest):
+    x, smooth = torch.randn(2, 3, 16).half(), torch.randn(3, 16).half()
+    x[0, 1] = 0
+    keywords, factors = {
+        None: ({}, 1),
+        0: ({"smooth_scales": smooth[0]}, smooth[0]),
+        3: (
+            {"smooth_scales": smooth, "group_index": torch.tensor([2, 2, 6])},
+            smooth[[0, 0, 2, 2, 2, 2]].view(x.shape),
+        ),
+    }[groups]
+    codes, scale = f.both_ways(npu.npu_dynamic_quant, {"input": x}, dst_type=dst_type, **keywords)
+    z = x.double() * factors
+    expected = z.abs().amax(-1) / largest
+    expected[0, 1] = 1
+    f.close(scale, expected)
+    if dst_type:
+        assert codes.dtype == torch.int32
+        codes = (codes[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(-2).to(torch.int8)
+    f.same_codes(codes, z / expected[..., None], largest)
+
+
+def test_dynamic_quant_rounds_ties_to_even():
+    assert npu.npu_dynamic_quant(torch.tensor([[127, 0.5, 1.5, -2.5]]))[0].tolist() == [[127, 0, 2, -2]]
+
+
+def test_rotary(dtype):
+    x, (cos, sin), matrix = torch.randn(2, 3, 5, 8).to(dtype), torch.randn(2, 2, 1, 5, 8).to(dtype), torch.randn(8, 8)
+    wide, pairs = x.double(), f.half_turned(x.unflatten(-1, (4, 2))).flatten(-2)
+    for rest, turned in (
+        ({}, f.half_turned(x)),
+        ({"rotary_mode": "interleave"}, pairs),
+        ({"rotary_mode": "half", "rotate": matrix}, wide @ matrix.double()),
+    ):
+        actual = f.both_ways(npu.npu_rotary_mul, {"self": x, "r1": cos, "r2": sin} | rest)
+        f.close(actual, wide * cos + turned.double() * sin, dtype)
+    f.close(
+        f.both_ways(npu.npu_interleave_rope, {"x": x, "cos": cos, "sin": sin}), f.interleave_rope(x, cos, sin), dtype
+    )
