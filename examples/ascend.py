@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "A lighthouse keeper climbs the stairs at dusk, trims the wick, and"]
-PAGE_SIZE = 16
+PAGE_SIZE = 8
 CAUSAL = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 
 

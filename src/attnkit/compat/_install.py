@@ -59,16 +59,12 @@ def _is_compiled(module: Any) -> bool:
 
 
 def _attach(stand_in: ModuleType, stub: Any) -> None:
-    for name in vars(stand_in)["__attnkit__"].__all__:
-        setattr(stub, name, getattr(stand_in, name))
-    for name, child in vars(stand_in).items():
-        if isinstance(child, ModuleType) and child.__name__ == f"{stand_in.__name__}.{name}":
-            if not hasattr(stub, name):
-                setattr(stub, name, sys.modules.get(child.__name__, child))
-            _attach(child, getattr(stub, name))
-    if getattr(stub, "__spec__", None) is None:  # or `find_spec`, which libraries probe with, would raise
-        stub.__spec__ = stand_in.__spec__
-    vars(stub)["__attnkit__"] = vars(stand_in)["__attnkit__"]
+    """The functions replace the stub's own. All else, such as the `__spec__` that libraries probe for, fills gaps."""
+    for name, value in vars(stand_in).items():
+        if name in stand_in.__attnkit__.__all__ or (name != "__file__" and getattr(stub, name, None) is None):
+            setattr(stub, name, value)
+        if isinstance(value, ModuleType) and value.__name__ == f"{stand_in.__name__}.{name}":
+            _attach(value, getattr(stub, name))
     sys.modules.setdefault(stand_in.__name__, stub)
 
 

@@ -74,7 +74,7 @@ FIA, LATENTS = "npu_fused_infer_attention_score", "npu_kv_rmsnorm_rope_cache"
 MISTAKES = [
     (FIA, {"actual_seq_lengths": [3, 1]}, r"\[0, \*actual_seq_lengths\]\[2\] is 1"),
     (FIA, {"actual_seq_lengths": None}, "actual_seq_lengths is None"),
-    (FIA, {"actual_seq_lengths": [3.0, 4.0]}, "actual_seq_lengths. has dtype float64"),
+    (FIA, {"actual_seq_lengths": [3.0, 4.0]}, r"actual_seq_lengths is \[3.0, 4.0\]"),
     (FIA, {"actual_seq_lengths_kv": [6, 9]}, r"actual_seq_lengths_kv\[1\] is 9"),
     (FIA, {"atten_mask": None}, "atten_mask is None"),
     (FIA, {"atten_mask": torch.ones(4, 6, dtype=torch.bool)}, r"atten_mask has shape \(4, 6\)"),
@@ -85,7 +85,7 @@ MISTAKES = [
     ("npu_incre_flash_attention", {"query": torch.ones(2, 2, 32)}, "query has shape"),
     ("npu_fusion_attention", {"actual_seq_qlen": [4]}, "actual_seq_qlen"),
     ("_npu_paged_attention", {"context_lens": torch.tensor([4, 5, 1, 1])}, r"context_lens\[1\] is 5"),
-    ("_npu_paged_attention", {"out": torch.zeros(4, 2, 16).half()}, "out is torch.float16"),
+    ("_npu_paged_attention", {"out": torch.zeros(4, 2, 16).half()}, "out has dtype float16"),
     ("_npu_reshape_and_cache", {"slot_indices": torch.tensor([0, 1, 12])}, r"slot_indices\[2\] is 12"),
     ("npu_scatter_pa_kv_cache", {"cache_mode": "PA_NZ"}, "key_cache has shape"),
     ("npu_gather_pa_kv_cache", {"value": torch.zeros(2, 2, 16)}, "value has shape"),

@@ -1,36 +1,53 @@
 """The kinds of argument that many of torch_npu's operators take."""
 
+from array import array
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnkit.ops.checks import one_of
 
 MAX = 2147483647
+_INTEGERS = (int, np.integer, torch.SymInt, Tensor)
 
 Written = Annotated[Tensor, "changed in place"]
 Lengths = Sequence[int] | Tensor | None
 
 
-def listed(name: str, lengths: Lengths) -> list[int]:
-    values: Any = lengths.tolist() if isinstance(lengths, (Tensor, np.ndarray)) else lengths
-    if not isinstance(values, (list, tuple)) or (values and isinstance(values[0], list)):
+def listed(name: str, lengths: Lengths) -> tuple[int, ...]:
+    values: Any = lengths
+    if type(values) is not list and isinstance(values, (Tensor, np.ndarray)):
+        values = values.tolist()
+    if not isinstance(values, (list, tuple)) or (values and not isinstance(values[0], _INTEGERS)):
         raise ValueError(f"{name} is {values!r}, but must be a list, a tuple or a vector of integers")
-    return list(values)
+    return tuple(values)
 
 
-def integers(values: list[int], device: torch.device) -> Tensor:
-    if torch.compiler.is_compiling() or not values:
-        return torch.tensor(values, dtype=torch.int64, device=device)
-    on_host = torch.from_numpy(np.array(values))  # several times as fast as `torch.tensor`
-    return on_host if on_host.device == device else on_host.to(device)
+def integers(values: tuple[int, ...], like: Tensor) -> Tensor:
+    """On the device of `like`. The result may be shared, so it must not be changed."""
+    if is_dynamo_compiling() or type(like) is not Tensor or not values:
+        return torch.tensor(values, dtype=torch.int64, device=like.device)
+    return _on_host(values) if like.is_cpu else _on_host(values).to(like.device)
+
+
+@lru_cache(maxsize=64)  # all layers of a step have the same lengths
+@torch.inference_mode(False)  # a later call may save them for its backward pass
+def _on_host(values: tuple[int, ...]) -> Tensor:
+    try:
+        # Unlike other constructors, `frombuffer` gives a real tensor under any mode.
+        return torch.frombuffer(array("q", values), dtype=torch.int64)
+    except (TypeError, OverflowError):
+        raise ValueError(f"lengths are {values}, but must all be integers of 64 bits") from None
 
 
 def first_rows(table: Tensor, count: int) -> Tensor:
-    return table[:count] if table.dim() and table.shape[0] > count else table
+    shape = table.shape
+    return table[:count] if shape and shape[0] > count else table
 
 
 def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from attnkit.compat._torch_npu._arguments import Written, fill, first_rows
+from attnkit.compat._torch_npu._arguments import Written, fill, first_rows, integers
 from attnkit.compat._torch_npu._layouts import PACKED, ROWS_FIRST
 from attnkit.compat._torch_npu._registry import operator
+from attnkit.compat._torch_npu._storage import Call
 from attnkit.ops.checks import integer
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.unpad_flash_attention import unpad_flash_attention
@@ -102,8 +103,9 @@ def _decode(
 ) -> None:
     q, k = PACKED.view("query", q, heads[0]), ROWS_FIRST.view("key_cache", k, heads[1] or heads[0])
     table, lengths = first_rows(table, q.shape[0]), lengths.to(q.device)
-    result = flash_attn(q.unsqueeze(1), k, v, block_table=table, seqused_kv=lengths, softmax_scale=scale)
-    fill(out=(out, result.squeeze(1)))
+    starts = integers(tuple(range(q.shape[0] + 1)), q)
+    options: Call = {"cu_seqlens_q": starts, "seqused_kv": lengths, "block_table": table, "softmax_scale": scale}
+    flash_attn(q, k, v, layout_q="TND", out=out, **options)
 
 
 @operator("atb", names=_PAGED)

@@ -59,15 +59,20 @@ def npu_scatter_pa_kv_cache(
     if cache_mode != "PA_NZ":
         return store(key, value, key_cache, value_cache, slot_mapping, "PA_BBND")
     for name, tokens, cache in (("key", key, key_cache), ("value", value, value_cache)):
-        if tokens.dim() != 3 or 0 in tokens.shape[1:]:
+        given, held = tokens.shape, cache.shape
+        if len(given) != 3 or given[1] == 0:
             raise wrong_shape(name, tokens, "(tokens, heads, head size)")
-        if cache.dim() != 4 or cache.shape[1] * cache.shape[3] != tokens.shape[1] * tokens.shape[2]:
+        if len(held) != 4 or held[1] * held[3] != given[1] * given[2]:
             raise wrong_shape(f"{name}_cache", cache, "(pages, heads * head size / w, page size, w) in mode 'PA_NZ'")
     # A group of w channels may span heads. Only the flat order matters, so such heads are written as one.
     if (heads := math.gcd(key.shape[1], key_cache.shape[1], value_cache.shape[1])) != key.shape[1]:
         key, value = (tokens.flatten(1).unflatten(1, (heads, -1)) for tokens in (key, value))
-    key_cache, value_cache = torch.unflatten(key_cache, 1, (heads, -1)), torch.unflatten(value_cache, 1, (heads, -1))
-    store(key, value, key_cache, value_cache, slot_mapping, "PA_NZ")
+    store(key, value, _by_head(key_cache, heads), _by_head(value_cache, heads), slot_mapping, "PA_NZ")
+
+
+def _by_head(cache: Tensor, heads: int) -> Tensor:
+    pages, groups, rows, width = cache.shape
+    return cache.view(pages, heads, groups // heads, rows, width)
 
 
 @operator("npu")

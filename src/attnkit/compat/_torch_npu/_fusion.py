@@ -1,6 +1,7 @@
 """`npu_fusion_attention`, the operator for training."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -10,7 +11,7 @@ from attnkit.compat._errors import refuse, unimplemented
 from attnkit.compat._torch_npu._arguments import MAX, Lengths, check_choice, listed
 from attnkit.compat._torch_npu._layouts import TRAINING, Axes, layout_named
 from attnkit.compat._torch_npu._registry import operator
-from attnkit.compat._torch_npu._sparse_modes import checked_mode, visibility
+from attnkit.compat._torch_npu._sparse_modes import check_mode, visibility
 from attnkit.compat._torch_npu._storage import NAMES, Call, length_names, storage
 from attnkit.ops.flash_attn import flash_attn
 
@@ -51,12 +52,13 @@ def npu_fusion_attention(
     refuse(padding_mask=padding_mask, prefix=prefix, dropout_mask=dropout_mask)
     if keep_prob != 1:
         raise unimplemented("keep_prob", keep_prob)
-    (axes, _), mode = layout_named(input_layout, TRAINING), checked_mode(sparse_mode)
+    check_mode(sparse_mode)
+    axes = layout_named(input_layout, TRAINING).inputs
     check_choice("softmax_layout", softmax_layout, ("", "TND") if axes.name == "TND" else ("",))
     totals = _totals(axes, actual_seq_qlen, actual_seq_kvlen)
     call = storage(axes, (query, key, value), (head_num, _key_heads(axes, query, key, head_num)), totals)
     if atten_mask is not None:
-        call |= visibility(call, mode, atten_mask, pre_tockens, next_tockens)
+        call |= visibility(call, sparse_mode, atten_mask, pre_tockens, next_tockens)
     bias, sinks = None if pse is None else pse.float() * scale, None if sink is None else sink.float()
     call.update(softmax_scale=scale, attn_bias=bias, sinks=sinks, return_softmax_lse=True)
     out, lse = flash_attn(**call)
@@ -73,10 +75,10 @@ def _key_heads(axes: Axes, query: Tensor, key: Tensor, heads: int) -> int:
     """If the shapes cannot tell, any count will do: they are refused later."""
     if not query.dim() == key.dim() == len(axes.name):
         return heads
-    return key.shape[axes.name.index("N")] if "N" in axes.name else key.shape[-1] * heads // max(query.shape[-1], 1)
+    return key.shape[axes.head_axis] * heads // max(query.shape[axes.head_axis], 1)
 
 
-def _totals(axes: Axes, of_queries: Lengths, of_keys: Lengths) -> tuple[list[int] | None, list[int] | None]:
+def _totals(axes: Axes, of_queries: Lengths, of_keys: Lengths) -> tuple[Sequence[int] | None, Sequence[int] | None]:
     """Without the trailing zeros that pad them."""
     if axes.name != "TND":
         if of_queries is not None or of_keys is not None:
@@ -84,7 +86,7 @@ def _totals(axes: Axes, of_queries: Lengths, of_keys: Lengths) -> tuple[list[int
         return None, None
     queries, keys = listed("actual_seq_qlen", of_queries), listed("actual_seq_kvlen", of_keys)
     while queries and keys and queries[-1] == keys[-1] == 0:
-        del queries[-1], keys[-1]
+        queries, keys = queries[:-1], keys[:-1]
     return queries, keys
 
 
@@ -98,7 +100,7 @@ def _maxima_and_sums(call: Call, lse: Tensor) -> Tensor:
     return torch.stack([maxima.masked_fill(empty, -math.inf), (lse - maxima).exp().masked_fill(empty, 0)])
 
 
-def _packed(statistics: Tensor, totals: list[int], token_major: bool) -> Tensor:
+def _packed(statistics: Tensor, totals: Sequence[int], token_major: bool) -> Tensor:
     """From (2, N, T) to (2, T, N). Unless `token_major`, only in shape: each sequence stays a block of (N, Lq)."""
     if token_major or not totals:
         return statistics.mT

@@ -12,17 +12,21 @@ from attnkit.ops.flash_attn import flash_attn
 def attend(call: Call, layout: Layout, with_lse: bool) -> tuple[Tensor, Tensor]:
     if not with_lse:
         out = flash_attn(**call)
-        return layout.output.result(out), out.new_empty(0, dtype=torch.float32)
+        return layout.output.result(out), torch.empty(0, dtype=torch.float32, device=out.device)
     out, lse = flash_attn(**call, return_softmax_lse=with_lse)
     return layout.output.result(out), (lse.T.contiguous() if lse.dim() == 2 else lse).unsqueeze(-1)
 
 
-def joint_scales(scale: Tensor | None, offset: Tensor | None, mode: int = 0) -> Call:
-    """The older way to give a quantised cache's scales: those of the keys and of the values in one tensor."""
-    call: Call = {"k_quant_mode": mode, "v_quant_mode": mode}
-    for kind, both in (("scale", scale), ("offset", offset)):
-        if both is not None:
-            if both.shape[:1] != (2,):
-                raise wrong_shape(f"antiquant_{kind}", both, "(2, ...): for the keys, and for the values")
-            call[f"k_{kind}"], call[f"v_{kind}"] = both.unbind()
-    return call
+def add_scales(call: Call, side: str, scale: Tensor | None, offset: Tensor | None, mode: int) -> None:
+    """For quantised keys or values. The modes have the same numbers in `flash_attn`."""
+    if scale is not None or offset is not None or mode:
+        call |= {f"{side}_scale": scale, f"{side}_offset": offset, f"{side}_quant_mode": mode}
+
+
+def add_joint_scales(call: Call, scale: Tensor | None, offset: Tensor | None, mode: int = 0) -> None:
+    """The older way: those of the keys and of the values in one tensor."""
+    for name, both in (("antiquant_scale", scale), ("antiquant_offset", offset)):
+        if both is not None and both.shape[:1] != (2,):
+            raise wrong_shape(name, both, "(2, ...): for the keys, and for the values")
+    for index, side in enumerate("kv"):
+        add_scales(call, side, None if scale is None else scale[index], None if offset is None else offset[index], mode)

@@ -2,43 +2,33 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from attnkit.compat._torch_npu._arguments import check_choice, wrong_shape
 
 
-class Axes(NamedTuple):
-    """An order of axes, in which H stands for N and D together."""
+class Axes:
+    """An order of axes, in which H stands for N and D together, and the layout in which `flash_attn` sees it."""
 
-    name: str
-    native: str
-    """The layout in which `flash_attn` sees such a tensor."""
-    to_native: tuple[int, ...] | None
-    from_native: tuple[int, ...] | None
-
-    @staticmethod
-    def of(name: str, native: str) -> "Axes":
+    def __init__(self, name: str, native: str) -> None:
+        self.name, self.native, self._rank, self._flat = name, native, len(name), name[-1] == "H"
         split = name.replace("H", "ND")
-        if split == native:
-            return Axes(name, native, None, None)
-        return Axes(name, native, tuple(map(split.index, native)), tuple(map(native.index, split)))
+        self.head_axis, self._permuted = split.index("N"), split != native and not native.startswith("PA_")
+        if self._permuted:
+            self._to_native, self._from_native = tuple(map(split.index, native)), tuple(map(native.index, split))
 
     def view(self, argument: str, tensor: Tensor, heads: int) -> Tensor:
         """Also checks the count of heads, which every operator is told."""
-        shape, flat = tensor.shape, self.name[-1] == "H"
-        if (
-            len(shape) != len(self.name)
-            or heads < 1
-            or (shape[-1] % heads if flat else shape[self.name.index("N")] != heads)
-        ):
+        shape, axis = tensor.shape, self.head_axis
+        if len(shape) != self._rank or heads < 1 or (shape[axis] % heads if self._flat else shape[axis] != heads):
             raise wrong_shape(argument, tensor, f"({', '.join(self.name)}) with {heads} heads")
-        tensor = torch.unflatten(tensor, -1, (heads, -1)) if flat else tensor
-        return tensor.permute(self.to_native) if self.to_native else tensor
+        if self._flat:
+            tensor = tensor.view(shape[0], shape[1], heads, shape[2] // heads)
+        return tensor.permute(self._to_native) if self._permuted else tensor
 
     def result(self, out: Tensor) -> Tensor:
-        out = out.permute(self.from_native).contiguous() if self.from_native else out
-        return out.flatten(-2) if self.name[-1] == "H" else out
+        out = out.permute(self._from_native).contiguous() if self._permuted else out
+        return out.flatten(-2) if self._flat else out
 
 
 class Layout(NamedTuple):
@@ -52,7 +42,7 @@ def _layouts(*names: str) -> dict[str, Layout]:
     for name in names:
         inputs, output = name.split("_")[0], name.split("_")[-1]
         native = "TND" if "T" in inputs else "BNSD" if inputs == "BNSD" else "BSND"
-        layouts[name] = Layout(Axes.of(inputs, native), Axes.of(output, native))
+        layouts[name] = Layout(Axes(inputs, native), Axes(output, native))
     return layouts
 
 
@@ -62,12 +52,8 @@ INFERENCE = _layouts(
 )
 TRAINING = _layouts("BSH", "SBH", "BSND", "BNSD", "TND")
 PACKED = INFERENCE["TND"].inputs
-ROWS_FIRST = Axes("BSND", "PA_BBND", None, None)
-_PAGES = {
-    3: Axes("BSH", "PA_BBND", None, None),
-    4: Axes("BNSD", "PA_BNBD", None, None),
-    5: Axes("BNGSD", "PA_NZ", None, None),
-}
+ROWS_FIRST = Axes("BSND", "PA_BBND")
+_PAGES = {3: Axes("BSH", "PA_BBND"), 4: Axes("BNSD", "PA_BNBD"), 5: Axes("BNGSD", "PA_NZ")}
 
 
 def layout_named(input_layout: str, layouts: dict[str, Layout]) -> Layout:

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from attnkit.compat._torch_npu._arguments import MAX, Written, check_choice, fill, listed, wrong_shape
+from attnkit.compat._torch_npu._arguments import MAX, Lengths, Written, check_choice, fill, listed, wrong_shape
 from attnkit.compat._torch_npu._layouts import PACKED
 from attnkit.compat._torch_npu._registry import OPERATORS, operator
 from attnkit.compat._torch_npu._sparse_modes import top_left_band
@@ -81,7 +81,7 @@ def npu_ring_mla(
 OPERATORS["atb", "npu_ring_mla.out"] = npu_ring_mla
 
 
-def _totals(seqlen: Tensor) -> tuple[list[int], list[int]]:
+def _totals(seqlen: Tensor) -> tuple[Lengths, Lengths]:
     if not isinstance(seqlen, Tensor) or seqlen.dim() == 1:
         queries = keys = listed("seqlen", seqlen)
     elif seqlen.shape[:-1] == (2,):

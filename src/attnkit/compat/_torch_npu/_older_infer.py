@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from attnkit.compat._errors import refuse
 from attnkit.compat._torch_npu._arguments import MAX, Lengths, wrong_shape
-from attnkit.compat._torch_npu._inference import joint_scales
+from attnkit.compat._torch_npu._inference import add_joint_scales
 from attnkit.compat._torch_npu._layouts import INFERENCE, layout_named
 from attnkit.compat._torch_npu._registry import operator
 from attnkit.compat._torch_npu._sparse_modes import inference_visibility
@@ -13,10 +12,15 @@ from attnkit.ops.flash_attn import flash_attn
 
 _NAMES = NAMES | {"softmax_scale": "scale_value"}
 _NAMES |= {f"{side}_{kind}": f"antiquant_{kind}" for side in "kv" for kind in ("scale", "offset")}
+_QUANTISED = ("quant_scale1", "quant_scale2", "quant_offset2")
 _PADDED = {name: INFERENCE[name] for name in ("BSH", "BSND", "BNSD")}
 
 
-@operator("npu", names=_NAMES | length_names("actual_seq_lengths", "actual_seq_lengths_kv"))
+@operator(
+    "npu",
+    names=_NAMES | length_names("actual_seq_lengths", "actual_seq_lengths_kv"),
+    lacks=(*_QUANTISED, "deq_scale1", "deq_scale2"),
+)
 def npu_prompt_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -41,15 +45,17 @@ def npu_prompt_flash_attention(
     sparse_mode: int = 0,
 ) -> Tensor:
     """Prefill. Despite `next_tokens=0`, it is not causal without a mask."""
-    refuse(deq_scale1=deq_scale1, quant_scale1=quant_scale1, deq_scale2=deq_scale2)
-    refuse(quant_scale2=quant_scale2, quant_offset2=quant_offset2)
     layout, heads = layout_named(input_layout, INFERENCE), (num_heads, num_key_value_heads)
     call = storage(layout.inputs, (query, key, value), heads, (actual_seq_lengths, actual_seq_lengths_kv))
     call |= inference_visibility(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
     return layout.output.result(flash_attn(**call, softmax_scale=scale_value, attn_bias=pse_shift))
 
 
-@operator("npu", names=_NAMES | {"seqused_kv": "actual_seq_lengths"})
+@operator(
+    "npu",
+    names=_NAMES | {"seqused_kv": "actual_seq_lengths"},
+    lacks=(*_QUANTISED, "dequant_scale1", "dequant_scale2", "kv_padding_size"),
+)
 def npu_incre_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -76,12 +82,11 @@ def npu_incre_flash_attention(
     inner_precise: int = 1,
 ) -> Tensor:
     """Decode. `actual_seq_lengths` counts the keys."""
-    refuse(dequant_scale1=dequant_scale1, quant_scale1=quant_scale1, dequant_scale2=dequant_scale2)
-    refuse(quant_scale2=quant_scale2, quant_offset2=quant_offset2, kv_padding_size=kv_padding_size)
     layout, heads = layout_named(input_layout, _PADDED), (num_heads, num_key_value_heads)
     lengths = None, actual_seq_lengths
     call = storage(layout.inputs, (query, key, value), heads, lengths, block_table=block_table, block_size=block_size)
     if query_rows(call) != 1:
         raise wrong_shape("query", query, "that of one token for each sequence")
-    call |= inference_visibility(call, 0, atten_mask, MAX, MAX) | joint_scales(antiquant_scale, antiquant_offset)
+    call |= inference_visibility(call, 0, atten_mask, MAX, MAX)
+    add_joint_scales(call, antiquant_scale, antiquant_offset)
     return layout.output.result(flash_attn(**call, softmax_scale=scale_value, attn_bias=pse_shift))

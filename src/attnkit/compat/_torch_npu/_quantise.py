@@ -44,7 +44,7 @@ def npu_dynamic_quant(
 def _smoothing(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | None) -> Tensor:
     if smooth_scales is None:
         raise ValueError("smooth_scales is None, but is required with group_index")
-    totals = [] if group_index is None else listed("group_index", group_index)
+    totals = [] if group_index is None else list(listed("group_index", group_index))
     if smooth_scales.shape != (wanted := x.shape[-1:] if group_index is None else (len(totals), x.shape[-1])):
         raise wrong_shape("smooth_scales", smooth_scales, tuple(wanted))
     if group_index is None:

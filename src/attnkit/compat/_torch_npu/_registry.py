@@ -2,14 +2,14 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, wraps
 from typing import Any, TypeVar, cast, get_args, get_origin
 
 import torch
 from torch import Tensor
 
-from attnkit.compat._errors import renamed
+from attnkit.compat._errors import refuse, renamed
 from attnkit.compat._torch_npu._arguments import Lengths, Written
 from attnkit.ops.dispatch import check_tensors
 
@@ -24,12 +24,20 @@ _TYPES.update([(bool | None, "bool?"), (str | None, "str?"), (torch.dtype | None
 _TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence[bool] | None, "bool[]?")])
 
 
-def operator(*namespaces: str, names: Mapping[str, str] | None = None) -> Callable[[Adapter], Adapter]:
-    """Lists an adapter. Errors from attnkit's operators will call their arguments by these `names`."""
+def operator(
+    *namespaces: str, names: Mapping[str, str] | None = None, lacks: Iterable[str] = ()
+) -> Callable[[Adapter], Adapter]:
+    """Lists an adapter. Errors from attnkit's operators will call their arguments by these `names`.
+
+    It `lacks` these keyword-only arguments. Looking among the few that a call gives is quicker than looking at each.
+    """
+    lacking = frozenset(lacks)
 
     def decorate(function: Adapter) -> Adapter:
         @wraps(function)
         def adapter(*arguments: Any, **keywords: Any) -> Any:
+            if not lacking.isdisjoint(keywords):
+                refuse(**{name: given for name, given in keywords.items() if name in lacking})
             try:
                 return function(*arguments, **keywords)
             except ValueError as error:

@@ -12,6 +12,7 @@ Call = dict[str, Any]
 
 NAMES = {"q": "query", "k": "key", "v": "value", "q_rope": "query_rope", "k_rope": "key_rope"}
 NAMES |= {"attn_mask": "atten_mask", "attn_bias": "pse_shift"}
+_TOKEN_AXIS = {"TND": 0, "BSND": 1, "BNSD": 2}
 
 
 def length_names(of_queries: str, of_keys: str) -> dict[str, str]:
@@ -50,17 +51,17 @@ def storage(
 
 def query_rows(call: Call) -> int:
     """S, or T if the queries are packed."""
-    return call["q"].shape[{"TND": 0, "BSND": 1, "BNSD": 2}[call["layout_q"]]]
+    return call["q"].shape[_TOKEN_AXIS[call["layout_q"]]]
 
 
 def _add_packed_lengths(call: Call, of_queries: Lengths, of_keys: Lengths, paged: bool) -> int:
     """Running totals without the leading 0, except that paged keys have plain lengths. Returns the batch size."""
-    device, totals, keys = call["q"].device, listed("seqused_q", of_queries), listed("seqused_kv", of_keys)
-    call["cu_seqlens_q"] = integers([0, *totals], device)
+    q, totals, keys = call["q"], listed("seqused_q", of_queries), listed("seqused_kv", of_keys)
+    call["cu_seqlens_q"] = integers((0, *totals), q)
     if paged:
-        call["seqused_kv"] = integers(keys, device)
+        call["seqused_kv"] = integers(keys, q)
     else:
-        call["cu_seqlens_kv"] = call["cu_seqlens_q"] if keys == totals else integers([0, *keys], device)
+        call["cu_seqlens_kv"] = call["cu_seqlens_q"] if keys == totals else integers((0, *keys), q)
     return len(totals)
 
 
@@ -75,4 +76,4 @@ def _add_padded_lengths(call: Call, of_queries: Lengths, of_keys: Lengths, paged
 
 def _for_each(name: str, lengths: Lengths, batch: int, q: Tensor) -> Tensor:
     values = listed(name, lengths)
-    return integers(values * batch if len(values) == 1 else values[:batch], q.device)
+    return integers(values * batch if len(values) == 1 else values[:batch], q)
