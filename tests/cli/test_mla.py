@@ -49,6 +49,13 @@ def test_the_work_of_deepseek_v3():
     assert WORKLOADS["M1-1"].streamed_bytes == projections + 2 * absorbed
 
 
+def test_m1_names_all_its_token_counts(command, monkeypatch):
+    chosen = []
+    monkeypatch.setattr("attnkit.cli.bench._measure", lambda report, names, *_: chosen.extend(names))
+    assert command("bench", "m1", "M1-32", "--peers", "none").exit_code == 0
+    assert chosen == ["M1-1", "M1-32", "M1-512"]
+
+
 def test_the_kernels_pass_the_selftest(command, monkeypatch):
     for name in vars(selftest):
         if name.endswith("CASES") and name != "MLA_CASES":

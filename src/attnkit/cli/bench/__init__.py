@@ -47,6 +47,7 @@ def bench(
 ) -> None:
     """Time attnkit beside the other libraries installed. Exits with 1 if attnkit fails or is inaccurate."""
     everything = [name for name in _NAMES if name != _MEMORY or sys.platform == "linux"]
+    workloads = [name for given in workloads or () for name in catalogue.GROUPS.get(given.upper(), [given])]
     names = _chosen(workloads, everything, "WORKLOAD") if workloads else everything
     libraries = _peers(peers)
     check_writable(json_file, "--json")

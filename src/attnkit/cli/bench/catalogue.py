@@ -22,6 +22,7 @@ _D2 = Attention((65536,), 8, 1, 128, decode=True, page_size=128)
 _P2 = Attention(_RAGGED, 8, 2, 128, causal=True)
 _P4 = Attention((4096,), 8, 2, 128, causal=True, window=512)
 _N1 = Norm(4096, 4096)
+_M1 = {f"M1-{tokens}": MlaPreprocess(tokens) for tokens in (1, 32, 512)}
 
 WORKLOADS: dict[str, Workload] = {
     "P1": Attention((2048,), 32, 8, 128, causal=True),
@@ -36,9 +37,12 @@ WORKLOADS: dict[str, Workload] = {
     "N1": _N1,
     "N2": replace(_N1, quantised=True),
     "N3": Norm(1, 4096, residual=False, resident=True),
-    **{f"M1-{tokens}": MlaPreprocess(tokens) for tokens in (1, 32, 512)},
+    **_M1,
     **({"M2": MlaLayer(2000)} if find_spec("transformers") else {}),
 }
+
+GROUPS = {"M1": list(_M1)}
+"""Names that stand for several workloads."""
 
 LONG_PREFILL = Attention((32768,), 2, 1, 64, causal=True)
 """Whose memory is measured."""

@@ -39,7 +39,7 @@ class Linear(Record):
     scale: Strided
     offset: Strided
     block_rows: int
-    """A block stays in the second-level cache while every tile of tokens goes by."""
+    """A segment of a block stays in the second-level cache while every tile of tokens goes by."""
 
     inputs: int
     input_stride: int
