@@ -34,10 +34,11 @@ def test_token_counts(backend, quant_mode, tokens):
     [
         {"hidden": 3, "heads": 1, "rank": 3, "nope": 1, "latent": 1, "rotary": 2},
         {"hidden": 77, "heads": 5, "rank": 45, "nope": 21, "latent": 83, "rotary": 38},
-        {"hidden": 8256, "heads": 1, "rank": 1100, "nope": 131, "latent": 1030, "rotary": 6},
+        {"hidden": 8256, "heads": 1, "rank": 32, "nope": 131, "latent": 32, "rotary": 16},
+        {"hidden": 64, "heads": 1, "rank": 1100, "nope": 16, "latent": 1030, "rotary": 16},
         {"hidden": 33, "heads": 2, "rank": 0, "nope": 3, "latent": 7, "rotary": 2050},
     ],
-    ids=["least", "odd", "long", "wide rotary"],
+    ids=["least", "odd", "long input", "long latents", "wide rotary"],
 )
 def test_sizes(backend, quant_mode, sizes):
     check_call(make_call(quant_mode, "combined", torch.float32, tokens=17, **sizes))

@@ -15,8 +15,8 @@ from attnkit.runtime.record import CACHE_LINE
 from attnkit.runtime.strided import Bindings, Strided
 from attnkit.runtime.target import Target
 
-# A tile of tokens may stream from the second-level cache, unless float32 weights take up its bandwidth. For those, short
-# segments keep it in the first, and keep the sums accurate too.
+# A tile of tokens may stream from the second-level cache, unless float32 weights take up its bandwidth. For those,
+# short segments keep it in the first, and keep the sums accurate too.
 _SEGMENT_CHANNELS, _FLOAT32_SEGMENT_REGISTERS = 8192, 128
 _BLOCK_BYTES = 144 << 10  # the block in use and the next fill about half of that cache
 _MOST_BLOCK_ROWS = 96
