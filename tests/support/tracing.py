@@ -4,12 +4,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Recorder(TorchDispatchMode):
+    """Keeps each call of an attnkit operator, with its arguments."""
+
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.calls.append((function, args))
+        if function.namespace == "attnkit":
+            self.calls.append((function, args))
         return function(*args, **kwargs or {})
 
 

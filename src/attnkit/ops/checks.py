@@ -44,6 +44,12 @@ def check_shape(spec: Spec, *allowed: tuple[int, ...], why: str = "") -> None:
         raise bad_shape(spec, one_of(allowed) + why)
 
 
+def check_target(given: Spec, result: Spec) -> None:
+    """A tensor that the caller provides for a result."""
+    check_dtype(given, [result.dtype], ", like the result")
+    check_shape(given, tuple(result.shape), why=", like the result")
+
+
 def check_one_device(specs: Iterable[Spec]) -> None:
     first, *others = specs
     for spec in others:

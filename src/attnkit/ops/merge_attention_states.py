@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape
+from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape, check_target
 from attnkit.ops.dispatch import check_tensors, needs_dispatcher, register, signature
-from attnkit.ops.flash_attn.storage import check_out
 from attnkit.ops.layouts import UNPAGED, layout_name, view_in
 from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
 from attnkit.problem.attention import MAX_HEAD_SIZE
@@ -49,7 +48,7 @@ def merge_attention_states(
         return result, lse
     given, wanted = (Spec(name, t.dtype, t.shape, (), t.device) for name, t in (("out", out), ("outs[0]", result)))
     check_one_device((wanted, given))
-    check_out(given, wanted)
+    check_target(given, wanted)
     return out.copy_(result), lse
 
 

@@ -3,32 +3,21 @@
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
 from tests.support.accuracy import assert_identical
 from tests.support.memory import STRIDES, map_tensors
 from tests.support.norms import EVERY_KIND, PLAIN, full_call, run
+from tests.support.tracing import Recorder
 
 LENGTHS = (5, 17, 40)
 
 
-@pytest.fixture(autouse=True)
-def _compile_only_once():
-    torch.compiler.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        yield
+pytestmark = pytest.mark.usefixtures("compile_only_once")
 
 
 def compiled(function):
     return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
-
-
-class Recorder(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "attnkit":
-            self.call = function, args
-        return function(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(("name", "quant"), EVERY_KIND)
@@ -49,7 +38,7 @@ def test_opcheck(name, quant):
         call = map_tensors(torch.Tensor.requires_grad_, call)
     with Recorder() as recorder:
         run(name, call)
-    torch.library.opcheck(*recorder.call)
+    torch.library.opcheck(*recorder.calls[-1])
 
 
 def test_one_compiled_graph_serves_every_length_forward_and_backward(name):

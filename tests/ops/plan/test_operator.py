@@ -2,18 +2,13 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
 from tests.support.accuracy import assert_identical
 from tests.support.cases import Case
+from tests.support.tracing import Recorder
 
-
-@pytest.fixture(autouse=True)
-def _compile_only_once():
-    torch.compiler.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        yield
+pytestmark = pytest.mark.usefixtures("compile_only_once")
 
 
 def packed(lengths):
@@ -49,19 +44,11 @@ def compiled(function):
 
 @WAYS
 def test_opcheck(make, plan):
-    recorded = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function.namespace == "attnkit":
-                recorded.append((function, args))
-            return function(*args, **kwargs or {})
-
     call = make(BATCHES[1])
-    with Recorder():
+    with Recorder() as recorder:
         attend(call, plan(call))
-    assert len(recorded) == 2
-    for operator, arguments in recorded:
+    assert len(recorder.calls) == 2
+    for operator, arguments in recorder.calls:
         torch.library.opcheck(operator, arguments)
 
 

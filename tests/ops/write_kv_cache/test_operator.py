@@ -2,20 +2,14 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
 from attnkit import write_kv_cache
 from tests.support.accuracy import assert_identical
 from tests.support.cache_writes import INT8, assert_same_bits, copied, make_call
+from tests.support.tracing import Recorder
 
 RECIPES = [(torch.bfloat16, 0), (INT8, 0), (INT8, 3)]
-
-
-class Recorder(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.last = function, args
-        return function(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(("stored", "mode"), RECIPES, ids=str)
@@ -23,7 +17,7 @@ def test_opcheck(stored, mode):
     call = make_call(stored, mode, offsets=True)
     with Recorder() as recorder:
         write_kv_cache(**copied(call))
-    operator, arguments = recorder.last
+    operator, arguments = recorder.calls[-1]
     assert operator is torch.ops.attnkit.write_kv_cache.default
     torch.library.opcheck(operator, arguments)
 

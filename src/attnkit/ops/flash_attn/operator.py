@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.checks import check_one_device
+from attnkit.ops.checks import check_one_device, check_target
 from attnkit.ops.dispatch import check_tensors, have_addresses, register, signature
 from attnkit.ops.flash_attn.gradient import RULE
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import checked_options
 from attnkit.ops.flash_attn.schema import ARGUMENTS, TENSORS, split
-from attnkit.ops.flash_attn.storage import check_out
 from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
 from attnkit.problem.view import Spec
 
@@ -54,7 +53,7 @@ def run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tupl
         return result, lse
     given, wanted = (Spec(name, t.dtype, t.shape, (), t.device) for name, t in (("out", out), ("q", result)))
     check_one_device((wanted, given))
-    check_out(given, wanted)
+    check_target(given, wanted)
     if have_addresses(tensors):
         check_no_self_overlap(Spec.of("out", out))
         check_disjoint("out", tensors)

@@ -2,7 +2,7 @@
 
 import torch
 
-from attnkit.ops.checks import FLOATS, HALVES, INDICES, Specs, bad_shape, check_dtype, check_shape, expect
+from attnkit.ops.checks import FLOATS, HALVES, INDICES, Specs, bad_shape, check_dtype, check_shape, check_target, expect
 from attnkit.ops.flash_attn.options import Options
 from attnkit.ops.flash_attn.scales import lower_all_scales, result_dtype
 from attnkit.ops.layouts import LAYOUTS, block_table_view, cache_view, check_head_size, view_in
@@ -101,13 +101,8 @@ def _results(q: View, v: View, specs: Specs, options: Options, dtype: torch.dtyp
     device = specs["q"].device
     results = [Spec.dense("out", dtype, tuple(sizes[axis] for axis in LAYOUTS[options.layout_out].axes), device)]
     if "out" in specs:
-        check_out(specs["out"], results[0])
+        check_target(specs["out"], results[0])
     if options.return_softmax_lse:
         axes = "NS" if q.addressing is Addressing.PACKED else "BNS"
         results.append(Spec.dense("lse", torch.float32, tuple(sizes[axis] for axis in axes), device))
     return results
-
-
-def check_out(out: Spec, result: Spec) -> None:
-    check_dtype(out, [result.dtype], ", like the result")
-    check_shape(out, tuple(result.shape), why=", like the result")

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_shape
-from attnkit.ops.norm.targets import check_target
+from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_shape, check_target
 from attnkit.problem.norm import Grid, Prologue, Shape
 from attnkit.problem.view import Spec
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.ops.checks import check_one_device
+from attnkit.ops.checks import check_one_device, check_target
 from attnkit.ops.dispatch import check_tensors, check_writable, present, register
 from attnkit.ops.norm.gradient import DIFFERENTIABLE, gradient_rule
 from attnkit.ops.norm.lower import lower
 from attnkit.ops.norm.operands import RESULTS
 from attnkit.ops.norm.options import SCHEMA, Options, checked_options
-from attnkit.ops.norm.targets import IN_PLACE, TARGETS, check_overlap, check_target
+from attnkit.ops.norm.targets import IN_PLACE, TARGETS, check_overlap
 from attnkit.problem.view import Spec
 
 TENSORS = {

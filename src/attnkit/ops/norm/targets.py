@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from attnkit.ops.checks import check_dtype, check_shape
 from attnkit.ops.dispatch import have_addresses
 from attnkit.ops.overlap import Targets
 from attnkit.problem.view import Spec
@@ -12,11 +11,6 @@ from attnkit.problem.view import Spec
 TARGETS = ("out", "sum_out")
 IN_PLACE = ("x", "residual")
 """The inputs that a target may be."""
-
-
-def check_target(given: Spec, result: Spec) -> None:
-    check_dtype(given, [result.dtype], ", like the result")
-    check_shape(given, tuple(result.shape), why=", like the result")
 
 
 def targets_among(specs: Mapping[str, Spec]) -> Targets | None:

@@ -1,5 +1,6 @@
 """Moving numbers between lanes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from attnkit.backends.cpu.simd.memory import read
@@ -90,17 +91,18 @@ def first_lane(vector: Vector) -> Any:
     return Float(emit().extract_element(vector.ir, I32(0)))
 
 
-@instruction
-def lane_maximum(vector: Vector) -> Vector:
-    """In every lane."""
+def _in_every_lane(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
     for distance in _distances(LANES):
-        vector = maximum(vector, vector.shuffled(lane ^ distance for lane in range(LANES)))
+        vector = combine(vector, vector.shuffled(lane ^ distance for lane in range(LANES)))
     return vector
 
 
 @instruction
+def lane_maximum(vector: Vector) -> Vector:
+    return _in_every_lane(vector, maximum)
+
+
+@instruction
 def largest_lane(sizes: Vector) -> Vector:
-    """The largest of these magnitudes, or NaN if there is one, in every lane."""
-    for distance in _distances(LANES):
-        sizes = larger_size(sizes, sizes.shuffled(lane ^ distance for lane in range(LANES)))
-    return sizes
+    """The largest of these magnitudes, or NaN if there is one."""
+    return _in_every_lane(sizes, larger_size)
