@@ -13,7 +13,14 @@ import torch
 
 import attnkit
 
-OPERATORS = ("flash_attn", "unpad_flash_attention", "write_kv_cache", "merge_attention_states", "rms_norm")
+OPERATORS = (
+    "flash_attn",
+    "unpad_flash_attention",
+    "write_kv_cache",
+    "merge_attention_states",
+    "rms_norm",
+    "mla_preprocess",
+)
 Timed = Callable[[], object]
 
 
@@ -26,7 +33,7 @@ def first_operator_call(adapter: Timed) -> Timed:
         return calls[-1]()
 
     modules = [module for name, module in sys.modules.items() if name.startswith("attnkit.compat.")]
-    operators = [getattr(attnkit, name) for name in (*OPERATORS, "mla_preprocess")]
+    operators = [getattr(attnkit, name) for name in OPERATORS]
     with ExitStack() as patches:
         for module in modules:
             for name, value in list(vars(module).items()):
@@ -56,12 +63,14 @@ def adapters(npu: Any) -> dict[str, Timed]:
     older = {"num_heads": 2, "input_layout": "BSND"}
     kv, latents = torch.randn(4, 1, 1, 128).bfloat16(), [cache[:, :, :1] for cache in caches]
     fused, paged = npu.npu_fused_infer_attention_score, (2, 2, 0.1, table, lengths)
+    shapes = (64,), (64,), (192, 64), None, (64,), None, (160, 64), None, (64,), (4, 64), (4, 64), (2, 16, 64)
+    weights = [shape and torch.randn(shape).bfloat16() for shape in shapes]
     return {
         "cann.flash_attn": partial(attnkit.compat.cann.flash_attn, padded, *caches),
         "npu_fused_infer_attention_score": partial(fused, q, *flat, **v1),
         "the same, with lse": partial(fused, q, *flat, **v1, softmax_lse_flag=True),
         "the same, .out": partial(fused.out, q, *flat, **v1, out=[out, scales]),
-        "the same, through torch.ops": partial(torch.ops.npu.npu_fused_infer_attention_score, q, *flat, **v1),
+        "the same, by torch.ops": partial(torch.ops.npu.npu_fused_infer_attention_score, q, *flat, **v1),
         "npu_fused_infer_attention_score_v2": partial(npu.npu_fused_infer_attention_score_v2, q, *flat, **v2),
         "npu_prompt_flash_attention": partial(npu.npu_prompt_flash_attention, padded, *caches, **older),
         "npu_incre_flash_attention": partial(npu.npu_incre_flash_attention, padded, *caches, **older),
@@ -70,6 +79,9 @@ def adapters(npu: Any) -> dict[str, Timed]:
         "_npu_flash_attention_unpad": partial(npu._npu_flash_attention_unpad, q, k, v, ones, 0.1, 2, 2, out),
         "_npu_paged_attention": partial(npu._npu_paged_attention, q, *caches, *paged, out),
         "atb.npu_ring_mla": partial(npu.atb.npu_ring_mla, q, q, k, k, v, None, ones, 2, 2),
+        "atb.npu_mla_preprocess": partial(
+            npu.atb.npu_mla_preprocess, q[:, 0], *weights, *latents, slots, quant_mode="no_quant"
+        ),
         "_npu_reshape_and_cache": partial(npu._npu_reshape_and_cache, k, v, *caches, slots),
         "npu_scatter_pa_kv_cache": partial(npu.npu_scatter_pa_kv_cache, k, v, *nz, slots),
         "npu_kv_rmsnorm_rope_cache": partial(
@@ -77,7 +89,7 @@ def adapters(npu: Any) -> dict[str, Timed]:
         ),
         "npu_rms_norm": partial(npu.npu_rms_norm, q, gamma),
         "npu_add_rms_norm": partial(npu.npu_add_rms_norm, q, k, gamma),
-        "the same, through torch.ops ": partial(torch.ops.npu.npu_add_rms_norm, q, k, gamma),
+        "torch.ops.npu.npu_add_rms_norm": partial(torch.ops.npu.npu_add_rms_norm, q, k, gamma),
         "npu_add_rms_norm_quant": partial(npu.npu_add_rms_norm_quant, q, k, gamma, scales, None),
         "npu_add_rms_norm_dynamic_quant": partial(npu.npu_add_rms_norm_dynamic_quant, q, k, gamma),
     }

@@ -35,8 +35,12 @@ def test_scatter(mode, size, dtype):
 
 
 @pytest.mark.parametrize(("seq_lens", "cumsum"), [([5, 0, 6], False), ([0, 5, 5, 11], True)])
-def test_gather(seq_lens, cumsum):
-    caches, targets = [torch.randn(5, 4, 2, size) for size in (8, 3)], [torch.ones(12, 2, size) for size in (8, 3)]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.float8_e4m3fn])
+def test_gather(seq_lens, cumsum, dtype):
+    caches, targets = (
+        [codes(5, 4, 2, size, dtype=dtype) for size in (8, 3)],
+        [torch.ones(12, 2, size).to(dtype) for size in (8, 3)],
+    )
     arguments = {"key_cache": caches[0], "value_cache": caches[1]}
     arguments |= {"block_tables": torch.tensor([[3, 1, -1], [0, 0, 0], [2, 4, 5]]), "seq_lens": torch.tensor(seq_lens)}
     arguments |= {"key": targets[0], "value": targets[1]}

@@ -70,3 +70,19 @@ def test_gradients():
     expected = (0.5 * (q @ k.mT + pse)).masked_fill(f.TRIANGLE[:6, :6], -math.inf).softmax(-1) @ v
     for pair in zip(*(torch.autograd.grad(x.square().sum(), leaves) for x in (out, expected)), strict=True):
         f.close(*pair)
+
+
+def test_row_statistics_of_large_bfloat16_scores():
+    q, k, v = (torch.randn(3, 1, 70, 4, 16) * 30).bfloat16()
+    _, row_max, row_sum, *_ = fuse(q, k, v, "BSND")
+    peak, total = statistics(f.scores(q[0], k[0]))
+    f.close(row_max[0], peak)
+    torch.testing.assert_close(row_sum[0].double(), total, atol=0, rtol=peak.max().item() * 2**-21)  # both are float32
+
+
+def test_lengths_that_were_first_seen_in_inference_mode_serve_a_backward_pass():
+    q, lengths = torch.randn(11, 4, 8, requires_grad=True), {"actual_seq_qlen": [4, 11], "actual_seq_kvlen": [4, 11]}
+    with torch.inference_mode():
+        npu_fusion_attention(*[q.detach()] * 3, 4, "TND", **lengths)
+    npu_fusion_attention(q, q, q, 4, "TND", **lengths)[0].sum().backward()
+    assert q.grad.all()

@@ -12,6 +12,7 @@ from attnkit.compat._torch_npu import atb
 from attnkit.compat._torch_npu._registry import OPERATORS
 from tests.compat.torch_npu.samples import outcome, samples
 from tests.support.accuracy import assert_identical
+from tests.support.tracing import Recorder
 
 GUIDE = (Path(__file__).parents[3] / "docs/ascend.md").read_text("utf-8")
 ADAPTERS = {name: getattr(npu, name) for name in npu.__all__} | {f"atb.{x}": getattr(atb, x) for x in atb.__all__}
@@ -110,3 +111,26 @@ def test_mistakes(name, changes, message):
     with pytest.raises(ValueError, match=message):
         ADAPTERS[name](**call)
     assert all(torch.equal(call[argument], x) for argument, x in before.items())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in ADAPTERS
+        if re.search("(score|v2|incre.*|paged_attention(_mla)?|(and|scatter.*|rope)_cache)$", name)
+    ],
+)
+def test_no_cache_is_copied(name):
+    call = samples()[name]
+    caches = [call[x] for x in call if "cache" in x and torch.is_tensor(call[x])] or [call["key"], call["value"]]
+    with Recorder() as recorder:
+        ADAPTERS[name](**call)
+    storages = {cache.untyped_storage().data_ptr() for cache in caches}
+    readers = {
+        function
+        for function, arguments in recorder.calls
+        if not function.is_view
+        and any(torch.is_tensor(x) and x.untyped_storage().data_ptr() in storages for x in arguments)
+    }
+    assert {function.namespace for function in readers} == {"attnkit"}

@@ -79,3 +79,18 @@ def test_index_tensors_may_be_int64_or_of_mixed_widths(case):
     for name in ("cu_seqlens_q", "seqused_q", "seqused_kv", "block_table"):
         call[name] = call[name].long()
         assert_identical(attend(call), expected)
+
+
+def test_pages_may_have_their_heads_and_channels_on_one_axis():
+    q, (k, v, k_rope) = torch.randn(1, 2, 4, 24), torch.randn(3, 4, 2 * (16 + 5 + 8)).split([32, 10, 16], -1)
+    call = {
+        "q": q[..., :16],
+        "q_rope": q[..., 16:],
+        "block_table": torch.tensor([[2, 0]]),
+        "seqused_kv": torch.tensor([7]),
+    }
+    flat = {"k": k, "v": v, "k_rope": k_rope}
+    split = {name: x.unflatten(2, (2, -1)) for name, x in flat.items()}
+    assert_identical(attend(call | flat), attend(call | split))
+    with pytest.raises(ValueError, match=r"v has shape \(3, 4, 9\)"):
+        attend(call | flat, v=v[..., :9])

@@ -3,34 +3,32 @@
 from array import array
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from operator import index
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from attnkit.ops.checks import one_of
 
 MAX = 2147483647
-_INTEGERS = (int, np.integer, torch.SymInt, Tensor)
 
 Written = Annotated[Tensor, "changed in place"]
 Lengths = Sequence[int] | Tensor | None
 
 
 def listed(name: str, lengths: Lengths) -> tuple[int, ...]:
-    values: Any = lengths
-    if type(values) is not list and isinstance(values, (Tensor, np.ndarray)):
-        values = values.tolist()
-    if not isinstance(values, (list, tuple)) or (values and not isinstance(values[0], _INTEGERS)):
-        raise ValueError(f"{name} is {values!r}, but must be a list, a tuple or a vector of integers")
-    return tuple(values)
+    values: Any = lengths.tolist() if type(lengths) is Tensor else lengths
+    try:
+        return tuple(values if is_compiling() else map(index, values))
+    except TypeError:
+        raise ValueError(f"{name} is {values!r}, but must be a list, a tuple or a vector of integers") from None
 
 
 def integers(values: tuple[int, ...], like: Tensor) -> Tensor:
     """On the device of `like`. The result may be shared, so it must not be changed."""
-    if is_dynamo_compiling() or type(like) is not Tensor or not values:
+    if is_compiling() or type(like) is not Tensor or not values:
         return torch.tensor(values, dtype=torch.int64, device=like.device)
     return _on_host(values) if like.is_cpu else _on_host(values).to(like.device)
 
@@ -38,11 +36,7 @@ def integers(values: tuple[int, ...], like: Tensor) -> Tensor:
 @lru_cache(maxsize=64)  # all layers of a step have the same lengths
 @torch.inference_mode(False)  # a later call may save them for its backward pass
 def _on_host(values: tuple[int, ...]) -> Tensor:
-    try:
-        # Unlike other constructors, `frombuffer` gives a real tensor under any mode.
-        return torch.frombuffer(array("q", values), dtype=torch.int64)
-    except (TypeError, OverflowError):
-        raise ValueError(f"lengths are {values}, but must all be integers of 64 bits") from None
+    return torch.frombuffer(array("q", values), dtype=torch.int64)  # a real tensor, whatever mode is on
 
 
 def first_rows(table: Tensor, count: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnkit.compat._torch_npu._arguments import Written, fill, first_rows, integers
+from attnkit.compat._torch_npu._arguments import Written, fill, first_rows, integers, listed
 from attnkit.compat._torch_npu._layouts import PACKED, ROWS_FIRST
 from attnkit.compat._torch_npu._registry import operator
 from attnkit.compat._torch_npu._storage import Call
@@ -102,8 +102,8 @@ def _decode(
     q: Tensor, k: Tensor, v: Tensor, heads: tuple[int, int], scale: float, table: Tensor, lengths: Tensor, out: Tensor
 ) -> None:
     q, k = PACKED.view("query", q, heads[0]), ROWS_FIRST.view("key_cache", k, heads[1] or heads[0])
-    table, lengths = first_rows(table, q.shape[0]), lengths.to(q.device)
-    starts = integers(tuple(range(q.shape[0] + 1)), q)
+    table, starts = first_rows(table, q.shape[0]), integers(tuple(range(q.shape[0] + 1)), q)
+    lengths = lengths.to(q.device) if isinstance(lengths, Tensor) else integers(listed("context_lens", lengths), q)
     options: Call = {"cu_seqlens_q": starts, "seqused_kv": lengths, "block_table": table, "softmax_scale": scale}
     flash_attn(q, k, v, layout_q="TND", out=out, **options)
 
@@ -128,7 +128,7 @@ def _npu_paged_attention_splitfuse(
         ROWS_FIRST.view("key_cache", key_cache, num_kv_heads or num_heads),
         value_cache,
         type="prefix_cache",
-        block_table=first_rows(block_table, seq_len.numel()),
+        block_table=first_rows(block_table, len(listed("seq_len", seq_len))),
         q_seq_len=seq_len,
         kv_seq_len=context_lens,
         mask=mask.float() if mask.dtype == torch.bfloat16 else mask,  # or it would be taken for flags

@@ -85,7 +85,7 @@ def npu_fused_infer_attention_score(
         if "k_scale" in call or "v_scale" in call:
             raise ValueError("antiquant_* cannot go with key_antiquant_* or value_antiquant_*")
         add_joint_scales(call, antiquant_scale, antiquant_offset, antiquant_mode)
-    call.update(softmax_scale=scale, attn_bias=pse_shift)
+    call["softmax_scale"], call["attn_bias"] = scale, pse_shift
     return attend(call, layout, softmax_lse_flag)
 
 

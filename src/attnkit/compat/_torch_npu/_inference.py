@@ -12,9 +12,10 @@ from attnkit.ops.flash_attn import flash_attn
 def attend(call: Call, layout: Layout, with_lse: bool) -> tuple[Tensor, Tensor]:
     if not with_lse:
         out = flash_attn(**call)
-        return layout.output.result(out), torch.empty(0, dtype=torch.float32, device=out.device)
+        return layout.output.result(out), out.new_empty(0, dtype=torch.float32)
     out, lse = flash_attn(**call, return_softmax_lse=with_lse)
-    return layout.output.result(out), (lse.T.contiguous() if lse.dim() == 2 else lse).unsqueeze(-1)
+    lse = lse.unsqueeze(-1)
+    return layout.output.result(out), torch.permute_copy(lse, (1, 0, 2)) if lse.dim() == 3 else lse
 
 
 def add_scales(call: Call, side: str, scale: Tensor | None, offset: Tensor | None, mode: int) -> None:

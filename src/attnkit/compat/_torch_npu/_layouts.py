@@ -53,7 +53,8 @@ INFERENCE = _layouts(
 TRAINING = _layouts("BSH", "SBH", "BSND", "BNSD", "TND")
 PACKED = INFERENCE["TND"].inputs
 ROWS_FIRST = Axes("BSND", "PA_BBND")
-_PAGES = {3: Axes("BSH", "PA_BBND"), 4: Axes("BNSD", "PA_BNBD"), 5: Axes("BNGSD", "PA_NZ")}
+FLAT_PAGES = Axes("BSH", "PA_BBND")
+_PAGES = {3: FLAT_PAGES, 4: Axes("BNSD", "PA_BNBD"), 5: Axes("BNGSD", "PA_NZ")}
 
 
 def layout_named(input_layout: str, layouts: dict[str, Layout]) -> Layout:

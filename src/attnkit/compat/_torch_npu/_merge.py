@@ -19,10 +19,9 @@ _RING |= {"query_rope": "q_rope", "key_rope": "k_rope", "outs": "(result, pre_ou
 _RING |= {"cu_seqlens_q": "[0, *accumulate(seqlen)]", "cu_seqlens_kv": "[0, *accumulate(seqlen)]"}
 
 
-def _merged(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Here a row without keys has an lse of minus infinity."""
-    out, lse = merge_attention_states(outs, lses, layout="TND")
-    return out, lse.nan_to_num(nan=math.nan, posinf=-math.inf)
+def _as_merged(lse: Tensor) -> Tensor:
+    """After a merge, a row without keys has an lse of minus infinity."""
+    return lse.nan_to_num(nan=math.nan, posinf=-math.inf)
 
 
 @operator("npu", names={"outs": "local_out", "lses": "lse"})
@@ -35,8 +34,8 @@ def npu_attention_update(
         for part in parts:
             if not isinstance(part, Tensor) or part.dim() != len(axes):
                 raise ValueError(f"{name} must hold only tensors of shape ({', '.join(axes)})")
-    out, total = _merged([part.unsqueeze(1) for part in local_out], [part.unsqueeze(0) for part in lse])
-    return out.squeeze(1), total.squeeze(0) if update_type else None
+    out, total = merge_attention_states([part.unsqueeze(1) for part in local_out], [part.unsqueeze(0) for part in lse])
+    return out.squeeze(1), _as_merged(total.squeeze(0)) if update_type else None
 
 
 @operator("atb", names=_RING)
@@ -73,8 +72,10 @@ def npu_ring_mla(
     if calc_type == "calc_type_default":
         if pre_out is None or prev_lse is None:
             raise ValueError("pre_out and prev_lse are required when calc_type is 'calc_type_default'")
-        out, lse = _merged([out, pre_out], [lse, prev_lse])
-    out, lse = fill(output=(output, out), softmax_lse=(softmax_lse, lse))
+        out, lse = merge_attention_states([out, pre_out], [lse, prev_lse])
+        lse = _as_merged(lse)
+    if output is not None or softmax_lse is not None:
+        out, lse = fill(output=(output, out), softmax_lse=(softmax_lse, lse))
     return out, lse
 
 

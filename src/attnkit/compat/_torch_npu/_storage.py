@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from attnkit.compat._torch_npu._arguments import Lengths, first_rows, integers, listed
-from attnkit.compat._torch_npu._layouts import Axes, page_axes
+from attnkit.compat._torch_npu._layouts import FLAT_PAGES, Axes, page_axes
 
 Call = dict[str, Any]
 """Keywords for `flash_attn`."""
@@ -31,20 +31,28 @@ def storage(
 ) -> Call:
     """Each pair is that of the queries and that of the keys."""
     (query, key, value), query_heads, key_heads = tensors, heads[0], heads[1] or heads[0]
-    kv_axes = axes if block_table is None else page_axes("key", key)
-    q, k = axes.view("query", query, query_heads), kv_axes.view("key", key, key_heads)
-    v = k if value is key else kv_axes.view("value", value, key_heads)
-    call: Call = {"q": q, "k": k, "v": v, "layout_q": axes.native, "layout_kv": kv_axes.native}
+    kv_axes, q = axes if block_table is None else page_axes("key", key), axes.view("query", query, query_heads)
+    call: Call = {
+        "q": q,
+        "k": key,
+        "v": value,
+        "k_rope": ropes[1],
+        "layout_q": axes.native,
+        "layout_kv": kv_axes.native,
+    }
+    # flash_attn finds the heads of flat pages itself, and views would double what a call costs here.
+    if kv_axes is not FLAT_PAGES or key.shape[2] != key_heads * q.shape[-1]:
+        call["k"] = kv_axes.view("key", key, key_heads)
+        call["v"] = call["k"] if value is key else kv_axes.view("value", value, key_heads)
+        call["k_rope"] = None if ropes[1] is None else kv_axes.view("key_rope", ropes[1], key_heads)
     if ropes[0] is not None:
         call["q_rope"] = axes.view("query_rope", ropes[0], query_heads)
-    if ropes[1] is not None:
-        call["k_rope"] = kv_axes.view("key_rope", ropes[1], key_heads)
 
     add_lengths = _add_packed_lengths if axes.native == "TND" else _add_padded_lengths
     batch = add_lengths(call, *lengths, paged=block_table is not None)
     if block_table is not None:
         call["block_table"] = first_rows(block_table, batch)
-        if block_size and block_size != (rows := key.shape[kv_axes.name.index("S")]):
+        if block_size and block_size != (rows := key.shape[-2]):
             raise ValueError(f"block_size is {block_size}, but the pages of key have {rows} rows")
     return call
 

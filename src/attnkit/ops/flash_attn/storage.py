@@ -6,6 +6,7 @@ from attnkit.ops.checks import FLOATS, HALVES, INDICES, Specs, bad_shape, check_
 from attnkit.ops.flash_attn.options import Options
 from attnkit.ops.flash_attn.scales import lower_all_scales, result_dtype
 from attnkit.ops.layouts import LAYOUTS, block_table_view, cache_view, check_head_size, view_in
+from attnkit.ops.quantisation import CODES
 from attnkit.problem.attention import MAX_HEAD_SIZE, Extents, Storage
 from attnkit.problem.view import Addressing, Spec, View
 
@@ -14,6 +15,8 @@ def lower_storage(specs: Specs, options: Options) -> tuple[int, Storage, list[Sp
     """The number of sequences, the storage, and the results that the call returns."""
     dtype = result_dtype(specs, options)
     q = view_in(options.layout_q, specs["q"])
+    if options.layout_kv == "PA_BBND" and len(specs["k"].shape) == 3:
+        specs = _with_head_axes(specs, q)
     k, v = (cache_view(options.layout_kv, specs[name]) for name in "kv")
     _check_heads(q, k, v, specs)
 
@@ -50,6 +53,22 @@ def lower_extents(specs: Specs, side: str, batch: int, capacity: int) -> Extents
         return View.of(specs[name], "B")
 
     return Extents(capacity, per_sequence(f"cu_seqlens_{side}", batch + 1), per_sequence(f"seqused_{side}", batch))
+
+
+def _with_head_axes(specs: Specs, q: View) -> Specs:
+    """For pages of (P, Z, Nkv * D). The head size of q tells the number of heads."""
+    check_head_size(q)
+    k, split = specs["k"], dict(specs)
+    heads = k.shape[2] * (CODES[k.dtype].per_item if k.dtype in CODES else 1) // q.channels
+    for spec in (specs[name] for name in ("k", "v", "k_rope") if name in specs):
+        if len(spec.shape) != 3 or heads == 0 or spec.shape[2] % heads:
+            raise bad_shape(
+                spec, f"(pages, page size, N, D), or (pages, page size, N * D) like k, where q has D = {q.channels}"
+            )
+        (pages, rows, width), step = spec.shape, spec.strides[2]
+        strides = (*spec.strides[:2], width // heads * step, step)
+        split[spec.name] = spec._replace(shape=(pages, rows, heads, width // heads), strides=strides)
+    return split
 
 
 def _check_heads(q: View, k: View, v: View, specs: Specs) -> None:
