@@ -25,7 +25,7 @@ _TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence
 
 
 def operator(
-    *namespaces: str, names: Mapping[str, str] | None = None, lacks: Iterable[str] = ()
+    namespace: str, names: Mapping[str, str] | None = None, lacks: Iterable[str] = ()
 ) -> Callable[[Adapter], Adapter]:
     """Lists an adapter. Errors from attnkit's operators will call their arguments by these `names`.
 
@@ -46,7 +46,7 @@ def operator(
                 _check_tensors(inspect.signature(function).bind(*arguments, **keywords))
                 raise
 
-        OPERATORS.update({(namespace, function.__name__): adapter for namespace in namespaces})
+        OPERATORS[namespace, function.__name__] = adapter
         return cast(Adapter, adapter)
 
     return decorate

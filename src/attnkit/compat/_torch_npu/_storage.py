@@ -32,19 +32,12 @@ def storage(
     """Each pair is that of the queries and that of the keys."""
     (query, key, value), query_heads, key_heads = tensors, heads[0], heads[1] or heads[0]
     kv_axes, q = axes if block_table is None else page_axes("key", key), axes.view("query", query, query_heads)
-    call: Call = {
-        "q": q,
-        "k": key,
-        "v": value,
-        "k_rope": ropes[1],
-        "layout_q": axes.native,
-        "layout_kv": kv_axes.native,
-    }
-    # flash_attn finds the heads of flat pages itself, and views would double what a call costs here.
+    k_rope = ropes[1]
+    # flash_attn finds the heads of flat pages itself, in less time than it takes to make their views.
     if kv_axes is not FLAT_PAGES or key.shape[2] != key_heads * q.shape[-1]:
-        call["k"] = kv_axes.view("key", key, key_heads)
-        call["v"] = call["k"] if value is key else kv_axes.view("value", value, key_heads)
-        call["k_rope"] = None if ropes[1] is None else kv_axes.view("key_rope", ropes[1], key_heads)
+        key, value = kv_axes.view("key", key, key_heads), kv_axes.view("value", value, key_heads)
+        k_rope = None if k_rope is None else kv_axes.view("key_rope", k_rope, key_heads)
+    call: Call = {"q": q, "k": key, "v": value, "k_rope": k_rope, "layout_q": axes.native, "layout_kv": kv_axes.native}
     if ropes[0] is not None:
         call["q_rope"] = axes.view("query_rope", ropes[0], query_heads)
 
@@ -52,7 +45,7 @@ def storage(
     batch = add_lengths(call, *lengths, paged=block_table is not None)
     if block_table is not None:
         call["block_table"] = first_rows(block_table, batch)
-        if block_size and block_size != (rows := key.shape[-2]):
+        if block_size and block_size != (rows := tensors[1].shape[-2]):
             raise ValueError(f"block_size is {block_size}, but the pages of key have {rows} rows")
     return call
 
