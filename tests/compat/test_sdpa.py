@@ -105,6 +105,13 @@ def test_empty_tensors(shapes):
     assert_identical(sdpa(**call), torch.zeros(shapes[0]))
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_the_result_is_laid_out_as_pytorchs_is(order):
+    x = torch.randn(2, 5, 4, 8).permute(order)
+    torch.testing.assert_close(sdpa(x, x, x), functional.scaled_dot_product_attention(x, x, x), check_stride=True)
+    assert sdpa(*[x.to("meta")] * 3).stride() == x.stride()
+
+
 def test_autocast_casts_mixed_dtypes():
     call = inputs((2, 4, 5, 8), (2, 4, 7, 8), attn_mask=torch.randn(5, 7))
     with torch.autocast("cpu"):
@@ -146,6 +153,7 @@ def test_one_compiled_graph_serves_every_length(masked):
         ({"attn_mask": torch.ones(1, 2, 4, 5, 7)}, ValueError, "attn_mask has shape"),
         ({"attn_mask": torch.ones(5, 7).int()}, ValueError, "attn_mask has dtype int32"),
         ({"attn_mask": causal_lower_right(5, 7), "is_causal": True}, ValueError, "is_causal"),
+        ({"attn_mask": causal_lower_right(1, 7)}, ValueError, "attn_mask is a CausalBias for lengths"),
     ],
 )
 def test_what_is_refused_is_named(changes, error, message):

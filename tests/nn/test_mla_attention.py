@@ -106,6 +106,22 @@ def test_one_compiled_graph_serves_every_length_after_loading_a_state_dict(parts
         assert_identical(cache, expected)
 
 
+def test_inductor_keeps_the_check_before_the_write(parts):
+    *_, layer, call = parts
+    with pytest.raises(ValueError, match="block_table"):
+        torch.compile(layer, fullgraph=True)(**call | {"block_table": TABLE + 9})
+    assert not call["cache"].any()
+
+
+def test_hooks_and_unequal_epsilons_are_refused():
+    attention, _ = stock()
+    with attention.o_proj.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="o_proj has a hook"):
+        MLAAttention.from_transformers(attention)
+    attention.q_a_layernorm.variance_epsilon = 0.1
+    with pytest.raises(ValueError, match="q_a_layernorm must have the epsilon"):
+        MLAAttention.from_transformers(attention)
+
+
 def test_backward_raises(parts):
     *_, layer, call = parts
     call["x"].requires_grad_()

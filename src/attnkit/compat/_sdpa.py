@@ -40,15 +40,16 @@ def scaled_dot_product_attention(
     if dropout_p:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but attnkit has no dropout")
     tensors, mask_mode = {"query": query, "key": key, "value": value}, "none"
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing it would import Dynamo
-        is_causal, mask_mode = _causal_bias(attn_mask, is_causal)
-    elif attn_mask is not None:
+    is_bias = type(attn_mask).__name__ == "CausalBias"  # importing the class would import Dynamo
+    if attn_mask is not None and not is_bias:
         tensors["attn_mask"] = attn_mask
     check_tensors(tensors)
-    if torch.is_autocast_enabled(device := query.device.type):
+    if not query.is_meta and torch.is_autocast_enabled(device := query.device.type):
         lower = torch.get_autocast_dtype(device)
         tensors = {name: x.to(lower) if x.dtype in FLOATS else x for name, x in tensors.items()}
     _check_tensors(tensors)
+    if is_bias:
+        is_causal, mask_mode = _causal_bias(attn_mask, is_causal, query, key)
 
     rank = max(query.dim(), key.dim(), value.dim())
     q, k, v = (_with_rank(tensors[name], max(rank, 4)) for name in ("query", "key", "value"))
@@ -62,13 +63,20 @@ def scaled_dot_product_attention(
             torch.arange(2, device=q.device)
         )[None]
     q, k, v = _flat(q, batch, heads), _flat(k, batch, k.shape[-3]), _flat(v, batch, v.shape[-3])
-    return flash_attn(q, k, v, layout_q="BNSD", softmax_scale=scale, mask_mode=mask_mode, **options).view(shape[-rank:])
+    options |= {"layout_q": "BNSD", "softmax_scale": scale, "mask_mode": mask_mode}
+    if rank == 4 and q.stride(2) > q.stride(1) > 0:  # like PyTorch's, the result is laid out as the query is
+        return flash_attn(q, k, v, layout_out="BSND", **options).transpose(1, 2)
+    return flash_attn(q, k, v, **options).view(shape[-rank:])
 
 
-def _causal_bias(bias: Any, is_causal: bool) -> tuple[bool, str]:
+def _causal_bias(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> tuple[bool, str]:
     if is_causal:
         raise ValueError("is_causal is True, but must be False when attn_mask is a CausalBias")
-    return (True, "none") if bias.variant.name == "UPPER_LEFT" else (False, "causal")
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:  # PyTorch then ignores its lengths
+        return True, "none"
+    if (given := (bias.seq_len_q, bias.seq_len_kv)) != (wanted := (query.shape[-2], key.shape[-2])):
+        raise ValueError(f"attn_mask is a CausalBias for lengths {given}, but those of query and key are {wanted}")
+    return False, "causal"
 
 
 def _check_tensors(tensors: dict[str, Tensor]) -> None:

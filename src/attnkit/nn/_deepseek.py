@@ -18,6 +18,12 @@ def layer_arguments(attention: Any) -> dict[str, Any]:
         raise ValueError(f"attention is a {type(attention).__name__}, but must be {wanted}")
     heads, nope, rotary = attention.num_heads, attention.qk_nope_head_dim, attention.qk_rope_head_dim
     compressed = attention.q_lora_rank is not None
+    eps = attention.kv_a_layernorm.variance_epsilon
+    if compressed and attention.q_a_layernorm.variance_epsilon != eps:
+        raise ValueError(f"attention.q_a_layernorm must have the epsilon of attention.kv_a_layernorm, {eps}")
+    for name, part in attention.named_children():
+        if part._forward_hooks or part._forward_pre_hooks:
+            raise ValueError(f"attention.{name} has a hook, which the layer would not run")
     w_down = _weight(attention, "kv_a_proj_with_mqa")
     w_uq = _weight(attention, "q_b_proj" if compressed else "q_proj").unflatten(0, (heads, -1))
     w_kv = _weight(attention, "kv_b_proj").unflatten(0, (heads, -1))
@@ -29,7 +35,7 @@ def layer_arguments(attention: Any) -> dict[str, Any]:
         w_uq=w_uq.flatten(0, 1),
         kv_norm_weight=attention.kv_a_layernorm.weight,
         w_uk=w_kv[:, :nope],
-        eps=attention.kv_a_layernorm.variance_epsilon,
+        eps=eps,
         cache_mode="combined",
     )
     w_out = _weight(attention, "o_proj")

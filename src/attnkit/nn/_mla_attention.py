@@ -8,9 +8,10 @@ from torch import Tensor
 from attnkit.nn._deepseek import layer_arguments
 from attnkit.nn._mla_preprocess import MLAPreprocess
 from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape, finite, integer
-from attnkit.ops.dispatch import check_tensors, present
+from attnkit.ops.dispatch import after, check_tensors, present
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.mla_preprocess.options import CacheMode, Options
+from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Spec
 
 _Angles = tuple[Tensor, Tensor] | Tensor | None
@@ -44,6 +45,8 @@ class MLAAttention(torch.nn.Module):
         self.preprocess, self.softmax_scale = preprocess, finite("softmax_scale", softmax_scale)
         heads, nope, latent = preprocess.w_uk.shape
         self._width = latent + len(preprocess.w_uq) // heads - nope
+        if self._width > MAX_HEAD_SIZE:
+            raise ValueError(f"preprocess has Lkv + R = {self._width}, but attention takes at most {MAX_HEAD_SIZE}")
         for name, weight in weights.items():
             self.register_buffer(name, weight.detach().clone(memory_format=torch.contiguous_format))
 
@@ -89,7 +92,10 @@ class MLAAttention(torch.nn.Module):
             lengths["key_ranges"] = torch.stack([first_keys, seqused_kv], -1)[:, None]
         # Attention for no queries checks the lengths and the table, while the cache is still as it was.
         nothing = cache.detach()[..., :1]
-        flash_attn(x.detach()[..., None, :1], nothing, nothing, seqused_q=torch.zeros_like(seqused_kv), **lengths)
+        zeros = flash_attn(
+            x.detach()[..., None, :1], nothing, nothing, seqused_q=torch.zeros_like(seqused_kv), **lengths
+        )
+        slot_mapping = after(zeros, slot_mapping)
 
         latent = self.w_uv.shape[-1]
         cos, sin = _tables(position_embeddings, x, self._width - latent)
@@ -116,7 +122,9 @@ class MLAAttention(torch.nn.Module):
             check_dtype(spec, [self.w_uv.dtype], ", like the layer")
         if len(x.shape) != (2 if starts else 3) or x.shape[-1] != hidden:
             raise bad_shape(x, f"(B, S, {hidden}), or (T, {hidden}) with cu_seqlens_q")
-        if tuple(cache.shape[2:]) != (1, self._width):
+        if starts and (len(starts.shape) != 1 or starts.shape[0] == 0):
+            raise bad_shape(starts, "(B + 1,)")
+        if tuple(cache.shape[2:]) != (1, self._width) or cache.shape[1] == 0:
             raise bad_shape(cache, f"(pages, page size, 1, {self._width})")
         check_shape(specs["slot_mapping"], tuple(x.shape[:-1]), why=", one for each token")
         batch = tensors["cu_seqlens_q"].numel() - 1 if starts else x.shape[0]
@@ -144,12 +152,13 @@ def _tables(angles: _Angles, x: Tensor, rotary: int) -> list[Tensor | None]:
     """cos and sin, with a row for each token. transformers gives one sequence's rows if the batch shares them."""
     if angles is None:
         return [None, None]
-    if isinstance(angles, Tensor) and angles.is_complex():
+    if isinstance(angles, Tensor) and angles.is_complex() and angles.dim():
         angles = torch.cat([angles.real] * 2, -1), torch.cat([angles.imag] * 2, -1)
     if not isinstance(angles, tuple | list) or len(angles) != 2 or not all(isinstance(t, Tensor) for t in angles):
         raise ValueError(
             f"position_embeddings is a {type(angles).__name__}, but must be (cos, sin) or a complex tensor"
         )
     for table in angles:
+        check_dtype(Spec.of("position_embeddings", table), dict.fromkeys((x.dtype, torch.float32)))
         check_shape(Spec.of("position_embeddings", table), (*x.shape[:-1], rotary), (1, x.shape[-2], rotary))
     return [table.expand(len(x) if x.ndim == 3 else 1, -1, -1).flatten(0, 1) for table in angles]

@@ -68,6 +68,11 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     return cast(int, value) if isinstance(value, torch.SymInt) else int(value)  # or a graph would serve only this value
 
 
+def number_among(value: Any, numbers: Iterable[int]) -> int | None:
+    """As a constant, even if `value` is traced: Dynamo compares a traced integer with an enum wrongly."""
+    return next((number for number in numbers if number == value), None) if is_integer(value) else None
+
+
 def dtype_named(name: str, value: object) -> torch.dtype:
     dtype = getattr(torch, value.removeprefix("torch."), None) if isinstance(value, str) else value
     if not isinstance(dtype, torch.dtype):

@@ -132,6 +132,11 @@ def record_write(target: Tensor, source: Tensor) -> None:
     target[:0].copy_(_in_place_write(target, source))
 
 
+def after(zeros: Tensor, slots: Tensor) -> Tensor:
+    """`slots`, for a write that must wait for the check that gave `zeros`. Compilers drop unused calls."""
+    return slots + zeros.sum().to(slots.dtype) if torch.compiler.is_compiling() else slots
+
+
 def pin_offset(target: Tensor) -> None:
     """For a fake kernel: specialise the graph on where a view that the operator changes starts.
 

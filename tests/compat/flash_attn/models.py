@@ -43,7 +43,7 @@ def check_continuous_batching(models):
 
 assert is_flash_attn_2_available()
 assert is_flash_attn_greater_or_equal("2.6.0")
-for name in ("mistral", "gemma2", "deepseek_v3"):
+for name in ("mistral", "gemma2", "gpt_oss", "deepseek_v3"):
     check_family(name)
 llama = check_family("llama")
 check_training(llama)

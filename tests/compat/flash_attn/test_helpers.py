@@ -55,6 +55,16 @@ def test_the_rotary_module_takes_three_packings_and_has_gradients():
     assert not module.state_dict()
 
 
+def test_a_subclass_keeps_its_own_tables_when_compiled():
+    class Halved(RotaryEmbedding):
+        def _update_cos_sin_cache(self, seqlen, device=None, dtype=None):
+            self._cos_cached, self._sin_cached = (table / 2 for table in tables(seqlen, 3))
+
+    qkv = torch.randn(1, 5, 3, 2, 6)
+    out = torch.compile(Halved(6), fullgraph=True, backend="eager")(qkv.clone())
+    torch.testing.assert_close(out[:, :, 0], rotate(qkv[:, :, 0], torch.arange(5)) / 2)
+
+
 def test_xpos_scores_depend_on_the_distance_alone_and_decay():
     q, k, _ = RotaryEmbedding(2, scale_base=4)(torch.ones(1, 6, 3, 1, 2))[0, :, :, 0].unbind(1)
     distance = torch.arange(6)[:, None] - torch.arange(6)

@@ -81,6 +81,15 @@ def test_a_row_whose_bias_is_the_lowest_float_throughout():
     torch.testing.assert_close(gradients(ours, call, (0,)), plain)
 
 
+@pytest.mark.parametrize("softcap", [0.0, 2.0])
+def test_nan_in_a_hidden_key_reaches_no_gradient(softcap):
+    call = Case((4,), (9,)).call() | {"attn_mask": (torch.arange(9) == 5)[None], "softcap": softcap}
+    expected = gradients(ours, call)
+    call["k"][:, 5] = torch.nan
+    assert_identical(gradients(ours, call), expected)
+    assert gradients(ours, call | {"attn_mask": None})["q"].isnan().all()
+
+
 def test_values_inside_the_keys_add_their_gradient_to_them():
     def latent(attend):
         return lambda k, v, **call: attend(k=k, v=k[..., :8], **call)

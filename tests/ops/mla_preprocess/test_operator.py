@@ -42,6 +42,12 @@ def test_one_inductor_graph_writes_into_the_right_layer_at_every_length(compile_
         assert_identical(layers, expected)
 
 
+def test_numbered_modes_compile():
+    call = make_call("per_tensor_asymm", "int8_nz")
+    compiled = torch.compile(mla_preprocess, fullgraph=True, dynamic=True, backend="eager")
+    assert_identical(compiled(**copied(call) | {"quant_mode": 0, "cache_mode": 2}), mla_preprocess(**call))
+
+
 @pytest.mark.parametrize("name", ["x", "w_uk"])
 def test_backward_raises(name):
     call = make_call()

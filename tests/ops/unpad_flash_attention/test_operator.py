@@ -45,8 +45,8 @@ def test_one_compiled_graph_serves_every_length_of_text():
         assert_identical(compiled(**call), attnkit.unpad_flash_attention(**call))
 
 
-def test_lists_compile():
-    call = batch_of("relay").call()
+def test_lists_and_numbered_enums_compile():
+    call = batch_of("relay").call() | {"type": 14, "mask_type": 4, "window_size": 9}
     compiled = torch.compile(attnkit.unpad_flash_attention, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_identical(compiled(**call), attnkit.unpad_flash_attention(**call))
 

@@ -1,14 +1,14 @@
 """`flash_attn_with_kvcache`. A cache without a block table is one with a single page for each sequence."""
 
-import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkit.compat._flash_attn._translate import Window, score_options
+from attnkit.compat._flash_attn._translate import Window, attend, score_options
 from attnkit.compat._flash_attn.layers.rotary import rotated
-from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.checks import integer
+from attnkit.ops.dispatch import after
 from attnkit.ops.write_kv_cache import write_kv_cache
 
 
@@ -46,25 +46,28 @@ def flash_attn_with_kvcache(
     held = held if isinstance(held, Tensor) else torch.full((q.shape[0],), held, device=q.device)
 
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    options |= {"block_table": table, "seqused_kv": held + new, "return_softmax_lse": return_softmax_lse}
-    if num_splits == 1:
+    options |= {"block_table": table, "seqused_kv": held + new}
+    if integer("num_splits", num_splits, 0) == 1:
         options["batch_invariant"] = True  # the reason for asking that keys not be split
     if cache_leftpad is not None:
         if cache_leftpad.shape != held.shape:
             raise ValueError(f"cache_leftpad has shape {tuple(cache_leftpad.shape)}, but must be {tuple(held.shape)}")
         options["key_ranges"] = torch.stack([cache_leftpad, options["seqused_kv"]], dim=-1)[:, None]
     names = {"seqused_kv": "(cache_seqlens + new tokens)" if new else "cache_seqlens", "block_table": table_name}
+    names |= {"k": "k_cache", "v": "v_cache"}
 
     if k is not None and v is not None:
-        _attend(q[:, :0], k_cache, v_cache, options, names)  # checks all that the real call would, before the write
+        # Attention for no queries checks all that the real call will, while the cache is still as it was.
+        zeros = attend(q[:, :1], k_cache, v_cache, options | {"seqused_q": torch.zeros_like(held)}, names)
         positions = held[:, None] + torch.arange(new, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             advances = options["win_left"] >= 0 or options["win_right"] >= 0
             of_queries = held[:, None] + torch.arange(q.shape[1] if advances else 1, device=q.device)
             q = rotated(q, rotary_cos, rotary_sin, of_queries, rotary_interleaved)
             k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-        write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, _slots(table, positions, k_cache))
-    return _attend(q, k_cache, v_cache, options, names)
+        slots = after(zeros, _slots(table, positions, k_cache))
+        write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+    return attend(q, k_cache, v_cache, options | {"return_softmax_lse": return_softmax_lse}, names)
 
 
 def _check_together(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:
@@ -92,11 +95,3 @@ def _slots(table: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
     columns = positions // page_size
     slots = table.gather(1, columns.clamp(0, last)).long() * page_size + positions % page_size
     return slots.where((columns >= 0) & (columns <= last), pages * page_size).flatten()
-
-
-def _attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, options: dict[str, Any], names: dict[str, str]) -> Any:
-    try:
-        return flash_attn(q, k_cache, v_cache, **options)
-    except ValueError as error:
-        names = names | {"k": "k_cache", "v": "v_cache"}
-        raise ValueError(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None

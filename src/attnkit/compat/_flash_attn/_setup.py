@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
+from functools import cache, wraps
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ LATEST = "2.8.4"
 
 
 def set_up(modules: dict[str, ModuleType], version: str = LATEST) -> None:
-    if not (release := re.fullmatch(r"2\.(\d+)\.\d+", str(version))):
+    if not (release := re.fullmatch(r"2\.(\d+)\.\d+(\.post\d+)?", str(version))):
         raise ValueError(f"version is {version!r}, but must be a release of FlashAttention 2, such as {LATEST!r}")
     vars(modules["flash_attn"])["__version__"] = version
     if int(release[1]) < 7:
@@ -24,6 +25,7 @@ def set_up(modules: dict[str, ModuleType], version: str = LATEST) -> None:
     # transformers is not imported here: it reads its settings from the environment, which a script may yet change.
     after_import("transformers.utils.import_utils", _pass_transformers_checks)
     after_import("transformers.modeling_flash_attention_utils", _allow_cpus)
+    after_import("transformers.modeling_utils", _allow_sinks)
 
 
 class _Metadata(metadata.Distribution):
@@ -65,3 +67,18 @@ def _allow_cpus(utilities: ModuleType) -> None:
     row["general_availability_check"] = _available
     row["supported_devices"] = tuple(dict.fromkeys((*row["supported_devices"], (_available, "cpu"))))
     vars(utilities)["_loaded_implementation"] = None  # it may hold the functions of another installation
+
+
+@cache
+def _allow_sinks(modeling: ModuleType) -> None:
+    """Models that need the sinks of FlashAttention 4 would download a GPU kernel, though the drop-in has them."""
+    choose = modeling.PreTrainedModel._check_and_adjust_attn_implementation
+
+    @wraps(choose)
+    def choose_with_sinks(model: Any, *arguments: Any, **keywords: Any) -> str:
+        compatible = model._compatible_flash_implementations or ()
+        if "flash_attention_4" in compatible and "flash_attention_2" not in compatible:
+            model._compatible_flash_implementations = ["flash_attention_2", *compatible]
+        return choose(model, *arguments, **keywords)
+
+    modeling.PreTrainedModel._check_and_adjust_attn_implementation = choose_with_sinks

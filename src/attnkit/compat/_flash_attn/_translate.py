@@ -1,8 +1,11 @@
 """FlashAttention's arguments as those of `attnkit.flash_attn`."""
 
+import re
 from typing import Any
 
 from torch import Tensor
+
+from attnkit.ops.flash_attn import flash_attn
 
 Window = tuple[int, int] | Tensor
 
@@ -35,6 +38,14 @@ def score_options(
         "alibi_slopes": alibi_slopes,
         "sinks": None if s_aux is None else s_aux.float(),
     }
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], names: dict[str, str]) -> Any:
+    """`names` says what errors should call our arguments."""
+    try:
+        return flash_attn(q, k, v, **options)
+    except ValueError as error:
+        raise ValueError(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
 
 
 def unpacked(name: str, packed: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._flash_attn._kvcache import flash_attn_with_kvcache
-from attnkit.compat._flash_attn._translate import Window, refuse, score_options, unpacked
-from attnkit.ops.flash_attn import flash_attn
+from attnkit.compat._flash_attn._translate import Window, attend, refuse, score_options, unpacked
 
 __all__ = [
     "flash_attn_func",
@@ -24,6 +23,7 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+_NAMES = {"seqused_q": "diff(cu_seqlens_q)", "seqused_kv": "diff(cu_seqlens_k)", "cu_seqlens_kv": "cu_seqlens_k"}
 
 
 def flash_attn_func(
@@ -84,7 +84,7 @@ def _starts_and_lengths(name: str, starts: Tensor, tokens: Tensor) -> tuple[Tens
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, options: dict[str, Any]) -> Any:
     refuse(dropout_p=dropout_p)
-    results = flash_attn(q, k, v, return_softmax_lse=return_attn_probs, **options)
+    results = attend(q, k, v, options | {"return_softmax_lse": return_attn_probs}, _NAMES)
     return (*results, q.new_empty(0)) if return_attn_probs else results  # probabilities come only with dropout
 
 

@@ -74,6 +74,7 @@ def _differentiate(given: _Heads, wanted: _Heads, positions: int) -> None:
     of_out, of_lse = wanted.of_queries(targets.out, targets.lse)
     of_q, of_k, of_v = (x.new_zeros(x.shape) for x in (q, k, v))
     first, end = _visible_keys(given, q.device)
+    finite_k = k.nan_to_num()  # a hidden key's NaN must not meet its gradient of 0; a visible one's is in the weights
 
     for start in range(0, given.queries.length, positions):
         rows = slice(start, min(start + positions, given.queries.length))
@@ -97,8 +98,8 @@ def _differentiate(given: _Heads, wanted: _Heads, positions: int) -> None:
 
         _add_to_options(wanted, rows, keys, of_scores, None if sinks is None else sinks * of_total)
         if cap:
-            of_scores *= 1 - capped * capped
-        of_q[:, :, rows] = _product(of_scores, k[:, keys])
+            of_scores *= 1 - capped.square_().nan_to_num_()
+        of_q[:, :, rows] = _product(of_scores, finite_k[:, keys])
         of_k[:, keys] += of_scores.flatten(1, 2).mT @ q[:, :, rows].flatten(1, 2)
         of_v[:, keys] += weights.flatten(1, 2).mT @ of_sums.flatten(1, 2)
 

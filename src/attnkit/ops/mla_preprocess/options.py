@@ -1,10 +1,9 @@
 """The arguments of `mla_preprocess` that are not tensors, and which tensors they call for."""
 
 from enum import IntEnum
-from numbers import Integral
 from typing import Any, NamedTuple
 
-from attnkit.ops.checks import flag, one_of, positive
+from attnkit.ops.checks import flag, number_among, one_of, positive
 from attnkit.problem.mla_preprocess import Activations
 
 
@@ -45,8 +44,8 @@ def checked_options(eps: Any, quant_mode: Any, cache_mode: Any, return_q_latent:
 def _number(argument: str, value: Any, names: list[str]) -> int:
     if isinstance(value, str) and value in names:
         return names.index(value)
-    if isinstance(value, int | Integral) and not isinstance(value, bool) and 0 <= int(value) < len(names):
-        return int(value)
+    if not isinstance(value, bool) and (number := number_among(value, range(len(names)))) is not None:
+        return number
     raise ValueError(f"{argument} is {value!r}, but must be {one_of(map(repr, names))}, or its number from 0 to 3")
 
 

@@ -41,16 +41,16 @@ def lower_weights(specs: Specs, options: Options, dtype: torch.dtype, hidden: in
     latent = _length(required(specs, "kv_norm_weight"))
     rank = _length(specs["q_norm_weight"]) if "q_norm_weight" in specs else 0
     mode = Activations(options.quant_mode)
-    down = _linear(specs, "down", "input", hidden, mode, dtype)
-    up = _linear(specs, "uq", "q", rank or hidden, mode, dtype)
+    w_down, w_uq = _weight(specs, "w_down", hidden, mode, dtype), _weight(specs, "w_uq", rank or hidden, mode, dtype)
     absorbed = _absorbed(required(specs, "w_uk"), latent, dtype)
-    heads, nope, rotary = absorbed.shape.head, absorbed.shape.token, down.rows - latent - rank
+    heads, nope, rotary = absorbed.shape.head, absorbed.shape.token, w_down.shape.token - latent - rank
     if rotary <= 0 or rotary % 2:
         raise bad_shape(
             specs["w_down"], f"a matrix of Lkv + R + Lq = {latent} + R + {rank} rows, for an even R above 0"
         )
-    if up.rows != heads * (nope + rotary):
+    if w_uq.shape.token != heads * (nope + rotary):
         raise bad_shape(specs["w_uq"], f"a matrix of H * (Dn + R) = {heads} * ({nope} + {rotary}) rows")
+    down, up = _linear(specs, w_down, "input", mode), _linear(specs, w_uq, "q", mode)
     latent_scale = q_nope_scale = None
     if options.cache_mode == CacheMode.INT8_NZ:
         why = " in cache mode 'int8_nz'"
@@ -64,7 +64,8 @@ def lower_weights(specs: Specs, options: Options, dtype: torch.dtype, hidden: in
 def hidden_size(specs: Specs) -> int:
     """Where there is no x to tell it. NZ's two forms of rank 4 differ in where they have their rows."""
     shape = tuple(required(specs, "w_down").shape)
-    if len(shape) == 4 and shape[0] == 1 and shape[2] > min(_NZ_ROWS, _length(required(specs, "kv_norm_weight"))):
+    known_rows = sum(_length(specs[name]) for name in ("kv_norm_weight", "q_norm_weight") if name in specs)
+    if len(shape) == 4 and shape[0] == 1 and shape[2] > min(_NZ_ROWS, known_rows):
         shape = shape[1:]
     if len(shape) < 2 or 0 in shape:
         raise bad_shape(specs["w_down"], "(Lkv + R + Lq, E), or that in NZ")
@@ -91,15 +92,23 @@ def _norm(specs: Specs, name: str, dtype: torch.dtype, width: int) -> RmsNorm:
     return RmsNorm(_vector(specs[f"{name}_weight"], (dtype,), width), _optional(specs, f"{name}_bias", dtype, width))
 
 
-def _linear(specs: Specs, name: str, source: str, depth: int, mode: Activations, dtype: torch.dtype) -> Linear:
-    spec, why = required(specs, f"w_{name}"), f" in quant mode {mode.name.lower()!r}"
-    check_dtype(spec, [dtype if mode is Activations.NONE else torch.int8], why)
+def _in_mode(mode: Activations) -> str:
+    return f" in quant mode {mode.name.lower()!r}"
+
+
+def _weight(specs: Specs, name: str, depth: int, mode: Activations, dtype: torch.dtype) -> View:
+    spec = required(specs, name)
+    check_dtype(spec, [dtype if mode is Activations.NONE else torch.int8], _in_mode(mode))
     weight = _matrix(spec, depth)
+    if mode is not Activations.NONE and depth > _DEEPEST_INT8:
+        raise ValueError(f"{name} has {depth} columns, but int32 sums are exact only up to {_DEEPEST_INT8}")
+    return weight
+
+
+def _linear(specs: Specs, weight: View, source: str, mode: Activations) -> Linear:
     if mode is Activations.NONE:
         return Linear(weight)
-    if depth > _DEEPEST_INT8:
-        raise ValueError(f"{spec.name} has {depth} columns, but int32 sums are exact only up to {_DEEPEST_INT8}")
-    rows = weight.shape.token
+    name, rows, why = weight.name.removeprefix("w_"), weight.shape.token, _in_mode(mode)
     descale = _vector(required(specs, f"{name}_descale", why), (torch.float32, torch.int64), rows)
     if mode is not Activations.PER_TENSOR_ASYMM:
         return Linear(weight, descale)

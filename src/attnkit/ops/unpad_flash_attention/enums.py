@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any
 
-from attnkit.ops.checks import is_integer, one_of
+from attnkit.ops.checks import number_among, one_of
 
 
 class Type(IntEnum):
@@ -107,8 +107,8 @@ def number_of(argument: str, given: Any) -> int:
     if isinstance(given, str):
         if (number := numbers.get(given.lower(), _UPSTREAM_NAMES[argument].get(given.lower()))) is not None:
             return int(number)
-    elif is_integer(given) and given in list(numbers.values()):
-        return int(given)
+    elif (number := number_among(given, numbers.values())) is not None:
+        return number
     choices = one_of(f"{name!r} ({number})" for name, number in numbers.items())
     raise ValueError(f"{argument} is {given!r}, but must be {choices}")
 

@@ -74,7 +74,7 @@ class RotaryEmbedding(torch.nn.Module):
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         self.register_buffer("scale", None if scale_base is None else self._compute_scale(device), persistent=False)
-        self._seq_len_cached = 0
+        self.pos_idx_in_fp32, self._seq_len_cached = True, 0
         self._cos_cached = self._sin_cached = self._cos_k_cached = self._sin_k_cached = torch.empty(0)
 
     def _compute_inv_freq(self, device: Any = None) -> Tensor:
@@ -118,7 +118,8 @@ class RotaryEmbedding(torch.nn.Module):
         """
         if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
             max_seqlen = qkv.shape[1] + seqlen_offset
-        if max_seqlen is not None and torch.compiler.is_compiling():  # a graph must not depend on what is cached
+        plain = type(self)._update_cos_sin_cache is RotaryEmbedding._update_cos_sin_cache
+        if max_seqlen is not None and plain and torch.compiler.is_compiling():  # so that no graph depends on the cache
             tables = self._tables(max_seqlen, qkv.device, qkv.dtype)
         else:
             if max_seqlen is not None:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._flash_attn._translate import refuse
+from attnkit.ops.checks import check_shape
 from attnkit.ops.norm import layer_norm, rms_norm
+from attnkit.problem.view import Spec
 
 __all__ = ["RMSNorm", "layer_norm_fn", "rms_norm_fn"]
 
@@ -34,6 +36,9 @@ def layer_norm_fn(
     """The norm of x + residual; with `prenorm`, also that sum."""
     refuse(x1=x1, weight1=weight1, bias1=bias1, rowscale=rowscale)
     refuse(dropout_p=dropout_p, return_dropout_mask=return_dropout_mask)
+    for name, target in (("out", out), ("residual_out", residual_out)):
+        if target is not None:
+            check_shape(Spec.of(name, target), tuple(x.shape), why=", like x")
     sum_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
     out_dtype = out_dtype or x.dtype
     dtype = x.dtype if x.dtype == out_dtype and (residual is None or sum_dtype == x.dtype) else torch.float32
