@@ -9,7 +9,17 @@ from transformers import AttentionInterface, AutoModel, AutoModelForSeq2SeqLM, B
 import attnkit.compat.transformers
 from attnkit.compat.transformers import attention
 from attnkit.compat.transformers.families import mask_use
-from tests.compat.tiny_models import LENGTH, SIZES, build, decoder, generated_logits, padding, relative_error, tokens
+from tests.compat.tiny_models import (
+    LENGTH,
+    SIZES,
+    build,
+    decoder,
+    generated_logits,
+    padding,
+    relative_error,
+    stock,
+    tokens,
+)
 
 
 def attend(query=None, mask=None, **options):
@@ -18,9 +28,10 @@ def attend(query=None, mask=None, **options):
     return AttentionInterface()["attnkit"](torch.nn.Module(), query, key, value, mask, **options)[0]
 
 
-def test_there_are_no_public_names():
+def test_the_public_names():
     names = vars(attnkit.compat.transformers).items()
-    assert [name for name, value in names if name[0] != "_" and not isinstance(value, ModuleType)] == []
+    public = {name for name, value in names if name[0] != "_" and not isinstance(value, ModuleType)}
+    assert public == {*attnkit.compat.transformers.__all__} == {"Report", "patch", "unpatch"}
 
 
 def test_the_cache_is_not_copied(monkeypatch):
@@ -46,7 +57,7 @@ def test_a_position_bias_and_an_additive_mask_are_both_added():
     assert torch.equal(attend(mask=mask, position_bias=bias), attend(mask=mask + bias))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3", "olmo2", "deepseek_v3"])
 def test_autocast(family):
     ours, eager = decoder(family)
     with torch.no_grad():
@@ -72,14 +83,15 @@ def test_forward_works_with_gradients_on_and_backward_raises():
 @pytest.mark.parametrize("family", ["bloom", "mpt", "xglm"])
 @pytest.mark.parametrize("length", [2, LENGTH])
 def test_models_with_their_own_attention_are_refused(family, length):
-    model, _ = build(family, **SIZES)
+    model, _ = build(family, patched=False, **SIZES)
     with pytest.raises(NotImplementedError, match="work only with their own attention code"):
         model(tokens(length))
 
 
 def test_models_that_do_not_say_what_is_causal_are_refused():
     layers = {"vocab_size": 96, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
-    for model in build("pegasus_x", AutoModelForSeq2SeqLM, **layers)[0], build("splinter", AutoModel, **SIZES)[0]:
+    pegasus = stock("pegasus_x", AutoModelForSeq2SeqLM, "attnkit", **layers)
+    for model in pegasus, stock("splinter", AutoModel, "attnkit", **SIZES):
         with pytest.raises(NotImplementedError, match="work only with their own attention code"):
             model(tokens(), decoder_input_ids=tokens())
     with pytest.raises(NotImplementedError, match="Module has no mask, and no is_causal"):
@@ -90,7 +102,7 @@ def test_a_subclass_of_a_refused_model_is_refused():
     class CustomConfig(BloomConfig):
         pass
 
-    build("bloom", **SIZES)
+    stock("bloom", **SIZES)
     with pytest.raises(NotImplementedError, match="config is a CustomConfig"):
         mask_use(CustomConfig())
 

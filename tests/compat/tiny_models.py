@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import attnkit.compat.transformers  # noqa: F401
+from attnkit.compat.transformers import patch
 
 LENGTH, WINDOW = 19, 5
 SIZES = {
@@ -36,6 +36,7 @@ DECODERS = {
     "phi3": {"num_key_value_heads": 2, "sliding_window": WINDOW},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.3},
+    "deepseek_v2": {**_LATENT, "q_lora_rank": None, "attention_bias": True},
     "deepseek_v3": _LATENT,
     "deepseek_v32": {**_LATENT, "index_topk": 6, "index_head_dim": 16, "index_n_heads": 8},
     "doge": {"num_key_value_heads": 2},
@@ -43,21 +44,30 @@ DECODERS = {
 }
 
 
-def build(family, auto=AutoModelForCausalLM, **options):
-    """The same model twice: with attnkit, and with `eager`."""
-
-    def one(implementation):
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(family, **options)
-        return auto.from_config(config, attn_implementation=implementation).eval()
-
+def stock(family, auto=AutoModelForCausalLM, implementation="eager", **options):
     transformers.logging.set_verbosity_error()
-    return one("attnkit"), one("eager")
+    torch.manual_seed(0)
+    model = auto.from_config(AutoConfig.for_model(family, **options), attn_implementation=implementation).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:  # they start as ones or zeros, which would hide a weight that is not applied
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
 
 
-@cache
-def decoder(family):
-    return build(family, **SIZES, **DECODERS[family])
+def build(family, auto=AutoModelForCausalLM, patched=True, **options):
+    """The same model twice: patched, or else with attnkit's attention alone, and with `eager`."""
+    ours = stock(family, auto, "eager" if patched else "attnkit", **options)
+    if patched:
+        patch(ours)
+    return ours, stock(family, auto, **options)
+
+
+def new_decoder(family, patched=True, **options):
+    return build(family, patched=patched, **SIZES | DECODERS[family] | options)
+
+
+decoder = cache(new_decoder)
+"""For tests that leave the models as they are."""
 
 
 def tokens(length=LENGTH, batch=2):

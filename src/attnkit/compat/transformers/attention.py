@@ -1,11 +1,13 @@
 """The attention function that transformers calls, once for each layer and step."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnkit.compat.transformers import compact
+from attnkit.compat.transformers.latent import AbsorbsLatents
 from attnkit.ops.flash_attn import flash_attn
 
 _UNSERVED = {
@@ -42,10 +44,8 @@ def attend(
     if position_bias is not None:
         position_bias = _per_pair("position_bias", position_bias, queries, keys)
         bias = position_bias if bias is None else bias + position_bias
-    out = flash_attn(
-        query,
-        key,
-        value,
+    attention = partial(
+        flash_attn,
         layout_q="BNSD",
         layout_out="BSND",
         mask_mode="causal" if causal else "none",
@@ -56,7 +56,9 @@ def attend(
         softcap=softcap or 0.0,
         sinks=None if s_aux is None else s_aux.float(),
     )
-    return out, None
+    if isinstance(module, AbsorbsLatents):
+        return module.attend_to_latents(attention, query, key, value), None
+    return attention(query, key, value), None
 
 
 def _is_causal(module: torch.nn.Module, given: bool | None) -> bool:

@@ -41,6 +41,10 @@ def mask_use(config: PreTrainedConfig) -> MaskUse:
     return use
 
 
+def is_served(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation() and _lookup(type(model.config)) is not MaskUse.EAGER_ONLY
+
+
 @torch.compiler.assume_constant_result
 def _traceable_lookup(config_class: type) -> int:
     return _lookup(config_class).value

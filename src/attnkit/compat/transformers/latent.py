@@ -1,0 +1,68 @@
+"""DeepSeek's attention on the cached latents themselves, which the stock layer expands into keys at every step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module
+
+from attnkit.compat.transformers.mixins import Mixin
+
+_CLASSES = {
+    "transformers.models.deepseek_v2.modeling_deepseek_v2.DeepseekV2Attention",
+    "transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention",
+    "transformers.models.deepseek_v32.modeling_deepseek_v32.DeepseekV32Attention",
+}
+
+
+class AbsorbsLatents(Mixin):
+    """Puts the expansion off until `attend`, which has the queries. Weights are read afresh, so none can go stale."""
+
+    config: Any
+    kv_b_proj: Linear
+    qk_nope_head_dim: int
+    v_head_dim: int
+
+    def expand_kv(self, latents: Tensor, rotary_keys: Tensor) -> tuple[Tensor, Tensor]:
+        if self.config._attn_implementation == "attnkit":
+            return latents, rotary_keys
+        return super().expand_kv(latents, rotary_keys)  # type: ignore[misc]
+
+    def attend_to_latents(
+        self, attention: Callable[..., Tensor], query: Tensor, latents: Tensor, rotary_keys: Tensor
+    ) -> Tensor:
+        """`attention` is flash_attn with its options, from (B, N, S, D) to (B, S, N, Dv)."""
+        if not (is_plain_linear(self.kv_b_proj) and self._absorbing_is_cheaper(query, latents)):
+            return attention(query, *super().expand_kv(latents, rotary_keys))  # type: ignore[misc]
+        nope = self.qk_nope_head_dim
+        w_uk, w_uv = self.kv_b_proj.weight.unflatten(0, (query.shape[1], -1)).split([nope, self.v_head_dim], dim=1)
+        absorbed = torch.einsum("bhsn,hnl->bhsl", query[..., :nope], w_uk)
+        mixed = attention(absorbed, latents, latents, q_rope=query[..., nope:], k_rope=rotary_keys)
+        return torch.einsum("bshl,hvl->bshv", mixed, w_uv)
+
+    def _absorbing_is_cheaper(self, query: Tensor, latents: Tensor) -> bool:
+        """It projects the queries in place of the keys, but each pair of them takes a longer product."""
+        queries, (keys, latent) = query.shape[2], latents.shape[2:]
+        expanded = self.qk_nope_head_dim + self.v_head_dim
+        return (keys - queries) * latent * expanded > queries * keys * (2 * latent - expanded)
+
+
+def is_latent_attention(module: Module) -> bool:
+    return hasattr(module, "kv_b_proj")
+
+
+def obstacle(module: Any) -> str | None:
+    """Why a layer of latent attention cannot absorb."""
+    if f"{type(module).__module__}.{type(module).__name__}" not in _CLASSES or not hasattr(module, "expand_kv"):
+        return "not absorbed, as it is not DeepSeek's own layer"
+    if not is_plain_linear(module.kv_b_proj):
+        return "not absorbed, as kv_b_proj is not a plain nn.Linear"
+    return None
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether its weight says all that it does: no adapter, quantisation, bias or hook."""
+    if type(module) is not Linear or type(module.weight) is not torch.nn.Parameter or module.bias is not None:
+        return False
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
