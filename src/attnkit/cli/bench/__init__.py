@@ -14,7 +14,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from attnkit.cli.bench import catalogue, tables
+from attnkit.cli.bench import catalogue, generation, tables
 from attnkit.cli.bench.libraries import PEERS, Library
 from attnkit.cli.bench.results import Report
 from attnkit.cli.bench.session import Session
@@ -23,7 +23,7 @@ from attnkit.cli.files import PICTURES, check_picture, check_writable
 from attnkit.cli.machine import this_machine
 
 _CLIFFS, _MEMORY = "cliffs", "memory"
-_NAMES = (*catalogue.WORKLOADS, _CLIFFS, *catalogue.SPEEDUPS, _MEMORY)
+_NAMES = (*catalogue.WORKLOADS, _CLIFFS, *catalogue.SPEEDUPS, generation.NAME, _MEMORY)
 
 
 def bench(
@@ -93,6 +93,8 @@ def _steps(session: Session, name: str) -> list[Callable[[], None]]:
         return [partial(session.cliff, phase, cliff) for phase, cliffs in catalogue.CLIFFS.items() for cliff in cliffs]
     if name in catalogue.SPEEDUPS:
         return [partial(session.speedup, name, pair) for pair in catalogue.SPEEDUPS[name]]
+    if name == generation.NAME:
+        return [partial(generation.measure, session)]
     if name == _MEMORY:
         return [partial(session.memory, catalogue.LONG_PREFILL)]
     return [partial(session.compare, name, catalogue.WORKLOADS[name])]

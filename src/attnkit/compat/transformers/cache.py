@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from attnkit.compat.transformers.mixins import Mixin
+
+_SMALL_BYTES = 1 << 16  # `cat` copies this much in the time that writing through views takes
 
 
 class GrowingLayer(DynamicLayer):
@@ -19,20 +22,16 @@ class GrowingLayer(DynamicLayer):
     keys: Any
     values: Any
     _buffers: tuple[Tensor, ...] = ()
-    _views: tuple[Tensor | None, ...] = (None, None)
+    _views: tuple[Tensor, ...] = ()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        # A write would spoil what autograd has saved, and a graph cannot follow inputs that are views of each other.
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not self._continues(key_states, value_states):
-            self._release()
+        if not self._can_append(key_states, value_states):
+            self._buffers = self._views = ()
             return super().update(key_states, value_states, *args, **kwargs)
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        start, count = self.get_seq_length(), key_states.shape[-2]
+        start, count = self.keys.shape[-2], key_states.shape[-2]
         if not self._has_room(start + count):
             self._buffers = _buffer_for(key_states, start + count), _buffer_for(value_states, start + count)
-            if start:
-                self._write(0, self.keys, self.values)
+            self._write(0, self.keys, self.values)
         self._write(start, key_states, value_states)
         self._show(start + count)
         return self.keys, self.values
@@ -55,7 +54,7 @@ class GrowingLayer(DynamicLayer):
         self._show(length)
 
     def reset(self) -> None:
-        self._release()
+        self._buffers = self._views = ()
         super().reset()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,17 +62,19 @@ class GrowingLayer(DynamicLayer):
         state = {name: value for name, value in vars(self).items() if name not in ("_buffers", "_views")}
         return state | ({"keys": self.keys.clone(), "values": self.values.clone()} if self._in_buffers() else {})
 
-    def _continues(self, keys: Tensor, values: Tensor) -> bool:
-        """If not, `cat` promotes or raises, where a write would round or broadcast."""
-        if keys.shape[-2] != values.shape[-2]:
+    def _can_append(self, keys: Tensor, values: Tensor) -> bool:
+        # A graph cannot follow inputs that are views of each other, and a write would spoil what autograd has saved.
+        if is_compiling() or torch.is_grad_enabled() or not self.is_initialized or self.keys.nbytes <= _SMALL_BYTES:
             return False
-        return not self.get_seq_length() or (_kind(keys), _kind(values)) == (_kind(self.keys), _kind(self.values))
+        # Where `cat` promotes or raises, a write would round or broadcast.
+        alike = (_kind(keys), _kind(values)) == (_kind(self.keys), _kind(self.values))
+        return alike and keys.shape[-2] == values.shape[-2]
 
     def _in_buffers(self) -> bool:
         return bool(self._buffers) and self.keys is self._views[0] and self.values is self._views[1]
 
     def _has_room(self, length: int) -> bool:
-        if not self.get_seq_length() or not self._in_buffers() or length > self._buffers[0].shape[-2]:
+        if not self._in_buffers() or length > self._buffers[0].shape[-2]:
             return False
         return torch.is_inference_mode_enabled() or not self._buffers[0].is_inference()
 
@@ -83,9 +84,6 @@ class GrowingLayer(DynamicLayer):
 
     def _show(self, length: int) -> None:
         self._views = self.keys, self.values = tuple(buffer.narrow(-2, 0, length) for buffer in self._buffers)
-
-    def _release(self) -> None:
-        self._buffers, self._views = (), (None, None)
 
 
 def _buffer_for(states: Tensor, length: int) -> Tensor:
@@ -108,7 +106,7 @@ class GrowsItsCaches(Mixin):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = super().__call__(*args, **kwargs)  # type: ignore[misc]
-        if not torch.compiler.is_compiling() and not _caches_among([*args, *kwargs.values()]):
+        if not is_compiling() and not _caches_among([*args, *kwargs.values()]):
             parts = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
             for cache in _caches_among(parts):
                 _let_grow(cache)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from attnkit.compat.transformers.mixins import Mixin
+from attnkit.problem.attention import MAX_HEAD_SIZE
 
 _CLASSES = {
     "transformers.models.deepseek_v2.modeling_deepseek_v2.DeepseekV2Attention",
@@ -56,6 +57,8 @@ def obstacle(module: Any) -> str | None:
     """Why a layer of latent attention cannot absorb."""
     if f"{type(module).__module__}.{type(module).__name__}" not in _CLASSES or not hasattr(module, "expand_kv"):
         return "not absorbed, as it is not DeepSeek's own layer"
+    if module.kv_lora_rank + module.qk_rope_head_dim > MAX_HEAD_SIZE:
+        return f"not absorbed, as its latents are wider than {MAX_HEAD_SIZE}"
     if not is_plain_linear(module.kv_b_proj):
         return "not absorbed, as kv_b_proj is not a plain nn.Linear"
     return None

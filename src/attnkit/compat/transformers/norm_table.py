@@ -6,6 +6,7 @@ for word, so a class is known by having the code of one in the table. A probe th
 
 import copy
 import dis
+import math
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -15,7 +16,16 @@ from torch.nn import Module
 
 from attnkit.backends import backend
 from attnkit.compat.transformers.mixins import mix_in
-from attnkit.compat.transformers.norms import CohereNorm, GemmaNorm, LlamaNorm, Norm, OlmoNorm, PlainNorm, T5Norm
+from attnkit.compat.transformers.norms import (
+    CohereNorm,
+    GemmaNorm,
+    LlamaNorm,
+    Norm,
+    OlmoNorm,
+    PlainNorm,
+    T5Norm,
+    TorchNorm,
+)
 
 _ORIGINALS = {
     "llama.LlamaRMSNorm": LlamaNorm,
@@ -39,8 +49,8 @@ def is_norm(module: Module) -> bool:
 
 def formula(module: Module) -> type[Norm] | str:
     """The mixin that computes what `module` does, or why there is none."""
-    if type(module).__module__.startswith("torch.nn."):
-        return "PyTorch's own"
+    if type(module) is torch.nn.LayerNorm:
+        return "PyTorch's is fused already"
     if "forward" in vars(module):
         return "its forward was replaced"
     if (mixin := _mixin_for(type(module))) is None:
@@ -50,6 +60,8 @@ def formula(module: Module) -> type[Norm] | str:
 
 @cache
 def _mixin_for(norm: type) -> type[Norm] | None:
+    if norm is torch.nn.RMSNorm:
+        return TorchNorm
     for path, mixin in _ORIGINALS.items():
         family, name = path.split(".")
         original = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name, None)
@@ -74,11 +86,12 @@ def _agrees(module: Module, mixin: type[Norm]) -> bool:
         return torch.randn(shape, generator=generator, device="cpu", dtype=torch.bfloat16)
 
     stand_in = copy.copy(module)
-    stand_in._parameters, stand_in._buffers, row = {}, {}, getattr(module, "normalized_shape", (64,))
+    stand_in._parameters, stand_in._buffers = dict.fromkeys(module._parameters), dict.fromkeys(module._buffers)
+    row = getattr(module, "normalized_shape", (64,))
     if (weight := getattr(module, "weight", None)) is not None:
-        row = (*weight.shape[:-1], min(weight.shape[-1], 64))
-        stand_in.weight = random(*row)
-    x = random(1 + _PROBE_ELEMENTS // row[-1], *row)
+        row = weight.shape
+        vars(stand_in)["weight"] = random(*row)
+    x = random(2 + _PROBE_ELEMENTS // math.prod(row), *row)
     x[::2] /= 1024  # so that epsilon counts
     wanted = stand_in.forward(x)
     mix_in(stand_in, mixin)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat.transformers.mixins import Mixin
+from attnkit.nn import RMSNorm
 from attnkit.ops.norm import layer_norm, rms_norm
 
 
@@ -13,58 +14,59 @@ class Norm(Mixin):
     weight: Tensor
     variance_epsilon: float
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        return self._normalise(*args, *kwargs.values())  # the stock classes have three names for their one argument
-
-    def _normalise(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
 
 class LlamaNorm(Norm):
     """Rounds to x's dtype before the weight, which then promotes the result."""
 
-    def _normalise(self, x: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Tensor:
         weight = self.weight
-        if weight.dtype != x.dtype:
-            return weight * rms_norm(x, eps=self.variance_epsilon)
-        return rms_norm(x, weight, eps=self.variance_epsilon, cast_before_weight=True)
+        if weight.dtype != hidden_states.dtype:
+            return weight * rms_norm(hidden_states, eps=self.variance_epsilon)
+        return rms_norm(hidden_states, weight, eps=self.variance_epsilon, cast_before_weight=True)
 
 
 class T5Norm(LlamaNorm):
     """Rounds to the weight's dtype instead."""
 
-    def _normalise(self, x: Tensor) -> Tensor:
-        if self.weight.dtype != x.dtype:
-            return self.weight * rms_norm(x.float(), eps=self.variance_epsilon).to(self.weight.dtype)
-        return super()._normalise(x)
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        if self.weight.dtype != hidden_states.dtype:
+            return self.weight * rms_norm(hidden_states.float(), eps=self.variance_epsilon).to(self.weight.dtype)
+        return super().forward(hidden_states)
 
 
 class GemmaNorm(Norm):
     eps: float
 
-    def _normalise(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, _for(x, self.weight), eps=self.eps, gemma=True)
 
 
 class PlainNorm(Norm):
     """Rounds once. Some have no weight."""
 
-    def _normalise(self, x: Tensor) -> Tensor:
-        return rms_norm(x, _for(x, getattr(self, "weight", None)), eps=self.variance_epsilon)
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return rms_norm(hidden_states, _for(hidden_states, getattr(self, "weight", None)), eps=self.variance_epsilon)
 
 
 class CohereNorm(Norm):
     """Centred, with no bias. The weight may have a row for each head."""
 
-    def _normalise(self, x: Tensor) -> Tensor:
-        return layer_norm(x, _for(x, self.weight), eps=self.variance_epsilon)
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return layer_norm(hidden_states, _for(hidden_states, self.weight), eps=self.variance_epsilon)
 
 
 class OlmoNorm(Norm):
     normalized_shape: Any
 
-    def _normalise(self, x: Tensor) -> Tensor:
-        return layer_norm(x, eps=1e-5, begin_norm_axis=-len(self.normalized_shape))
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return layer_norm(hidden_states, eps=1e-5, begin_norm_axis=-len(self.normalized_shape))
+
+
+class TorchNorm(Norm):
+    """`torch.nn.RMSNorm`, which on a CPU is several operations."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return RMSNorm.forward(self, x)  # type: ignore[arg-type]
 
 
 def _for(x: Tensor, weight: Tensor | None) -> Tensor | None:
