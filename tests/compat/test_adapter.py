@@ -72,14 +72,6 @@ def test_sinks_of_a_bfloat16_model():
     assert torch.equal(attend(is_causal=True, s_aux=sinks.bfloat16()), attend(is_causal=True, s_aux=sinks))
 
 
-def test_forward_works_with_gradients_on_and_backward_raises():
-    ours, eager = build("llama", **SIZES)
-    logits = [model(tokens(), attention_mask=padding("right")).logits for model in (ours, eager)]
-    assert relative_error(*logits) < 1e-4
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        logits[0].sum().backward()
-
-
 @pytest.mark.parametrize("family", ["bloom", "mpt", "xglm"])
 @pytest.mark.parametrize("length", [2, LENGTH])
 def test_models_with_their_own_attention_are_refused(family, length):

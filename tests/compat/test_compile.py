@@ -6,7 +6,16 @@ from transformers import MistralConfig, StaticCache
 from transformers.masking_utils import create_sliding_window_causal_mask
 
 from attnkit.compat.transformers.attention import attend
-from tests.compat.tiny_models import LENGTH, SIZES, WINDOW, build, padding, relative_error, tokens
+from tests.compat.tiny_models import (
+    LENGTH,
+    SIZES,
+    WINDOW,
+    build,
+    new_decoder,
+    padding,
+    relative_error,
+    tokens,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +59,14 @@ def test_packed_rows():
     ours, eager = one_layer(WINDOW)
     inputs = {"position_ids": torch.arange(LENGTH)[None] % 8, "use_cache": False}
     assert relative_error(compiled(ours)(tokens(), **inputs).logits, eager(tokens(), **inputs).logits) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_compiled_and_plain_steps_share_a_growing_cache(family):
+    ours, eager = new_decoder(family, num_hidden_layers=1)
+    steps, cache = [ours, compiled(ours), ours], ours(tokens()[:, :-3]).cache
+    logits = [step(token, cache=cache).logits for step, token in zip(steps, tokens()[:, -3:].split(1, 1), strict=True)]
+    assert relative_error(torch.cat(logits, dim=1), eager(tokens()).logits[:, -3:]) < 1e-4
 
 
 def test_decoding_with_a_static_cache():

@@ -9,9 +9,11 @@ from tests.compat.tiny_models import (
     SIZES,
     WINDOW,
     assert_agree,
+    assert_gradients_agree,
     build,
     decoder,
     generated_logits,
+    new_decoder,
     padding,
     tokens,
 )
@@ -54,8 +56,29 @@ def test_packed_rows(family):
     assert_agree(decoder(family), lambda model: model(tokens(), position_ids=positions, use_cache=False).logits)
 
 
-def test_beam_search():
-    assert_agree(decoder("gemma2"), lambda model: generated_logits(model, tokens(), padding("left"), num_beams=3))
+@pytest.mark.parametrize("family", ["gemma2", "deepseek_v3"])
+def test_beam_search(family):
+    options = {"steps": 6, "num_beams": 3}
+    assert_agree(decoder(family), lambda model: generated_logits(model, tokens(), padding("left"), **options))
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_prompt_lookup_decoding(family):
+    """It proposes the prompt's own continuations, and crops the cache where they are wrong."""
+    ids, options = torch.arange(3, SIZES["vocab_size"])[None], {"steps": 6, "prompt_lookup_num_tokens": 3}
+    assert_agree(decoder(family), lambda model: generated_logits(model, ids, torch.ones_like(ids), **options))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "deepseek_v3"])
+def test_attention_alone_without_patch(family):
+    assert_agree(new_decoder(family, patched=False), lambda model: generated_logits(model, tokens(), padding("holes")))
+
+
+@families
+def test_a_training_step(family):
+    mask = padding("right")
+    inputs = {"input_ids": tokens(), "attention_mask": mask, "labels": tokens().where(mask.bool(), -100)}
+    assert_gradients_agree(decoder(family), lambda model: model(**inputs).loss)
 
 
 @pytest.mark.parametrize("kind", ["none", "left"])

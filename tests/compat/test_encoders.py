@@ -4,7 +4,15 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSeq2SeqLM
 
-from tests.compat.tiny_models import SIZES, assert_agree, build, generated_logits, padding, tokens
+from tests.compat.tiny_models import (
+    SIZES,
+    assert_agree,
+    assert_gradients_agree,
+    build,
+    generated_logits,
+    padding,
+    tokens,
+)
 
 paddings = pytest.mark.parametrize("kind", ["none", "left", "right", "holes"])
 ENCODERS = {"bert": {}, "modernbert": {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2}}
@@ -36,6 +44,12 @@ def test_encoder_decoder(family, kind):
     assert_agree(models, lambda model: model(input_ids=tokens(), attention_mask=mask, **targets).logits)
     assert_agree(models, lambda model: generated_logits(model, tokens(), mask))
     assert_agree(models, lambda model: generated_logits(model, tokens(), mask, cache_implementation="static"))
+
+
+@pytest.mark.parametrize("family", ENCODER_DECODERS)
+def test_a_training_step(family):
+    models = build(family, AutoModelForSeq2SeqLM, vocab_size=96, **ENCODER_DECODERS[family])
+    assert_gradients_agree(models, lambda m: m(tokens(), attention_mask=padding("holes"), labels=tokens(7)).loss)
 
 
 def test_vit():

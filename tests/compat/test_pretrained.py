@@ -1,10 +1,20 @@
-"""Real models give the float32 results of `sdpa`. The first run downloads them."""
+"""Real models, once patched, give the float32 results of `sdpa`. The first run downloads them."""
+
+import copy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoModelForMaskedLM, AutoTokenizer
+from transformers import (
+    AutoFeatureExtractor,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    AutoTokenizer,
+)
 
-import attnkit.compat.transformers  # noqa: F401
+from attnkit.compat.transformers import patch, unpatch
 from tests.compat.tiny_models import generated_logits, relative_error
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,17 +26,19 @@ TEXTS = [
 
 
 def load(auto, name):
-    return auto.from_pretrained(name, dtype=torch.float32, attn_implementation="attnkit")
+    return auto.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa")
 
 
-def assert_like_sdpa(model, run):
-    results = []
-    for implementation in ("attnkit", "sdpa"):
-        model.set_attn_implementation(implementation)
+def patched_and_stock(model, run):
+    for change, implementation in ((patch, "attnkit"), (unpatch, "sdpa")):
+        change(model)
         assert model.config._attn_implementation == implementation
-        with torch.no_grad():
-            results.append(run())
-    assert relative_error(*results) < 1e-3
+        yield run()
+
+
+@torch.no_grad()
+def assert_like_sdpa(model, run):
+    assert relative_error(*patched_and_stock(model, run)) < 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +78,35 @@ def test_vit():
     model = load(AutoModelForImageClassification, "google/vit-base-patch16-224")
     pixels = torch.rand(1, 3, 224, 224, generator=torch.Generator().manual_seed(0)) * 2 - 1
     assert_like_sdpa(model, lambda: model(pixels).logits)
+
+
+def test_t5():
+    name = "google-t5/t5-small"
+    model, texts = load(AutoModelForSeq2SeqLM, name), [f"translate English to German: {text}" for text in TEXTS]
+    inputs = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    assert_like_sdpa(model, lambda: generated_logits(model, inputs.input_ids, inputs.attention_mask, steps=6))
+
+
+def test_whisper():
+    name = "openai/whisper-tiny"
+    model, chirp = load(AutoModelForSpeechSeq2Seq, name), torch.sin(torch.linspace(0, 150, 48000) ** 2)
+    features = AutoFeatureExtractor.from_pretrained(name)(chirp.numpy(), sampling_rate=16000, return_tensors="pt")
+    assert_like_sdpa(model, lambda: generated_logits(model, features.input_features, None, steps=6, language="en"))
+
+
+def test_fine_tuning_smollm2_follows_the_stock_loss_curve(smollm2, prompts):
+    ids = prompts.input_ids[1:, :16]
+
+    def losses():
+        model, curve = copy.deepcopy(smollm2).train(), []
+        optimiser = torch.optim.SGD(model.parameters(), lr=2e-3)
+        for _ in range(10):
+            curve.append(model(ids, labels=ids).loss)
+            curve[-1].backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        return torch.stack(curve).detach()
+
+    ours, stock = patched_and_stock(smollm2, losses)
+    assert stock[-1] < 0.75 * stock[0]
+    torch.testing.assert_close(ours, stock, rtol=1e-3, atol=0)

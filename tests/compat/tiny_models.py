@@ -91,6 +91,14 @@ def assert_agree(models, run):
         assert relative_error(*map(run, models)) < 1e-4
 
 
+def assert_gradients_agree(models, loss):
+    def gradients(model):
+        found = torch.autograd.grad(loss(model), list(model.parameters()), allow_unused=True, materialize_grads=True)
+        return torch.cat([gradient.flatten() for gradient in found])
+
+    assert relative_error(*map(gradients, models)) < 1e-4
+
+
 def generated_logits(model, ids, mask, steps=3, **options):
     settings = {"do_sample": False, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
     return torch.stack(model.generate(ids, attention_mask=mask, max_new_tokens=steps, **settings, **options).logits)

@@ -1,28 +1,29 @@
 """The formulas of transformers' norms, on the fused kernels. Each keeps the stock result's dtype and roundings."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from attnkit.compat.transformers.mixins import Mixin
-from attnkit.nn import RMSNorm
 from attnkit.ops.norm import layer_norm, rms_norm
 
 
 class Norm(Mixin):
+    """The stock module has the attributes that its formula reads."""
+
     weight: Tensor
     variance_epsilon: float
+    normalized_shape: tuple[int, ...]
 
 
 class LlamaNorm(Norm):
-    """Rounds to x's dtype before the weight, which then promotes the result."""
+    """Rounds to the input's dtype before the weight, which then promotes the result."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         weight = self.weight
         if weight.dtype != hidden_states.dtype:
             return weight * rms_norm(hidden_states, eps=self.variance_epsilon)
-        return rms_norm(hidden_states, weight, eps=self.variance_epsilon, cast_before_weight=True)
+        rounds = weight.dtype != torch.float32  # without the option, a leaner kernel runs
+        return rms_norm(hidden_states, weight, eps=self.variance_epsilon, cast_before_weight=rounds)
 
 
 class T5Norm(LlamaNorm):
@@ -56,7 +57,7 @@ class CohereNorm(Norm):
 
 
 class OlmoNorm(Norm):
-    normalized_shape: Any
+    """Centred, with no weight."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return layer_norm(hidden_states, eps=1e-5, begin_norm_axis=-len(self.normalized_shape))
@@ -65,8 +66,11 @@ class OlmoNorm(Norm):
 class TorchNorm(Norm):
     """`torch.nn.RMSNorm`, which on a CPU is several operations."""
 
+    eps: float | None
+
     def forward(self, x: Tensor) -> Tensor:
-        return RMSNorm.forward(self, x)  # type: ignore[arg-type]
+        eps = self.eps if self.eps is not None else torch.finfo(torch.float32).eps
+        return rms_norm(x, _for(x, self.weight), eps=eps, begin_norm_axis=-len(self.normalized_shape))
 
 
 def _for(x: Tensor, weight: Tensor | None) -> Tensor | None:
