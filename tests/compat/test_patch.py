@@ -214,6 +214,7 @@ def test_a_refused_model_is_left_as_it_was(make, message):
     assert {model.config._attn_implementation for model in both} == {"eager"}
 
 
-def test_what_is_not_a_model_is_refused():
+@pytest.mark.parametrize("change", [patch, unpatch])
+def test_what_is_not_a_model_is_refused(change):
     with pytest.raises(ValueError, match="model is a Linear"):
-        patch(torch.nn.Linear(2, 2))
+        change(torch.nn.Linear(2, 2))

@@ -13,13 +13,13 @@ from torch.nn import Module
 class Mixin:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """pickle finds a class by its name, which leads to the stock one."""
-        _, _, *state = super().__reduce_ex__(2)
-        return _empty, type(self).__bases__, *state
+        return _empty, type(self).__bases__, *super().__reduce_ex__(2)[2:]
 
 
 def mix_in(module: Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, Mixin):
-        module.__class__ = _subclass(mixin, type(module))
+        bases: tuple[type, type] = mixin, type(module)
+        module.__class__ = _subclass(*bases)
 
 
 def mix_out(module: Module) -> None:

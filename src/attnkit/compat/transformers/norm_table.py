@@ -49,11 +49,12 @@ def is_norm(module: Module) -> bool:
 
 def formula(module: Module) -> type[Norm] | str:
     """The mixin that computes what `module` does, or why there is none."""
-    if type(module) is torch.nn.LayerNorm:
+    norm: type = type(module)
+    if norm is torch.nn.LayerNorm:
         return "PyTorch's is fused already"
     if "forward" in vars(module):
         return "its forward was replaced"
-    if (mixin := _mixin_for(type(module))) is None:
+    if (mixin := _mixin_for(norm)) is None:
         return "no fused equivalent"
     return mixin if _agrees(module, mixin) else "the fused norm failed the probe"
 

@@ -1,7 +1,7 @@
 """Switching a loaded model to attnkit, and back."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
@@ -44,9 +44,7 @@ def patch(model: Module) -> Report:
     Example:
         print(attnkit.compat.transformers.patch(model))
     """
-    roots, report = list(_outermost_models(model)), Report()
-    if not roots:
-        raise ValueError(f"model is a {type(model).__name__}, but must be or hold a transformers PreTrainedModel")
+    roots, report = _roots(model), Report()
     for root in roots:
         _check_served(root)
     for root in roots:
@@ -58,10 +56,16 @@ def patch(model: Module) -> Report:
 
 def unpatch(model: Module) -> None:
     """Undo `patch`, back to the attention implementation that the model had before."""
-    for module in model.modules():
+    for module in (module for root in _roots(model) for module in root.modules()):
         mix_out(module)
         for setting in vars(module).pop(_BEFORE, ()):
             setting.restore()
+
+
+def _roots(model: Module) -> list[PreTrainedModel]:
+    if roots := list(_outermost_models(model)):
+        return roots
+    raise ValueError(f"model is a {type(model).__name__}, but must be or hold a transformers PreTrainedModel")
 
 
 def _outermost_models(module: Module) -> Iterator[PreTrainedModel]:
@@ -119,7 +123,7 @@ def _swap(module: Module, report: Report) -> None:
         report.swapped[f"{part}: {type(module).__name__}"] += 1
 
 
-def _has_growing_layers(model: PreTrainedModel, report: Report) -> bool:
+def _has_growing_layers(model: Any, report: Report) -> bool:
     if not model._supports_default_dynamic_cache():
         return False
     layers = [type(layer) for layer in DynamicCache(config=model.config).layers]
