@@ -61,6 +61,7 @@ def test_any_use_leaves_the_stock_contents(names):
 def test_copies_grow_with_the_logarithm_of_the_length():
     layer = GrowingLayer()
     seen = [append(layer)[0] for _ in range(500)]  # all are kept, so no address is used twice
+    assert seen[1].data_ptr() == seen[0].data_ptr()
     layer.crop(-5)
     seen.append(append(layer)[0])
     assert len({keys.data_ptr() for keys in seen}) <= 9

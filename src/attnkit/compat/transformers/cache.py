@@ -28,6 +28,9 @@ class GrowingLayer(DynamicLayer):
         if not self._can_append(key_states, value_states):
             self._buffers = self._views = ()
             return super().update(key_states, value_states, *args, **kwargs)
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+            self.keys, self.values = key_states[..., :0, :], value_states[..., :0, :]
         start, count = self.keys.shape[-2], key_states.shape[-2]
         if not self._has_room(start + count):
             self._buffers = _buffer_for(key_states, start + count), _buffer_for(value_states, start + count)
@@ -64,10 +67,13 @@ class GrowingLayer(DynamicLayer):
 
     def _can_append(self, keys: Tensor, values: Tensor) -> bool:
         # A graph cannot follow inputs that are views of each other, and a write would spoil what autograd has saved.
-        if is_compiling() or torch.is_grad_enabled() or not self.is_initialized or self.keys.nbytes <= _SMALL_BYTES:
+        if is_compiling() or torch.is_grad_enabled():
+            return False
+        held = (self.keys, self.values) if self.is_initialized else (keys, values)
+        if held[0].nbytes <= _SMALL_BYTES:
             return False
         # Where `cat` promotes or raises, a write would round or broadcast.
-        alike = (_kind(keys), _kind(values)) == (_kind(self.keys), _kind(self.values))
+        alike = (_kind(keys), _kind(values)) == (_kind(held[0]), _kind(held[1]))
         return alike and keys.shape[-2] == values.shape[-2]
 
     def _in_buffers(self) -> bool:

@@ -42,7 +42,10 @@ def mask_use(config: PreTrainedConfig) -> MaskUse:
 
 
 def is_served(model: PreTrainedModel) -> bool:
-    return model._can_set_attn_implementation() and MaskUse(_traceable_lookup(type(model.config))) is not MaskUse.EAGER_ONLY
+    return (
+        model._can_set_attn_implementation()
+        and MaskUse(_traceable_lookup(type(model.config))) is not MaskUse.EAGER_ONLY
+    )
 
 
 @torch.compiler.assume_constant_result

@@ -18,6 +18,7 @@ from attnkit.compat.transformers import patch
 from attnkit.compat.transformers.cache import GrowsItsCaches
 from attnkit.compat.transformers.mixins import mix_in
 
+_FIRST_TOKEN = {"max_new_tokens": 1, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 _WARM_UP_TOKENS = 256
 _TOKENS_IN_A_TURN = 160  # a shorter prompt is repeated, as one run of it would be mostly noise
 
@@ -39,18 +40,20 @@ def one_round(work: Generation, backwards: bool) -> dict[str, Turn]:
     vocabulary, generator = forms[STOCK].config.vocab_size, torch.Generator().manual_seed(0)
     prompt, rest = (torch.randint(vocabulary, (1, count), generator=generator) for count in (work.prompt, work.steps))
     prompts = [prompt] * max(1, _TOKENS_IN_A_TURN // work.prompt)
-    order = list(forms)[:: -1 if backwards else 1]
+    order = list(forms)[::-1] if backwards else list(forms)
     caches: dict[str, Any] = {}
     seconds: dict[str, list[float]] = {name: [] for name in forms}
     logits: dict[str, list[Tensor]] = {name: [] for name in forms}
     for tokens in (*prompts, *rest.split(1, dim=1)):
         for name in order:
-            past = None if tokens is prompt else caches[name]
             start = time.perf_counter()
-            output = forms[name](tokens, cache=past, use_cache=True, logits_to_keep=1)
+            if tokens is prompt:
+                output = forms[name].generate(prompt, attention_mask=torch.ones_like(prompt), **_FIRST_TOKEN)
+            else:
+                output = forms[name](tokens, cache=caches[name])
             seconds[name].append(time.perf_counter() - start)
             caches[name] = output.cache
-            logits[name].append(output.logits.float())
+            logits[name].append(output.logits[0].float())
     wanted = torch.cat(logits[STOCK])
     return {
         name: Turn(
