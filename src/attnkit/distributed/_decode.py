@@ -1,0 +1,128 @@
+"""Decode over a cache whose keys are spread across ranks: each attends to its own, and all merge the results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from attnkit.distributed._agreement import agreement, content
+from attnkit.distributed._group import check_carried, checked_group
+from attnkit.distributed._options import DECODE, MASKS, OF_THE_CACHE, Options, facts_of, taken
+from attnkit.distributed._transport import broadcast_all
+from attnkit.distributed._visibility import Sight, lengths_in_use, sight, sink_lse, within_shard
+from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape
+from attnkit.ops.dispatch import check_tensors
+from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.flash_attn.options import checked_layouts
+from attnkit.ops.layouts import view_in
+from attnkit.ops.merge_attention_states import merge_attention_states
+from attnkit.problem.attention import MAX_LENGTH
+from attnkit.problem.view import Spec
+
+
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_positions: Tensor,
+    *,
+    seqused_kv: Tensor,
+    group: ProcessGroup | None = None,
+    **options: Any,
+) -> Any:
+    """`flash_attn` of a few queries over a cache that is sharded by keys. All ranks must call it.
+
+    Args:
+        q: The queries, the same on every rank.
+        k: This rank's part of the cache, in any layout and encoding that `flash_attn` takes.
+        v: The same for values.
+        key_positions: (slots,) or (B, slots), rising: where each of this rank's keys is in its whole sequence.
+            A slot at or beyond the sequence's length is not read.
+        seqused_kv: (B,) the lengths of the whole sequences.
+        group: The default group if None.
+        options: Keywords of `flash_attn`. Those that describe the cache are this rank's own. The others are about
+            the whole sequences, and are the same on every rank. One that is not supported raises, naming itself.
+
+    Returns:
+        `out`, or `(out, lse)` with `return_softmax_lse`, whole and on every rank.
+
+    Example:
+        out = decode_attention(q, k, v, torch.arange(rank, 4096, ranks), seqused_kv=torch.tensor([3000]))
+    """
+    group = checked_group(group)
+    with agreement("decode_attention", group) as facts:
+        options = taken("decode_attention", options | {"seqused_kv": seqused_kv}, DECODE)
+        _check_tensors({"q": q, "k": k, "v": v, "key_positions": key_positions, "seqused_kv": seqused_kv}, options)
+        check_carried("q", q.device, group)
+        layouts = (options[name] for name in ("layout_q", "layout_kv", "layout_out"))
+        layout_q, _, layout_out = checked_layouts(*layouts, paged=options["block_table"] is not None)
+        runs, live = _sight(q, layout_q, options)
+        out, lse, found = _attend_own(q, k, v, key_positions, runs, options)
+        facts |= {"q": content(q), "v's head size": str(out.shape[-1])} | facts_of(options, own=OF_THE_CACHE)
+
+    outs, lses, found = (list(stack) for stack in broadcast_all([out, lse, found], group))
+    _check_all_found(torch.stack(found).sum(0).cpu(), runs)
+    if options["sinks"] is not None and len(options["sinks"]):
+        outs.append(torch.zeros_like(out))
+        lses.append(sink_lse(options["sinks"], live))
+    out, lse = merge_attention_states(outs, lses, layout=layout_out)  # all at once, so that it rounds only once
+    return (out, lse) if options["return_softmax_lse"] else out
+
+
+def _check_tensors(required: dict[str, Tensor], options: Options) -> None:
+    check_tensors(required)
+    tensors = required | {name: x for name, x in options.items() if isinstance(x, Tensor) and "max_" not in name}
+    check_one_device([Spec.of(name, x) for name, x in tensors.items()])
+    for name, tensor in tensors.items():
+        if name in ("key_positions", "seqused_kv", "seqused_q", "cu_seqlens_q"):
+            check_dtype(Spec.of(name, tensor), INDICES)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(f"{name} requires a gradient, but decode_attention has no backward pass")
+
+
+def _sight(q: Tensor, layout: str, options: Options) -> Sight:
+    """The runs are (B, rows, 2), and `live` is laid out like the lse without its heads."""
+    batch, heads, rows, *_ = view_in(layout, Spec.of("q", q)).shape
+    capacity = torch.full((batch,), rows)
+    if layout == "TND":
+        if (starts := options["cu_seqlens_q"]) is None or starts.ndim != 1:
+            raise ValueError(f"cu_seqlens_q is {starts}, but must be (B + 1,) when layout_q is TND")
+        capacity = starts.cpu().long().diff().clamp(0, rows)  # `flash_attn` reports any fault in it
+    for name, shapes in (
+        ("seqused_q", [capacity.shape]),
+        ("seqused_kv", [capacity.shape]),
+        ("sinks", [(heads,), (0,)]),
+    ):
+        if options[name] is not None:
+            check_shape(Spec.of(name, options[name]), *map(tuple, shapes))
+    if options["sinks"] is not None:
+        check_dtype(Spec.of("sinks", options["sinks"]), [torch.float32])
+    queries = lengths_in_use("seqused_q", options["seqused_q"], capacity)
+    keys = lengths_in_use("seqused_kv", options["seqused_kv"], torch.full_like(capacity, MAX_LENGTH))
+    position = torch.arange(max(capacity.tolist(), default=0))
+    runs, live = sight(torch.arange(len(capacity))[:, None], position, queries, keys, options)
+    return Sight(runs, live[position < capacity[:, None]] if layout == "TND" else live)
+
+
+def _attend_own(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, runs: Tensor, options: Options) -> list[Tensor]:
+    """This rank's part of the result, and how many keys each query found here."""
+    if positions.ndim == 0 or positions.shape[:-1] not in ((), (len(runs),)):
+        raise bad_shape(Spec.of("key_positions", positions), f"(slots,) or ({len(runs)}, slots)")
+    if (positions[..., 1:] < positions[..., :-1]).any():
+        raise ValueError("key_positions decreases, but a rank must hold its keys in the order of their positions")
+    positions = positions.contiguous()
+    ranges = within_shard(runs, positions)
+    held = within_shard(options["seqused_kv"][:, None], positions)[:, 0]
+    local = {name: value for name, value in options.items() if name not in (*MASKS, "sinks")}
+    local |= {"key_ranges": ranges, "seqused_kv": held, "return_softmax_lse": True}
+    return [*flash_attn(q, k, v, **local), ranges.diff()]
+
+
+def _check_all_found(found: Tensor, runs: Tensor) -> None:
+    for sequence, row, _ in (found != runs.diff()).nonzero()[:1].tolist():
+        first, end = runs[sequence, row].tolist()
+        raise ValueError(
+            f"key_positions of all ranks have {int(found[sequence, row])} keys from {first} to {end - 1} of sequence "
+            f"{sequence}, but must have each of those {end - first} once"
+        )

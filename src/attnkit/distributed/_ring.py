@@ -1,0 +1,90 @@
+"""Ring attention: queries stay, and each rank's keys and values visit the others."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from attnkit.distributed._agreement import agree_on_call
+from attnkit.distributed._merging import State, gradient_of_part, merged
+from attnkit.distributed._options import RING
+from attnkit.distributed._prefill import agreed_prefill
+from attnkit.distributed._route import Route
+from attnkit.distributed._sharding import Sharding
+from attnkit.distributed._visibility import sink_lse
+from attnkit.ops.flash_attn import flash_attn
+
+
+def ring_attention(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, **options: Any) -> Any:
+    """This rank's shard of `flash_attn` over the whole sequences. All ranks must call it.
+
+    Args:
+        q: This rank's shard of the queries, (B, tokens, Nq, D), or (tokens, Nq, D) in a packed batch.
+        k: The same tokens' keys.
+        v: Their values.
+        sharding: How the tokens were dealt out.
+        options: Keywords of `flash_attn`. `q_rope` and `k_rope` are shards. The others are about the whole
+            sequences, and are the same on every rank. One that is not supported raises, naming itself.
+
+    Returns:
+        `out`, or `(out, lse)` with `return_softmax_lse`, for this rank's tokens.
+
+    Example:
+        out = ring_attention(q, k, v, Sharding(16384), mask_mode="causal")
+    """
+    call = agreed_prefill("ring_attention", q, k, v, sharding, options, RING)
+    q, k, v, given = call.q, call.k, call.v, call.options
+    if given["seqused_q"] is not None or given["seqused_kv"] is not None:  # padding may hold NaN
+        q, (k, v) = _cleared(q, call.sight.live), (_cleared(x, call.keys_in_use) for x in (k, v))
+    sinks = given["sinks"]
+    if sinks is None or len(sinks) == 0:
+        sinks = q.new_full((q.shape[2],), -torch.inf, dtype=torch.float32)
+    scores = {name: given[name] for name in ("softmax_scale", "softcap")}
+    out, lse = _Ring.apply(q, k, v, sink_lse(sinks, call.sight.live), Route(sharding, call.sight.runs), scores)
+    return call.result(out.to(q.dtype), lse)
+
+
+def _cleared(shard: Tensor, in_use: Tensor) -> Tensor:
+    return shard.where(in_use.to(shard.device)[..., None, None], 0)
+
+
+class _Ring(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, route: Route, scores: dict[str, Any]
+    ) -> State:
+        state = q.new_zeros((), dtype=torch.float32).expand(*q.shape[:-1], v.shape[-1]), sinks.double()
+        for block, ranges in route.visits(k, v):
+            state = merged(state, _attend(q, block, ranges, scores))
+            del block
+        ctx.route, ctx.scores = route, scores
+        ctx.save_for_backward(q, k, v, sinks, *state)
+        return state[0], state[1].float()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_out: Tensor, of_lse: Tensor) -> tuple[Tensor | None, ...]:
+        """Each part is computed again and differentiated. A block's gradient follows it round, and home."""
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        agree_on_call("the backward pass of ring_attention", ctx.route.group)
+        q = q.detach().float().requires_grad_()
+        of_q, following = torch.zeros_like(q), None
+        for stop, (block, ranges) in enumerate(ctx.route.visits(k, v)):
+            block = block.detach().float().requires_grad_()
+            with torch.enable_grad():
+                part = _attend(q, block, ranges, ctx.scores)
+            of_part = gradient_of_part(part, (out, lse), (of_out, of_lse))
+            more, of_block = torch.autograd.grad(part, (q, block), of_part)
+            of_q += more
+            following = ctx.route.onwards(stop, of_block + following() if following else of_block, tag=1)
+        assert following is not None
+        of_k, of_v = following().split([k.shape[-1], v.shape[-1]], -1)
+        _, of_sinks = gradient_of_part((out.new_zeros(()), sinks), (out, lse), (of_out, of_lse))
+        return of_q, of_k, of_v, of_sinks, None, None
+
+
+def _attend(q: Tensor, block: Tensor, ranges: Tensor, scores: dict[str, Any]) -> State:
+    k, v = block.tensor_split([q.shape[-1]], -1)
+    out, lse = flash_attn(q, k, v, key_ranges=ranges, return_softmax_lse=True, **scores)
+    return out.float(), lse

@@ -1,0 +1,98 @@
+"""Which rank holds which tokens."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from attnkit.distributed._agreement import agreement, content, form
+from attnkit.distributed._chunks import Chunks
+from attnkit.distributed._group import check_carried, checked_group
+from attnkit.distributed._transport import exchange
+from attnkit.ops.checks import INDICES, check_dtype, flag, integer
+from attnkit.ops.dispatch import check_tensors
+from attnkit.problem.view import Spec
+
+
+class Sharding:
+    """Deals the tokens of a batch out to the ranks of a group. Making one sends nothing.
+
+    Args:
+        length: The padded length of the sequences, for layouts BSND and BNSD.
+        cu_seqlens: Instead, (B + 1,) where each sequence of the whole packed batch starts, for layout TND.
+        balanced: Cut each sequence into two chunks for each rank, and give a rank one from either end, which
+            evens out the work under a causal mask. If False, each rank has one run of the token axis.
+        group: The default group if None.
+
+    Example:
+        sharding = Sharding(4096)
+        q, k, v = (sharding.shard(x) for x in (q, k, v))
+        out = sharding.gather(ring_attention(q, k, v, sharding, mask_mode="causal"))
+    """
+
+    def __init__(
+        self,
+        length: int | None = None,
+        *,
+        cu_seqlens: Tensor | None = None,
+        balanced: bool = True,
+        group: ProcessGroup | None = None,
+    ) -> None:
+        if (length is None) == (cu_seqlens is None):
+            raise ValueError("exactly one of length and cu_seqlens must be given")
+        self._group, self._packed = checked_group(group), cu_seqlens is not None
+        self._starts = torch.tensor([0, integer("length", length, 0)]) if cu_seqlens is None else _checked(cu_seqlens)
+        self._length = int(self._starts[-1])
+        self._chunks = Chunks(self._starts, self._group.size(), flag("balanced", balanced))
+        tokens = f"packed by {content(self._starts)}" if self._packed else f"of length {self._length}"
+        self._description = f"{'balanced' if balanced else 'contiguous'}, {tokens}"
+
+    @property
+    def positions(self) -> Tensor:
+        """(tokens of this rank,) each one's position in its own sequence, as a rotary embedding needs it."""
+        return self._places()[1]
+
+    def shard(self, whole: Tensor, dim: int | None = None) -> Tensor:
+        """A copy of this rank's tokens. `dim` is the token axis: by default 1, or 0 in a packed batch."""
+        axis = self._token_axis("whole", whole, dim, self._length)
+        return whole.index_select(axis, self._chunks.tokens_of(self._group.rank()).to(whole.device))
+
+    def gather(self, shard: Tensor, dim: int | None = None) -> Tensor:
+        """The whole tensor, on every rank. All ranks must call it."""
+        with agreement("gather", self._group) as facts:
+            axis = self._token_axis("shard", shard, dim, self._chunks.counts[self._group.rank()])
+            check_carried("shard", shard.device, self._group)
+            facts |= {"sharding": self._description, "shard": form(shard, axis)}
+        shapes = [[(*shard.shape[:axis], count, *shard.shape[axis + 1 :])] for count in self._chunks.counts]
+        received = exchange("gather", [[shard]] * len(shapes), shapes, self._group)
+        return self._joined([part for (part,) in received], axis)
+
+    def _places(self) -> tuple[Tensor, Tensor]:
+        """The sequence and the position of each of this rank's tokens."""
+        tokens = self._chunks.tokens_of(self._group.rank())
+        sequences = torch.searchsorted(self._starts, tokens, right=True) - 1
+        return sequences, tokens - self._starts[sequences]
+
+    def _joined(self, shards: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(shards), axis).index_select(axis, self._chunks.order().argsort().to(shards[0].device))
+
+    def _split(self, whole: Tensor, axis: int) -> Sequence[Tensor]:
+        return whole.index_select(axis, self._chunks.order().to(whole.device)).split(self._chunks.counts, axis)
+
+    def _token_axis(self, name: str, tensor: Tensor, dim: int | None, tokens: int) -> int:
+        check_tensors({name: tensor})
+        dim = (0 if self._packed else 1) if dim is None else dim
+        axis = integer("dim", dim, -tensor.ndim, tensor.ndim - 1) % tensor.ndim
+        if tensor.shape[axis] != tokens:
+            raise ValueError(f"{name} has {tensor.shape[axis]} tokens on axis {axis}, but the sharding says {tokens}")
+        return axis
+
+
+def _checked(cu_seqlens: Tensor) -> Tensor:
+    check_tensors({"cu_seqlens": cu_seqlens})
+    check_dtype(Spec.of("cu_seqlens", cu_seqlens), INDICES)
+    starts = cu_seqlens.to("cpu", torch.int64, copy=True)
+    if starts.ndim != 1 or len(starts) == 0 or starts[0] != 0 or (starts.diff() < 0).any():
+        raise ValueError(f"cu_seqlens is {cu_seqlens}, but must have one axis, start at 0 and never decrease")
+    return starts
