@@ -55,7 +55,7 @@ def test_packed_queries(world):
 def test_a_quantised_cache_dealt_in_turn(world):
     k, v = torch.randint(-128, 128, (2, 2, 2, 50, 32), dtype=torch.int8)
     scales = dict(zip(("k_scale", "v_scale"), torch.rand(2, 2, 2, 50) / 64, strict=True))
-    call = {"q": torch.randn(2, 4, 1, 32), "k": k, "v": v, "seqused_kv": torch.tensor([50, 2]), **scales}
+    call = {"q": torch.randn(2, 4, 1, 32).bfloat16(), "k": k, "v": v, "seqused_kv": torch.tensor([50, 2]), **scales}
     call |= {"layout_q": "BNSD", "layout_out": "BSND", "k_quant_mode": 3, "v_quant_mode": 3}
     attend(call)
     turns = [torch.arange(rank, 50, world.size) for rank in range(world.size)]
