@@ -45,10 +45,14 @@ def test_results_are_those_of_one_process(world, option, paged):
     check_results(world.run(decode, dealt_at_random(call, world.size, paged)), call)
 
 
-def test_packed_queries(world):
+@pytest.mark.parametrize("paged", [False, True], ids=["packed", "paged"])
+def test_packed_queries(world, paged):
     padded, packed = (CASE.call(layout_q=layout, **OPTIONS["window"]) for layout in ("BSND", "TND"))
     queries = {name: packed[name] for name in ("q", "layout_q", "cu_seqlens_q")}
-    calls = [call | queries for call in dealt_at_random(padded, world.size, paged=True)]
+    calls = [call | queries for call in dealt_at_random(padded, world.size, paged)]
+    for call in [] if paged else calls:
+        starts = torch.arange(len(call["k"]) + 1) * call["k"].shape[1]
+        call |= {name: call[name].flatten(0, 1) for name in "kv"} | {"layout_kv": "TND", "cu_seqlens_kv": starts}
     check_results(world.run(decode, calls), packed)
 
 
