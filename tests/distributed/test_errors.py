@@ -105,6 +105,12 @@ def test_an_option_that_is_not_taken_names_itself(worlds, function):
         worlds[2].run(call, function, **{name: defaults[name]})
 
 
+@pytest.mark.parametrize("function", TAKEN)
+def test_an_empty_batch_is_no_error(worlds, function):
+    empty = dict.fromkeys("qkv", X[:0]) | {"seqused_kv": torch.arange(0), "sinks": torch.zeros(0)}
+    assert all(out.shape == (0, 4, 4, 32) for out in worlds[2].run(call, function, **empty))
+
+
 def test_fewer_heads_than_ranks(worlds):
     outcomes = worlds[3].outcomes(call, head_parallel_attention, **dict.fromkeys("qkv", X[:, :, :2]))
     assert_all_raised(outcomes, ValueError, "q has 2 heads, but must have one for each of the 3 ranks")

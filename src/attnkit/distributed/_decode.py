@@ -8,13 +8,12 @@ from torch.distributed import ProcessGroup
 
 from attnkit.distributed._agreement import agreement, content
 from attnkit.distributed._group import check_carried, checked_group
-from attnkit.distributed._options import DECODE, MASKS, OF_THE_CACHE, Options, facts_of, taken
+from attnkit.distributed._options import DECODE, HINTS, MASKS, OF_THE_CACHE, Options, facts_of, layouts_of, taken
 from attnkit.distributed._transport import broadcast_all
 from attnkit.distributed._visibility import Sight, lengths_in_use, sight, sink_lse, within_shard
 from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn
-from attnkit.ops.flash_attn.options import checked_layouts
 from attnkit.ops.layouts import view_in
 from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.problem.attention import MAX_LENGTH
@@ -41,8 +40,8 @@ def decode_attention(
             A slot at or beyond the sequence's length is not read.
         seqused_kv: (B,) the lengths of the whole sequences.
         group: The default group if None.
-        options: Keywords of `flash_attn`. Those that describe the cache are this rank's own. The others are about
-            the whole sequences, and are the same on every rank. One that is not supported raises, naming itself.
+        options: Keywords of `flash_attn`. Tensors that describe the cache are this rank's own. The rest is about
+            the whole sequences, and is the same on every rank. One that is not supported raises, naming itself.
 
     Returns:
         `out`, or `(out, lse)` with `return_softmax_lse`, whole and on every rank.
@@ -55,14 +54,13 @@ def decode_attention(
         options = taken("decode_attention", options | {"seqused_kv": seqused_kv}, DECODE)
         _check_tensors({"q": q, "k": k, "v": v, "key_positions": key_positions, "seqused_kv": seqused_kv}, options)
         check_carried("q", q.device, group)
-        layouts = (options[name] for name in ("layout_q", "layout_kv", "layout_out"))
-        layout_q, _, layout_out = checked_layouts(*layouts, paged=options["block_table"] is not None)
+        layout_q, _, layout_out = layouts_of(options)
         runs, live = _sight(q, layout_q, options)
         out, lse, found = _attend_own(q, k, v, key_positions, runs, options)
         facts |= {"q": content(q), "v's head size": str(out.shape[-1])} | facts_of(options, own=OF_THE_CACHE)
 
-    outs, lses, found = (list(stack) for stack in broadcast_all([out, lse, found], group))
-    _check_all_found(torch.stack(found).sum(0).cpu(), runs)
+    outs, lses, counts = broadcast_all([out, lse, found], group)
+    _check_all_found(torch.stack(counts).sum(0).cpu(), runs)
     if options["sinks"] is not None and len(options["sinks"]):
         outs.append(torch.zeros_like(out))
         lses.append(sink_lse(options["sinks"], live))
@@ -72,7 +70,7 @@ def decode_attention(
 
 def _check_tensors(required: dict[str, Tensor], options: Options) -> None:
     check_tensors(required)
-    tensors = required | {name: x for name, x in options.items() if isinstance(x, Tensor) and "max_" not in name}
+    tensors = required | {name: x for name, x in options.items() if isinstance(x, Tensor) and name not in HINTS}
     check_one_device([Spec.of(name, x) for name, x in tensors.items()])
     for name, tensor in tensors.items():
         if name in ("key_positions", "seqused_kv", "seqused_q", "cu_seqlens_q"):

@@ -20,9 +20,9 @@ class _Heads(NamedTuple):
     end: int
     group: int
 
-    def of(self, q: Tensor, k: Tensor, v: Tensor, held: "_Heads | None" = None) -> list[Tensor]:
-        """These heads of tensors that have the heads `held`, or all."""
-        start = held.first if held else 0
+    def of(self, tensors: list[Tensor], start: int = 0) -> list[Tensor]:
+        """These heads of q, k and v, which begin at query head `start`."""
+        q, k, v = tensors
         kv = slice(self.first // self.group - start // self.group, -(-self.end // self.group) - start // self.group)
         return [q[:, :, self.first - start : self.end - start], k[:, :, kv], v[:, :, kv]]
 
@@ -46,8 +46,8 @@ def head_parallel_attention(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding,
     shares = [_Heads(*run, heads // call.k.shape[2]) for run in pairwise(edges)]
     own = shares[sharding._group.rank()]
 
-    whole = _to_heads([share.of(call.q, call.k, call.v) for share in shares], sharding)
-    parts = [_attend(run.of(*whole, own), _options_of(run, call.options), sharding) for run in own.regular_runs()]
+    whole = _to_heads([share.of([call.q, call.k, call.v]) for share in shares], sharding)
+    parts = [_attend(run.of(whole, own.first), _options_of(run, call.options), sharding) for run in own.regular_runs()]
     del whole
     outs, lses = zip(*parts, strict=True)
     out, lse = _to_tokens("out", torch.cat(outs, 2), shares, sharding), None

@@ -8,17 +8,18 @@ from torch import Tensor
 from attnkit.distributed._agreement import Facts, content, form
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.flash_attn.options import checked_layouts
 from attnkit.ops.flash_attn.schema import ENCODING, LENGTHS, SCORES
 
 Options = dict[str, Any]
 
 _DEFAULTS: Options = flash_attn.__kwdefaults__ or {}
-_HINTS = ("max_seqlen_q", "max_seqlen_kv")
+HINTS = ("max_seqlen_q", "max_seqlen_kv")
 _PER_PAIR = ("attn_mask", "attn_bias")
 
 MASKS = ("mask_mode", "win_left", "win_right", "key_ranges")
 RING = (
-    *(*MASKS, *_HINTS, "seqused_q", "seqused_kv", "sinks", "softmax_scale", "softcap", "q_rope", "k_rope"),
+    *(*MASKS, *HINTS, "seqused_q", "seqused_kv", "sinks", "softmax_scale", "softcap", "q_rope", "k_rope"),
     *("layout_q", "layout_kv", "layout_out", "return_softmax_lse"),
 )
 HEAD_PARALLEL = (*RING, *_PER_PAIR, "alibi_slopes", "batch_invariant")
@@ -40,10 +41,15 @@ def taken(function: str, given: Options, names: Collection[str]) -> Options:
     return options
 
 
+def layouts_of(options: Options) -> tuple[str, str, str]:
+    paged = options.get("block_table") is not None
+    return checked_layouts(options["layout_q"], options["layout_kv"], options["layout_out"], paged)
+
+
 def facts_of(options: Options, own: Collection[str]) -> Facts:
     """Of all but the options that are each rank's `own`. Dense masks are too large to read on every call."""
     return {
         name: form(value) if name in _PER_PAIR and value is not None else content(value)
         for name, value in options.items()
-        if name not in own and name not in _HINTS
+        if name not in own and name not in HINTS
     }

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from attnkit.distributed._agreement import agreement, form
 from attnkit.distributed._group import check_carried
-from attnkit.distributed._options import Options, facts_of, taken
+from attnkit.distributed._options import Options, facts_of, layouts_of, taken
 from attnkit.distributed._sharding import Sharding
 from attnkit.distributed._visibility import Sight, lengths_in_use, sight
 from attnkit.ops.checks import FLOATS, check_dtype
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn
-from attnkit.ops.flash_attn.options import checked_layouts
 from attnkit.ops.layouts import LAYOUTS, layout_name, view_in
 from attnkit.problem.view import Spec
 
@@ -53,7 +52,7 @@ def agreed_prefill(
     with agreement(function, sharding._group) as facts:
         allowed = ("TND",) if sharding._packed else ("BSND", "BNSD")
         options = taken(function, {"layout_q": allowed[0]} | given, names)
-        layout, layout_kv, layout_out = checked_layouts(*(options.pop(name) for name in _LAYOUTS), paged=False)
+        layout, layout_kv, layout_out = layouts_of({name: options.pop(name) for name in _LAYOUTS})
         layout_name("layout_q", layout, allowed, " with this sharding")
         layout_name("layout_kv", layout_kv, (layout,), ", like layout_q")
         rotary = {name: options.pop(name) for name in _ROTARY}
@@ -79,9 +78,9 @@ def _check_shards(shards: dict[str, Tensor], layout: str, axis: int, sharding: S
     check_carried("q", shards["q"].device, sharding._group)
 
 
-def _rehearse(empty: dict[str, Tensor], layout: str, sharding: Sharding, options: Options) -> None:
+def _rehearse(empty: Options, layout: str, sharding: Sharding, options: Options) -> None:
     """A call without tokens has `flash_attn` check the rest, while all ranks can still be told."""
-    lengths = {name: torch.zeros_like(options[name]) for name in _USED if options[name] is not None}
+    lengths: Options = {name: torch.zeros_like(options[name]) for name in _USED if options[name] is not None}
     if sharding._packed:
         starts = torch.zeros_like(sharding._starts, device=empty["q"].device)
         lengths |= {"cu_seqlens_q": starts, "cu_seqlens_kv": starts}

@@ -60,8 +60,8 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradient, *ctx.way_back, ctx.name, ctx.group), None, None, None, None
 
 
-def broadcast_all(tensors: Sequence[Tensor], group: ProcessGroup) -> list[Tensor]:
-    """Each tensor, with a new first axis for the ranks. They travel as one message, whatever their dtypes."""
+def broadcast_all(tensors: Sequence[Tensor], group: ProcessGroup) -> list[list[Tensor]]:
+    """Every rank's copy of each tensor. They travel as one message, whatever their dtypes."""
     raw = [tensor.flatten().view(torch.uint8) for tensor in tensors]
     message = torch.cat(raw)
     received = message.new_empty(group.size(), len(message))
@@ -69,4 +69,4 @@ def broadcast_all(tensors: Sequence[Tensor], group: ProcessGroup) -> list[Tensor
     stacks = [tensor.new_empty(group.size(), *tensor.shape) for tensor in tensors]
     for stack, columns in zip(stacks, received.split([len(x) for x in raw], dim=1), strict=True):
         stack.flatten().view(torch.uint8).view_as(columns).copy_(columns)
-    return stacks
+    return [list(stack) for stack in stacks]
