@@ -1,5 +1,7 @@
 """Fixtures that every operator's tests share."""
 
+import os
+
 import hypothesis
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 import attnkit
 from attnkit.backends.cpu import isa
 
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 pytest.register_assert_rewrite("tests.support")
 
 hypothesis.settings.register_profile(
@@ -18,7 +21,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("attnkit")
 
-BACKENDS = {"reference": {"name": "reference"}} | {
+BACKENDS = {name: {"name": name} for name in ("reference", "triton")} | {
     name: {"name": "cpu", "isa": name} for name in (*isa.native_names(), *isa.twin_names())
 }
 

@@ -1,6 +1,6 @@
 """Choosing the backend that runs a problem."""
 
-import importlib
+import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,9 +16,9 @@ from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.problem.view import Operands
 from attnkit.runtime.garbage import paused_collection
 
-DEVICES = {"cpu": ("cpu",), "reference": ("cpu", "cuda")}
+DEVICES = {"cpu": ("cpu",), "triton": ("cuda", "cpu"), "reference": ("cpu", "cuda")}
 """The device types that each backend serves."""
-DEFAULTS = {"cpu": "cpu"}
+DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 """The backend that each device type gets unless another is asked for."""
 
 Run = Callable[[Operands], None]
@@ -50,7 +50,15 @@ class Choice(NamedTuple):
         if device.type not in DEVICES[name]:
             raise NotImplementedError(f"the {name} backend does not run on {device.type} tensors")
         with paused_collection():
+            if name == "triton":
+                return _triton(device)
             return importlib.import_module(f"{__name__}.{name}").load(self.isa)
+
+
+def _triton(device: torch.device) -> Backend:
+    if importlib.util.find_spec("triton") is None:
+        raise ImportError(f"attnkit needs Triton for these {device.type} tensors: install its extra, attnkit[gpu]")
+    return importlib.import_module(f"{__name__}.triton").TritonBackend(device)
 
 
 _FROM_ENVIRONMENT = Choice(os.environ.get("ATTNKIT_BACKEND") or None, os.environ.get("ATTNKIT_ISA") or None)
@@ -60,7 +68,7 @@ current_choice = _choice.get
 
 @contextmanager
 def backend(name: str, *, isa: str | None = None) -> Iterator[None]:
-    """Run this thread's operators on the backend `name`, "cpu" or "reference", inside the `with` block.
+    """Run this thread's operators on the backend `name`, "cpu", "triton" or "reference", inside the `with` block.
 
     `isa` picks the CPU backend's instruction set, as `ATTNKIT_ISA` does.
 

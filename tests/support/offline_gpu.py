@@ -1,0 +1,85 @@
+"""A GPU that is not there: Triton binds, specialises, compiles and checks each launch as usual, and nothing runs.
+
+For a process of its own, without `TRITON_INTERPRET`.
+"""
+
+import re
+import subprocess
+import tempfile
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnkit.backends.triton import tiles
+from attnkit.backends.triton.gpu import Gpu
+
+
+class Model(NamedTuple):
+    processors: int
+    shared_bytes: int
+
+
+MODELS = {80: Model(108, 163 << 10), 89: Model(128, 99 << 10), 90: Model(132, 227 << 10)}  # A100, RTX 4090, H100
+
+
+class Launched(NamedTuple):
+    name: str
+    shared_bytes: int
+    cubin: bytes
+
+    def dump(self, option):
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(self.cubin)
+            file.flush()
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+    def summary(self):
+        usage = dict(re.findall(r"(\w+):(\d+)", self.dump("--dump-resource-usage")))
+        instructions = set(re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z][\w.]+)", self.dump("--dump-sass")))
+        sizes = {
+            "registers": int(usage["REG"]),
+            "spilled_bytes": int(usage["STACK"]),
+            "shared_bytes": self.shared_bytes,
+        }
+        return {"name": self.name, **sizes, "instructions": sorted(instructions)}
+
+
+class _Driver:
+    def __init__(self, capability):
+        self.capability, self.launched, self.utils, self._loaded = capability, [], self, []
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps its kernels and limits by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": MODELS[self.capability].shared_bytes}
+
+    def load_binary(self, name, cubin, shared_bytes, device):
+        return None, Launched(name, shared_bytes, cubin), 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        return lambda x, y, z, stream, function, *arguments: self.launched.append(function)
+
+
+class _Gpu(Gpu):
+    is_host = False
+
+    def selected(self):
+        return nullcontext()
+
+
+def install(capability):
+    """Returns the list to which launches are added."""
+    driver, pair = _Driver(capability), divmod(capability, 10)
+    triton.runtime.driver.set_active(driver)
+    Gpu.of = lambda device: _Gpu(torch.device("cpu"), pair, MODELS[capability].processors, tiles.table_for(pair))
+    return driver.launched
