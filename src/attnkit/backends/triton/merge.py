@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
 
 
 @triton.jit
-def merge_kernel(parts: tuple, result: Stack, sizes: Sizes) -> None:
+def merge_kernel(parts: tl.tuple, result: Stack, sizes: Sizes) -> None:
     """A tile is (layers, rows, channels)."""
     row = wide(tl.program_id(0)) * sizes.tile_rows + tl.arange(0, sizes.tile_rows)
     head, token, outer = row % sizes.heads, row // sizes.heads % sizes.tokens, row // sizes.heads // sizes.tokens

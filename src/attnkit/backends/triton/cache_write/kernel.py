@@ -28,7 +28,7 @@ class Transfer(NamedTuple):
 
 
 @triton.jit
-def cache_write_kernel(transfers: tuple, slots: Slots, tile_tokens: tl.constexpr) -> None:
+def cache_write_kernel(transfers: tl.tuple, slots: Slots, tile_tokens: tl.constexpr) -> None:
     first = wide(tl.program_id(0)) * tile_tokens
     token = first + tl.arange(0, tile_tokens)
     keeps_slot, keeps_position = staying(slots, first, token, place_of(slots, token))
@@ -70,7 +70,7 @@ def _per_row(per_token: tl.tensor, transfer: Transfer) -> tl.tensor:
 
 
 @triton.jit
-def _read(transfer: Transfer, token: tl.tensor, place: Place, first_head: tl.tensor) -> tuple:
+def _read(transfer: Transfer, token: tl.tensor, place: Place, first_head: tl.tensor) -> tl.tuple:
     head = first_head + tl.arange(0, token.shape[0]) % transfer.tile_heads
     return head, _rows(transfer.tokens, address(transfer.tokens, 0, head, token), transfer, place, head)
 
@@ -83,7 +83,7 @@ def _rows(view: Strided, starts: tl.tensor, transfer: Transfer, place: Place, he
 
 
 @triton.jit
-def _extents_over_heads(transfer: Transfer, token: tl.tensor, place: Place) -> tuple:
+def _extents_over_heads(transfer: Transfer, token: tl.tensor, place: Place) -> tl.tuple:
     by_token: tl.constexpr = (token.shape[0] // transfer.tile_heads, transfer.tile_heads * transfer.tile_channels)
     above = tl.zeros((by_token[0], 1), tl.float32)
     below = above

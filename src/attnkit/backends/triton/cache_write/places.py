@@ -41,7 +41,7 @@ def place_of(slots: Slots, token: tl.tensor) -> Place:
 
 
 @triton.jit
-def staying(slots: Slots, first: tl.tensor, token: tl.tensor, place: Place) -> tuple:
+def staying(slots: Slots, first: tl.tensor, token: tl.tensor, place: Place) -> tl.tuple:
     """Whether each token is the last for its slot, and for its position. Programs have no order to rely on."""
     same_slot = tl.zeros((token.shape[0], _COMPARED_AT_ONCE), tl.int1)
     same_position = same_slot

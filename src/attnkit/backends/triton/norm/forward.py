@@ -66,7 +66,7 @@ def norm_kernel(norm: Norm) -> None:
 
 
 @triton.jit
-def _segment(norm: Norm, held: tl.tensor, start: tl.tensor) -> tuple:
+def _segment(norm: Norm, held: tl.tensor, start: tl.tensor) -> tl.tuple:
     tile = tile_at(norm.shape, tl.program_id(0), start)
     return tile, held if norm.shape.width <= norm.shape.tile_channels else summed(norm.prologue, norm.shape, tile)
 
@@ -104,7 +104,7 @@ def _normed(norm: Norm, tile: Tile, s: tl.tensor, moments: Moments) -> tl.tensor
 
 
 @triton.jit
-def _extremes(norm: Norm, held: tl.tensor, moments: Moments) -> tuple:
+def _extremes(norm: Norm, held: tl.tensor, moments: Moments) -> tl.tuple:
     """Of y, as far as a dynamic scale needs them. Without `needs_low`, the higher is that of |y|."""
     high = tl.full((norm.shape.tile_rows, 1), -INFINITY, tl.float32)
     depth = high

@@ -77,7 +77,7 @@ def tile_at(shape: Shape, block: tl.tensor, first_channel: tl.tensor) -> Tile:
 
 
 @triton.jit
-def _offset(index: tl.tensor, sizes: tuple, strides: tuple) -> tl.tensor:
+def _offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     offset = wide(0)
     for axis in tl.static_range(len(sizes) - 1):
         offset += wide(index % sizes[axis]) * strides[axis]
@@ -86,7 +86,7 @@ def _offset(index: tl.tensor, sizes: tuple, strides: tuple) -> tl.tensor:
 
 
 @triton.jit
-def located(grid: Grid, shape: Shape, tile: Tile) -> tuple:
+def located(grid: Grid, shape: Shape, tile: Tile) -> tl.tuple:
     """Addresses and their mask. Along an axis on which the tensor is broadcast, they have a size of 1."""
     pointers, mask = grid.pointer + tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)
     if grid.rows is not None:
