@@ -3,6 +3,7 @@
 import torch
 
 from attnkit.backends import Run
+from attnkit.backends.triton import backport
 from attnkit.backends.triton.cache_write.launch import cache_write
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.merge import merge
@@ -15,6 +16,7 @@ from attnkit.problem.norm import NormGradientProblem, NormProblem
 
 class TritonBackend:
     def __init__(self, device: torch.device) -> None:
+        backport.apply()
         self._gpu = Gpu.of(device)
 
     def attention(self, problem: AttentionProblem) -> Run:
