@@ -4,6 +4,7 @@ import torch
 
 from attnkit.backends import Run
 from attnkit.backends.triton import backport
+from attnkit.backends.triton.attention.launch import Attention
 from attnkit.backends.triton.cache_write.launch import cache_write
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.merge import merge
@@ -20,7 +21,7 @@ class TritonBackend:
         self._gpu = Gpu.of(device)
 
     def attention(self, problem: AttentionProblem) -> Run:
-        raise NotImplementedError("the triton backend lacks attention")
+        return Attention(problem, self._gpu)
 
     def norm(self, problem: NormProblem) -> Run:
         return norm(problem, self._gpu)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
+from torch.nn.functional import pad
 
 from attnkit.backends.triton import tiles
 from attnkit.backends.triton.limits import lacks
@@ -42,6 +44,20 @@ class Gpu(NamedTuple):
     def is_host(self) -> bool:
         """Whether the contents of tensors can be checked without waiting for a device."""
         return self.device.type == "cpu"
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.device == self.device
+
+    def upload(self, words: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Vectors of int64, in one copy that does not wait. Each starts on 16 bytes, or Triton would compile anew."""
+        if self.device.type == "cpu":
+            return words
+        with torch.cuda.device(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise lacks("captured host lengths")
+        padded = [pad(vector, (0, len(vector) % 2)) for vector in words.values()]
+        copied = torch.cat(padded).pin_memory().to(self.device, non_blocking=True)
+        return dict(zip(words, copied.split(list(map(len, padded))), strict=True))
 
     def selected(self) -> AbstractContextManager[Any]:
         """Triton launches on the current stream of the current device, wherever the tensors are."""

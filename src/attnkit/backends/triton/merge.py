@@ -24,6 +24,12 @@ class Stack(NamedTuple):
 
     out: Strided
     lse: Strided | None
+    in_two: tl.constexpr
+    """Whether `lse` holds a peak and then a total. One float32 would round the total away beside a large peak."""
+
+
+def stack_of(out: View, lse: View | None) -> Stack:
+    return Stack(strided(out), strided(lse), tl.constexpr(lse is not None and lse.channels == 2))
 
 
 class Sizes(NamedTuple):
@@ -54,12 +60,15 @@ def merge_kernel(parts: tl.tuple, result: Stack, sizes: Sizes) -> None:
         for first in range(0, sizes.layers, sizes.tile_layers):
             layer = wide(first + tl.arange(0, sizes.tile_layers))[:, None, None]
             exists = (layer < sizes.layers) & is_row[:, None]
-            lse = tl.load(lses + layer * sizes.outer * parts[index].lse.outer, exists, INFINITY)
+            layer_lses = lses + layer * sizes.outer * parts[index].lse.outer
+            lse = tl.load(layer_lses, exists, INFINITY)
             out = tl.load(outs + layer * sizes.outer * parts[index].out.outer, exists & is_channel)
             empty = tl.abs(lse) == INFINITY
             new_peak = larger(peak, largest(tl.where(empty, -INFINITY, lse), 0))
             decay = tl.where(peak == -INFINITY, 0.0, tl.exp(peak - new_peak))
             weight = tl.where(empty, 0.0, tl.exp(lse - new_peak))
+            if parts[index].in_two:
+                weight *= tl.load(layer_lses + 1, exists, 0.0)
             total = total * decay + tl.sum(weight, 0, keep_dims=True)
             sums = sums * decay + tl.sum(tl.where(empty, 0.0, weight * out.to(tl.float32)), 0, keep_dims=True)
             peak = new_peak
@@ -76,8 +85,7 @@ def merging(parts: list[State], layers: int, out: View, lse: View | None, gpu: G
     tile_layers = min(power_of_two(layers), _LAYERS_AT_ONCE)
     tile_rows = max(gpu.tiles.elements // (tile_layers * tile_channels), 1)
     sizes = Sizes(*out.shape[:3], layers, *map(tl.constexpr, (out.channels, tile_layers, tile_rows, tile_channels)))
-    stacks = tuple(Stack(strided(part.out), strided(part.lse)) for part in parts)
-    result = Stack(strided(out), strided(lse))
+    stacks, result = tuple(stack_of(*part) for part in parts), stack_of(out, lse)
     return Launch(gpu, merge_kernel, (ceil_div(rows, tile_rows),), stacks, result, sizes, warps=4)
 
 
@@ -88,9 +96,9 @@ class Workspace:
         rows = (layers * out.shape.outer, out.shape.token, out.shape.head)
         self._specs = [
             Spec.dense(f"{name} {field}", torch.float32, (*rows, channels), gpu.device)
-            for field, channels in (("out", out.channels), ("lse", 1))
+            for field, channels in (("out", out.channels), ("lse", 2 if layers > 1 else 1))
         ]
-        self.state = State(*(View.of(spec, "BSND", out.addressing) for spec in self._specs))
+        self.state = State(*(View.of(spec, "BSND") for spec in self._specs))
 
     def allocate(self) -> Operands:
         return {spec.name: torch.empty(spec.shape, dtype=spec.dtype, device=spec.device) for spec in self._specs}

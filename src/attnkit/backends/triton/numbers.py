@@ -41,9 +41,12 @@ def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    """The GPU's own instruction has only 11 good bits. Near 0 the exponential would cancel, so a series serves."""
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    size = 1 - 2 / (tl.exp(2 * tl.abs(x)) + 1)
-    return tl.where(square < 1 / 16, series, tl.where(x < 0, -size, size))
+def soft_capped(x: tl.tensor, cap: tl.tensor, inverse_cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(x / cap), as what it falls short of x or of the cap. The GPU's own tanh has only 11 good bits."""
+    size = tl.abs(x * inverse_cap)
+    square, tail = size * size, tl.exp(-2 * size)
+    near = size < 0.75  # the exponential would cancel there, and a Padé approximant is exact
+    lead = tl.where(near, x, tl.where(x < 0, -cap, cap))
+    above = tl.where(near, square * (315 + 14 * square), 2 * tail)
+    below = tl.where(near, 945 + square * (420 + 15 * square), 1 + tail)
+    return lead - lead * (above / below)

@@ -14,7 +14,7 @@ GROUP_CHANNELS = tl.constexpr(quantisation.GROUP_CHANNELS)
 
 class Scales(NamedTuple):
     varies: tl.constexpr
-    """The name of a `Varies`."""
+    """The name of a `Varies`; or BY_HEAD, if that is BY_CHANNEL but all channels have one scale."""
     scale: Strided
     offset: Strided | None
     by_slot: tl.constexpr
@@ -36,7 +36,13 @@ def scales_of(given: quantisation.Quantisation | None) -> Any:
     if given is None:
         return None
     constants = map(tl.constexpr, (given.scale.addressing is not Addressing.PADDED, given.tokens_per_scale))
-    return Scales(tl.constexpr(given.varies.name), strided(given.scale), strided(given.offset), *constants)
+    by_head = given.varies is quantisation.Varies.BY_CHANNEL and given.scale.strides.channel == 0
+    return Scales(
+        tl.constexpr("BY_HEAD" if by_head else given.varies.name),
+        strided(given.scale),
+        strided(given.offset),
+        *constants,
+    )
 
 
 @triton.jit

@@ -1,16 +1,71 @@
-"""Tile sizes."""
+"""Tile sizes, for each architecture. `benchmarks/tune_tiles.py` measures an attention table and prints it.
+
+None was measured: each is the largest that the compiler fits into registers and shared memory.
+"""
 
 from typing import NamedTuple
 
+ROW_CLASSES = {"decode": 16, "short": 64, "prefill": float("inf")}
+"""The most rows that a sequence has for each KV head."""
+WIDTHS = (64, 128, 256, 576, 1024)
+"""The most channels of a key or a value."""
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    """Of the pipeline that loads keys."""
+    tma: bool = False
+
 
 class Table(NamedTuple):
-    elements: int
+    attention: dict[str, tuple[Tiles, ...]]
+    """For 16-bit inputs, by class of rows and then by width."""
+    float32: Tiles = Tiles(32, 32, 4, 2)
+    """Its products do not use tensor cores."""
+    most_general_scores: int = 4096
+    """In a tile, if keys are decoded or a mask is read: those need registers too."""
+    elements: int = 2048
     """In a tile of the kernels that only stream memory."""
 
 
-DEFAULT = Table(2048)
-INTERPRETER = Table(1 << 16)
+T = Tiles
+HOPPER = Table(
+    {
+        "decode": (T(16, 128, 4, 3), T(16, 64, 4, 3), T(16, 64, 4, 3), T(16, 64, 8, 3), T(16, 32, 8, 2)),
+        "short": (T(64, 128, 4, 3), T(64, 64, 4, 3), T(64, 64, 4, 2), T(64, 32, 8, 3), T(16, 32, 8, 2)),
+        "prefill": (
+            T(128, 128, 8, 3, True),
+            T(128, 128, 8, 3, True),
+            T(128, 64, 8, 2, True),
+            T(64, 32, 8, 3),
+            T(16, 32, 8, 2),
+        ),
+    }
+)
+AMPERE = Table(
+    {
+        "decode": (T(16, 128, 4, 3), T(16, 64, 4, 3), T(16, 64, 4, 2), T(16, 32, 8, 3), T(16, 32, 8, 1)),
+        "short": (T(64, 64, 4, 3), T(64, 64, 4, 3), T(32, 32, 4, 3), T(16, 32, 8, 3), T(16, 32, 8, 1)),
+        "prefill": (T(128, 64, 4, 3), T(128, 64, 8, 3), T(64, 32, 8, 3), T(16, 32, 8, 3), T(16, 32, 8, 1)),
+    }
+)
+DEFAULT = Table(  # within the 99 KiB of shared memory that every supported GPU has
+    {
+        "decode": (T(16, 64, 4, 3), T(16, 64, 4, 2), T(16, 32, 4, 2), T(16, 32, 8, 2), T(16, 16, 8, 1)),
+        "short": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2), T(16, 16, 8, 1)),
+        "prefill": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2), T(16, 16, 8, 1)),
+    }
+)
+INTERPRETER = Table(  # it pays by the operation, not by the element
+    {"decode": (T(16, 128, 4, 1),) * 5, "short": (T(64, 128, 4, 1),) * 5, "prefill": (T(128, 128, 4, 1, True),) * 5},
+    float32=T(128, 128, 4, 1),
+    most_general_scores=1 << 14,
+    elements=1 << 15,
+)
 
 
 def table_for(capability: tuple[int, int]) -> Table:
-    return DEFAULT
+    return {(8, 0): AMPERE, (9, 0): HOPPER}.get(capability, DEFAULT)

@@ -1,0 +1,135 @@
+"""From an `AttentionProblem` to the records that the kernel takes."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from attnkit.backends.triton.attention.cache import Cache, Pages, Prefixes
+from attnkit.backends.triton.attention.host import QUERIES_BEFORE, SEGMENTS, counts_queries_before, like_segments
+from attnkit.backends.triton.attention.kernel import Call
+from attnkit.backends.triton.attention.queries import Queries
+from attnkit.backends.triton.attention.results import Results
+from attnkit.backends.triton.attention.rows import Batch, Extents, PerRow
+from attnkit.backends.triton.attention.schedule import LEAST_TILE, Cut
+from attnkit.backends.triton.attention.scores import Alibi, Options
+from attnkit.backends.triton.attention.values import Values
+from attnkit.backends.triton.attention.visibility import Visibility
+from attnkit.backends.triton.codes import coded
+from attnkit.backends.triton.gpu import Gpu
+from attnkit.backends.triton.launch import Operand, power_of_two
+from attnkit.backends.triton.merge import Stack
+from attnkit.backends.triton.scales import scales_of
+from attnkit.backends.triton.strided import strided
+from attnkit.problem import attention
+from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Scores, Storage
+from attnkit.problem.element import Element
+from attnkit.problem.lengths import Limit, key_limits, query_limits
+from attnkit.problem.view import Addressing, View
+
+_PENDING_SCALES = (2.0**-60, 1.0)  # within these, neither the scale nor a scaled score leaves float32's range
+
+
+class Placement(NamedTuple):
+    """What the addresses of a call's keys and values allow."""
+
+    v_in_k: bool
+    aligned: bool
+
+
+class Widths(NamedTuple):
+    """Of the tiles of channels."""
+
+    lead: int
+    tail: int
+    rope: int
+    value: int
+
+    @staticmethod
+    def of(storage: Storage) -> "Widths":
+        least = LEAST_TILE if storage.k.element.dtype.itemsize > 1 else 2 * LEAST_TILE
+        channels, whole = storage.k.channels, max(power_of_two(storage.k.channels), least)
+        tail = max(power_of_two(channels - whole // 2), least)
+        rope = max(power_of_two(storage.k_rope.channels), LEAST_TILE) if storage.k_rope else 0
+        parts = (whole // 2, tail) if tail < whole // 2 else (whole, 0)
+        return Widths(*parts, rope, max(power_of_two(storage.v.channels), least))
+
+
+def describe(problem: AttentionProblem, cut: Cut, placement: Placement, stack: Stack, gpu: Gpu) -> Call:
+    storage, integers, widths = problem.storage, problem.integers, Widths.of(problem.storage)
+    cache, quantised = _cache(storage, cut, placement, gpu), storage.k_scales is not None or integers is not None
+    by_channel = cache.k_scales is not None and cache.k_scales.varies.value == "BY_CHANNEL"
+    inexact = quantised and (by_channel or storage.q.element is Element.FLOAT16)
+    constants = map(tl.constexpr, (widths.lead, widths.tail, widths.rope, quantised, inexact))
+    queries = Queries(coded(storage.q, gpu), coded(storage.q_rope, gpu), scales_of(storage.q_scales), *constants)
+    value_scales = map(strided, (integers.value_scales, integers.weight_steps) if integers else (None, None))
+    values = Values(tl.constexpr(widths.value), tl.constexpr(quantised), *value_scales)
+    packed = tl.constexpr(storage.out.addressing is Addressing.PACKED)
+    results = Results(stack, storage.out.shape.outer, packed, strided(problem.scores.sinks))
+    options = (None, problem.scores.scale) if _only_scales(problem, quantised) else (_options(problem), None)
+    return Call(_batch(problem, cut), queries, cache, _visibility(problem), *options, values, results)
+
+
+def _batch(problem: AttentionProblem, cut: Cut) -> Batch:
+    storage = problem.storage
+    no_pages = [Limit(storage.k.name, 0)] if storage.block_table and storage.k.shape.outer == 0 else []
+    return Batch(
+        problem.batch,
+        cut.blocks,
+        _extents(storage.queries, query_limits(problem)),
+        _extents(storage.keys, key_limits(problem) + no_pages),
+        strided(QUERIES_BEFORE) if counts_queries_before(problem) else None,
+        *map(tl.constexpr, (storage.k.shape.head, problem.group, cut.tiles.rows)),
+    )
+
+
+def _extents(extents: attention.Extents, limits: list[Limit]) -> Extents:
+    limit = min([MAX_LENGTH, *(limit.tokens for limit in limits)])
+    return Extents(extents.capacity, limit, strided(extents.starts), strided(extents.lengths))
+
+
+def _cache(storage: Storage, cut: Cut, placement: Placement, gpu: Gpu) -> Cache:
+    k, v = coded(storage.k, gpu), coded(storage.v, gpu)
+    if storage.segments:
+        k, v = (x._replace(at=like_segments(storage, side, placement.aligned)) for side, x in enumerate((k, v)))
+    table, prefixes = storage.block_table, storage.prefixes
+    return Cache(
+        *(k, v, coded(storage.k_rope, gpu), scales_of(storage.k_scales), scales_of(storage.v_scales)),
+        Pages(strided(table), storage.k.shape.outer, tl.constexpr(storage.k.shape.token)) if table else None,
+        Operand(SEGMENTS) if storage.segments else None,
+        Prefixes(strided(prefixes.lengths), strided(prefixes.chosen)) if prefixes else None,
+        tl.constexpr(placement.v_in_k),
+        tl.constexpr(cut.tiles.keys),
+    )
+
+
+def _visibility(problem: AttentionProblem) -> Visibility:
+    given = problem.visibility
+    left, right = (reach if reach < MAX_LENGTH else None for reach in (given.left, given.right))
+    has_left_edge = left is not None or any((given.key_ranges, given.frames, problem.storage.prefixes))
+    return Visibility(left, right, _per_row(given.key_ranges), given.frames, tl.constexpr(has_left_edge))
+
+
+def _only_scales(problem: AttentionProblem, quantised: bool) -> bool:
+    scores, (least, most) = problem.scores, _PENDING_SCALES
+    rounds_to_16_bits = not quantised and problem.storage.q.element is not Element.FLOAT32
+    return rounds_to_16_bits and least <= scores.scale <= most and scores == Scores(scores.scale, sinks=scores.sinks)
+
+
+def _options(problem: AttentionProblem) -> Options:
+    scores, alibi = problem.scores, problem.scores.alibi
+    return Options(
+        scores.scale,
+        strided(problem.integers.score_scales) if problem.integers else None,
+        _per_row(scores.factors),
+        scores.clamp,
+        (scores.softcap, min(1 / scores.softcap, torch.finfo(torch.float32).max)) if scores.softcap else None,
+        Alibi(strided(alibi.slopes), float(alibi.sign), tl.constexpr(alibi.root)) if alibi else None,
+        strided(scores.distance_bias),
+        _per_row(scores.bias),
+        _per_row(scores.hidden),
+    )
+
+
+def _per_row(view: View | None) -> Any:
+    return view and PerRow(strided(view), tl.constexpr(view.addressing.name))

@@ -1,0 +1,70 @@
+"""What a call holds on the host: some operators' lengths, and the addresses of tensor lists. One copy sends it all."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.triton.gpu import Gpu
+from attnkit.backends.triton.launch import Operand
+from attnkit.backends.triton.strided import Strided, alignment
+from attnkit.problem.attention import AttentionProblem, Segment, Storage
+from attnkit.problem.lengths import spans_of
+from attnkit.problem.view import Addressing, Operands, Spec, View
+
+SEGMENTS = "segments"
+QUERIES_BEFORE = View.of(Spec.dense("queries before", torch.int64, (2,), torch.device("cpu")), "B")
+
+
+def counts_queries_before(problem: AttentionProblem) -> bool:
+    per_row = problem.scores.factors, problem.scores.bias, problem.scores.hidden, problem.visibility.key_ranges
+    return any(view and view.addressing is Addressing.PACKED for view in per_row)
+
+
+def all_segments(storage: Storage) -> tuple[Segment, ...]:
+    """Those that hold the keys and values of a call, be it only one."""
+    return storage.segments if storage.listed else (Segment(storage.k, storage.v), *storage.segments)
+
+
+def like_segments(storage: Storage, side: int, aligned: bool) -> Strided:
+    """What the compiler may know of every segment's keys (side 0) or values (1). The table has the rest."""
+    views = [segment[side] for segment in all_segments(storage)]
+    strides = [stride for view in views if view.shape.token for stride in view.strides[:3]]
+    unit = all(view.strides.channel == 1 for view in views)
+    return Strided(
+        Operand(views[0].name), 0, 0, 0, 1 if unit else None, None, None, alignment(strides if aligned else [1])
+    )
+
+
+class HostOperands:
+    def __init__(self, problem: AttentionProblem, gpu: Gpu) -> None:
+        storage, prefixes = problem.storage, problem.storage.prefixes
+        self._problem, self._gpu, self._counts = problem, gpu, counts_queries_before(problem)
+        views = [storage.queries.starts, storage.queries.lengths, storage.keys.starts, storage.keys.lengths]
+        self._lengths = [
+            view.name for view in (*views, *((prefixes.lengths, prefixes.chosen) if prefixes else ())) if view
+        ]
+        # Beside prefixes, each sequence of a padded cache becomes a segment.
+        own = [(x, 0) for x in storage.listed] or [
+            (Segment(storage.k, storage.v), b) for b in range(problem.batch * bool(prefixes))
+        ]
+        shared = [(segment, 0) for segment in prefixes.segments] if prefixes else []
+        self._entries = [(view, outer) for segment, outer in own + shared for view in segment]
+
+    def __call__(self, operands: Operands) -> dict[str, Tensor]:
+        held = {name: operands[name] for name in self._lengths if not self._gpu.holds(operands[name])}
+        if self._counts:
+            spans = spans_of(self._problem.storage.queries, self._problem.batch, operands)
+            held[QUERIES_BEFORE.name] = _words(list(accumulate((span.length for span in spans), initial=0)))
+        if self._entries:
+            held[SEGMENTS] = _words([word for view, outer in self._entries for word in _entry(view, outer, operands)])
+        return self._gpu.upload(held) if held else held
+
+
+def _entry(view: View, outer: int, operands: Operands) -> tuple[int, int, int, int]:
+    start = operands[view.name].data_ptr() + outer * view.strides.outer * view.element.size
+    return start, view.strides.head, view.strides.token, view.strides.channel
+
+
+def _words(words: list[int]) -> Tensor:
+    return torch.tensor(words, dtype=torch.int64, device="cpu")

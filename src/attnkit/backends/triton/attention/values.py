@@ -1,0 +1,68 @@
+"""Weights by values, and from the sums of those to a result."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnkit.backends.triton.attention.cache import Cache
+from attnkit.backends.triton.attention.products import as_factor, pair_of, pair_product, per_channel, per_key, product
+from attnkit.backends.triton.attention.rows import Rows, per_head
+from attnkit.backends.triton.numbers import divide, nearest
+from attnkit.backends.triton.scales import Place
+from attnkit.backends.triton.strided import Strided
+from attnkit.problem import attention
+
+_LARGEST_WEIGHT = tl.constexpr(float(attention.LARGEST_WEIGHT))
+
+
+class Values(NamedTuple):
+    width: tl.constexpr
+    quantised: tl.constexpr
+    scales: Strided | None
+    weight_steps: Strided | None
+    """As in `IntegerProducts`."""
+
+
+@triton.jit
+def add_values(
+    values: Values,
+    cache: Cache,
+    rows: Rows,
+    place: Place,
+    weights: tl.tensor,
+    v: tl.tensor,
+    sums: tl.tensor,
+    decay: tl.tensor,
+) -> tl.tensor:
+    """sums * decay + weights @ v"""
+    v = as_factor(v, cache.v, cache.v_scales, rows, place, 0)
+    if v.dtype == tl.float32:  # in two levels: one chain over all the keys would lose too much
+        sums = tl.fma(sums, decay, product(weights, v, tl.zeros_like(sums)))
+    elif not values.quantised:
+        sums = product(weights.to(v.dtype), v, sums * decay)
+    elif values.weight_steps is not None:
+        codes = nearest(divide(weights, tl.abs(per_head(values.weight_steps, rows))[:, None]), 0.0, _LARGEST_WEIGHT)
+        sums = product(codes.to(v.dtype), v, sums * decay)
+    else:
+        sums *= decay
+        if cache.v_scales is not None and cache.v_scales.varies == "BY_TOKEN":
+            weights *= per_key(cache.v_scales.scale, cache.v_scales, rows, place)
+            if cache.v_scales.offset is not None:
+                sums += tl.sum(weights * per_key(cache.v_scales.offset, cache.v_scales, rows, place), 1, keep_dims=True)
+        sums = pair_product(pair_of(weights), v, sums, True)
+    return sums
+
+
+@triton.jit
+def dequantised(values: Values, cache: Cache, rows: Rows, means: tl.tensor) -> tl.tensor:
+    """Applies the scales that all keys share to a weighted mean of codes."""
+    if cache.v_scales is not None and (cache.v_scales.varies == "BY_CHANNEL" or cache.v_scales.varies == "BY_HEAD"):
+        if cache.v_scales.offset is not None:
+            means += per_channel(cache.v_scales.offset, cache.v, rows, 0, values.width)
+        means *= per_channel(cache.v_scales.scale, cache.v, rows, 0, values.width)
+    if values.weight_steps is not None:
+        means *= tl.abs(per_head(values.weight_steps, rows))[:, None]
+    if values.scales is not None:
+        means *= per_head(values.scales, rows)[:, None]
+    return means
