@@ -8,10 +8,12 @@ from attnkit.backends.triton.attention.launch import Attention
 from attnkit.backends.triton.cache_write.launch import cache_write
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.merge import merge
+from attnkit.backends.triton.mla_preprocess.launch import MlaPreprocess
 from attnkit.backends.triton.norm.launch import norm, norm_gradient
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
+from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 
 
@@ -34,3 +36,6 @@ class TritonBackend:
 
     def cache_write(self, problem: CacheWriteProblem) -> Run:
         return cache_write(problem, self._gpu)
+
+    def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
+        return MlaPreprocess(problem, self._gpu)

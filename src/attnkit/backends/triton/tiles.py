@@ -20,6 +20,14 @@ class Tiles(NamedTuple):
     tma: bool = False
 
 
+class ProductTiles(NamedTuple):
+    tokens: int
+    width: int
+    depth_bytes: int
+    warps: int
+    stages: int
+
+
 class Table(NamedTuple):
     attention: dict[str, tuple[Tiles, ...]]
     """For 16-bit inputs, by class of rows and then by width."""
@@ -27,6 +35,12 @@ class Table(NamedTuple):
     """Its products do not use tensor cores."""
     most_general_scores: int = 4096
     """In a tile, if keys are decoded or a mask is read: those need registers too."""
+    products: tuple[ProductTiles, ...] = (
+        ProductTiles(16, 16, 512, 2, 5),  # narrow, so that every processor has weights to read
+        ProductTiles(64, 32, 256, 4, 4),
+        ProductTiles(128, 128, 128, 8, 3),
+    )
+    """Of MLA's weights: the first that holds all the tokens, or the last."""
     elements: int = 2048
     """In a tile of the kernels that only stream memory."""
 
@@ -63,6 +77,7 @@ INTERPRETER = Table(  # it pays by the operation, not by the element
     {"decode": (T(16, 128, 4, 1),) * 5, "short": (T(64, 128, 4, 1),) * 5, "prefill": (T(128, 128, 4, 1, True),) * 5},
     float32=T(128, 128, 4, 1),
     most_general_scores=1 << 14,
+    products=(ProductTiles(32, 128, 512, 4, 1),),
     elements=1 << 15,
 )
 

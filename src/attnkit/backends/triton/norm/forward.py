@@ -37,6 +37,8 @@ class Norm(NamedTuple):
     prologue: Prologue
     statistic: Statistic
     epilogue: Epilogue
+    normalises: tl.constexpr
+    """If not, only the prologue and the epilogue are wanted."""
 
 
 class Moments(NamedTuple):
@@ -94,7 +96,9 @@ def _moments(norm: Norm, held: tl.tensor) -> Moments:
 
 @triton.jit
 def _normed(norm: Norm, tile: Tile, s: tl.tensor, moments: Moments) -> tl.tensor:
-    n = (s - moments.mean - moments.mean_error if norm.statistic.centred else s) * moments.rstd
+    n = s - moments.mean - moments.mean_error if norm.statistic.centred else s
+    if norm.normalises:
+        n *= moments.rstd
     if norm.epilogue.round_first:
         n = n.to(norm.prologue.x.pointer.dtype.element_ty).to(tl.float32)
     y = weighted(n, norm.epilogue.weight, norm.shape, tile)
@@ -134,4 +138,7 @@ def _quantise(result: Quantised, shape: Shape, tile: Tile, y: tl.tensor, low: tl
         if result.offset is not None:
             offset = divide(-(high + low), 2 * scale)
             write(result.offset, shape, tile, offset)
-    write(result.codes, shape, tile, nearest(divide(y, scale) + offset, -128.0, 127.0))
+    codes = divide(y, scale) + offset
+    if result.scaling == "ASYMMETRIC":  # the least number is on a tie, which float32 would miss on either side
+        codes = tl.where((y == low) & (high - low > scale), -127.5, codes)
+    write(result.codes, shape, tile, nearest(codes, -128.0, 127.0))

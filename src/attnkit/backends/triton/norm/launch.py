@@ -21,6 +21,16 @@ _WARPS_PER_PROCESSOR = 32
 
 
 def norm(problem: NormProblem, gpu: Gpu) -> Run:
+    launch = norm_launch(problem, gpu)
+
+    def checked(operands: Operands) -> None:
+        check_contents(problem, operands)
+        launch(operands)
+
+    return checked if gpu.is_host and reads_contents(problem) else launch
+
+
+def norm_launch(problem: NormProblem, gpu: Gpu, normalises: bool = True) -> Launch:
     axes, epilogue = Axes(problem), problem.epilogue
     shape, blocks, warps = _tiling(problem, axes, _HELD_FORWARD, gpu)
     prologue, statistic, weight = _operands(problem, axes)
@@ -38,13 +48,8 @@ def norm(problem: NormProblem, gpu: Gpu) -> Run:
         needs_high=tl.constexpr(bool(scalings - {Scaling.STATIC})),
         needs_low=tl.constexpr(Scaling.ASYMMETRIC in scalings),
     )
-    launch = Launch(gpu, norm_kernel, (blocks,), Norm(shape, prologue, statistic, results), warps=warps)
-
-    def checked(operands: Operands) -> None:
-        check_contents(problem, operands)
-        launch(operands)
-
-    return checked if gpu.is_host and reads_contents(problem) else launch
+    record = Norm(shape, prologue, statistic, results, tl.constexpr(normalises))
+    return Launch(gpu, norm_kernel, (blocks,), record, warps=warps)
 
 
 def norm_gradient(problem: NormGradientProblem, gpu: Gpu) -> Run:
