@@ -48,3 +48,16 @@ def compile_only_once():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-triton", action="store_true", help="interpret every shared test, and compile every shape")
+
+
+def pytest_collection_modifyitems(config, items):
+    from tests.support.interpreted import left_out
+
+    if not config.getoption("--all-triton"):
+        dropped = left_out(items)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]

@@ -2,6 +2,7 @@
 
 Kernels take records, which are named tuples. A field that is None, or a `tl.constexpr`, is known at compile time.
 Triton forgets that when a record is assigned or returned, so such records are only ever passed on.
+No field may be called `values` or `type`, which Triton uses itself.
 """
 
 import math

@@ -17,6 +17,8 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     """Of the pipeline that loads keys."""
+    fill: int = 2
+    """Keys are split until each processor has this many programs."""
     tma: bool = False
 
 
@@ -45,36 +47,27 @@ class Table(NamedTuple):
     """In a tile of the kernels that only stream memory."""
 
 
+# fmt: off
 T = Tiles
-HOPPER = Table(
-    {
-        "decode": (T(16, 128, 4, 3), T(16, 64, 4, 3), T(16, 64, 4, 3), T(16, 64, 8, 3), T(16, 32, 8, 2)),
-        "short": (T(64, 128, 4, 3), T(64, 64, 4, 3), T(64, 64, 4, 2), T(64, 32, 8, 3), T(16, 32, 8, 2)),
-        "prefill": (
-            T(128, 128, 8, 3, True),
-            T(128, 128, 8, 3, True),
-            T(128, 64, 8, 2, True),
-            T(64, 32, 8, 3),
-            T(16, 32, 8, 2),
-        ),
-    }
-)
-AMPERE = Table(
-    {
-        "decode": (T(16, 128, 4, 3), T(16, 64, 4, 3), T(16, 64, 4, 2), T(16, 32, 8, 3), T(16, 32, 8, 1)),
-        "short": (T(64, 64, 4, 3), T(64, 64, 4, 3), T(32, 32, 4, 3), T(16, 32, 8, 3), T(16, 32, 8, 1)),
-        "prefill": (T(128, 64, 4, 3), T(128, 64, 8, 3), T(64, 32, 8, 3), T(16, 32, 8, 3), T(16, 32, 8, 1)),
-    }
-)
-DEFAULT = Table(  # within the 99 KiB of shared memory that every supported GPU has
-    {
-        "decode": (T(16, 64, 4, 3), T(16, 64, 4, 2), T(16, 32, 4, 2), T(16, 32, 8, 2), T(16, 16, 8, 1)),
-        "short": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2), T(16, 16, 8, 1)),
-        "prefill": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2), T(16, 16, 8, 1)),
-    }
-)
+HOPPER = Table({
+    "decode": (T(16, 128, 4, 3, 3), T(16, 64, 4, 3, 3), T(16, 32, 4, 3, 3), T(16, 64, 8, 3, 1), T(16, 16, 8, 3, 1)),
+    "short": (T(64, 128, 4, 3), T(64, 64, 4, 3), T(64, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 3, 1)),
+    "prefill": (T(128, 128, 8, 3, 1, True), T(128, 128, 8, 3, 1, True), T(128, 64, 8, 2, 1, True), T(64, 32, 8, 3, 1),
+                T(16, 16, 8, 3, 1)),
+})
+AMPERE = Table({
+    "decode": (T(16, 128, 4, 3), T(16, 64, 4, 3), T(16, 32, 4, 3), T(16, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
+    "short": (T(64, 64, 4, 3), T(64, 64, 4, 3), T(32, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
+    "prefill": (T(128, 64, 4, 3), T(128, 64, 8, 3, 1), T(32, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
+})
+DEFAULT = Table({  # within the 99 KiB of shared memory that every supported GPU has
+    "decode": (T(16, 64, 4, 3), T(16, 64, 4, 2), T(16, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
+    "short": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
+    "prefill": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
+})
+# fmt: on
 INTERPRETER = Table(  # it pays by the operation, not by the element
-    {"decode": (T(16, 128, 4, 1),) * 5, "short": (T(64, 128, 4, 1),) * 5, "prefill": (T(128, 128, 4, 1, True),) * 5},
+    {"decode": (T(16, 128, 4, 1),) * 5, "short": (T(64, 128, 4, 1),) * 5, "prefill": (T(128, 128, 4, 1, tma=True),) * 5},
     float32=T(128, 128, 4, 1),
     most_general_scores=1 << 14,
     products=(ProductTiles(32, 128, 512, 4, 1),),

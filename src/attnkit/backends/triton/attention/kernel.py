@@ -25,7 +25,7 @@ class Call(NamedTuple):
     options: Options | None
     pending_scale: float | None
     """In place of `options`, if a positive scale is the only one."""
-    values: Values
+    weighting: Values
     results: Results
 
 
@@ -46,13 +46,13 @@ def attention_kernel(call: Call, k_descriptor: tl.tensor_descriptor, v_descripto
     if has_rows:
         block = Block(rows, hold_queries(call.queries, call.cache, rows), row_options(call.options, call.batch, rows))
         partial = _over_runs(call, Descriptors(k_descriptor, v_descriptor), block)
-        finish(call.results, call.values, call.cache, rows, partial, call.pending_scale)
+        finish(call.results, call.weighting, call.cache, rows, partial, call.pending_scale)
 
 
 @triton.jit
 def _over_runs(call: Call, descriptors: Descriptors, block: Block) -> Partial:
     rows = block.rows
-    seen, partial = seen_keys(call.visibility, call.batch, rows), no_keys(call.batch.tile_rows, call.values.width)
+    seen, partial = seen_keys(call.visibility, call.batch, rows), no_keys(call.batch.tile_rows, call.weighting.width)
     if call.cache.segments is None:
         run = Run(source_of(call.cache.k, rows), source_of(call.cache.v, rows), rows.keys.start)
     else:
@@ -61,7 +61,7 @@ def _over_runs(call: Call, descriptors: Descriptors, block: Block) -> Partial:
     if call.cache.prefixes is not None:
         chosen = tl.load(address(call.cache.prefixes.chosen, rows.sequence, 0, 0))
         shared = tl.load(address(call.cache.prefixes.lengths, chosen, 0, 0), chosen >= 0, 0).to(tl.int32)
-        for own in range(tl.where(shared > 0, 0, 1), 2):
+        for own in range(2):
             first, end = own * shared, tl.where(own == 1, rows.keys.length, shared)
             run = segment_run(call.cache, rows, tl.where(own == 1, rows.sequence, call.batch.size + chosen), -first)
             partial = _over_run(call, descriptors, block, run, within(seen, first, end), partial)
@@ -79,13 +79,14 @@ def _over_runs(call: Call, descriptors: Descriptors, block: Block) -> Partial:
 def _over_run(call: Call, descriptors: Descriptors, block: Block, run: Run, seen: Seen, partial: Partial) -> Partial:
     """Tiles that no row sees are skipped, and only those at the edges are masked."""
     sweep = sweep_of(seen, block.rows, call.cache.tile_keys)
+    # Each loop counts from 0. Triton forgets the alignment of all addresses in one whose start an earlier loop gave.
     if call.visibility.has_left_edge:
-        for start in range(sweep.start, sweep.inner_start, call.cache.tile_keys):
-            partial = _over_tile(call, descriptors, block, run, seen, sweep, start, partial, edge=True)
-    for start in range(sweep.inner_start, sweep.inner_stop, call.cache.tile_keys):
-        partial = _over_tile(call, descriptors, block, run, seen, sweep, start, partial, edge=False)
-    for start in range(sweep.inner_stop, sweep.stop, call.cache.tile_keys):
-        partial = _over_tile(call, descriptors, block, run, seen, sweep, start, partial, edge=True)
+        for i in range(sweep.inner_start - sweep.start):
+            partial = _over_tile(call, descriptors, block, run, seen, sweep, sweep.start + i, partial, edge=True)
+    for i in range(sweep.inner_stop - sweep.inner_start):
+        partial = _over_tile(call, descriptors, block, run, seen, sweep, sweep.inner_start + i, partial, edge=False)
+    for i in range(sweep.stop - sweep.inner_stop):
+        partial = _over_tile(call, descriptors, block, run, seen, sweep, sweep.inner_stop + i, partial, edge=True)
     return partial
 
 
@@ -97,12 +98,12 @@ def _over_tile(
     run: Run,
     seen: Seen,
     sweep: Sweep,
-    start: tl.tensor,
+    tile: tl.tensor,
     partial: Partial,
     edge: tl.constexpr,
 ) -> Partial:
     rows = block.rows
-    place, token = place_of(call.cache, rows, run, sweep, tl.cast(start, tl.int32), edge)
+    place, token = place_of(call.cache, rows, run, sweep, tile * call.cache.tile_keys, edge)
     if edge or descriptors.k is None:
         k = read_tokens(call.cache.k, run.k, place, 0, call.queries.lead)
     else:
@@ -121,7 +122,7 @@ def _over_tile(
     if call.cache.v_in_k:
         v = k
     elif edge or descriptors.v is None:
-        v = read_tokens(call.cache.v, run.v, place, 0, call.values.width)
+        v = read_tokens(call.cache.v, run.v, place, 0, call.weighting.width)
     else:
         v = fetch(descriptors.v, rows, place, token)
-    return Partial(peak, total, add_values(call.values, call.cache, rows, place, weights, v, partial.sums, decay))
+    return Partial(peak, total, add_values(call.weighting, call.cache, rows, place, weights, v, partial.sums, decay))

@@ -58,7 +58,8 @@ class _Prepared:
         stack = stack_of(*self._workspace.state) if self._workspace else stack_of(storage.out, storage.lse)
         arguments = describe(problem, cut, placement, stack, gpu), *_descriptors(storage, cut, placement, gpu)
         grid = cut.programs, cut.splits
-        self._attend = Launch(gpu, attention_kernel, grid, *arguments, warps=tiles.warps, stages=tiles.stages)
+        stages = 2 * tiles.stages - 1 if storage.block_table else tiles.stages  # Triton spends half on the table
+        self._attend = Launch(gpu, attention_kernel, grid, *arguments, warps=tiles.warps, stages=stages)
 
     def fits(self, operands: Operands) -> bool:
         """Runs the call, unless the compiled kernel turns out to need more than the GPU has."""

@@ -11,7 +11,6 @@ from attnkit.backends.triton.tiles import ROW_CLASSES, WIDTHS, Tiles
 from attnkit.problem.attention import LEAST_WEIGHT_BLOCK, AttentionProblem
 
 LEAST_TILE = 16  # of any side of a product
-_PROGRAMS_PER_PROCESSOR = 4
 _LEAST_SPLIT_KEYS = 256
 _MOST_SPLITS = 128
 _WORKSPACE_ELEMENTS = 1 << 24
@@ -89,6 +88,6 @@ def _cut(problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> Cut:
         return Cut(tiles, blocks, programs, 1)
     keys = min(storage.keys.capacity, problem.visibility.left + problem.visibility.right + tiles.rows)
     results = storage.out.shape.outer * heads * rows * power_of_two(storage.out.channels)
-    filling = gpu.processors * _PROGRAMS_PER_PROCESSOR // programs
+    filling = gpu.processors * tiles.fill // programs
     splits = min(filling, keys // _LEAST_SPLIT_KEYS, _WORKSPACE_ELEMENTS // results, _MOST_SPLITS)
     return Cut(tiles, blocks, programs, max(splits, 1))

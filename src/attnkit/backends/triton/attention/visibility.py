@@ -29,7 +29,7 @@ class Seen(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """This program's share of a run. All but `first` and `end` are multiples of the tile."""
+    """This program's share of a run. All but `first` and `end` count tiles."""
 
     first: tl.tensor
     end: tl.tensor
@@ -84,4 +84,4 @@ def sweep_of(seen: Seen, rows: Rows, tile: tl.constexpr) -> Sweep:
     stop = tl.minimum(start + share, end_tile)
     inner_start = tl.minimum(tl.maximum(tl.cdiv(tl.max(tl.where(rows.used, seen.first, 0)), tile), start), stop)
     inner_stop = tl.minimum(tl.maximum(tl.min(tl.where(rows.used, seen.end, end)) // tile, inner_start), stop)
-    return Sweep(first, end, start * tile, inner_start * tile, inner_stop * tile, stop * tile)
+    return Sweep(first, end, start, inner_start, inner_stop, stop)

@@ -1,0 +1,123 @@
+"""The calls that matter most on a GPU, compiled for one that is not there.
+
+    python -m tests.support.gpu_shapes 90 [NAME ...]
+
+prints a line of JSON for each. Every input lies in memory that kills the process on access, so the host reads none.
+"""
+
+import json
+import math
+import mmap
+import sys
+from functools import partial
+
+import torch
+
+import attnkit
+
+BF16, INT8, INT32, FP8 = torch.bfloat16, torch.int8, torch.int32, torch.float8_e4m3fn
+
+
+def sealed(*shape, dtype=BF16):
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, prot=0)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def prefill(head_size=128, value_size=None, dtype=BF16, **options):
+    q, k, v = (sealed(4, 8192, 48, size, dtype=dtype) for size in (head_size, head_size, value_size or head_size))
+    attnkit.flash_attn(q, k, v, **{"mask_mode": "causal"} | options)
+
+
+def paged(page_size=128, heads=32, kv_heads=8, head_size=128, latent=None, stored=BF16, tokens=16, **options):
+    pages = 16 * 4096 // page_size
+    k, v = (sealed(pages, page_size, kv_heads, head_size // (8 if stored == INT32 else 1), dtype=stored) for _ in "kv")
+    if stored != BF16:
+        options |= {f"{side}_scale": sealed(pages, kv_heads, page_size, dtype=torch.float32) for side in "kv"}
+        options |= {"k_quant_mode": 5, "v_quant_mode": 5}
+    options |= {"block_table": sealed(16, pages // 16, dtype=INT32), "seqused_kv": sealed(16, dtype=INT32)}
+    options |= {"layout_q": "TND", "cu_seqlens_q": sealed(17, dtype=INT32), "mask_mode": "causal"}
+    attnkit.flash_attn(sealed(tokens, heads, head_size), k, k[..., :latent] if latent else v, **options)
+
+
+def add_norm(width=4096, **options):
+    x, residual = sealed(16384, width), sealed(16384, width)
+    attnkit.rms_norm(x, sealed(width), residual=residual, sum_out=residual, **options)
+
+
+def norm_backward(width=4096):
+    rows = 16384
+    attnkit.rms_norm_backward(sealed(rows, width), sealed(rows, width), sealed(rows, dtype=torch.float32), sealed(width))
+
+
+def cache_write(stored=BF16):
+    scales = {f"{side}_scale": sealed(512, 8, 128, dtype=torch.float32) for side in "kv"}
+    options = {} if stored == BF16 else scales | {"k_quant_mode": 5, "v_quant_mode": 5}
+    caches = (sealed(512, 128, 8, 128, dtype=stored) for _ in "kv")
+    attnkit.write_kv_cache(sealed(64, 8, 128), sealed(64, 8, 128), *caches, sealed(64, dtype=torch.int64), **options)
+
+
+def mla_preprocess(tokens=16, stored=BF16):
+    weights = {"w_down": sealed(2112, 7168, dtype=stored), "w_uq": sealed(16 * 192, 1536, dtype=stored)}
+    weights |= {"input_norm_weight": sealed(7168), "q_norm_weight": sealed(1536), "kv_norm_weight": sealed(512)}
+    if stored == INT8:
+        weights |= {f"{name}_descale": sealed(n, dtype=torch.float32) for name, n in (("down", 2112), ("uq", 16 * 192))}
+    attnkit.mla_preprocess(
+        sealed(tokens, 7168),
+        **weights,
+        w_uk=sealed(16, 128, 512),
+        cos=sealed(tokens, 64),
+        sin=sealed(tokens, 64),
+        kv_cache=sealed(64, 128, 1, 576),
+        cache_mode="combined",
+        slot_mapping=sealed(tokens, dtype=INT32),
+        quant_mode="per_token_symm" if stored == INT8 else "none",
+    )
+
+
+_latent = partial(paged, kv_heads=1, head_size=576, latent=512)
+MAIN = {
+    "prefill": prefill,
+    "decode": paged,
+    "MLA decode": partial(_latent, heads=16),
+    "add + RMSNorm": add_norm,
+    "norm backward": norm_backward,
+    "cache write": cache_write,
+    "MLA preprocessing": mla_preprocess,
+}
+FURTHER = {
+    "prefill, D64": partial(prefill, 64),
+    "prefill, D72": partial(prefill, 72),
+    "prefill, D192/128": partial(prefill, 192, 128),
+    "prefill, D256": partial(prefill, 256),
+    "prefill, window": partial(prefill, mask_mode="band", win_left=1023, win_right=0),
+    "prefill, softcap": partial(prefill, softcap=30.0),
+    "prefill, bias": lambda: prefill(attn_bias=sealed(1, 1, 8192, 8192)),
+    "prefill, float32": partial(prefill, dtype=torch.float32),
+    "prefill, paged": partial(paged, tokens=8192),
+    "prefill, pages of 16": partial(paged, 16, tokens=8192),
+    "prefill, int8 cache": partial(paged, stored=INT8, tokens=8192),
+    "decode, D64": partial(paged, head_size=64),
+    "decode, D256": partial(paged, head_size=256),
+    "decode, D1024": partial(paged, head_size=1024),
+    "decode, 16 queries": partial(paged, tokens=256),
+    "decode, pages of 16": partial(paged, 16),
+    "decode, int8": partial(paged, stored=INT8),
+    "decode, int4": partial(paged, stored=INT32),
+    "decode, fp8": partial(paged, stored=FP8),
+    "MLA decode, 128 heads": partial(_latent, heads=128),
+    "add + RMSNorm + int8": partial(add_norm, 7168, quant="dynamic_symmetric"),
+    "add + RMSNorm, 16384": partial(add_norm, 16384),
+    "norm backward, 8192": partial(norm_backward, 8192),
+    "cache write, fp8": partial(cache_write, FP8),
+    "MLA preprocessing, int8": partial(mla_preprocess, 1024, INT8),
+}
+
+if __name__ == "__main__":
+    from tests.support.offline_gpu import install
+
+    launched = install(int(sys.argv[1]))
+    for name in sys.argv[2:] or MAIN:
+        with attnkit.backend("triton"):
+            (MAIN | FURTHER)[name]()
+        print(json.dumps({"call": name, "kernels": [kernel.summary() for kernel in launched]}), flush=True)
+        launched.clear()
