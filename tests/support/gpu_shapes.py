@@ -46,7 +46,9 @@ def add_norm(width=4096, **options):
 
 def norm_backward(width=4096):
     rows = 16384
-    attnkit.rms_norm_backward(sealed(rows, width), sealed(rows, width), sealed(rows, dtype=torch.float32), sealed(width))
+    attnkit.rms_norm_backward(
+        sealed(rows, width), sealed(rows, width), sealed(rows, dtype=torch.float32), sealed(width)
+    )
 
 
 def cache_write(stored=BF16):

@@ -1,12 +1,12 @@
 """What the commands say about the machine that they run on."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
 
 import attnkit
-from attnkit.backends import DEFAULTS, DEVICES, current_choice
+from attnkit.backends import DEFAULTS, DEVICES, Choice, current_choice
 from attnkit.backends.cpu import isa
 
 
@@ -33,3 +33,26 @@ def checked_isa(name: str | None, given_as: str) -> str:
         return isa.select(name).name
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=given_as) from None
+
+
+Device = Annotated[str, typer.Option(metavar="NAME", help="'cpu', or a GPU such as 'cuda' or 'cuda:1'.")]
+
+
+def triton_device(name: str, or_interpreter: bool = False) -> torch.device | None:
+    """None if that is the CPU, unless `or_interpreter` allows it there and the Triton backend was asked for."""
+    if name == "cpu" and not (or_interpreter and current_choice().name == "triton"):
+        return None
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in (known := ["cpu", *(["cuda", *gpus] if gpus else [])]):
+        why = "" if gpus else ": PyTorch finds no GPU"
+        raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}{why}", param_hint="--device")
+    device = torch.device("cuda:0" if name == "cuda" else name)
+    try:
+        Choice("triton", None).load(device)
+    except (ImportError, NotImplementedError) as error:
+        raise typer.BadParameter(str(error), param_hint="--device") from None
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"

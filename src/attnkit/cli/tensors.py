@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 DRAWS = 1_000_003
 """Drawing every element of a cache would take longer than timing it. A prime, so that no two tokens are alike."""
@@ -54,9 +55,14 @@ class Pages(NamedTuple):
     def cache(self, tokens: Tensor) -> Tensor:
         """(pages, page size, heads, channels)"""
         slots = tokens.new_zeros(self.total * self.size, *tokens.shape[1:])
-        return slots.index_copy_(0, self.slots, tokens).unflatten(0, (self.total, self.size))
+        return slots.index_copy_(0, self.slots.to(tokens.device), tokens).unflatten(0, (self.total, self.size))
 
 
 def heads_first(tensor: Tensor) -> Tensor:
     """From (outer, tokens, heads, channels) to a dense (outer, heads, tokens, channels)."""
     return tensor.transpose(1, 2).contiguous()
+
+
+def moved(tensors: Any, device: torch.device) -> Any:
+    """Copies of the tensors at any depth in tuples, lists and dictionaries."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), tensors)

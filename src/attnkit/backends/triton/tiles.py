@@ -67,7 +67,11 @@ DEFAULT = Table({  # within the 99 KiB of shared memory that every supported GPU
 })
 # fmt: on
 INTERPRETER = Table(  # it pays by the operation, not by the element
-    {"decode": (T(16, 128, 4, 1),) * 5, "short": (T(64, 128, 4, 1),) * 5, "prefill": (T(128, 128, 4, 1, tma=True),) * 5},
+    {
+        "decode": (T(16, 128, 4, 1),) * 5,
+        "short": (T(64, 128, 4, 1),) * 5,
+        "prefill": (T(128, 128, 4, 1, tma=True),) * 5,
+    },
     float32=T(128, 128, 4, 1),
     most_general_scores=1 << 14,
     products=(ProductTiles(32, 128, 512, 4, 1),),

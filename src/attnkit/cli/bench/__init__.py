@@ -14,13 +14,13 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from attnkit.cli.bench import catalogue, tables
+from attnkit.cli.bench import catalogue, gpu, tables
 from attnkit.cli.bench.libraries import PEERS, Library
 from attnkit.cli.bench.results import Report
 from attnkit.cli.bench.session import Session
 from attnkit.cli.bench.worker import RequestError
 from attnkit.cli.files import PICTURES, check_picture, check_writable
-from attnkit.cli.machine import this_machine
+from attnkit.cli.machine import Device, this_machine, triton_device
 
 _CLIFFS, _MEMORY = "cliffs", "memory"
 _NAMES = (*catalogue.WORKLOADS, _CLIFFS, *catalogue.SPEEDUPS, _MEMORY)
@@ -44,9 +44,12 @@ def bench(
     plot_file: Annotated[
         Path | None, typer.Option("--plot", dir_okay=False, help=f"Also draw the results ({', '.join(PICTURES)}).")
     ] = None,
+    device: Device = "cpu",
 ) -> None:
     """Time attnkit beside the other libraries installed. Exits with 1 if attnkit fails or is inaccurate."""
     everything = [name for name in _NAMES if name != _MEMORY or sys.platform == "linux"]
+    if on_gpu := triton_device(device):
+        everything = list(gpu.WORKLOADS)
     names = _chosen(workloads, everything, "WORKLOAD") if workloads else everything
     libraries = _peers(peers)
     check_writable(json_file, "--json")
@@ -58,7 +61,10 @@ def bench(
     threads = threads or machine.threads
     report = Report(machine._replace(threads=threads)._asdict())
     try:
-        _measure(report, names, libraries, threads, rounds)
+        if on_gpu:
+            gpu.measure(report, names, PEERS["torch"] in libraries, rounds, on_gpu)
+        else:
+            _measure(report, names, libraries, threads, rounds)
     except RequestError as error:
         raise _failure(f"attnkit failed: {error}") from None
 

@@ -1,8 +1,15 @@
 """What a run of the bench finds. Written out, these records are its JSON."""
 
+import math
+import statistics
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from attnkit.cli.bench.libraries import ATTNKIT, PEERS
+from attnkit.cli.bench.workload import Workload
+
+_ALLOWED_ROUNDINGS = 3  # float32 scores cost little more than the result's own rounding; rounded scores, 4 to 10 times
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,15 @@ class Timing:
     error: float | None
     """The relative L2 distance from float64 on sampled rows; None if the result is not finite."""
     accurate: bool
+
+
+def judged(library: str, form: str, turns: list[float], error: float, workload: Workload, exact: Tensor) -> Timing:
+    accurate = error <= _ALLOWED_ROUNDINGS * distance(workload.rounded(exact), exact)
+    return Timing(library, form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate)
+
+
+def distance(result: Tensor, exact: Tensor) -> float:
+    return ((result - exact).norm() / exact.norm()).item()
 
 
 def fastest(timings: list[Timing]) -> Timing | None:

@@ -1,24 +1,19 @@
 """Times contenders in alternation, so that a machine whose speed drifts treats them alike."""
 
-import math
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from importlib import metadata
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from attnkit.cli.bench.attention import Attention
 from attnkit.cli.bench.catalogue import Cliff
 from attnkit.cli.bench.libraries import ATTNKIT, Library
-from attnkit.cli.bench.results import CliffResult, Comparison, MemoryResult, Report, Skip, Timing
+from attnkit.cli.bench.results import CliffResult, Comparison, MemoryResult, Report, Skip, Timing, distance, judged
 from attnkit.cli.bench.runner import Runner
 from attnkit.cli.bench.worker import RequestError, Worker, WorkerDiedError
 from attnkit.cli.bench.workload import Workload
-
-_ALLOWED_ROUNDINGS = 3  # float32 scores cost little more than the result's own rounding; rounded scores, 4 to 10 times
 
 
 class _Contender(NamedTuple):
@@ -111,7 +106,7 @@ class Session:
             self.show(f"{name}: warming up {worker.library.name}")
             with self._skipping(worker, f"in {name} ({form})"):
                 sample = torch.from_numpy(worker.ask(Runner.prepare, workload, form))
-                errors[contender] = _distance(sample, exact[workload])
+                errors[contender] = distance(sample, exact[workload])
         for index in range(self.rounds):
             self.show(f"{name}: round {index + 1} of {self.rounds}")
             for contender in self._living(list(errors)[:: -1 if index % 2 else 1]):
@@ -122,8 +117,8 @@ class Session:
             with self._skipping(worker, f"after {name}"):
                 worker.ask(Runner.release)
         return [
-            _timing(contender, turns[contender], errors[contender], exact[contender.workload])
-            for contender in self._living(list(errors))
+            judged(c.worker.library.name, c.form, turns[c], errors[c], c.workload, exact[c.workload])
+            for c in self._living(list(errors))
         ]
 
     def _living(self, contenders: list[_Contender]) -> Iterator[_Contender]:
@@ -141,15 +136,3 @@ class Session:
                 worker.close()
             reason = f"{error}, {when}{'; not run again' if dropped else ''}"
             self.report.skipped.append(Skip(worker.library.name, reason))
-
-
-def _timing(contender: _Contender, turns: list[float], error: float, exact: Tensor) -> Timing:
-    accurate = error <= _ALLOWED_ROUNDINGS * _distance(contender.workload.rounded(exact), exact)
-    library = contender.worker.library.name
-    return Timing(
-        library, contender.form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate
-    )
-
-
-def _distance(result: Tensor, exact: Tensor) -> float:
-    return ((result - exact).norm() / exact.norm()).item()

@@ -30,6 +30,8 @@ def rendered(report: Report) -> Iterator[RenderableType]:
 
 
 def heading(report: Report) -> str:
+    if "gpu" in report.machine:
+        return "{gpu}; backend triton".format(**report.machine)
     return "{cpu}; backend {backend}, ISA {isa}, threads {threads}".format(**report.machine)
 
 

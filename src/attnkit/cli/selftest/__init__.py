@@ -1,5 +1,6 @@
 """`attnkit selftest`."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
@@ -8,11 +9,13 @@ import typer
 
 from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
-from attnkit.cli.machine import checked_isa
+from attnkit.cli.machine import Device, checked_isa, device_name, triton_device
 from attnkit.cli.selftest.cases import CASES
+from attnkit.cli.selftest.gpu import LONG_CASES, STEPS, share_of_allowed_step_error
 from attnkit.cli.selftest.mla import MLA_CASES, share_of_allowed_mla_error
 from attnkit.cli.selftest.norms import NORM_CASES, share_of_allowed_norm_error
 from attnkit.cli.selftest.rule import share_of_allowed_error
+from attnkit.cli.selftest.target import Target
 
 
 def selftest(
@@ -25,15 +28,24 @@ def selftest(
             show_default="the one in use",
         ),
     ] = None,
+    device: Device = "cpu",
 ) -> None:
-    """Check the CPU kernels against the float64 reference. Exits with 1 if any call is wrong."""
+    """Check the kernels against the float64 reference. Exits with 1 if any call is wrong."""
     console, failures = rich.get_console(), 0
-    names = _expanded(isas) if isas else [checked_isa(current_choice().isa, "ATTNKIT_ISA")]
+    gpu = triton_device(device, or_interpreter=not isas)
+    if gpu and isas:
+        raise typer.BadParameter("instruction sets are the CPU's, so it cannot go with a GPU", param_hint="--isa")
+    names: Sequence[Target] = [gpu] if gpu else _expanded(isas or [checked_isa(current_choice().isa, "ATTNKIT_ISA")])
     checks = [(case.name, partial(share_of_allowed_error, case)) for case in CASES]
     checks += [(case.name, partial(share_of_allowed_norm_error, case)) for case in NORM_CASES]
     checks += [(case.name, partial(share_of_allowed_mla_error, case)) for case in MLA_CASES]
+    if gpu:
+        checks += [(case.name, partial(share_of_allowed_error, case)) for case in LONG_CASES]
+        checks += [(step.name, partial(share_of_allowed_step_error, step)) for step in STEPS]
     for name in names:
-        console.print(f"{name}: each call's error, as a share of the error allowed", style="bold")
+        console.print(
+            f"{device_name(gpu) if gpu else name}: each call's error, as a share of the error allowed", style="bold"
+        )
         for title, check in checks:
             with console.status(f"{title} (a first call compiles)"):
                 share = check(name)

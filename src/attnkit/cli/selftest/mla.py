@@ -1,12 +1,14 @@
 """The MLA preprocessing calls of the self-test, and when they are right."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import attnkit
 from attnkit.cli.mla import MlaSizes
+from attnkit.cli.selftest.target import Target, run_on
 
 _EVEN, _ODD = MlaSizes(1664, 3, 64, 32, 128, 32), MlaSizes(333, 5, 45, 21, 77, 10)
 _ROUNDINGS = 2  # a result and the reference round alike, but for numbers so near a tie that they go either way
@@ -34,12 +36,12 @@ MLA_CASES = (
 )
 
 
-def share_of_allowed_mla_error(case: MlaCase, isa: str) -> float:
+def share_of_allowed_mla_error(case: MlaCase, target: Target) -> float:
     """At most 1 if the queries and both caches are right."""
-    with attnkit.backend("cpu", isa=isa):
-        results = _results(case)
+    arguments = partial(case.sizes.arguments, case.tokens, case.dtype, case.quant_mode)
+    results = run_on(target, _results, arguments())
     with attnkit.backend("reference"):
-        expected = _results(case)
+        expected = _results(**arguments())
     allowed = _ROUNDINGS * torch.finfo(case.dtype).eps + (
         _FLOAT32_ARITHMETIC if case.quant_mode == "none" else _MOVED_CODES
     )
@@ -47,6 +49,5 @@ def share_of_allowed_mla_error(case: MlaCase, isa: str) -> float:
     return torch.stack(errors).max().item() / allowed
 
 
-def _results(case: MlaCase) -> list[Tensor]:
-    call = case.sizes.arguments(case.tokens, case.dtype, case.quant_mode)
+def _results(**call: Any) -> list[Tensor]:
     return [x.double() for x in (*attnkit.mla_preprocess(**call), call["kv_cache"], call["rope_cache"])]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import attnkit
+from attnkit.cli.selftest.target import Target, run_on
 
 _FLOAT32_ARITHMETIC = 2**-19  # of a result's largest value: what sums in float32 may add to its own rounding
 _CODES_OFF_BY_ONE = 0.01  # the share of them that may be so near a tie that they round the other way
@@ -56,11 +57,10 @@ NORM_CASES = (
 )
 
 
-def share_of_allowed_norm_error(case: NormCase, isa: str) -> float:
+def share_of_allowed_norm_error(case: NormCase, target: Target) -> float:
     """At most 1 if every result is right."""
     function, arguments = partial(getattr(attnkit, case.function), **case.options), case.arguments()
-    with attnkit.backend("cpu", isa=isa):
-        results = function(**arguments)
+    results = run_on(target, function, arguments)
     with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are widened
         exact = function(**{name: t.float() if t.is_floating_point() else t for name, t in arguments.items()})
     pairs = zip(results, exact, strict=True) if isinstance(exact, tuple) else [(results, exact)]

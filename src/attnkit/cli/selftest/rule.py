@@ -12,14 +12,14 @@ from torch import Tensor
 
 import attnkit
 from attnkit.cli.selftest.cases import Case
+from attnkit.cli.selftest.target import Target, run_on
 
 
-def share_of_allowed_error(case: Case, isa: str) -> float:
+def share_of_allowed_error(case: Case, target: Target) -> float:
     """At most 1 if both `out` and `lse` are right."""
     (q, k, v), options = case.tokens(), case.options()
     arguments = case.stored(q, k, v) | options
-    with attnkit.backend("cpu", isa=isa):
-        results = attnkit.flash_attn(**arguments | case.quantised(), return_softmax_lse=True)
+    results = run_on(target, attnkit.flash_attn, arguments | case.quantised() | {"return_softmax_lse": True})
     with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are widened, and not quantised
         widened = {name: arguments[name].float() for name in "qkv"}
         exact = attnkit.flash_attn(**arguments | widened, return_softmax_lse=True)

@@ -1,0 +1,123 @@
+"""What only a GPU's self-test adds: sizes that fill its tiles, the other operators, and a captured decode step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import attnkit
+from attnkit.cli.selftest.cases import Case
+from attnkit.cli.selftest.target import Target, run_on
+from attnkit.cli.tensors import Pages, int32
+
+_BF16 = torch.bfloat16
+_ALLOWED = 2 * torch.finfo(_BF16).eps  # a rounding of the weights, and one of each side's result
+_LONG = {"queries": (700, 300), "keys": (900, 300)}
+
+LONG_CASES = (
+    *(Case(_BF16, "BSND", "BSND", ("causal",), 4, 2, size, size, **_LONG) for size in (64, 128, 256)),
+    Case(torch.float16, "TND", "TND", (), 2, 2, 192, 128, **_LONG),
+)
+
+
+class Step(NamedTuple):
+    """Some calls, whose results must be near the reference's."""
+
+    title: str
+    function: Callable[..., tuple[Tensor, ...]]
+    arguments: Callable[[], dict[str, Any]]
+
+    @property
+    def name(self) -> str:
+        return f"{'bfloat16':8}  {self.title}"
+
+
+def share_of_allowed_step_error(step: Step, target: Target) -> float:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        arguments = step.arguments()
+    results = run_on(target, step.function, arguments)
+    with attnkit.backend("reference"):
+        expected = step.function(**arguments)
+    errors = [(x.double() - y).norm() / y.double().norm() for x, y in zip(results, expected, strict=True)]
+    return torch.stack(errors).max().item() / _ALLOWED
+
+
+def _normal(*shape: int) -> Tensor:
+    return torch.randn(shape).to(_BF16)
+
+
+def _serving(heads: int, kv_heads: int, size: int, stored: torch.dtype = _BF16) -> dict[str, Any]:
+    lengths = (1500, 45)
+    pages = Pages.shuffled(lengths, 128)
+    arguments = {"q": _normal(2, 1, heads, size), "new": _normal(2, kv_heads, size), "lengths": int32(lengths)}
+    arguments |= {"table": pages.table, "slots": pages.slots[[lengths[0] - 1, -1]]}
+    cache = pages.cache(_normal(sum(lengths), kv_heads, size) * (1 if stored == _BF16 else 16)).to(stored)
+    return arguments | {"cache": cache, "scale": None if stored == _BF16 else torch.full(cache.shape[:2], 1 / 16)}
+
+
+def _decode(
+    q: Tensor, new: Tensor, lengths: Tensor, table: Tensor, slots: Tensor, cache: Tensor, scale: Tensor | None
+) -> tuple[Tensor, ...]:
+    """Writes a token and attends. On a GPU, that is captured while the lengths are 0 and replayed once they are set."""
+    cache, used, scale = cache.clone(), lengths.clone(), None if scale is None else scale.clone()
+    k_scales: dict[str, Any] = {} if scale is None else {"k_scale": scale, "k_quant_mode": 4}
+    scales = k_scales | {name.replace("k", "v"): value for name, value in k_scales.items()}
+
+    def step() -> Tensor:
+        attnkit.write_kv_cache(new, None, cache, None, slots, **k_scales)
+        return attnkit.flash_attn(q, cache, cache[..., :512], block_table=table, seqused_kv=used, **scales)
+
+    out = step()
+    if q.is_cuda:
+        used.zero_()
+        with torch.cuda.device(q.device):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+                out = step()
+            used.copy_(lengths)
+            graph.replay()
+            torch.cuda.synchronize()
+    return out, cache[slots[0] // 128, slots[0] % 128].float()
+
+
+def _merged(q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
+    outs, lses = zip(*(attnkit.flash_attn(q, x, x, return_softmax_lse=True) for x in k.chunk(3, 1)), strict=True)
+    return attnkit.merge_attention_states(outs, lses)
+
+
+def _unpad(**arguments: Any) -> tuple[Tensor, ...]:
+    return (attnkit.unpad_flash_attention(**arguments),)
+
+
+def _relay() -> dict[str, Any]:
+    own = {f"{side}_tensor_list": [_normal(n, 2, 64) for n in (70, 5, 300)] for side in "kv"}
+    shared = {f"{side}_share_tensor_list": [_normal(333, 2, 64)] for side in "kv"}
+    lengths = {"kv_seq_len": [400, 5, 600], "kv_share_map": [0, -1, 0], "kv_share_len": [333]}
+    return {"q": _normal(3, 8, 64), "type": "relay", **own, **shared, **lengths}
+
+
+def _razor() -> dict[str, Any]:
+    sizes = {"razor_len": 300, "tile_q": 2, "tile_kv": 2, "text_q_len": 40, "text_kv_len": 40}
+    reaches = {"pre_tokens": 128, "next_tokens": 256}
+    return {name: _normal(640, 1, 128) for name in "qkv"} | {"type": "razor_fusion", **sizes, **reaches}
+
+
+def _int8_prefill() -> dict[str, Any]:
+    codes = {name: (_normal(50, 2, 64) * 32).clamp(-127, 127).to(torch.int8) for name in "qkv"}
+    steps = {"qk_descale": 32**-2, "pv_descale": 1 / 32, "p_scale": 1 / 127}
+    scales = {name: torch.full((2,), step) for name, step in steps.items()}
+    return {**codes, **scales, "kv_seq_len": [32, 18], "quant_type": "qkv_offline", "out_data_type": _BF16}
+
+
+STEPS = (
+    Step("cache write and decode, in a graph", _decode, partial(_serving, 8, 2, 128)),
+    Step("the same with int8", _decode, partial(_serving, 8, 2, 128, torch.int8)),
+    Step("the same with fp8", _decode, partial(_serving, 8, 2, 128, torch.float8_e4m3fn)),
+    Step("the same with MLA's latent cache", _decode, partial(_serving, 16, 1, 576)),
+    Step("merge_attention_states", _merged, lambda: {"q": _normal(2, 5, 4, 64), "k": _normal(2, 96, 2, 64)}),
+    Step("unpad_flash_attention, relay over tensor lists", _unpad, _relay),
+    Step("unpad_flash_attention, razor_fusion", _unpad, _razor),
+    Step("unpad_flash_attention, int8 weights", _unpad, _int8_prefill),
+)
