@@ -21,6 +21,7 @@ bench: .venv-bench/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/triton-3.6 "triton==3.6.0; sys_platform == 'linux'"
 	touch $@
 
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/peers.txt benchmarks/peers-no-deps.txt

@@ -1,6 +1,7 @@
 """Fixtures that every operator's tests share."""
 
 import os
+from importlib.util import find_spec
 
 import hypothesis
 import pytest
@@ -21,7 +22,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("attnkit")
 
-BACKENDS = {name: {"name": name} for name in ("reference", "triton")} | {
+HAS_TRITON = find_spec("triton") is not None  # it is made only for Linux
+collect_ignore_glob = [] if HAS_TRITON else ["backends/triton", "cli/test_triton_*"]
+BACKENDS = {name: {"name": name} for name in ("reference", "triton") if name == "reference" or HAS_TRITON} | {
     name: {"name": "cpu", "isa": name} for name in (*isa.native_names(), *isa.twin_names())
 }
 

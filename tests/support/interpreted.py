@@ -1,29 +1,34 @@
-"""Which of the shared tests also run on Triton's interpreter, which takes 15 ms for each program.
+"""Which of the shared tests also run on Triton's interpreter, which takes some 15 ms for each program.
 
-By default, every vector and every test that is not marked `large`. Of a test's combinations of parameters, only
-enough run for each value of each parameter to occur once. `--all-triton` runs everything.
+Every vector does, and one combination of each other test's parameters. A test marked `each_value` gets enough for each
+value of each parameter to occur, and one marked `large` gets none. `--all-triton` runs everything.
 """
 
 from collections import defaultdict
+from zlib import crc32
 
 
 def left_out(items):
-    by_function = defaultdict(list)
+    by_function, large = defaultdict(list), set()
     for item in items:
-        if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
+        shared = "backend" in item.fixturenames
+        if shared and item.callspec.params["backend"] != "triton":
+            continue
+        if item.get_closest_marker("large"):
+            large.add(item)
+        elif shared:
             by_function[item.nodeid.partition("[")[0]].append(item)
-    return {item for cases in by_function.values() for item in set(cases) - _covering(cases)}
+    return large | {item for name, cases in by_function.items() for item in set(cases) - _chosen(name, cases)}
 
 
-def _covering(cases):
-    """A vector's path is a value like any other."""
-    unseen = {
-        case: {(name, repr(value)) for name, value in case.callspec.params.items()}
-        for case in cases
-        if not case.get_closest_marker("large")
-    }
-    kept = set()
+def _chosen(name, cases):
+    """The name picks the first, so that different tests take different dtypes and engines."""
+    first = cases[crc32(name.encode()) % len(cases)]
+    if not (first.get_closest_marker("each_value") or "path" in first.callspec.params):
+        return {first}
+    unseen = {case: {(key, repr(value)) for key, value in case.callspec.params.items()} for case in (first, *cases)}
+    chosen = set()
     while any(unseen.values()):
-        kept.add(best := max(unseen, key=lambda case: len(unseen[case])))
+        chosen.add(best := max(unseen, key=lambda case: len(unseen[case])))
         unseen = {case: values - unseen[best] for case, values in unseen.items()}
-    return kept
+    return chosen

@@ -22,7 +22,9 @@ class Operand:
 
 
 class Launch:
-    def __init__(self, gpu: Gpu, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int, stages: int = 1):
+    def __init__(
+        self, gpu: Gpu, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int, stages: int = 1
+    ) -> None:
         self._gpu, self._kernel, self._grid = gpu, kernel, grid
         self._bind = _binder(arguments)
         self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}

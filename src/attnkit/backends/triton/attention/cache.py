@@ -39,6 +39,8 @@ class Cache(NamedTuple):
     prefixes: Prefixes | None
     v_in_k: tl.constexpr
     """Whether the values are the first channels of the keys, which are then read once."""
+    factor: tl.constexpr
+    """The type in which products take them."""
     tile_keys: tl.constexpr
 
 

@@ -27,6 +27,7 @@ from attnkit.problem.element import Element
 from attnkit.problem.lengths import Limit, key_limits, query_limits
 from attnkit.problem.view import Addressing, View
 
+_FACTORS = {Element.FLOAT32: tl.float32, Element.FLOAT16: tl.float16}
 _PENDING_SCALES = (2.0**-60, 1.0)  # within these, neither the scale nor a scaled score leaves float32's range
 
 
@@ -57,9 +58,11 @@ class Widths(NamedTuple):
 
 def describe(problem: AttentionProblem, cut: Cut, placement: Placement, stack: Stack, gpu: Gpu) -> Call:
     storage, integers, widths = problem.storage, problem.integers, Widths.of(problem.storage)
-    cache, quantised = _cache(storage, cut, placement, gpu), storage.k_scales is not None or integers is not None
+    quantised = storage.k_scales is not None or integers is not None
+    factor = _FACTORS.get(storage.q.element, tl.bfloat16)
+    cache = _cache(storage, cut, placement, tl.bfloat16 if quantised and factor == tl.float16 else factor, gpu)
     by_channel = cache.k_scales is not None and cache.k_scales.varies.value == "BY_CHANNEL"
-    inexact = quantised and (by_channel or storage.q.element is Element.FLOAT16)
+    inexact = quantised and factor != tl.float32 and (by_channel or storage.q.element is Element.FLOAT16)
     constants = map(tl.constexpr, (widths.lead, widths.tail, widths.rope, quantised, inexact))
     queries = Queries(coded(storage.q, gpu), coded(storage.q_rope, gpu), scales_of(storage.q_scales), *constants)
     value_scales = map(strided, (integers.value_scales, integers.weight_steps) if integers else (None, None))
@@ -88,7 +91,7 @@ def _extents(extents: attention.Extents, limits: list[Limit]) -> Extents:
     return Extents(extents.capacity, limit, strided(extents.starts), strided(extents.lengths))
 
 
-def _cache(storage: Storage, cut: Cut, placement: Placement, gpu: Gpu) -> Cache:
+def _cache(storage: Storage, cut: Cut, placement: Placement, factor: tl.dtype, gpu: Gpu) -> Cache:
     k, v = coded(storage.k, gpu), coded(storage.v, gpu)
     if storage.segments:
         k, v = (x._replace(at=like_segments(storage, side, placement.aligned)) for side, x in enumerate((k, v)))
@@ -99,6 +102,7 @@ def _cache(storage: Storage, cut: Cut, placement: Placement, gpu: Gpu) -> Cache:
         Operand(SEGMENTS) if storage.segments else None,
         Prefixes(strided(prefixes.lengths), strided(prefixes.chosen)) if prefixes else None,
         tl.constexpr(placement.v_in_k),
+        tl.constexpr(factor),
         tl.constexpr(cut.tiles.keys),
     )
 

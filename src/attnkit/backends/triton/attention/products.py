@@ -2,6 +2,7 @@
 
 A quantised cache's codes are exact in bfloat16, and are multiplied as they are: scales are linear, so they move to
 the queries, scores, weights or results. Whatever meets codes goes as two bfloat16 numbers, so it is not rounded to one.
+Beside float32 queries, all is float32.
 """
 
 from typing import NamedTuple
@@ -49,10 +50,10 @@ def per_key(view: Strided, scales: Scales, rows: Rows, place: Place) -> tl.tenso
 
 
 @triton.jit
-def as_factor(
+def with_exponents(
     numbers: tl.tensor, tensor: Coded, scales: Scales, rows: Rows, place: Place, first: tl.constexpr
 ) -> tl.tensor:
-    """A tile of keys or values, as products take it. Only a power of two can be applied here and stay exact."""
+    """Of all scales, only powers of two can be applied to a tile of keys or values and leave it exact."""
     if tensor.element == "FLOAT4":
         group = first // GROUP_CHANNELS + tl.arange(0, numbers.shape[1] // GROUP_CHANNELS)
         pointers = scale_address(scales.scale, scales, place, rows.kv_head)[:, None] + channel_offset(
@@ -61,6 +62,4 @@ def as_factor(
         exponent = tl.load(pointers, place.exists[:, None] & (group < tensor.channels // GROUP_CHANNELS), 0)
         grouped = tl.reshape(numbers.to(tl.float32), (numbers.shape[0], group.shape[0], GROUP_CHANNELS))
         numbers = tl.reshape(grouped * power_of_byte(exponent)[:, :, None], numbers.shape)
-    if tensor.element != "FLOAT16" and tensor.element != "FLOAT32":
-        numbers = numbers.to(tl.bfloat16)
     return numbers

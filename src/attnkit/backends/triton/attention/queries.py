@@ -8,12 +8,12 @@ import triton.language as tl
 from attnkit.backends.triton.attention.cache import Cache, Run, read_channels, read_tokens, source_of
 from attnkit.backends.triton.attention.products import (
     Pair,
-    as_factor,
     pair_of,
     pair_product,
     per_channel,
     per_key,
     product,
+    with_exponents,
 )
 from attnkit.backends.triton.attention.rows import Rows, token_address
 from attnkit.backends.triton.codes import Coded
@@ -75,7 +75,7 @@ def _query_part(queries: Queries, cache: Cache, rows: Rows, first: tl.constexpr,
         q = q.to(tl.float32)
         if cache.k_scales is not None and cache.k_scales.varies == "BY_CHANNEL":
             q *= per_channel(cache.k_scales.scale, cache.k, rows, first, width)
-        pair = pair_of(q)
+        pair = Pair(q, q) if cache.factor == tl.float32 else pair_of(q)
         if cache.k_scales is not None and cache.k_scales.offset is not None:
             if cache.k_scales.varies != "BY_TOKEN":
                 q *= per_channel(cache.k_scales.offset, cache.k, rows, first, width)
@@ -89,11 +89,11 @@ def query_products(
 ) -> tl.tensor:
     """q.k, given the first channels of the keys."""
     scores = tl.zeros((rows.used.shape[0], cache.tile_keys), tl.float32)
-    lead = as_factor(lead, cache.k, cache.k_scales, rows, place, 0)
+    lead = with_exponents(lead, cache.k, cache.k_scales, rows, place, 0).to(cache.factor)
     scores = pair_product(held.lead, tl.trans(lead), scores, queries.inexact)
     if queries.tail > 0:
         tail = read_tokens(cache.k, run.k, place, queries.lead, queries.tail)
-        tail = as_factor(tail, cache.k, cache.k_scales, rows, place, queries.lead)
+        tail = with_exponents(tail, cache.k, cache.k_scales, rows, place, queries.lead).to(cache.factor)
         scores = pair_product(held.tail, tl.trans(tail), scores, queries.inexact)
     if cache.k_scales is not None:
         if cache.k_scales.varies == "BY_TOKEN":

@@ -61,10 +61,7 @@ def rows_of_program(batch: Batch) -> tl.tuple:
     """And whether there are any. Neighbouring programs share keys, and later blocks, which see more, start first."""
     program = tl.program_id(0)
     block, kv_head = batch.blocks - 1 - program % batch.blocks, program // batch.blocks % batch.kv_heads
-    if batch.queries.starts is None:
-        sequence = program // batch.blocks // batch.kv_heads
-    else:
-        sequence = _owner(batch, block)
+    sequence = program // batch.blocks // batch.kv_heads if batch.queries.starts is None else _owner(batch, block)
     queries, keys = _span(batch.queries, sequence, 0), _span(batch.keys, sequence, kv_head)
     if batch.queries.starts is not None:
         block -= _first_block(batch, queries.start, sequence)

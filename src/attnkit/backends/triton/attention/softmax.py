@@ -29,7 +29,7 @@ def no_keys(rows: tl.constexpr, channels: tl.constexpr) -> Partial:
 def weigh(partial: Partial, scores: tl.tensor, pending_scale: tl.tensor) -> tl.tuple:
     """The new peak and total, the weights, and the factor by which earlier weights decay.
 
-    A positive scale may be left pending, and then costs nothing. Scores with a bias cannot have one, as it could overflow.
+    A positive scale may be left pending, and then costs nothing. Not so with a bias, which it could overflow.
     """
     peak = tl.maximum(partial.peak, tl.max(scores, 1, keep_dims=True))  # skips NaN, which reaches the total instead
     base = tl.where(peak == -INFINITY, 0.0, peak)

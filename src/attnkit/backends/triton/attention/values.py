@@ -6,7 +6,14 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.triton.attention.cache import Cache
-from attnkit.backends.triton.attention.products import as_factor, pair_of, pair_product, per_channel, per_key, product
+from attnkit.backends.triton.attention.products import (
+    pair_of,
+    pair_product,
+    per_channel,
+    per_key,
+    product,
+    with_exponents,
+)
 from attnkit.backends.triton.attention.rows import Rows, per_head
 from attnkit.backends.triton.numbers import divide, nearest
 from attnkit.backends.triton.scales import Place
@@ -36,21 +43,21 @@ def add_values(
     decay: tl.tensor,
 ) -> tl.tensor:
     """sums * decay + weights @ v"""
-    v = as_factor(v, cache.v, cache.v_scales, rows, place, 0)
+    v = with_exponents(v, cache.v, cache.v_scales, rows, place, 0).to(cache.factor)
+    by_token: tl.constexpr = cache.v_scales is not None and cache.v_scales.varies == "BY_TOKEN"
+    if by_token:
+        weights *= per_key(cache.v_scales.scale, cache.v_scales, rows, place)
     if v.dtype == tl.float32:  # in two levels: one chain over all the keys would lose too much
         sums = tl.fma(sums, decay, product(weights, v, tl.zeros_like(sums)))
-    elif not values.quantised:
-        sums = product(weights.to(v.dtype), v, sums * decay)
     elif values.weight_steps is not None:
         codes = nearest(divide(weights, tl.abs(per_head(values.weight_steps, rows))[:, None]), 0.0, _LARGEST_WEIGHT)
         sums = product(codes.to(v.dtype), v, sums * decay)
+    elif values.quantised:
+        sums = pair_product(pair_of(weights), v, sums * decay, True)
     else:
-        sums *= decay
-        if cache.v_scales is not None and cache.v_scales.varies == "BY_TOKEN":
-            weights *= per_key(cache.v_scales.scale, cache.v_scales, rows, place)
-            if cache.v_scales.offset is not None:
-                sums += tl.sum(weights * per_key(cache.v_scales.offset, cache.v_scales, rows, place), 1, keep_dims=True)
-        sums = pair_product(pair_of(weights), v, sums, True)
+        sums = product(weights.to(v.dtype), v, sums * decay)
+    if by_token and cache.v_scales.offset is not None:
+        sums += tl.sum(weights * per_key(cache.v_scales.offset, cache.v_scales, rows, place), 1, keep_dims=True)
     return sums
 
 

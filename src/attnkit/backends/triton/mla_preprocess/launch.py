@@ -70,7 +70,7 @@ class MlaPreprocess:
         quantised: tuple[Quantised, ...] = ()
         if scaling is None:
             dequantisation = None
-            normed = normed or norm and self._temporary(f"{out.name} input", x.element.dtype, 1, x.channels)
+            normed = normed or (norm and self._temporary(f"{out.name} input", x.element.dtype, 1, x.channels))
             activations = normed or x
         else:
             activations = self._temporary(f"{out.name} codes", torch.int8, 1, x.channels)

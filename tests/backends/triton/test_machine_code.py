@@ -1,0 +1,64 @@
+"""What the compiler makes of the kernels, through Triton's own launch path."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.gpu_shapes import FURTHER, MAIN
+
+ROOT = Path(__file__).parents[3]
+OLDEST = Path(sys.prefix, "triton-3.6")  # `make test` puts it there
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+
+
+def compiled(release, capability, names, cache):
+    if release == "3.6" and not OLDEST.exists():
+        pytest.skip(f"Triton 3.6 is not in {OLDEST}")
+    paths = [str(OLDEST)] * (release == "3.6") + os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    changes = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": os.pathsep.join(paths)}
+    command = [sys.executable, "-m", "tests.support.gpu_shapes", str(capability), *names]
+    lines = subprocess.check_output(command, cwd=ROOT, env=os.environ | changes, text=True).splitlines()
+    calls = {line["call"]: line["kernels"] for line in map(json.loads, lines)}
+    assert list(calls) == list(names)
+    return calls
+
+
+def uses(kernel, instruction, width=""):
+    return any(name.startswith(instruction) and name.endswith(width) for name in kernel["instructions"])
+
+
+def check_kernels(calls, capability):
+    for call, kernels in calls.items():
+        assert kernels, call
+        for kernel in kernels:
+            assert kernel["shared_bytes"] <= SHARED_BYTES[capability], call
+            if kernel["name"] in ("attention_kernel", "linear_kernel") and "float32" not in call:
+                assert uses(kernel, ("HMMA", "HGMMA", "IMMA", "IGMMA")), call
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("release", ["current", "3.6"])
+def test_the_main_shapes(release, capability, tmp_path):
+    calls = compiled(release, capability, MAIN, tmp_path)
+    check_kernels(calls, capability)
+    for call, kernels in calls.items():
+        assert [kernel["spilled_bytes"] for kernel in kernels] == [0] * len(kernels), call
+    for call in ("prefill", "decode", "MLA decode"):
+        assert uses(calls[call][0], "LDGSTS", "128"), f"{call} does not pipeline whole vectors"
+        assert not uses(calls[call][0], "LDG", "U16"), f"{call} loads single elements"
+    for call in ("add + RMSNorm", "norm backward", "cache write"):
+        assert all(uses(calls[call][0], instruction, "128") for instruction in ("LDG", "STG")), call
+    assert [kernel["name"] for kernel in calls["decode"]] == ["attention_kernel", "merge_kernel"]
+    if capability == 90:
+        assert all(uses(calls["prefill"][0], instruction) for instruction in ("HGMMA", "UTMALDG"))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("release", ["current", "3.6"])
+def test_further_shapes(release, capability, tmp_path):
+    check_kernels(compiled(release, capability, FURTHER, tmp_path), capability)

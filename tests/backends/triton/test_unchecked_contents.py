@@ -1,0 +1,89 @@
+"""On a GPU nothing checks lengths, tables and slots. Whatever they hold, no access falls outside the tensors."""
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.backends.triton.gpu import Gpu
+from tests.support import mla
+from tests.support.accuracy import assert_identical, attend
+from tests.support.cache_writes import INT8, assert_same_bits, copied, make_call
+from tests.support.cases import Case
+from tests.support.codes import Scheme
+from tests.support.memory import guarded, map_tensors
+
+WILD = [-(2**63), -(2**31), -1, 999, 2**31 + 1, 2**63 - 1]
+sides = pytest.mark.parametrize("side", ["start", "end"])
+
+
+@pytest.fixture(autouse=True)
+def _unchecked(monkeypatch, triton_backend):
+    monkeypatch.setattr(Gpu, "is_host", False)
+
+
+def fenced(call, side):
+    return map_tensors(lambda x: guarded(x, side), call)
+
+
+@sides
+@pytest.mark.parametrize(
+    ("layouts", "name"),
+    [
+        *((("TND", "TND"), name) for name in ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")),
+        *((("BSND", "PA_BBND"), name) for name in ("block_table", "seqused_q", "seqused_kv")),
+    ],
+    ids=str,
+)
+def test_attention(layouts, name, side):
+    case = Case((3, 1), (20, 9), 1, layout_q=layouts[0], layout_kv=layouts[1], spare=1, index_dtype=torch.int64)
+    call = case.call(extras=("attn_bias", "attn_mask", "key_ranges"))
+    call["out"] = torch.empty_like(call["q"])
+    for wild in WILD:
+        call[name][(1, 0)[: call[name].ndim]] = wild
+        attend(fenced(call, side))
+
+
+@sides
+@pytest.mark.parametrize("page_size", [16, 128])
+def test_a_bad_sequence_spares_the_others(side, page_size):
+    call = Case((1, 1), (300, 140), 1, layout_kv="PA_BNBD", page_size=page_size).call(
+        dtype=torch.float16, scheme=Scheme("int8", 3, 3)
+    )
+    expected, _ = attend(call)
+    call["block_table"][1], call["seqused_kv"][1] = torch.tensor(2**31 - 1), 2**31 - 1
+    assert_identical(attend(fenced(call, side))[0][0], expected[0])
+
+
+def test_keys_in_a_cache_without_pages_are_no_keys():
+    call = Case((1,), (0,), layout_kv="PA_BBND").call()
+    out, _ = attend(call, block_table=torch.tensor([[5]]), seqused_kv=torch.tensor([9]))
+    assert not out.any()
+
+
+@sides
+@pytest.mark.parametrize(("name", "index"), [("slots", 2), ("positions", (2, 0)), ("positions", (2, 1))], ids=str)
+def test_a_token_without_room_is_not_written(name, index, side):
+    before = make_call(INT8, 3)
+    expected = copied(before)
+    expected["slots"][2] = -1
+    attnkit.write_kv_cache(**expected)
+    for wild in (*WILD, {"slots": 20, "positions": 300}[name]):
+        call = fenced(before, side)
+        call[name][index] = wild
+        attnkit.write_kv_cache(**call)
+        assert_same_bits({name: x for name, x in call.items() if name.endswith(("cache", "scale"))}, expected)
+
+
+@sides
+def test_a_row_outside_the_residual_adds_nothing(side):
+    x, weight = torch.randn(len(WILD), 24), torch.ones(24)
+    call = {"x": x, "residual": torch.randn(3, 24), "indices": torch.tensor(WILD), "weight": weight}
+    assert_identical(attnkit.gather_pre_rms_norm(**fenced(call, side))[1], x)
+
+
+@sides
+def test_mla_preprocessing_skips_a_slot_outside_the_cache(side):
+    before = mla.make_call(tokens=len(WILD) + 1)
+    before["slot_mapping"] = torch.tensor([*WILD, len(before["kv_cache"]) * mla.PAGE_SIZE])
+    attnkit.mla_preprocess(**(call := fenced(before, side)))
+    assert_same_bits(call, before)
