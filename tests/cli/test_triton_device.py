@@ -61,7 +61,7 @@ def test_the_bench_judges_every_contender(command, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "seconds", lambda run: 1e-3)
     monkeypatch.setattr(gpu, "_CEILING_SIDE", 8)
     monkeypatch.setattr(bench, "triton_device", lambda name: HOST)
-    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     result = command("bench", "--device", "cuda", "--json", tmp_path / "report.json")
     assert result.exit_code == 0, result.output
     report = json.loads((tmp_path / "report.json").read_text())

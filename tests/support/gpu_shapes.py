@@ -39,6 +39,14 @@ def paged(page_size=128, heads=32, kv_heads=8, head_size=128, latent=None, store
     attnkit.flash_attn(sealed(tokens, heads, head_size), k, k[..., :latent] if latent else v, **options)
 
 
+def relay():
+    lists = {
+        f"{side}_{kind}": [sealed(2048, 8, 128)] * 4 for side in "kv" for kind in ("tensor_list", "share_tensor_list")
+    }
+    lengths = {"kv_seq_len": [3000] * 4, "kv_share_map": range(4), "kv_share_len": [2000] * 4}
+    attnkit.unpad_flash_attention(sealed(4, 32, 128), type="relay", **lists, **lengths)
+
+
 def add_norm(width=4096, **options):
     x, residual = sealed(16384, width), sealed(16384, width)
     attnkit.rms_norm(x, sealed(width), residual=residual, sum_out=residual, **options)
@@ -106,6 +114,7 @@ FURTHER = {
     "decode, int8": partial(paged, stored=INT8),
     "decode, int4": partial(paged, stored=INT32),
     "decode, fp8": partial(paged, stored=FP8),
+    "decode, relay": relay,
     "MLA decode, 128 heads": partial(_latent, heads=128),
     "add + RMSNorm + int8": partial(add_norm, 7168, quant="dynamic_symmetric"),
     "add + RMSNorm, 16384": partial(add_norm, 16384),

@@ -53,7 +53,7 @@ def decoded(items: tl.tensor, tensor: Coded) -> tl.tensor:
         if items.dtype == tl.uint8:
             numbers = tl.where(items & 127 == 127, float("nan"), _small_float(items, 4, 3))
         else:
-            numbers = items.to(tl.float16)
+            numbers = items.to(tl.float32)  # from float16, bfloat16 would take a slow instruction
     else:
         numbers = items
     return numbers

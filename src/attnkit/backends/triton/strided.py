@@ -23,7 +23,8 @@ class Strided(NamedTuple):
     outer: int
     head: int
     token: int
-    channel: int
+    channel: int | None
+    """None if it differs among the tensors of a list."""
     group: int | None
     group_size: tl.constexpr
     """Channels that lie together in the NZ layout."""
@@ -34,7 +35,7 @@ def strided(view: View | None) -> Any:
     if view is None:
         return None
     outer, head, token, group, channel = view.strides
-    groups = (group, tl.constexpr(view.shape.channel)) if view.shape.group > 1 else (None, None)
+    groups: tuple[Any, Any] = (group, tl.constexpr(view.shape.channel)) if view.shape.group > 1 else (None, None)
     return Strided(Operand(view.name), outer, head, token, channel, *groups, alignment((outer, head, token)))
 
 
@@ -49,10 +50,16 @@ def wide(index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def times(index: tl.tensor, stride: tl.tensor, alignment: tl.constexpr) -> tl.tensor:
+    """In 64 bits. Rounding shows the compiler the alignment; `tl.multiple_of` is lost when its operation is folded."""
+    return wide(index) * (stride // alignment * alignment)
+
+
+@triton.jit
 def address(view: Strided, outer: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
     """Of channel 0. The indices are scalars, or vectors of one length."""
-    offset = wide(outer) * view.outer + wide(head) * view.head + wide(token) * view.token
-    return view.pointer + tl.multiple_of(offset, view.alignment)
+    offset = times(outer, view.outer, view.alignment) + times(head, view.head, view.alignment)
+    return view.pointer + (offset + times(token, view.token, view.alignment))
 
 
 @triton.jit

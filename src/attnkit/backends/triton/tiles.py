@@ -33,10 +33,10 @@ class ProductTiles(NamedTuple):
 class Table(NamedTuple):
     attention: dict[str, tuple[Tiles, ...]]
     """For 16-bit inputs, by class of rows and then by width."""
-    float32: Tiles = Tiles(32, 32, 4, 2)
+    float32: Tiles = Tiles(32, 16, 8, 2)
     """Its products do not use tensor cores."""
-    most_general_scores: int = 4096
-    """In a tile, if keys are decoded or a mask is read: those need registers too."""
+    scores_per_warp: int = 1024
+    """At most, if options or small pages need registers too. Decoding keys halves it."""
     products: tuple[ProductTiles, ...] = (
         ProductTiles(16, 16, 512, 2, 5),  # narrow, so that every processor has weights to read
         ProductTiles(64, 32, 256, 4, 4),
@@ -73,7 +73,7 @@ INTERPRETER = Table(  # it pays by the operation, not by the element
         "prefill": (T(128, 128, 4, 1, tma=True),) * 5,
     },
     float32=T(128, 128, 4, 1),
-    most_general_scores=1 << 14,
+    scores_per_warp=1 << 13,
     products=(ProductTiles(32, 128, 512, 4, 1),),
     elements=1 << 15,
 )

@@ -14,11 +14,11 @@ from attnkit.cli.tensors import Pages, int32
 
 _BF16 = torch.bfloat16
 _ALLOWED = 2 * torch.finfo(_BF16).eps  # a rounding of the weights, and one of each side's result
-_LONG = {"queries": (700, 300), "keys": (900, 300)}
+_QUERIES, _KEYS = (700, 300), (900, 300)
 
 LONG_CASES = (
-    *(Case(_BF16, "BSND", "BSND", ("causal",), 4, 2, size, size, **_LONG) for size in (64, 128, 256)),
-    Case(torch.float16, "TND", "TND", (), 2, 2, 192, 128, **_LONG),
+    *(Case(_BF16, "BSND", "BSND", ("causal",), 4, 2, size, size, _QUERIES, _KEYS) for size in (64, 128, 256)),
+    Case(torch.float16, "TND", "TND", (), 2, 2, 192, 128, _QUERIES, _KEYS),
 )
 
 

@@ -9,7 +9,7 @@ from attnkit.backends.triton.attention.rows import Rows
 from attnkit.backends.triton.attention.visibility import Sweep
 from attnkit.backends.triton.codes import Coded, decoded
 from attnkit.backends.triton.scales import Place, Scales
-from attnkit.backends.triton.strided import Strided, address, channel_offset, load_index, wide
+from attnkit.backends.triton.strided import Strided, address, channel_offset, load_index, times, wide
 
 SEGMENT_FIELDS = tl.constexpr(4)
 """A table has an address and then the head, token and channel strides, for the keys and the values of each segment."""
@@ -102,8 +102,8 @@ def place_of(cache: Cache, rows: Rows, run: Run, sweep: Sweep, start: tl.tensor,
 @triton.jit
 def read_tokens(tensor: Coded, source: Source, place: Place, first: tl.constexpr, width: tl.constexpr) -> tl.tensor:
     """(tokens, `width` channels from `first`)"""
-    offset = wide(place.outer) * tensor.at.outer + wide(place.token) * source.token
-    starts = source.pointer + tl.multiple_of(offset, tensor.at.alignment)
+    starts = source.pointer + times(place.outer, tensor.at.outer, tensor.at.alignment)
+    starts += times(place.token, source.token, tensor.at.alignment)
     return read_channels(tensor, starts, source.channel, place.exists, first, width)
 
 

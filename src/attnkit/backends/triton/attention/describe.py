@@ -11,7 +11,7 @@ from attnkit.backends.triton.attention.kernel import Call
 from attnkit.backends.triton.attention.queries import Queries
 from attnkit.backends.triton.attention.results import Results
 from attnkit.backends.triton.attention.rows import Batch, Extents, PerRow
-from attnkit.backends.triton.attention.schedule import LEAST_TILE, Cut
+from attnkit.backends.triton.attention.schedule import LEAST_TILE, Cut, is_quantised, only_scales
 from attnkit.backends.triton.attention.scores import Alibi, Options
 from attnkit.backends.triton.attention.values import Values
 from attnkit.backends.triton.attention.visibility import Visibility
@@ -22,13 +22,12 @@ from attnkit.backends.triton.merge import Stack
 from attnkit.backends.triton.scales import scales_of
 from attnkit.backends.triton.strided import strided
 from attnkit.problem import attention
-from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Scores, Storage
+from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Storage
 from attnkit.problem.element import Element
 from attnkit.problem.lengths import Limit, key_limits, query_limits
 from attnkit.problem.view import Addressing, View
 
 _FACTORS = {Element.FLOAT32: tl.float32, Element.FLOAT16: tl.float16}
-_PENDING_SCALES = (2.0**-60, 1.0)  # within these, neither the scale nor a scaled score leaves float32's range
 
 
 class Placement(NamedTuple):
@@ -58,7 +57,7 @@ class Widths(NamedTuple):
 
 def describe(problem: AttentionProblem, cut: Cut, placement: Placement, stack: Stack, gpu: Gpu) -> Call:
     storage, integers, widths = problem.storage, problem.integers, Widths.of(problem.storage)
-    quantised = storage.k_scales is not None or integers is not None
+    quantised = is_quantised(problem)
     factor = _FACTORS.get(storage.q.element, tl.bfloat16)
     cache = _cache(storage, cut, placement, tl.bfloat16 if quantised and factor == tl.float16 else factor, gpu)
     by_channel = cache.k_scales is not None and cache.k_scales.varies.value == "BY_CHANNEL"
@@ -69,8 +68,8 @@ def describe(problem: AttentionProblem, cut: Cut, placement: Placement, stack: S
     values = Values(tl.constexpr(widths.value), tl.constexpr(quantised), *value_scales)
     packed = tl.constexpr(storage.out.addressing is Addressing.PACKED)
     results = Results(stack, storage.out.shape.outer, packed, strided(problem.scores.sinks))
-    options = (None, problem.scores.scale) if _only_scales(problem, quantised) else (_options(problem), None)
-    return Call(_batch(problem, cut), queries, cache, _visibility(problem), *options, values, results)
+    options, pending = (None, problem.scores.scale) if only_scales(problem) else (_options(problem), None)
+    return Call(_batch(problem, cut), queries, cache, _visibility(problem), options, pending, values, results)
 
 
 def _batch(problem: AttentionProblem, cut: Cut) -> Batch:
@@ -112,12 +111,6 @@ def _visibility(problem: AttentionProblem) -> Visibility:
     left, right = (reach if reach < MAX_LENGTH else None for reach in (given.left, given.right))
     has_left_edge = left is not None or any((given.key_ranges, given.frames, problem.storage.prefixes))
     return Visibility(left, right, _per_row(given.key_ranges), given.frames, tl.constexpr(has_left_edge))
-
-
-def _only_scales(problem: AttentionProblem, quantised: bool) -> bool:
-    scores, (least, most) = problem.scores, _PENDING_SCALES
-    rounds_to_16_bits = not quantised and problem.storage.q.element is not Element.FLOAT32
-    return rounds_to_16_bits and least <= scores.scale <= most and scores == Scores(scores.scale, sinks=scores.sinks)
 
 
 def _options(problem: AttentionProblem) -> Options:

@@ -8,9 +8,10 @@ import torch
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.launch import ceil_div, power_of_two
 from attnkit.backends.triton.tiles import ROW_CLASSES, WIDTHS, Tiles
-from attnkit.problem.attention import LEAST_WEIGHT_BLOCK, AttentionProblem
+from attnkit.problem.attention import LEAST_WEIGHT_BLOCK, AttentionProblem, Scores
 
 LEAST_TILE = 16  # of any side of a product
+_PENDING_SCALES = (2.0**-60, 1.0)  # within these, neither the scale nor a scaled score leaves float32's range
 _LEAST_SPLIT_KEYS = 256
 _MOST_SPLITS = 128
 _WORKSPACE_ELEMENTS = 1 << 24
@@ -25,7 +26,7 @@ class Cut(NamedTuple):
     """Programs that share each block's keys."""
 
 
-def table_entry(problem: AttentionProblem) -> tuple[str, int]:
+def _table_entry(problem: AttentionProblem) -> tuple[str, int]:
     """The class of rows, and the index of the width."""
     storage = problem.storage
     rows, width = _typical_rows(problem), max(storage.key_channels, storage.v.channels)
@@ -35,7 +36,7 @@ def table_entry(problem: AttentionProblem) -> tuple[str, int]:
 
 def cuts(problem: AttentionProblem, gpu: Gpu) -> Iterator[Cut]:
     """The table's, and then smaller ones, for options whose operands take more shared memory than is left."""
-    least_keys = LEAST_WEIGHT_BLOCK if rounds_weights(problem) else LEAST_TILE
+    least_keys = LEAST_WEIGHT_BLOCK if _rounds_weights(problem) else LEAST_TILE
     tiles = _tiles(problem, gpu)
     tiles = tiles._replace(keys=max(tiles.keys, least_keys))
     while True:
@@ -52,7 +53,18 @@ def cuts(problem: AttentionProblem, gpu: Gpu) -> Iterator[Cut]:
             return
 
 
-def rounds_weights(problem: AttentionProblem) -> bool:
+def is_quantised(problem: AttentionProblem) -> bool:
+    return problem.storage.k_scales is not None or problem.integers is not None
+
+
+def only_scales(problem: AttentionProblem) -> bool:
+    """Whether 16-bit products need nothing before the softmax but a scale, which it can apply."""
+    scores, (least, most) = problem.scores, _PENDING_SCALES
+    halves = not is_quantised(problem) and problem.storage.q.element.size == 2
+    return halves and least <= scores.scale <= most and scores == Scores(scores.scale, sinks=scores.sinks)
+
+
+def _rounds_weights(problem: AttentionProblem) -> bool:
     return bool(problem.integers and problem.integers.weight_steps)
 
 
@@ -64,15 +76,15 @@ def _typical_rows(problem: AttentionProblem) -> int:
 
 
 def _tiles(problem: AttentionProblem, gpu: Gpu) -> Tiles:
-    (row_class, width), storage, scores = table_entry(problem), problem.storage, problem.scores
+    (row_class, width), storage = _table_entry(problem), problem.storage
     tiles = gpu.tiles.attention[row_class][width]
     if storage.q.element.dtype == torch.float32:
         return gpu.tiles.float32._replace(rows=min(gpu.tiles.float32.rows, tiles.rows))
-    if tiles.rows * tiles.keys > gpu.tiles.most_general_scores and (
-        storage.k.element.size != 2 or scores.bias or scores.hidden or scores.distance_bias
-    ):
-        return tiles._replace(keys=gpu.tiles.most_general_scores // tiles.rows)
-    return tiles
+    small_pages = storage.block_table and storage.k.shape.token % tiles.keys
+    if only_scales(problem) and not small_pages:
+        return tiles
+    scores = gpu.tiles.scores_per_warp * tiles.warps // (2 if is_quantised(problem) else 1)
+    return tiles._replace(keys=min(tiles.keys, scores // tiles.rows))
 
 
 def _cut(problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> Cut:
@@ -84,7 +96,7 @@ def _cut(problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> Cut:
     else:
         blocks = ceil_div(rows, tiles.rows)
         programs = blocks * heads * problem.batch
-    if problem.schedule.batch_invariant or rounds_weights(problem) or not programs:
+    if problem.schedule.batch_invariant or _rounds_weights(problem) or not programs:
         return Cut(tiles, blocks, programs, 1)
     keys = min(storage.keys.capacity, problem.visibility.left + problem.visibility.right + tiles.rows)
     results = storage.out.shape.outer * heads * rows * power_of_two(storage.out.channels)

@@ -44,8 +44,7 @@ def add_values(
 ) -> tl.tensor:
     """sums * decay + weights @ v"""
     v = with_exponents(v, cache.v, cache.v_scales, rows, place, 0).to(cache.factor)
-    by_token: tl.constexpr = cache.v_scales is not None and cache.v_scales.varies == "BY_TOKEN"
-    if by_token:
+    if cache.v_scales is not None and cache.v_scales.varies == "BY_TOKEN":
         weights *= per_key(cache.v_scales.scale, cache.v_scales, rows, place)
     if v.dtype == tl.float32:  # in two levels: one chain over all the keys would lose too much
         sums = tl.fma(sums, decay, product(weights, v, tl.zeros_like(sums)))
@@ -56,7 +55,7 @@ def add_values(
         sums = pair_product(pair_of(weights), v, sums * decay, True)
     else:
         sums = product(weights.to(v.dtype), v, sums * decay)
-    if by_token and cache.v_scales.offset is not None:
+    if cache.v_scales is not None and cache.v_scales.varies == "BY_TOKEN" and cache.v_scales.offset is not None:
         sums += tl.sum(weights * per_key(cache.v_scales.offset, cache.v_scales, rows, place), 1, keep_dims=True)
     return sums
 

@@ -120,7 +120,7 @@ class MlaPreprocess:
     def _finish(self, latent_source: View, k_source: View, q_source: View) -> None:
         problem, gpu = self._problem, self._gpu
         latent = Latent(
-            *map(strided, (latent_source, *problem.kv_norm)),
+            *(strided(latent_source), strided(problem.kv_norm.weight), strided(problem.kv_norm.bias)),
             problem.eps,
             strided(problem.latent_scale),
             coded(problem.latent_cache, gpu),

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.triton.launch import Operand
-from attnkit.backends.triton.strided import alignment, wide
+from attnkit.backends.triton.strided import alignment, times, wide
 from attnkit.problem import norm
 
 
@@ -77,12 +77,12 @@ def tile_at(shape: Shape, block: tl.tensor, first_channel: tl.tensor) -> Tile:
 
 
 @triton.jit
-def _offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+def _offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple, alignment: tl.constexpr) -> tl.tensor:
     offset = wide(0)
     for axis in tl.static_range(len(sizes) - 1):
-        offset += wide(index % sizes[axis]) * strides[axis]
+        offset += times(index % sizes[axis], strides[axis], alignment)
         index //= sizes[axis]
-    return offset + wide(index) * strides[len(sizes) - 1]
+    return offset + times(index, strides[len(sizes) - 1], alignment)
 
 
 @triton.jit
@@ -90,10 +90,10 @@ def located(grid: Grid, shape: Shape, tile: Tile) -> tl.tuple:
     """Addresses and their mask. Along an axis on which the tensor is broadcast, they have a size of 1."""
     pointers, mask = grid.pointer + tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)
     if grid.rows is not None:
-        pointers += tl.multiple_of(_offset(tile.row, shape.rows, grid.rows), grid.alignment)[:, None]
+        pointers += _offset(tile.row, shape.rows, grid.rows, grid.alignment)[:, None]
         mask &= tile.is_row
     if grid.channels is not None:
-        pointers += _offset(tile.channel, shape.channels, grid.channels)[None, :]
+        pointers += _offset(tile.channel, shape.channels, grid.channels, 1)[None, :]
         mask &= tile.is_channel
     return pointers, mask
 

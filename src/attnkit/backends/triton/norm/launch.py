@@ -56,7 +56,7 @@ def norm_gradient(problem: NormGradientProblem, gpu: Gpu) -> Run:
     axes, width = Axes(problem), problem.shape.width
     shape, blocks, warps = _tiling(problem, axes, _HELD_BACKWARD, gpu)
     programs = min(blocks, gpu.processors * _WARPS_PER_PROCESSOR // warps)
-    grids = map(axes.grid, (problem.grad_out, problem.grad_sum))
+    grids = axes.grid(problem.grad_out), axes.grid(problem.grad_sum)
     gradient = Gradient(shape, *_operands(problem, axes), *grids, Operand("grad_weights"))
     launch = Launch(gpu, gradient_kernel, (programs,), gradient, warps=warps)
     allocate = torch.empty if width <= _HELD_BACKWARD else torch.zeros
@@ -79,9 +79,8 @@ def _tiling(problem: NormProblem | NormGradientProblem, axes: Axes, held: int, g
 
 def _operands(problem: NormProblem | NormGradientProblem, axes: Axes) -> tuple[Prologue, Statistic, Weight | None]:
     prologue, statistic, epilogue = problem.prologue, problem.statistic, problem.epilogue
-    gather = prologue.gather and Gather(
-        axes.grid(prologue.gather.indices), prologue.gather.rows, prologue.gather.stride
-    )
+    table = prologue.gather
+    gather = Gather(axes.grid(table.indices), table.rows, table.stride) if table else None
     x, residual, bias, total = map(axes.grid, (prologue.x, prologue.residual, prologue.input_bias, prologue.sum))
     moments = map(axes.grid, (statistic.mean, statistic.variance, statistic.rstd))
     return (
