@@ -5,8 +5,8 @@ For a process of its own, without `TRITON_INTERPRET`.
 
 import re
 import subprocess
-import tempfile
 from contextlib import nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -28,28 +28,31 @@ MODELS = {80: Model(108, 163 << 10), 89: Model(128, 99 << 10), 90: Model(132, 22
 class Launched(NamedTuple):
     name: str
     shared_bytes: int
-    cubin: bytes
+    ptx: str
+    cubin: str
+    """Both are paths in Triton's cache."""
 
     def dump(self, option):
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(self.cubin)
-            file.flush()
-            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, self.cubin], text=True)
 
     def summary(self):
         usage = dict(re.findall(r"(\w+):(\d+)", self.dump("--dump-resource-usage")))
-        instructions = set(re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z][\w.]+)", self.dump("--dump-sass")))
-        sizes = {
+        return {
+            "name": self.name,
             "registers": int(usage["REG"]),
             "spilled_bytes": int(usage["STACK"]),
             "shared_bytes": self.shared_bytes,
+            "instructions": sorted(set(re.findall(r"\b(?:ld|st|cp|mma|wgmma)\.[\w.:]+", Path(self.ptx).read_text()))),
         }
-        return {"name": self.name, **sizes, "instructions": sorted(instructions)}
 
 
 class _Driver:
     def __init__(self, capability):
-        self.capability, self.launched, self.utils, self._loaded = capability, [], self, []
+        self.capability, self.launched, self.utils = capability, [], self
+        triton.knobs.runtime.kernel_load_start_hook.add(self._remember_files)
+
+    def _remember_files(self, module, function, name, files, digest):
+        self._files = files[f"{name}.ptx"], files[f"{name}.cubin"]
 
     def get_current_device(self):
         return self.capability  # Triton keeps its kernels and limits by device
@@ -64,7 +67,7 @@ class _Driver:
         return {"max_shared_mem": MODELS[self.capability].shared_bytes}
 
     def load_binary(self, name, cubin, shared_bytes, device):
-        return None, Launched(name, shared_bytes, cubin), 0, 0, 1024
+        return None, Launched(name, shared_bytes, *self._files), 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
         return lambda x, y, z, stream, function, *arguments: self.launched.append(function)

@@ -27,8 +27,8 @@ def compiled(release, capability, names, cache):
     return calls
 
 
-def uses(kernel, instruction, width=""):
-    return any(name.startswith(instruction) and name.endswith(width) for name in kernel["instructions"])
+def uses(kernel, instruction):
+    return any(name.startswith(instruction) for name in kernel["instructions"])
 
 
 def check_kernels(calls, capability):
@@ -37,7 +37,7 @@ def check_kernels(calls, capability):
         for kernel in kernels:
             assert kernel["shared_bytes"] <= SHARED_BYTES[capability], call
             if kernel["name"] in ("attention_kernel", "linear_kernel") and "float32" not in call:
-                assert uses(kernel, ("HMMA", "HGMMA", "IMMA", "IGMMA")), call
+                assert uses(kernel, ("mma.", "wgmma.mma")), call
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
@@ -48,13 +48,13 @@ def test_the_main_shapes(release, capability, tmp_path):
     for call, kernels in calls.items():
         assert [kernel["spilled_bytes"] for kernel in kernels] == [0] * len(kernels), call
     for call in ("prefill", "decode", "MLA decode"):
-        assert uses(calls[call][0], "LDGSTS", "128"), f"{call} does not pipeline whole vectors"
-        assert not uses(calls[call][0], "LDG", "U16"), f"{call} loads single elements"
+        assert uses(calls[call][0], "cp.async.cg"), f"{call} does not pipeline whole vectors"
+        assert not uses(calls[call][0], "ld.global.b16"), f"{call} loads single elements"
     for call in ("add + RMSNorm", "norm backward", "cache write"):
-        assert all(uses(calls[call][0], instruction, "128") for instruction in ("LDG", "STG")), call
+        assert all(uses(calls[call][0], f"{access}.global.v4") for access in ("ld", "st")), call
     assert [kernel["name"] for kernel in calls["decode"]] == ["attention_kernel", "merge_kernel"]
     if capability == 90:
-        assert all(uses(calls["prefill"][0], instruction) for instruction in ("HGMMA", "UTMALDG"))
+        assert all(uses(calls["prefill"][0], instruction) for instruction in ("wgmma.mma", "cp.async.bulk.tensor"))
 
 
 @pytest.mark.large

@@ -10,6 +10,8 @@ from torch import Tensor
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.problem.view import Operands
 
+_REGISTERS = 1 << 16  # of a processor
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -28,6 +30,8 @@ class Launch:
         self._gpu, self._kernel, self._grid = gpu, kernel, grid
         self._bind = _binder(arguments)
         self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        # Told nothing, the assembler spills a few registers to fit one more program on a processor.
+        self._options["maxnreg"] = min(_REGISTERS // (32 * warps), 255)
 
     def __call__(self, operands: Operands) -> None:
         if math.prod(self._grid):

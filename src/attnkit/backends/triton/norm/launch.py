@@ -17,7 +17,7 @@ from attnkit.problem.view import Operands
 _HELD_FORWARD, _HELD_BACKWARD, _SEGMENT = 16384, 8192, 4096
 _ELEMENTS_PER_WARP = 512
 _MOST_WARPS = 16
-_WARPS_PER_PROCESSOR = 32
+_WARPS_PER_PROCESSOR = 48  # whole waves, whether 16 or 24 are resident
 
 
 def norm(problem: NormProblem, gpu: Gpu) -> Run:
