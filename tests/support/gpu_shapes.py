@@ -52,6 +52,12 @@ def add_norm(width=4096, **options):
     attnkit.rms_norm(x, sealed(width), residual=residual, sum_out=residual, **options)
 
 
+def realigned():
+    weight, memory = sealed(4096), sealed(8 * 4096 + 1)
+    for x in (memory[:-1], memory[1:], memory[:-1]):
+        attnkit.rms_norm(x.view(8, 4096), weight)
+
+
 def norm_backward(width=4096):
     rows = 16384
     attnkit.rms_norm_backward(
@@ -90,6 +96,7 @@ MAIN = {
     "decode": paged,
     "MLA decode": partial(_latent, heads=16),
     "add + RMSNorm": add_norm,
+    "norm, aligned and not": realigned,
     "norm backward": norm_backward,
     "cache write": cache_write,
     "MLA preprocessing": mla_preprocess,

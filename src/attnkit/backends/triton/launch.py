@@ -10,6 +10,7 @@ from torch import Tensor
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.problem.view import Operands
 
+ALIGNMENT = 16  # bytes: of the widest load, and what Triton specialises on
 _REGISTERS = 1 << 16  # of a processor
 
 
@@ -27,21 +28,28 @@ class Launch:
     def __init__(
         self, gpu: Gpu, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int, stages: int = 1
     ) -> None:
-        self._gpu, self._kernel, self._grid = gpu, kernel, grid
-        self._bind = _binder(arguments)
-        self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-        # Told nothing, the assembler spills a few registers to fit one more program on a processor.
-        self._options["maxnreg"] = min(_REGISTERS // (32 * warps), 255)
+        self._gpu, self._kernel, self._grid = gpu, kernel, (*grid, 1, 1)[:3]
+        self._bind, self._names = _binder(arguments), list({operand.name for operand in _operands_in(arguments)})
+        # Given no limit, the assembler spills a few registers to fit one more program on a processor.
+        registers = min(_REGISTERS // (32 * warps), 255)
+        self._options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
+        self._compiled: dict[tuple[bool, ...], Callable[..., None]] = {}
 
     def __call__(self, operands: Operands) -> None:
-        if math.prod(self._grid):
-            with self._gpu.selected():
-                self._kernel[self._grid](*self._bind(operands), **self._options)
+        """Triton takes long to choose a variant for so many arguments. Here only the tensors' alignment can change."""
+        if not math.prod(self._grid):
+            return
+        aligned = tuple([operands[name].data_ptr() % ALIGNMENT == 0 for name in self._names])
+        with self._gpu.selected():
+            if launch := self._compiled.get(aligned):
+                launch(*self._bind(operands))
+            elif compiled := self._kernel[self._grid](*self._bind(operands), **self._options):  # None if interpreted
+                self._compiled[aligned] = compiled[self._grid]
 
 
 def _binder(record: tuple[Any, ...]) -> Callable[[Operands], Any]:
-    """Rebuilds only the records that hold a function of the operands."""
-    places = [(i, _binder(x) if isinstance(x, tuple) else x) for i, x in enumerate(record) if _varies(x)]
+    """Rebuilds only the records that hold an operand."""
+    places = [(i, _binder(x) if isinstance(x, tuple) else x) for i, x in enumerate(record) if _operands_in(x)]
     kind = type(record)
 
     def bind(operands: Operands) -> Any:
@@ -53,8 +61,10 @@ def _binder(record: tuple[Any, ...]) -> Callable[[Operands], Any]:
     return bind
 
 
-def _varies(field: Any) -> bool:
-    return any(map(_varies, field)) if isinstance(field, tuple) else isinstance(field, Operand)
+def _operands_in(field: Any) -> list[Operand]:
+    if isinstance(field, tuple):
+        return [operand for inner in field for operand in _operands_in(inner)]
+    return [field] if isinstance(field, Operand) else []
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnkit.backends.triton.launch import Operand
+from attnkit.backends.triton.launch import ALIGNMENT, Operand
 from attnkit.problem.view import View
-
-_WIDEST_LOAD = 16  # bytes, and so items at most
 
 
 class Strided(NamedTuple):
@@ -41,7 +39,7 @@ def strided(view: View | None) -> Any:
 
 def alignment(strides: Iterable[int]) -> tl.constexpr:
     """Triton notices only multiples of 16, and would load a head of 72 channels one element at a time."""
-    return tl.constexpr(math.gcd(_WIDEST_LOAD, *strides))
+    return tl.constexpr(math.gcd(ALIGNMENT, *strides))
 
 
 @triton.jit

@@ -11,14 +11,12 @@ from attnkit.backends.triton.attention.host import HostOperands, all_segments
 from attnkit.backends.triton.attention.kernel import attention_kernel
 from attnkit.backends.triton.attention.schedule import Cut, cuts
 from attnkit.backends.triton.gpu import Gpu
-from attnkit.backends.triton.launch import Launch, Operand
+from attnkit.backends.triton.launch import ALIGNMENT, Launch, Operand
 from attnkit.backends.triton.limits import lacks
 from attnkit.backends.triton.merge import Workspace, merging, stack_of
 from attnkit.problem.attention import AttentionProblem, Storage
 from attnkit.problem.lengths import checked_spans
 from attnkit.problem.view import Operands, View
-
-_ALIGNMENT = 16  # bytes
 
 
 class Attention:
@@ -35,7 +33,7 @@ class Attention:
         addresses = [(operands[k].data_ptr(), operands[v].data_ptr()) for k, v in self._names]
         placement = Placement(
             v_in_k=self._v_may_be_in_k and all(k == v for k, v in addresses),
-            aligned=all((k | v) % _ALIGNMENT == 0 for k, v in addresses),
+            aligned=all((k | v) % ALIGNMENT == 0 for k, v in addresses),
         )
         operands = {**operands, **self._from_host(operands)}
         prepared = self._prepared.get(placement)
@@ -100,7 +98,7 @@ def _descriptors(storage: Storage, cut: Cut, placement: Placement, gpu: Gpu) -> 
 
 
 def _descriptor(view: View, keys: int, width: int) -> _Descriptor | None:
-    shape, step = [*view.shape[:3], view.channels], _ALIGNMENT // view.element.size
+    shape, step = [*view.shape[:3], view.channels], ALIGNMENT // view.element.size
     strides = [stride if size > 1 else step for size, stride in zip(shape[:3], view.strides, strict=False)]
     plain = view.element.size == 2 and view.shape.group == 1 and view.strides.channel == 1
     if not plain or not all(0 < size < 2**31 for size in shape) or not all(x > 0 and x % step == 0 for x in strides):
