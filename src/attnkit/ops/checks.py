@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -44,6 +44,12 @@ def check_shape(spec: Spec, *allowed: tuple[int, ...], why: str = "") -> None:
         raise bad_shape(spec, one_of(allowed) + why)
 
 
+def check_target(given: Spec, result: Spec) -> None:
+    """A tensor that the caller provides for a result."""
+    check_dtype(given, [result.dtype], ", like the result")
+    check_shape(given, tuple(result.shape), why=", like the result")
+
+
 def check_one_device(specs: Iterable[Spec]) -> None:
     first, *others = specs
     for spec in others:
@@ -56,10 +62,10 @@ def is_integer(value: object) -> bool:
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
-    if not is_integer(value) or int(value) < least or (most is not None and int(value) > most):
+    if not is_integer(value) or value < least or (most is not None and value > most):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {value!r}, but must be an integer {bounds}")
-    return int(value)
+    return cast(int, value) if isinstance(value, torch.SymInt) else int(value)  # or a graph would serve only this value
 
 
 def dtype_named(name: str, value: object) -> torch.dtype:

@@ -34,13 +34,19 @@ def test_token_counts(backend, quant_mode, tokens):
     [
         {"hidden": 3, "heads": 1, "rank": 3, "nope": 1, "latent": 1, "rotary": 2},
         {"hidden": 77, "heads": 5, "rank": 45, "nope": 21, "latent": 83, "rotary": 38},
-        {"hidden": 8256, "heads": 1, "rank": 1100, "nope": 131, "latent": 1030, "rotary": 6},
+        {"hidden": 8256, "heads": 1, "rank": 32, "nope": 131, "latent": 32, "rotary": 16},
+        {"hidden": 64, "heads": 1, "rank": 1100, "nope": 16, "latent": 1030, "rotary": 16},
         {"hidden": 33, "heads": 2, "rank": 0, "nope": 3, "latent": 7, "rotary": 2050},
     ],
-    ids=["least", "odd", "long", "wide rotary"],
+    ids=["least", "odd", "long input", "long latents", "wide rotary"],
 )
 def test_sizes(backend, quant_mode, sizes):
     check_call(make_call(quant_mode, "combined", torch.float32, tokens=17, **sizes))
+
+
+@pytest.mark.parametrize(("tokens", "nope"), [(1, 2), (8, 18), (8, 17)])
+def test_bfloat16_takes_w_uk_in_pairs_of_rows_or_singly(backend, tokens, nope):
+    check_call(make_call(tokens=tokens, hidden=77, rank=45, nope=nope, latent=83))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import attnkit
 from attnkit import write_kv_cache
 from tests.support.accuracy import assert_identical
 from tests.support.cache_writes import INT8, assert_same_bits, copied, make_call
-from tests.support.process import Recorder
+from tests.support.tracing import Recorder
 
 RECIPES = [(torch.bfloat16, 0), (INT8, 0), (INT8, 3)]
 
@@ -17,7 +17,7 @@ def test_opcheck(stored, mode):
     call = make_call(stored, mode, offsets=True)
     with Recorder() as recorder:
         write_kv_cache(**copied(call))
-    operator, arguments = recorder.last
+    operator, arguments = recorder.calls[-1]
     assert operator is torch.ops.attnkit.write_kv_cache.default
     torch.library.opcheck(operator, arguments)
 

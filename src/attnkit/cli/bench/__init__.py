@@ -50,6 +50,8 @@ def bench(
     everything = [name for name in _NAMES if name != _MEMORY or sys.platform == "linux"]
     if on_gpu := triton_device(device):
         everything = list(gpu.WORKLOADS)
+    else:
+        workloads = [name for given in workloads or () for name in catalogue.GROUPS.get(given.upper(), [given])]
     names = _chosen(workloads, everything, "WORKLOAD") if workloads else everything
     libraries = _peers(peers)
     check_writable(json_file, "--json")

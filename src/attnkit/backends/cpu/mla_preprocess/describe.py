@@ -4,7 +4,8 @@ from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.mla_preprocess import records
 from attnkit.backends.cpu.mla_preprocess.products import absorb, combine_tile, dot_tile, project
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.simd.weight_tiles import BAND, Tiling
+from attnkit.backends.cpu.simd.weight_tiles import BAND
+from attnkit.backends.cpu.simd.weight_tiling import Tiling
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
 from attnkit.problem.element import Element
 from attnkit.problem.mla_preprocess import Activations, Linear, MlaPreprocessProblem
@@ -14,8 +15,8 @@ from attnkit.runtime.record import CACHE_LINE
 from attnkit.runtime.strided import Bindings, Strided
 from attnkit.runtime.target import Target
 
-# A tile of tokens may stream from the second-level cache, unless float32 weights take up its bandwidth.
-# Their shorter segments also keep the sums of float32 accurate.
+# A tile of tokens may stream from the second-level cache, unless float32 weights take up its bandwidth. For those,
+# short segments keep it in the first, and keep the sums accurate too.
 _SEGMENT_CHANNELS, _FLOAT32_SEGMENT_REGISTERS = 8192, 128
 _BLOCK_BYTES = 144 << 10  # the block in use and the next fill about half of that cache
 _MOST_BLOCK_ROWS = 96
@@ -65,10 +66,13 @@ class Describer:
         self._linear(call.down, problem.down)
         self._linear(call.up, problem.up)
         self._matrix(call.absorbed, problem.absorbed, BAND)
-        call.absorbed.view.stage = load(combine_tile, isa, problem.absorbed.element).address
+        paired = isa.multiplies_pairs and problem.x.element is Element.BFLOAT16 and call.absorbed.rows % 2 == 0
+        call.absorbed.view.stage = load(combine_tile, isa, problem.absorbed.element, paired).address
 
         call.projected_pitch, call.angle_pitch = pitch_for(problem.down.rows), pitch_for(problem.q_rope.channels)
-        call.sum_pitch = pitch_for(max(call.down.block_rows, call.absorbed.rows + call.q_rope.channels))
+        head_rows = call.absorbed.rows + call.q_rope.channels
+        call.pairs_at = padded(head_rows, LANES) if paired else 0
+        call.sum_pitch = pitch_for(max(call.down.block_rows, head_rows, call.pairs_at + call.absorbed.rows // 2))
         call.q_nope_pitch = pitch_for(problem.q_nope.channels)
 
     def _decoded(self, strided: Strided, view: View | None) -> None:

@@ -39,7 +39,7 @@ class Linear(Record):
     scale: Strided
     offset: Strided
     block_rows: int
-    """A block stays in the second-level cache while every tile of tokens goes by."""
+    """A segment of a block stays in the second-level cache while every tile of tokens goes by."""
 
     inputs: int
     input_stride: int
@@ -101,6 +101,8 @@ class Call(Record):
     angle_pitch: int
     """Each token has a row of cosines and a row of sines."""
     sum_pitch: int
+    pairs_at: int
+    """Where in a token's sums its factors of w_uk are kept again in bfloat16; 0 unless that product takes pairs."""
     q_nope_pitch: int
     workspaces: Pointer[Workspace]
 
