@@ -11,7 +11,7 @@ from attnkit.cli.bench.catalogue import WORKLOADS
 from attnkit.cli.bench.libraries import ATTNKIT, PEERS
 from attnkit.cli.bench.mla import MlaPreprocess
 from attnkit.cli.bench.mla_layer import MlaLayer
-from attnkit.cli.bench.session import _ALLOWED_ROUNDINGS, _distance
+from attnkit.cli.bench.results import _ALLOWED_ROUNDINGS, distance
 from attnkit.cli.mla import MlaSizes
 from attnkit.cli.selftest.mla import MLA_CASES, share_of_allowed_mla_error
 
@@ -25,8 +25,8 @@ def forms_of(library, workload):
 def accurate(workload, form, inputs):
     call, exact = form(inputs), workload.exact_sample()
     call.run()
-    error = _distance(workload.sample(call.result(call.run())), exact)
-    return error <= _ALLOWED_ROUNDINGS * _distance(workload.rounded(exact), exact)
+    error = distance(workload.sample(call.result(call.run())), exact)
+    return error <= _ALLOWED_ROUNDINGS * distance(workload.rounded(exact), exact)
 
 
 @pytest.mark.parametrize("library", [ATTNKIT, PEERS["torch"]], ids=lambda library: library.name)

@@ -9,8 +9,8 @@ from attnkit.backends.cpu import ceilings
 from attnkit.cli.bench import catalogue
 from attnkit.cli.bench.libraries import ATTNKIT, PEERS
 from attnkit.cli.bench.norm import Norm, Normed
+from attnkit.cli.bench.results import _ALLOWED_ROUNDINGS, distance
 from attnkit.cli.bench.runner import Runner
-from attnkit.cli.bench.session import _ALLOWED_ROUNDINGS, _distance
 from attnkit.cli.bench.workload import Call
 
 ADDED, QUANTISED = Norm(37, 77), Norm(37, 77, quantised=True)
@@ -19,7 +19,7 @@ TINY = Norm(1, 77, residual=False, resident=True)
 
 def accurate(workload, sample):
     exact = workload.exact_sample()
-    return _distance(torch.as_tensor(sample), exact) <= _ALLOWED_ROUNDINGS * _distance(workload.rounded(exact), exact)
+    return distance(torch.as_tensor(sample), exact) <= _ALLOWED_ROUNDINGS * distance(workload.rounded(exact), exact)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from tests.support.gpu_shapes import FURTHER, MAIN
 
 ROOT = Path(__file__).parents[3]
-OLDEST = Path(sys.prefix, "triton-3.6")  # `make test` puts it there
+OLDEST = Path(os.environ.get("ATTNKIT_TRITON_3_6", Path(sys.prefix, "triton-3.6")))  # `make test` puts it there
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 
 

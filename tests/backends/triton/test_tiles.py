@@ -109,3 +109,10 @@ def test_the_last_of_distant_tokens_keeps_a_slot_and_a_position(triton_backend):
     attnkit.write_kv_cache(**call)
     for name in ("k_cache", "k_scale"):
         torch.testing.assert_close(call[name], expected[name])
+
+
+def test_a_list_may_begin_with_an_empty_tensor_of_another_dtype(triton_backend):
+    keys = [torch.empty(0), torch.randn(9, 1, 16).half()]
+    call = {"type": "decoder", "k_tensor_list": keys, "v_tensor_list": keys, "kv_seq_len": [0, 9]}
+    out = attnkit.unpad_flash_attention(torch.zeros(2, 1, 16).half(), **call)
+    torch.testing.assert_close(out[1], keys[1].mean(0))

@@ -38,6 +38,7 @@ def test_batch_mates_and_thread_counts_change_no_bit(backend, dtype, layout_kv):
     assert_invariant(MIXED.call(dtype=dtype, layout_kv=layout_kv))
 
 
+@pytest.mark.large
 def test_nor_do_they_with_quantised_inputs(backend, scheme):
     assert_invariant(MIXED.call(dtype=torch.float16, layout_kv="PA_BNBD", scheme=scheme))
 

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.mark.parametrize(("layout_q", "layout_kv"), LAYOUTS)
+@pytest.mark.each_value
 def test_unused_storage_never_affects_the_result(case, dtype, layout_q, layout_kv):
     case = case.but(dtype=dtype, layout_q=layout_q, layout_kv=layout_kv, spare=2, options={"mask_mode": 3})
     clean = check_attention(case.call(padding=0.0))

@@ -286,5 +286,6 @@ def test_bad_arguments_are_refused(call, message):
 
 
 @pytest.mark.parametrize(("call", "message"), BAD_CONTENTS)
+@pytest.mark.each_value
 def test_bad_lengths_and_tables_are_refused(backend, call, message):
     assert_refused(call, message)

@@ -42,6 +42,7 @@ def assert_rows_are(out, means):
         pytest.param(3, 8, band(2**31 - 1, 2**63), [3.5, 3.5, 3.5], id="huge reaches do not wrap"),
     ],
 )
+@pytest.mark.each_value
 def test_mean_index_of_the_visible_keys(group, queries, keys, mask, means):
     assert_rows_are(attend(probe(queries, keys, group) | mask)[0], means)
 
@@ -73,6 +74,7 @@ def test_exactly_the_visible_keys_have_weight(case, dtype, mask):
 
 
 @pytest.mark.parametrize("hide", [as_mask, as_bias])
+@pytest.mark.each_value
 def test_a_wholly_hidden_row_is_empty(group, dtype, hide):
     hidden = torch.zeros(4, 4, dtype=torch.bool)
     hidden[1] = True
@@ -121,6 +123,7 @@ LAST_KEY_HIDDEN = torch.tensor([[False] * 39 + [True]] * 3 + [[False] * 40])
     ids=lambda mask: "+".join(mask),
 )
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.each_value
 def test_a_poisoned_key_reaches_only_the_rows_that_see_it(group, dtype, mask, poison):
     call = Case((4,), (40,), group=group, dtype=dtype).call() | mask
     clean_out, clean_lse = attend(call)

@@ -17,6 +17,7 @@ sides = pytest.mark.parametrize("side", ["start", "end"])
 
 
 @pytest.mark.parametrize("strides", STRIDES)
+@pytest.mark.each_value
 def test_every_tensor_may_have_any_strides(case, dtype, strides):
     call = case.call(dtype=dtype, layout_q="TND", layout_kv="PA_BBND", spare=1, extras=EXTRAS)
     check_attention(map_tensors(STRIDES[strides], call))

@@ -15,6 +15,7 @@ sixteen_bits = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16],
 
 
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.each_value
 def test_scores_may_exceed_the_range_of_float16(group, dtype, sign):
     call = Case((2,), (150,), kv_heads=1, group=group, head_size=128, dtype=dtype).call()
     call["q"].fill_(256)
@@ -55,6 +56,7 @@ def test_results_round_ties_to_even(group, dtype):
     assert_identical(out, neighbours.mean(0).to(dtype).expand_as(out))
 
 
+@pytest.mark.large
 def test_every_finite_float16_value_passes_through(group):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     v = values[values.isfinite()].view(-1, 1, 1, 256)
@@ -64,6 +66,7 @@ def test_every_finite_float16_value_passes_through(group):
 
 @pytest.mark.parametrize("softcap", [0.0, 5.0])
 @pytest.mark.parametrize("name", ["q", "k", "v"])
+@pytest.mark.each_value
 def test_a_visible_nan_spoils_its_own_sequence_only(case, dtype, name, softcap):
     call = case.call(dtype=dtype) | {"softcap": softcap}
     clean_out, clean_lse = attend(call)

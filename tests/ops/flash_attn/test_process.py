@@ -14,6 +14,7 @@ from tests.support.process import run_python, threads
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
 
+@pytest.mark.large
 def test_python_threads_may_call_at_once(backend):
     # Two threads share each shape, and so whatever is cached by shape.
     cases = (FEW_ROWS, MANY_ROWS, FEW_ROWS_SPLIT, MANY_ROWS_SPLIT)

@@ -23,6 +23,7 @@ def test_any_call_obeys_the_error_rule(backend, shape, dtype, data):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 @settings(max_examples=12, phases=[Phase.generate])
 @given(data=st.data())
+@pytest.mark.large
 def test_any_quantised_call_obeys_the_error_rule(backend, shape, dtype, data):
     trial = data.draw(trials(shape, dtype, quantised, maybe_in_two_parts))
     with threads(trial.threads):

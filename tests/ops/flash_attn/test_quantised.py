@@ -45,6 +45,7 @@ def test_each_block_of_queries_and_of_keys_has_its_scale(layout_q):
     check_closely(case.call(layout_q=layout_q) | {"mask_mode": "band", "win_left": 300})
 
 
+@pytest.mark.each_value
 def test_masks_and_score_options_apply_to_the_dequantised_scores(case, scheme):
     options = {"mask_mode": "band", "win_left": 90, "win_right": 1, "softcap": 2.0, "softmax_scale": -0.3}
     check_closely(case.call(scheme=scheme, extras=EXTRAS, options=options, **PAGED_HALVES))
@@ -140,6 +141,7 @@ def test_every_code_is_decoded_exactly(stored, group):
     assert_identical(lse[:, -1, 0], expected[:, 0])
 
 
+@pytest.mark.large
 def test_every_normal_exponent_of_a_group_is_exact(group):
     exponents = torch.arange(1, 255, dtype=torch.uint8).view(1, -1, 1, 1, 1)
     ones = codes.packed(torch.full((254, 1, 1, 32), 2), torch.uint8)

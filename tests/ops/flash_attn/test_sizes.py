@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.mark.parametrize("sequences", [5, 4])
+@pytest.mark.each_value
 def test_a_packed_batch_may_hold_empty_sequences(group, sequences):
     call = Case((0, 1, 0, 1, 2)[:sequences], (0, 3, 4, 5, 0)[:sequences], group=group, layout_q="TND").call()
     out, lse = check_attention(call)
@@ -22,6 +23,7 @@ def test_a_packed_batch_may_hold_empty_sequences(group, sequences):
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 5), (2, 0, 5), (2, 3, 0), (2, 40, 0), (0, 0, 0)])
+@pytest.mark.each_value
 def test_there_may_be_no_sequences_queries_or_keys(batch, queries, keys):
     q, k, v = torch.randn(batch, queries, 4, 16), torch.randn(batch, keys, 2, 16), torch.randn(batch, keys, 2, 8)
     padded = {"q": q, "k": k, "v": v, "sinks": torch.zeros(4)}
@@ -35,6 +37,7 @@ def test_a_cache_may_have_no_pages():
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 16, 17, 71])
+@pytest.mark.each_value
 def test_any_group_size(dtype, group):
     check_attention(Case((1, 1, 1, 1), (70, 33, 5, 16), kv_heads=3, group=group, dtype=dtype).call())
     check_attention(Case((19,), (40,), group=group, dtype=dtype).call(), mask_mode="causal")
@@ -44,6 +47,7 @@ def test_any_group_size(dtype, group):
     ("head_size", "value_size"),
     [*((size, size) for size in (1, 3, 8, 40, 72, 80, 96, 256, 1023, 1024)), (192, 128), (1, 1024), (1024, 1)],
 )
+@pytest.mark.each_value
 def test_any_head_size(group, dtype, head_size, value_size):
     case = Case((2, 1, 3), (70, 33, 5), kv_heads=3, group=group, head_size=head_size, value_size=value_size)
     check_attention(case.call(dtype=dtype))

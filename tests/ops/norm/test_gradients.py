@@ -64,6 +64,7 @@ def test_float32_parameters_shorter_and_longer_than_a_row(backend, name, paramet
 
 
 @pytest.mark.parametrize("strides", STRIDES)
+@pytest.mark.each_value
 def test_any_strides(backend, name, strides):
     check_gradients(name, map_tensors(STRIDES[strides], full_call(name, (5, 7, 40), torch.float16)))
 
@@ -83,6 +84,7 @@ def test_no_rows(backend, name, weight):
     check_gradients(name, full_call(name, (0, 8)) | {"weight": torch.ones(weight)})
 
 
+@pytest.mark.each_value
 def test_a_zero_row_and_a_tiny_eps_give_no_nan_through_rstd(name):
     x = torch.zeros(2, 8, requires_grad=True)
     run(name, {"x": x}, eps=1e-30, return_rstd=True)[1].sum().backward()

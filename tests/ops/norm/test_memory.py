@@ -61,6 +61,7 @@ def test_targets_may_be_interleaved_with_the_inputs(backend, name):
 
 
 @pytest.mark.parametrize(("name", "quant"), EVERY_KIND)
+@pytest.mark.each_value
 def test_no_access_outside_the_tensors(backend, name, quant):
     for width, dtype in [(1, torch.float32), (13, torch.float16), (48, torch.float32), (LONG, torch.bfloat16)]:
         call = full_call(name, (2, width), dtype, quant)

@@ -55,6 +55,7 @@ def test_results_round_ties_to_even(name, dtype):
 
 
 @pytest.mark.parametrize("quant", QUANTS[1:])
+@pytest.mark.each_value
 def test_a_zero_row_has_codes_of_0_and_a_scale_of_1(name, dtype, quant):
     x = torch.randn(3, 40).to(dtype).index_fill(0, torch.tensor(1), 0)
     codes, scale, *rest = run(name, {"x": x}, eps=1e-12, quant=quant, return_normed=True)

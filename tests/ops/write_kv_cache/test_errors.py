@@ -28,6 +28,7 @@ def assert_refused(call, message):
         (7, "positions", (3, 1), 512, "positions[3, 1] is 512, but k_scale covers 512 positions"),
     ],
 )
+@pytest.mark.each_value
 def test_contents_are_checked_on_every_call(backend, mode, name, index, value, message):
     call = make_call(FP8, mode)
     write_kv_cache(**copied(call))

@@ -52,6 +52,7 @@ def read_back(call, side, token):
 
 
 @pytest.mark.parametrize(("stored", "mode", "offsets"), RECIPES, ids=str)
+@pytest.mark.each_value
 def test_codes_are_the_nearest(backend, stored, mode, offsets):
     layout = "PA_NZ" if stored == FP8 else ("PA_BBND", "PA_BNBD")[mode % 2]
     call = make_call(stored, mode, layout=layout, offsets=offsets, size={INT8: 45, INT4: 40}.get(stored, 64))

@@ -29,11 +29,19 @@ def all_segments(storage: Storage) -> tuple[Segment, ...]:
 def like_segments(storage: Storage, side: int, aligned: bool) -> Strided:
     """What the compiler may know of every segment's keys (side 0) or values (1). The table has the rest."""
     views = [segment[side] for segment in all_segments(storage)]
-    strides = [stride for view in views if view.shape.token for stride in view.strides[:3]]
-    unit = all(view.strides.channel == 1 for view in views)
-    return Strided(
-        Operand(views[0].name), 0, 0, 0, 1 if unit else None, None, None, alignment(strides if aligned else [1])
-    )
+    views = [view for view in views if view.shape.token] or views  # an empty tensor may have any dtype
+    strides = [stride for view in views for stride in view.strides[:3]] if aligned else [1]
+    channel = 1 if all(view.strides.channel == 1 for view in views) else None
+    return Strided(Operand(views[0].name), 0, 0, 0, channel, None, None, alignment(strides))
+
+
+def _table_rows(problem: AttentionProblem) -> list[tuple[Segment, int]]:
+    """With an index on the outer axis: beside prefixes, each sequence of a padded cache becomes a segment."""
+    storage = problem.storage
+    rows = [(segment, 0) for segment in storage.segments]
+    if storage.prefixes and not storage.listed:
+        return [(Segment(storage.k, storage.v), sequence) for sequence in range(problem.batch)] + rows
+    return rows
 
 
 class HostOperands:
@@ -41,15 +49,9 @@ class HostOperands:
         storage, prefixes = problem.storage, problem.storage.prefixes
         self._problem, self._gpu, self._counts = problem, gpu, counts_queries_before(problem)
         views = [storage.queries.starts, storage.queries.lengths, storage.keys.starts, storage.keys.lengths]
-        self._lengths = [
-            view.name for view in (*views, *((prefixes.lengths, prefixes.chosen) if prefixes else ())) if view
-        ]
-        # Beside prefixes, each sequence of a padded cache becomes a segment.
-        own = [(x, 0) for x in storage.listed] or [
-            (Segment(storage.k, storage.v), b) for b in range(problem.batch * bool(prefixes))
-        ]
-        shared = [(segment, 0) for segment in prefixes.segments] if prefixes else []
-        self._entries = [(view, outer) for segment, outer in own + shared for view in segment]
+        views += [prefixes.lengths, prefixes.chosen] if prefixes else []
+        self._lengths = [view.name for view in views if view]
+        self._entries = [(view, outer) for segment, outer in _table_rows(problem) for view in segment]
 
     def __call__(self, operands: Operands) -> dict[str, Tensor]:
         held = {name: operands[name] for name in self._lengths if not self._gpu.holds(operands[name])}

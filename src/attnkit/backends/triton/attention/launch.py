@@ -15,7 +15,7 @@ from attnkit.backends.triton.launch import ALIGNMENT, Launch, Operand
 from attnkit.backends.triton.limits import lacks
 from attnkit.backends.triton.merge import Workspace, merging, stack_of
 from attnkit.problem.attention import AttentionProblem, Storage
-from attnkit.problem.lengths import checked_spans
+from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.view import Operands, View
 
 
@@ -29,7 +29,7 @@ class Attention:
 
     def __call__(self, operands: Operands) -> None:
         if self._gpu.is_host:
-            checked_spans(self._problem, operands)
+            checked_spans_by_head(self._problem, operands)
         addresses = [(operands[k].data_ptr(), operands[v].data_ptr()) for k, v in self._names]
         placement = Placement(
             v_in_k=self._v_may_be_in_k and all(k == v for k, v in addresses),
@@ -37,12 +37,12 @@ class Attention:
         )
         operands = {**operands, **self._from_host(operands)}
         prepared = self._prepared.get(placement)
-        if prepared is None or not prepared.fits(operands):
-            self._prepared[placement] = self._first_that_fits(placement, operands)
+        if prepared is None or not prepared.ran(operands):
+            self._prepared[placement] = self._run_largest_that_fits(placement, operands)
 
-    def _first_that_fits(self, placement: Placement, operands: Operands) -> "_Prepared":
+    def _run_largest_that_fits(self, placement: Placement, operands: Operands) -> "_Prepared":
         for cut in cuts(self._problem, self._gpu):
-            if (prepared := _Prepared(self._problem, cut, placement, self._gpu)).fits(operands):
+            if (prepared := _Prepared(self._problem, cut, placement, self._gpu)).ran(operands):
                 return prepared
         raise lacks("shared memory")
 
@@ -59,8 +59,8 @@ class _Prepared:
         stages = 2 * tiles.stages - 1 if storage.block_table else tiles.stages  # Triton spends half on the table
         self._attend = Launch(gpu, attention_kernel, grid, *arguments, warps=tiles.warps, stages=stages)
 
-    def fits(self, operands: Operands) -> bool:
-        """Runs the call, unless the compiled kernel turns out to need more than the GPU has."""
+    def ran(self, operands: Operands) -> bool:
+        """It does not if the compiled kernel turns out to need more than the GPU has."""
         if self._workspace:
             operands = {**operands, **self._workspace.allocate()}
         try:
@@ -92,9 +92,8 @@ def _descriptors(storage: Storage, cut: Cut, placement: Placement, gpu: Gpu) -> 
     consecutive = not storage.segments and (not storage.block_table or storage.k.shape.token % keys == 0)
     if not (cut.tiles.tma and gpu.has_tma and placement.aligned and consecutive):
         return None, None
-    return _descriptor(storage.k, keys, widths.lead), None if placement.v_in_k else _descriptor(
-        storage.v, keys, widths.value
-    )
+    v = None if placement.v_in_k else _descriptor(storage.v, keys, widths.value)
+    return _descriptor(storage.k, keys, widths.lead), v
 
 
 def _descriptor(view: View, keys: int, width: int) -> _Descriptor | None:

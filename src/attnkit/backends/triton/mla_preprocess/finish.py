@@ -5,9 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkit.backends.triton.codes import Coded, encoded
+from attnkit.backends.triton.codes import Coded, coded, encoded
+from attnkit.backends.triton.gpu import Gpu
+from attnkit.backends.triton.launch import Launch, power_of_two
 from attnkit.backends.triton.numbers import divide
-from attnkit.backends.triton.strided import Strided, address, channel_offset, wide
+from attnkit.backends.triton.strided import Strided, address, channel_offset, strided, wide
+from attnkit.problem.mla_preprocess import MlaPreprocessProblem
+from attnkit.problem.view import View
 
 
 class Latent(NamedTuple):
@@ -86,3 +90,17 @@ def _rotated(rotary: Rotary, source: Strided, token: tl.tensor, head: tl.tensor)
         cos, sin = _row(rotary.cos, token, channel, rotary.channels), _row(rotary.sin, token, channel, rotary.channels)
         x = x * cos + partner * tl.where(channel < half, -sin, sin)
     return x
+
+
+def finishing(problem: MlaPreprocessProblem, latents: View, k_source: View, q_source: View, gpu: Gpu) -> Launch:
+    cache, (weight, bias) = problem.latent_cache, map(strided, problem.kv_norm)
+    scale, tile = strided(problem.latent_scale), tl.constexpr(power_of_two(cache.channels))
+    latent = Latent(strided(latents), weight, bias, problem.eps, scale, coded(cache, gpu), tile)
+
+    heads, channels = problem.q_rope.shape.head, problem.q_rope.channels
+    views = k_source, q_source, *(problem.rotation or (None, None)), problem.rope_cache, problem.q_rope
+    tile_heads = min(power_of_two(heads), max(gpu.tiles.elements // power_of_two(channels), 1))
+    rotary = Rotary(*map(strided, views), *map(tl.constexpr, (heads, channels, tile_heads, power_of_two(channels))))
+
+    slots = Slots(strided(problem.slots), problem.capacity, tl.constexpr(max(cache.shape.token, 1)))
+    return Launch(gpu, finish_kernel, (problem.tokens,), latent, rotary, slots, warps=4)

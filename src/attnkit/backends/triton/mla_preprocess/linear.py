@@ -8,8 +8,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkit.backends.triton.gpu import Gpu
+from attnkit.backends.triton.launch import Launch, ceil_div, power_of_two
 from attnkit.backends.triton.numbers import nearest
-from attnkit.backends.triton.strided import Strided, address, channel_offset
+from attnkit.backends.triton.strided import Strided, address, channel_offset, strided
+from attnkit.problem.view import View
+
+_LEAST_DEPTH = 32  # of an int8 product
 
 
 class Dequantisation(NamedTuple):
@@ -93,3 +98,22 @@ def _dequantised(
     if descale.dtype == tl.int64:
         descale = descale.to(tl.int32).to(tl.float32, bitcast=True)
     return numbers * descale
+
+
+def product(
+    x: View,
+    weight: View,
+    out: View,
+    gpu: Gpu,
+    scales: Dequantisation | None = None,
+    out_scale: View | None = None,
+    depth_in_rows: bool = False,
+) -> Launch:
+    tokens, rows, channels = x.shape.token, weight.shape.token, weight.channels
+    depth, width = (rows, channels) if depth_in_rows else (channels, rows)
+    tiles = next((tiles for tiles in gpu.tiles.products if tokens <= tiles.tokens), gpu.tiles.products[-1])
+    tile_depth = max(min(tiles.depth_bytes // weight.element.size, power_of_two(depth)), _LEAST_DEPTH)
+    constants = map(tl.constexpr, (depth, width, depth_in_rows, tiles.tokens, tile_depth, tiles.width))
+    linear = Linear(strided(x), strided(weight), strided(out), scales, strided(out_scale), tokens, *constants)
+    grid = ceil_div(tokens, tiles.tokens) * ceil_div(width, tiles.width), weight.shape.head
+    return Launch(gpu, linear_kernel, grid, linear, warps=tiles.warps, stages=tiles.stages)
