@@ -14,7 +14,8 @@ def left_out(items):
         shared = "backend" in item.fixturenames
         if shared and item.callspec.params["backend"] != "triton":
             continue
-        if item.get_closest_marker("large"):
+        marker = item.get_closest_marker("large")
+        if marker and (not marker.args or any(words in item.name for words in marker.args)):
             large.add(item)
         elif shared:
             by_function[item.nodeid.partition("[")[0]].append(item)

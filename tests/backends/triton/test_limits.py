@@ -11,6 +11,7 @@ import torch
 from attnkit.backends import Choice
 from attnkit.backends.triton import gpu, tiles
 from attnkit.backends.triton.limits import LIMITS
+from tests.support.process import run_python
 
 CUDA = torch.device("cuda:1")
 
@@ -29,6 +30,15 @@ def test_a_gpu_without_triton_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ImportError, match=r"attnkit\[gpu\]"):
         Choice(None, None).load(CUDA)
+
+
+def test_the_cpu_and_the_command_need_no_triton():
+    run_python("""
+        import sys
+        sys.modules["triton"] = None
+        import attnkit.cli, torch
+        assert attnkit.flash_attn(*torch.ones(3, 1, 1, 1, 16)).sum() == 16
+    """)
 
 
 def test_host_tensors_need_the_interpreter(monkeypatch):

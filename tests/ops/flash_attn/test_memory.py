@@ -67,6 +67,7 @@ def test_pages_may_lie_past_element_2_to_the_31(group):
     assert_identical(attend(call | far, block_table=indices([2049])), attend(call))
 
 
+@pytest.mark.large("many rows")
 def test_packed_tokens_may_lie_past_element_2_to_the_31(group):
     call = Case((0, 3), (0, 3), group=group, layout_q="TND", dtype=torch.bfloat16).call()
     expected, _ = attend(call)

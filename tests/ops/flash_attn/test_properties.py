@@ -13,6 +13,7 @@ from tests.support.strategies import SHAPES, in_two_parts, maybe_in_two_parts, q
 @pytest.mark.parametrize("shape", SHAPES)
 @settings(max_examples=20, phases=[Phase.generate])  # a smaller seed is no simpler a case
 @given(data=st.data())
+@pytest.mark.large
 def test_any_call_obeys_the_error_rule(backend, shape, dtype, data):
     trial = data.draw(trials(shape, dtype))
     with threads(trial.threads):

@@ -1,6 +1,6 @@
 """Tile sizes, for each architecture. `benchmarks/tune_tiles.py` measures an attention table and prints it.
 
-None was measured: each is the largest that the compiler fits into registers and shared memory.
+None was timed: they were chosen by what the compiler fits into registers and shared memory.
 """
 
 from typing import NamedTuple
