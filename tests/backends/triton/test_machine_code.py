@@ -52,7 +52,7 @@ def test_the_main_shapes(release, capability, tmp_path):
         assert not uses(calls[call][0], "ld.global.b16"), f"{call} loads single elements"
     for call in ("add + RMSNorm", "norm backward", "cache write"):
         assert all(uses(calls[call][0], f"{access}.global.v4") for access in ("ld", "st")), call
-    assert [kernel["name"] for kernel in calls["decode"]] == ["attention_kernel", "merge_kernel"]
+    assert [kernel["name"] for kernel in calls["MLA decode"]] == ["attention_kernel", "merge_kernel"]
     assert [uses(kernel, "ld.global.b16") for kernel in calls["norm, aligned and not"]] == [False, True, False]
     if capability == 90:
         assert all(uses(calls["prefill"][0], instruction) for instruction in ("wgmma.mma", "cp.async.bulk.tensor"))

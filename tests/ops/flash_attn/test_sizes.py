@@ -76,6 +76,7 @@ def test_no_key_past_the_length_is_counted(group, dtype):
     assert (lse.exp().round() == torch.tensor(EDGES)[:, None, None]).all()
 
 
+@pytest.mark.large
 def test_many_sequences_and_many_heads():
     check_attention(Case((1, 2) * 150, (3, 17) * 150, kv_heads=1, layout_q="TND").call())
     check_attention(Case((1,), (20,), kv_heads=300, group=1).call())

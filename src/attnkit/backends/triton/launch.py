@@ -26,12 +26,19 @@ class Operand:
 
 class Launch:
     def __init__(
-        self, gpu: Gpu, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int, stages: int = 1
+        self,
+        gpu: Gpu,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *arguments: Any,
+        warps: int,
+        stages: int = 1,
+        frugal: bool = False,
     ) -> None:
+        """Given no limit, the assembler is `frugal` with registers so that more programs fit, and may spill a few."""
         self._gpu, self._kernel, self._grid = gpu, kernel, (*grid, 1, 1)[:3]
         self._bind, self._names = _binder(arguments), list({operand.name for operand in _operands_in(arguments)})
-        # Given no limit, the assembler spills a few registers to fit one more program on a processor.
-        registers = min(_REGISTERS // (32 * warps), 255)
+        registers = None if frugal else min(_REGISTERS // (32 * warps), 255)
         self._options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
         self._compiled: dict[tuple[bool, ...], Callable[..., None]] = {}
 

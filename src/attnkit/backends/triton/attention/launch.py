@@ -57,7 +57,7 @@ class _Prepared:
         arguments = describe(problem, cut, placement, stack, gpu), *_descriptors(storage, cut, placement, gpu)
         grid = cut.programs, cut.splits
         stages = 2 * tiles.stages - 1 if storage.block_table else tiles.stages  # Triton spends half on the table
-        self._attend = Launch(gpu, attention_kernel, grid, *arguments, warps=tiles.warps, stages=stages)
+        self._attend = Launch(gpu, attention_kernel, grid, *arguments, warps=tiles.warps, stages=stages, frugal=True)
 
     def ran(self, operands: Operands) -> bool:
         """It does not if the compiled kernel turns out to need more than the GPU has."""
