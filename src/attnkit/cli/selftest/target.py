@@ -13,7 +13,7 @@ Target = str | torch.device
 
 def run_on(target: Target, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """The arguments and the results are on the host."""
-    if isinstance(target, str):
+    if not isinstance(target, torch.device):
         with attnkit.backend("cpu", isa=target):
             return function(**arguments)
     with attnkit.backend("triton"):
