@@ -1,5 +1,8 @@
 """Fixtures that every operator's tests share."""
 
+import os
+from importlib.util import find_spec
+
 import hypothesis
 import pytest
 import torch
@@ -7,6 +10,7 @@ import torch
 import attnkit
 from attnkit.backends.cpu import isa
 
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 pytest.register_assert_rewrite("tests.support")
 
 hypothesis.settings.register_profile(
@@ -18,7 +22,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("attnkit")
 
-BACKENDS = {"reference": {"name": "reference"}} | {
+HAS_TRITON = find_spec("triton") is not None  # it is made only for Linux
+collect_ignore_glob = [] if HAS_TRITON else ["backends/triton", "cli/test_triton_*"]
+BACKENDS = {name: {"name": name} for name in ("reference", "triton") if name == "reference" or HAS_TRITON} | {
     name: {"name": "cpu", "isa": name} for name in (*isa.native_names(), *isa.twin_names())
 }
 
@@ -45,3 +51,16 @@ def compile_only_once():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-triton", action="store_true", help="interpret every shared test, and compile every shape")
+
+
+def pytest_collection_modifyitems(config, items):
+    from tests.support.interpreted import left_out
+
+    if not config.getoption("--all-triton"):
+        dropped = left_out(items)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
