@@ -17,6 +17,7 @@ sides = pytest.mark.parametrize("side", ["start", "end"])
 
 
 @pytest.mark.parametrize("strides", STRIDES)
+@pytest.mark.each_value
 def test_every_tensor_may_have_any_strides(case, dtype, strides):
     call = case.call(dtype=dtype, layout_q="TND", layout_kv="PA_BBND", spare=1, extras=EXTRAS)
     check_attention(map_tensors(STRIDES[strides], call))
@@ -66,6 +67,7 @@ def test_pages_may_lie_past_element_2_to_the_31(group):
     assert_identical(attend(call | far, block_table=indices([2049])), attend(call))
 
 
+@pytest.mark.large("many rows")
 def test_packed_tokens_may_lie_past_element_2_to_the_31(group):
     call = Case((0, 3), (0, 3), group=group, layout_q="TND", dtype=torch.bfloat16).call()
     expected, _ = attend(call)

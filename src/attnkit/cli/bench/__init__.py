@@ -14,16 +14,16 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from attnkit.cli.bench import catalogue, tables
+from attnkit.cli.bench import catalogue, generation, gpu, tables
 from attnkit.cli.bench.libraries import PEERS, Library
 from attnkit.cli.bench.results import Report
 from attnkit.cli.bench.session import Session
 from attnkit.cli.bench.worker import RequestError
 from attnkit.cli.files import PICTURES, check_picture, check_writable
-from attnkit.cli.machine import this_machine
+from attnkit.cli.machine import Device, this_machine, triton_device
 
 _CLIFFS, _MEMORY = "cliffs", "memory"
-_NAMES = (*catalogue.WORKLOADS, _CLIFFS, *catalogue.SPEEDUPS, _MEMORY)
+_NAMES = (*catalogue.WORKLOADS, _CLIFFS, *catalogue.SPEEDUPS, generation.NAME, _MEMORY)
 
 
 def bench(
@@ -44,10 +44,14 @@ def bench(
     plot_file: Annotated[
         Path | None, typer.Option("--plot", dir_okay=False, help=f"Also draw the results ({', '.join(PICTURES)}).")
     ] = None,
+    device: Device = "cpu",
 ) -> None:
     """Time attnkit beside the other libraries installed. Exits with 1 if attnkit fails or is inaccurate."""
     everything = [name for name in _NAMES if name != _MEMORY or sys.platform == "linux"]
-    workloads = [name for given in workloads or () for name in catalogue.GROUPS.get(given.upper(), [given])]
+    if on_gpu := triton_device(device):
+        everything = list(gpu.WORKLOADS)
+    else:
+        workloads = [name for given in workloads or () for name in catalogue.GROUPS.get(given.upper(), [given])]
     names = _chosen(workloads, everything, "WORKLOAD") if workloads else everything
     libraries = _peers(peers)
     check_writable(json_file, "--json")
@@ -59,7 +63,10 @@ def bench(
     threads = threads or machine.threads
     report = Report(machine._replace(threads=threads)._asdict())
     try:
-        _measure(report, names, libraries, threads, rounds)
+        if on_gpu:
+            gpu.measure(report, names, PEERS["torch"] in libraries, rounds, on_gpu)
+        else:
+            _measure(report, names, libraries, threads, rounds)
     except RequestError as error:
         raise _failure(f"attnkit failed: {error}") from None
 
@@ -94,6 +101,8 @@ def _steps(session: Session, name: str) -> list[Callable[[], None]]:
         return [partial(session.cliff, phase, cliff) for phase, cliffs in catalogue.CLIFFS.items() for cliff in cliffs]
     if name in catalogue.SPEEDUPS:
         return [partial(session.speedup, name, pair) for pair in catalogue.SPEEDUPS[name]]
+    if name == generation.NAME:
+        return [partial(generation.measure, session)]
     if name == _MEMORY:
         return [partial(session.memory, catalogue.LONG_PREFILL)]
     return [partial(session.compare, name, catalogue.WORKLOADS[name])]

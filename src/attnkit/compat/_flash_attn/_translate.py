@@ -4,6 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from attnkit.compat._errors import renamed
+from attnkit.ops.flash_attn import flash_attn
+
 Window = tuple[int, int] | Tensor
 
 
@@ -27,6 +30,14 @@ def score_options(
         "alibi_slopes": alibi_slopes,
         "sinks": None if s_aux is None else s_aux.float(),
     }
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], names: dict[str, str]) -> Any:
+    """`names` says what errors should call our arguments."""
+    try:
+        return flash_attn(q, k, v, **options)
+    except ValueError as error:
+        raise renamed(error, names) from None
 
 
 def unpacked(name: str, packed: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:
