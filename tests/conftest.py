@@ -54,13 +54,13 @@ def _seeded():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-triton", action="store_true", help="interpret every shared test, and compile every shape")
+    parser.addoption("--exhaustive", action="store_true", help="run every combination, and compile every GPU shape")
 
 
 def pytest_collection_modifyitems(config, items):
-    from tests.support.interpreted import left_out
+    from tests.support.sampling import left_out
 
-    if not config.getoption("--all-triton"):
+    if not config.getoption("--exhaustive"):
         dropped = left_out(items)
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]

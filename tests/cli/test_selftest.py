@@ -10,13 +10,15 @@ from attnkit.cli import selftest
 from attnkit.cli.selftest.cases import CASES
 from attnkit.cli.selftest.norms import NORM_CASES, share_of_allowed_norm_error
 from attnkit.cli.selftest.rule import share_of_allowed_error
+from attnkit.cli.selftest.steps import STEP_CASES, share_of_allowed_step_error
 
 flash_attn = attnkit.flash_attn
 
 
 @pytest.fixture(autouse=True)
-def _without_mla(monkeypatch):
-    """Those cases have a file of their own."""
+def _only_attention_and_norms(monkeypatch):
+    """The other cases have files of their own."""
+    monkeypatch.setattr(selftest, "STEP_CASES", ())
     monkeypatch.setattr(selftest, "MLA_CASES", ())
 
 
@@ -73,6 +75,11 @@ def test_each_quantised_case_fails_a_kernel_that_takes_the_scales_of_k_for_v(mon
 
     stand_in_for_the_kernels(monkeypatch, swapped)
     assert share_of_allowed_error(case, "generic") > 1
+
+
+@pytest.mark.parametrize("step", STEP_CASES, ids=lambda step: step.title)
+def test_the_other_operators_pass(step):
+    assert share_of_allowed_step_error(step, isa.native_names()[0]) <= 1
 
 
 def test_all_runs_each_isa_once(command, monkeypatch):

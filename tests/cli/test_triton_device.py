@@ -17,7 +17,7 @@ from attnkit.cli.bench.norm import Norm
 from attnkit.cli.bench.quantised import QuantisedDecode
 from attnkit.cli.mla import MlaSizes
 from attnkit.cli.quantised import INT4
-from attnkit.cli.selftest.gpu import STEPS, share_of_allowed_step_error
+from attnkit.cli.selftest.steps import STEP_CASES, share_of_allowed_step_error
 
 HOST = torch.device("cpu")
 DECODE = Attention((40, 40), 2, 1, 32, decode=True, page_size=16)
@@ -41,10 +41,10 @@ def test_the_selftest_passes(command, monkeypatch, step):
 
 def test_a_step_fails_if_any_result_is_wrong():
     def faulty(**arguments):
-        out, lse = STEPS[4].function(**arguments)
+        out, lse = STEP_CASES[4].function(**arguments)
         return out, lse * (1.05 if attnkit.backends.current_choice().name == "triton" else 1)
 
-    assert share_of_allowed_step_error(STEPS[4]._replace(function=faulty), HOST) > 1
+    assert share_of_allowed_step_error(STEP_CASES[4]._replace(function=faulty), HOST) > 1
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,11 +10,11 @@ import typer
 from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli.machine import Device, checked_isa, device_name, triton_device
-from attnkit.cli.selftest.cases import CASES
-from attnkit.cli.selftest.gpu import LONG_CASES, STEPS, share_of_allowed_step_error
+from attnkit.cli.selftest.cases import CASES, LONG_CASES
 from attnkit.cli.selftest.mla import MLA_CASES, share_of_allowed_mla_error
 from attnkit.cli.selftest.norms import NORM_CASES, share_of_allowed_norm_error
 from attnkit.cli.selftest.rule import share_of_allowed_error
+from attnkit.cli.selftest.steps import STEP_CASES, share_of_allowed_step_error
 from attnkit.cli.selftest.target import Target
 
 
@@ -39,9 +39,9 @@ def selftest(
     checks = [(case.name, partial(share_of_allowed_error, case)) for case in CASES]
     checks += [(case.name, partial(share_of_allowed_norm_error, case)) for case in NORM_CASES]
     checks += [(case.name, partial(share_of_allowed_mla_error, case)) for case in MLA_CASES]
+    checks += [(step.name, partial(share_of_allowed_step_error, step)) for step in STEP_CASES]
     if gpu:
         checks += [(case.name, partial(share_of_allowed_error, case)) for case in LONG_CASES]
-        checks += [(step.name, partial(share_of_allowed_step_error, step)) for step in STEPS]
     for name in names:
         console.print(
             f"{device_name(gpu) if gpu else name}: each call's error, as a share of the error allowed", style="bold"

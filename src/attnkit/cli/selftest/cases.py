@@ -132,3 +132,10 @@ _FEW_ROWS = tuple(replace(case, queries=(1, 1), keys=(2099, 45)) for case in _MA
 _LATENT_DECODE = Case(torch.bfloat16, "BSND", "PA_BBND", (), 64, 1, 576, 512, queries=(1, 1), keys=(301, 45))
 
 CASES = (*_MANY_ROWS, *_FEW_ROWS, _LATENT_DECODE)
+
+_LONG = (700, 300), (900, 300)
+LONG_CASES = (
+    *(Case(torch.bfloat16, "BSND", "BSND", ("causal",), 4, 2, size, size, *_LONG) for size in (64, 128, 256)),
+    Case(torch.float16, "TND", "TND", (), 2, 2, 192, 128, *_LONG),
+)
+"""For a GPU, whose tiles the others do not fill."""

@@ -1,4 +1,4 @@
-"""What only a GPU's self-test adds: sizes that fill its tiles, the other operators, and a captured decode step."""
+"""The self-test of the other operators, and of a decode step, which a GPU captures in a graph."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,18 +8,11 @@ import torch
 from torch import Tensor
 
 import attnkit
-from attnkit.cli.selftest.cases import Case
 from attnkit.cli.selftest.target import Target, run_on
 from attnkit.cli.tensors import Pages, int32
 
 _BF16 = torch.bfloat16
 _ALLOWED = 2 * torch.finfo(_BF16).eps  # a rounding of the weights, and one of each side's result
-_QUERIES, _KEYS = (700, 300), (900, 300)
-
-LONG_CASES = (
-    *(Case(_BF16, "BSND", "BSND", ("causal",), 4, 2, size, size, _QUERIES, _KEYS) for size in (64, 128, 256)),
-    Case(torch.float16, "TND", "TND", (), 2, 2, 192, 128, _QUERIES, _KEYS),
-)
 
 
 class Step(NamedTuple):
@@ -111,8 +104,8 @@ def _int8_prefill() -> dict[str, Any]:
     return {**codes, **scales, "kv_seq_len": [32, 18], "quant_type": "qkv_offline", "out_data_type": _BF16}
 
 
-STEPS = (
-    Step("cache write and decode, in a graph", _decode, partial(_serving, 8, 2, 128)),
+STEP_CASES = (
+    Step("cache write and decode", _decode, partial(_serving, 8, 2, 128)),
     Step("the same with int8", _decode, partial(_serving, 8, 2, 128, torch.int8)),
     Step("the same with fp8", _decode, partial(_serving, 8, 2, 128, torch.float8_e4m3fn)),
     Step("the same with MLA's latent cache", _decode, partial(_serving, 16, 1, 576)),

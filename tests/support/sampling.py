@@ -1,0 +1,37 @@
+"""Which combinations of the shared tests' parameters run, unless `--exhaustive` is given. Every vector always does.
+
+All run on the reference, on this CPU's best ISA and on `avx512bf16`. The other ISAs share most of their code with those,
+and get enough for each value of each parameter to occur. Triton's interpreter takes some 15 ms for each program, so it
+gets that many only of a test marked `each_value`, none of one marked `large`, and otherwise one.
+"""
+
+from collections import defaultdict
+from zlib import crc32
+
+from attnkit.backends.cpu import isa
+
+_IN_FULL = ("reference", isa.native_names()[0], "avx512bf16-twin")
+
+
+def left_out(items):
+    by_function, large = defaultdict(list), set()
+    for item in items:
+        backend = item.callspec.params["backend"] if "backend" in item.fixturenames else None
+        if backend in (None, "triton") and item.get_closest_marker("large"):
+            large.add(item)
+        elif backend not in (None, *_IN_FULL):
+            by_function[item.nodeid.partition("[")[0], backend].append(item)
+    return large | {item for key, cases in by_function.items() for item in set(cases) - _chosen(*key, cases)}
+
+
+def _chosen(name, backend, cases):
+    """The name picks the first, so that different tests take different dtypes and engines."""
+    first = cases[crc32(name.encode()) % len(cases)]
+    if backend == "triton" and not (first.get_closest_marker("each_value") or "path" in first.callspec.params):
+        return {first}
+    unseen = {case: {(key, repr(value)) for key, value in case.callspec.params.items()} for case in (first, *cases)}
+    chosen = set()
+    while any(unseen.values()):
+        chosen.add(best := max(unseen, key=lambda case: len(unseen[case])))
+        unseen = {case: values - unseen[best] for case, values in unseen.items()}
+    return chosen
