@@ -1,8 +1,8 @@
 """Which combinations of the shared tests' parameters run, unless `--exhaustive` is given. Every vector always does.
 
-All run on the reference, on this CPU's best ISA and on `avx512bf16`. The other ISAs share most of their code with those,
-and get enough for each value of each parameter to occur. Triton's interpreter takes some 15 ms for each program, so it
-gets that many only of a test marked `each_value`, none of one marked `large`, and otherwise one.
+All run on the reference, on this CPU's best ISA and on `avx512bf16`. The other ISAs share most of their code with
+those, and get enough for each value of each parameter to occur. Triton's interpreter takes some 15 ms for each program,
+so it gets that many only of a test marked `each_value`, none of one marked `large`, and otherwise one.
 """
 
 from collections import defaultdict
