@@ -48,6 +48,32 @@ def absorbed(monkeypatch):
     return calls
 
 
+def test_models_that_share_a_config_are_unpatched_in_any_order():
+    first = stock("gpt2", **SIZES)
+    second, before = type(first)(first.config), first.config._attn_implementation
+    for change in (patch, unpatch):
+        for model in (first, second):
+            change(model)
+    assert first.config._attn_implementation == before != "attnkit"
+
+
+def test_a_config_that_asks_for_attention_weights_is_refused():
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        patch(stock("gpt2", **SIZES, output_attentions=True))
+
+
+def test_global_and_backward_hooks_keep_the_expansion(absorbed):
+    model = new_decoder("deepseek_v3")[1]
+    patch(model)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        generate(model)
+    for layer in model.model.layers:
+        layer.self_attn.kv_b_proj.register_full_backward_hook(lambda *_: None)
+    generate(model)
+    assert absorbed
+    assert not any(absorbed)
+
+
 def test_the_report():
     report = patch(new_decoder("gemma2")[1])
     assert str(report).splitlines() == [

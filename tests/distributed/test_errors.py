@@ -64,6 +64,7 @@ def test_ranks_that_disagree(world, function, name, changes):
         (ring_attention, {"k": X.clone().requires_grad_()}, "that needs a gradient on rank 2"),
         (decode_attention, {"q": X * 2}, "the ranks disagree: q"),
         (decode_attention, {"key_positions": torch.tensor([2, 5, 8, 12])}, "have 11 keys from 0 to 11 of sequence 0"),
+        (decode_attention, {"key_positions": torch.tensor([2, 5, 7, 11])}, "must have each of those 12 once"),
     ],
 )
 def test_other_disagreements(worlds, function, changes, words):
@@ -144,6 +145,17 @@ def skip_the_backward_pass_on_one_rank(function):
 def test_a_rank_that_skips_the_backward_pass(worlds, function):
     outcomes = worlds[3].outcomes(skip_the_backward_pass_on_one_rank, function)
     assert_all_raised(outcomes, ValueError, "but the backward pass of")
+
+
+def differentiate_in_another_order_on_one_rank(function):
+    outs = [call(function, q=X.clone().requires_grad_()) for _ in range(2)]
+    outs[dist.get_rank() > 0].sum().backward()
+
+
+@pytest.mark.parametrize("function", [ring_attention, head_parallel_attention])
+def test_backward_passes_in_different_orders(worlds, function):
+    outcomes = worlds[3].outcomes(differentiate_in_another_order_on_one_rank, function)
+    assert_all_raised(outcomes, ValueError, "the ranks disagree: the call is the backward pass of")
 
 
 def die_before_the_call(function):

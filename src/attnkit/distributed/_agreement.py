@@ -4,7 +4,9 @@ import hashlib
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ Facts = dict[str, str]
 """What every rank must say alike, by the name of the argument."""
 
 _FAILURE = "failure"
+_transfers: WeakKeyDictionary[ProcessGroup, Iterator[int]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -35,6 +38,11 @@ def agreement(call: str, group: ProcessGroup) -> Iterator[Facts]:
 def agree_on_call(call: str, group: ProcessGroup) -> None:
     with agreement(call, group):
         pass
+
+
+def backward_of(name: str, group: ProcessGroup) -> str:
+    """To be asked in the forward pass. Its number tells it from calls of the same shape, whose messages would fit."""
+    return f"the backward pass of {name} (transfer {next(_transfers.setdefault(group, count(1)))} of the group)"
 
 
 def form(tensor: Tensor, ragged_axis: int | None = None) -> str:

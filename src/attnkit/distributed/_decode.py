@@ -104,7 +104,7 @@ def _sight(q: Tensor, layout: str, options: Options) -> Sight:
 
 
 def _attend_own(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, runs: Tensor, options: Options) -> list[Tensor]:
-    """This rank's part of the result, and how many keys each query found here."""
+    """This rank's part of the result, and for each query the count and the sum of the positions that it found."""
     if positions.ndim == 0 or positions.shape[:-1] not in ((), (len(runs),)):
         raise bad_shape(Spec.of("key_positions", positions), f"(slots,) or ({len(runs)}, slots)")
     if (positions[..., 1:] < positions[..., :-1]).any():
@@ -114,13 +114,16 @@ def _attend_own(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, runs: Tensor
     held = within_shard(options["seqused_kv"][:, None], positions)[:, 0]
     local = {name: value for name, value in options.items() if name not in (*MASKS, "sinks")}
     local |= {"key_ranges": ranges, "seqused_kv": held, "return_softmax_lse": True}
-    return [*flash_attn(q, k, v, **local), ranges.diff()]
+    sums_before = torch.nn.functional.pad(positions.cumsum(-1), (1, 0)).expand(len(ranges), -1)
+    sums = sums_before.gather(1, ranges.flatten(1).long()).view(ranges.shape)
+    return [*flash_attn(q, k, v, **local), torch.cat([ranges.diff(), sums.diff()], -1)]
 
 
 def _check_all_found(found: Tensor, runs: Tensor) -> None:
-    for sequence, row, _ in (found != runs.diff()).nonzero()[:1].tolist():
-        first, end = runs[sequence, row].tolist()
+    wanted = torch.cat([runs.diff(), (runs * (runs - 1) // 2).diff()], -1)
+    for sequence, row, _ in (found != wanted).nonzero()[:1].tolist():
+        (first, end), count = runs[sequence, row].tolist(), int(found[sequence, row, 0])
         raise ValueError(
-            f"key_positions of all ranks have {int(found[sequence, row])} keys from {first} to {end - 1} of sequence "
+            f"key_positions of all ranks have {count} keys from {first} to {end - 1} of sequence "
             f"{sequence}, but must have each of those {end - first} once"
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attnkit.distributed._agreement import agree_on_call
+from attnkit.distributed._agreement import agree_on_call, backward_of
 from attnkit.distributed._merging import State, gradient_of_part, merged
 from attnkit.distributed._options import RING
 from attnkit.distributed._prefill import agreed_prefill
@@ -58,7 +58,7 @@ class _Ring(torch.autograd.Function):
         for block, ranges in route.visits(k, v):
             state = merged(state, _attend(q, block, ranges, scores))
             del block
-        ctx.route, ctx.scores = route, scores
+        ctx.route, ctx.scores, ctx.name = route, scores, backward_of("ring_attention", route.group)
         ctx.save_for_backward(q, k, v, sinks, *state)
         return state[0], state[1].float()
 
@@ -67,7 +67,7 @@ class _Ring(torch.autograd.Function):
     def backward(ctx: Any, of_out: Tensor, of_lse: Tensor) -> tuple[Tensor | None, ...]:
         """Each part is computed again and differentiated. A block's gradient follows it round, and home."""
         q, k, v, sinks, out, lse = ctx.saved_tensors
-        agree_on_call("the backward pass of ring_attention", ctx.route.group)
+        agree_on_call(ctx.name, ctx.route.group)
         q = q.detach().float().requires_grad_()
         of_q, following = torch.zeros_like(q), None
         for stop, (block, ranges) in enumerate(ctx.route.visits(k, v)):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from attnkit.distributed._agreement import agree_on_call
+from attnkit.distributed._agreement import agree_on_call, backward_of
 
 
 class Shift:
@@ -49,7 +49,7 @@ def exchange(
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sent: Tensor, to: list[int], of: list[int], name: str, group: ProcessGroup) -> Tensor:
-        ctx.way_back, ctx.name, ctx.group = (of, to), f"the backward pass of {name}", group
+        ctx.way_back, ctx.name, ctx.group = (of, to), backward_of(name, group), group
         received = sent.new_empty(sum(of))
         dist.all_to_all_single(received, sent.contiguous(), of, to, group=group)
         return received

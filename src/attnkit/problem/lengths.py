@@ -98,6 +98,14 @@ def key_limits(problem: AttentionProblem) -> list[Limit]:
     return limits
 
 
+def check_lengths_in_shapes(problem: AttentionProblem) -> None:
+    """What can be checked without reading a tensor: the sides whose sequences all fill their capacity."""
+    storage = problem.storage
+    for extents, limits, tokens in ((storage.queries, query_limits, "queries"), (storage.keys, key_limits, "keys")):
+        if extents.starts is None and extents.lengths is None:
+            _check_limits(limits(problem), spans_of(extents, min(problem.batch, 1), {}), tokens)
+
+
 def _check_limits(limits: list[Limit], spans: list[Span], tokens: str) -> None:
     longest = max((span.length for span in spans), default=0)
     for limit in limits:

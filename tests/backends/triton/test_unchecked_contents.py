@@ -21,6 +21,12 @@ def _unchecked(monkeypatch, triton_backend):
     monkeypatch.setattr(Gpu, "is_host", False)
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 8, 5), (1, 1, 3, 8), (1, 1, 8, 1)])
+def test_lengths_that_shapes_give_are_still_checked(shape):
+    with pytest.raises(ValueError, match="attn_bias covers"):
+        attend(Case((8,), (8,)).call(), attn_bias=torch.zeros(shape))
+
+
 def fenced(call, side):
     return map_tensors(lambda x: guarded(x, side), call)
 

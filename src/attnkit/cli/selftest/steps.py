@@ -70,6 +70,7 @@ def _decode(
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
                 out = step()
             used.copy_(lengths)
+            cache.view(torch.uint8)[slots // 128, slots % 128] = 0  # for the replay to write again
             graph.replay()
             torch.cuda.synchronize()
     return out, cache[slots[0] // 128, slots[0] % 128].float()
@@ -78,6 +79,11 @@ def _decode(
 def _merged(q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
     outs, lses = zip(*(attnkit.flash_attn(q, x, x, return_softmax_lse=True) for x in k.chunk(3, 1)), strict=True)
     return attnkit.merge_attention_states(outs, lses)
+
+
+def _huge_scores(v: Tensor) -> tuple[Tensor, ...]:
+    x = torch.full_like(v, 30000)
+    return (attnkit.flash_attn(x, x, v),)
 
 
 def _unpad(**arguments: Any) -> tuple[Tensor, ...]:
@@ -110,6 +116,7 @@ STEP_CASES = (
     Step("the same with fp8", _decode, partial(_serving, 8, 2, 128, torch.float8_e4m3fn)),
     Step("the same with MLA's latent cache", _decode, partial(_serving, 16, 1, 576)),
     Step("merge_attention_states", _merged, lambda: {"q": _normal(2, 5, 4, 64), "k": _normal(2, 96, 2, 64)}),
+    Step("scores of 10 billion", _huge_scores, lambda: {"v": _normal(1, 40, 1, 128)}),
     Step("unpad_flash_attention, relay over tensor lists", _unpad, _relay),
     Step("unpad_flash_attention, razor_fusion", _unpad, _razor),
     Step("unpad_flash_attention, int8 weights", _unpad, _int8_prefill),

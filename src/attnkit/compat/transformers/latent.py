@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from attnkit.compat.transformers.mixins import Mixin
 from attnkit.problem.attention import MAX_HEAD_SIZE
@@ -68,4 +69,5 @@ def is_plain_linear(module: Any) -> bool:
     """Whether its weight says all that it does: no adapter, quantisation, bias or hook."""
     if type(module) is not Linear or type(module.weight) is not torch.nn.Parameter or module.bias is not None:
         return False
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return not (own or _global_forward_hooks or _global_forward_pre_hooks or "forward" in module.__dict__)

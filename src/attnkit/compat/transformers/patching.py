@@ -59,7 +59,8 @@ def unpatch(model: Module) -> None:
     for module in (module for root in _roots(model) for module in root.modules()):
         mix_out(module)
         for setting in vars(module).pop(_BEFORE, ()):
-            setting.restore()
+            if setting.implementation != "attnkit":  # or a model that shares the config was patched first, and knows
+                setting.restore()
 
 
 def _roots(model: Module) -> list[PreTrainedModel]:
@@ -81,6 +82,8 @@ def _check_served(model: PreTrainedModel) -> None:
         raise NotImplementedError(
             f"model is a {type(model).__name__}, which has no attention, or works only with its own attention code"
         )
+    if model.config.output_attentions:
+        raise NotImplementedError("config.output_attentions is set, but attnkit never holds the attention weights")
     if model.dtype not in FLOATS:
         raise NotImplementedError(f"model has dtype {model.dtype}, but must have float16, bfloat16 or float32")
 

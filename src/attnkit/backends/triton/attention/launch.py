@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from triton import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -15,12 +16,13 @@ from attnkit.backends.triton.launch import ALIGNMENT, Launch, Operand
 from attnkit.backends.triton.limits import lacks
 from attnkit.backends.triton.merge import Workspace, merging, stack_of
 from attnkit.problem.attention import AttentionProblem, Storage
-from attnkit.problem.lengths import checked_spans_by_head
+from attnkit.problem.lengths import check_lengths_in_shapes, checked_spans_by_head
 from attnkit.problem.view import Operands, View
 
 
 class Attention:
     def __init__(self, problem: AttentionProblem, gpu: Gpu) -> None:
+        check_lengths_in_shapes(problem)
         self._problem, self._gpu, self._from_host = problem, gpu, HostOperands(problem, gpu)
         segments, widths = all_segments(problem.storage), Widths.of(problem.storage)
         self._names = [(k.name, v.name) for k, v in segments]
@@ -83,7 +85,9 @@ class _Descriptor(Operand):
     tile: list[int]
 
     def __call__(self, operands: Operands) -> Any:
-        return TensorDescriptor(operands[self.name], self.shape, self.strides, self.tile)
+        if (tensor := operands[self.name]).is_cuda:
+            torch.cuda.set_device(tensor.device)  # Triton encodes it before it gives a new thread a context
+        return TensorDescriptor(tensor, self.shape, self.strides, self.tile)
 
 
 def _descriptors(storage: Storage, cut: Cut, placement: Placement, gpu: Gpu) -> tuple[Any, Any]:

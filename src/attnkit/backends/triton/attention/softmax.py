@@ -33,11 +33,9 @@ def weigh(partial: Partial, scores: tl.tensor, pending_scale: tl.tensor) -> tl.t
     """
     peak = tl.maximum(partial.peak, tl.max(scores, 1, keep_dims=True))  # skips NaN, which reaches the total instead
     base = tl.where(peak == -INFINITY, 0.0, peak)
-    if pending_scale is None:
-        weights, decay = tl.exp2((scores - base) * _LOG2_E), tl.exp2((partial.peak - base) * _LOG2_E)
-    else:
-        factor = pending_scale * _LOG2_E
-        weights, decay = tl.exp2(scores * factor - base * factor), tl.exp2((partial.peak - base) * factor)
+    factor = _LOG2_E if pending_scale is None else pending_scale * _LOG2_E
+    # Not scores * factor - base * factor: once fused, that leaves a large peak's rounding error in its exponent.
+    weights, decay = tl.exp2((scores - base) * factor), tl.exp2((partial.peak - base) * factor)
     return peak, partial.total * decay + tl.sum(weights, 1, keep_dims=True), weights, decay
 
 

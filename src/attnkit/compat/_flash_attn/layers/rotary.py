@@ -13,6 +13,8 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved:
     if cos.dim() != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
         shapes = f"{tuple(cos.shape)} and {tuple(sin.shape)}"
         raise ValueError(f"cos and sin have shapes {shapes}, but must be (positions, at most {x.shape[-1] // 2})")
+    if positions.is_cuda:  # a bad index would be fatal there, and looking for one would wait for the device
+        positions = positions.clamp(0, cos.shape[0] - 1)
     try:
         cos, sin = (torch.nn.functional.embedding(positions, table)[..., None, :].float() for table in (cos, sin))
     except IndexError:
