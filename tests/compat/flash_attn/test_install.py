@@ -61,10 +61,13 @@ def test_a_script_gets_its_arguments_its_folder_and_its_exit_status(tmp_path):
         import sys, neighbour, torch
         from flash_attn import __version__, bert_padding
         print(__name__, sys.argv[1:], __version__, len(bert_padding.unpad_input(torch.ones(1, 1), torch.ones(1, 1))))
+        assert "torch_npu" not in sys.modules
         sys.exit(neighbour.STATUS)
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    result = attnkit_run("--flash-attn-version", "2.6.3", tmp_path / "script.py", "--help", "-m", "x")
+    result = attnkit_run(
+        "--without", "torch_npu", "--flash-attn-version", "2.6.3", tmp_path / "script.py", "--help", "-m", "x"
+    )
     assert (result.returncode, result.stdout) == (7, "__main__ ['--help', '-m', 'x'] 2.6.3 4\n"), result.stderr
 
 

@@ -82,3 +82,9 @@ def test_kv_rmsnorm_rope_cache(mode, quantised):
 def test_format_cast_returns_its_tensor():
     x = torch.ones(2)
     assert npu.npu_format_cast(x, 29) is npu.npu_format_cast(tensor=x, format=2) is x
+
+
+def test_float_values_are_refused_by_a_quantised_cache():
+    key, cache = codes(1, 4, 32, dtype=torch.int8), torch.zeros(2, 4, 4, 32, dtype=torch.int8)
+    with pytest.raises(ValueError, match=r"value is torch\.float32"):
+        npu._npu_reshape_and_cache(key, key.float(), cache, cache.clone(), torch.tensor([0]))

@@ -86,3 +86,16 @@ def test_lengths_that_were_first_seen_in_inference_mode_serve_a_backward_pass():
         npu_fusion_attention(*[q.detach()] * 3, 4, "TND", **lengths)
     npu_fusion_attention(q, q, q, 4, "TND", **lengths)[0].sum().backward()
     assert q.grad.all()
+
+
+def test_tokens_after_the_last_sequence_are_padding():
+    x, lengths = torch.randn(5, 4, 16), {"actual_seq_qlen": [2, 4, 0], "actual_seq_kvlen": [2, 4, 0]}
+    (out, row_max, *_), expected = (npu_fusion_attention(y, y, y, 4, "TND", **lengths) for y in (x, x[:4]))
+    f.close(out[:4], expected[0])
+    f.close(row_max[:4], expected[1])
+    assert not out[4].any()
+
+
+def test_the_maximum_of_a_row_under_the_lowest_bias():
+    x, lowest = torch.randn(1, 5, 4, 16), torch.finfo(torch.float32).min
+    assert (npu_fusion_attention(x, x, x, 4, "BSND", torch.full((1, 4, 5, 5), lowest))[1] == lowest).all()

@@ -181,3 +181,9 @@ def test_incre_flash_attention_counts_keys():
     )
     hidden = mask | (torch.arange(7) >= torch.tensor([[6], [3]]))
     f.close(out, each(q, k, v, hidden=hidden[:, None], bias=pse)[0].flatten(2))
+
+
+def test_a_decode_mask_with_spare_rows_has_one_for_each_sequence():
+    q, k, mask = torch.randn(2, 1, 4, 16), torch.randn(2, 8, 4, 16), torch.eye(8, dtype=torch.bool)
+    options = {"num_heads": 4, "input_layout": "BSND"}
+    f.close(*(npu.npu_incre_flash_attention(q, k, k, atten_mask=mask[:rows], **options) for rows in (3, 2)))

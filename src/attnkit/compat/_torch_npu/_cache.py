@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._errors import refuse
-from attnkit.compat._torch_npu._arguments import Written, check_choice, check_target, wrong_shape
+from attnkit.compat._torch_npu._arguments import Written, check_choice, check_target, integers, listed, wrong_shape
 from attnkit.compat._torch_npu._registry import operator
 from attnkit.ops.checks import INDICES
 from attnkit.ops.write_kv_cache import write_kv_cache
@@ -25,9 +25,12 @@ def store(k: Tensor, v: Any, k_cache: Tensor, v_cache: Any, slots: Tensor, layou
     write_kv_cache(k.float(), v, k_cache, v_cache, slots, layout_kv=layout, k_scale=one, v_scale=v_scale)
 
 
-def _check_dtypes(key: Tensor, key_cache: Tensor) -> None:
-    if key_cache.dtype in _BYTE_CODES and key.dtype != key_cache.dtype:
-        raise ValueError(f"key is {key.dtype}, but must already be quantised, as key_cache is {key_cache.dtype}")
+def _check_dtypes(key: Tensor, value: Tensor | None, key_cache: Tensor) -> None:
+    for name, tokens in (("key", key), ("value", value)) if key_cache.dtype in _BYTE_CODES else ():
+        if tokens is not None and tokens.dtype != key_cache.dtype:
+            raise ValueError(
+                f"{name} is {tokens.dtype}, but must already be quantised, like key_cache: {key_cache.dtype}"
+            )
 
 
 @operator("atb", names=_NAMES | {"slots": "slot_indices"})
@@ -35,7 +38,7 @@ def _npu_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slot_indices: Tensor
 ) -> None:
     """Stores tokens in caches of (pages, page size, heads, head size)."""
-    _check_dtypes(key, key_cache)
+    _check_dtypes(key, value, key_cache)
     store(key, value, key_cache, value_cache, slot_indices, "PA_BBND")
 
 
@@ -55,7 +58,7 @@ def npu_scatter_pa_kv_cache(
     """The same, but by default in NZ caches of (pages, heads * head size / w, page size, w)."""
     refuse(compress_lens=compress_lens, compress_seq_offsets=compress_seq_offsets, seq_lens=seq_lens)
     check_choice("cache_mode", cache_mode, ("PA_NZ", "Norm", None))
-    _check_dtypes(key, key_cache)
+    _check_dtypes(key, value, key_cache)
     if cache_mode != "PA_NZ":
         return store(key, value, key_cache, value_cache, slot_mapping, "PA_BBND")
     for name, tokens, cache in (("key", key, key_cache), ("value", value, value_cache)):
@@ -106,6 +109,8 @@ def _places(
     table: Tensor, lengths: Tensor, offsets: Tensor | None, totals: bool, page_size: int
 ) -> tuple[Tensor, Tensor]:
     """The page and the row of each token."""
+    if isinstance(lengths, list | tuple):
+        lengths = integers(listed("seq_lens", lengths), table)
     for name, indices, rank in (("block_tables", table, 2), ("seq_lens", lengths, 1), ("seq_offset", offsets, 1)):
         if indices is not None and (indices.dim() != rank or indices.dtype not in INDICES):
             raise wrong_shape(name, indices, f"an int32 or int64 tensor of rank {rank}")

@@ -95,7 +95,7 @@ def _maxima_and_sums(call: Call, lse: Tensor) -> Tensor:
     sharp = {
         name: call[name] * _SHARPNESS for name in ("softmax_scale", "attn_bias", "sinks") if call[name] is not None
     }
-    maxima = flash_attn(**call | sharp | {"v": call["v"][..., :1]})[1] / _SHARPNESS
+    maxima = flash_attn(**call | sharp | {"v": call["v"][..., :1]})[1].div(_SHARPNESS).minimum(lse)
     empty = lse == math.inf
     return torch.stack([maxima.masked_fill(empty, -math.inf), (lse - maxima).exp().masked_fill(empty, 0)])
 
@@ -104,5 +104,5 @@ def _packed(statistics: Tensor, totals: Sequence[int], token_major: bool) -> Ten
     """From (2, N, T) to (2, T, N). Unless `token_major`, only in shape: each sequence stays a block of (N, Lq)."""
     if token_major or not totals:
         return statistics.mT
-    blocks = [statistics[..., start:stop].flatten(1) for start, stop in pairwise([0, *totals])]
+    blocks = [statistics[..., start:stop].flatten(1) for start, stop in pairwise([0, *totals, statistics.shape[-1]])]
     return torch.cat(blocks, 1).view(statistics.mT.shape)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._errors import refuse, unimplemented
-from attnkit.compat._torch_npu._arguments import listed, wrong_shape
+from attnkit.compat._torch_npu._arguments import integers, listed, wrong_shape
 from attnkit.compat._torch_npu._registry import operator
 
 _LARGEST_CODE = {None: 127, torch.int8: 127, torch.quint4x2: 7}
@@ -52,5 +52,5 @@ def _smoothing(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | No
     rows = x.numel() // x.shape[-1]
     if [0, *totals] != sorted([0, *totals]) or totals[-1:] != [rows]:
         raise ValueError(f"group_index is {totals}, but must be running totals that end at the {rows} rows of input")
-    counts = group_index.diff(prepend=group_index.new_zeros(1))
+    counts = integers((0, *totals), x).diff()
     return smooth_scales.repeat_interleave(counts, 0, output_size=rows).view(x.shape)

@@ -67,6 +67,8 @@ def define_operators() -> list[torch.library.Library]:
     """
     libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace, _ in OPERATORS}
     for (namespace, name), function in OPERATORS.items():
+        if hasattr(getattr(torch.ops, namespace), name):  # a project's own extension, or its tests' stand-in
+            continue
         libraries[namespace].define(name + _schema(inspect.signature(function)))
         libraries[namespace].impl(name, function, "CompositeImplicitAutograd")
     return list(libraries.values())

@@ -27,7 +27,13 @@ def inference_visibility(call: Call, mode: int, mask: Tensor | None, before: int
         if mode != MASK_AND_WINDOW:
             raise ValueError(f"atten_mask is None, but is required when sparse_mode is {mode}")
         return {}
-    if mode <= MASK and one_query and mask.dim() == 2 and mask.shape[0] == call["q"].shape[0]:
+    if (
+        mode <= MASK
+        and one_query
+        and mask.dim() == 2
+        and mask.shape[0] >= call["q"].shape[0]
+        and not _is_compressed(mask)
+    ):
         mask = mask.unsqueeze(1)  # a row for each sequence
     return visibility(call, mode, mask, before, after)
 

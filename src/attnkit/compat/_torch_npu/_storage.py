@@ -1,5 +1,6 @@
 """Queries, keys, values and their lengths, as arguments of `flash_attn`."""
 
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -58,12 +59,20 @@ def query_rows(call: Call) -> int:
 def _add_packed_lengths(call: Call, of_queries: Lengths, of_keys: Lengths, paged: bool) -> int:
     """Running totals without the leading 0, except that paged keys have plain lengths. Returns the batch size."""
     q, totals, keys = call["q"], listed("seqused_q", of_queries), listed("seqused_kv", of_keys)
-    call["cu_seqlens_q"] = integers((0, *totals), q)
+    _add_totals(call, "q", totals, q)
     if paged:
         call["seqused_kv"] = integers(keys, q)
     else:
-        call["cu_seqlens_kv"] = call["cu_seqlens_q"] if keys == totals else integers((0, *keys), q)
+        _add_totals(call, "kv", keys, call["k"])
     return len(totals)
+
+
+def _add_totals(call: Call, side: str, totals: tuple[int, ...], tokens: Tensor) -> None:
+    starts = (0, *totals)
+    if totals and max(totals) == totals[-1] < tokens.shape[0]:  # the tokens after the last sequence become its padding
+        call[f"seqused_{side}"] = integers(tuple([end - start for start, end in pairwise(starts)]), tokens)
+        starts = (*starts[:-1], tokens.shape[0])
+    call[f"cu_seqlens_{side}"] = integers(starts, tokens)
 
 
 def _add_padded_lengths(call: Call, of_queries: Lengths, of_keys: Lengths, paged: bool) -> int:
