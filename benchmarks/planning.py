@@ -23,7 +23,7 @@ def planning_and_whole(call: dict[str, Any]) -> tuple[float, float]:
     with mock.patch.object(Attention, "__call__", autospec=True, side_effect=Attention.__call__) as run:
         attnkit.flash_attn(**call)
     launch = run.call_args.args[0]
-    return best(partial(launch._plan.run, ctypes.addressof(launch._job))), whole
+    return best(partial(launch._passes[0].run, ctypes.addressof(launch._job))), whole
 
 
 def decode(batch: int, keys: int, size: int, page_size: int = 0) -> dict[str, Any]:
