@@ -15,7 +15,7 @@ from attnkit.runtime.target import Target
 from attnkit.runtime.values import ADDRESS, Pointer, emitting
 from attnkit.runtime.variant import ENTRY, Variant
 
-_C_LIBRARY = {"logf", "memcpy", "memmove", "memset"}
+_C_LIBRARY = {"logf", "sqrt", "memcpy", "memmove", "memset"}
 _ELF_SYMBOL = struct.Struct("<IBBHQQ")
 
 
