@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.ops.checks import FLOATS, check_dtype, check_one_device
+from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, required
 from attnkit.ops.dispatch import check_tensors, present
 from attnkit.ops.mla_preprocess.operator import call
 from attnkit.ops.mla_preprocess.options import CACHES, PER_TOKEN, SCALES, WEIGHTS, checked_options, used_tensors
-from attnkit.ops.mla_preprocess.weights import hidden_size, lower_weights, required
+from attnkit.ops.mla_preprocess.weights import hidden_size, lower_weights
 from attnkit.problem.view import Spec
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}

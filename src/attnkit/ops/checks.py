@@ -23,10 +23,16 @@ def one_of(choices: Iterable[object]) -> str:
     return f"{', '.join(most)} or {last}" if most else last
 
 
+def required(specs: Specs, name: str, why: str = "") -> Spec:
+    if name not in specs:
+        raise ValueError(f"{name} is None, but is required{why}")
+    return specs[name]
+
+
 def expect(specs: Specs, name: str, wanted: bool, reason: str) -> None:
-    if wanted and name not in specs:
-        raise ValueError(f"{name} is None, but is required when {reason}")
-    if name in specs and not wanted:
+    if wanted:
+        required(specs, name, f" when {reason}")
+    elif name in specs:
         raise ValueError(f"{name} is a tensor of shape {tuple(specs[name].shape)}, but must be None when {reason}")
 
 

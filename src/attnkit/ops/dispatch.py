@@ -14,7 +14,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from attnkit.problem.view import Operands
+from attnkit.problem.view import Operands, Spec
 
 _library = torch.library.Library("attnkit", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -76,6 +76,10 @@ def signature(tensors: Operands) -> tuple[Any, ...]:
     for name, tensor in tensors.items():
         fields += ((name, tensor.dtype, tensor.shape, tensor.stride(), tensor.device),)
     return fields
+
+
+def specs_of(signature: tuple[Any, ...]) -> dict[str, Spec]:
+    return {fields[0]: Spec(*fields) for fields in signature}
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

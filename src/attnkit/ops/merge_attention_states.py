@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape, check_target
-from attnkit.ops.dispatch import check_tensors, needs_dispatcher, register, signature
+from attnkit.ops.dispatch import check_tensors, needs_dispatcher, register, signature, specs_of
 from attnkit.ops.layouts import UNPAGED, layout_name, view_in
 from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
 from attnkit.problem.attention import MAX_HEAD_SIZE
@@ -65,7 +65,7 @@ def _named(outs: Any, lses: Any) -> dict[str, Tensor]:
 
 def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem, list[Spec]]:
     """The problem, and the results that the call returns."""
-    specs = {fields[0]: Spec(*fields) for fields in signature}
+    specs = specs_of(signature)
     check_one_device(specs.values())
     first = specs["outs[0]"]
     check_dtype(first, FLOATS)

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import torch
 
-from attnkit.ops.checks import bad_shape, check_dtype, check_shape, one_of
+from attnkit.ops.checks import bad_shape, check_dtype, check_shape, one_of, required
 from attnkit.problem.element import Element
 from attnkit.problem.quantisation import GROUP_CHANNELS, Quantisation, Varies
 from attnkit.problem.view import Addressing, Spec, View
@@ -63,9 +63,7 @@ def check_unquantised(specs: Mapping[str, Spec], side: str, mode: int, tensor: s
 
 
 def required_scale(specs: Mapping[str, Spec], side: str, tensor: View) -> Spec:
-    if f"{side}_scale" not in specs:
-        raise ValueError(f"{side}_scale is None, but is required as {tensor.name} is {tensor.element.name.lower()}")
-    return specs[f"{side}_scale"]
+    return required(specs, f"{side}_scale", f" as {tensor.name} is {tensor.element.name.lower()}")
 
 
 def _lower(
@@ -108,7 +106,7 @@ def _check_mode(name: str, mode: Mode, cache: View) -> None:
 def _view(spec: Spec, cache: View, mode: Mode, batch: int | None) -> View:
     pages, heads, slots = cache.shape[:3]
     if mode is Mode.CHANNEL:
-        return _channel_view(spec, heads, cache.channels)
+        return channel_view(spec, heads, cache.channels)
     # The axes, with "1" for one that is not used, and their sizes, with None where any will do.
     forms: dict[Mode, tuple[str, tuple[int | None, ...]]] = {
         Mode.TOKEN: ("1BS", (1, batch, None)) if len(spec.shape) == 3 else ("BS", (batch, None)),
@@ -134,7 +132,7 @@ def view_of_shape(spec: Spec, axes: str, sizes: tuple[int | None, ...], why: str
     return View.of(spec, axes)
 
 
-def _channel_view(spec: Spec, heads: int, channels: int) -> View:
+def channel_view(spec: Spec, heads: int, channels: int) -> View:
     long_axes = [(size, stride) for size, stride in zip(spec.shape, spec.strides, strict=True) if size != 1]
     sizes, strides = [size for size, _ in long_axes], [stride for _, stride in long_axes]
     if not sizes:

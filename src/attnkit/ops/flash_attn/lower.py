@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape
+from attnkit.ops.dispatch import specs_of
 from attnkit.ops.flash_attn.options import NO_MASK, Options, reaches, row_order
 from attnkit.ops.flash_attn.storage import lower_storage
 from attnkit.problem.attention import Alibi, AttentionProblem, Schedule, Scores, Visibility
@@ -17,7 +18,7 @@ _MASK_AXES = {2: "SD", 3: "BSD", 4: "BNSD"}
 
 def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProblem, list[Spec]]:
     """The problem, and the results that the call returns."""
-    specs = {fields[0]: Spec(*fields) for fields in signature}
+    specs = specs_of(signature)
     check_one_device(specs.values())
     batch, storage, results = lower_storage(specs, options)
     heads = storage.q.shape.head

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.checks import check_one_device, check_target
-from attnkit.ops.dispatch import check_tensors, have_addresses, register, signature
+from attnkit.ops.dispatch import check_tensors, have_addresses, register, signature, specs_of
 from attnkit.ops.flash_attn.gradient import RULE
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import checked_options
@@ -35,7 +35,7 @@ def run_directly(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tuple[
 @lru_cache(maxsize=256)
 def _prepare(signature: tuple[Any, ...], options: tuple[Any, ...], choice: Choice) -> tuple[Run, list[Spec]]:
     """The kernel for calls of this kind, and the results to allocate for it."""
-    specs = {fields[0]: Spec(*fields) for fields in signature}
+    specs = specs_of(signature)
     problem, results = lower(signature, checked_options(options, "block_table" in specs))
     if "out" in specs:
         check_no_self_overlap(specs["out"])

@@ -2,10 +2,9 @@
 
 import torch
 
-from attnkit.ops.checks import Specs, bad_shape, check_dtype, expect
+from attnkit.ops.checks import Specs, bad_shape, check_dtype, expect, required
 from attnkit.ops.layouts import nz_group
 from attnkit.ops.mla_preprocess.options import CacheMode
-from attnkit.ops.mla_preprocess.weights import required
 from attnkit.problem.view import Addressing, Spec, View
 
 

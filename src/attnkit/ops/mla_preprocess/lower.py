@@ -2,10 +2,10 @@
 
 import torch
 
-from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape
+from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape, required
 from attnkit.ops.mla_preprocess.caches import lower_caches, two_parts
 from attnkit.ops.mla_preprocess.options import CacheMode, Options
-from attnkit.ops.mla_preprocess.weights import lower_weights, required
+from attnkit.ops.mla_preprocess.weights import lower_weights
 from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, Rotation
 from attnkit.problem.view import Spec, View
 

@@ -16,6 +16,7 @@ from attnkit.ops.dispatch import (
     present,
     record_write,
     signature,
+    specs_of,
 )
 from attnkit.ops.mla_preprocess.lower import lower
 from attnkit.ops.mla_preprocess.options import CACHES, PER_TOKEN, SCHEMA, WEIGHTS, CacheMode, Options
@@ -58,7 +59,7 @@ def _run_directly(tensors: dict[str, Tensor], options: Options) -> list[Tensor]:
 
 @lru_cache(maxsize=256)
 def _prepare(signature: tuple[Any, ...], options: Options, choice: Choice) -> _Prepared:
-    specs = {fields[0]: Spec(*fields) for fields in signature}
+    specs = specs_of(signature)
     problem, results = lower(specs, options)
     targets = Targets([name for name in CACHES if name in specs], specs)
     run = choice.load(specs["x"].device).mla_preprocess(problem) if problem.tokens else lambda operands: None

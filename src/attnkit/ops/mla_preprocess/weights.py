@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape
+from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape, required
 from attnkit.ops.layouts import nz_group
 from attnkit.ops.mla_preprocess.options import CacheMode, Options
 from attnkit.problem.mla_preprocess import Activations, Linear, RmsNorm
@@ -29,12 +29,6 @@ class Weights(NamedTuple):
     @property
     def rotary(self) -> int:
         return self.up.rows // self.absorbed.shape.head - self.absorbed.shape.token
-
-
-def required(specs: Specs, name: str, why: str = "") -> Spec:
-    if name not in specs:
-        raise ValueError(f"{name} is None, but is required{why}")
-    return specs[name]
 
 
 def lower_weights(specs: Specs, options: Options, dtype: torch.dtype, hidden: int) -> Weights:

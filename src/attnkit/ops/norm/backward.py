@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.checks import bad_shape, check_dtype, check_one_device
-from attnkit.ops.dispatch import check_tensors, needs_dispatcher, present, register, signature
+from attnkit.ops.dispatch import check_tensors, needs_dispatcher, present, register, signature, specs_of
 from attnkit.ops.norm.operands import like_x, parameter, prologue_of, shape_of
 from attnkit.problem.norm import Epilogue, Grid, NormGradientProblem, Shape, Statistic
 from attnkit.problem.view import Spec
@@ -54,7 +54,7 @@ def _prepare(signature: tuple[Any, ...], options: tuple[Any, ...], choice: Choic
 def _lower(
     signature: tuple[Any, ...], row_axes: int, zoom: float, gemma: bool
 ) -> tuple[NormGradientProblem, list[Spec]]:
-    specs = {fields[0]: Spec(*fields) for fields in signature}
+    specs = specs_of(signature)
     check_one_device(specs.values())
     x, grad_out = specs["x"], like_x(specs, "grad_out")
     assert grad_out is not None

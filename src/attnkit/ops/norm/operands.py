@@ -1,14 +1,11 @@
 """Checks of the tensors that the norms have in common, forward and backward, and their `Grid`s."""
 
-from collections.abc import Mapping
-
 import torch
 
-from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_shape, check_target
+from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape, check_target
 from attnkit.problem.norm import Grid, Prologue, Shape
 from attnkit.problem.view import Spec
 
-Specs = Mapping[str, Spec]
 RESULTS = ("out", "scale_out", "offset_out", "normed_out", "sum_out", "mean", "variance", "rstd")
 """The names of all the results that there can be, in the order in which they are returned."""
 

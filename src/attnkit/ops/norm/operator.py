@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.dispatch import needs_dispatcher, signature
+from attnkit.ops.dispatch import needs_dispatcher, signature, specs_of
 from attnkit.ops.norm.lower import lower
 from attnkit.ops.norm.options import checked_options
 from attnkit.ops.norm.registered import TENSORS, Registered
@@ -53,7 +53,7 @@ def _run_directly(name: str, tensors: dict[str, Tensor], options: tuple[Any, ...
 
 @lru_cache(maxsize=256)
 def _prepare(name: str, signature: tuple[Any, ...], options: tuple[Any, ...], choice: Choice) -> _Prepared:
-    specs = {fields[0]: Spec(*fields) for fields in signature}
+    specs = specs_of(signature)
     problem, results = lower(name, specs, checked_options(options))
     return _Prepared(
         choice.load(specs["x"].device).norm(problem) if problem.shape.row_count else lambda operands: None,

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from attnkit.ops.checks import check_one_device, integer
-from attnkit.ops.dispatch import check_tensors, present, register, signature
+from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
 from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reaches, row_order
 from attnkit.ops.flash_attn.storage import lower_extents
 from attnkit.ops.plan.header import checked_heads
@@ -16,7 +16,6 @@ from attnkit.planner.plan import Plan
 from attnkit.problem.attention import MAX_LENGTH, Extents
 from attnkit.problem.lengths import spans_of
 from attnkit.problem.recipe import HEADER, Sizes, Tuning, write_recipe
-from attnkit.problem.view import Spec
 from attnkit.runtime import threads
 
 _TENSORS = ("seqused_q", "cu_seqlens_q", "seqused_kv", "cu_seqlens_kv")
@@ -88,7 +87,7 @@ def _batch(tensors: dict[str, Tensor], batch_size: Any) -> int:
 
 def _real(*arguments: Any) -> Tensor:
     tensors, (sizes, order, batch, *longest) = present(_TENSORS, arguments), arguments[len(_TENSORS) :]
-    specs = {fields[0]: Spec(*fields) for fields in signature(tensors)}
+    specs = specs_of(signature(tensors))
     if specs:
         check_one_device(specs.values())
     sides = []

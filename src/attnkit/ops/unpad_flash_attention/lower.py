@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnkit.ops.checks import Specs, bad_shape, check_one_device, expect
+from attnkit.ops.dispatch import specs_of
 from attnkit.ops.layouts import block_table_view
 from attnkit.ops.unpad_flash_attention.enums import ONE_QUERY, Type, setting
 from attnkit.ops.unpad_flash_attention.lengths import Counts, razor_lengths
@@ -23,7 +24,7 @@ class Lowered(NamedTuple):
 
 
 def lower(signature: tuple[Any, ...], options: Options, counts: Counts, has_layer_id: bool) -> Lowered:
-    specs = {fields[0]: Spec(*fields) for fields in signature}
+    specs = specs_of(signature)
     check_one_device(specs.values())
     q = query_view(specs, options)
     keys = lower_keys(specs, options, q, has_layer_id)

@@ -3,6 +3,7 @@
 import torch
 
 from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape, expect
+from attnkit.ops.quantisation import channel_view
 from attnkit.ops.unpad_flash_attention.enums import ALL_INT8, ONE_QUERY, Quant, Scale, setting
 from attnkit.ops.unpad_flash_attention.masks import row_addressing
 from attnkit.ops.unpad_flash_attention.options import Options
@@ -50,9 +51,7 @@ def lower_cache_scales(specs: Specs, options: Options, product: str, cache: View
         spec = specs[name]
         check_dtype(spec, dtypes)
         check_shape(spec, (heads * channels,), why=", with an entry for each channel of each KV head")
-        return View.of(
-            spec._replace(shape=(heads, channels), strides=(channels * spec.strides[0], *spec.strides)), "ND"
-        )
+        return channel_view(spec, heads, channels)
 
     expect(specs, f"{product}_descale", True, setting("quant_type", options.quant_type))
     offset = per_channel(f"{product}_offset", (torch.int32,)) if f"{product}_offset" in specs else None

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_one_device, check_shape
-from attnkit.ops.layouts import cache_view, view_in
+from attnkit.ops.layouts import cache_view, check_head_size, view_in
 from attnkit.ops.quantisation import BY_POSITION, CODES, Mode, lower_scales
-from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.cache_write import CacheWriteProblem, Transfer
 from attnkit.problem.view import Spec, View
 
@@ -57,8 +56,7 @@ def _sides(specs: Mapping[str, Spec], modes: tuple[int, int]) -> str:
 def _check_cache(cache: View, keys: View, specs: Mapping[str, Spec]) -> None:
     if cache.shape.head == 0:
         raise bad_shape(specs[cache.name], "a tensor with at least one head")
-    if not 1 <= cache.channels <= MAX_HEAD_SIZE:
-        raise ValueError(f"{cache.name} has head size {cache.channels}, but it must be from 1 to {MAX_HEAD_SIZE}")
+    check_head_size(cache)
     if cache.shape[:3] != keys.shape[:3]:
         raise bad_shape(
             specs[cache.name], f"k_cache's shape, {tuple(specs['k_cache'].shape)}, in all but the head size"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.dispatch import check_tensors, check_writable, define, pin_offset, record_write, signature
+from attnkit.ops.dispatch import check_tensors, check_writable, define, pin_offset, record_write, signature, specs_of
 from attnkit.ops.overlap import Targets
 from attnkit.ops.quantisation import CODES
 from attnkit.ops.write_kv_cache.lower import SCALES, lower, written_names
@@ -32,7 +32,7 @@ def run_directly(tensors: dict[str, Tensor], layout: str, modes: tuple[int, int]
 
 @lru_cache(maxsize=256)
 def _prepare(signature: tuple[Any, ...], layout: str, modes: tuple[int, int], choice: Choice) -> tuple[Run, Targets]:
-    specs = {fields[0]: Spec(*fields) for fields in signature}
+    specs = specs_of(signature)
     problem = lower(specs, layout, modes)
     targets = Targets([name for name in written_names(modes) if name in specs], specs)
     return choice.load(specs["k"].device).cache_write(problem), targets
