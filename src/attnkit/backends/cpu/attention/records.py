@@ -52,18 +52,8 @@ class Segment(Record):
 class Options(Record):
     """The `Scores` beyond their scale, and the scales of `IntegerProducts`."""
 
-    factors: Strided
-    clamps: int
-    least: float
-    most: float
-    softcap: float
-    alibi_slopes: Strided
-    alibi_sign: float
-    alibi_root: int
-    distance_bias: Strided
-    """Its channels are the keys, so their stride is the opposite of that of its tokens."""
-    bias: Strided
-    hidden: Strided
+    settings: Annotated[Ints, 192]
+    """Room for `options.Settings`, so that no other module need know them."""
     score_scales: Strided
     value_scales: Strided
     weight_steps: Strided
@@ -131,14 +121,9 @@ class Rows(Record):
     position: Annotated[Ints, MAX_ROWS]
     first_key: Annotated[Int32s, MAX_ROWS]
     end_key: Annotated[Int32s, MAX_ROWS]
-    diagonal: Annotated[Int32s, MAX_ROWS]
-    factor: Annotated[Floats, MAX_ROWS]
-    slope: Annotated[Floats, MAX_ROWS]
     codes_per_weight: Annotated[Floats, MAX_ROWS]
-    distance_bias: Annotated[Ints, MAX_ROWS]
-    bias: Annotated[Ints, MAX_ROWS]
-    hidden: Annotated[Ints, MAX_ROWS]
-    """The addresses of the row's biases and explicit mask."""
+    options: Annotated[Ints, 8 * MAX_ROWS]
+    """Room for `options.RowOptions`."""
     some_first: Annotated[Ints, MAX_ROWS // LANES]
     some_end: Annotated[Ints, MAX_ROWS // LANES]
     """For each strip, the keys that some row of it sees."""

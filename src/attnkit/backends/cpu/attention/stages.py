@@ -6,7 +6,7 @@ from typing import Any
 
 from attnkit.backends.cpu.attention import dequantise
 from attnkit.backends.cpu.attention.narrow import add_rotary_scores, attend_narrow
-from attnkit.backends.cpu.attention.options import apply_options, describe_options
+from attnkit.backends.cpu.attention.options import apply_options, describe_options, fill_settings
 from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Dequantise, Options, Scales, Segment
 from attnkit.backends.cpu.attention.relay import relay
 from attnkit.backends.cpu.attention.weights import round_weights
@@ -24,8 +24,6 @@ from attnkit.problem.view import View
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
 from attnkit.runtime.strided import Bindings, Strided
-
-_LEAST_CAP = 2.0**-126  # workers take anything smaller for 0, and they divide by the cap
 
 
 def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings, isa: Isa) -> None:
@@ -89,15 +87,7 @@ def _describe_options(options: Options, problem: AttentionProblem, bindings: Bin
     if scores == Scores(scores.scale, sinks=scores.sinks) and not problem.integers:
         return
     options.describe, options.apply = (load(stage, isa).address for stage in (describe_options, apply_options))
-    for name in ("factors", "distance_bias", "bias", "hidden"):
-        _describe_decoded(bindings, isa, getattr(options, name), getattr(scores, name))
-    options.distance_bias.channel_stride = -options.distance_bias.token_stride
-    options.softcap = scores.softcap and min(max(scores.softcap, _LEAST_CAP), 1 / _LEAST_CAP)
-    if scores.clamp:
-        options.clamps, options.least, options.most = True, *scores.clamp
-    if scores.alibi:
-        bindings.describe(options.alibi_slopes, scores.alibi.slopes)
-        options.alibi_sign, options.alibi_root = scores.alibi.sign, scores.alibi.root
+    fill_settings(options, scores, bindings, partial(_describe_decoded, bindings, isa))
     for name, view in problem.integers._asdict().items() if problem.integers else ():
         bindings.describe(getattr(options, name), view)
 

@@ -1,8 +1,7 @@
 """From an `AttentionProblem` to the records that the kernel takes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton.language as tl
 
 from attnkit.backends.triton.attention.cache import Cache, Pages, Prefixes
@@ -10,9 +9,9 @@ from attnkit.backends.triton.attention.host import QUERIES_BEFORE, SEGMENTS, cou
 from attnkit.backends.triton.attention.kernel import Call
 from attnkit.backends.triton.attention.queries import Queries
 from attnkit.backends.triton.attention.results import Results
-from attnkit.backends.triton.attention.rows import Batch, Extents, PerRow
+from attnkit.backends.triton.attention.rows import Batch, Extents, per_row
 from attnkit.backends.triton.attention.schedule import LEAST_TILE, Cut, is_quantised, only_scales
-from attnkit.backends.triton.attention.scores import Alibi, Options
+from attnkit.backends.triton.attention.scores import options_of
 from attnkit.backends.triton.attention.values import Values
 from attnkit.backends.triton.attention.visibility import Visibility
 from attnkit.backends.triton.codes import coded
@@ -25,7 +24,7 @@ from attnkit.problem import attention
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Storage
 from attnkit.problem.element import Element
 from attnkit.problem.lengths import Limit, key_limits, query_limits
-from attnkit.problem.view import Addressing, View
+from attnkit.problem.view import Addressing
 
 _FACTORS = {Element.FLOAT32: tl.float32, Element.FLOAT16: tl.float16}
 
@@ -68,7 +67,7 @@ def describe(problem: AttentionProblem, cut: Cut, placement: Placement, stack: S
     values = Values(tl.constexpr(widths.value), tl.constexpr(quantised), *value_scales)
     packed = tl.constexpr(storage.out.addressing is Addressing.PACKED)
     results = Results(stack, storage.out.shape.outer, packed, strided(problem.scores.sinks))
-    options, pending = (None, problem.scores.scale) if only_scales(problem) else (_options(problem), None)
+    options, pending = (None, problem.scores.scale) if only_scales(problem) else (options_of(problem), None)
     return Call(_batch(problem, cut), queries, cache, _visibility(problem), options, pending, values, results)
 
 
@@ -110,23 +109,4 @@ def _visibility(problem: AttentionProblem) -> Visibility:
     given = problem.visibility
     left, right = (reach if reach < MAX_LENGTH else None for reach in (given.left, given.right))
     has_left_edge = left is not None or any((given.key_ranges, given.frames, problem.storage.prefixes))
-    return Visibility(left, right, _per_row(given.key_ranges), given.frames, tl.constexpr(has_left_edge))
-
-
-def _options(problem: AttentionProblem) -> Options:
-    scores, alibi = problem.scores, problem.scores.alibi
-    return Options(
-        scores.scale,
-        strided(problem.integers.score_scales) if problem.integers else None,
-        _per_row(scores.factors),
-        scores.clamp,
-        (scores.softcap, min(1 / scores.softcap, torch.finfo(torch.float32).max)) if scores.softcap else None,
-        Alibi(strided(alibi.slopes), float(alibi.sign), tl.constexpr(alibi.root)) if alibi else None,
-        strided(scores.distance_bias),
-        _per_row(scores.bias),
-        _per_row(scores.hidden),
-    )
-
-
-def _per_row(view: View | None) -> Any:
-    return view and PerRow(strided(view), tl.constexpr(view.addressing.name))
+    return Visibility(left, right, per_row(given.key_ranges), given.frames, tl.constexpr(has_left_edge))

@@ -17,8 +17,8 @@ QUERIES_BEFORE = View.of(Spec.dense("queries before", torch.int64, (2,), torch.d
 
 
 def counts_queries_before(problem: AttentionProblem) -> bool:
-    per_row = problem.scores.factors, problem.scores.bias, problem.scores.hidden, problem.visibility.key_ranges
-    return any(view and view.addressing is Addressing.PACKED for view in per_row)
+    options = *vars(problem.scores).values(), problem.visibility.key_ranges
+    return any(isinstance(view, View) and view.addressing is Addressing.PACKED for view in options)
 
 
 def all_segments(storage: Storage) -> tuple[Segment, ...]:

@@ -1,11 +1,12 @@
 """The rows of a program: a block of one sequence's queries, with the query heads of one KV head folded in."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from attnkit.backends.triton.strided import Strided, address, load_index, wide
+from attnkit.backends.triton.strided import Strided, address, load_index, strided, wide
+from attnkit.problem.view import View
 
 _STARTS_AT_ONCE = tl.constexpr(512)
 
@@ -54,6 +55,10 @@ class PerRow(NamedTuple):
 
     at: Strided
     addressing: tl.constexpr
+
+
+def per_row(view: View | None) -> Any:
+    return view and PerRow(strided(view), tl.constexpr(view.addressing.name))
 
 
 @triton.jit

@@ -1,14 +1,16 @@
-"""What happens to q.k before the softmax."""
+"""What happens to q.k before the softmax. The rest of the backend knows no option by name."""
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.triton.attention.rows import Batch, PerRow, Rows, per_head, row_address
+from attnkit.backends.triton.attention.rows import Batch, PerRow, Rows, per_head, per_row, row_address
 from attnkit.backends.triton.numbers import INFINITY, soft_capped
 from attnkit.backends.triton.scales import Place
-from attnkit.backends.triton.strided import Strided, address, channel_offset, wide
+from attnkit.backends.triton.strided import Strided, address, channel_offset, strided, wide
+from attnkit.problem.attention import AttentionProblem
 
 
 class Alibi(NamedTuple):
@@ -28,6 +30,21 @@ class Options(NamedTuple):
     distance_bias: Strided | None
     bias: PerRow | None
     hidden: PerRow | None
+
+
+def options_of(problem: AttentionProblem) -> Options:
+    scores, alibi = problem.scores, problem.scores.alibi
+    return Options(
+        scores.scale,
+        strided(problem.integers.score_scales) if problem.integers else None,
+        per_row(scores.factors),
+        scores.clamp,
+        (scores.softcap, min(1 / scores.softcap, torch.finfo(torch.float32).max)) if scores.softcap else None,
+        Alibi(strided(alibi.slopes), float(alibi.sign), tl.constexpr(alibi.root)) if alibi else None,
+        strided(scores.distance_bias),
+        per_row(scores.bias),
+        per_row(scores.hidden),
+    )
 
 
 class RowOptions(NamedTuple):
