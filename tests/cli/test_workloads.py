@@ -20,6 +20,11 @@ SMALL = [
     Attention((300,), 4, 2, 32, causal=True, window=9),
     Attention((70,) * 2, 4, 2, 32, causal=True, page_size=16),
     Attention((70,) * 2, 6, 2, 32, decode=True, page_size=16),
+    Attention((70, 20), 6, 2, 32, decode=True, causal=True, window=30, page_size=16),
+    Attention((200, 20, 33), 4, 2, 32, new_tokens=(150, 1, 3), causal=True, page_size=16),
+    Attention((70,) * 2, 4, 2, 32, new_tokens=(3, 3), causal=True, window=30, page_size=16),
+    Attention((70,) * 2, 3, 3, 32, new_tokens=(5, 5)),
+    Attention((37, 50), 2, 2, 48, causal=True, latent_size=32),
     Attention((70,) * 2, 4, 1, 48, decode=True, page_size=16, latent_size=32),
 ]
 
@@ -54,7 +59,7 @@ def test_a_quantised_decode_computes_its_workload_from_the_bytes_that_it_counts(
     [
         Unpad((37, 5, 90), 4, 2, 32, causal=True, window=9),
         Unpad((70,) * 2, 6, 2, 32, decode=True, type="decoder"),
-        Unpad((70,) * 2, 4, 2, 32, new_tokens=9, causal=True, page_size=16, type="prefix_cache"),
+        Unpad((70,) * 2, 4, 2, 32, new_tokens=(9, 9), causal=True, page_size=16, type="prefix_cache"),
         Unpad((70,) * 2, 4, 1, 48, decode=True, latent_size=32, type="mla"),
         SharedPrefix((70, 60), 4, 2, 32, decode=True, shared=50),
         SharedPrefix((70, 60), 4, 2, 32, decode=True, shared=50, copied=True),

@@ -14,7 +14,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from attnkit.cli.bench import catalogue, generation, gpu, tables
+from attnkit.cli.bench import catalogue, generation, gpu, sweep, tables
 from attnkit.cli.bench.libraries import PEERS, Library
 from attnkit.cli.bench.results import Report
 from attnkit.cli.bench.session import Session
@@ -23,13 +23,17 @@ from attnkit.cli.files import PICTURES, check_picture, check_writable
 from attnkit.cli.machine import Device, this_machine, triton_device
 
 _CLIFFS, _MEMORY = "cliffs", "memory"
-_NAMES = (*catalogue.WORKLOADS, _CLIFFS, *catalogue.SPEEDUPS, generation.NAME, _MEMORY)
+_NAMES = (*catalogue.WORKLOADS, sweep.NAME, _CLIFFS, *catalogue.SPEEDUPS, generation.NAME, _MEMORY)
 
 
 def bench(
     workloads: Annotated[
         list[str] | None,
-        typer.Argument(metavar="WORKLOAD", help=f"Any of {', '.join(_NAMES)}.", show_default="all"),
+        typer.Argument(
+            metavar="WORKLOAD",
+            help=f"Any of {', '.join(_NAMES)}; or a case of the sweep, such as S7.",
+            show_default="all",
+        ),
     ] = None,
     peers: Annotated[
         str, typer.Option(metavar="NAME,...", help=f"Any of {', '.join(PEERS)}; or 'all' or 'none'.")
@@ -45,14 +49,14 @@ def bench(
         Path | None, typer.Option("--plot", dir_okay=False, help=f"Also draw the results ({', '.join(PICTURES)}).")
     ] = None,
     device: Device = "cpu",
+    seed: Annotated[int, typer.Option(help="Chooses the sweep's cases.")] = 0,
+    cases: Annotated[int, typer.Option(min=1, help="How many the sweep has.")] = sweep.CASES,
 ) -> None:
     """Time attnkit beside the other libraries installed. Exits with 1 if attnkit fails or is inaccurate."""
-    everything = [name for name in _NAMES if name != _MEMORY or sys.platform == "linux"]
     if on_gpu := triton_device(device):
-        everything = list(gpu.WORKLOADS)
+        names = _chosen(workloads or list(gpu.WORKLOADS), gpu.WORKLOADS, "WORKLOAD")
     else:
-        workloads = [name for given in workloads or () for name in catalogue.GROUPS.get(given.upper(), [given])]
-    names = _chosen(workloads, everything, "WORKLOAD") if workloads else everything
+        names = _cpu_workloads(workloads, cases)
     libraries = _peers(peers)
     check_writable(json_file, "--json")
     if plot_file:
@@ -66,7 +70,7 @@ def bench(
         if on_gpu:
             gpu.measure(report, names, PEERS["torch"] in libraries, rounds, on_gpu)
         else:
-            _measure(report, names, libraries, threads, rounds)
+            _measure(report, names, libraries, threads, rounds, seed)
     except RequestError as error:
         raise _failure(f"attnkit failed: {error}") from None
 
@@ -82,21 +86,30 @@ def bench(
         raise _failure("attnkit's results are inaccurate; run `attnkit selftest`")
 
 
-def _measure(report: Report, names: list[str], peers: list[Library], threads: int, rounds: int) -> None:
+def _cpu_workloads(given: list[str] | None, cases: int) -> list[str]:
+    known = [name for name in _NAMES if name != _MEMORY or sys.platform == "linux"]
+    groups = catalogue.GROUPS | {sweep.NAME.upper(): sweep.names(cases)}
+    names = [name for word in given or known for name in groups.get(word.upper(), [word])]
+    return _chosen(names, known + [name.upper() for name in names if sweep.is_case(name.upper())], "WORKLOAD")
+
+
+def _measure(report: Report, names: list[str], peers: list[Library], threads: int, rounds: int, seed: int) -> None:
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     # Drawn only between turns: a thread that refreshed it would compete with the contenders.
     progress = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
     task = progress.add_task("starting")
     session = Session(report, threads, rounds, lambda doing: progress.update(task, description=doing, refresh=True))
     with progress, closing(session):
-        session.start(peers if any(name in catalogue.WORKLOADS for name in names) else [])
-        steps = [step for name in names for step in _steps(session, name)]
+        session.start(peers if any(name in catalogue.WORKLOADS or sweep.is_case(name) for name in names) else [])
+        steps = [step for name in names for step in _steps(session, name, seed)]
         for done, step in enumerate(steps):
             progress.update(task, completed=done, total=len(steps))
             step()
 
 
-def _steps(session: Session, name: str) -> list[Callable[[], None]]:
+def _steps(session: Session, name: str, seed: int) -> list[Callable[[], None]]:
+    if sweep.is_case(name):
+        return [partial(session.sweep, name, sweep.case(name, seed))]
     if name == _CLIFFS:
         return [partial(session.cliff, phase, cliff) for phase, cliffs in catalogue.CLIFFS.items() for cliff in cliffs]
     if name in catalogue.SPEEDUPS:

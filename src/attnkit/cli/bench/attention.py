@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from attnkit.cli.tensors import DRAWS, repeated, spaced
 
 _SAMPLED_ROWS = 24
+_DRAFTED = 8  # a sequence with no more queries is being decoded
 SCORE_SPREAD = 2  # wide enough for rounded scores to show in the result
 
 
@@ -30,8 +32,8 @@ class Attention:
     head_size: int
     decode: bool = False
     """One query for each sequence, rather than one for each key."""
-    new_tokens: int | None = None
-    """Or this many, for its last keys."""
+    new_tokens: tuple[int, ...] | None = None
+    """Or this many for each. If causal, they are those of its last keys."""
     causal: bool = False
     window: int | None = None
     """How many keys a causal query sees, its own among them."""
@@ -57,11 +59,22 @@ class Attention:
 
     @property
     def queries(self) -> tuple[int, ...]:
-        return (self.new_tokens or 1,) * self.batch if self.decode or self.new_tokens else self.keys
+        return (1,) * self.batch if self.decode else self.new_tokens or self.keys
 
     @property
     def ragged(self) -> bool:
-        return len(set(self.keys)) > 1
+        return len(set(self.lengths)) > 1
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """The queries and the keys of each sequence."""
+        return list(zip(self.queries, self.keys, strict=True))
+
+    @property
+    def new_keys(self) -> Tensor:
+        """Which of all the keys a paged library has yet to write to its cache."""
+        appends = self.causal or self.decode
+        return torch.cat([torch.arange(keys) >= (keys - queries if appends else 0) for queries, keys in self.lengths])
 
     @property
     def value_size(self) -> int:
@@ -76,25 +89,29 @@ class Attention:
         kind = "decode" if self.decode else "causal" if self.causal else "non-causal"
         if self.window:
             kind = f"window of {self.window}"
-        length = f"{min(self.keys)}-{max(self.keys)}" if self.ragged else self.keys[0]
+        if self.window and self.decode:
+            kind = f"decode, {kind}"
+        lengths = f"Q{_span(self.queries)} S{_span(self.keys)}" if self.new_tokens else f"S{_span(self.keys)}"
         sizes = f"{self.head_size}/{self.latent_size}" if self.latent_size else self.head_size
-        return f"{kind}, B{self.batch} S{length} H{self.heads}/{self.kv_heads} D{sizes}"
+        return f"{kind}, B{self.batch} {lengths} H{self.heads}/{self.kv_heads} D{sizes}"
 
     @property
     def flops(self) -> int:
         pairs = sum(
             len(self.visible(position, keys))
-            for queries, keys in zip(self.queries, self.keys, strict=True)
+            for queries, keys in self.lengths
             for position in range(keys - queries, keys)
         )
         return 2 * pairs * self.heads * (self.head_size + self.value_size)
 
     @property
     def streamed_bytes(self) -> int:
-        if self.resident or not self.decode:
+        """The keys of sequences that are being decoded. Those of a prefill have just been made."""
+        if self.resident:
             return 0
+        decoded = sum(len(self.visible(keys - 1, keys)) for queries, keys in self.lengths if queries <= _DRAFTED < keys)
         channels = self.head_size if self.latent_size else 2 * self.head_size
-        return sum(self.keys) * self.kv_heads * channels * self.dtype.itemsize
+        return decoded * self.kv_heads * channels * self.dtype.itemsize
 
     def visible(self, position: int, keys: int) -> range:
         if not self.causal:
@@ -109,14 +126,10 @@ class Attention:
         return scores.softmax(-1)
 
     def inputs(self) -> Inputs:
-        generator = torch.Generator().manual_seed(0)
-
-        def normal(*shape: int) -> Tensor:
-            return repeated(torch.randn(min(math.prod(shape), DRAWS), generator=generator).to(self.dtype), shape)
-
-        q = normal(sum(self.queries), self.heads, self.head_size) * SCORE_SPREAD
-        k = normal(sum(self.keys), self.kv_heads, self.head_size)
-        return Inputs(q, k, k[..., : self.latent_size] if self.latent_size else normal(*k.shape))
+        for_q, for_k, for_v = _draws(self.dtype)
+        q = repeated(for_q, (sum(self.queries), self.heads, self.head_size)) * SCORE_SPREAD
+        k = repeated(for_k, (sum(self.keys), self.kv_heads, self.head_size))
+        return Inputs(q, k, k[..., : self.latent_size] if self.latent_size else repeated(for_v, k.shape))
 
     def batched(self, tokens: Tensor) -> Tensor:
         """(sequences, tokens, heads, channels)"""
@@ -141,3 +154,12 @@ class Attention:
         visible = self.visible_pairs(torch.tensor(rows) + len(k) - len(q), len(k))
         scores = scores.where(visible[:, None, None], -math.inf)
         return torch.einsum("ingj,jnd->ingd", self.weights(scores), v).flatten(1, 2)
+
+
+@cache
+def _draws(dtype: torch.dtype) -> Tensor:
+    return torch.randn(len(Inputs._fields), DRAWS, generator=torch.Generator().manual_seed(0)).to(dtype)
+
+
+def _span(lengths: tuple[int, ...]) -> str:
+    return "-".join(map(str, sorted({min(lengths), max(lengths)})))

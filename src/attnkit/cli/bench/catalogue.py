@@ -88,7 +88,7 @@ def _unpad_types() -> Iterator[Cliff]:
     equivalents = {
         "encoder": _P2,
         "decoder": replace(_D1, page_size=None),
-        "prefix_cache": Attention((2048,) * 2, 8, 2, 128, new_tokens=512, causal=True, page_size=128),
+        "prefix_cache": Attention((2048,) * 2, 8, 2, 128, new_tokens=(512, 512), causal=True, page_size=128),
         "mla": Attention((4096,) * 4, 16, 1, 576, decode=True, latent_size=512),
     }
     for kind, work in equivalents.items():

@@ -19,12 +19,12 @@ def save(report: Report, path: Path) -> None:
     """A panel for each workload, for the cliffs of each phase and for each group of speed-ups."""
     phases = list(dict.fromkeys(cliff.phase for cliff in report.cliffs))
     groups = list(dict.fromkeys(pair.phase for pair in report.speedups))
-    count = len(report.comparisons) + len(phases) + len(groups)
+    count = len(report.comparisons) + len(phases) + len(groups) + len(report.sweep)
     rows, columns = -(-count // _COLUMNS), min(count, _COLUMNS)
     figure = Figure((max(columns, 1.5) * _PANEL_INCHES[0], rows * _PANEL_INCHES[1] + 0.4), layout="constrained")
     figure.suptitle(heading(report), fontsize=11)
     panels = (figure.add_subplot(rows, columns, index + 1) for index in range(count))
-    for comparison in report.comparisons:
+    for comparison in report.comparisons + [case.comparison for case in report.sweep]:
         _comparison(next(panels), comparison)
     for phase in phases:
         _cliffs(next(panels), phase, [cliff for cliff in report.cliffs if cliff.phase == phase])

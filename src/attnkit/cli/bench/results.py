@@ -10,6 +10,7 @@ from attnkit.cli.bench.libraries import ATTNKIT, PEERS
 from attnkit.cli.bench.workload import Workload
 
 _ALLOWED_ROUNDINGS = 3  # float32 scores cost little more than the result's own rounding; rounded scores, 4 to 10 times
+COUNTED_SECONDS, COUNTED_SHARE, SWEEP_TARGET = 1e-3, 0.8, 1.1
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,22 @@ class Comparison:
         self.share_of_ceiling = self.floor_seconds[self.bound] / self.ours.seconds
 
 
+@dataclass
+class SweepResult:
+    model: str
+    dtype: str
+    page_size: int | None
+    comparison: Comparison
+    peer_share_of_ceiling: float | None = field(init=False)
+    counts: bool = field(init=False)
+    """Whether there is room to beat the peers: the call is not tiny, and the fastest is well short of the ceiling."""
+
+    def __post_init__(self) -> None:
+        peer, floor = self.comparison.fastest_peer, max(self.comparison.floor_seconds.values())
+        self.peer_share_of_ceiling = floor / peer.seconds if peer else None
+        self.counts = bool(peer and peer.seconds > COUNTED_SECONDS and floor / peer.seconds < COUNTED_SHARE)
+
+
 @dataclass(frozen=True)
 class CliffResult:
     phase: str
@@ -96,6 +113,7 @@ class Report:
     machine: dict[str, str | int]
     versions: dict[str, str] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list)
+    sweep: list[SweepResult] = field(default_factory=list)
     cliffs: list[CliffResult] = field(default_factory=list)
     speedups: list[CliffResult] = field(default_factory=list)
     """Their `phase` is the name of their group, and their rates are keys per second."""
@@ -103,6 +121,7 @@ class Report:
     skipped: list[Skip] = field(default_factory=list)
 
     def ours_are_accurate(self) -> bool:
-        timings = [timing for comparison in self.comparisons for timing in comparison.timings]
+        comparisons = self.comparisons + [case.comparison for case in self.sweep]
+        timings = [timing for comparison in comparisons for timing in comparison.timings]
         timings += [timing for pair in self.cliffs + self.speedups for timing in (pair.timing, pair.nearest_timing)]
         return all(timing.accurate for timing in timings if timing.library == ATTNKIT.name)

@@ -10,8 +10,19 @@ import torch
 from attnkit.cli.bench.attention import Attention
 from attnkit.cli.bench.catalogue import Cliff
 from attnkit.cli.bench.libraries import ATTNKIT, Library
-from attnkit.cli.bench.results import CliffResult, Comparison, MemoryResult, Report, Skip, Timing, distance, judged
+from attnkit.cli.bench.results import (
+    CliffResult,
+    Comparison,
+    MemoryResult,
+    Report,
+    Skip,
+    SweepResult,
+    Timing,
+    distance,
+    judged,
+)
 from attnkit.cli.bench.runner import Runner
+from attnkit.cli.bench.sweep import Case
 from attnkit.cli.bench.worker import RequestError, Worker, WorkerDiedError
 from attnkit.cli.bench.workload import Workload
 
@@ -48,17 +59,12 @@ class Session:
         self._exit.close()
 
     def compare(self, name: str, workload: Workload) -> None:
-        contenders: list[_Contender] = []
-        for worker in self._workers.copy():
-            with self._skipping(worker, f"in {name}"):
-                contenders += [_Contender(worker, workload, form) for form in worker.ask(Runner.form_names, workload)]
-        before = self._ours.ask(Runner.floors, workload)
-        timings = self._alternate(name, contenders)
-        after = self._ours.ask(Runner.floors, workload)
-        floors = {ceiling: min(before[ceiling], after[ceiling]) for ceiling in before}
-        self.report.comparisons.append(
-            Comparison(name, workload.description, workload.flops, workload.streamed_bytes, floors, timings)
-        )
+        self.report.comparisons.append(self._compared(name, workload))
+
+    def sweep(self, name: str, case: Case) -> None:
+        work = case.workload
+        dtype = str(work.dtype).removeprefix("torch.")
+        self.report.sweep.append(SweepResult(case.model, dtype, work.page_size, self._compared(name, work)))
 
     def cliff(self, phase: str, cliff: Cliff) -> None:
         self.report.cliffs.append(self._pair(phase, cliff, lambda work: work.streamed_bytes or work.flops))
@@ -86,6 +92,17 @@ class Session:
             self._workers.append(worker)
             yield worker
             self._workers.remove(worker)
+
+    def _compared(self, name: str, workload: Workload) -> Comparison:
+        contenders: list[_Contender] = []
+        for worker in self._workers.copy():
+            with self._skipping(worker, f"in {name}"):
+                contenders += [_Contender(worker, workload, form) for form in worker.ask(Runner.form_names, workload)]
+        before = self._ours.ask(Runner.floors, workload)
+        timings = self._alternate(name, contenders)
+        after = self._ours.ask(Runner.floors, workload)
+        floors = {ceiling: min(before[ceiling], after[ceiling]) for ceiling in before}
+        return Comparison(name, workload.description, workload.flops, workload.streamed_bytes, floors, timings)
 
     def _pair(self, phase: str, cliff: Cliff, amount: Callable[[Workload], int]) -> CliffResult:
         """The rates that it compares are `amount` per second."""

@@ -1,5 +1,6 @@
 """A report as text, at most 100 columns wide."""
 
+import statistics
 from collections.abc import Iterator
 
 from rich import box
@@ -7,7 +8,17 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from attnkit.cli.bench.results import CliffResult, Comparison, MemoryResult, Report, Timing
+from attnkit.cli.bench.results import (
+    COUNTED_SECONDS,
+    COUNTED_SHARE,
+    SWEEP_TARGET,
+    CliffResult,
+    Comparison,
+    MemoryResult,
+    Report,
+    SweepResult,
+    Timing,
+)
 
 _INACCURATE = "†"
 _CEILINGS = {"arithmetic": "FLOP", "read": "read", "read+write": "r+w"}
@@ -19,6 +30,11 @@ def rendered(report: Report) -> Iterator[RenderableType]:
     if report.comparisons:
         yield _contenders(report.comparisons)
         yield _summary(report.comparisons)
+    if len(report.sweep) == 1:
+        yield _contenders([report.sweep[0].comparison])
+    if report.sweep:
+        yield _sweep(report.sweep)
+        yield _verdict(report.sweep)
     if report.cliffs:
         yield _cliffs(report.cliffs)
     if report.speedups:
@@ -82,6 +98,37 @@ def _summary(comparisons: list[Comparison]) -> Table:
             f"{comparison.share_of_ceiling:.0%} {_CEILINGS[comparison.bound]}",
         )
     return table
+
+
+def _sweep(cases: list[SweepResult]) -> Table:
+    table = _table("Sweep", ["", "Model", "Shape", "Peer"], ["Of ceiling", "attnkit", "Ratio"])
+    table.caption = (
+        f"A case counts if its fastest peer takes over {duration(COUNTED_SECONDS)} and is below {COUNTED_SHARE:.0%} "
+        f"of the ceiling. The others' ratios are in brackets"
+    )
+    for case in cases:
+        comparison, pages = case.comparison, f", pages of {case.page_size}" if case.page_size else ""
+        table.add_row(
+            comparison.workload,
+            case.model,
+            f"{comparison.description}, {case.dtype}{pages}",
+            comparison.fastest_peer.library if comparison.fastest_peer else "none",
+            f"{case.peer_share_of_ceiling:.0%}" if case.peer_share_of_ceiling else "",
+            _time(comparison.ours),
+            f"({comparison.ratio:.2f})" if comparison.ratio and not case.counts else _ratio(comparison.ratio),
+        )
+    return table
+
+
+def _verdict(cases: list[SweepResult]) -> Text:
+    ratios = {case.comparison.workload: ratio for case in cases if case.counts and (ratio := case.comparison.ratio)}
+    if not ratios:
+        return Text("No case counts.\n")
+    worst, reached = min(ratios, key=ratios.__getitem__), sum(ratio >= SWEEP_TARGET for ratio in ratios.values())
+    return Text(
+        f"Counted {len(ratios)} of {len(cases)} cases, and {reached} reached {SWEEP_TARGET}. "
+        f"The median is {statistics.median(ratios.values()):.2f}, and the worst is {worst} at {ratios[worst]:.2f}.\n"
+    )
 
 
 def _cliffs(cliffs: list[CliffResult]) -> Table:

@@ -82,7 +82,11 @@ def _paged(work: Attention, page_size: int, layout: str, inputs: Inputs) -> Call
         "seqused_kv": int32(work.keys),
         "layout_kv": layout,
     }
-    return Call(partial(attnkit.flash_attn, work.batched(inputs.q), k, v, **options), lambda out: out)
+    if len(set(work.queries)) > 1:
+        q, options = inputs.q, options | {"layout_q": "TND", "cu_seqlens_q": starts(work.queries)}
+    else:
+        q = work.batched(inputs.q)
+    return Call(partial(attnkit.flash_attn, q, k, v, **options), lambda out: out)
 
 
 def _quantised(work: QuantisedDecode, inputs: QuantisedInputs) -> Call:

@@ -18,9 +18,9 @@ _DOMAIN = "com.microsoft"
 def attention(work: Attention) -> Forms:
     if work.latent_size:
         return {}
-    if work.decode or work.causal:
-        return {"GroupQueryAttention, float32": partial(_grouped, work)}
-    return {"MultiHeadAttention, float32": partial(_multi_head, work)}
+    if work.decode or work.causal:  # it continues a sequence by several tokens only if that is alone
+        return {} if work.new_tokens and work.batch > 1 else {"GroupQueryAttention, float32": partial(_grouped, work)}
+    return {} if work.ragged else {"MultiHeadAttention, float32": partial(_multi_head, work)}
 
 
 def _multi_head(work: Attention, inputs: Inputs) -> Call:
@@ -31,10 +31,10 @@ def _multi_head(work: Attention, inputs: Inputs) -> Call:
 
 def _grouped(work: Attention, inputs: Inputs) -> Call:
     """The node appends the new keys to its cache, which is not copied because past and present share it."""
-    q = pad_sequence(inputs.q.float().split(work.queries), batch_first=True)
-    k, v = (pad_sequence(tokens.float().split(work.keys), batch_first=True) for tokens in inputs[1:])
-    new = {name: tensor[:, -q.shape[1] :].flatten(2).clone() for name, tensor in {"q": q, "k": k, "v": v}.items()}
-    k_cache, v_cache = heads_first(k), heads_first(v)
+    q, k, v = (tokens.float() for tokens in inputs)
+    added = {"q": q, "k": k[work.new_keys], "v": v[work.new_keys]}
+    new = {name: pad_sequence(x.flatten(1).split(work.queries), batch_first=True) for name, x in added.items()}
+    k_cache, v_cache = (heads_first(pad_sequence(x.split(work.keys), batch_first=True)) for x in (k, v))
     lengths = {"last": int32(work.keys) - 1, "longest": int32([max(work.keys)])}
     call = _node(
         "GroupQueryAttention",

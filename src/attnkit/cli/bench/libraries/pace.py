@@ -16,11 +16,11 @@ torch.ops.load_library(str(distribution("amd-pace").locate_file("pace/lib/libpac
 
 
 def attention(work: Attention) -> Forms:
-    if work.latent_size:  # its heads are too large
+    if work.latent_size or work.dtype != torch.bfloat16:
         return {}
     if work.decode or work.causal:
         return {"SlabPool": partial(_slab_pool, work)}
-    return {"multi_head_attention": partial(_multi_head, work)}
+    return {} if work.ragged else {"multi_head_attention": partial(_multi_head, work)}
 
 
 def norm(work: Norm) -> Forms:
@@ -36,16 +36,16 @@ def _slab_pool(work: Attention, inputs: Inputs) -> Call:
     pool = torch.classes.pace.SlabPool(pages, work.kv_heads, work.head_size, _PAGE_SIZE)
     for sequence, length in enumerate(lengths):
         pool.create_sequence(sequence, length)
-    write = partial(pool.cache_update, sequences, inputs.k, inputs.v, lengths)
+    pool.cache_update(sequences, inputs.k, inputs.v, lengths)
+    write = partial(pool.cache_update, sequences, inputs.k[work.new_keys], inputs.v[work.new_keys], list(work.queries))
     no_sinks = torch.empty(0)
     attend = partial(
         pool.attention, sequences, inputs.q, list(work.queries), [], work.scale, work.window or 0, no_sinks, 0
     )
-    write()
 
     def prefill() -> torch.Tensor:
-        for sequence, length in enumerate(lengths):
-            pool.truncate_sequence(sequence, length)
+        for sequence, removed in enumerate(work.queries):
+            pool.truncate_sequence(sequence, removed)
         write()
         return attend()
 

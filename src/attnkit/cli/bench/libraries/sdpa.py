@@ -19,50 +19,60 @@ _CHUNK_ROWS = 128
 
 def forms(sdpa: Sdpa, work: Attention, dtype: torch.dtype) -> Forms:
     """Inputs are rearranged and converted to `dtype` outside the timing."""
-    if work.decode:
-        name, form = "SDPA, folded", _folded
-    elif work.window:
-        name, form = "SDPA, chunks", _chunks
-    elif work.ragged:
-        name, form = "SDPA, per sequence", _per_sequence
+    ways = {
+        "SDPA": True,
+        "per sequence": work.ragged,
+        "folded": work.decode,
+        "chunks": any(_needs_mask(work, *lengths) for lengths in work.lengths),
+        str(dtype).removeprefix("torch."): dtype != work.dtype,
+    }
+    return {", ".join(way for way, taken in ways.items() if taken): partial(_form, sdpa, work, dtype)}
+
+
+def _form(sdpa: Sdpa, work: Attention, dtype: torch.dtype, inputs: Inputs) -> Call:
+    # The fused kernels need equal head sizes, so where V is a part of K they get all of K.
+    tensors = [tokens.to(dtype) for tokens in inputs[: 2 if work.latent_size else 3]]
+    if work.ragged:
+        batches = [
+            [x[None] for x in tokens.split(work.keys if i else work.queries)] for i, tokens in enumerate(tensors)
+        ]
     else:
-        name, form = "SDPA", _whole
-    suffix = "" if dtype == work.dtype else f", {str(dtype).removeprefix('torch.')}"
-    return {name + suffix: lambda inputs: form(sdpa, work, Inputs(*(tokens.to(dtype) for tokens in inputs)))}
+        batches = [[work.batched(tokens)] for tokens in tensors]
+    calls = []
+    for batch in zip(*batches, strict=True):
+        q, *caches = map(heads_first, batch)
+        calls += _calls(sdpa, work, q, caches[0], caches[-1])
+
+    def joined(outs: list[Tensor]) -> Tensor:
+        unfolded = [out.reshape(len(out), work.heads, -1, work.head_size) for out in outs]
+        return torch.cat(unfolded, dim=2).transpose(1, 2)[..., : work.value_size]
+
+    if len(calls) == 1:
+        return Call(calls[0], lambda out: joined([out]))
+    return Call(lambda: [call() for call in calls], joined)
 
 
-def _whole(sdpa: Sdpa, work: Attention, inputs: Inputs) -> Call:
-    q, k, v = (heads_first(work.batched(tokens)) for tokens in inputs)
-    return Call(partial(sdpa, q, k, v, is_causal=work.causal), lambda out: out.transpose(1, 2))
+def _needs_mask(work: Attention, queries: int, keys: int) -> bool:
+    """`is_causal` has no window, and aligns the first query with the first key."""
+    return work.causal and queries > 1 and (queries < keys or work.visible(keys - 1, keys).start > 0)
 
 
-def _folded(sdpa: Sdpa, work: Attention, inputs: Inputs) -> Call:
-    """The query heads of a group become rows, so that their keys are read once."""
-    q = inputs.q.unflatten(1, (work.kv_heads, -1))
-    k = heads_first(work.batched(inputs.k))
-    v = k if work.latent_size else heads_first(work.batched(inputs.v))  # the fused kernels need equal head sizes
-    return Call(partial(sdpa, q, k, v), lambda out: out[..., : work.value_size])
-
-
-def _per_sequence(sdpa: Sdpa, work: Attention, inputs: Inputs) -> Call:
-    sequences = zip(*(tokens.split(work.keys) for tokens in inputs), strict=True)
-    return _joined([partial(sdpa, *(heads_first(t[None]) for t in qkv), is_causal=work.causal) for qkv in sequences])
-
-
-def _chunks(sdpa: Sdpa, work: Attention, inputs: Inputs) -> Call:
-    """A call for each few rows, over only the keys in their windows."""
-    q, k, v = (heads_first(work.batched(tokens)) for tokens in inputs)
-    length, calls = work.keys[0], []
-    for start in range(0, length, _CHUNK_ROWS):
-        rows = slice(start, min(start + _CHUNK_ROWS, length))
-        windows = [work.visible(row, length) for row in range(length)[rows]]
-        keys = slice(windows[0].start, windows[-1].stop)
-        mask = q.new_full((1, 1, len(windows), keys.stop - keys.start), -math.inf)
-        for row, window in zip(mask[0, 0], windows, strict=True):
-            row[window.start - keys.start : window.stop - keys.start] = 0
-        calls.append(partial(sdpa, q[:, :, rows], k[:, :, keys], v[:, :, keys], attn_mask=mask))
-    return _joined(calls)
-
-
-def _joined(calls: list[partial[Tensor]]) -> Call:
-    return Call(lambda: [call() for call in calls], lambda outs: torch.cat(outs, dim=2).transpose(1, 2))
+def _calls(sdpa: Sdpa, work: Attention, q: Tensor, k: Tensor, v: Tensor) -> list[partial[Tensor]]:
+    """One, or with a mask one for each few rows, over only the keys that those see."""
+    queries, keys = q.shape[2], k.shape[2]
+    if queries > 1 and not _needs_mask(work, queries, keys):
+        return [partial(sdpa, q, k, v, is_causal=work.causal)]
+    calls = []
+    for rows, positions in zip(
+        q.split(_CHUNK_ROWS, 2), torch.arange(keys - queries, keys).split(_CHUNK_ROWS), strict=True
+    ):
+        seen = slice(work.visible(int(positions[0]), keys).start, int(positions[-1]) + 1)
+        # The query heads of a group become rows, so that their keys are read once.
+        folds = work.heads // work.kv_heads if queries <= _CHUNK_ROWS else 1
+        options = {}
+        if queries > 1:
+            hidden = ~work.visible_pairs(positions, keys)[None, None, :, seen].repeat(1, 1, folds, 1)
+            options["attn_mask"] = q.new_zeros(hidden.shape).masked_fill(hidden.to(q.device), -math.inf)
+        folded = rows.unflatten(1, (-1, folds)).flatten(2, 3)
+        calls.append(partial(sdpa, folded, k[:, :, seen], v[:, :, seen], **options))
+    return calls

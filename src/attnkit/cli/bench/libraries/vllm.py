@@ -13,6 +13,7 @@ from attnkit.cli.tensors import Pages, int32, starts
 
 _PAGE_SIZE = 128
 _LATENT_PAGE_SIZE = 16  # the only size that the MLA kernel takes
+_PAGED_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 _KEY_SPLITS = 2
 
 _cpu = torch.cpu.get_capabilities()
@@ -24,11 +25,13 @@ _ops = torch.ops._C
 
 
 def attention(work: Attention) -> Forms:
-    forms: Forms = {"mla_decode": partial(_latent, work)} if work.latent_size else {"paged": partial(_paged, work)}
+    forms: Forms = {"paged": partial(_paged, work)} if work.head_size in _PAGED_HEAD_SIZES else {}
+    if work.latent_size and work.decode:
+        forms["mla_decode"] = partial(_latent, work)
     if hasattr(_ops, "decode_attention_cpu"):  # the build for AVX2 lacks these two
         if work.decode:
             forms["decode_attention"] = partial(_decode, work)
-        elif work.causal and not work.window:  # with a window it is slower than the paged kernel
+        elif work.causal and not (work.window or work.new_tokens or work.latent_size):  # a window slows it
             forms["extend_attention"] = partial(_extend, work)
     return forms
 
@@ -45,22 +48,21 @@ def mla_preprocess(work: MlaPreprocess) -> Forms:
 
 
 def _paged(work: Attention, inputs: Inputs) -> Call:
-    q, k, v = inputs
+    q, k, v = inputs._replace(v=inputs.k) if work.latent_size else inputs  # it needs equal head sizes
     pages = Pages.shuffled(work.keys, _PAGE_SIZE)
     caches = k.new_zeros(2, pages.total, work.kv_heads, pages.size, work.head_size).unbind()
     out, lengths, query_starts, window = torch.empty_like(q), int32(work.keys), starts(work.queries), work.window or -1
     causal = work.causal or work.decode
     shape = (work.batch, work.heads, work.kv_heads, work.head_size)
     plan = _ops.get_scheduler_metadata(*shape, lengths, work.dtype, query_starts, causal, window, _ISA, True, None)
-    write = partial(_ops.cpu_attn_reshape_and_cache, k, v, *caches, pages.slots, _ISA)
+    _ops.cpu_attn_reshape_and_cache(k, v, *caches, pages.slots, _ISA)
+    new = work.new_keys
+    write = partial(_ops.cpu_attn_reshape_and_cache, k[new], v[new], *caches, pages.slots[new], _ISA)
     attend = partial(
         _ops.cpu_attention_with_kv_cache,
         *(q, *caches, out, query_starts, lengths, work.scale, causal, None, window, pages.table, 0.0, plan, None, None),
     )
-    if work.decode:
-        write()
-        return Call(attend, lambda _: out)
-    return Call(lambda: (write(), attend()), lambda _: out)
+    return Call(attend if work.decode else lambda: (write(), attend()), lambda _: out[..., : work.value_size])
 
 
 def _latent(work: Attention, inputs: Inputs) -> Call:
