@@ -2,7 +2,7 @@
 
 import typer
 
-from attnkit.cli import bench, info, plan, run, selftest
+from attnkit.cli import bench, info, plan, run, selftest, warmup
 
 app = typer.Typer(
     help="Fused attention operators for PyTorch.",
@@ -10,6 +10,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (info.info, selftest.selftest, plan.plan, bench.bench):
+for command in (info.info, warmup.warmup, selftest.selftest, plan.plan, bench.bench):
     app.command()(command)
 app.command(context_settings=run.SETTINGS)(run.run)

@@ -1,0 +1,109 @@
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from attnkit.cli.warmup.model import Heads, read_model
+from tests.support.process import run_python
+
+# In a new process, which has loaded no kernel. Its cache starts empty, and "compiling" borrows from the usual one.
+WARMED = """
+import os
+from unittest import mock
+
+import torch
+from typer.testing import CliRunner
+
+import attnkit
+from attnkit.cli import app
+from attnkit.compat.transformers import patch
+from attnkit.runtime import cache, kernel
+from tests.compat import tiny_models as tiny
+
+usual, really_compile, compiled = str(cache.directory()), kernel._compile, []
+os.environ["ATTNKIT_CACHE_DIR"] = str(folder / "cache")
+
+def borrow(variant):
+    compiled.append(variant.describe())
+    with mock.patch.dict(os.environ, ATTNKIT_CACHE_DIR=usual):
+        code = cache.read(variant) or really_compile(variant)
+    cache.write(variant, code)
+    return code
+
+def warm_up(family, **options):
+    model = tiny.stock(family, **tiny.SIZES | tiny.DECODERS[family] | options, dtype="bfloat16")
+    model.config.save_pretrained(folder / family)
+    said = CliRunner().invoke(app, ["warmup", str(folder / family)], catch_exceptions=False).output
+    assert f"Compiled {len(compiled)} kernels" in said, said
+    compiled.clear()
+    return model
+
+def generate(model):
+    patch(model)
+    for length, padding in ((3, "none"), (150, "left"), (19, "holes")):
+        tiny.generated_logits(model, tiny.tokens(length), tiny.padding(padding, length))
+    assert not compiled, compiled
+
+kernel._compile = borrow
+generate(warm_up("llama", head_dim=16))
+assert any(cache.directory().glob("*.kernel"))
+
+x = torch.randn(2, 1100, 4, 16, dtype=torch.bfloat16)
+attnkit.flash_attn(x, x[:, :, :2], x[:, :, :2], mask_mode="causal", softcap=9.0, return_softmax_lse=True)
+attnkit.flash_attn(x[:, :1], x, x, block_table=torch.tensor([[1], [0]]), seqused_kv=torch.tensor([1100, 5]))
+attnkit.write_kv_cache(x[0, :1], x[1, :1], x.clone(), x.clone(), torch.tensor([7]))
+attnkit.rms_norm(x, x[0, 0, 0], residual=x)
+attnkit.layer_norm(x, x[0, 0, 0], x[0, 0, 1])
+assert not compiled, compiled
+
+for family in ("gemma2", "gpt_oss", "falcon", "deepseek_v3"):
+    generate(warm_up(family))
+
+attnkit.rms_norm(x.half(), x[0, 0, 0].half())
+assert compiled, "a dtype that was not warmed up goes unnoticed"
+"""
+
+
+def test_nothing_compiles_after_a_warm_up(tmp_path):
+    run_python(f"from pathlib import Path\nfolder = Path({str(tmp_path)!r})\n{WARMED}")
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "dtype", "heads"),
+    [
+        ("llama", {"num_key_value_heads": 8, "dtype": "float16"}, torch.float16, [Heads(32, 8, 128)]),
+        ("gpt2", {}, torch.float32, [Heads(12, 12, 64)]),
+        ("deepseek_v3", {"dtype": "bfloat16"}, torch.bfloat16, [Heads(128, 1, 512, 64), Heads(128, 128, 128)]),
+        ("gemma3", {"text_config": {"dtype": "bfloat16"}}, torch.bfloat16, [Heads(8, 4, 256), Heads(12, 12, 64)]),
+    ],
+)
+def test_the_config_gives_the_dtype_and_the_heads(tmp_path, family, options, dtype, heads):
+    AutoConfig.for_model(family, **options).save_pretrained(tmp_path)
+    model = read_model(str(tmp_path))
+    assert model.dtypes == (dtype,)
+    assert set(heads) <= set(model.heads)
+
+
+def test_only_a_model_needs_transformers(command, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "needs transformers" in command("warmup", tmp_path).output
+    assert command("warmup", "--dtype", "float32").exit_code == 0
+    monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))  # which no other test writes to
+    again = command("warmup", "--dtype", "float32").output
+    assert "6/6" in again
+    assert "Compiled 0 kernels" in again
+
+
+def test_bad_arguments_are_refused(command, monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text("{")
+    monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path / "config.json" / "cache"))
+    complaints = {
+        ("--dtype", "int8"): "'int8' is not float16, bfloat16 or float32",
+        ("--device", "cuda"): "only CPU kernels",
+        (tmp_path,): "cannot read the config",
+        (): "cannot write to",
+    }
+    for words, complaint in complaints.items():
+        result = command("warmup", *words)
+        assert (result.exit_code, complaint in result.output) == (2, True), result.output
