@@ -15,6 +15,7 @@ from tests.compat.tiny_models import (
     build,
     decoder,
     generated_logits,
+    new_decoder,
     padding,
     relative_error,
     stock,
@@ -104,12 +105,17 @@ def test_dropout_is_refused():
         build("gpt2", **SIZES)[0].train()(tokens())
 
 
-def test_attention_weights_are_refused():
-    model, _ = decoder("llama")
+@pytest.mark.parametrize(
+    ("family", "patched"), [("llama", True), ("gpt2", True), ("gpt2", False), ("opt", False), ("falcon", True)]
+)
+def test_attention_weights_are_refused(family, patched):
+    model, _ = new_decoder(family, patched)
     with pytest.raises(NotImplementedError, match="output_attentions"):
         model(tokens(), output_attentions=True)
     with pytest.raises(NotImplementedError, match="output_attentions"):
         generated_logits(model, tokens(), padding("none"), output_attentions=True)
+    model.set_attn_implementation("eager")
+    assert model(tokens(), output_attentions=True).attentions[0].shape == (2, 4, LENGTH, LENGTH)
 
 
 @pytest.mark.parametrize("option", ["sinks", "block_indices", "indices", "cu_seq_lens_q"])

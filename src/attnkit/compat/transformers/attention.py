@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.output_capturing import _active_collector
 
 from attnkit.compat.transformers import compact
 from attnkit.compat.transformers.latent import AbsorbsLatents
+from attnkit.compat.transformers.mixins import Mixin
 from attnkit.ops.flash_attn import flash_attn
 
 _UNSERVED = {
@@ -61,6 +63,17 @@ def attend(
     return attention(query, key, value), None
 
 
+class RefusesWeights(Mixin):
+    """For a model that collects attention weights by hand, and so never tells `attend` that they are wanted."""
+
+    config: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("output_attentions") and self.config._attn_implementation == "attnkit":
+            raise _unserved("output_attentions")
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+
 def _is_causal(module: torch.nn.Module, given: bool | None) -> bool:
     causal = getattr(module, "is_causal", None) if given is None else given
     if causal is None:  # `sdpa` guesses yes and `eager` no, and there are models that rely on each
@@ -71,9 +84,12 @@ def _is_causal(module: torch.nn.Module, given: bool | None) -> bool:
 def _check_options(options: dict[str, Any], dropout: float, mask: Tensor | None, causal: bool) -> None:
     if dropout:
         raise NotImplementedError(f"dropout is {dropout}, but attnkit has none: call model.eval(), or set it to 0")
-    for name, reason in _UNSERVED.items():
+    for name in _UNSERVED:
         if (given := options.get(name)) is not None and given is not False:
-            raise NotImplementedError(f'{name} is set, but attnkit {reason}: use attn_implementation="eager"')
+            raise _unserved(name)
+    # Some models do not pass `output_attentions` on, and collect the weights by hooks. Dynamo cannot trace this look.
+    if not torch.compiler.is_compiling() and "attentions" in (_active_collector.get() or ()):
+        raise _unserved("output_attentions")
     # The mask normally repeats what these two say.
     if options.get("indices") is not None and (mask is None or compact.is_compact(mask)):
         raise NotImplementedError("indices selects keys, but attnkit needs the selection as a dense attention_mask")
@@ -82,6 +98,10 @@ def _check_options(options: dict[str, Any], dropout: float, mask: Tensor | None,
             f"cu_seq_lens_q packs {len(starts) - 1} sequences, but transformers masks them only when it is given "
             "position_ids, use_cache=False and no attention_mask"
         )
+
+
+def _unserved(name: str) -> NotImplementedError:
+    return NotImplementedError(f'{name} is set, but attnkit {_UNSERVED[name]}: use attn_implementation="eager"')
 
 
 def _lower_mask(mask: Tensor | None, queries: int, keys: int) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

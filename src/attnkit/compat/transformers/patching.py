@@ -1,5 +1,6 @@
 """Switching a loaded model to attnkit, and back."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnkit.compat.transformers import latent, norm_table
+from attnkit.compat.transformers.attention import RefusesWeights
 from attnkit.compat.transformers.cache import GrowsItsCaches
 from attnkit.compat.transformers.families import is_served
 from attnkit.compat.transformers.mixins import Mixin, mix_in, mix_out
@@ -98,6 +100,12 @@ def _switch_attention(root: PreTrainedModel, report: Report) -> None:
     root.set_attn_implementation("attnkit")
     for setting in kept:
         setting.restore()
+    for model in models:
+        if (
+            not isinstance(model, GenerationMixin)
+            and "output_attentions" in inspect.signature(model.forward).parameters
+        ):
+            mix_in(model, RefusesWeights)  # a model that generates has a mixin for its cache, and holds one of these
     report.swapped[f"attention: {type(root).__name__}"] += 1
     report.left.update(f"attention: {type(model).__name__} (it has none, or its own code)" for model in unserved)
 
