@@ -10,6 +10,7 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as v3
 
 from attnkit.nn import MLAAttention, MLAPreprocess
 from tests.support.accuracy import assert_identical
+from tests.support.tracing import Recorder
 
 HIDDEN, PAGE_SIZE = 48, 4
 TABLE = torch.tensor([[5, 0, 7, 2], [1, 6, 3, 8]])
@@ -157,6 +158,18 @@ def test_a_bad_call_leaves_the_cache_alone(parts, name, spoil):
     with pytest.raises(ValueError, match=rf"^{name}\b"):
         layer(**call)
     assert not call["cache"].any()
+
+
+def test_where_contents_are_not_checked_there_is_one_attention_call_and_shapes_still_are(parts, monkeypatch):
+    attention, rotary, layer, call = parts
+    monkeypatch.setattr("attnkit.nn._mla_attention.checks_contents", lambda tensor: False)
+    for table in (TABLE[:1], TABLE.float()):
+        with pytest.raises(ValueError, match=r"^block_table"):
+            layer(**call | {"block_table": table})
+    assert not call["cache"].any()
+    with Recorder() as recorder:
+        assert_matches(layer(**call), stock_step(attention, rotary, call["x"]))
+    assert [function for function, _ in recorder.calls].count(torch.ops.attnkit.flash_attn.default) == 1
 
 
 def test_modules_that_would_be_misread_are_refused():

@@ -69,6 +69,11 @@ _choice = ContextVar("attnkit.backend", default=_FROM_ENVIRONMENT)
 current_choice = _choice.get
 
 
+def checks_contents(tensor: torch.Tensor) -> bool:
+    """Whether a call on this device checks its lengths and tables. On a GPU that would wait for the device."""
+    return not tensor.is_cuda or (not torch.compiler.is_compiling() and current_choice().name == "reference")
+
+
 @contextmanager
 def backend(name: str, *, isa: str | None = None) -> Iterator[None]:
     """Run this thread's operators on the backend `name`, "cpu", "triton" or "reference", inside the `with` block.

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.backends import checks_contents
 from attnkit.nn._deepseek import layer_arguments
 from attnkit.nn._mla_preprocess import MLAPreprocess
 from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape, finite, integer
 from attnkit.ops.dispatch import after, check_tensors, present
 from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.layouts import block_table_view, view_in
 from attnkit.ops.mla_preprocess.options import CacheMode, Options
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Spec
@@ -84,18 +86,17 @@ class MLAAttention(torch.nn.Module):
             cu_seqlens_q: (B + 1,) where each sequence starts in x.
             first_keys: (B,) the first key that each sequence sees, to hide left padding.
         """
-        tensors = {"x": x, "slot_mapping": slot_mapping, "cache": cache, "seqused_kv": seqused_kv}
+        tensors = {"x": x, "slot_mapping": slot_mapping, "cache": cache}
+        tensors |= {"block_table": block_table, "seqused_kv": seqused_kv}
         self._check(tensors | present(["cu_seqlens_q", "first_keys"], [cu_seqlens_q, first_keys]))
         lengths: dict[str, Any] = {"block_table": block_table, "seqused_kv": seqused_kv, "cu_seqlens_q": cu_seqlens_q}
         lengths |= {"layout_q": "BSND" if cu_seqlens_q is None else "TND", "layout_kv": "PA_BBND"}
         if first_keys is not None:
             lengths["key_ranges"] = torch.stack([first_keys, seqused_kv], -1)[:, None]
-        # Attention for no queries checks the lengths and the table, while the cache is still as it was.
-        nothing = cache.detach()[..., :1]
-        zeros = flash_attn(
-            x.detach()[..., None, :1], nothing, nothing, seqused_q=torch.zeros_like(seqused_kv), **lengths
-        )
-        slot_mapping = after(zeros, slot_mapping)
+        if checks_contents(cache):  # by attention for no queries, while the cache is still as it was
+            no_queries, keys = torch.zeros_like(seqused_kv), cache.detach()[..., :1]
+            zeros = flash_attn(x.detach()[..., None, :1], keys, keys, seqused_q=no_queries, **lengths)
+            slot_mapping = after(zeros, slot_mapping)
 
         latent = self.w_uv.shape[-1]
         cos, sin = _tables(position_embeddings, x, self._width - latent)
@@ -108,15 +109,11 @@ class MLAAttention(torch.nn.Module):
         return torch.nn.functional.linear(values.reshape(*x.shape[:-1], self.w_out.shape[1]), self.w_out)
 
     def _check(self, tensors: dict[str, Tensor]) -> None:
-        """What the operators would refuse under other names."""
+        """What the operators would refuse under other names, or only after the cache is written."""
         check_tensors(tensors)
         specs = {name: Spec.of(name, tensor) for name, tensor in tensors.items()}
-        x, cache, starts, hidden = (
-            specs["x"],
-            specs["cache"],
-            specs.get("cu_seqlens_q"),
-            self.preprocess.w_down.shape[1],
-        )
+        x, cache, table, starts = specs["x"], specs["cache"], specs["block_table"], specs.get("cu_seqlens_q")
+        hidden = self.preprocess.w_down.shape[1]
         check_one_device([Spec.of("the layer", self.w_uv), *specs.values()])
         for spec in (x, cache):
             check_dtype(spec, [self.w_uv.dtype], ", like the layer")
@@ -124,13 +121,15 @@ class MLAAttention(torch.nn.Module):
             raise bad_shape(x, f"(B, S, {hidden}), or (T, {hidden}) with cu_seqlens_q")
         if starts and (len(starts.shape) != 1 or starts.shape[0] == 0):
             raise bad_shape(starts, "(B + 1,)")
-        if tuple(cache.shape[2:]) != (1, self._width) or cache.shape[1] == 0:
+        if tuple(cache.shape[2:]) != (1, self._width):
             raise bad_shape(cache, f"(pages, page size, 1, {self._width})")
         check_shape(specs["slot_mapping"], tuple(x.shape[:-1]), why=", one for each token")
         batch = tensors["cu_seqlens_q"].numel() - 1 if starts else x.shape[0]
         for spec in filter(None, map(specs.get, ("seqused_kv", "first_keys"))):
-            check_dtype(spec, INDICES)
             check_shape(spec, (batch,), why=", one for each sequence")
+        block_table_view(table, cache, view_in("PA_BBND", cache), batch)
+        for spec in filter(None, map(specs.get, ("seqused_kv", "first_keys", "cu_seqlens_q"))):
+            check_dtype(spec, INDICES)
 
 
 def _returns_one_query(options: Options) -> bool:

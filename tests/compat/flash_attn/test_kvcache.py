@@ -8,6 +8,7 @@ from tests.compat.flash_attn.rotation import rotate, tables
 from tests.support import formula
 from tests.support.accuracy import assert_identical
 from tests.support.cases import indices
+from tests.support.tracing import Recorder
 
 PLACES = {
     "in order": ({}, [[0], [1]]),
@@ -73,6 +74,17 @@ def test_a_bad_call_leaves_the_cache_alone(changes, message):
     with pytest.raises(ValueError, match=message):
         flash_attn_with_kvcache(**call)
     assert_identical((call["k_cache"], call["v_cache"]), before)
+
+
+def test_where_contents_are_not_checked_the_check_has_no_queries(backend, monkeypatch):
+    call = step()
+    wanted = flash_attn_with_kvcache(**{name: x.clone() for name, x in call.items()})
+    monkeypatch.setattr("attnkit.compat._flash_attn._kvcache.checks_contents", lambda tensor: False)
+    test_a_bad_call_leaves_the_cache_alone({"q": call["q"].half()}, "k_cache has dtype")
+    with Recorder() as recorder:
+        assert torch.equal(flash_attn_with_kvcache(**call), wanted)
+    attention = torch.ops.attnkit.flash_attn.default
+    assert [arguments[0].shape[1] for function, arguments in recorder.calls if function is attention] == [0, 3]
 
 
 @pytest.mark.usefixtures("compile_only_once")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.backends import checks_contents
 from attnkit.compat._flash_attn._translate import Window, attend, score_options
 from attnkit.compat._flash_attn.layers.rotary import rotated
 from attnkit.ops.checks import integer
@@ -58,15 +59,18 @@ def flash_attn_with_kvcache(
 
     if k is not None and v is not None:
         # Attention for no queries checks all that the real call will, while the cache is still as it was.
-        zeros = attend(q[:, :1], k_cache, v_cache, options | {"seqused_q": torch.zeros_like(held)}, names)
+        if checks_contents(q):
+            zeros = attend(q[:, :1], k_cache, v_cache, options | {"seqused_q": torch.zeros_like(held)}, names)
+            table = after(zeros, table)
+        else:
+            attend(q[:, :0], k_cache, v_cache, options, names)  # which checks shapes, and launches nothing
         positions = held[:, None] + torch.arange(new, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             advances = options["win_left"] >= 0 or options["win_right"] >= 0
             of_queries = held[:, None] + torch.arange(q.shape[1] if advances else 1, device=q.device)
             q = rotated(q, rotary_cos, rotary_sin, of_queries, rotary_interleaved)
             k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-        slots = after(zeros, _slots(table, positions, k_cache))
-        write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+        write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, _slots(table, positions, k_cache))
     return attend(q, k_cache, v_cache, options | {"return_softmax_lse": return_softmax_lse}, names)
 
 
