@@ -12,7 +12,7 @@ from attnkit.problem.attention import Alibi, AttentionProblem, Schedule, Scores,
 from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Spec, View
 
-_COMPRESSED_MASK = (2048, 2048)  # Ascend's hardware aid for causal and band masks; it carries no information
+COMPRESSED_MASK = (2048, 2048)  # Ascend's hardware aid for causal and band masks; it carries no information
 _MASK_AXES = {2: "SD", 3: "BSD", 4: "BNSD"}
 
 
@@ -23,7 +23,7 @@ def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProble
     batch, storage, results = lower_storage(specs, options)
     heads = storage.q.shape.head
     left, right = reaches(options.mask_mode, options.win_left, options.win_right)
-    visibility = Visibility(left, right, _key_ranges(specs, batch))
+    visibility = Visibility(left, right, lower_key_ranges(specs, batch))
     scores = Scores(
         scale=storage.key_channels**-0.5 if options.softmax_scale is None else options.softmax_scale,
         softcap=options.softcap,
@@ -53,7 +53,7 @@ def _recipe(specs: Specs, batch: int, options: Options) -> View | None:
     return View.of(spec, "B")
 
 
-def _key_ranges(specs: Specs, batch: int) -> View | None:
+def lower_key_ranges(specs: Specs, batch: int) -> View | None:
     if (spec := specs.get("key_ranges")) is None:
         return None
     check_dtype(spec, (torch.uint8, torch.int8, torch.int16, *INDICES))
@@ -81,7 +81,7 @@ def _explicit_mask(specs: Specs, batch: int, heads: int, mask_mode: int) -> View
     if (spec := specs.get("attn_mask")) is None:
         return None
     check_dtype(spec, (torch.bool, torch.int8, torch.uint8))
-    if mask_mode != NO_MASK and len(spec.shape) == 2 and tuple(spec.shape) == _COMPRESSED_MASK:
+    if mask_mode != NO_MASK and len(spec.shape) == 2 and tuple(spec.shape) == COMPRESSED_MASK:
         return None
     if len(spec.shape) not in _MASK_AXES:
         raise bad_shape(spec, "(queries, keys), (B, queries, keys) or (B, N, queries, keys)")
