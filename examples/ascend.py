@@ -73,8 +73,7 @@ def generate(model: Any, prompts: list[list[int]], new_tokens: int) -> Tensor:
 
 if __name__ == "__main__":
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    answers = generate(
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), tokenizer(PROMPTS).input_ids, 24
-    )
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    answers = generate(model, tokenizer(PROMPTS).input_ids, new_tokens=24)
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         print(f"> {prompt}{tokenizer.decode(answer)}")

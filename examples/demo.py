@@ -48,6 +48,7 @@ def answer(text: str) -> tuple[str, int, list[Call]]:
     AttentionInterface.register("attnkit", recording)
     length = prompt.input_ids.shape[1]
     reply = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, length:]
+    AttentionInterface.register("attnkit", ATTENTION["attnkit"])
     return tokenizer.decode(reply, skip_special_tokens=True).partition("\n")[0], length, calls
 
 

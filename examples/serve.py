@@ -45,9 +45,8 @@ class Step:
 
     def __init__(self, batch: Batch, cache: Tensor, config: Any) -> None:
         self.cache = cache
-        self.slots = torch.tensor(
-            [r.pages[j // PAGE_SIZE] * PAGE_SIZE + j % PAGE_SIZE for r, run in batch for j in run]
-        )
+        slots = [request.pages[j // PAGE_SIZE] * PAGE_SIZE + j % PAGE_SIZE for request, run in batch for j in run]
+        self.slots = torch.tensor(slots)
         width = max(len(request.pages) for request, _ in batch)
         self.table = torch.tensor([request.pages + [-1] * (width - len(request.pages)) for request, _ in batch])
         self.options: dict[str, Any] = {
@@ -67,9 +66,8 @@ def paged_attention(
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))  # the model sees the batch as one sequence, (1, N, T, D)
     k_cache, v_cache = step.cache[layer.layer_idx]
     attnkit.write_kv_cache(k, v, k_cache, v_cache, step.slots)
-    return attnkit.flash_attn(q, k_cache, v_cache, block_table=step.table, metadata=step.plan, **step.options)[
-        None
-    ], None
+    out = attnkit.flash_attn(q, k_cache, v_cache, block_table=step.table, metadata=step.plan, **step.options)
+    return out[None], None
 
 
 AttentionInterface.register("attnkit_paged", paged_attention)

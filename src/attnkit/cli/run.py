@@ -28,8 +28,8 @@ def run(
     """Run an unchanged script with the drop-ins installed."""
     if not module and not Path(script).exists():
         raise typer.BadParameter(f"{script} does not exist", param_hint="SCRIPT")
-    for name in set(without or ()) - set(DROP_INS):
-        raise typer.BadParameter(f"{name!r} is not {one_of(DROP_INS)}", param_hint="--without")
+    if unknown := [name for name in without or () if name not in DROP_INS]:
+        raise typer.BadParameter(f"{unknown[0]!r} is not {one_of(DROP_INS)}", param_hint="--without")
     sys.argv = [script, *(arguments or ())]
     sys.path[0] = str(Path.cwd() if module else Path(script).resolve().parent)
     options = {"flash_attn": {"version": flash_attn_version}}

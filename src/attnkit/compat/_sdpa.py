@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.compat._top_left import top_left_band
 from attnkit.ops.checks import FLOATS, one_of
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn
@@ -59,9 +60,7 @@ def scaled_dot_product_attention(
     if heads == 0:  # flash_attn takes no sequences, but needs a head
         return (q[..., :0] @ (k[..., :0].mT @ v)).reshape(shape[-rank:])
     if is_causal:
-        options["key_ranges"] = torch.arange(1, q.shape[-2] + 1, device=q.device).outer(
-            torch.arange(2, device=q.device)
-        )[None]
+        options["key_ranges"] = top_left_band(q.shape[-2], q.device)
     q, k, v = _flat(q, batch, heads), _flat(k, batch, k.shape[-3]), _flat(v, batch, v.shape[-3])
     options |= {"layout_q": "BNSD", "softmax_scale": scale, "mask_mode": mask_mode}
     if rank == 4 and q.stride(2) > q.stride(1) > 0:  # like PyTorch's, the result is laid out as the query is

@@ -87,15 +87,12 @@ def _sight(q: Tensor, layout: str, options: Options) -> Sight:
         if (starts := options["cu_seqlens_q"]) is None or starts.ndim != 1:
             raise ValueError(f"cu_seqlens_q is {starts}, but must be (B + 1,) when layout_q is TND")
         capacity = starts.cpu().long().diff().clamp(0, rows)  # `flash_attn` reports any fault in it
-    for name, shapes in (
-        ("seqused_q", [capacity.shape]),
-        ("seqused_kv", [capacity.shape]),
-        ("sinks", [(heads,), (0,)]),
-    ):
+    for name in ("seqused_q", "seqused_kv"):
         if options[name] is not None:
-            check_shape(Spec.of(name, options[name]), *map(tuple, shapes))
+            check_shape(Spec.of(name, options[name]), tuple(capacity.shape))
     if options["sinks"] is not None:
-        check_dtype(Spec.of("sinks", options["sinks"]), [torch.float32])
+        check_shape(sinks := Spec.of("sinks", options["sinks"]), (heads,), (0,))
+        check_dtype(sinks, [torch.float32])
     queries = lengths_in_use("seqused_q", options["seqused_q"], capacity)
     keys = lengths_in_use("seqused_kv", options["seqused_kv"], torch.full_like(capacity, MAX_LENGTH))
     position = torch.arange(max(capacity.tolist(), default=0))

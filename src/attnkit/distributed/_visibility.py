@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from attnkit.distributed._options import Options
+from attnkit.ops.checks import bad_shape
+from attnkit.ops.flash_attn.lower import lower_key_ranges
 from attnkit.ops.flash_attn.options import checked_mask, reaches
+from attnkit.problem.view import Spec
 
 
 class Sight(NamedTuple):
@@ -49,14 +52,7 @@ def sink_lse(sinks: Tensor, live: Tensor) -> Tensor:
 
 
 def _checked_ranges(ranges: Tensor, batch: int, rows: int) -> Tensor:
-    shape = tuple(ranges.shape)
-    if (
-        len(shape) != 3
-        or shape[0] not in (1, batch)
-        or shape[2] != 2
-        or not (shape[1] == 1 or shape[1] >= max(rows, 1))
-    ):
-        raise ValueError(f"key_ranges has shape {shape}, but must be ({batch} or 1, at least {rows} or 1, 2)")
-    if ranges.is_floating_point() or ranges.dtype == torch.bool:
-        raise ValueError(f"key_ranges has dtype {ranges.dtype}, but must hold integers")
+    lower_key_ranges({"key_ranges": (spec := Spec.of("key_ranges", ranges))}, batch)
+    if ranges.shape[1] != 1 and ranges.shape[1] < max(rows, 1):
+        raise bad_shape(spec, f"({batch} or 1, at least {rows} or 1, 2)")
     return ranges.to("cpu", torch.int64)

@@ -41,7 +41,7 @@ class MLAPreprocess(torch.nn.Module):
         **weights: Tensor | None,
     ) -> None:
         super().__init__()
-        for name in weights.keys() - WEIGHTS:
+        if name := next((name for name in weights if name not in WEIGHTS), None):
             raise ValueError(f"{name} is not an argument of MLAPreprocess, whose tensors are {', '.join(WEIGHTS)}")
         self._options = checked_options(eps, quant_mode, cache_mode, return_q_latent)
         tensors = used_tensors(weights, self._options)

@@ -23,9 +23,8 @@ class LayerNorm(torch.nn.LayerNorm):
     """Takes the arguments of `torch.nn.LayerNorm`, and loads its state dict. `residual` is as for `RMSNorm`."""
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
-        return layer_norm(
-            input, self.weight, self.bias, eps=self.eps, **_options(self.normalized_shape, input, residual)
-        )
+        options = _options(self.normalized_shape, input, residual)
+        return layer_norm(input, self.weight, self.bias, eps=self.eps, **options)
 
 
 def _options(row: tuple[int, ...], x: Tensor, residual: Tensor | None) -> dict[str, Any]:

@@ -7,28 +7,26 @@ from attnkit.compat._torch_npu._atb_attention import (
     _npu_paged_attention_mla,
     _npu_paged_attention_splitfuse,
 )
-from attnkit.compat._torch_npu._cache import (
-    _npu_reshape_and_cache,
-    npu_format_cast,
-    npu_gather_pa_kv_cache,
-    npu_scatter_pa_kv_cache,
-)
+from attnkit.compat._torch_npu._cache import _npu_reshape_and_cache, npu_format_cast, npu_scatter_pa_kv_cache
 from attnkit.compat._torch_npu._fused_infer import npu_fused_infer_attention_score, npu_fused_infer_attention_score_v2
 from attnkit.compat._torch_npu._fusion import npu_fusion_attention
+from attnkit.compat._torch_npu._gather import npu_gather_pa_kv_cache
 from attnkit.compat._torch_npu._latent_cache import npu_kv_rmsnorm_rope_cache
 from attnkit.compat._torch_npu._merge import npu_attention_update
 from attnkit.compat._torch_npu._norms import npu_add_rms_norm, npu_gemma_rms_norm, npu_rms_norm
 from attnkit.compat._torch_npu._older_infer import npu_incre_flash_attention, npu_prompt_flash_attention
 from attnkit.compat._torch_npu._preallocated import (
     _npu_fused_infer_attention_score_get_max_workspace,
-    _npu_fused_infer_attention_score_infer_output,
     _npu_fused_infer_attention_score_v2_get_max_workspace,
-    _npu_fused_infer_attention_score_v2_infer_output,
     _npu_paged_attention_get_workspace,
 )
 from attnkit.compat._torch_npu._quantise import npu_dynamic_quant
 from attnkit.compat._torch_npu._quantised_norms import npu_add_rms_norm_dynamic_quant, npu_add_rms_norm_quant
 from attnkit.compat._torch_npu._rotary import npu_interleave_rope, npu_rotary_mul
+from attnkit.compat._torch_npu._unfilled import (
+    _npu_fused_infer_attention_score_infer_output,
+    _npu_fused_infer_attention_score_v2_infer_output,
+)
 
 __all__ = [
     "_npu_flash_attention",

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from attnkit.ops.checks import one_of
+from attnkit.ops import checks
+from attnkit.problem.view import Spec
 
 MAX = 2147483647
 
@@ -46,19 +47,19 @@ def first_rows(table: Tensor, count: int) -> Tensor:
 
 def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
     if given not in tuple(choices):
-        raise ValueError(f"{name} is {given!r}, but must be {one_of(map(repr, choices))}")
+        raise ValueError(f"{name} is {given!r}, but must be {checks.one_of(map(repr, choices))}")
 
 
 def wrong_shape(name: str, tensor: Tensor, wanted: object) -> ValueError:
-    return ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {wanted}")
+    return checks.bad_shape(Spec.of(name, tensor), str(wanted))
 
 
 def check_target(name: str, target: Tensor, shape: Sequence[int], like: Tensor) -> None:
-    """For a result of this shape, with the dtype and the device of `like`."""
-    if target.shape != shape:
-        raise wrong_shape(name, target, tuple(shape))
-    if target.dtype != like.dtype or target.device != like.device:
-        raise ValueError(f"{name} is {target.dtype} on {target.device}, but must be {like.dtype} on {like.device}")
+    """For a result of this shape, with the dtype and the device of `like`. A good target is spared the specs."""
+    if target.shape != shape or target.dtype != like.dtype or target.device != like.device:
+        given, result = Spec.of(name, target), Spec("the result", like.dtype, tuple(shape), (), like.device)
+        checks.check_target(given, result)
+        checks.check_one_device((result, given))
 
 
 def fill(**pairs: tuple[Tensor | None, Tensor]) -> tuple[Tensor, ...]:

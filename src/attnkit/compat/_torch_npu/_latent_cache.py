@@ -6,11 +6,12 @@ from torch import Tensor
 from attnkit.compat._errors import refuse
 from attnkit.compat._torch_npu._arguments import Written, check_choice, wrong_shape
 from attnkit.compat._torch_npu._cache import store
-from attnkit.compat._torch_npu._layouts import nz_width
 from attnkit.compat._torch_npu._registry import operator
 from attnkit.compat._torch_npu._rotary import npu_interleave_rope
 from attnkit.ops.checks import INDICES
+from attnkit.ops.layouts import nz_group
 from attnkit.ops.norm import rms_norm
+from attnkit.problem.view import Spec
 
 _MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
 
@@ -47,17 +48,13 @@ def npu_kv_rmsnorm_rope_cache(
     c_kv = rms_norm(wide[..., : len(gamma)], gamma.float(), eps=epsilon)
     k_rope = npu_interleave_rope(wide[..., len(gamma) :], cos, sin)
 
-    rope_pages, latent_pages = (
-        _pages("k_cache", k_cache, k_rope, cache_mode),
-        _pages("ckv_cache", ckv_cache, c_kv, cache_mode),
-    )
+    rope_pages = _pages("k_cache", k_cache, k_rope, cache_mode)
+    latent_pages = _pages("ckv_cache", ckv_cache, c_kv, cache_mode)
     if k_cache.shape[:3] != ckv_cache.shape[:3]:
         raise wrong_shape("ckv_cache", ckv_cache, "that of k_cache, but for its last axis")
     slots = _slots(index, kv.shape[0], kv.shape[2], rope_pages.shape[-2], cache_mode)
-    keys, latents = (
-        _scaled("k_rope_scale", k_rope_scale, k_rope, k_cache),
-        _scaled("c_kv_scale", c_kv_scale, c_kv, ckv_cache),
-    )
+    keys = _scaled("k_rope_scale", k_rope_scale, k_rope, k_cache)
+    latents = _scaled("c_kv_scale", c_kv_scale, c_kv, ckv_cache)
     layout = "PA_NZ" if cache_mode.endswith("NZ") else "PA_BNBD"
     if k_cache.dtype == ckv_cache.dtype:
         store(keys, latents, rope_pages, latent_pages, slots, layout)
@@ -79,7 +76,7 @@ def _pages(name: str, cache: Tensor, tokens: Tensor, mode: str) -> Tensor:
         raise wrong_shape(name, cache, f"(pages, page size, 1, {channels}) in mode {mode!r}")
     if not mode.endswith("NZ"):
         return cache.transpose(1, 2)
-    width = nz_width(cache)
+    width = nz_group(Spec.of(name, cache))
     if channels % width or not cache[0].is_contiguous():
         raise ValueError(f"{name} must have dense pages, and a multiple of {width} channels, in mode {mode!r}")
     return cache.view(len(cache), 1, -1, cache.shape[1], width)

@@ -68,7 +68,3 @@ def page_axes(name: str, cache: Tensor) -> Axes:
     if (axes := _PAGES.get(cache.dim())) is None:
         raise wrong_shape(name, cache, "(pages, rows, H), (pages, N, rows, D) or (pages, N, D / w, rows, w)")
     return axes
-
-
-def nz_width(cache: Tensor) -> int:
-    return 32 if cache.element_size() == 1 else 16

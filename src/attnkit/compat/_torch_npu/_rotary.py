@@ -37,11 +37,8 @@ def _checked(x: Tensor, cos: Tensor, sin: Tensor, paired: bool) -> Tensor:
         raise wrong_shape("x", x, "a float tensor with an even number of channels")
     for name, table in (("cos", cos), ("sin", sin)):
         sizes = zip(reversed(table.shape), reversed(x.shape), strict=False)
-        if (
-            table.dim() > x.dim()
-            or table.shape[-1:] != x.shape[-1:]
-            or any(size not in (1, full) for size, full in sizes)
-        ):
+        broadcasts = table.dim() <= x.dim() and all(size in (1, full) for size, full in sizes)
+        if not broadcasts or table.shape[-1:] != x.shape[-1:]:
             raise wrong_shape(name, table, f"{tuple(x.shape)}, or broadcast to that but for its last axis")
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

@@ -13,7 +13,7 @@ Call = dict[str, Any]
 
 NAMES = {"q": "query", "k": "key", "v": "value", "q_rope": "query_rope", "k_rope": "key_rope"}
 NAMES |= {"attn_mask": "atten_mask", "attn_bias": "pse_shift"}
-_TOKEN_AXIS = {"TND": 0, "BSND": 1, "BNSD": 2}
+TOKEN_AXIS = {"TND": 0, "BSND": 1, "BNSD": 2}
 
 
 def length_names(of_queries: str, of_keys: str) -> dict[str, str]:
@@ -53,7 +53,7 @@ def storage(
 
 def query_rows(call: Call) -> int:
     """S, or T if the queries are packed."""
-    return call["q"].shape[_TOKEN_AXIS[call["layout_q"]]]
+    return call["q"].shape[TOKEN_AXIS[call["layout_q"]]]
 
 
 def _add_packed_lengths(call: Call, of_queries: Lengths, of_keys: Lengths, paged: bool) -> int:

@@ -89,10 +89,8 @@ class RotaryEmbedding(torch.nn.Module):
         held = self._cos_cached
         usable = (held.device, held.dtype) == (device, dtype) and not (torch.is_grad_enabled() and held.is_inference())
         if seqlen > self._seq_len_cached or not usable:
-            self._seq_len_cached = seqlen
-            self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached = self._tables(
-                seqlen, device, dtype
-            )
+            self._seq_len_cached, tables = seqlen, self._tables(seqlen, device, dtype)
+            self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached = tables
 
     def _tables(self, seqlen: int, device: Any, dtype: torch.dtype | None) -> list[Tensor]:
         """cos and sin for queries, and then for keys."""
