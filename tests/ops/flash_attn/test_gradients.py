@@ -123,3 +123,10 @@ def test_a_second_derivative_raises():
     (gradient,) = torch.autograd.grad(attnkit.flash_attn(x, x, x).sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="has no backward pass"):
         gradient.sum().backward()
+
+
+def test_a_score_option_that_the_backward_pass_does_not_know_is_refused(monkeypatch):
+    monkeypatch.setattr("attnkit.ops.flash_attn.backward._KNOWN_OPTIONS", ("scale",))
+    q = torch.randn(1, 3, 2, 16, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="no backward pass with softcap"):
+        attnkit.flash_attn(q, q, q, softcap=5.0).sum().backward()

@@ -17,6 +17,7 @@ from attnkit.problem.view import Operands, View
 _TILE_SCORES = 1 << 20  # a few such tiles stay in the last-level cache
 _MOST_POSITIONS = 128
 _LEAST_ROWS = 64
+_KNOWN_OPTIONS = ("scale", "softcap", "alibi", "bias", "hidden", "sinks")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class _Heads:
 def accumulate_gradients(values: Side, gradients: Side) -> None:
     """Among the gradients, those of `out` and `lse` are given, and the others are zeros to be added to."""
     problem = values.problem
+    if unknown := [name for name, given in vars(problem.scores).items() if given and name not in _KNOWN_OPTIONS]:
+        raise NotImplementedError(f"attention has no backward pass with {unknown[0]}")
     for index, (queries, keys) in enumerate(checked_spans(problem, values.operands)):
         per_position = max(problem.group * keys.length, 1)
         positions = min(max(_TILE_SCORES // per_position, -(-_LEAST_ROWS // problem.group)), _MOST_POSITIONS)
