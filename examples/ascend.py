@@ -71,9 +71,13 @@ def generate(model: Any, prompts: list[list[int]], new_tokens: int) -> Tensor:
     return torch.stack(answers, 1)
 
 
-if __name__ == "__main__":
+def main(new_tokens: int = 24) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    answers = generate(model, tokenizer(PROMPTS).input_ids, new_tokens=24)
+    answers = generate(model, tokenizer(PROMPTS).input_ids, new_tokens)
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         print(f"> {prompt}{tokenizer.decode(answer)}")
+
+
+if __name__ == "__main__":
+    main()

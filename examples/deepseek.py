@@ -42,8 +42,8 @@ def compare(sizes: dict, steps: list[int]) -> Iterator[tuple[float, float, float
         yield ((out - expected).norm() / expected.norm()).item(), stock_seconds, seconds
 
 
-def main() -> None:
-    steps = [2000, 1, 1, 1, 1]
+def main(prompt: int = 2000) -> None:
+    steps = [prompt, 1, 1, 1, 1]
     print("The first prefill and the first decode may compile kernels.")
     print("tokens  difference  transformers     attnkit")
     for tokens, (difference, stock_seconds, seconds) in zip(steps, compare(V2_LITE, steps), strict=True):

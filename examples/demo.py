@@ -21,7 +21,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 console = Console(highlight=False)
 
 
-def logbook(days: int = 80) -> str:
+def logbook(days: int) -> str:
     """Weeks of routine, and one fact in the middle."""
     pick = random.Random(0).choice
     weather = ["Fog lay on the bay", "The sea was calm", "A gale blew from the west", "It rained until noon"]
@@ -75,10 +75,10 @@ def compare(table: Table, step: str, calls: list[Call], rounds: int) -> None:
 
 
 @torch.inference_mode()
-def main() -> None:
+def main(days: int = 80) -> None:
     logging.disable_progress_bar()
     with console.status("Reading (the first run downloads the model and compiles the kernels)"):
-        reply, length, calls = answer(logbook())
+        reply, length, calls = answer(logbook(days))
     console.print(f"In the middle of a logbook of {length} tokens: [italic]{FACT}")
     console.print(f"[bold]Question:[/] {QUESTION}\n[bold]Answer:[/]   {reply}\n")
 

@@ -115,8 +115,13 @@ def load() -> tuple[Any, Any, list[Request]]:
     return model, tokenizer, [Request(prompt) for prompt in prompts]
 
 
-if __name__ == "__main__":
+def main(max_new_tokens: int = 32) -> None:
     model, tokenizer, requests = load()
-    print("Tokens of each request in each step:", *([len(run) for _, run in b] for b in serve(model, requests, 32)))
+    steps = [[len(run) for _, run in batch] for batch in serve(model, requests, max_new_tokens)]
+    print("Tokens of each request in each step:", *steps)
     for prompt, request in zip(PROMPTS, requests, strict=True):
         print(f"\n> {prompt}\n{tokenizer.decode(request.answer, skip_special_tokens=True)}")
+
+
+if __name__ == "__main__":
+    main()

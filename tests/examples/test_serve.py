@@ -21,3 +21,9 @@ def test_mixed_batches_from_one_paged_cache_give_the_greedy_tokens_of_transforme
     for request, tokens in zip(requests, generated[:, prompts.input_ids.shape[1] :].tolist(), strict=True):
         end = model.config.eos_token_id
         assert request.answer == (tokens[: tokens.index(end) + 1] if end in tokens else tokens)
+
+
+def test_the_script_prints_an_answer(capsys, monkeypatch):
+    monkeypatch.setattr(serve, "PROMPTS", ["What is the capital of France?"])
+    serve.main(max_new_tokens=2)
+    assert capsys.readouterr().out.endswith("France?\nThe capital\n")

@@ -1,7 +1,9 @@
 """Checks that need the drop-in installed. `attnkit run` runs them, in a process of their own."""
 
 import importlib.util
+from contextlib import redirect_stdout
 from functools import reduce
+from io import StringIO
 
 import torch
 import torch_npu
@@ -63,6 +65,9 @@ def a_paged_loop_gives_the_greedy_tokens_of_smollm2():
     batch = tokenizer(ascend.PROMPTS, padding=True, return_tensors="pt")
     expected = model.generate(**batch, max_new_tokens=8, do_sample=False, eos_token_id=None)[:, -8:]
     assert_identical(ascend.generate(model, prompts, 8), expected)
+    with redirect_stdout(StringIO()) as said:
+        ascend.main(new_tokens=1)
+    assert "France is Paris" in said.getvalue()
 
 
 no_npu_is_claimed()
