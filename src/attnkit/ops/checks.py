@@ -13,7 +13,7 @@ from attnkit.problem.view import Spec
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
-_LARGEST = torch.finfo(torch.float32).max
+_LEAST_NORMAL, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 Specs = Mapping[str, Spec]
 
@@ -95,10 +95,11 @@ def finite(name: str, value: object, least: float = -math.inf) -> float:
     return float(number)
 
 
-def positive(name: str, value: object) -> float:
+def checked_epsilon(name: str, value: object) -> float:
+    """Kernels may take a denormal for 0, and a row of zeros would then be divided by it."""
     if (number := finite(name, value)) <= 0:
         raise ValueError(f"{name} is {value!r}, but must be above 0")
-    return number
+    return _LEAST_NORMAL if number < _LEAST_NORMAL else number
 
 
 def flag(name: str, value: object) -> bool:

@@ -94,7 +94,7 @@ class Scaling(IntEnum):
 
 @dataclass(frozen=True)
 class Quantised:
-    """codes = int8(y / scale + offset). Static scales are read, and may vary by channel; others are results."""
+    """codes = int8(y / scale + offset). A static scale is one number that is read. Others are results, by row."""
 
     scaling: Scaling
     codes: Grid
@@ -111,7 +111,7 @@ class Epilogue:
     """Round n to x's dtype before the weight."""
     normed: Grid | None = None
     """A result: y, rounded."""
-    quantised: tuple[Quantised, ...] = ()
+    quantised: Quantised | None = None
 
 
 @dataclass(frozen=True)
@@ -141,15 +141,13 @@ def grids_of(part: Any) -> Iterator[Grid]:
     """All the operands of a problem, or of a part of one."""
     if isinstance(part, Grid):
         yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from grids_of(item)
     elif is_dataclass(part):
-        yield from grids_of(tuple(getattr(part, field.name) for field in fields(part)))
+        for field in fields(part):
+            yield from grids_of(getattr(part, field.name))
 
 
 def reads_contents(problem: NormProblem) -> bool:
-    return bool(problem.prologue.gather or _static_scales(problem))
+    return bool(problem.prologue.gather or _static_scale(problem))
 
 
 def check_contents(problem: NormProblem, operands: Operands) -> None:
@@ -159,7 +157,7 @@ def check_contents(problem: NormProblem, operands: Operands) -> None:
             if not 0 <= int(index) < gather.rows:
                 place = int(indices.eq(index).nonzero()[0])
                 raise ValueError(f"{name}[{place}] is {int(index)}, but the residual has {gather.rows} rows")
-    for name in _static_scales(problem):
+    if name := _static_scale(problem):
         check_static_scale(name, operands)
 
 
@@ -168,5 +166,6 @@ def check_static_scale(name: str, operands: Operands) -> None:
         raise ValueError(f"{name} is {scale}, but must be finite and not 0 in float32")
 
 
-def _static_scales(problem: NormProblem) -> list[str]:
-    return [result.scale.name for result in problem.epilogue.quantised if result.scaling is Scaling.STATIC]
+def _static_scale(problem: NormProblem) -> str | None:
+    result = problem.epilogue.quantised
+    return result.scale.name if result and result.scaling is Scaling.STATIC else None

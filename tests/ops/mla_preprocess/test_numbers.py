@@ -34,6 +34,13 @@ def test_int8_sums_are_exact_beyond_float32(backend):
     assert_identical(bare_products(x.float(), weights, uq_bias=bias.int())[0], torch.arange(6.0))
 
 
+@pytest.mark.parametrize(("code", "bias"), [(127, 2**31 - 1), (-128, -(2**31))])
+def test_a_sum_and_its_bias_may_pass_int32(backend, code, bias):
+    x, weights = torch.full((1, 64), float(code)), torch.full((2, 64), 127)
+    out = bare_products(x, weights, uq_bias=torch.full((18,), bias, dtype=torch.int32))
+    assert_identical(out, torch.full((1, 2), float(64 * code * 127 + bias)))
+
+
 def test_codes_round_to_even_and_saturate(backend):
     x = torch.tensor([[0.5, 1.5, 2.5, -0.5, -1.5, 0.75, -0.75, 127.5, 1000, -1000]])
     codes = torch.tensor([[0.0, 2, 2, 0, -2, 1, -1, 127, 127, -128]])
@@ -81,6 +88,14 @@ def test_a_constant_token(backend, quant_mode, value):
     call = make_call(quant_mode, dtype=torch.float32, tokens=1) | {"input_norm_weight": None, "q_norm_bias": None}
     call["x"].fill_(value)
     check_call(call)
+
+
+@pytest.mark.parametrize("eps", [1e-40, 1e-300])
+def test_a_zero_token_and_an_eps_below_float32(backend, eps):
+    call = make_call(dtype=torch.float32, tokens=1) | {"input_norm_bias": None, "q_norm_bias": None, "eps": eps}
+    call["x"].zero_()
+    assert not any(result.any() for result in mla_preprocess(**call))
+    assert not any(call[name].isnan().any() for name in ("kv_cache", "rope_cache"))
 
 
 def test_float16_squares_do_not_overflow(backend):

@@ -63,6 +63,12 @@ def test_a_zero_row_has_codes_of_0_and_a_scale_of_1(name, dtype, quant):
     assert all(not result[1].any() and result[0].any() for result in (codes, *rest))
 
 
+@pytest.mark.parametrize("eps", [1e-40, 1e-300])
+def test_an_eps_below_float32_counts_as_its_least_normal_number(name, eps):
+    y, rstd = run(name, {"x": torch.zeros(1, 40)}, eps=eps, return_rstd=True)
+    assert_identical((y, rstd), (torch.zeros(1, 40), torch.tensor([[2.0**63]])))
+
+
 def test_a_constant_row_has_an_asymmetric_scale_of_1(name):
     codes, scale, offset = run(name, giving([3.0] * 21), quant="dynamic_asymmetric")
     assert (codes.tolist(), scale.item(), offset.item()) == ([0] * 21, 1, -3)

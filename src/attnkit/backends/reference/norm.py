@@ -53,8 +53,8 @@ def normalise(problem: NormProblem, operands: Operands) -> None:
     results = (problem.prologue.sum, s), (epilogue.normed, y), (statistic.mean, mean), (statistic.variance, variance)
     for grid, values in (*results, (statistic.rstd, rstd)):
         tensors.write(grid, values)
-    for result in epilogue.quantised:
-        _quantise(y, result, tensors)
+    if epilogue.quantised:
+        _quantise(y, epilogue.quantised, tensors)
 
 
 def spanning_scale(y: Tensor, row_axes: tuple[int, ...], symmetric: bool) -> tuple[Tensor, Tensor]:

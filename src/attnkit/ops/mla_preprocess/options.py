@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from attnkit.ops.checks import flag, number_among, one_of, positive
+from attnkit.ops.checks import checked_epsilon, flag, number_among, one_of
 from attnkit.problem.mla_preprocess import Activations
 
 
@@ -38,7 +38,7 @@ SCALES = (*DESCALES, "input_scale", "q_scale", *CACHE_SCALES)
 
 def checked_options(eps: Any, quant_mode: Any, cache_mode: Any, return_q_latent: Any) -> Options:
     modes = _number("quant_mode", quant_mode, _QUANT_MODES), _number("cache_mode", cache_mode, _CACHE_MODES)
-    return Options(positive("eps", eps), *modes, flag("return_q_latent", return_q_latent))
+    return Options(checked_epsilon("eps", eps), *modes, flag("return_q_latent", return_q_latent))
 
 
 def _number(argument: str, value: Any, names: list[str]) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.ops.checks import finite, flag, integer, one_of
+from attnkit.ops.checks import checked_epsilon, finite, flag, integer, one_of
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.norm.functions import ada_layer_norm, gather_pre_rms_norm, layer_norm, rms_norm, rms_norm_backward
 
@@ -100,10 +100,9 @@ def norm(
             options[name] = value
         elif value != default:
             raise ValueError(f"{_TUNABLE[name]} is {value}, but must be {default} with this norm_type and these flags")
-    if finite("epsilon", epsilon) <= 0:
-        raise ValueError(f"epsilon is {epsilon!r}, but must be above 0")
+    eps = checked_epsilon("epsilon", epsilon)
     if row.function is not rms_norm_backward:
-        options["eps"] = epsilon
+        options["eps"] = eps
     if kind == 3:
         options["begin_norm_axis"] = -max(tensors["weight"].dim(), 1)
     if "return_mean" in options:

@@ -37,22 +37,22 @@ def _plain(centred: bool) -> Callable[[Specs, Options], Lowered]:
     return lowering
 
 
-def _quantised(specs: Specs, options: Options, results: Results) -> tuple[Quantised, ...]:
+def _quantised(specs: Specs, options: Options, results: Results) -> Quantised | None:
     scaling = SCALINGS[options.quant] if options.quant else None
     for name in ("quant_scale", "quant_offset"):
         if name in specs and scaling is not Scaling.STATIC:
             raise ValueError(f"{name} is given, but must be None when quant is {options.quant!r}")
     if scaling is None:
-        return ()
+        return None
     codes = results.like_x("out", torch.int8)
     if scaling is not Scaling.STATIC:
         offset = results.per_row("offset_out", keep_axes=False) if scaling is Scaling.ASYMMETRIC else None
-        return (Quantised(scaling, codes, results.per_row("scale_out", keep_axes=False), offset),)
+        return Quantised(scaling, codes, results.per_row("scale_out", keep_axes=False), offset)
     if "quant_scale" not in specs:
         raise ValueError("quant_scale is None, but is required when quant is 'static'")
     scale = _one_element(specs["quant_scale"], (*FLOATS, torch.float64), len(codes.strides))
     offset = _one_element(specs["quant_offset"], (torch.int8,), len(codes.strides)) if "quant_offset" in specs else None
-    return (Quantised(scaling, codes, scale, offset),)
+    return Quantised(scaling, codes, scale, offset)
 
 
 def _one_element(spec: Spec, dtypes: tuple[torch.dtype, ...], axes: int) -> Grid:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from attnkit.ops.checks import finite, flag, integer, one_of, positive
+from attnkit.ops.checks import checked_epsilon, finite, flag, integer, one_of
 from attnkit.problem.norm import Scaling
 
 SCALINGS = {"static": Scaling.STATIC, "dynamic_symmetric": Scaling.SYMMETRIC, "dynamic_asymmetric": Scaling.ASYMMETRIC}
@@ -31,7 +31,7 @@ SCHEMA = "float eps, int begin_norm_axis, float zoom_scale, str? quant, " + ", "
 def checked_options(given: tuple[Any, ...]) -> Options:
     """`given` holds what the caller passed for the first fields of `Options`."""
     raw = Options(*given)
-    eps = positive("eps", raw.eps)
+    eps = checked_epsilon("eps", raw.eps)
     if raw.quant is not None and not (isinstance(raw.quant, str) and raw.quant in SCALINGS):
         raise ValueError(f"quant is {raw.quant!r}, but must be None, {one_of(map(repr, SCALINGS))}")
     flags = [flag(name, value) for name, value in zip(Options._fields[4:], raw[4:], strict=True)]

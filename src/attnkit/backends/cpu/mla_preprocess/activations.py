@@ -5,10 +5,10 @@ from attnkit.backends.cpu.mla_preprocess.rows import load_within, read_number, r
 from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import load, load_integers, rounded_as, store
 from attnkit.backends.cpu.simd.shuffles import first_lane, lane_maximum, largest_lane
-from attnkit.backends.cpu.simd.vector import LANES, fma, larger_size, maximum, splat, to_floats
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, larger_size, maximum, splat, to_floats
 from attnkit.backends.cpu.simd.weight_tiling import store_inputs
 from attnkit.problem.mla_preprocess import Activations
-from attnkit.runtime.language import step
+from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats
 
 
@@ -67,12 +67,18 @@ def descale(call: Call, work: Workspace, linear: Linear, first: int, count: int,
             value = load(sums + channel)
             if quantised:
                 exact = load_integers(sums + channel)
-                if biased:
-                    exact += load_integers(biases + channel)
+                total = load_integers(totals + channel) if counted else exact
                 if counted:
-                    total = load_integers(totals + channel)
-                    value = fma(to_floats(total), -offset, to_floats(exact - total * unsigned_offset()))
-                else:
-                    value = to_floats(exact)
+                    exact -= total * unsigned_offset()
+                value = _wide_sum(exact, load_integers(biases + channel)) if biased else to_floats(exact)
+                if counted:
+                    value = fma(to_floats(total), -offset, value)
                 value = value * load(descales + channel) * scale
             store(row + channel, rounded_as(value, element))
+
+
+@instruction
+def _wide_sum(a: Vector, b: Vector) -> Vector:
+    """Of int32, with one rounding. It may not fit int32, but the sums of their upper and lower halves fit float32."""
+    upper = to_floats(a & -0x10000) + to_floats(b & -0x10000)
+    return upper + to_floats((a & 0xFFFF) + (b & 0xFFFF))

@@ -11,7 +11,6 @@ from attnkit.runtime.kernel import load
 from attnkit.runtime.strided import Bindings
 
 _LONG_ROW_SEGMENT = 4096  # a row that is read again is cut finer, so that its buffers stay close
-_LEAST_EPS = 2.0**-126
 
 
 def _merged(axes: Sequence[int], sizes: Sequence[int], grids: Sequence[Grid]) -> list[tuple[int, int | None]]:
@@ -61,24 +60,13 @@ class Describer:
         self._operand(call.mean, statistic.mean)
         self._operand(call.variance, statistic.variance)
         self._operand(call.rstd, statistic.rstd)
-        for index, result in enumerate(epilogue.quantised):
-            record, static = call.quantised[index], result.scaling is Scaling.STATIC
-            record.scaling = result.scaling
-            call.dynamic |= not static
-            call.asymmetric |= result.scaling is Scaling.ASYMMETRIC
-            self.streamed(record.codes, result.codes)
-            for operand, grid in ((record.scale, result.scale), (record.offset, result.offset)):
-                (self.decoded if static else self._operand)(operand, grid)
-        call.quantised_count, call.zoom, call.eps = (
-            len(epilogue.quantised),
-            prologue.zoom,
-            max(statistic.eps, _LEAST_EPS),
-        )
-        call.centred, call.round_first, call.weight.plus_one = (
-            statistic.centred,
-            epilogue.round_first,
-            epilogue.weight_plus_one,
-        )
+        if result := epilogue.quantised:
+            call.quantised.scaling, call.dynamic = result.scaling, result.scaling is not Scaling.STATIC
+            self.streamed(call.quantised.codes, result.codes)
+            for operand, grid in ((call.quantised.scale, result.scale), (call.quantised.offset, result.offset)):
+                (self._operand if call.dynamic else self.decoded)(operand, grid)
+        call.zoom, call.eps, call.centred = prologue.zoom, statistic.eps, statistic.centred
+        call.round_first, call.weight.plus_one = epilogue.round_first, epilogue.weight_plus_one
 
     def _operand(self, operand: Operand, grid: Grid | None, further: int = 0) -> None:
         if grid is None:

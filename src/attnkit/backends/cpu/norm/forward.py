@@ -5,8 +5,9 @@ A row of one segment is read once. A longer one would need a buffer as long as i
 
 import math
 
-from attnkit.backends.cpu.norm.epilogue import apply_affine, choose_scale, extremes, quantise
+from attnkit.backends.cpu.norm.epilogue import apply_affine
 from attnkit.backends.cpu.norm.prologue import add_up
+from attnkit.backends.cpu.norm.quantise import choose_scale, extremes, quantise, read_static_scale
 from attnkit.backends.cpu.norm.records import Call, Form, Workspace
 from attnkit.backends.cpu.norm.statistic import measure
 from attnkit.backends.cpu.norm.walk import (
@@ -25,6 +26,7 @@ from attnkit.runtime.language import step
 def normalise_rows(call: Call, form: Form) -> None:
     """A ticket is some rows, or one slice of a long row whose moments were taken beforehand."""
     walk, work, ticket = call.walk, claim_workspace(call), next_ticket(call, -1)
+    read_static_scale(call, work)
     while ticket // call.slices * call.rows_per_ticket < walk.rows:
         row, segments = ticket // call.slices * call.rows_per_ticket, slice_of(call, ticket)
         stop = min(row + call.rows_per_ticket, walk.rows)
@@ -50,17 +52,17 @@ def _emit(
             if not held:
                 add_up(call, work, (run, first, segment), 1, count, last, form)
             apply_affine(call, work, (run, first, segment), members, count, last, form)
-            for member in range(members if call.quantised_count else 0):
+            for member in range(members if call.quantised.scaling else 0):
                 place, y = (run, first + member, segment), buffer_of(call, work, member)
                 if held or not last:
                     size = _widened(size, work.totals[member], held)
-                    if call.asymmetric:
+                    if call.quantised.scaling == Scaling.ASYMMETRIC:
                         top, bottom = extremes(y, count, form.element)
                         high, low = _widened(high, top, held), _widened(low, bottom, held)
-                for index in range(call.quantised_count if last else 0):
-                    if segment == 0 and call.quantised[index].scaling != Scaling.STATIC:
-                        choose_scale(call, call.quantised[index], place, size, high, low)
-                    quantise(call, work, index, place, count, y, form.element)
+                if last:
+                    if segment == 0 and call.dynamic:
+                        choose_scale(call, work, place, size, high, low)
+                    quantise(call, work, place, count, y, form.element)
 
 
 @step

@@ -60,11 +60,8 @@ class Norm(threading.local):
     def __init__(self, problem: NormProblem, isa: Isa) -> None:
         call, shape = Call(), problem.shape
         bind = Describer(call, problem, isa, _FORWARD_GROUP_FLOATS).bindings.bind
-        kernel, address, checks_contents = (
-            load(normalise_rows, isa, _form(problem)),
-            ctypes.addressof(call),
-            reads_contents(problem),
-        )
+        kernel, address = load(normalise_rows, isa, _form(problem)), ctypes.addressof(call)
+        checks_contents = reads_contents(problem)
         shared = (shape.row_count > 1 or _sliceable(call)) and shape.row_count * shape.width >= _LEAST_SHARED_NUMBERS
         call.rows_per_ticket, call.slices, call.alone = shape.row_count or 1, 1, True
 

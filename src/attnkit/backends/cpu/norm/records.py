@@ -11,7 +11,6 @@ MAX_AXES = 64
 """No tensor has more that are longer than 1."""
 MAX_SEGMENT = 16384
 MAX_GROUP = 32
-MAX_QUANTISED = 2
 
 
 @record
@@ -51,6 +50,7 @@ class Walk(Record):
 @record
 class Quantised(Record):
     scaling: int
+    """0 if there are no codes."""
     codes: Operand
     scale: Operand
     offset: Operand
@@ -82,8 +82,7 @@ class Call(Record):
     weight: Operand
     bias: Operand
     normed: Operand
-    quantised: Annotated[Pointer[Quantised], MAX_QUANTISED]
-    quantised_count: int
+    quantised: Quantised
     grad_out: Operand
     grad_weights: Floats
     """A row for each ticket."""
@@ -92,8 +91,7 @@ class Call(Record):
     centred: int
     round_first: int
     dynamic: int
-    asymmetric: int
-    """Whether any quantised result is."""
+    """Whether each row has a scale of its own."""
     workspaces: int
     rows_per_ticket: int
     slices: int
@@ -121,8 +119,9 @@ class Workspace(Record):
     bias: Line
     input_bias: Line
     grad_out: Line
-    scales: Annotated[Pointer[Line], MAX_QUANTISED]
-    offsets: Annotated[Pointer[Line], MAX_QUANTISED]
+    scale: Annotated[Floats, LANES]
+    offset: Annotated[Floats, LANES]
+    """Of the row that is being quantised, in every lane."""
     totals: Annotated[Floats, MAX_GROUP]
     centre: Annotated[Floats, MAX_GROUP]
     shift: Annotated[Floats, MAX_GROUP]

@@ -2,7 +2,7 @@
 
 import math
 
-from attnkit.backends.cpu.norm.records import MAX_QUANTISED, Call, Line, Operand, Walk, Workspace
+from attnkit.backends.cpu.norm.records import Call, Line, Operand, Walk, Workspace
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, Stream, get
 from attnkit.backends.cpu.simd.vector import LANES, Vector, select, splat
@@ -20,8 +20,6 @@ def claim_workspace(call: Call) -> Workspace:
     worker = 0 if call.alone else fetch_add(call.workers_arrived, 1)
     work = record_at(call.workspaces + worker * Workspace.size, Workspace)
     work.weight.source[0] = work.bias.source[0] = work.input_bias.source[0] = work.grad_out.source[0] = 0
-    for index in range(MAX_QUANTISED):
-        work.scales[index].source[0] = work.offsets[index].source[0] = 0
     return work
 
 
@@ -108,13 +106,11 @@ def decode_line(address: int, stride: int, count: int, line: Floats, element: El
     for channel in range(0, whole, LANES):
         store(line + channel, _plain_nan(get((address, stride), channel, count, element, order, WHOLE), element))
     for channel in range(whole, count, LANES):
-        repeats = stride == 0 and 0 < channel <= count - LANES
-        store(
-            line + channel,
-            load(line)
-            if repeats
-            else _plain_nan(get((address, stride), channel, count, element, order, PIECEMEAL), element),
-        )
+        if stride == 0 and 0 < channel <= count - LANES:
+            store(line + channel, load(line))
+        else:
+            value = get((address, stride), channel, count, element, order, PIECEMEAL)
+            store(line + channel, _plain_nan(value, element))
 
 
 @step

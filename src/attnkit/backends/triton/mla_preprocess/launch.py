@@ -67,7 +67,7 @@ class MlaPreprocess:
             if norm and not normed:
                 normed = self._temporary(f"{out.name} input", x.element.dtype, 1, x.channels)
             if normed:
-                self._normalise(x, norm, normed, ())
+                self._normalise(x, norm, normed, None)
             self._launches.append(product(normed or x, linear.weight, out, self._gpu))
             return
         codes, scale, offset = self._temporary(f"{out.name} codes", torch.int8, 1, x.channels), None, None
@@ -76,11 +76,11 @@ class MlaPreprocess:
         if scaling is Scaling.ASYMMETRIC:
             offset = self._temporary(f"{out.name} offset", torch.float32, 1, 1)
         grids = map(_grid, (codes, scale or linear.scale, offset or linear.offset))
-        self._normalise(x, norm, normed, (Quantised(scaling, *grids),))
+        self._normalise(x, norm, normed, Quantised(scaling, *grids))
         scales = Dequantisation(*map(strided, (linear.descale, linear.bias, scale, offset)))
         self._launches.append(product(codes, linear.weight, out, self._gpu, scales))
 
-    def _normalise(self, x: View, norm: mla.RmsNorm | None, normed: View | None, codes: tuple[Quantised, ...]) -> None:
+    def _normalise(self, x: View, norm: mla.RmsNorm | None, normed: View | None, codes: Quantised | None) -> None:
         weight, bias = map(_grid, norm or (None, None))
         shape, statistic = Shape((x.shape.token,), (x.channels,)), Statistic(False, self._problem.eps)
         epilogue = Epilogue(weight, bias=bias, normed=_grid(normed), quantised=codes)

@@ -34,10 +34,10 @@ def norm_launch(problem: NormProblem, gpu: Gpu, normalises: bool = True) -> Laun
     axes, epilogue = Axes(problem), problem.epilogue
     shape, blocks, warps = _tiling(problem, axes, _HELD_FORWARD, gpu)
     prologue, statistic, weight = _operands(problem, axes)
-    scalings = {result.scaling for result in epilogue.quantised}
+    scalings = {result.scaling for result in filter(None, [epilogue.quantised])}
     quantised = tuple(
         Quantised(tl.constexpr(result.scaling.name), *map(axes.grid, (result.codes, result.scale, result.offset)))
-        for result in epilogue.quantised
+        for result in filter(None, [epilogue.quantised])
     )
     results = Epilogue(
         weight,
