@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from attnkit.ops.checks import INDICES, bad_shape, check_dtype, one_of
+from attnkit.ops.checks import INDICES, Specs, bad_shape, check_dtype, one_of
 from attnkit.ops.quantisation import CODES
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.element import Element
@@ -61,6 +61,29 @@ def cache_view(layout: str, spec: Spec) -> View:
 def check_head_size(view: View) -> None:
     if not 1 <= view.channels <= MAX_HEAD_SIZE:
         raise ValueError(f"{view.name} has head size {view.channels}, but it must be from 1 to {MAX_HEAD_SIZE}")
+
+
+def check_heads(view: View, spec: Spec) -> None:
+    if view.shape.head == 0:
+        raise bad_shape(spec, "a tensor with at least one head")
+    check_head_size(view)
+
+
+def check_same_tokens(view: View, like: View, specs: Specs) -> None:
+    if view.shape[:3] != like.shape[:3] or view.addressing is not like.addressing:
+        wanted = f"{like.name}'s shape, {tuple(specs[like.name].shape)}, in all but the head size"
+        raise bad_shape(specs[view.name], wanted)
+
+
+def per_pair_view(spec: Spec, forms: tuple[str, ...], batch: int, heads: int, rows: str) -> View:
+    """A mask or a bias. Whether it covers the queries and the keys depends on the lengths of each call."""
+    for axes in forms:
+        if len(axes) == len(spec.shape):
+            view = View.of(spec, axes)
+            if view.shape.outer in (1, batch) and view.shape.head in (1, heads):
+                return view
+    sizes = {"B": f"{batch} or 1", "N": f"{heads} or 1", "S": rows, "D": "keys"}
+    raise bad_shape(spec, one_of(f"({', '.join(sizes[axis] for axis in axes)})" for axes in forms))
 
 
 def block_table_view(table: Spec, cache: Spec, pages: View, batch: int) -> View:

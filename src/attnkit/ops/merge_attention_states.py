@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape, check_target
+from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape
 from attnkit.ops.dispatch import check_tensors, needs_dispatcher, register, signature, specs_of
-from attnkit.ops.layouts import UNPAGED, layout_name, view_in
+from attnkit.ops.layouts import UNPAGED, check_head_size, layout_name, view_in
 from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
-from attnkit.problem.attention import MAX_HEAD_SIZE
+from attnkit.ops.targets import fill_targets
 from attnkit.problem.merge import MergeProblem, State
 from attnkit.problem.view import Spec, View
 
@@ -44,12 +44,7 @@ def merge_attention_states(
         return _run_directly(tensors, layout)
     check_tensors(tensors)
     result, lse = _operator(list(outs), list(lses), layout)
-    if out is None:
-        return result, lse
-    given, wanted = (Spec(name, t.dtype, t.shape, (), t.device) for name, t in (("out", out), ("outs[0]", result)))
-    check_one_device((wanted, given))
-    check_target(given, wanted)
-    return out.copy_(result), lse
+    return fill_targets(tensors, {"out": result})["out"], lse
 
 
 def _named(outs: Any, lses: Any) -> dict[str, Tensor]:
@@ -70,9 +65,9 @@ def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem
     first = specs["outs[0]"]
     check_dtype(first, FLOATS)
     layout = layout or ("TND" if len(first.shape) == 3 else "BSND")
-    batch, heads, tokens, _, channels = view_in(layout, first).shape
-    if not 1 <= channels <= MAX_HEAD_SIZE:
-        raise ValueError(f"{first.name} has head size {channels}, but it must be from 1 to {MAX_HEAD_SIZE}")
+    view = view_in(layout, first)
+    check_head_size(view)
+    batch, heads, tokens, *_ = view.shape
     lse_axes, lse_shape = ("NS", (heads, tokens)) if layout == "TND" else ("BNS", (batch, heads, tokens))
 
     def state(out: Spec, lse: Spec) -> State:

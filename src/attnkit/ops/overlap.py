@@ -1,12 +1,14 @@
 """Checks that a result given by the caller can be written without harm."""
 
-from collections.abc import Mapping
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+from attnkit.ops.checks import Specs
 from attnkit.problem.view import Operands, Spec
+
+_MOST_CLEARED = 256  # distances that are remembered for a pair of tensors
 
 
 def check_no_self_overlap(spec: Spec) -> None:
@@ -38,7 +40,7 @@ class Targets:
     A target may be the very same memory as an operand named in `in_place`.
     """
 
-    def __init__(self, names: list[str], specs: Mapping[str, Spec], in_place: tuple[str, ...] = ()) -> None:
+    def __init__(self, names: list[str], specs: Specs, in_place: tuple[str, ...] = ()) -> None:
         self.names = names
         for name in names:
             check_no_self_overlap(specs[name])
@@ -61,7 +63,8 @@ class Targets:
         for name, other, near, cleared in self._pairs:
             if (distance := starts[other] - starts[name]) in near and distance not in cleared:
                 check_disjoint(name, {name: operands[name], other: operands[other]})
-                cleared.add(distance)
+                if len(cleared) < _MOST_CLEARED:
+                    cleared.add(distance)
 
 
 def _alike(a: Spec, b: Spec) -> bool:

@@ -1,11 +1,10 @@
 """The scale modes of quantised keys and values."""
 
-from collections.abc import Mapping
 from enum import IntEnum
 
 import torch
 
-from attnkit.ops.checks import bad_shape, check_dtype, check_shape, one_of, required
+from attnkit.ops.checks import Specs, bad_shape, check_dtype, check_shape, one_of, required
 from attnkit.problem.element import Element
 from attnkit.problem.quantisation import GROUP_CHANNELS, Quantisation, Varies
 from attnkit.problem.view import Addressing, Spec, View
@@ -36,7 +35,7 @@ BY_POSITION = (Mode.TOKEN, Mode.TOKEN_HEAD, Mode.TOKEN_GROUP, Mode.BLOCK)
 
 
 def lower_scales(
-    specs: Mapping[str, Spec], caches: tuple[View, ...], modes: tuple[int, ...], batch: int | None, dtype: torch.dtype
+    specs: Specs, caches: tuple[View, ...], modes: tuple[int, ...], batch: int | None, dtype: torch.dtype
 ) -> list[Quantisation | None]:
     """For k and, if `caches` has it, v. `dtype` is that of the unquantised tensors; a `batch` of None allows any."""
     sides = "kv"[: len(caches)]
@@ -53,7 +52,7 @@ def lower_scales(
     return [_lower(specs, *side, batch, dtype) for side in zip(sides, caches, map(Mode, modes), strict=False)]
 
 
-def check_unquantised(specs: Mapping[str, Spec], side: str, mode: int, tensor: str) -> None:
+def check_unquantised(specs: Specs, side: str, mode: int, tensor: str) -> None:
     why = f"as {tensor} is not quantised ({one_of([specs[tensor].dtype])})"
     for name in (f"{side}_scale", f"{side}_offset"):
         if name in specs:
@@ -62,13 +61,11 @@ def check_unquantised(specs: Mapping[str, Spec], side: str, mode: int, tensor: s
         raise ValueError(f"{side}_quant_mode is {mode}, but must be 0 {why}")
 
 
-def required_scale(specs: Mapping[str, Spec], side: str, tensor: View) -> Spec:
+def required_scale(specs: Specs, side: str, tensor: View) -> Spec:
     return required(specs, f"{side}_scale", f" as {tensor.name} is {tensor.element.name.lower()}")
 
 
-def _lower(
-    specs: Mapping[str, Spec], side: str, cache: View, mode: Mode, batch: int | None, dtype: torch.dtype
-) -> Quantisation:
+def _lower(specs: Specs, side: str, cache: View, mode: Mode, batch: int | None, dtype: torch.dtype) -> Quantisation:
     _check_mode(f"{side}_quant_mode", mode, cache)
     scale, offset = required_scale(specs, side, cache), specs.get(f"{side}_offset")
     constant = mode in (Mode.CHANNEL, Mode.HEAD)

@@ -118,6 +118,19 @@ def test_lengths_that_changed_since_the_forward_pass_are_noticed():
         out.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_torch_func_differentiates_inside_and_outside_vmap():
+    def loss(q, sinks):
+        return attnkit.flash_attn(q, k, k, sinks=sinks, mask_mode="causal").square().sum()
+
+    queries, k, sinks = torch.randn(3, 1, 5, 2, 8, requires_grad=True), torch.randn(1, 7, 2, 8), torch.randn(2)
+    (expected,) = torch.autograd.grad(sum(loss(q, sinks) for q in queries), queries)
+    assert_identical(torch.vmap(torch.func.grad(loss), (0, None))(queries.detach(), sinks), expected)
+    assert_identical(torch.func.grad(lambda q: torch.vmap(loss, (0, None))(q, sinks).sum())(queries.detach()), expected)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        torch.func.grad(lambda q: torch.func.grad(loss)(q, sinks).sum())(queries[0].detach())
+
+
 def test_a_second_derivative_raises():
     x = torch.randn(1, 5, 2, 8, requires_grad=True)
     (gradient,) = torch.autograd.grad(attnkit.flash_attn(x, x, x).sum(), x, create_graph=True)

@@ -65,15 +65,16 @@ class Sequence:
         return torch.cat([tokens, self._stored(rope, span)], dim=-1) if rope else tokens
 
     def _stored(self, view: View, span: Span, tokens_per_entry: int = 1) -> Tensor:
-        tensor = view.on(self.operands)
+        stored = view.on(self.operands)
+        tensor = stored.view(torch.int8) if stored.itemsize == 1 else stored  # PyTorch 2.6 cannot index float8
         positions = torch.arange(span.length, device=tensor.device)
         if view.addressing is Addressing.PAGED:
             assert self.storage.block_table is not None
             pages = self.entry(self.storage.block_table).flatten()[positions // view.shape.token].long()
             tokens = tensor[pages, :, positions % view.shape.token].transpose(0, 1)
         else:
-            tokens = self.entry(view)[:, (span.start + positions) // tokens_per_entry]
-        return decoded(tokens.flatten(-2), view.element)
+            tokens = self.entry(view).view(tensor.dtype)[:, (span.start + positions) // tokens_per_entry]
+        return decoded(tokens.view(stored.dtype).flatten(-2), view.element)
 
     def _scale(self, view: View, scales: Quantisation, span: Span) -> Tensor:
         """A scale or an offset, ready to broadcast."""

@@ -109,11 +109,11 @@ def flash_attn(
     tensors = {"q": q, "k": k, "v": v}
     # Whole groups are skipped at once: looking at each argument would take a tenth of a small call's time.
     if not (block_table is cu_seqlens_q is cu_seqlens_kv is seqused_q is seqused_kv is None):
-        tensors |= present(LENGTHS, (block_table, cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv))
+        tensors.update(present(LENGTHS, (block_table, cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv)))
     if not (sinks is attn_mask is alibi_slopes is attn_bias is key_ranges is out is None):
-        tensors |= present((*SCORES, "out"), (sinks, attn_mask, alibi_slopes, attn_bias, key_ranges, out))
+        tensors.update(present((*SCORES, "out"), (sinks, attn_mask, alibi_slopes, attn_bias, key_ranges, out)))
     if not (q_scale is k_scale is v_scale is k_offset is v_offset is q_rope is k_rope is None):
-        tensors |= present(ENCODING, (q_scale, k_scale, v_scale, k_offset, v_offset, q_rope, k_rope))
+        tensors.update(present(ENCODING, (q_scale, k_scale, v_scale, k_offset, v_offset, q_rope, k_rope)))
     if metadata is not None:
         tensors["metadata"] = _recipe(metadata)
     options = (

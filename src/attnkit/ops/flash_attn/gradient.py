@@ -14,6 +14,8 @@ from attnkit.ops.flash_attn.schema import ARGUMENTS, TENSORS, split
 
 _ALWAYS_FOUND = ("q", "k", "v", "q_rope", "k_rope")
 _FOUND_IF_WANTED = ("sinks", "alibi_slopes", "attn_bias")
+_GRADIENTS = (*_ALWAYS_FOUND, *_FOUND_IF_WANTED)
+"""The results of the backward operator. Those not found are empty, as `vmap` cannot take a list."""
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -32,13 +34,12 @@ def _backward(ctx: Any, of_out: Tensor | None, of_lse: Tensor | None) -> tuple[T
     else:
         if not options.return_softmax_lse:  # as in a graph that was traced without gradients
             options, of_lse = options._replace(return_softmax_lse=True), None
-            _, lse = torch.ops.attnkit.flash_attn(*inputs, *options)
+            with torch.no_grad():
+                _, lse = torch.ops.attnkit.flash_attn(*inputs, *options)
         of_out = tensors["q"].new_zeros(()).expand(ctx.out_shape) if of_out is None else of_out
         of_lse = lse.new_zeros(()).expand_as(lse) if of_lse is None else of_lse
         extras = [name in wanted for name in _FOUND_IF_WANTED]
-        found = dict(
-            zip(_found(tensors, extras), _operator(of_out, of_lse, lse, extras, *inputs, *options), strict=True)
-        )
+        found = dict(zip(_GRADIENTS, _operator(of_out, of_lse, lse, extras, *inputs, *options), strict=True))
     return (*(found[name] if name in wanted else None for name in TENSORS), *(None for _ in options))
 
 
@@ -47,7 +48,7 @@ def _found(tensors: dict[str, Tensor], extras: list[bool]) -> list[str]:
     return [name for name in names if name in tensors]
 
 
-def _real(of_out: Tensor, of_lse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> list[Tensor]:
+def _real(of_out: Tensor, of_lse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = split(arguments)
     tensors.pop("metadata", None)
     found = {
@@ -57,7 +58,7 @@ def _real(of_out: Tensor, of_lse: Tensor, lse: Tensor, extras: list[bool], *argu
     gradients = {name: x for name, x in tensors.items() if name not in _FOUND_IF_WANTED} | found | {"out": of_out}
     with torch.autocast(lse.device.type, enabled=False):
         accumulate_gradients(_side(tensors, lse, options), _side(gradients, of_lse, options))
-    return [gradient.to(tensors[name].dtype) for name, gradient in found.items()]
+    return _padded({name: gradient.to(tensors[name].dtype) for name, gradient in found.items()}, lse)
 
 
 def _side(tensors: dict[str, Tensor], lse: Tensor, options: tuple[Any, ...]) -> Side:
@@ -65,11 +66,16 @@ def _side(tensors: dict[str, Tensor], lse: Tensor, options: tuple[Any, ...]) -> 
     return Side(problem, tensors | {"lse": lse.contiguous()})
 
 
-def _fake(of_out: Tensor, of_lse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> list[Tensor]:
+def _fake(of_out: Tensor, of_lse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, _ = split(arguments)
-    return [tensors[name].new_empty(tensors[name].shape) for name in _found(tensors, extras)]
+    return _padded({name: tensors[name].new_empty(tensors[name].shape) for name in _found(tensors, extras)}, lse)
 
 
-_SCHEMA = f"(Tensor of_out, Tensor of_lse, Tensor lse, bool[] extras, {ARGUMENTS}) -> Tensor[]"
+def _padded(found: dict[str, Tensor], lse: Tensor) -> tuple[Tensor, ...]:
+    return tuple(found[name] if name in found else lse.new_empty(0) for name in _GRADIENTS)
+
+
+_RESULTS = ", ".join("Tensor" for _ in _GRADIENTS)
+_SCHEMA = f"(Tensor of_out, Tensor of_lse, Tensor lse, bool[] extras, {ARGUMENTS}) -> ({_RESULTS})"
 _operator = register("_flash_attn_backward", _SCHEMA, _real, _fake)
 RULE = GradientRule(_remember, _backward)

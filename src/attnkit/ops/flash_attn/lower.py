@@ -8,12 +8,12 @@ from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, c
 from attnkit.ops.dispatch import specs_of
 from attnkit.ops.flash_attn.options import NO_MASK, Options, reaches, row_order
 from attnkit.ops.flash_attn.storage import lower_storage
+from attnkit.ops.layouts import per_pair_view
 from attnkit.problem.attention import Alibi, AttentionProblem, Schedule, Scores, Visibility
 from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Spec, View
 
 COMPRESSED_MASK = (2048, 2048)  # Ascend's hardware aid for causal and band masks; it carries no information
-_MASK_AXES = {2: "SD", 3: "BSD", 4: "BNSD"}
 
 
 def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProblem, list[Spec]]:
@@ -74,7 +74,7 @@ def _bias(specs: Specs, batch: int, heads: int) -> View | None:
     if (spec := specs.get("attn_bias")) is None:
         return None
     check_dtype(spec, (*FLOATS, torch.float64))
-    return _per_pair(spec, "BNSD", batch, heads)
+    return per_pair_view(spec, ("BNSD",), batch, heads, "queries or 1")
 
 
 def _explicit_mask(specs: Specs, batch: int, heads: int, mask_mode: int) -> View | None:
@@ -83,19 +83,7 @@ def _explicit_mask(specs: Specs, batch: int, heads: int, mask_mode: int) -> View
     check_dtype(spec, (torch.bool, torch.int8, torch.uint8))
     if mask_mode != NO_MASK and len(spec.shape) == 2 and tuple(spec.shape) == COMPRESSED_MASK:
         return None
-    if len(spec.shape) not in _MASK_AXES:
-        raise bad_shape(spec, "(queries, keys), (B, queries, keys) or (B, N, queries, keys)")
-    return _per_pair(spec, _MASK_AXES[len(spec.shape)], batch, heads)
-
-
-def _per_pair(spec: Spec, axes: str, batch: int, heads: int) -> View:
-    """A tensor with an entry for each query and key. Whether it covers them depends on the lengths of the call."""
-    if len(spec.shape) == len(axes):
-        view = View.of(spec, axes)
-        if view.shape.outer in (1, batch) and view.shape.head in (1, heads):
-            return view
-    sizes = {"B": f"{batch} or 1", "N": f"{heads} or 1", "S": "queries or 1", "D": "keys"}
-    raise bad_shape(spec, f"({', '.join(sizes[axis] for axis in axes)})")
+    return per_pair_view(spec, ("SD", "BSD", "BNSD"), batch, heads, "queries or 1")
 
 
 def _sinks(specs: Specs, heads: int) -> View | None:

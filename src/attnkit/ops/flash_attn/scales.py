@@ -1,23 +1,21 @@
 """Checks the dtypes of q, k and v together with their scales."""
 
-from collections.abc import Mapping
-
 import torch
 
-from attnkit.ops.checks import FLOATS, HALVES, check_dtype, check_shape, one_of
+from attnkit.ops.checks import FLOATS, HALVES, Specs, check_dtype, check_shape, one_of
 from attnkit.ops.flash_attn.options import Options
 from attnkit.ops.layouts import LAYOUTS
 from attnkit.ops.quantisation import CODES, Mode, check_unquantised, lower_scales, required_scale, view_of_shape
 from attnkit.problem.element import Element
 from attnkit.problem.quantisation import Quantisation, Varies
-from attnkit.problem.view import Addressing, Spec, View
+from attnkit.problem.view import Addressing, View
 
 _QUERY_CODES = (torch.int8, torch.float8_e4m3fn)
 _BLOCK_QUERIES = 128
 _BLOCK_HEAD_SIZE = 128
 
 
-def result_dtype(specs: Mapping[str, Spec], options: Options) -> torch.dtype:
+def result_dtype(specs: Specs, options: Options) -> torch.dtype:
     q, asked = specs["q"], options.out_dtype
     check_dtype(q, (*FLOATS, *_QUERY_CODES))
     quantised = f", like q, or quantised as {one_of(CODES)}" if q.dtype in HALVES else ", like q"
@@ -31,7 +29,7 @@ def result_dtype(specs: Mapping[str, Spec], options: Options) -> torch.dtype:
 
 
 def lower_all_scales(
-    specs: Mapping[str, Spec], q: View, k: View, v: View, options: Options, batch: int, dtype: torch.dtype
+    specs: Specs, q: View, k: View, v: View, options: Options, batch: int, dtype: torch.dtype
 ) -> list[Quantisation | None]:
     """For q, k and v."""
     modes = options.k_quant_mode, options.v_quant_mode
@@ -46,7 +44,7 @@ def lower_all_scales(
     return [query_scales, *lower_scales(specs, (k, v), modes, batch, dtype)]
 
 
-def _check_recipe(specs: Mapping[str, Spec], side: str, mode: int, cache: View, q_mode: int) -> None:
+def _check_recipe(specs: Specs, side: str, mode: int, cache: View, q_mode: int) -> None:
     """Beside a quantised q, keys and values have one scale, or one for each block if q has."""
     wanted = Mode.BLOCK if q_mode == Mode.BLOCK else Mode.CHANNEL
     if mode != wanted:
@@ -57,7 +55,7 @@ def _check_recipe(specs: Mapping[str, Spec], side: str, mode: int, cache: View, 
         check_shape(required_scale(specs, side, cache), (1,), why=" when q is quantised")
 
 
-def _query_scales(specs: Mapping[str, Spec], q: View, options: Options, dtype: torch.dtype) -> Quantisation:
+def _query_scales(specs: Specs, q: View, options: Options, dtype: torch.dtype) -> Quantisation:
     scale, mode = required_scale(specs, "q", q), options.q_quant_mode
     why = f" in mode {mode}"
     check_dtype(scale, (torch.float32, dtype))

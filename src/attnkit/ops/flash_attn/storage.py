@@ -5,7 +5,15 @@ import torch
 from attnkit.ops.checks import FLOATS, HALVES, INDICES, Specs, bad_shape, check_dtype, check_shape, check_target, expect
 from attnkit.ops.flash_attn.options import Options
 from attnkit.ops.flash_attn.scales import lower_all_scales, result_dtype
-from attnkit.ops.layouts import LAYOUTS, block_table_view, cache_view, check_head_size, view_in
+from attnkit.ops.layouts import (
+    LAYOUTS,
+    block_table_view,
+    cache_view,
+    check_head_size,
+    check_heads,
+    check_same_tokens,
+    view_in,
+)
 from attnkit.ops.quantisation import CODES
 from attnkit.problem.attention import MAX_HEAD_SIZE, Extents, Storage
 from attnkit.problem.view import Addressing, Spec, View
@@ -18,7 +26,7 @@ def lower_storage(specs: Specs, options: Options) -> tuple[int, Storage, list[Sp
     if options.layout_kv == "PA_BBND" and len(specs["k"].shape) == 3:
         specs = _with_head_axes(specs, q)
     k, v = (cache_view(options.layout_kv, specs[name]) for name in "kv")
-    _check_heads(q, k, v, specs)
+    _check_together(q, k, v, specs)
 
     paged = k.addressing is Addressing.PAGED
     expect(specs, "cu_seqlens_q", q.addressing is Addressing.PACKED, f"layout_q is {options.layout_q}")
@@ -71,15 +79,12 @@ def _with_head_axes(specs: Specs, q: View) -> Specs:
     return split
 
 
-def _check_heads(q: View, k: View, v: View, specs: Specs) -> None:
+def _check_together(q: View, k: View, v: View, specs: Specs) -> None:
     for view in (q, k, v):
-        if view.shape.head == 0:
-            raise bad_shape(specs[view.name], "a tensor with at least one head")
-        check_head_size(view)
+        check_heads(view, specs[view.name])
     if k.channels != q.channels:
         raise ValueError(f"k has head size {k.channels}, but q has {q.channels}")
-    if v.shape[:3] != k.shape[:3]:
-        raise bad_shape(specs["v"], f"k's shape, {tuple(specs['k'].shape)}, in all but the head size")
+    check_same_tokens(v, k, specs)
     if q.shape.head % k.shape.head:
         raise ValueError(f"q has {q.shape.head} heads, but must have a multiple of the {k.shape.head} heads of k")
 

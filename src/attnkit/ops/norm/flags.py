@@ -23,6 +23,16 @@ class _Row(NamedTuple):
     """Those of `_TUNABLE` that may differ from their defaults."""
 
 
+_FLAGS = (
+    "in_beta",
+    "in_res",
+    "in_norm_bias",
+    "out_mean",
+    "out_variance",
+    "out_res_quant",
+    "out_res",
+    "is_dynamic_quant",
+)
 _TUNABLE = {"zoom_scale": "zoom_scale_value", "cast_before_weight": "precision_mode", "gemma": "gemma_mode"}
 _ZOOM, _PRECISION = ("zoom_scale",), ("cast_before_weight",)
 _STATIC, _DYNAMIC, _SUM = {"quant": "static"}, {"quant": "dynamic"}, {"return_sum": True}
@@ -85,9 +95,8 @@ def norm(
         )
     """
     kind = _type_number(norm_type)
-    flags = {"in_beta": in_beta, "in_res": in_res, "in_norm_bias": in_norm_bias, "out_mean": out_mean}
-    flags |= {"out_variance": out_variance, "out_res_quant": out_res_quant, "out_res": out_res}
-    row = _row(kind, in_gamma, flags | {"is_dynamic_quant": is_dynamic_quant})
+    flags = in_beta, in_res, in_norm_bias, out_mean, out_variance, out_res_quant, out_res, is_dynamic_quant
+    row = _row(kind, in_gamma, dict(zip(_FLAGS, flags, strict=True)))
     tensors, options = _named(inputs, row.inputs.split()), dict(row.fixed)
     integer("ops_mode", ops_mode, 0, 1)
     tunable = {

@@ -111,7 +111,7 @@ def _given(
     if residual is not None:
         tensors["residual"] = residual
     if not (input_bias is scale is offset is out is sum_out is None):
-        tensors |= present(_RARER, (input_bias, scale, offset, out, sum_out))
+        tensors.update(present(_RARER, (input_bias, scale, offset, out, sum_out)))
     return tensors
 
 

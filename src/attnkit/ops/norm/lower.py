@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_one_device, check_shape
-from attnkit.ops.norm.operands import Results, Specs, check_parameter_dtype, parameter, prologue_of, shape_of
+from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape
+from attnkit.ops.norm.operands import Results, check_parameter_dtype, parameter, prologue_of, shape_of
 from attnkit.ops.norm.options import SCALINGS, Options
 from attnkit.problem.norm import Epilogue, Gather, Grid, NormProblem, Prologue, Quantised, Scaling, Shape, Statistic
 from attnkit.problem.view import Spec

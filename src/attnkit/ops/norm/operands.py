@@ -8,6 +8,10 @@ from attnkit.problem.view import Spec
 
 RESULTS = ("out", "scale_out", "offset_out", "normed_out", "sum_out", "mean", "variance", "rstd")
 """The names of all the results that there can be, in the order in which they are returned."""
+TARGETS = ("out", "sum_out")
+"""Those that the caller may provide."""
+IN_PLACE = ("x", "residual")
+"""The inputs that a target may be."""
 
 
 class Results:

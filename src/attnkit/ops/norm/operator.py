@@ -11,9 +11,9 @@ from torch import Tensor
 from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.dispatch import needs_dispatcher, signature, specs_of
 from attnkit.ops.norm.lower import lower
+from attnkit.ops.norm.operands import IN_PLACE, TARGETS
 from attnkit.ops.norm.options import checked_options
 from attnkit.ops.norm.registered import TENSORS, Registered
-from attnkit.ops.norm.targets import targets_among
 from attnkit.ops.overlap import Targets
 from attnkit.problem.view import Spec
 
@@ -55,11 +55,12 @@ def _run_directly(name: str, tensors: dict[str, Tensor], options: tuple[Any, ...
 def _prepare(name: str, signature: tuple[Any, ...], options: tuple[Any, ...], choice: Choice) -> _Prepared:
     specs = specs_of(signature)
     problem, results = lower(name, specs, checked_options(options))
+    targets = [target for target in TARGETS if target in specs]
     return _Prepared(
         choice.load(specs["x"].device).norm(problem) if problem.shape.row_count else lambda operands: None,
         itemgetter(*(spec.name for spec in results)),
         [(spec, spec[1:] == specs["x"][1:]) for spec in results if spec.name not in specs],
-        targets_among(specs),
+        Targets(targets, specs, IN_PLACE) if targets else None,
     )
 
 

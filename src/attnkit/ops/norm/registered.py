@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.ops.checks import check_one_device, check_target
-from attnkit.ops.dispatch import check_tensors, check_writable, present, register
+from attnkit.ops.dispatch import check_tensors, present, register
 from attnkit.ops.norm.gradient import DIFFERENTIABLE, gradient_rule
 from attnkit.ops.norm.lower import lower
-from attnkit.ops.norm.operands import RESULTS
+from attnkit.ops.norm.operands import IN_PLACE, RESULTS, TARGETS
 from attnkit.ops.norm.options import SCHEMA, Options, checked_options
-from attnkit.ops.norm.targets import IN_PLACE, TARGETS, check_overlap
+from attnkit.ops.targets import fill_targets
 from attnkit.problem.view import Spec
 
 TENSORS = {
@@ -38,7 +37,7 @@ class Registered:
         self._operator = register(name, schema, self._real, self._fake, rule)
 
     def call(self, tensors: dict[str, Tensor], given: tuple[Any, ...]) -> list[Tensor]:
-        """The results that were asked for. `out` and `sum_out` are filled by copies that tracers and autograd see."""
+        """The results that were asked for."""
         check_tensors(tensors)
         asked = checked_options(given)
         asked = asked._replace(return_sum=asked.return_sum or "sum_out" in tensors)
@@ -46,8 +45,7 @@ class Registered:
 
         inputs = _unaffected_by_targets(tensors)
         outputs = self._operator(*[inputs.get(name) for name in self._inputs], *for_backward)
-        results = dict(zip(RESULTS, outputs, strict=True))
-        results |= _fill_targets(tensors, results)
+        results = fill_targets(tensors, dict(zip(RESULTS, outputs, strict=True)), IN_PLACE)
         return [results[name] for name in _returned(self._name, asked)]
 
     def _real(self, *arguments: Any) -> tuple[Tensor, ...]:
@@ -89,23 +87,5 @@ def _unaffected_by_targets(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The backward pass needs x and the residual as they were, and a target may be either."""
     recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
     if recorded and any(name in tensors for name in TARGETS):
-        return tensors | {name: tensors[name].clone() for name in IN_PLACE if name in tensors}
+        return {name: tensor.clone() if name in IN_PLACE else tensor for name, tensor in tensors.items()}
     return tensors
-
-
-def _fill_targets(tensors: dict[str, Tensor], results: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Both are checked before either is written."""
-    targets = {name: tensors[name] for name in TARGETS if name in tensors}
-    for name, target in targets.items():
-        given, result = _outline(name, target), _outline("x", results[name])
-        check_one_device((result, given))
-        check_target(given, result)
-        check_writable(name, target)
-    if targets:
-        check_overlap(tensors)
-    return {name: target.copy_(results[name]) for name, target in targets.items()}
-
-
-def _outline(name: str, tensor: Tensor) -> Spec:
-    """Without the strides, on which a compiled graph need not depend."""
-    return Spec(name, tensor.dtype, tensor.shape, (), tensor.device)

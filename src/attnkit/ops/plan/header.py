@@ -5,6 +5,12 @@ from typing import Any
 from attnkit.ops.checks import integer
 from attnkit.problem.attention import MAX_HEAD_SIZE
 
+_MOST_SEQUENCES = 2**24  # a plan holds two lengths for each
+
+
+def checked_batch(batch_size: Any) -> int:
+    return integer("batch_size", batch_size, 0, _MOST_SEQUENCES)
+
 
 def checked_heads(
     names: tuple[str, str], heads: Any, kv_heads: Any, size: Any, value_size: Any

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from attnkit.ops.checks import flag, integer
+from attnkit.ops.plan.header import checked_batch
 from attnkit.problem.attention import MAX_LENGTH
 
 
@@ -19,7 +20,7 @@ def checked_lengths(
     counts = [len(listed) for name, listed in entries.items() if len(listed) != 1 and name not in unclear]
     if batch_size is None and unclear and not counts:
         raise ValueError(f"{unclear[0]} starts with 0: give batch_size, to tell a leading 0 from an empty sequence")
-    batch = (counts or [1])[0] if batch_size is None else integer("batch_size", batch_size, 0)
+    batch = (counts or [1])[0] if batch_size is None else checked_batch(batch_size)
     queries, keys = (_per_sequence(name, listed, cumulative[name], batch) for name, listed in entries.items())
     return queries, keys
 

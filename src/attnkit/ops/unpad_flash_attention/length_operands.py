@@ -58,8 +58,6 @@ def _with_defaults(given: Lengths, batch: int, options: Options) -> tuple[Intege
             raise ValueError(f"{name}[{index}] is {lengths[index]}, but must be {wanted}")
         sides.append(lengths)
     queries, keys = sides
-    if keys is None and batch:
-        raise ValueError(f"kv_seq_len is None, but is required when {setting('type', options.type)}")
     return (keys if queries is None else queries) or (), keys or ()
 
 

@@ -64,22 +64,20 @@ def lower(signature: tuple[Any, ...], options: Options, counts: Counts, has_laye
 
 def _batch(specs: Specs, q: View, keys: Keys, options: Options, counts: Counts) -> int:
     packed = q.addressing is Addressing.PACKED
-    if counts.keys is None and options.type != Type.RAZOR_FUSION and 0 not in specs["q"].shape:
-        raise ValueError(f"kv_seq_len is None, but is required when {setting('type', options.type)}")
     if counts.queries is not None:
         batch, source = counts.queries, "q_seq_len"
-    elif options.type in ONE_QUERY:
-        batch, source = q.shape.token if packed else q.shape.outer, "q"
-    elif counts.keys is not None:
+    elif counts.keys is not None and options.type not in ONE_QUERY:
         batch, source = counts.keys, "kv_seq_len"
-    elif packed:  # razor, or no sequences at all
+    elif packed and options.type == Type.RAZOR_FUSION:
         length = razor_lengths(options)[0]
         batch, source = q.shape.token // max(length, 1), "q"
         if batch * length != q.shape.token:
             raise bad_shape(specs["q"], f"whole sequences of tile_q * razor_len + text_q_len = {length} tokens")
     else:
-        batch, source = q.shape.outer, "q"
+        batch, source = q.shape.token if packed else q.shape.outer, "q"
 
+    if counts.keys is None and options.type != Type.RAZOR_FUSION and batch:
+        raise ValueError(f"kv_seq_len is None, but is required when {setting('type', options.type)}")
     if keys.listed is not None and len(keys.listed) != batch:
         raise ValueError(f"k_tensor_list has {len(keys.listed)} tensors, but {source} has {batch} sequences")
     for view in (q, keys.whole.k) if keys.listed is None else (q,):

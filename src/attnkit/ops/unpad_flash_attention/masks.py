@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape, expect, one_of
+from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape, expect
+from attnkit.ops.layouts import per_pair_view
 from attnkit.ops.unpad_flash_attention.enums import DECODERS, WINDOWS, Cache, Mask, Type, setting
 from attnkit.ops.unpad_flash_attention.options import RAZOR_TILE, Options
 from attnkit.problem.attention import MAX_LENGTH, Alibi, Frames, Scores, Visibility
-from attnkit.problem.view import Addressing, Spec, View
+from attnkit.problem.view import Addressing, View
 
 COMPRESSED_COLUMNS = 128
 _DENSE_AXES = {Mask.NORM: ("SD", "BSD", "BNSD"), Mask.ALIBI: ("NSD", "BNSD"), Mask.LOOK_AHEAD: ("SD",)}
@@ -68,24 +69,13 @@ def with_mask(scores: Scores, form: Mask, specs: Specs, options: Options, batch:
     mask = specs["mask"]
     check_dtype(mask, (*FLOATS, torch.bool) if form in (Mask.NORM, Mask.LOOK_AHEAD) else FLOATS, f" when {why}")
     if form is Mask.ALIBI_COMPRESS_128:
-        table = _dense_view(mask, ("NSD",), batch, heads)
+        table = per_pair_view(mask, ("NSD",), batch, heads, "rows")
         if table.channels != COMPRESSED_COLUMNS:
             raise bad_shape(mask, f"({heads} or 1, rows, {COMPRESSED_COLUMNS}) when {why}")
         first_column = table._replace(shape=table.shape._replace(channel=1), strides=table.strides._replace(channel=0))
         return replace(scores, distance_bias=first_column)
     addressing = Addressing.PACKED if form is Mask.LOOK_AHEAD else row_addressing(options)
-    view = _dense_view(mask, _DENSE_AXES[form], batch, heads)._replace(addressing=addressing)
+    view = per_pair_view(mask, _DENSE_AXES[form], batch, heads, "rows")._replace(addressing=addressing)
     flags = (torch.bool, torch.bfloat16, *([torch.float16] if options.type in _FLOAT16_FLAGS else []))
-    return (
-        replace(scores, hidden=view) if mask.dtype in flags and form is not Mask.ALIBI else replace(scores, bias=view)
-    )
-
-
-def _dense_view(mask: Spec, forms: tuple[str, ...], batch: int, heads: int) -> View:
-    for axes in forms:
-        if len(axes) == len(mask.shape):
-            view = View.of(mask, axes)
-            if view.shape.outer in (1, batch) and view.shape.head in (1, heads):
-                return view
-    sizes = {"B": f"{batch} or 1", "N": f"{heads} or 1", "S": "rows", "D": "keys"}
-    raise bad_shape(mask, one_of(f"({', '.join(sizes[axis] for axis in axes)})" for axes in forms))
+    hides = mask.dtype in flags and form is not Mask.ALIBI
+    return replace(scores, hidden=view) if hides else replace(scores, bias=view)

@@ -1,14 +1,7 @@
 """The shapes that each type takes, and how they become views."""
 
 from attnkit.ops.checks import bad_shape, one_of
-from attnkit.ops.unpad_flash_attention.enums import (
-    DECODERS,
-    LATENT,
-    ONE_QUERY,
-    Shape,
-    Type,
-    setting,
-)
+from attnkit.ops.unpad_flash_attention.enums import DECODERS, LATENT, ONE_QUERY, Shape, Type, setting
 from attnkit.ops.unpad_flash_attention.options import Options
 from attnkit.problem.view import Addressing, Spec, View
 
@@ -56,11 +49,8 @@ def view_of(spec: Spec, axes: str, heads: int, channels: int, why: str) -> View:
         if count == 0 or shape[-1] % count:
             raise bad_shape(spec, wanted)
         size = shape[-1] // count
-        axes, shape, strides = (
-            axes[:-1] + "ND",
-            (*shape[:-1], count, size),
-            (*strides[:-1], size * strides[-1], strides[-1]),
-        )
+        axes, shape = axes[:-1] + "ND", (*shape[:-1], count, size)
+        strides = (*strides[:-1], size * strides[-1], strides[-1])
     if "L" in axes:
         axes, shape, strides = axes[1:], shape[1:], strides[1:]
     addressing = Addressing.PACKED if "T" in axes else Addressing.PAGED if "P" in axes else Addressing.PADDED

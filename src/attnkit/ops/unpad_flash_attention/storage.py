@@ -5,14 +5,8 @@ from typing import NamedTuple
 import torch
 
 from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, expect
-from attnkit.ops.layouts import check_head_size
-from attnkit.ops.unpad_flash_attention.enums import (
-    ALL_INT8,
-    LATENT,
-    Quant,
-    Type,
-    setting,
-)
+from attnkit.ops.layouts import check_head_size, check_same_tokens
+from attnkit.ops.unpad_flash_attention.enums import ALL_INT8, LATENT, Quant, Type, setting
 from attnkit.ops.unpad_flash_attention.options import Options
 from attnkit.ops.unpad_flash_attention.shapes import (
     NEVER_PADDED,
@@ -108,9 +102,7 @@ class _Reader:
         if latent:
             return Segment(k, k._replace(shape=k.shape._replace(channel=self._value_size)))
         v = self._read(v_name, forms, self._value_size, "head_dim_v")
-        if v.shape[:3] != k.shape[:3] or v.addressing is not k.addressing:
-            wanted = f"{k_name}'s shape, {tuple(self._specs[k_name].shape)}, in all but the head size"
-            raise bad_shape(self._specs[v_name], wanted)
+        check_same_tokens(v, k, self._specs)
         check_head_size(v)
         self._value_size = v.channels
         return Segment(k, v)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from attnkit.ops.checks import integer
-from attnkit.ops.dispatch import needs_dispatcher
+from attnkit.ops.dispatch import needs_dispatcher, present
 from attnkit.ops.layouts import PAGED, layout_name
 from attnkit.ops.quantisation import Mode
 from attnkit.ops.write_kv_cache.lower import SCALES
@@ -51,10 +51,8 @@ def write_kv_cache(
         k_cache, v_cache = torch.empty(2, 64, 16, 8, 128)  # 64 pages of 16 tokens
         attnkit.write_kv_cache(k, v, k_cache, v_cache, slots=torch.tensor([35, 36, 512]))
     """
-    tensors = {"k": k, "k_cache": k_cache, "slots": slots}
-    for name, tensor in zip(_OPTIONAL, (v, v_cache, positions, k_scale, k_offset, v_scale, v_offset), strict=True):
-        if tensor is not None:
-            tensors[name] = tensor
+    optional = present(_OPTIONAL, (v, v_cache, positions, k_scale, k_offset, v_scale, v_offset))
+    tensors = {"k": k, "k_cache": k_cache, "slots": slots, **optional}
     layout = layout_name("layout_kv", layout_kv, PAGED)
     modes = integer("k_quant_mode", k_quant_mode, 0, _LAST_MODE), integer("v_quant_mode", v_quant_mode, 0, _LAST_MODE)
     (run_registered if needs_dispatcher(tensors) else run_directly)(tensors, layout, modes)

@@ -1,12 +1,10 @@
 """From the arguments of `write_kv_cache` to a `CacheWriteProblem`."""
 
-from collections.abc import Mapping
-
-from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_one_device, check_shape
-from attnkit.ops.layouts import cache_view, check_head_size, view_in
+from attnkit.ops.checks import FLOATS, INDICES, Specs, check_dtype, check_one_device, check_shape, required
+from attnkit.ops.layouts import cache_view, check_heads, check_same_tokens, view_in
 from attnkit.ops.quantisation import BY_POSITION, CODES, Mode, lower_scales
 from attnkit.problem.cache_write import CacheWriteProblem, Transfer
-from attnkit.problem.view import Spec, View
+from attnkit.problem.view import View
 
 SCALES = ("k_scale", "k_offset", "v_scale", "v_offset")
 _GIVEN_SCALES = (Mode.CHANNEL.value, Mode.HEAD.value, Mode.BLOCK.value)
@@ -18,7 +16,7 @@ def written_names(modes: tuple[int, int]) -> list[str]:
     return ["k_cache", "v_cache", *(name for name in SCALES if modes["kv".index(name[0])] not in _GIVEN_SCALES)]
 
 
-def lower(specs: Mapping[str, Spec], layout: str, modes: tuple[int, int]) -> CacheWriteProblem:
+def lower(specs: Specs, layout: str, modes: tuple[int, int]) -> CacheWriteProblem:
     check_one_device(specs.values())
     sides = _sides(specs, modes)
     check_dtype(specs["k"], FLOATS)
@@ -30,7 +28,8 @@ def lower(specs: Mapping[str, Spec], layout: str, modes: tuple[int, int]) -> Cac
     caches = tuple(cache_view(layout, specs[f"{side}_cache"]) for side in sides)
     count = tokens[0].shape.token
     for side, cache in zip(sides, caches, strict=True):
-        _check_cache(cache, caches[0], specs)
+        check_heads(cache, specs[cache.name])
+        check_same_tokens(cache, caches[0], specs)
         check_shape(specs[side], (count, cache.shape.head, cache.channels), why=f" for k's tokens and {cache.name}")
     scales = lower_scales(specs, caches, modes, None, specs["k"].dtype)
     computed = [mode not in _GIVEN_SCALES for mode in modes]
@@ -40,10 +39,9 @@ def lower(specs: Mapping[str, Spec], layout: str, modes: tuple[int, int]) -> Cac
     return CacheWriteProblem(transfers, View.of(specs["slots"], "S"), _positions(specs, modes, count))
 
 
-def _sides(specs: Mapping[str, Spec], modes: tuple[int, int]) -> str:
+def _sides(specs: Specs, modes: tuple[int, int]) -> str:
     if "v" in specs:
-        if "v_cache" not in specs:
-            raise ValueError("v_cache is None, but is required with v")
+        required(specs, "v_cache", " with v")
         return "kv"
     for name in ("v_cache", "v_scale", "v_offset"):
         if name in specs:
@@ -53,17 +51,7 @@ def _sides(specs: Mapping[str, Spec], modes: tuple[int, int]) -> str:
     return "k"
 
 
-def _check_cache(cache: View, keys: View, specs: Mapping[str, Spec]) -> None:
-    if cache.shape.head == 0:
-        raise bad_shape(specs[cache.name], "a tensor with at least one head")
-    check_head_size(cache)
-    if cache.shape[:3] != keys.shape[:3]:
-        raise bad_shape(
-            specs[cache.name], f"k_cache's shape, {tuple(specs['k_cache'].shape)}, in all but the head size"
-        )
-
-
-def _positions(specs: Mapping[str, Spec], modes: tuple[int, int], count: int) -> View | None:
+def _positions(specs: Specs, modes: tuple[int, int], count: int) -> View | None:
     spec, needing = specs.get("positions"), [mode for mode in modes if mode in BY_POSITION]
     if spec is None:
         if needing:

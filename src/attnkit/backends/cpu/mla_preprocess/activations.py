@@ -69,7 +69,7 @@ def descale(call: Call, work: Workspace, linear: Linear, first: int, count: int,
                 exact = load_integers(sums + channel)
                 total = load_integers(totals + channel) if counted else exact
                 if counted:
-                    exact -= total * unsigned_offset()
+                    exact = exact - total * unsigned_offset()
                 value = _wide_sum(exact, load_integers(biases + channel)) if biased else to_floats(exact)
                 if counted:
                     value = fma(to_floats(total), -offset, value)

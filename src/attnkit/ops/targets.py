@@ -1,0 +1,37 @@
+"""Results that the caller provides, in a call that goes through the dispatcher."""
+
+from collections.abc import Mapping
+from itertools import combinations
+
+from torch import Tensor
+
+from attnkit.ops.checks import check_one_device, check_target
+from attnkit.ops.dispatch import check_writable, have_addresses, signature, specs_of
+from attnkit.ops.overlap import Targets
+from attnkit.problem.view import Spec
+
+
+def fill_targets(
+    tensors: Mapping[str, Tensor], results: Mapping[str, Tensor], in_place: tuple[str, ...] = ()
+) -> dict[str, Tensor]:
+    """The results, of which those named in `tensors` are copied there: tracers and autograd see a copy.
+
+    It refuses what a direct call would, before it writes any. `in_place` is as for `Targets`.
+    """
+    names = [name for name in results if name in tensors]
+    for name in names:
+        given, wanted = _outline(name, tensors[name]), _outline("the result", results[name])
+        check_one_device((wanted, given))
+        check_target(given, wanted)
+        check_writable(name, tensors[name])
+    if names and have_addresses(tensors):
+        Targets(names, specs_of(signature(tensors)), in_place).check_disjoint(tensors)
+    for name, other in combinations(names, 2):  # without addresses, only their identities are left
+        if tensors[name] is tensors[other]:
+            raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")
+    return {name: tensors[name].copy_(result) if name in names else result for name, result in results.items()}
+
+
+def _outline(name: str, tensor: Tensor) -> Spec:
+    """Without the strides, on which a compiled graph need not depend."""
+    return Spec(name, tensor.dtype, tensor.shape, (), tensor.device)
