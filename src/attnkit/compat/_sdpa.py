@@ -62,7 +62,7 @@ def scaled_dot_product_attention(
     if is_causal:
         options["key_ranges"] = top_left_band(q.shape[-2], q.device)
     q, k, v = _flat(q, batch, heads), _flat(k, batch, k.shape[-3]), _flat(v, batch, v.shape[-3])
-    options |= {"layout_q": "BNSD", "softmax_scale": scale, "mask_mode": mask_mode}
+    options.update({"layout_q": "BNSD", "softmax_scale": scale, "mask_mode": mask_mode})
     if rank == 4 and q.stride(2) > q.stride(1) > 0:  # like PyTorch's, the result is laid out as the query is
         return flash_attn(q, k, v, layout_out="BSND", **options).transpose(1, 2)
     return flash_attn(q, k, v, **options).view(shape[-rank:])

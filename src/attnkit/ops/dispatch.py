@@ -14,6 +14,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from attnkit.ops.transforms import with_transforms
 from attnkit.problem.view import Operands, Spec
 
 _library = torch.library.Library("attnkit", "DEF")
@@ -102,7 +103,7 @@ def register(
     """Define an operator that changes no argument. Without a `rule`, its backward pass raises."""
     operator, (setup_context, backward) = define(name, schema, run, fake), rule or _refusing_rule(name)
     torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
-    return operator
+    return with_transforms(operator, setup_context, backward)
 
 
 def _refusing_rule(name: str) -> GradientRule:

@@ -18,11 +18,10 @@ def fill_targets(
 
     It refuses what a direct call would, before it writes any. `in_place` is as for `Targets`.
     """
-    names = [name for name in results if name in tensors]
+    first, names = next(iter(tensors)), [name for name in results if name in tensors]
     for name in names:
-        given, wanted = _outline(name, tensors[name]), _outline("the result", results[name])
-        check_one_device((wanted, given))
-        check_target(given, wanted)
+        check_one_device((_outline(first, tensors[first]), _outline(name, tensors[name])))
+        check_target(_outline(name, tensors[name]), _outline(name, results[name]))
         check_writable(name, tensors[name])
     if names and have_addresses(tensors):
         Targets(names, specs_of(signature(tensors)), in_place).check_disjoint(tensors)

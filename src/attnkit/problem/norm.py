@@ -157,8 +157,8 @@ def check_contents(problem: NormProblem, operands: Operands) -> None:
             if not 0 <= int(index) < gather.rows:
                 place = int(indices.eq(index).nonzero()[0])
                 raise ValueError(f"{name}[{place}] is {int(index)}, but the residual has {gather.rows} rows")
-    if name := _static_scale(problem):
-        check_static_scale(name, operands)
+    if scale := _static_scale(problem):
+        check_static_scale(scale, operands)
 
 
 def check_static_scale(name: str, operands: Operands) -> None:

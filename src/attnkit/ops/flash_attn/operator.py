@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.checks import check_one_device, check_target
-from attnkit.ops.dispatch import check_tensors, have_addresses, register, signature, specs_of
+from attnkit.ops.dispatch import check_tensors, register, signature, specs_of
 from attnkit.ops.flash_attn.gradient import RULE
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import checked_options
 from attnkit.ops.flash_attn.schema import ARGUMENTS, TENSORS, split
 from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
+from attnkit.ops.targets import fill_targets
 from attnkit.problem.view import Spec
 
 
@@ -49,15 +49,7 @@ def run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tupl
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
         checked = checked._replace(return_softmax_lse=True)  # for the backward pass
     result, lse = _operator(*[tensors.get(name) for name in TENSORS], *checked)
-    if (out := tensors.get("out")) is None:
-        return result, lse
-    given, wanted = (Spec(name, t.dtype, t.shape, (), t.device) for name, t in (("out", out), ("q", result)))
-    check_one_device((wanted, given))
-    check_target(given, wanted)
-    if have_addresses(tensors):
-        check_no_self_overlap(Spec.of("out", out))
-        check_disjoint("out", tensors)
-    return out.copy_(result), lse
+    return fill_targets(tensors, {"out": result})["out"], lse
 
 
 def _real(*arguments: Any) -> tuple[Tensor, Tensor]:
