@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,9 @@ def scaled_dot_product_attention(
     Example:
         torch.nn.functional.scaled_dot_product_attention = attnkit.scaled_dot_product_attention
     """
+    for name, option in (("dropout_p", dropout_p), ("is_causal", is_causal), ("enable_gqa", enable_gqa)):
+        if isinstance(option, (Tensor, np.ndarray)) and math.prod(option.shape) != 1:
+            raise ValueError(f"{name} has shape {tuple(option.shape)}, but must be a scalar")
     if dropout_p:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but attnkit has no dropout")
     tensors, mask_mode = {"query": query, "key": key, "value": value}, "none"

@@ -63,6 +63,23 @@ def check_one_device(specs: Iterable[Spec]) -> None:
             raise ValueError(f"{spec.name} is on {spec.device}, but {first.name} is on {first.device}")
 
 
+def check_stored(name: str, tensor: torch.Tensor) -> None:
+    """A tensor outlives its memory when sharded training frees it, and PyTorch's own operators may then crash."""
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"{name} needs {tensor.nbytes} bytes, but its storage holds 0")
+
+
+def as_python(name: str, given: Any) -> Any:
+    """The numbers in a tensor or an array. Anything else stays as it is."""
+    if isinstance(given, torch.Tensor):
+        if given.is_meta or given.layout is not torch.strided:
+            raise ValueError(
+                f"{name} is a {given.layout} tensor on {given.device}, but must be dense and hold integers"
+            )
+        check_stored(name, given)
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
 def is_integer(value: object) -> bool:
     return isinstance(value, int | Integral | torch.SymInt)
 

@@ -14,6 +14,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from attnkit.ops.checks import check_stored
 from attnkit.ops.transforms import with_transforms
 from attnkit.problem.view import Operands, Spec
 
@@ -56,6 +57,8 @@ def check_tensors(tensors: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} is a {'nested' if tensor.is_nested else tensor.layout} tensor, but must be dense")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"{name} has a tangent, but attnkit has no forward-mode derivatives")
+    for name in tensors if have_addresses(tensors) else ():
+        check_stored(name, tensors[name])
 
 
 def check_writable(name: str, target: Tensor) -> None:

@@ -1,9 +1,10 @@
-"""Results that the caller provides, in a call that goes through the dispatcher."""
+"""The caller's tensors that are written by a call that goes through the dispatcher."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import combinations
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnkit.ops.checks import check_one_device, check_target
 from attnkit.ops.dispatch import check_writable, have_addresses, signature, specs_of
@@ -29,6 +30,13 @@ def fill_targets(
         if tensors[name] is tensors[other]:
             raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")
     return {name: tensors[name].copy_(result) if name in names else result for name, result in results.items()}
+
+
+def check_not_negated(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
+    """PyTorch resolves such a view, as of a conjugate's imaginary part, only if the operator returns what it writes."""
+    for name in () if is_dynamo_compiling() else written:
+        if name in tensors and tensors[name].is_neg():
+            raise ValueError(f"{name} is a negated view, so it cannot be changed in place")
 
 
 def _outline(name: str, tensor: Tensor) -> Spec:

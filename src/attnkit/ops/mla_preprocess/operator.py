@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
+from attnkit.ops.checks import check_stored
 from attnkit.ops.dispatch import (
     check_tensors,
     check_writable,
@@ -21,6 +22,7 @@ from attnkit.ops.dispatch import (
 from attnkit.ops.mla_preprocess.lower import lower
 from attnkit.ops.mla_preprocess.options import CACHES, PER_TOKEN, SCHEMA, WEIGHTS, CacheMode, Options
 from attnkit.ops.overlap import Targets
+from attnkit.ops.targets import check_not_negated
 from attnkit.problem.view import Spec
 
 _READ = (*PER_TOKEN, *WEIGHTS)
@@ -50,6 +52,7 @@ def _run_directly(tensors: dict[str, Tensor], options: Options) -> list[Tensor]:
     targets.check_disjoint(tensors)
     operands = tensors | {spec.name: tensors["x"].new_empty(spec.shape, dtype=spec.dtype) for spec in results}
     if options.cache_mode == CacheMode.COMBINED:
+        check_stored("kv_cache", tensors["kv_cache"])
         latent = len(tensors["kv_norm_weight"])
         operands["q_rope"], operands["rope_cache"] = operands["q"][..., latent:], tensors["kv_cache"][..., latent:]
     run(operands)
@@ -68,6 +71,7 @@ def _prepare(signature: tuple[Any, ...], options: Options, choice: Choice) -> _P
 
 def _run_registered(tensors: dict[str, Tensor], options: Options) -> list[Tensor]:
     check_tensors(tensors)
+    check_not_negated(tensors, CACHES)
     tracked = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
     if tracked and options.cache_mode == CacheMode.INT8_NZ:
         raise NotImplementedError(

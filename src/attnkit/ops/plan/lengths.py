@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from attnkit.ops.checks import flag, integer
+from attnkit.ops.checks import as_python, flag, integer
 from attnkit.ops.plan.header import checked_batch
 from attnkit.problem.attention import MAX_LENGTH
 
@@ -26,7 +26,7 @@ def checked_lengths(
 
 
 def _entries(name: str, given: Any) -> list[int]:
-    listed = given.tolist() if hasattr(given, "tolist") else given
+    listed = as_python(name, given)
     listed = listed if isinstance(listed, Sequence) else [listed]
     return [n if type(n) is int and n >= 0 else integer(f"{name}[{index}]", n, 0) for index, n in enumerate(listed)]
 

@@ -4,10 +4,9 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from attnkit.ops.checks import is_integer
+from attnkit.ops.checks import as_python, is_integer
 from attnkit.ops.unpad_flash_attention.masks import COMPRESSED_COLUMNS
 from attnkit.ops.unpad_flash_attention.options import Options
 
@@ -41,16 +40,14 @@ class Lengths(NamedTuple):
 
 
 def integers(name: str, given: Any) -> Integers | None:
-    """From a list, a tuple, an array or a tensor."""
-    if isinstance(given, Tensor) and (given.is_meta or given.layout is not torch.strided):
-        raise ValueError(f"{name} is a {given.layout} tensor on {given.device}, but must be dense and hold integers")
+    """From a list, a tuple, an array or a tensor. One without entries counts as None."""
     if given is None or is_empty(given):
         return None
-    listed = given.tolist() if hasattr(given, "tolist") else given
+    listed = as_python(name, given)
     if not isinstance(listed, list | tuple | range):
         raise ValueError(f"{name} is {listed!r}, but must be a sequence of integers")
     try:
-        return tuple(array("q", listed))  # the array refuses what is not an integer
+        return tuple(array("q", listed)) or None  # the array refuses what is not an integer
     except (TypeError, OverflowError):
         index = next(index for index, entry in enumerate(listed) if not is_integer(entry) or abs(entry) >= 2**63)
         raise ValueError(f"{name}[{index}] is {listed[index]!r}, but must be a 64-bit integer") from None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.checks import integer
+from attnkit.ops.checks import check_stored, integer
 from attnkit.ops.dispatch import check_tensors, present, register, signature
 from attnkit.ops.unpad_flash_attention.length_operands import length_operands
 from attnkit.ops.unpad_flash_attention.lengths import Counts, Lengths, integers, is_empty
@@ -63,15 +63,21 @@ def run_directly(tensors: dict[str, Tensor], layer_id: Any, lengths: Sequence[An
         run, lowered, operands_for = _prepare(*kind, *checked_options(options, "mask" in tensors))
     tensors |= operands_for(given)
     if lowered.layers is not None:
-        layer = integer("layer_id", _only_entry(layer_id) if has_layer_id else 0, 0, lowered.layers - 1)
-        tensors |= {name: tensors[name][layer] for name in "kv" if name in tensors}
+        tensors |= _layer(tensors, layer_id if has_layer_id else 0, lowered.layers)
     tensors["out"] = out = tensors["q"].new_empty(lowered.out.shape, dtype=lowered.out.dtype)
     run(tensors)
     return out
 
 
-def _only_entry(layer_id: Any) -> Any:
-    return layer_id.item() if isinstance(layer_id, Tensor) and layer_id.numel() == 1 else layer_id
+def _layer(tensors: dict[str, Tensor], layer_id: Any, layers: int) -> dict[str, Tensor]:
+    """Of k and v."""
+    if isinstance(layer_id, Tensor) and layer_id.numel() == 1:
+        check_stored("layer_id", layer_id)
+        layer_id = layer_id.item()
+    layer, caches = integer("layer_id", layer_id, 0, layers - 1), [name for name in "kv" if name in tensors]
+    for name in caches:
+        check_stored(name, tensors[name])
+    return {name: tensors[name][layer] for name in caches}
 
 
 @lru_cache(maxsize=256, typed=True)
@@ -101,10 +107,11 @@ def run_registered(
 
 
 def _as_tensor(name: str, given: Any) -> Tensor | None:
-    if given is None or isinstance(given, Tensor):
+    if isinstance(given, Tensor):
+        check_tensors({name: given})
         return given
-    listed: Any = given if torch.compiler.is_dynamo_compiling() else integers(name, given)  # which Dynamo cannot trace
-    return torch.tensor(listed, dtype=torch.int64, device="cpu")
+    listed = given if torch.compiler.is_dynamo_compiling() else integers(name, given)  # which Dynamo cannot trace
+    return None if listed is None else torch.tensor(listed, dtype=torch.int64, device="cpu")
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Any, Sequence[Any], tuple[Any, ...]]:

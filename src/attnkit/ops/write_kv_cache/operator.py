@@ -10,6 +10,7 @@ from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.dispatch import check_tensors, check_writable, define, pin_offset, record_write, signature, specs_of
 from attnkit.ops.overlap import Targets
 from attnkit.ops.quantisation import CODES
+from attnkit.ops.targets import check_not_negated
 from attnkit.ops.write_kv_cache.lower import SCALES, lower, written_names
 from attnkit.problem.view import Spec
 
@@ -49,6 +50,7 @@ def run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, in
     for side in recorded:
         check_writable(f"{side}_cache", tensors[f"{side}_cache"])
     written = written_names(modes)
+    check_not_negated(tensors, written)
     with torch.no_grad():
         _operator(
             *[None if name in written else tensors.get(name) for name in _READ],
