@@ -131,24 +131,3 @@ def test_errors(changes, message):
 
 def test_opcheck():
     torch.library.opcheck(torch.ops.attnkit.merge_attention_states.default, (*parts(2, (2, 5, 3, 8)), None))
-
-
-def test_one_compiled_graph_serves_every_length():
-    torch.compiler.reset()
-    compiled = torch.compile(merge_attention_states, fullgraph=True, dynamic=True, backend="aot_eager")
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for tokens in (5, 17, 40):
-            outs, lses = parts(3, (tokens, 2, 8), layout="TND")
-            out = torch.empty_like(outs[0])
-            assert_identical((out, compiled(outs, lses, out=out)[1]), merge_attention_states(outs, lses))
-
-
-@pytest.mark.parametrize("tracked", [0, 1], ids=["out", "lse"])
-def test_backward_raises(tracked):
-    arguments = parts(2, (1, 2, 3, 8))
-    expected = merge_attention_states(*arguments)
-    arguments[tracked][1].requires_grad_()
-    results = merge_attention_states(*arguments)
-    assert_identical(results, expected)
-    with pytest.raises(NotImplementedError, match="merge_attention_states has no backward"):
-        results[0].sum().backward()

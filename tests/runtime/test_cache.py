@@ -15,44 +15,67 @@ from attnkit.backends.cpu.slabs import decode_rows
 from attnkit.problem.element import Element
 from attnkit.runtime import cache
 from attnkit.runtime.variant import Variant
+from tests.support.process import ROOT
+from tests.support.samples import SAMPLES
 
 CALL = """
-import sys, torch, attnkit
+import torch, attnkit
 v = torch.arange(40.0).view(1, 40, 1, 1).expand(1, 40, 1, 16).contiguous()
-out = attnkit.flash_attn(torch.zeros(1, 1, 1, 16), v, v)
-assert out.eq(19.5).all()
-print("compiled" if "numba" in sys.modules else "loaded")
+assert attnkit.flash_attn(torch.zeros(1, 1, 1, 16), v, v).eq(19.5).all()
 """
+EVERY_CALL = """
+import torch, attnkit
+from tests.support.samples import SAMPLES
+for sample in SAMPLES.values():
+    call = sample.make(9)
+    results = [result.clone() for result in sample.run(call)]
+    with attnkit.backend("reference"):
+        for result, exact in zip(results, sample.run(call), strict=True):
+            torch.testing.assert_close(result, exact, rtol=0.02, atol=1 if result.dtype == torch.int8 else 0.02)
+"""
+REPORT = "import sys; print('compiled' if 'numba' in sys.modules else 'loaded')"
+one_or_every_operator = pytest.mark.parametrize(
+    "script", [pytest.param(CALL, id="one"), pytest.param(EVERY_CALL, id="every", marks=pytest.mark.large)]
+)
 
 
-def start(folder=None, **environment):
+def start(script, folder=None, **environment):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("ATTNKIT", "XDG"))}
     if folder:
         environment["ATTNKIT_CACHE_DIR"] = str(folder)
-    return subprocess.Popen([sys.executable, "-c", CALL], env=kept | environment, stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "-c", script + REPORT]
+    return subprocess.Popen(command, env=kept | environment, stdout=subprocess.PIPE, text=True, cwd=ROOT)
 
 
 def outcome(process):
-    said = process.communicate(timeout=300)[0].strip()
+    said = process.communicate(timeout=900)[0].strip()
     assert process.returncode == 0
     return said
 
 
-def test_processes_share_an_empty_cache_and_rebuild_damaged_entries(tmp_path):
-    assert "compiled" in [outcome(process) for process in [start(tmp_path) for _ in range(4)]]
+@one_or_every_operator
+def test_processes_share_an_empty_cache_and_rebuild_damaged_entries(script, tmp_path):
+    assert "compiled" in [outcome(process) for process in [start(script, tmp_path) for _ in range(4)]]
     assert {path.suffix for path in tmp_path.iterdir()} == {".kernel"}
-    assert outcome(start(tmp_path)) == "loaded"
+    assert outcome(start(script, tmp_path)) == "loaded"
 
     decoder, encoder = (next(tmp_path.glob(f"{name}_rows-*")) for name in ("decode", "encode"))
     sound = encoder.read_bytes()
     decoder.write_bytes(sound)  # whole, but another kernel's
     encoder.write_bytes(sound[: len(sound) // 2])
-    assert outcome(start(tmp_path)) == "compiled"
-    assert outcome(start(tmp_path)) == "loaded"
+    assert outcome(start(script, tmp_path)) == "compiled"
+    assert outcome(start(script, tmp_path)) == "loaded"
 
 
-def test_calls_need_no_writable_folder_and_no_compiler():
-    assert outcome(start(HOME=os.devnull, PATH="", PYTHONDONTWRITEBYTECODE="1")) == "compiled"
+@one_or_every_operator
+def test_calls_need_no_writable_folder_and_no_compiler(script):
+    assert outcome(start(script, HOME=os.devnull, PATH="", PYTHONDONTWRITEBYTECODE="1")) == "compiled"
+
+
+def test_every_operator_loads_from_the_cache_without_a_home_or_a_compiler():
+    for sample in SAMPLES.values():
+        sample.run(sample.make(9))
+    assert outcome(start(EVERY_CALL, cache.directory(), HOME=os.devnull, PATH="")) == "loaded"
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 
+import numpy as np
 import torch
 
 _PROT_NONE = 0
@@ -30,19 +31,30 @@ STRIDES = {
 
 
 def map_tensors(function, call):
-    return {name: function(x) if isinstance(x, torch.Tensor) else x for name, x in call.items()}
+    """To the tensors in lists too."""
+
+    def mapped(x):
+        return [mapped(item) for item in x] if isinstance(x, list) else function(x) if torch.is_tensor(x) else x
+
+    return {name: mapped(x) for name, x in call.items()}
+
+
+def guarded_bytes(room):
+    """An array of whole pages, between two that kill the process on access."""
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), dtype=np.uint8)
+    for guard in (memory.ctypes.data, memory.ctypes.data + mmap.PAGESIZE + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE) == 0
+    return memory[mmap.PAGESIZE : mmap.PAGESIZE + room]
 
 
 def guarded(x, side):
-    """A copy, with the same strides, whose "start" or "end" touches a page that kills the process on access."""
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    size = elements * x.element_size() if x.numel() else 0
-    room = math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), dtype=torch.uint8)
-    for guard in (memory.data_ptr(), memory.data_ptr() + mmap.PAGESIZE + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE) == 0
-    offset = mmap.PAGESIZE + {"start": 0, "end": room - size}[side]
-    return memory[offset:].view(x.dtype).as_strided(x.shape, x.stride()).copy_(x)
+    """A copy, with the same strides, whose "start" or "end" touches a guard page."""
+    if x.numel() == 0:
+        return x.clone()
+    size = x.itemsize * (1 + sum((count - 1) * stride for count, stride in zip(x.shape, x.stride(), strict=True)))
+    memory = guarded_bytes(math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE)
+    memory = {"start": memory[:size], "end": memory[-size:]}[side]
+    return torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, x.stride()).copy_(x)
 
 
 def spread(like, length, stride):

@@ -69,6 +69,14 @@ def make_call(
     }
 
 
+def without_ignored(call):
+    """The arguments that the call's modes use."""
+    static, cache_scales = ("_scale", "_offset", "down_bias", "uq_bias"), ("kv_cache_scale", "q_nope_scale")
+    ignored = {"per_tensor_asymm": (), "none": (*static, "_descale")}.get(call["quant_mode"], static)
+    used = {name: x for name, x in call.items() if not name.endswith((*ignored, *cache_scales))}
+    return used | {name: call[name] for name in cache_scales if call["cache_mode"] == "int8_nz"}
+
+
 def copied(call):
     return map_tensors(torch.clone, call)
 

@@ -99,7 +99,7 @@ EVERY_KIND += [(name, None) for name in ("ada_layer_norm", "gather_pre_rms_norm"
 
 def random_call(random, name, shapes, dtype, quants=(None, None, *QUANTS)):
     """Of `rms_norm` or `layer_norm`. Every tensor has strides of its own."""
-    rows, channels = random.choice(SHAPES[shapes])
+    rows, channels = random.choice(shapes)
     shape, generator = rows + channels, torch.Generator().manual_seed(random.randrange(2**31))
 
     def normal(sizes, dtype):

@@ -1,5 +1,6 @@
 """Settings of the whole process, changed for one test."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -22,10 +23,12 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def run_python(script):
+def run_python(script, **environment):
     """Runs `script` in a new interpreter, and fails if it raises, crashes or hangs."""
     command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(script)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, cwd=ROOT, env=os.environ | environment
+    )
     assert result.returncode == 0, result.stderr
 
 

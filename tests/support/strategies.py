@@ -50,6 +50,13 @@ def _many_keys(random):
     return [queries] * len(kv_lengths), kv_lengths, kv_heads, group
 
 
+def tiny(random):
+    """Too few numbers for the error rule, but enough for either engine."""
+    q_lengths = [random.choice([0, 1, 1, 2, 3, _length(random, 35)]) for _ in range(random.choice([1, 1, 2, 3]))]
+    kv_lengths = [_length(random, random.choice([20, 70, 140])) for _ in q_lengths]
+    return q_lengths, kv_lengths, random.randint(1, 3), random.choice([1, 1, 2, 3, 4, 7])
+
+
 SHAPES = {"few rows": _few_rows, "many rows": _many_rows, "many keys": _many_keys}
 
 
@@ -64,7 +71,7 @@ def _options(random, keys):
 
 
 def random_case(random, shape, dtype):
-    q_lengths, kv_lengths, kv_heads, group = SHAPES[shape](random)
+    q_lengths, kv_lengths, kv_heads, group = shape(random)
     layout_q, layout_kv = random.choice(LAYOUTS + [(q, kv) for q, kv in LAYOUTS if q == kv])
     sizes = [size for size in HEAD_SIZES if layout_kv != "PA_NZ" or size % 16 == 0]
     head_size = random.choice(sizes)
@@ -122,7 +129,7 @@ def trials(draw, shape, dtype, *changes):
     # Bits, because Hypothesis mixes constants from our source into integers: every edit would change the cases.
     random = Random(bytes(draw(st.booleans()) for _ in range(32)))
     strides = {name: random.choice(["contiguous", *STRIDES]) for name in ("q", "k", "v", "others")}
-    case = random_case(random, shape, dtype)
+    case = random_case(random, SHAPES[shape], dtype)
     for change in changes:
         case = change(random, case)
     return Trial(case, strides, random.choice(THREAD_COUNTS))

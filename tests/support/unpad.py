@@ -164,15 +164,6 @@ def starts(lengths):
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
-def map_operands(function, call):
-    """To the tensors in lists too."""
-
-    def mapped(x):
-        return [mapped(item) for item in x] if isinstance(x, list) else function(x) if torch.is_tensor(x) else x
-
-    return {name: mapped(x) for name, x in call.items()}
-
-
 def check_unpad(call):
     """Runs a call with a floating-point q, holds it to the error rule, and returns the result."""
     dtype = call["q"].dtype

@@ -10,7 +10,7 @@ from tests.support.accuracy import assert_identical, assert_stays_inside, attend
 from tests.support.cases import EXTRAS, Case, indices
 from tests.support.memory import STRIDES, map_tensors, spread
 from tests.support.process import threads
-from tests.support.strategies import random_case
+from tests.support.strategies import SHAPES, random_case
 
 pytestmark = pytest.mark.usefixtures("backend")
 sides = pytest.mark.parametrize("side", ["start", "end"])
@@ -49,7 +49,7 @@ def test_no_access_outside_the_tensors_at_odd_sizes(group, dtype, side, head_siz
 @pytest.mark.parametrize("shape", ["few rows", "many rows"])
 def test_no_access_outside_the_tensors_of_random_calls(dtype, side, shape):
     for seed, strides in enumerate(STRIDES.values()):
-        case = random_case(random.Random(f"{dtype} {side} {seed}"), shape, dtype).but(spare=0)
+        case = random_case(random.Random(f"{dtype} {side} {seed}"), SHAPES[shape], dtype).but(spare=0)
         assert_stays_inside(map_tensors(strides, case.call()), side)
 
 
@@ -67,7 +67,7 @@ def test_pages_may_lie_past_element_2_to_the_31(group):
     assert_identical(attend(call | far, block_table=indices([2049])), attend(call))
 
 
-@pytest.mark.large("many rows")
+@pytest.mark.large
 def test_packed_tokens_may_lie_past_element_2_to_the_31(group):
     call = Case((0, 3), (0, 3), group=group, layout_q="TND", dtype=torch.bfloat16).call()
     expected, _ = attend(call)

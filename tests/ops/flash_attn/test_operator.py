@@ -162,30 +162,6 @@ def test_autograd_notices_that_out_was_overwritten():
         loss.backward()
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
-    ids=["no_grad", "inference_mode", "autocast", "default device"],
-)
-def test_modes_change_nothing(backend, mode):
-    call = FEW_ROWS.call(extras=EXTRAS)
-    expected = attend(call)
-    call["q"].requires_grad_()
-    with mode():
-        results = attend(call), attend(call, q=call["q"].detach(), out=torch.empty_like(expected[0]))
-    assert_identical(results, (expected, expected))
-
-
-def test_the_default_dtype_changes_nothing(backend):
-    call = FEW_ROWS.call(extras=EXTRAS)
-    expected = attend(call)
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        assert_identical(attend(call), expected)
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
 def test_an_out_that_overlaps_is_refused_under_a_mode_too():
     q = torch.ones(1, 4, 2, 16)
     with torch.device("cpu"), pytest.raises(ValueError, match="out shares memory with q"):

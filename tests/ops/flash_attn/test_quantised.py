@@ -123,7 +123,7 @@ def test_there_may_be_no_keys_or_no_queries(scheme):
 
 
 @pytest.mark.parametrize("stored", codes.DTYPES)
-@pytest.mark.large("int8", "fp8")
+@pytest.mark.large
 def test_every_code_is_decoded_exactly(stored, group):
     """Each sequence has one key. Its value is the result, and q picks one of its channels to be `lse`."""
     count = 16 if stored in ("int4", "fp4") else 256

@@ -1,6 +1,5 @@
 """Strides, bounds, and weights that change."""
 
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -65,10 +64,3 @@ def test_weights_that_change_unseen_are_read_afresh():
         for name in ("w_down", "w_uq", "w_uk"):
             call[name].copy_(other[name])
         assert_identical(outcome(copied(call)), outcome(call))
-
-
-def test_threads_call_at_once():
-    calls = [make_call(tokens=tokens, hidden=1024) for tokens in (3, 40, 40, 100)]
-    expected = [outcome(copied(call)) for call in calls]
-    with ThreadPoolExecutor(4) as pool:
-        assert_identical(list(pool.map(outcome, [copied(call) for call in calls * 5])), expected * 5)

@@ -48,18 +48,6 @@ def test_numbered_modes_compile():
     assert_identical(compiled(**copied(call) | {"quant_mode": 0, "cache_mode": 2}), mla_preprocess(**call))
 
 
-@pytest.mark.parametrize("name", ["x", "w_uk"])
-def test_backward_raises(name):
-    call = make_call()
-    expected = outcome(copied(call))
-    call[name].requires_grad_()
-    results = outcome(call)
-    assert_identical(results, expected)
-    for result in results:
-        with pytest.raises(NotImplementedError, match="no backward pass"):
-            result.sum().backward()
-
-
 def test_int8_results_refuse_gradients():
     call = make_call(cache_mode="int8_nz")
     expected = outcome(copied(call))

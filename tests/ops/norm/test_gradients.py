@@ -138,11 +138,6 @@ def test_backward_of_a_quantised_call_raises(name, quant):
     assert_backward_raises(name, full_call(name, (4, 8), quant=quant))
 
 
-@pytest.mark.parametrize("name", ["ada_layer_norm", "gather_pre_rms_norm", "rms_norm_backward"])
-def test_backward_of_the_other_functions_raises(name):
-    assert_backward_raises(name, full_call(name, (4, 8)))
-
-
 def test_a_second_derivative_raises():
     x = torch.randn(4, 8, requires_grad=True)
     (gradient,) = torch.autograd.grad(attnkit.rms_norm(x).sum(), x, create_graph=True)

@@ -75,23 +75,6 @@ def test_one_compiled_graph_serves_every_length_in_place(name, training):
         assert_identical(results(graph, *inputs), results(step, *inputs))
 
 
-def test_one_compiled_graph_serves_the_other_functions():
-    def step(x, weight, indices):
-        flags = {"in_gamma": True, "in_beta": True, "is_dynamic_quant": True}
-        y, rstd = attnkit.norm([x, weight], norm_type="rms_norm_forward")
-        return (
-            attnkit.norm([x, weight, None], norm_type=2, **flags),
-            attnkit.rms_norm_backward(y, x, rstd, weight),
-            attnkit.ada_layer_norm(x[None], weight[None], weight[None]),
-            attnkit.gather_pre_rms_norm(x, y, indices, weight),
-        )
-
-    graph = compiled(step)
-    for length in LENGTHS:
-        inputs = torch.randn(length, 24), torch.randn(24), torch.randperm(length)
-        assert_identical(graph(*inputs), step(*inputs))
-
-
 @pytest.mark.parametrize(
     ("targets", "message"),
     [
@@ -126,29 +109,3 @@ TRACERS = {
 def test_a_trace_records_the_call_and_not_its_result(tracer):
     examples, others = ((torch.randn(4, 8), torch.randn(8)) for _ in range(2))
     assert_identical(TRACERS[tracer](examples)(*others), InPlace()(*others))
-
-
-@pytest.mark.parametrize(
-    "mode",
-    [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
-    ids=["no_grad", "inference_mode", "autocast", "default device"],
-)
-def test_modes_change_nothing(backend, name, mode):
-    call = full_call(name, (6, 40))
-    expected = run(name, call)
-    call["weight"].requires_grad_()
-    with mode():
-        x = call["x"].clone()
-        results = run(name, call), run(name, call, x=x, out=x)
-    assert_identical(results, (expected, expected))
-
-
-@pytest.mark.parametrize(("name", "quant"), EVERY_KIND)
-def test_the_default_dtype_changes_nothing(backend, name, quant):
-    call = full_call(name, (40, 8), quant=quant)
-    expected = run(name, call)
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        assert_identical(run(name, call), expected)
-    finally:
-        torch.set_default_dtype(torch.float32)

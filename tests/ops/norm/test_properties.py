@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 def test_random_calls(name, shapes, dtype):
     for seed in range(5 if shapes == "long" else 10):
         random = Random(f"{name} {shapes} {dtype} {seed}")
-        call = random_call(random, name, shapes, dtype)
+        call = random_call(random, name, SHAPES[shapes], dtype)
         before = map_tensors(torch.clone, call)
         with threads(random.choice(THREAD_COUNTS)):
             results = check_norm(name, call)

@@ -5,8 +5,9 @@ import torch
 
 import attnkit
 from tests.support.accuracy import assert_identical
+from tests.support.memory import map_tensors
 from tests.support.tracing import operator_arguments
-from tests.support.unpad import Batch, batch_of, map_operands, razor_call
+from tests.support.unpad import Batch, batch_of, razor_call
 
 OPERATOR = torch.ops.attnkit.unpad_flash_attention.default
 pytestmark = pytest.mark.usefixtures("compile_only_once")
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("compile_only_once")
     ids=["layers", "relay", "int8", "razor"],
 )
 def test_opcheck(call):
-    call = map_operands(lambda x: x.nan_to_num() if x.is_floating_point() else x, call())
+    call = map_tensors(lambda x: x.nan_to_num() if x.is_floating_point() else x, call())
     torch.library.opcheck(OPERATOR, operator_arguments(OPERATOR, lambda: attnkit.unpad_flash_attention(**call)))
 
 
@@ -49,22 +50,3 @@ def test_lists_and_numbered_enums_compile():
     call = batch_of("relay").call() | {"type": 14, "mask_type": 4, "window_size": 9}
     compiled = torch.compile(attnkit.unpad_flash_attention, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_identical(compiled(**call), attnkit.unpad_flash_attention(**call))
-
-
-def test_a_gradient_is_refused_and_never_dropped():
-    call = batch_of("relay").call()
-    expected = attnkit.unpad_flash_attention(**call)
-    call["v_share_tensor_list"][2].requires_grad_()
-    out = attnkit.unpad_flash_attention(**call)
-    assert_identical(out.detach(), expected)
-    with pytest.raises(NotImplementedError, match="unpad_flash_attention has no backward"):
-        out.sum().backward()
-
-
-def test_modes_and_defaults_change_nothing():
-    call = batch_of("encoder").call()
-    expected = attnkit.unpad_flash_attention(**call)
-    for context in (torch.inference_mode(), torch.autocast("cpu"), torch.device("meta")):
-        with context:
-            out = attnkit.unpad_flash_attention(**call)
-        assert_identical(out, expected)

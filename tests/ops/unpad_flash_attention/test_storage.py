@@ -7,8 +7,8 @@ import torch
 
 import attnkit
 from tests.support.accuracy import assert_identical
-from tests.support.memory import STRIDES, guarded
-from tests.support.unpad import STORAGES, Batch, batch_of, check_unpad, map_operands
+from tests.support.memory import STRIDES, guarded, map_tensors
+from tests.support.unpad import STORAGES, Batch, batch_of, check_unpad
 
 FORMS = [
     pytest.param(kind, {"storage": storage, **layout}, id=f"{kind}-{storage}-{name}")
@@ -85,7 +85,7 @@ def test_a_ring_means_nothing_outside_the_decoder_types(kind):
 def test_any_strides(backend, many_rows, layout):
     for kind in ("nd", "relay"):
         batch = batch_of(kind, many_rows, flat=True, storage="layers" if kind == "nd" else None)
-        check_unpad(map_operands(STRIDES[layout], batch.call() | batch.mask("norm") | batch.logn()))
+        check_unpad(map_tensors(STRIDES[layout], batch.call() | batch.mask("norm") | batch.logn()))
 
 
 def test_each_tensor_of_a_list_has_strides_of_its_own(backend, many_rows):
@@ -102,7 +102,7 @@ def test_nothing_outside_the_tensors_is_read(backend, kind, many_rows, side):
     for form in ("look_ahead", "alibi_compress_128"):
         call = batch.call() | batch.mask(form) | batch.logn()
         call["mask"] = call["mask"][..., : sum(batch.queries) if form == "look_ahead" else max(batch.keys), :]
-        fenced = map_operands(lambda x: guarded(x.contiguous(), side), call)
+        fenced = map_tensors(lambda x: guarded(x.contiguous(), side), call)
         assert_identical(attnkit.unpad_flash_attention(**fenced), attnkit.unpad_flash_attention(**call))
 
 

@@ -1,6 +1,5 @@
 """Tokens land in their slots, and nothing else changes."""
 
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -88,11 +87,3 @@ def test_any_thread_count_writes_as_if_in_order(repeated):
         with threads(count):
             write_kv_cache(**call)
         assert_same_bits(call, expected)
-
-
-def test_python_threads_share_nothing():
-    calls = [make_call(torch.bfloat16, heads=8, size=256, slots=torch.randperm(200), pages=50) for _ in range(4)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda call: write_kv_cache(**call), calls * 5))
-    for call in calls:
-        assert_identical(by_slot(call["v_cache"])[call["slots"]], call["v"])

@@ -1,0 +1,1 @@
+"""A fuzzer for every public operator, on the CPU backend: `python -m tests.fuzz --help`."""

@@ -1,0 +1,104 @@
+"""What the fuzzer knows of each operator."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+
+from tests.fuzz import calls
+from tests.planner.pairs import check_coverage
+from tests.support import formula, norm_formula, unpad_formula
+
+_FLOAT32_SLACK = 1e-4  # for sums that cancel
+_INT8_SLACK = 0.06  # an intermediate number near a tie may take either code, and that moves all that follows
+
+
+def _number(call, *names):
+    """The size of the largest of those arguments, or 1."""
+    return max([1, *(abs(float(call[name])) for name in names if isinstance(call.get(name), Real))])
+
+
+def _attention_slack(call):
+    """Scores are float32, so their error grows with the scale. They may overflow."""
+    scale, integers = _number(call, "softmax_scale", "scale", "tor"), "qk_descale" in call and call["q"].itemsize == 1
+    return math.inf if scale > 1e30 else _FLOAT32_SLACK * scale + _INT8_SLACK * integers
+
+
+def _norm_slack(call):
+    """Squares are float32, and may overflow."""
+    return math.inf if _number(call, "zoom_scale", "zoom_scale_value") > 1e16 else _FLOAT32_SLACK
+
+
+def _mla_slack(call):
+    slots = call["slot_mapping"][call["slot_mapping"] >= 0]
+    if len(slots.unique()) < len(slots):  # any of the tokens may stay
+        return math.inf
+    return _INT8_SLACK if call["w_down"].itemsize == 1 else _FLOAT32_SLACK + 2 * torch.finfo(call["x"].dtype).eps
+
+
+def _written_by_cache_write(call):
+    computed = [side for side in "kv" if call.get(f"{side}_quant_mode", 0) not in (0, 2, 7)]
+    return ["k_cache", "v_cache", *(f"{side}_{part}" for side in computed for part in ("scale", "offset"))]
+
+
+class Operator(NamedTuple):
+    make: Callable
+    share: int
+    """Of the calls."""
+    formula: Callable | None = None
+    """The results of a valid call, by code that shares nothing with the package."""
+    slack: Callable = lambda call: _FLOAT32_SLACK
+    targets: Callable = lambda call: ["out", "sum_out", "kv_cache", "rope_cache"]
+    check_plan: Callable | None = None
+
+
+def _flash_attn(call):
+    return formula.flash_attn(**call)[: 1 + call["return_softmax_lse"]]
+
+
+def _sdpa(call):
+    wide = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in call.items()}
+    return [torch.nn.functional.scaled_dot_product_attention(**wide)]
+
+
+def _norm(name, make, share):
+    def results(call):
+        return list(getattr(norm_formula, name)(**call).values())
+
+    return Operator(make, share, results, _norm_slack)
+
+
+def _check_metadata(plan, call):
+    def lengths(side):
+        if f"seqused_{side}" in call:
+            return call[f"seqused_{side}"].tolist()
+        starts = call.get(f"cu_seqlens_{side}")
+        return [call[f"max_seqlen_{side}"]] * call["batch_size"] if starts is None else starts.diff().tolist()
+
+    before, after = (None if call.get(name, -1) < 0 else call[name] for name in ("win_left", "win_right"))
+    request = {"q_lens": lengths("q"), "kv_lens": lengths("kv"), "layout_q": call["layout_q"]}
+    request |= {"num_heads": call["num_heads_q"], "num_kv_heads": call["num_heads_kv"]}
+    check_coverage(plan, request | {"sparse_mode": call.get("mask_mode"), "pre_tokens": before, "next_tokens": after})
+
+
+OPERATORS = {
+    "flash_attn": Operator(calls.flash_attn, 24, _flash_attn, _attention_slack),
+    "unpad_flash_attention": Operator(
+        calls.unpad_flash_attention, 16, lambda call: [unpad_formula.unpad_flash_attention(**call)], _attention_slack
+    ),
+    "scaled_dot_product_attention": Operator(calls.scaled_dot_product_attention, 5, _sdpa, _attention_slack),
+    "flash_attn_metadata": Operator(calls.flash_attn_metadata, 3, check_plan=_check_metadata),
+    "plan": Operator(calls.plan, 3, check_plan=check_coverage),
+    "merge_attention_states": Operator(calls.merge_attention_states, 5),
+    "write_kv_cache": Operator(calls.write_kv_cache, 9, targets=_written_by_cache_write),
+    "mla_preprocess": Operator(calls.mla_preprocess, 8, slack=_mla_slack),
+    "rms_norm": _norm("rms_norm", partial(calls.plain_norm, "rms_norm"), 7),
+    "layer_norm": _norm("layer_norm", partial(calls.plain_norm, "layer_norm"), 7),
+    "ada_layer_norm": _norm("ada_layer_norm", calls.ada_layer_norm, 3),
+    "gather_pre_rms_norm": _norm("gather_pre_rms_norm", calls.gather_pre_rms_norm, 3),
+    "rms_norm_backward": _norm("rms_norm_backward", calls.rms_norm_backward, 3),
+    "norm": Operator(calls.norm, 4, slack=_norm_slack),
+}

@@ -1,0 +1,146 @@
+"""One call, made from its seed, and all that is checked of it."""
+
+import dis
+import inspect
+import math
+import traceback
+from contextlib import nullcontext
+from random import Random
+
+import numpy as np
+import torch
+
+import attnkit
+from tests.fuzz.arena import Arena
+from tests.fuzz.closeness import assert_close
+from tests.fuzz.mutations import Mutator, overlapping
+from tests.fuzz.operators import OPERATORS
+from tests.support.memory import map_tensors
+from tests.support.process import THREAD_COUNTS, threads
+
+_LARGE_SHARE = 0.02
+_MOST_LISTED_ROWS = 1 << 20  # a plan's tables grow with its rows
+
+
+class Trial:
+    def __init__(self, seed, name=None):
+        self._random = random = Random(seed)
+        torch.default_generator.manual_seed(seed)
+        self.name = name or random.choices([*OPERATORS], [operator.share for operator in OPERATORS.values()])[0]
+        self._operator, self._function = OPERATORS[self.name], getattr(attnkit, self.name)
+        self._threads = random.choice(THREAD_COUNTS[1:]) if random.random() < _LARGE_SHARE else 1
+        self._kind = random.choices(["valid", "mutated", "overlapping"], [40, 55, 5])[0]
+        self._dispatched = random.random() < 0.15
+        self._valid = self._call = self._operator.make(random, self._threads > 1)
+        self._log, self._comparable = [], True
+
+    def __str__(self):
+        def described(x):
+            if not torch.is_tensor(x):
+                return f"[{', '.join(map(described, x))}]" if isinstance(x, list) else repr(x)[:60]
+            return f"{x.dtype}{list(x.shape)}{x.stride() if x.layout is torch.strided else ''}".removeprefix("torch.")
+
+        arguments = ", ".join(f"{name}={described(x)}" for name, x in self._call.items() if name != "metadata")
+        how = f"{self._kind} {self._log}, {self._threads} threads{', through the dispatcher' * self._dispatched}"
+        return f"{self.name}({arguments}): {how}"
+
+    def run(self):
+        """Returns "accepted" or "refused". A fault is an `AssertionError`."""
+        with Arena(self._random) as arena:
+            self._prepare(arena)
+            try:
+                with arena.watching():
+                    returned = self._invoke()
+            except Exception as error:
+                self._check_refusal(error, arena)
+                return "refused"
+            assert self._kind != "overlapping", "stray write: a target that overlaps another argument was accepted"
+            results = self._outcome(returned)
+            assert arena.undo(self._targets()), "stray write: outside the targets and the results"
+            self._check_results(returned, results)
+            return "accepted"
+
+    def _prepare(self, arena):
+        random, copies = self._random, {}
+
+        def placed(x):
+            """One tensor under two names stays one. Unused storage holds NaN, unless a mutation could bring it in."""
+            if id(x) not in copies:
+                tamed = self._kind == "mutated" and x.is_floating_point()
+                values = x.float().nan_to_num(0.5, math.inf, -math.inf).to(x.dtype) if tamed else x
+                copies[id(x)] = x, arena.placed(values, awkward=random.random() < 0.3)
+            return copies[id(x)][1]
+
+        self._call = map_tensors(placed, self._valid)
+        if self._kind == "overlapping":
+            call = overlapping(random, self._call, self._operator.targets(self._call))
+            self._call, self._kind = (call, self._kind) if call else (self._call, "valid")
+        elif self._kind == "mutated":
+            if random.random() < 0.2:  # whatever is cached must not let the next call through
+                self._invoke()
+            parameters = [*inspect.signature(self._function).parameters]
+            mutator = Mutator(
+                random, arena, parameters, lambda: map_tensors(placed, self._operator.make(random, False))
+            )
+            self._log = mutator.log
+            for _ in range(random.choice([1, 1, 1, 2])):
+                self._call = mutator.mutated(self._call)
+            self._comparable = mutator.comparable
+
+    def _invoke(self):
+        with threads(self._threads), torch.device("cpu") if self._dispatched else nullcontext():
+            returned = self._function(**self._call)
+        on_meta = any(torch.is_tensor(x) and x.is_meta for x in self._call.values())
+        if (
+            isinstance(returned, attnkit.Plan)
+            and not on_meta
+            and sum(returned.q_lens) * returned.num_heads < _MOST_LISTED_ROWS
+        ):
+            assert len(returned.loads) == returned.workers  # which runs the planner
+        return returned
+
+    def _check_refusal(self, error, arena):
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        where = f"{error!r} at {frame.f_code.co_filename}:{frame.f_lineno}"
+        assert arena.undo([]), f"stray write: before {where}"
+        assert self._kind != "valid", f"wrong result: a valid call raised {where}"
+        deliberate = frame.f_globals["__name__"].startswith("attnkit") and _stopped_at_raise(error.__traceback__)
+        assert deliberate, f"unclear error: {where}"
+        assert type(error) in (ValueError, NotImplementedError), f"unclear error: {where}"
+
+    def _targets(self):
+        return [x for name in self._operator.targets(self._call) if torch.is_tensor(x := self._call.get(name))]
+
+    def _outcome(self, returned):
+        """Copies of the results, and then of the targets."""
+        results = returned if isinstance(returned, tuple) else [returned] if torch.is_tensor(returned) else []
+        others = [target for target in self._targets() if not any(target is result for result in results)]
+        return [x.detach().clone() for x in (*results, *others)]
+
+    def _check_results(self, returned, results):
+        """A mutated call may mean what no formula here covers, so the reference backend judges it."""
+        operator, valid = self._operator, self._kind == "valid"
+        if valid and operator.check_plan:
+            return operator.check_plan(returned, self._valid)
+        if valid and operator.formula:
+            expected = operator.formula(self._valid)
+        else:
+            try:
+                with attnkit.backend("reference"):
+                    expected = self._outcome(self._function(**_respelt(self._call)))
+            except ValueError as error:
+                raise AssertionError(f"wrong result: the reference refuses the call with {error!r}") from None
+        if self._comparable and (slack := operator.slack(self._call)) < math.inf:
+            assert_close(results, expected, slack)
+
+
+def _respelt(call):
+    """Once a call is cached, 1.0 passes for an option of 1 or True, as it equals them. It must then mean the same."""
+    return {name: int(x) if type(x) in (float, np.bool_) and x in (0, 1) else x for name, x in call.items()}
+
+
+def _stopped_at_raise(trace):
+    """Rather than inside some other operation, whose message would not name the argument."""
+    while trace.tb_next:
+        trace = trace.tb_next
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"

@@ -1,0 +1,127 @@
+"""A call of every public operator and of every threaded kernel, at any length."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import attnkit
+from tests.support import mla
+from tests.support.norms import full_call
+
+THREADED = 256
+"""At this length, threads share every call."""
+_WRITTEN = ("k_cache", "v_cache", "kv_cache", "rope_cache", "out")
+
+
+class Sample(NamedTuple):
+    function: Callable
+    make: Callable
+    """The keyword arguments for a length."""
+    differentiable: bool = False
+
+    def run(self, call):
+        """The results, and then the arguments that were written."""
+        results = self.function(**call)
+        results = results if isinstance(results, tuple) else () if results is None else (results,)
+        return *results, *(call[name] for name in _WRITTEN if name in call)
+
+
+def with_fresh_targets(call):
+    return {name: torch.zeros_like(x) if name in _WRITTEN else x for name, x in call.items()}
+
+
+def inputs_of(call):
+    """The floating-point tensors that are only read, by name and by place in a list."""
+    listed = {name: x if isinstance(x, list) else [x] for name, x in call.items() if name not in _WRITTEN}
+    tensors = {(name, index): x for name, items in listed.items() for index, x in enumerate(items)}
+    return {place: x for place, x in tensors.items() if torch.is_tensor(x) and x.is_floating_point()}
+
+
+def _attention(queries, keys, heads, kv_heads, batch=1, **options):
+    k, v = (torch.randn(batch, keys, kv_heads, 48) for _ in "kv")
+    q = torch.randn(batch, heads, queries, 48).transpose(1, 2)
+    return {"q": q, "k": k, "v": v, "return_softmax_lse": True, **options}
+
+
+def _prefill(length):
+    options = {"sinks": torch.randn(4), "alibi_slopes": torch.rand(4), "attn_bias": torch.randn(1, 1, 1, length)}
+    return _attention(length, length, 4, 2, mask_mode="causal", **options)
+
+
+def _with_metadata(**call):
+    plan = attnkit.flash_attn_metadata(4, 2, 48, max_seqlen_q=1, seqused_kv=call["seqused_kv"])
+    return attnkit.flash_attn(**call, metadata=plan)
+
+
+def _ragged_decode(length):
+    return _attention(1, 8 * length, 4, 2, batch=3, seqused_kv=torch.tensor([8 * length, 1, length]))
+
+
+def _planned(length):
+    plan = attnkit.plan(1, [8 * length, 1, length], num_heads=4, num_kv_heads=2, head_dim=48, workers=3)
+    return _ragged_decode(length) | {"metadata": plan}
+
+
+def _sdpa(length):
+    """In bfloat16, which autocast leaves alone."""
+    return {name: torch.randn(1, 2, length, 48).bfloat16() for name in ("query", "key", "value")} | {"is_causal": True}
+
+
+def _encoder(length):
+    return {name: torch.randn(length + 9, 2, 48) for name in "qkv"} | {"kv_seq_len": [length, 9]}
+
+
+def _relay(length):
+    call = {"type": "relay", "q": torch.randn(3, 8, 48), "kv_share_map": [0, -1, 0], "kv_share_len": [9 * length]}
+    for side in "kv":
+        call[f"{side}_tensor_list"] = [torch.randn(own, 1, 48) for own in (6, 7, 11)]
+        call[f"{side}_share_tensor_list"] = [torch.randn(9 * length, 1, 48)]
+    return call | {"kv_seq_len": [9 * length + 6, 7, 9 * length + 11]}
+
+
+def _merge(length):
+    outs, lses = [torch.randn(length, 4, 48) for _ in range(3)], [torch.randn(4, length) for _ in range(3)]
+    return {"outs": outs, "lses": lses, "out": torch.zeros(length, 4, 48)}
+
+
+def _write(length):
+    call = {side: torch.randn(length, 2, 160) for side in "kv"} | {"slots": torch.randperm(length)}
+    return call | {f"{side}_cache": torch.zeros(length // 16 + 8, 16, 2, 160) for side in "kv"}
+
+
+def _mla(length):
+    return mla.without_ignored(mla.make_call(dtype=torch.float32, tokens=length // 2 + 9))
+
+
+def _rows(name, quant=None):
+    return lambda length: full_call(name, (2 * length, 96), quant=quant)
+
+
+def _flags(length):
+    flags = {"norm_type": "rms_norm", "in_gamma": True, "in_beta": True, "is_dynamic_quant": True}
+    return {"inputs": [torch.randn(length, 160), torch.randn(160), None], **flags}
+
+
+SAMPLES = {
+    "flash_attn, wide": Sample(attnkit.flash_attn, _prefill, True),
+    "flash_attn, narrow": Sample(attnkit.flash_attn, lambda length: _attention(1, length, 8, 4, batch=6), True),
+    "flash_attn, wide, split keys": Sample(attnkit.flash_attn, lambda length: _attention(7, 9 * length, 4, 1), True),
+    "flash_attn, narrow, split keys": Sample(attnkit.flash_attn, lambda length: _attention(1, 24 * length, 4, 1), True),
+    "flash_attn_metadata": Sample(_with_metadata, _ragged_decode, True),
+    "plan": Sample(attnkit.flash_attn, _planned, True),
+    "scaled_dot_product_attention": Sample(attnkit.scaled_dot_product_attention, _sdpa, True),
+    "unpad_flash_attention": Sample(attnkit.unpad_flash_attention, _encoder),
+    "unpad_flash_attention, relay": Sample(attnkit.unpad_flash_attention, _relay),
+    "merge_attention_states": Sample(attnkit.merge_attention_states, _merge),
+    "write_kv_cache": Sample(attnkit.write_kv_cache, _write),
+    "mla_preprocess": Sample(attnkit.mla_preprocess, _mla),
+    "rms_norm": Sample(attnkit.rms_norm, _rows("rms_norm"), True),
+    "layer_norm": Sample(attnkit.layer_norm, _rows("layer_norm"), True),
+    "layer_norm, quantised": Sample(attnkit.layer_norm, _rows("layer_norm", "static")),
+    "layer_norm, shared rows": Sample(attnkit.layer_norm, lambda length: {"x": torch.randn(2, 80 * length)}, True),
+    "ada_layer_norm": Sample(attnkit.ada_layer_norm, _rows("ada_layer_norm")),
+    "gather_pre_rms_norm": Sample(attnkit.gather_pre_rms_norm, _rows("gather_pre_rms_norm")),
+    "rms_norm_backward": Sample(attnkit.rms_norm_backward, _rows("rms_norm_backward")),
+    "norm": Sample(attnkit.norm, _flags),
+}
