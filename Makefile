@@ -1,13 +1,23 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
+ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE
+WITHOUT_TRANSFORMERS := tests/backends tests/distributed tests/fuzz tests/ops tests/planner tests/runtime
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest fuzz lint bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/.installed
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(ONE_THREAD) $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# transformers needs Python 3.11, so what imports it is left out.
+test-oldest: .venv-oldest/.installed
+	$(ONE_THREAD) .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(WITHOUT_TRANSFORMERS) $(ARGS)
+
+fuzz: .venv/.installed
+	$(ONE_THREAD) $(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -22,6 +32,13 @@ bench: .venv-bench/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/triton-3.6 "triton==3.6.0; sys_platform == 'linux'"
+	touch $@
+
+# That torch brings a Triton older than the GPU backend needs.
+.venv-oldest/.installed: pyproject.toml constraints-oldest.txt
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet -c constraints-oldest.txt -e ".[plot,test]"
+	.venv-oldest/bin/pip uninstall --quiet --yes triton
 	touch $@
 
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/peers.txt benchmarks/peers-no-deps.txt
