@@ -1,6 +1,5 @@
 """Strides, bounds, and weights that change."""
 
-
 import pytest
 import torch
 

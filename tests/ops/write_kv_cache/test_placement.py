@@ -1,6 +1,5 @@
 """Tokens land in their slots, and nothing else changes."""
 
-
 import pytest
 import torch
 
