@@ -8,7 +8,7 @@ import torch
 
 import attnkit
 from attnkit.cli.warmup.model import Heads, Model
-from attnkit.ops.checks import one_of
+from attnkit.ops.checks import FLOATS, one_of
 
 _PREFILL_TOKENS = 80  # more rows than the narrow engine takes
 _WIDTH = 64
@@ -41,8 +41,10 @@ def _operands(heads: Heads, dtype: torch.dtype, queries: int) -> dict[str, Any]:
 
 def _modify_scores(model: Model, dtype: torch.dtype) -> None:
     for_each_key = partial(torch.zeros, 1, 1, 1, _PREFILL_TOKENS)
-    for of_bias in (dtype, torch.float32):
-        _attend(model, dtype, 1, attn_mask=for_each_key(dtype=torch.bool), attn_bias=for_each_key(dtype=of_bias))
+    for of_mask in (torch.bool, torch.int8, torch.uint8):
+        _attend(model, dtype, 1, attn_mask=for_each_key(dtype=of_mask))
+    for of_bias in (*FLOATS, torch.float64):
+        _attend(model, dtype, 1, attn_bias=for_each_key(dtype=of_bias))
 
 
 def _write_cache(dtype: torch.dtype) -> None:
