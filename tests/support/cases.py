@@ -190,7 +190,8 @@ class _Builder:
         """(pages, slots, ...), in the places that `paged` chose."""
         size, pages = self.case.page_size, len(self.places)
         tokens = torch.cat([self.padded(x, math.ceil(len(x) / size) * size) for x in sequences])
-        return self.padded(tokens, pages * size).unflatten(0, (pages, size))[self.places.argsort()]
+        in_order = self.padded(tokens, pages * size).unflatten(0, (pages, size))
+        return in_order.view(torch.uint8)[self.places.argsort()].view(in_order.dtype)  # PyTorch 2.6 cannot index float8
 
     def per_pair(self):
         return self.pick(self.batch, 1), self.pick(self.heads, 1), self.pick(self.rows, self.rows, 1), self.keys

@@ -107,7 +107,7 @@ def _leading_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[li
         raise ValueError(f"query has {heads} heads and key has {kv_heads}, which needs enable_gqa=True")
     batch = []
     for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True):
-        batch.append(next((size for size in sizes if size != 1), 1))
+        batch.append([*(size for size in sizes if size != 1), 1][0])
         if any(size != 1 and size != batch[-1] for size in sizes):
             shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
             raise ValueError(f"query, key and value have shapes {shapes}, whose leading axes do not broadcast")

@@ -87,10 +87,10 @@ class MLAAttention(torch.nn.Module):
             first_keys: (B,) the first key that each sequence sees, to hide left padding.
         """
         tensors = {"x": x, "slot_mapping": slot_mapping, "cache": cache}
-        tensors |= {"block_table": block_table, "seqused_kv": seqused_kv}
-        self._check(tensors | present(["cu_seqlens_q", "first_keys"], [cu_seqlens_q, first_keys]))
+        tensors.update({"block_table": block_table, "seqused_kv": seqused_kv})
+        self._check({**tensors, **present(["cu_seqlens_q", "first_keys"], [cu_seqlens_q, first_keys])})
         lengths: dict[str, Any] = {"block_table": block_table, "seqused_kv": seqused_kv, "cu_seqlens_q": cu_seqlens_q}
-        lengths |= {"layout_q": "BSND" if cu_seqlens_q is None else "TND", "layout_kv": "PA_BBND"}
+        lengths.update({"layout_q": "BSND" if cu_seqlens_q is None else "TND", "layout_kv": "PA_BBND"})
         if first_keys is not None:
             lengths["key_ranges"] = torch.stack([first_keys, seqused_kv], -1)[:, None]
         if checks_contents(cache):  # by attention for no queries, while the cache is still as it was
@@ -153,7 +153,7 @@ def _tables(angles: _Angles, x: Tensor, rotary: int) -> list[Tensor | None]:
         return [None, None]
     if isinstance(angles, Tensor) and angles.is_complex() and angles.dim():
         angles = torch.cat([angles.real] * 2, -1), torch.cat([angles.imag] * 2, -1)
-    if not isinstance(angles, tuple | list) or len(angles) != 2 or not all(isinstance(t, Tensor) for t in angles):
+    if not isinstance(angles, (tuple, list)) or len(angles) != 2 or not all(isinstance(t, Tensor) for t in angles):
         raise ValueError(
             f"position_embeddings is a {type(angles).__name__}, but must be (cos, sin) or a complex tensor"
         )

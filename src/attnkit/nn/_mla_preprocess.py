@@ -68,7 +68,7 @@ class MLAPreprocess(torch.nn.Module):
         rope_cache: Tensor | None = None,
     ) -> Any:
         given = present((*PER_TOKEN, *CACHES), (x, cos, sin, slot_mapping, kv_cache, rope_cache))
-        return call(given | {name: getattr(self, name) for name in self._names}, self._options)
+        return call({**given, **{name: getattr(self, name) for name in self._names}}, self._options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MLAPreprocess":
         """Casts pass integers by, so scales go as their bits."""

@@ -81,7 +81,7 @@ def as_python(name: str, given: Any) -> Any:
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, int | Integral | torch.SymInt)
+    return isinstance(value, (int, Integral, torch.SymInt))
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -93,7 +93,10 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
 
 def number_among(value: Any, numbers: Iterable[int]) -> int | None:
     """As a constant, even if `value` is traced: Dynamo compares a traced integer with an enum wrongly."""
-    return next((number for number in numbers if number == value), None) if is_integer(value) else None
+    for number in numbers if is_integer(value) else ():
+        if number == value:
+            return number
+    return None
 
 
 def dtype_named(name: str, value: object) -> torch.dtype:
@@ -105,7 +108,7 @@ def dtype_named(name: str, value: object) -> torch.dtype:
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:
     """A number that float32 holds."""
-    number: Any = value if isinstance(value, int | float | Real) else math.nan
+    number: Any = value if isinstance(value, (int, float, Real)) else math.nan
     if not max(least, -_LARGEST) <= number <= _LARGEST:
         bound = f" of at least {least}" if least > -math.inf else ""
         raise ValueError(f"{name} is {value!r}, but must be a finite number{bound}")
@@ -120,6 +123,6 @@ def checked_epsilon(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, int | Integral | np.bool_) or value not in (False, True):
+    if not isinstance(value, (int, Integral, np.bool_)) or value not in (False, True):
         raise ValueError(f"{name} is {value!r}, but must be True or False")
     return bool(value)

@@ -47,7 +47,7 @@ def flash_attn_with_kvcache(
     held = held if isinstance(held, Tensor) else torch.full((q.shape[0],), held, device=q.device)
 
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    options |= {"block_table": table, "seqused_kv": held + new}
+    options.update({"block_table": table, "seqused_kv": held + new})
     if integer("num_splits", num_splits, 0) == 1:
         options["batch_invariant"] = True  # the reason for asking that keys not be split
     if cache_leftpad is not None:
@@ -55,12 +55,12 @@ def flash_attn_with_kvcache(
             raise ValueError(f"cache_leftpad has shape {tuple(cache_leftpad.shape)}, but must be {tuple(held.shape)}")
         options["key_ranges"] = torch.stack([cache_leftpad, options["seqused_kv"]], dim=-1)[:, None]
     names = {"seqused_kv": "(cache_seqlens + new tokens)" if new else "cache_seqlens", "block_table": table_name}
-    names |= {"k": "k_cache", "v": "v_cache"}
+    names.update({"k": "k_cache", "v": "v_cache"})
 
     if k is not None and v is not None:
         # Attention for no queries checks all that the real call will, while the cache is still as it was.
         if checks_contents(q):
-            zeros = attend(q[:, :1], k_cache, v_cache, options | {"seqused_q": torch.zeros_like(held)}, names)
+            zeros = attend(q[:, :1], k_cache, v_cache, {**options, "seqused_q": torch.zeros_like(held)}, names)
             table = after(zeros, table)
         else:
             attend(q[:, :0], k_cache, v_cache, options, names)  # which checks shapes, and launches nothing
@@ -71,7 +71,7 @@ def flash_attn_with_kvcache(
             q = rotated(q, rotary_cos, rotary_sin, of_queries, rotary_interleaved)
             k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
         write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, _slots(table, positions, k_cache))
-    return attend(q, k_cache, v_cache, options | {"return_softmax_lse": return_softmax_lse}, names)
+    return attend(q, k_cache, v_cache, {**options, "return_softmax_lse": return_softmax_lse}, names)
 
 
 def _check_together(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:

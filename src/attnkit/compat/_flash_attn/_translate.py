@@ -19,7 +19,7 @@ def score_options(
     s_aux: Tensor | None,
 ) -> dict[str, Any]:
     reaches = window_size.tolist() if isinstance(window_size, Tensor) else window_size
-    if not isinstance(reaches, tuple | list) or len(reaches) != 2:
+    if not isinstance(reaches, (tuple, list)) or len(reaches) != 2:
         raise ValueError(f"window_size is {window_size!r}, but must be a pair: keys to the left, and to the right")
     return {
         "softmax_scale": softmax_scale,

@@ -69,10 +69,10 @@ def flash_attn_varlen_func(
 ) -> Any:
     """q, k and v are (tokens, heads, head size); with a `block_table`, k and v are (pages, page size, heads, size)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    options |= {"layout_q": "TND", "max_seqlen_q": max_seqlen_q, "max_seqlen_kv": max_seqlen_k}
+    options.update({"layout_q": "TND", "max_seqlen_q": max_seqlen_q, "max_seqlen_kv": max_seqlen_k})
     options["cu_seqlens_q"], options["seqused_q"] = _starts_and_lengths("cu_seqlens_q", cu_seqlens_q, q)
     starts, options["seqused_kv"] = _starts_and_lengths("cu_seqlens_k", cu_seqlens_k, k)
-    options |= {"cu_seqlens_kv": starts} if block_table is None else {"block_table": block_table}
+    options.update({"cu_seqlens_kv": starts} if block_table is None else {"block_table": block_table})
     return _attend(q, k, v, dropout_p, return_attn_probs, options)
 
 
@@ -85,7 +85,7 @@ def _starts_and_lengths(name: str, starts: Tensor, tokens: Tensor) -> tuple[Tens
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, options: dict[str, Any]) -> Any:
     refuse(dropout_p=dropout_p)
-    results = attend(q, k, v, options | {"return_softmax_lse": return_attn_probs}, _NAMES)
+    results = attend(q, k, v, {**options, "return_softmax_lse": return_attn_probs}, _NAMES)
     return (*results, q.new_empty(0)) if return_attn_probs else results  # probabilities come only with dropout
 
 

@@ -9,7 +9,7 @@ from attnkit.ops.checks import FLOATS
 from attnkit.ops.dispatch import GradientRule, missing_gradient, present, register, signature
 from attnkit.ops.flash_attn.backward import Side, accumulate_gradients
 from attnkit.ops.flash_attn.lower import lower
-from attnkit.ops.flash_attn.options import Options
+from attnkit.ops.flash_attn.options import Options, with_lse
 from attnkit.ops.flash_attn.schema import ARGUMENTS, TENSORS, split
 
 _ALWAYS_FOUND = ("q", "k", "v", "q_rope", "k_rope")
@@ -33,7 +33,7 @@ def _backward(ctx: Any, of_out: Tensor | None, of_lse: Tensor | None) -> tuple[T
         found = {name: missing_gradient(given, what, tensors[name].shape, tensors[name].dtype) for name in wanted}
     else:
         if not options.return_softmax_lse:  # as in a graph that was traced without gradients
-            options, of_lse = options._replace(return_softmax_lse=True), None
+            options, of_lse = with_lse(options), None
             with torch.no_grad():
                 _, lse = torch.ops.attnkit.flash_attn(*inputs, *options)
         of_out = tensors["q"].new_zeros(()).expand(ctx.out_shape) if of_out is None else of_out

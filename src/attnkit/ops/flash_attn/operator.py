@@ -10,7 +10,7 @@ from attnkit.backends import Choice, Run, current_choice
 from attnkit.ops.dispatch import check_tensors, register, signature, specs_of
 from attnkit.ops.flash_attn.gradient import RULE
 from attnkit.ops.flash_attn.lower import lower
-from attnkit.ops.flash_attn.options import checked_options
+from attnkit.ops.flash_attn.options import checked_options, with_lse
 from attnkit.ops.flash_attn.schema import ARGUMENTS, TENSORS, split
 from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
 from attnkit.ops.targets import fill_targets
@@ -47,7 +47,7 @@ def run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tupl
     check_tensors(tensors)
     checked = checked_options(options, "block_table" in tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
-        checked = checked._replace(return_softmax_lse=True)  # for the backward pass
+        checked = with_lse(checked)  # for the backward pass
     result, lse = _operator(*[tensors.get(name) for name in TENSORS], *checked)
     return fill_targets(tensors, {"out": result})["out"], lse
 

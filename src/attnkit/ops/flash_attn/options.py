@@ -32,6 +32,9 @@ class Options(NamedTuple):
     out_dtype: torch.dtype | None
 
 
+_LSE = Options._fields.index("return_softmax_lse")
+
+
 def checked_options(given: tuple[Any, ...], paged: bool) -> Options:
     """`given` holds what the caller passed for the fields of `Options`."""
     raw = Options(*given)
@@ -49,9 +52,16 @@ def checked_options(given: tuple[Any, ...], paged: bool) -> Options:
     )
 
 
+def with_lse(options: Options) -> Options:
+    """Spelt out, as PyTorch 2.6 cannot trace `_replace`."""
+    fields: list[Any] = [*options]
+    fields[_LSE] = True
+    return Options(*fields)
+
+
 def checked_mask(mask_mode: Any, win_left: Any, win_right: Any) -> tuple[int, int, int]:
     mode = _MASK_MODES.get(mask_mode.lower()) if isinstance(mask_mode, str) else mask_mode
-    if not isinstance(mode, int | Integral) or mode not in (NO_MASK, CAUSAL, BAND):
+    if not isinstance(mode, (int, Integral)) or mode not in (NO_MASK, CAUSAL, BAND):
         raise ValueError(f"mask_mode is {mask_mode!r}, but must be 0 ('none'), 3 ('causal') or 4 ('band')")
     reaches = []
     for name, reach in (("win_left", win_left), ("win_right", win_right)):

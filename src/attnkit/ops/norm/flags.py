@@ -117,8 +117,9 @@ def norm(
     if "return_mean" in options:
         _check_axes(tensors, begin_norm_axis, begin_params_axis)
         options["begin_norm_axis"] = begin_norm_axis
-    padded = flag("is_symmetric", is_symmetric) and row.fixed is _DYNAMIC
-    if row.fixed is _DYNAMIC:
+    dynamic = options.get("quant") == "dynamic"
+    padded = flag("is_symmetric", is_symmetric) and dynamic
+    if dynamic:
         options["quant"] = "dynamic_symmetric" if padded else "dynamic_asymmetric"
 
     results = row.function(**tensors, **options)
@@ -147,8 +148,8 @@ def _row(kind: int, in_gamma: Any, flags: dict[str, Any]) -> _Row:
 
 
 def _named(inputs: Any, names: list[str]) -> dict[str, Tensor]:
-    if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
-        held = f"has {len(inputs)} entries" if isinstance(inputs, list | tuple) else f"is a {type(inputs).__name__}"
+    if not isinstance(inputs, (list, tuple)) or len(inputs) != len(names):
+        held = f"has {len(inputs)} entries" if isinstance(inputs, (list, tuple)) else f"is a {type(inputs).__name__}"
         raise ValueError(f"inputs {held}, but with these flags must be a list of {', '.join(names)}")
     tensors = {}
     for index, (name, tensor) in enumerate(zip(names, inputs, strict=True)):

@@ -10,7 +10,7 @@ from attnkit.ops.dispatch import check_tensors, present, register
 from attnkit.ops.norm.gradient import DIFFERENTIABLE, gradient_rule
 from attnkit.ops.norm.lower import lower
 from attnkit.ops.norm.operands import IN_PLACE, RESULTS, TARGETS
-from attnkit.ops.norm.options import SCHEMA, Options, checked_options
+from attnkit.ops.norm.options import SCHEMA, Options, asking_for, checked_options
 from attnkit.ops.targets import fill_targets
 from attnkit.problem.view import Spec
 
@@ -39,9 +39,8 @@ class Registered:
     def call(self, tensors: dict[str, Tensor], given: tuple[Any, ...]) -> list[Tensor]:
         """The results that were asked for."""
         check_tensors(tensors)
-        asked = checked_options(given)
-        asked = asked._replace(return_sum=asked.return_sum or "sum_out" in tensors)
-        for_backward = asked._replace(return_mean=self._name == "layer_norm", return_rstd=True)
+        asked = asking_for(checked_options(given), total="sum_out" in tensors, mean=False, rstd=False)
+        for_backward = asking_for(asked, total=False, mean=self._name == "layer_norm", rstd=True)
 
         inputs = _unaffected_by_targets(tensors)
         outputs = self._operator(*[inputs.get(name) for name in self._inputs], *for_backward)

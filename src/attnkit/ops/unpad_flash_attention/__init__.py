@@ -124,8 +124,7 @@ def unpad_flash_attention(
     optional = k, v, mask, alibi_coeff, block_table, logn, qk_descale, qk_offset, pv_descale, pv_offset, p_scale
     tensors = {"q": q, **present(OPTIONAL, optional)}
     lists = k_tensor_list, v_tensor_list, k_share_tensor_list, v_share_tensor_list
-    if not (k_tensor_list is v_tensor_list is k_share_tensor_list is v_share_tensor_list is None):
-        tensors.update(list_items(lists))
+    tensors.update(list_items(lists))
     lengths = q_seq_len, kv_seq_len, batch_run_status, kv_share_map, kv_share_len
     options = (
         *(type, mask_type, scale_type, quant_type, cache_type, data_shape_type, out_data_type),

@@ -44,7 +44,7 @@ def integers(name: str, given: Any) -> Integers | None:
     if given is None or is_empty(given):
         return None
     listed = as_python(name, given)
-    if not isinstance(listed, list | tuple | range):
+    if not isinstance(listed, (list, tuple, range)):
         raise ValueError(f"{name} is {listed!r}, but must be a sequence of integers")
     try:
         return tuple(array("q", listed)) or None  # the array refuses what is not an integer

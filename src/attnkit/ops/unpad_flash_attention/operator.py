@@ -34,9 +34,11 @@ def list_items(lists: Sequence[Any]) -> dict[str, Tensor]:
     """Each tensor of a list is an operand of its own, such as "k_tensor_list[3]"."""
     items = {}
     for name, given in zip(LISTS, lists, strict=True):
-        if not isinstance(given, list | tuple | None):
+        if given is None:
+            continue
+        if not isinstance(given, (list, tuple)):
             raise ValueError(f"{name} is of type {type(given).__name__}, but must be a list of tensors")
-        for index, item in enumerate(given or ()):
+        for index, item in enumerate(given):
             items[f"{name}[{index}]"] = item
     return items
 

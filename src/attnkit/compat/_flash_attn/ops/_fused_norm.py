@@ -26,7 +26,7 @@ def dropout_add_norm(
 ) -> Any:
     refuse(layerscale=layerscale)
     options: dict[str, Any] = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32, "is_rms_norm": is_rms_norm}
-    options |= {"dropout_p": dropout_p, "rowscale": rowscale, "return_dropout_mask": return_dropout_mask}
+    options.update({"dropout_p": dropout_p, "rowscale": rowscale, "return_dropout_mask": return_dropout_mask})
     return layer_norm_fn(x0, weight, bias, residual, eps=epsilon, **options)
 
 
