@@ -12,14 +12,14 @@ from attnkit.backends.cpu.attention.rows import row_count
 from attnkit.backends.cpu.attention.scores import HIDDEN
 from attnkit.backends.cpu.attention.weights import of_head
 from attnkit.backends.cpu.simd.functions import soft_cap
-from attnkit.backends.cpu.simd.memory import load, load_integers, store
+from attnkit.backends.cpu.simd.memory import keep_lanes, load, load_integers, store
 from attnkit.backends.cpu.simd.vector import (
     LANES,
     fma,
+    is_zero,
     magnitude,
     maximum,
     minimum,
-    nonzero,
     select,
     splat,
     square_root,
@@ -164,8 +164,7 @@ def apply_options(
     if settings.hidden.address:
         _fetch_dense(settings.hidden, of_row.hidden + row, start, count, work.dense)
         for key in range(count):
-            at = scores + key * width
-            store(at, select(nonzero(load(work.dense + key * LANES)), HIDDEN, load(at)))
+            keep_lanes(scores + key * width, is_zero(load(work.dense + key * LANES)), HIDDEN)
 
 
 @step

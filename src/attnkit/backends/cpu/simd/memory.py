@@ -6,11 +6,12 @@ from llvmlite import ir
 
 from attnkit.backends.cpu.simd import codes
 from attnkit.backends.cpu.simd.pairs import HIGH_HALF
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, to_floats
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, select, to_floats
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack
 from attnkit.runtime.language import instruction
-from attnkit.runtime.values import F32, I8, I16, I32, Pointer, each_case, emit
+from attnkit.runtime.record import Floats
+from attnkit.runtime.values import F32, I8, I16, I32, Pointer, call, each_case, emit
 
 _ENCODERS = {
     Element.BFLOAT16: codes.to_bfloat16,
@@ -60,6 +61,13 @@ def load_integers(source: Pointer[Any]) -> Vector:
 def store(target: Pointer[Any], value: Vector) -> None:
     """Rounds to nearest, ties to even. Quantised elements saturate, and those that have no NaN store 0 for it."""
     target.write(_encoded(value, target.item).ir)
+
+
+@instruction
+def keep_lanes(target: Floats, kept: Vector, otherwise: float) -> None:
+    """The fence stops LLVM from making this a masked store, which takes Zen 3 ten times as long."""
+    value = select(kept, load(target), filled(otherwise)).ir
+    target.write(call(f"llvm.arithmetic.fence.v{LANES}f32", value.type, value))
 
 
 def _encoded(value: Vector, element: Element) -> Vector:

@@ -130,9 +130,9 @@ def magnitude(x: Vector) -> Vector:
 
 
 @instruction
-def nonzero(x: Vector) -> Vector:
-    """True for NaN and for denormals too."""
-    return magnitude(x).bits_as(I32) > 0
+def is_zero(x: Vector) -> Vector:
+    """False for NaN and for denormals too."""
+    return magnitude(x).bits_as(I32).equals(0)
 
 
 @instruction
