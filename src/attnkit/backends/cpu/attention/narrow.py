@@ -20,10 +20,9 @@ from attnkit.backends.cpu.prefetch import forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
 from attnkit.backends.cpu.simd.narrow_tiles import (
     KEYS_PER_TURN,
-    MOST_TILE_KEYS,
+    TILE_KEYS,
     TILE_ROWS,
     chunks_per_tile,
-    keys_per_tile,
     score_tile,
     value_tile,
 )
@@ -112,12 +111,10 @@ def _score(
         tokens, base = _head_of(call, view, scales, block, head, start, count, work)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
             height, tile_queries = min(TILE_ROWS, (head + 1) * per_head - row), queries + row * LANES
-            key, keys = 0, keys_per_tile(height)
-            while key < count:
-                target, ahead = scores + (key * width + row), take(work.ahead, keys * pace, chunks)
+            for key in range(0, count, TILE_KEYS):
+                target, ahead = scores + (key * width + row), take(work.ahead, pace, TILE_KEYS * chunks)
                 where = (tokens + key, base, offsets)
                 score_tile(target, width, where, chunks, tile_queries, pitch, height, call.scale, ahead, element)
-                key += keys
 
 
 @step
@@ -146,7 +143,7 @@ def _locate(call: Call, view: Strided, block: Block, start: int, end: int, work:
     """Find the tokens, repeating the last for tiles to overrun into. Returns the bytes to prefetch per chunk read."""
     count = end - start
     locate_tokens(call, view, block, start, end, work.addresses)
-    for key in range(count, round_up(count, MOST_TILE_KEYS)):
+    for key in range(count, round_up(count, TILE_KEYS)):
         work.addresses[key] = work.addresses[count - 1]
     tiles = block.heads * ceil_div(block.row_stop - block.row_start, TILE_ROWS)
     return ceil_div(work.ahead.queued, tiles * count * ceil_div(view.channels, LANES))
@@ -160,7 +157,7 @@ def _head_of(
     if view.in_place:
         return work.addresses, head * view.head_stride
     decode_tokens(call, view, scales, block, head, start, count, work, work.keys)
-    for key in range(round_up(count, MOST_TILE_KEYS)):
+    for key in range(round_up(count, TILE_KEYS)):
         work.slab_tokens[key] = address_of(work.keys + min(key, count - 1) * LANES)
     return work.slab_tokens, 0
 

@@ -9,15 +9,16 @@ from itertools import product
 from attnkit.backends.cpu.simd.memory import load, load_mixed, store
 from attnkit.backends.cpu.simd.shuffles import lane_sums
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
+from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack, pointer, prefetch
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import CACHE_LINE, Floats, Ints
-from attnkit.runtime.values import F32, each_case, loop, when
+from attnkit.runtime.values import F32, counting, each_case, loop, when
 
 TILE_ROWS = 4
-MOST_TILE_KEYS = 8
-KEYS_PER_TURN = 2
+TILE_KEYS = 8
+KEYS_PER_TURN = KEY_STEP
 """The value product's loop is unrolled this much."""
 _HEIGHTS = range(TILE_ROWS, 0, -1)
 
@@ -36,21 +37,13 @@ def _sum_registers() -> int:
     return 16 if isa().registers > 16 else 8
 
 
-def _tile_keys(height: int) -> int:
-    """One register for each key and row. The result divides `MOST_TILE_KEYS`."""
+def _keys_together(height: int) -> int:
+    """One register for each key and row. The result divides `TILE_KEYS`."""
     return min(_sum_registers() // _lanes_per_key(height), _sum_registers() // 2)
 
 
 def _tile_chunks(height: int) -> int:
     return min(_sum_registers() * isa().register_lanes // (LANES * height) or 1, _sum_registers() // 4)
-
-
-@instruction
-def keys_per_tile(rows: int) -> int:
-    keys = on_stack(Element.INT64, 1)
-    for height in each_case(rows, _HEIGHTS):
-        keys[0] = _tile_keys(height)
-    return keys[0]
 
 
 @instruction
@@ -82,15 +75,25 @@ def score_tile(
     ahead: Ahead,
     element: Element,
 ) -> None:
-    """scores[key, row] = scale * keys[key] . queries[row], for `keys_per_tile(rows)` keys."""
+    """scores[key, row] = scale * keys[key] . queries[row], for `TILE_KEYS` keys. It has a turn for each chunk of each."""
+    (tokens, base, offsets), (address, stride) = where, ahead
     for height in each_case(rows, _HEIGHTS):
-        sums, lanes = _dot_products(where, chunks, queries, pitch, height, ahead, element), _lanes_per_key(height)
-        together = isa().register_lanes // lanes
-        for first in range(0, len(sums), together):
-            group = sums[first : first + together]
-            totals = lane_sums([key[min(row, height - 1)] for key in group for row in range(lanes)]) * scale
-            for key in range(len(group)):
-                (scores + (first + key) * width).write(totals.shuffled(range(key * lanes, key * lanes + height)).ir)
+        keys = _keys_together(height)
+        for first in (group * keys for group in counting(TILE_KEYS // keys)):
+            group_ahead = address + first * chunks * stride, keys * stride
+            sums = _dot_products((tokens + first, base, offsets), chunks, queries, pitch, height, group_ahead, element)
+            _store_totals(scores + first * width, width, sums, scale)
+
+
+def _store_totals(scores: Floats, width: int, sums: list[list[Vector]], scale: float) -> None:
+    height = len(sums[0])
+    lanes = _lanes_per_key(height)
+    together = isa().register_lanes // lanes
+    for first in range(0, len(sums), together):
+        group = sums[first : first + together]
+        totals = lane_sums([key[min(row, height - 1)] for key in group for row in range(lanes)]) * scale
+        for key in range(len(group)):
+            (scores + (first + key) * width).write(totals.shuffled(range(key * lanes, key * lanes + height)).ir)
 
 
 def _dot_products(
@@ -98,7 +101,7 @@ def _dot_products(
 ) -> list[list[Vector]]:
     """For each key and row, one register whose lanes add up to their dot product."""
     tokens, base, offsets = where
-    keys = [pointer(tokens[key] + base, element) for key in range(_tile_keys(height))]
+    keys = [pointer(tokens[key] + base, element) for key in range(_keys_together(height))]
     steps = list(product(range(LANES // isa().register_lanes), range(len(keys)), range(height)))
     if height <= len(keys):  # then the queries stay in registers while the keys go by
         steps.sort(key=lambda step: step[1])
