@@ -1,15 +1,17 @@
 """Section stream-K: each worker takes one stretch of each section's blocks, and the last section evens them out.
 
 Sections keep what the workers read at one time within the shared cache. Nothing waits between them, so what one
-leaves uneven carries over. Only the last splits keys, which bounds the partial results by the number of workers.
+leaves uneven carries over. Only the last splits a block between workers.
 """
 
-from attnkit.planner.blocks import KEY_GRAIN, cost_of
+from attnkit.planner.blocks import KEY_GRAIN, MOST_PARTS, NARROW_ROWS, PART_GRAIN, cost_of
 from attnkit.planner.records import Block, Job
-from attnkit.runtime.instructions import ceil_div
+from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
 
 _LEAST_BLOCKS_EACH = 4  # a section gives each worker this many of the dearest block, so the last can even out the rest
+_PARTS_EACH = 16
+_FIXED_COSTS_IN_PART = 32  # each part pays its block's fixed cost again
 _NO_ROOM = -1  # not 0: a block whose rows see no key must still be written, and takes time
 
 
@@ -25,6 +27,9 @@ def assign(job: Job) -> None:
     job.piece_count = job.slots = job.slot_rows = 0
     for worker in range(job.workers):
         job.loads[worker] = 0
+    if job.workers > 1 and not (job.batch_invariant or job.keys_in_order):
+        for index in range(job.block_count):
+            _cut_into_parts(job.blocks[index], total // (_PARTS_EACH * job.workers))
 
     least = _LEAST_BLOCKS_EACH * job.workers * dearest
     first, cost, held = 0, 0, 0
@@ -43,6 +48,19 @@ def assign(job: Job) -> None:
 @step
 def _whole_cost(block: Block) -> int:
     return cost_of(block, block.key_stop - block.key_start)
+
+
+@step
+def _rows(block: Block) -> int:
+    return block.heads * (block.row_stop - block.row_start)
+
+
+@step
+def _cut_into_parts(block: Block, cost: int) -> None:
+    """A decode has few blocks, and long ones. In parts, a thread that wakes late or runs slowly can be helped out."""
+    cost = max(max(cost, _FIXED_COSTS_IN_PART * block.fixed_cost), _whole_cost(block) // MOST_PARTS)
+    if _rows(block) <= NARROW_ROWS and _whole_cost(block) > 2 * cost:
+        block.part_keys = round_up(ceil_div(cost, block.key_cost), PART_GRAIN)
 
 
 @step
@@ -99,13 +117,13 @@ def _add_piece(job: Job, index: int, worker: int, done: int, keys: int) -> None:
     block, piece = job.blocks[index], job.pieces[job.piece_count]
     piece.block, piece.worker, piece.slot = index, worker, job.slots
     piece.key_start, piece.key_stop = block.key_start + done, block.key_start + done + keys
-    piece.claims[0] = 0
+    piece.shares, piece.claims[0] = 1, 0
     job.piece_count += 1
     job.loads[worker] += cost_of(block, keys)
-    if keys < block.key_stop - block.key_start:
+    if keys < block.key_stop - block.key_start or (keys > block.part_keys and not job.batch_invariant):
         if done == 0:
             block.first_slot = job.slots
-        parts = ceil_div(keys, block.part_keys)
-        block.slots += parts
-        job.slots += parts
-        job.slot_rows = max(job.slot_rows, block.heads * (block.row_stop - block.row_start))
+        piece.shares = ceil_div(keys, block.part_keys)
+        block.slots += piece.shares
+        job.slots += piece.shares
+        job.slot_rows = max(job.slot_rows, _rows(block))

@@ -15,7 +15,8 @@ NARROW_ROWS = 64
 """The most rows, over all its heads, in a block of the narrow engine."""
 KEY_GRAIN = 16
 """Keys are split at multiples of this, counted from a block's first key."""
-_INVARIANT_PARTS = 32
+MOST_PARTS, PART_GRAIN = 32, 8 * KEY_GRAIN
+"""Of a block's keys. One thread merges all the parts."""
 _LEAST_INVARIANT_PART = 1024
 
 
@@ -98,8 +99,8 @@ def _find_keys(job: Job, block: Block) -> None:
     first, end = keys_of_rows(job, sequence, block.row_start, block.row_stop)
     block.key_start, block.key_stop = max(first, sequence.shared_keys), max(end, sequence.shared_keys)
     if job.batch_invariant and sequence.queries.length * job.group <= job.block_rows:
-        part_keys = ceil_div(block.key_stop - block.key_start, _INVARIANT_PARTS)
-        block.part_keys = round_up(max(part_keys, _LEAST_INVARIANT_PART), 8 * KEY_GRAIN)
+        part_keys = ceil_div(block.key_stop - block.key_start, MOST_PARTS)
+        block.part_keys = round_up(max(part_keys, _LEAST_INVARIANT_PART), PART_GRAIN)
 
 
 @step

@@ -74,7 +74,7 @@ class Block(Record):
     """Keys are attended to in parts of this many, whoever does them, and the parts are merged in order."""
     first_slot: int
     slots: int
-    """How many partial results the block leaves in shared memory: none unless it is split between workers."""
+    """How many partial results the block leaves in shared memory: none if one thread must do it all."""
     filled_slots: Counter
 
 
@@ -87,6 +87,8 @@ class Piece(Record):
     key_start: int
     key_stop: int
     slot: int
+    shares: int
+    """How many threads may work on it: one for each part if its block has slots, else one."""
     claims: Counter
 
 
@@ -157,6 +159,6 @@ class Job(Record):
     engines: int
     slots: int
     slot_rows: int
-    """The most rows of any block that is split."""
+    """The most rows of any block that has slots."""
     workers_arrived: Counter
     sequences_padded: Counter

@@ -1,10 +1,10 @@
-"""What each thread does: its own pieces of the plan, and then any that others have not begun."""
+"""What each thread does: its own pieces of the plan, and then any shares that others have not begun."""
 
 from attnkit.backends.cpu.attention.finish import finish, write_padding
 from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
 from attnkit.backends.cpu.attention.rows import describe_rows, is_shared, row_count
 from attnkit.backends.cpu.attention.softmax import merge
-from attnkit.planner.records import Engine, Piece
+from attnkit.planner.records import Block, Engine, Piece
 from attnkit.runtime.float_mode import flush_denormals, set_float_mode
 from attnkit.runtime.instructions import fetch_add, invoke, record_at
 from attnkit.runtime.language import step
@@ -19,8 +19,10 @@ def run_pieces(call: Call) -> None:
         # The second round goes backwards, away from where the owners are. It also stands in for absent threads.
         stealing = turn >= job.piece_count
         piece = job.pieces[2 * job.piece_count - 1 - turn if stealing else turn]
-        if (stealing or piece.worker == worker) and piece.claims[0] == 0 and fetch_add(piece.claims, 1) == 0:
-            _run_piece(call, piece, work)
+        while (stealing or piece.worker == worker) and piece.claims[0] < piece.shares:
+            share = fetch_add(piece.claims, 1)
+            if share < piece.shares:
+                _run_share(call, piece, share, work)
     sequence = fetch_add(job.sequences_padded, 1)
     while sequence < job.batch:
         write_padding(call, sequence, work)
@@ -29,36 +31,37 @@ def run_pieces(call: Call) -> None:
 
 
 @step
-def _run_piece(call: Call, piece: Piece, work: Workspace) -> None:
+def _run_share(call: Call, piece: Piece, share: int, work: Workspace) -> None:
     """Parts are merged from left to right whoever did them, so timing never changes a result."""
-    block = call.job.blocks[piece.block]
-    engine = call.wide if block.engine == Engine.WIDE else call.narrow
-    rows, result = row_count(block), work.result
+    block, result = call.job.blocks[piece.block], work.result
     describe_rows(call, block, work.rows)
     if call.options.describe:
         invoke(call.options.describe, call, block, work)
-    start, parts = piece.key_start, 0
-    while start < piece.key_stop or parts == 0:
-        stop = min(start + block.part_keys, piece.key_stop)
-        state = work.part if parts else result
-        if block.slots:
-            state = _slot(call, piece.slot + parts)
-        invoke(engine, call, block, start, stop, work, state)
-        if call.dequantise.sums:
-            invoke(call.dequantise.sums, call, block, work, state)
-        if parts and not block.slots:
-            merge(result, state, rows, call.v.channels, work.factors)
-        start, parts = stop, parts + 1
     if block.slots:
-        if fetch_add(block.filled_slots, parts) + parts < block.slots:
+        _attend(call, block, piece, piece.key_start + share * block.part_keys, work, _slot(call, piece.slot + share))
+        if fetch_add(block.filled_slots, 1) + 1 < block.slots:
             return
         result = _slot(call, block.first_slot)
         for slot in range(block.first_slot + 1, block.first_slot + block.slots):
-            merge(result, _slot(call, slot), rows, call.v.channels, work.factors)
+            merge(result, _slot(call, slot), row_count(block), call.v.channels, work.factors)
+    else:
+        _attend(call, block, piece, piece.key_start, work, result)
+        for start in range(piece.key_start + block.part_keys, piece.key_stop, block.part_keys):
+            _attend(call, block, piece, start, work, work.part)
+            merge(result, work.part, row_count(block), call.v.channels, work.factors)
     if call.relay:
         invoke(call.relay, call, block, work, result)
     if not is_shared(call, block):
         finish(call, block, work, result)
+
+
+@step
+def _attend(call: Call, block: Block, piece: Piece, start: int, work: Workspace, state: Partial) -> None:
+    """To the part of a piece's keys that begins at `start`."""
+    engine = call.wide if block.engine == Engine.WIDE else call.narrow
+    invoke(engine, call, block, start, min(start + block.part_keys, piece.key_stop), work, state)
+    if call.dequantise.sums:
+        invoke(call.dequantise.sums, call, block, work, state)
 
 
 @step
