@@ -56,10 +56,12 @@ def chunks_per_tile(rows: int, chunks_left: int) -> int:
     return chunks[0]
 
 
-def keep_ahead(ahead: Ahead, turn: int, chunks_read: int, element: Element) -> None:
+def keep_ahead(ahead: Ahead, turn: int, chunks_read: range, element: Element) -> None:
+    """Prefetch a line for each line's worth of chunks that a turn reads."""
     address, stride = ahead
-    for offset in range(0, chunks_read * LANES * element.size // element.per_item, CACHE_LINE):
-        prefetch(address + turn * stride + offset)
+    for offset in (chunk * LANES * element.size // element.per_item for chunk in chunks_read):
+        if offset % CACHE_LINE == 0:
+            prefetch(address + turn * stride + offset)
 
 
 @instruction
@@ -107,7 +109,7 @@ def _dot_products(
         steps.sort(key=lambda step: step[1])
 
     def add_chunk(chunk: int, sums: list[Vector]) -> list[Vector]:
-        keep_ahead(ahead, chunk, len(keys), element)
+        keep_ahead(ahead, chunk, range(len(keys)), element)
         offset, rows = offsets[chunk], queries + chunk * pitch
         key_parts = cache(lambda key: load_mixed(keys[key].plus_bytes(offset)).registers())
         row_parts = cache(lambda row: load(rows + row * LANES).registers())
@@ -149,8 +151,9 @@ def _weighted_sums(
     starts = [pointer(base + offsets[chunk], element) for chunk in range(breadth)]
 
     def add_keys(turn: int, sums: list[Vector]) -> list[Vector]:
-        keep_ahead(ahead, turn, KEYS_PER_TURN * breadth, element)
-        for key in (turn * KEYS_PER_TURN + step for step in range(KEYS_PER_TURN)):
+        for step in range(KEYS_PER_TURN):
+            key = turn * KEYS_PER_TURN + step
+            keep_ahead(ahead, turn, range(step * breadth, (step + 1) * breadth), element)
             values = [load_mixed(start.plus_bytes(tokens[key])) for start in starts]
             factors = [filled((weights + key * width)[row]) for row in range(height)]
             sums = [fma(*operands, total) for operands, total in zip(product(values, factors), sums, strict=True)]
