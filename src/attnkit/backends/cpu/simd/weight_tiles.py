@@ -79,7 +79,7 @@ def _dot_products(
     lane, multiply_add = I32 if element is Element.INT8 else F32, _multiplier(tiling.inputs)
 
     def take_turn(turn: int, totals: list[Vector]) -> list[Vector]:
-        keep_ahead(ahead, turn, len(rows) * tiling.turn // LANES, element)
+        keep_ahead(ahead, turn, range(len(rows) * tiling.turn // LANES), element)
         for index in range(tiling.turn * tiling.inputs.size // (4 * lanes)):
             right = [_weight_register(row + turn * tiling.turn, index, tiling.inputs) for row in rows]
             for token in range(height):
@@ -124,13 +124,13 @@ def _weighted_rows(
     factors: Rows, height: int, weights: Rows, rows: int, breadth: int, ahead: Ahead, element: Element, paired: bool
 ) -> list[Vector]:
     def add_row(row: int, totals: list[Vector]) -> list[Vector]:
-        keep_ahead(ahead, row, breadth, element)
+        keep_ahead(ahead, row, range(breadth), element)
         chunks = [load_mixed(_row(weights, row, element) + chunk * LANES) for chunk in range(breadth)]
         numbers = [filled(_row(factors, token, Element.FLOAT32)[row]) for token in range(height)]
         return [fma(*operands, total) for operands, total in zip(product(numbers, chunks), totals, strict=True)]
 
     def add_pair(turn: int, totals: list[Vector]) -> list[Vector]:
-        keep_ahead(ahead, 2 * turn, 2 * breadth, element)
+        keep_ahead(ahead, 2 * turn, range(2 * breadth), element)
         low, high = (_row(weights, 2 * turn + row, element) for row in range(2))
         chunks = [interleaved(low + chunk * LANES, high + chunk * LANES) for chunk in range(breadth)]
         numbers = [filled(_row(factors, token, Element.FLOAT32)[turn]) for token in range(height)]
