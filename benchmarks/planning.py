@@ -1,6 +1,5 @@
 """How long planning takes: for a caller who asks for a plan, and inside the calls where it weighs most."""
 
-import ctypes
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ import torch
 
 import attnkit
 from attnkit.backends.cpu.attention.launch import Attention
+from attnkit.ops.flash_attn.operator import _prepare
 
 
 def best(function: Callable[[], object], repeat: int = 30) -> float:
@@ -20,10 +20,12 @@ def best(function: Callable[[], object], repeat: int = 30) -> float:
 def planning_and_whole(call: dict[str, Any]) -> tuple[float, float]:
     """The seconds of a call's native planning, with its checks of lengths and tables, and of the whole call."""
     whole = best(partial(attnkit.flash_attn, **call), repeat=10)
-    with mock.patch.object(Attention, "__call__", autospec=True, side_effect=Attention.__call__) as run:
+    with mock.patch.object(Attention, "run", autospec=True, side_effect=Attention.run) as run:
+        _prepare.cache_clear()
         attnkit.flash_attn(**call)
+    _prepare.cache_clear()
     launch = run.call_args.args[0]
-    return best(partial(launch._passes[0].run, ctypes.addressof(launch._job))), whole
+    return best(partial(launch._passes[0].run, launch._job_address)), whole
 
 
 def decode(batch: int, keys: int, size: int, page_size: int = 0) -> dict[str, Any]:

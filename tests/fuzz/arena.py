@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from attnkit.ops import direct
 from attnkit.runtime.record import CACHE_LINE
 from attnkit.runtime.scratch import Scratch
 from tests.support.memory import guarded_bytes
@@ -59,17 +60,13 @@ class Arena:
     def watching(self):
         """Remembers every byte. Meanwhile, an operator's results and scratch memory lie against guard pages too."""
 
-        def result(like, *sizes, dtype=None):
-            if not like.is_cpu:
-                return new_empty(like, *sizes, dtype=dtype)
-            shape = sizes if isinstance(sizes[0], int) else sizes[0]
-            self._results.append(self.empty(shape, dtype or like.dtype))
+        def result(shape, strides, dtype):
+            self._results.append(self.empty(shape, dtype, strides))
             return self._results[-1]
 
-        self._remembered, new_empty = [block.copy() for block in self._blocks], torch.Tensor.new_empty
+        self._remembered = [block.copy() for block in self._blocks]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.Tensor, "new_empty", result)
-            patch.setattr(torch, "empty_like", lambda x: result(x, x.shape))
+            patch.setattr(direct, "_empty_strided_cpu", result)
             patch.setattr(Scratch, "reserve", _reserve_before_a_guard)
             yield
 

@@ -7,6 +7,7 @@ import pytest
 
 import attnkit
 from attnkit.backends.cpu.merge.launch import Merge
+from attnkit.ops.merge_attention_states import _prepare
 from tests.fuzz.supervisor import fuzz
 from tests.fuzz.trial import Trial
 
@@ -57,6 +58,15 @@ def faults_of(name, count=400):
             continue
 
 
+@pytest.fixture
+def unprepared_merges():
+    """A prepared call keeps the method that it found."""
+    _prepare.cache_clear()
+    yield
+    _prepare.cache_clear()
+
+
+@pytest.mark.usefixtures("unprepared_merges")
 @pytest.mark.parametrize(
     ("planted", "message"),
     [
@@ -68,8 +78,8 @@ def faults_of(name, count=400):
     ],
 )
 def test_a_fault_in_a_kernel_is_noticed(planted, message, monkeypatch):
-    run = Merge.__call__
-    monkeypatch.setattr(Merge, "__call__", lambda self, operands: planted(functools.partial(run, self), operands))
+    run = Merge.run
+    monkeypatch.setattr(Merge, "run", lambda self, operands: planted(functools.partial(run, self), operands))
     assert any(fault.startswith(message) for fault in faults_of(MERGE))
 
 
@@ -95,7 +105,7 @@ def test_a_read_past_a_result_is_a_crash_of_its_own_seed():
         def overrun(self, operands):
             ctypes.string_at(operands["lse"].data_ptr() - 1, operands["lse"].nbytes + 2)
 
-        Merge.__call__ = overrun
+        Merge.run = overrun
         work(*map(int, sys.argv[1:]))
     """
     crashed, next_one = fuzz(seed, seed + 2, worker=("-c", textwrap.dedent(script)))

@@ -7,7 +7,6 @@ import traceback
 from contextlib import nullcontext
 from random import Random
 
-import numpy as np
 import torch
 
 import attnkit
@@ -127,16 +126,11 @@ class Trial:
         else:
             try:
                 with attnkit.backend("reference"):
-                    expected = self._outcome(self._function(**_respelt(self._call)))
+                    expected = self._outcome(self._function(**self._call))
             except ValueError as error:
                 raise AssertionError(f"wrong result: the reference refuses the call with {error!r}") from None
         if self._comparable and (slack := operator.slack(self._call)) < math.inf:
             assert_close(results, expected, slack)
-
-
-def _respelt(call):
-    """Once a call is cached, 1.0 passes for an option of 1 or True, as it equals them. It must then mean the same."""
-    return {name: int(x) if type(x) in (float, np.bool_) and x in (0, 1) else x for name, x in call.items()}
 
 
 def _stopped_at_raise(trace):

@@ -22,16 +22,21 @@ _library = torch.library.Library("attnkit", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
-    """Whether a tracer, a mode, a subclass or autograd must see this call. The direct way is faster."""
-    if (
+def is_watched() -> bool:
+    """Whether a tracer or a mode must see every call."""
+    return (
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack() > 0
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
-    ):
+    )
+
+
+def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
+    """Whether a tracer, a mode, a subclass or autograd must see this call. The direct way is faster."""
+    if is_watched():
         return True
     for tensor in tensors.values():
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_neg():

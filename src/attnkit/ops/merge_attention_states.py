@@ -1,17 +1,16 @@
 """Attention over all keys, from attention over parts of them."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkit.backends import Choice, Run, current_choice
+from attnkit.backends import Choice
 from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape
-from attnkit.ops.dispatch import check_tensors, needs_dispatcher, register, signature, specs_of
+from attnkit.ops.direct import Direct, Prepared, direct_call
+from attnkit.ops.dispatch import check_tensors, register, signature, specs_of
 from attnkit.ops.layouts import UNPAGED, check_head_size, layout_name, view_in
-from attnkit.ops.overlap import check_disjoint, check_no_self_overlap
 from attnkit.ops.targets import fill_targets
 from attnkit.problem.merge import MergeProblem, State
 from attnkit.problem.view import Spec, View
@@ -40,8 +39,8 @@ def merge_attention_states(
         tensors["out"] = out
     if layout is not None:
         layout = layout_name("layout", layout, UNPAGED)
-    if not needs_dispatcher(tensors):
-        return _run_directly(tensors, layout)
+    if direct := _prepare.unless_watched(tensors, (layout,)):
+        return direct(tensors)
     check_tensors(tensors)
     result, lse = _operator(list(outs), list(lses), layout)
     return fill_targets(tensors, {"out": result})["out"], lse
@@ -83,27 +82,15 @@ def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem
     return MergeProblem(parts, state(out, lse)), [out, lse]
 
 
-@lru_cache(maxsize=256)
-def _prepare(signature: tuple[Any, ...], layout: str | None, choice: Choice) -> tuple[Run, list[Spec]]:
+@Prepared
+def _prepare(signature: tuple[Any, ...], choice: Choice, layout: str | None) -> Direct:
     problem, results = _lower(signature, layout)
-    check_no_self_overlap(results[0])
-    return choice.load(results[0].device).merge(problem), results
-
-
-def _run_directly(tensors: dict[str, Tensor], layout: str | None) -> tuple[Tensor, Tensor]:
-    run, results = _prepare(signature(tensors), layout, current_choice())
-    if "out" in tensors:
-        check_disjoint("out", tensors)
-        torch.autograd.graph.increment_version(tensors["out"])
-    for result in results:
-        if result.name not in tensors:
-            tensors[result.name] = tensors["outs[0]"].new_empty(result.shape, dtype=result.dtype)
-    run(tensors)
-    return tensors["out"], tensors["lse"]
+    return direct_call(choice.load(results[0].device).merge(problem), specs_of(signature), results)
 
 
 def _real(outs: list[Tensor], lses: list[Tensor], layout: str | None) -> tuple[Tensor, Tensor]:
-    return _run_directly(_named(outs, lses), layout)
+    tensors = _named(outs, lses)
+    return _prepare(tensors, (layout,))(tensors)
 
 
 def _fake(outs: list[Tensor], lses: list[Tensor], layout: str | None) -> tuple[Tensor, ...]:

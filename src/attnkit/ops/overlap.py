@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from attnkit.ops.checks import Specs
+from attnkit.ops.checks import Specs, check_stored
 from attnkit.problem.view import Operands, Spec
 
 _MOST_CLEARED = 256  # distances that are remembered for a pair of tensors
 
 
-def check_no_self_overlap(spec: Spec) -> None:
+def _check_no_self_overlap(spec: Spec) -> None:
     if 0 in spec.shape:
         return
     reach = 0
@@ -21,19 +21,6 @@ def check_no_self_overlap(spec: Spec) -> None:
         reach += stride * (size - 1)
 
 
-def check_disjoint(name: str, operands: Operands) -> None:
-    """The operand `name` may be interleaved with the others in one buffer, but shares no byte with them."""
-    result = operands[name]
-    storage = _storage_bytes(result)
-    for other, tensor in operands.items():
-        if (
-            other != name
-            and _meet(storage, _storage_bytes(tensor))
-            and np.shares_memory(_cells(result), _cells(tensor))
-        ):
-            raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")
-
-
 class Targets:
     """The operands that calls of one kind change. Checking them is cheap even when they interleave in one buffer.
 
@@ -41,9 +28,8 @@ class Targets:
     """
 
     def __init__(self, names: list[str], specs: Specs, in_place: tuple[str, ...] = ()) -> None:
-        self.names = names
         for name in names:
-            check_no_self_overlap(specs[name])
+            _check_no_self_overlap(specs[name])
         reach = {name: _reach(spec) for name, spec in specs.items()}
         self._pairs = [
             (
@@ -62,7 +48,7 @@ class Targets:
         starts = {name: tensor.data_ptr() for name, tensor in operands.items()}
         for name, other, near, cleared in self._pairs:
             if (distance := starts[other] - starts[name]) in near and distance not in cleared:
-                check_disjoint(name, {name: operands[name], other: operands[other]})
+                _check_apart(name, other, operands)
                 if len(cleared) < _MOST_CLEARED:
                     cleared.add(distance)
 
@@ -78,13 +64,11 @@ def _reach(spec: Spec) -> int:
     return (last + 1) * spec.dtype.itemsize
 
 
-def _storage_bytes(tensor: torch.Tensor) -> range:
-    storage = tensor.untyped_storage()
-    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
-
-
-def _meet(a: range, b: range) -> bool:
-    return a.start < b.stop and b.start < a.stop
+def _check_apart(name: str, other: str, operands: Operands) -> None:
+    if np.shares_memory(_cells(operands[name]), _cells(operands[other])):
+        for either in (name, other):  # tensors whose memory was freed only seem to meet
+            check_stored(either, operands[either])
+        raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")
 
 
 def _cells(tensor: torch.Tensor) -> np.ndarray:

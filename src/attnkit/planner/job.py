@@ -13,12 +13,12 @@ from attnkit.problem.lengths import key_limits, query_limits
 from attnkit.problem.recipe import Sizes, Tuning
 from attnkit.runtime.kernel import Kernel, load
 from attnkit.runtime.language import step
-from attnkit.runtime.record import pointer_to
 from attnkit.runtime.scratch import Scratch
 from attnkit.runtime.strided import Bindings
 from attnkit.runtime.target import Target
 
 _INT_BYTES = Element.INT64.size
+_WORKER_BYTES = Piece.size + _INT_BYTES
 _LEAST_SHARED_COST = 30_000_000  # picoseconds; waking the team costs more than it saves below this
 _SECTION_BYTES = 16 << 20  # half of a common last-level cache
 
@@ -111,15 +111,18 @@ class Tables:
         runs = job.batch * (1 + (frames.length and frames.of_queries * -(-frames.length // frames.tile)))
         runs = min(runs, max(queries, job.batch))
         self.most_blocks = blocks = job.kv_heads * (runs + 2 * (queries * job.group // job.block_rows))
-        self._members_at = (job.batch + job.prefixes) * (job.kv_heads if job.head_step else 1) * Sequence.size
-        self._blocks_at = self._members_at + job.batch * _INT_BYTES
-        self._loads_at = self._blocks_at + blocks * Block.size
-        self._piece_bytes = blocks * Piece.size
+        members_at = (job.batch + job.prefixes) * (job.kv_heads if job.head_step else 1) * Sequence.size
+        blocks_at = members_at + job.batch * _INT_BYTES
+        pieces_at = blocks_at + blocks * Block.size
+        self._offsets = {"sequences": 0, "members": members_at, "blocks": blocks_at, "pieces": pieces_at}
+        self._bytes = pieces_at + blocks * Piece.size
+        self._attached = 0, 0
 
     def attach(self, job: Job, scratch: Scratch) -> None:
+        """Each worker adds a piece, and has a load."""
         workers = job.workers
-        pieces_at = self._loads_at + workers * _INT_BYTES
-        start = scratch.reserve(pieces_at + self._piece_bytes + workers * Piece.size)
-        job.sequences, job.blocks = pointer_to(start), pointer_to(start + self._blocks_at)
-        job.members = pointer_to(start + self._members_at)
-        job.loads, job.pieces = pointer_to(start + self._loads_at), pointer_to(start + pieces_at)
+        start = scratch.reserve(self._bytes + workers * _WORKER_BYTES)
+        if self._attached != (start, workers):
+            for name, offset in (self._offsets | {"loads": self._bytes + workers * Piece.size}).items():
+                setattr(job, name, start + offset)
+            self._attached = start, workers

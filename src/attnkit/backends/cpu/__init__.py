@@ -8,6 +8,7 @@ from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
+from attnkit.runtime.threads import per_thread
 
 
 class CpuBackend:
@@ -17,32 +18,32 @@ class CpuBackend:
         self._isa = select(isa)
 
     def attention(self, problem: AttentionProblem) -> Run:
-        return Attention(problem, self._isa)
+        return per_thread(Attention, problem, self._isa)
 
     def norm(self, problem: NormProblem) -> Run:
         from attnkit.backends.cpu.norm.launch import Norm
 
-        return Norm(problem, self._isa)
+        return per_thread(Norm, problem, self._isa)
 
     def norm_gradient(self, problem: NormGradientProblem) -> Run:
         from attnkit.backends.cpu.norm.launch import NormGradient
 
-        return NormGradient(problem, self._isa)
+        return per_thread(NormGradient, problem, self._isa)
 
     def merge(self, problem: MergeProblem) -> Run:
         from attnkit.backends.cpu.merge.launch import Merge
 
-        return Merge(problem, self._isa)
+        return per_thread(Merge, problem, self._isa)
 
     def cache_write(self, problem: CacheWriteProblem) -> Run:
         from attnkit.backends.cpu.cache_write.launch import CacheWrite
 
-        return CacheWrite(problem, self._isa)
+        return per_thread(CacheWrite, problem, self._isa)
 
     def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
         from attnkit.backends.cpu.mla_preprocess.launch import MlaPreprocess
 
-        return MlaPreprocess(problem, self._isa)
+        return per_thread(MlaPreprocess, problem, self._isa)
 
 
 load = CpuBackend

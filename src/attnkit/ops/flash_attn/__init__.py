@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attnkit.ops.checks import integer
-from attnkit.ops.dispatch import needs_dispatcher, present
-from attnkit.ops.flash_attn.operator import run_directly, run_registered
+from attnkit.ops.dispatch import present
+from attnkit.ops.flash_attn.operator import call
 from attnkit.ops.flash_attn.schema import ENCODING, LENGTHS, SCORES
 from attnkit.planner.plan import Plan
 
@@ -107,8 +107,12 @@ def flash_attn(
         _check_hint("max_seqlen_q", max_seqlen_q)
         _check_hint("max_seqlen_kv", max_seqlen_kv)
     tensors = {"q": q, "k": k, "v": v}
-    # Whole groups are skipped at once: looking at each argument would take a tenth of a small call's time.
-    if not (block_table is cu_seqlens_q is cu_seqlens_kv is seqused_q is seqused_kv is None):
+    # A decode step's are spelt out, and the others skipped in groups: a loop would take a tenth of a small call's time.
+    if block_table is not None:
+        tensors["block_table"] = block_table
+    if seqused_kv is not None:
+        tensors["seqused_kv"] = seqused_kv
+    if not (cu_seqlens_q is cu_seqlens_kv is seqused_q is None):
         tensors.update(present(LENGTHS, (block_table, cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv)))
     if not (sinks is attn_mask is alibi_slopes is attn_bias is key_ranges is out is None):
         tensors.update(present((*SCORES, "out"), (sinks, attn_mask, alibi_slopes, attn_bias, key_ranges, out)))
@@ -117,12 +121,10 @@ def flash_attn(
     if metadata is not None:
         tensors["metadata"] = _recipe(metadata)
     options = (
-        *(mask_mode, win_left, win_right, layout_q, layout_kv, layout_out),
-        *(softmax_scale, softcap, return_softmax_lse, batch_invariant),
-        *(q_quant_mode, k_quant_mode, v_quant_mode, out_dtype),
-    )
-    results = run_registered(tensors, options) if needs_dispatcher(tensors) else run_directly(tensors, options)
-    return results if return_softmax_lse else results[0]
+        mask_mode, win_left, win_right, layout_q, layout_kv, layout_out, softmax_scale, softcap, return_softmax_lse,
+        batch_invariant, q_quant_mode, k_quant_mode, v_quant_mode, out_dtype,
+    )  # fmt: skip
+    return call(tensors, options)
 
 
 def _recipe(metadata: Any) -> Tensor:

@@ -1,29 +1,27 @@
 """Running `mla_preprocess`, directly or as `torch.ops.attnkit.mla_preprocess`."""
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkit.backends import Choice, Run, current_choice
+from attnkit.backends import Choice, Run
 from attnkit.ops.checks import check_stored
+from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import (
     check_tensors,
     check_writable,
     define,
-    needs_dispatcher,
     pin_offset,
     present,
     record_write,
-    signature,
     specs_of,
 )
 from attnkit.ops.mla_preprocess.lower import lower
 from attnkit.ops.mla_preprocess.options import CACHES, PER_TOKEN, SCHEMA, WEIGHTS, CacheMode, Options
-from attnkit.ops.overlap import Targets
 from attnkit.ops.targets import check_not_negated
-from attnkit.problem.view import Spec
+from attnkit.problem.view import Operands, Spec
 
 _READ = (*PER_TOKEN, *WEIGHTS)
 _TENSORS = (*_READ, *CACHES)
@@ -37,36 +35,26 @@ _SCHEMA = (
 
 def call(tensors: dict[str, Any], options: Options) -> Any:
     """A tensor if there is one result, else a tuple."""
-    results = (_run_registered if needs_dispatcher(tensors) else _run_directly)(tensors, options)
+    if direct := _prepare.unless_watched(tensors, (options,)):
+        return direct(tensors)
+    results = _run_registered(tensors, options)
     return results[0] if len(results) == 1 else tuple(results)
 
 
-class _Prepared(NamedTuple):
-    run: Run
-    results: list[Spec]
-    targets: Targets
-
-
-def _run_directly(tensors: dict[str, Tensor], options: Options) -> list[Tensor]:
-    run, results, targets = _prepare(signature(tensors), options, current_choice())
-    targets.check_disjoint(tensors)
-    operands = tensors | {spec.name: tensors["x"].new_empty(spec.shape, dtype=spec.dtype) for spec in results}
-    if options.cache_mode == CacheMode.COMBINED:
-        check_stored("kv_cache", tensors["kv_cache"])
-        latent = len(tensors["kv_norm_weight"])
-        operands["q_rope"], operands["rope_cache"] = operands["q"][..., latent:], tensors["kv_cache"][..., latent:]
-    run(operands)
-    torch.autograd.graph.increment_version([tensors[name] for name in targets.names])
-    return [operands[spec.name] for spec in results]
-
-
-@lru_cache(maxsize=256)
-def _prepare(signature: tuple[Any, ...], options: Options, choice: Choice) -> _Prepared:
+@Prepared
+def _prepare(signature: tuple[Any, ...], choice: Choice, options: Options) -> Direct:
     specs = specs_of(signature)
     problem, results = lower(specs, options)
-    targets = Targets([name for name in CACHES if name in specs], specs)
     run = choice.load(specs["x"].device).mla_preprocess(problem) if problem.tokens else lambda operands: None
-    return _Prepared(run, results, targets)
+    combined = options.cache_mode == CacheMode.COMBINED
+    return direct_call(partial(_run_combined, run) if combined else run, specs, results, CACHES)
+
+
+def _run_combined(run: Run, operands: Operands) -> None:
+    """The rotary parts lie behind the latents, in the same tensors."""
+    check_stored("kv_cache", operands["kv_cache"])
+    latent = len(operands["kv_norm_weight"])
+    run({**operands, "q_rope": operands["q"][..., latent:], "rope_cache": operands["kv_cache"][..., latent:]})
 
 
 def _run_registered(tensors: dict[str, Tensor], options: Options) -> list[Tensor]:
@@ -98,7 +86,9 @@ def _padded(results: list[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _real(*arguments: Any) -> tuple[Tensor, ...]:
-    return _padded(_run_directly(*_split(arguments)))
+    tensors, options = _split(arguments)
+    results = _prepare(tensors, (options,))(tensors)
+    return _padded(list(results) if isinstance(results, tuple) else [results])
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:

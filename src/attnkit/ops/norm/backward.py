@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkit.backends import Choice, Run, current_choice
+from attnkit.backends import Choice, Run
 from attnkit.ops.checks import bad_shape, check_dtype, check_one_device
-from attnkit.ops.dispatch import check_tensors, needs_dispatcher, present, register, signature, specs_of
+from attnkit.ops.direct import Direct, Prepared, direct_call
+from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
 from attnkit.ops.norm.operands import like_x, parameter, prologue_of, shape_of
 from attnkit.problem.norm import Epilogue, Grid, NormGradientProblem, Shape, Statistic
-from attnkit.problem.view import Spec
+from attnkit.problem.view import Operands, Spec
 
 _TENSORS = ("grad_out", "x", "rstd", "mean", "weight", "residual", "input_bias")
 
@@ -23,32 +24,25 @@ def differentiate(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x + zoom * residual + input_bias and of a weight one row wide; with a `mean`, LayerNorm's."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    if needs_dispatcher(given):
-        check_tensors(given)
-        return _operator(*[given.get(name) for name in _TENSORS], row_axes, zoom, gemma)
-    return _run(given, (row_axes, zoom, gemma))
+    if direct := _prepare.unless_watched(given, (row_axes, zoom, gemma)):
+        return direct(given)
+    check_tensors(given)
+    return _operator(*[given.get(name) for name in _TENSORS], row_axes, zoom, gemma)
 
 
-def _run(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    run, results = _prepare(signature(tensors), options, current_choice())
-    grad_sum, grad_weight = _allocate(tensors["x"], results)
-    # One number for each row, in any shape: a copy, if it takes one, is cheap.
-    statistics = {name: tensors[name].contiguous() for name in ("rstd", "mean") if name in tensors}
-    if grad_sum.numel():
-        run(tensors | statistics | {"grad_sum": grad_sum, "grad_weight": grad_weight})
-    else:
-        grad_weight.zero_()
-    return grad_sum, grad_weight
-
-
-def _allocate(x: Tensor, results: list[Spec]) -> list[Tensor]:
-    return [x.new_empty(spec.shape, dtype=spec.dtype) for spec in results]
-
-
-@lru_cache(maxsize=256)
-def _prepare(signature: tuple[Any, ...], options: tuple[Any, ...], choice: Choice) -> tuple[Run, list[Spec]]:
+@Prepared
+def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direct:
     problem, results = _lower(signature, *options)
-    return choice.load(results[0].device).norm_gradient(problem), results
+    run = choice.load(results[0].device).norm_gradient(problem)
+    return direct_call(partial(_run, run), specs_of(signature), results)
+
+
+def _run(run: Run, operands: Operands) -> None:
+    if operands["x"].numel():
+        # One number for each row, in any shape: a copy, if it takes one, is cheap.
+        run({**operands, **{name: operands[name].contiguous() for name in ("rstd", "mean") if name in operands}})
+    else:
+        operands["grad_weight"].zero_()
 
 
 def _lower(
@@ -84,15 +78,21 @@ def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ..
     return present(_TENSORS, arguments), arguments[len(_TENSORS) :]
 
 
+def _real(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, options = _split(arguments)
+    return _prepare(tensors, options)(tensors)
+
+
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = _split(arguments)
-    return tuple(_allocate(tensors["x"], _lower(signature(tensors), *options)[1]))
+    _, results = _lower(signature(tensors), *options)
+    return tuple(tensors["x"].new_empty(spec.shape, dtype=spec.dtype) for spec in results)
 
 
 _operator = register(
     "norm_backward",
     f"(Tensor grad_out, Tensor x, Tensor rstd, {', '.join(f'Tensor? {name}' for name in _TENSORS[3:])}, "
     "int row_axes, float zoom_scale, bool gemma) -> (Tensor, Tensor)",
-    lambda *arguments: _run(*_split(arguments)),
+    _real,
     _fake,
 )

@@ -7,12 +7,13 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from attnkit.backends import Choice, Run, current_choice
+from attnkit.backends import Choice
 from attnkit.ops.checks import check_stored, integer
-from attnkit.ops.dispatch import check_tensors, present, register, signature
+from attnkit.ops.direct import Direct, Prepared, direct_call
+from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
 from attnkit.ops.unpad_flash_attention.length_operands import length_operands
 from attnkit.ops.unpad_flash_attention.lengths import Counts, Lengths, integers, is_empty
-from attnkit.ops.unpad_flash_attention.lower import Lowered, lower
+from attnkit.ops.unpad_flash_attention.lower import lower
 from attnkit.ops.unpad_flash_attention.options import Options, checked_options
 
 _SCALES = ("logn", "qk_descale", "qk_offset", "pv_descale", "pv_offset", "p_scale")
@@ -58,17 +59,11 @@ def _without_empty(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def run_directly(tensors: dict[str, Tensor], layer_id: Any, lengths: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     given, tensors = Lengths.of(lengths), _without_empty(tensors)
     has_layer_id = layer_id is not None and not is_empty(layer_id)
-    kind = signature(tensors), given.counts, has_layer_id, current_choice()
-    try:
-        run, lowered, operands_for = _prepare(*kind, *options)
-    except TypeError:  # an option that cannot be hashed
-        run, lowered, operands_for = _prepare(*kind, *checked_options(options, "mask" in tensors))
+    direct, layers, operands_for = _prepare(tensors, (given.counts, has_layer_id, *options))
     tensors |= operands_for(given)
-    if lowered.layers is not None:
-        tensors |= _layer(tensors, layer_id if has_layer_id else 0, lowered.layers)
-    tensors["out"] = out = tensors["q"].new_empty(lowered.out.shape, dtype=lowered.out.dtype)
-    run(tensors)
-    return out
+    if layers is not None:
+        tensors |= _layer(tensors, layer_id if has_layer_id else 0, layers)
+    return direct(tensors)
 
 
 def _layer(tensors: dict[str, Tensor], layer_id: Any, layers: int) -> dict[str, Tensor]:
@@ -82,15 +77,17 @@ def _layer(tensors: dict[str, Tensor], layer_id: Any, layers: int) -> dict[str, 
     return {name: tensors[name][layer] for name in caches}
 
 
-@lru_cache(maxsize=256, typed=True)
+@Prepared
 def _prepare(
-    signature: tuple[Any, ...], counts: Counts, has_layer_id: bool, choice: Choice, *given: Any
-) -> tuple[Run, Lowered, Callable[[Lengths], dict[str, Tensor]]]:
-    options = checked_options(given, any(fields[0] == "mask" for fields in signature))
+    signature: tuple[Any, ...], choice: Choice, counts: Counts, has_layer_id: bool, *given: Any
+) -> tuple[Direct, int | None, Callable[[Lengths], dict[str, Tensor]]]:
+    specs = specs_of(signature)
+    options = checked_options(given, "mask" in specs)
     lowered = lower(signature, options, counts, has_layer_id)
     # Every layer of a model comes with the same lengths.
     operands_for = lru_cache(maxsize=1)(partial(length_operands, lowered.problem, options))
-    return choice.load(lowered.out.device).attention(lowered.problem), lowered, operands_for
+    run = choice.load(lowered.out.device).attention(lowered.problem)
+    return direct_call(run, specs, [lowered.out]), lowered.layers, operands_for
 
 
 def run_registered(

@@ -2,15 +2,11 @@
 
 from torch import Tensor
 
-from attnkit.ops.checks import integer
-from attnkit.ops.dispatch import needs_dispatcher, present
-from attnkit.ops.layouts import PAGED, layout_name
-from attnkit.ops.quantisation import Mode
+from attnkit.ops.dispatch import present
 from attnkit.ops.write_kv_cache.lower import SCALES
-from attnkit.ops.write_kv_cache.operator import run_directly, run_registered
+from attnkit.ops.write_kv_cache.operator import call
 
 _OPTIONAL = ("v", "v_cache", "positions", *SCALES)
-_LAST_MODE = int(max(Mode))
 
 
 def write_kv_cache(
@@ -53,6 +49,4 @@ def write_kv_cache(
     """
     optional = present(_OPTIONAL, (v, v_cache, positions, k_scale, k_offset, v_scale, v_offset))
     tensors = {"k": k, "k_cache": k_cache, "slots": slots, **optional}
-    layout = layout_name("layout_kv", layout_kv, PAGED)
-    modes = integer("k_quant_mode", k_quant_mode, 0, _LAST_MODE), integer("v_quant_mode", v_quant_mode, 0, _LAST_MODE)
-    (run_registered if needs_dispatcher(tensors) else run_directly)(tensors, layout, modes)
+    call(tensors, (layout_kv, k_quant_mode, v_quant_mode))

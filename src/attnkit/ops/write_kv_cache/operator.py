@@ -1,19 +1,21 @@
 """Running `write_kv_cache`, directly or as `torch.ops.attnkit.write_kv_cache`."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkit.backends import Choice, Run, current_choice
-from attnkit.ops.dispatch import check_tensors, check_writable, define, pin_offset, record_write, signature, specs_of
-from attnkit.ops.overlap import Targets
-from attnkit.ops.quantisation import CODES
+from attnkit.backends import Choice
+from attnkit.ops.checks import integer
+from attnkit.ops.direct import Direct, Prepared, direct_call
+from attnkit.ops.dispatch import check_tensors, check_writable, define, pin_offset, record_write, specs_of
+from attnkit.ops.layouts import PAGED, layout_name
+from attnkit.ops.quantisation import CODES, Mode
 from attnkit.ops.targets import check_not_negated
 from attnkit.ops.write_kv_cache.lower import SCALES, lower, written_names
 from attnkit.problem.view import Spec
 
+_LAST_MODE = int(max(Mode))
 # Whether a scale changes depends on its mode, which a schema cannot say, so it has an argument for either case.
 _READ = ("k", "v", "slots", "positions", *SCALES)
 _WRITTEN = ("k_cache", "v_cache", *SCALES)
@@ -24,22 +26,26 @@ _SCHEMA = (
 )
 
 
-def run_directly(tensors: dict[str, Tensor], layout: str, modes: tuple[int, int]) -> None:
-    run, targets = _prepare(signature(tensors), layout, modes, current_choice())
-    targets.check_disjoint(tensors)
-    run(tensors)
-    torch.autograd.graph.increment_version([tensors[name] for name in targets.names])
+def call(tensors: dict[str, Any], options: tuple[Any, ...]) -> None:
+    if direct := _prepare.unless_watched(tensors, options):
+        direct(tensors)
+    else:
+        _run_registered(tensors, *_checked_options(*options))
 
 
-@lru_cache(maxsize=256)
-def _prepare(signature: tuple[Any, ...], layout: str, modes: tuple[int, int], choice: Choice) -> tuple[Run, Targets]:
-    specs = specs_of(signature)
+def _checked_options(layout: Any, k_mode: Any, v_mode: Any) -> tuple[str, tuple[int, int]]:
+    modes = integer("k_quant_mode", k_mode, 0, _LAST_MODE), integer("v_quant_mode", v_mode, 0, _LAST_MODE)
+    return layout_name("layout_kv", layout, PAGED), modes
+
+
+@Prepared
+def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direct:
+    specs, (layout, modes) = specs_of(signature), _checked_options(*options)
     problem = lower(specs, layout, modes)
-    targets = Targets([name for name in written_names(modes) if name in specs], specs)
-    return choice.load(specs["k"].device).cache_write(problem), targets
+    return direct_call(choice.load(specs["k"].device).cache_write(problem), specs, [], written_names(modes))
 
 
-def run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, int]) -> None:
+def _run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, int]) -> None:
     check_tensors(tensors)
     tracked = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
     if tracked and tensors["k_cache"].dtype in CODES:
@@ -69,7 +75,8 @@ def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], str, tuple[in
 
 
 def _real(*arguments: Any) -> None:
-    run_directly(*_split(arguments))
+    tensors, layout, modes = _split(arguments)
+    _prepare(tensors, (layout, *modes))(tensors)
 
 
 def _fake(*arguments: Any) -> None:

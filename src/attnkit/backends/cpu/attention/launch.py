@@ -1,7 +1,6 @@
 """Plans and runs each call of a problem."""
 
 import ctypes
-import threading
 
 from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
 from attnkit.backends.cpu.attention.relay import carried_bytes
@@ -14,7 +13,7 @@ from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
-from attnkit.runtime.kernel import Kernel, load
+from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
 from attnkit.runtime.scratch import Scratch
 from attnkit.runtime.strided import Bindings
@@ -23,13 +22,14 @@ _Header = ctypes.c_int64 * HEADER
 _tables, _workspaces, _slots, _carried = Scratch(), Scratch(), Scratch(), Scratch()
 
 
-class Attention(threading.local):
-    """Each calling thread has a `Call` record of its own, filled in but for what changes between calls."""
+class Attention:
+    """A `Call` record, filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
         self._problem, self._isa, self._bindings = problem, isa, Bindings()
         self._call = Call()
         self._job = self._call.job
+        self._call_address, self._job_address = ctypes.addressof(self._call), ctypes.addressof(self._job)
         describe(self._job, problem, self._bindings)
         describe_operands(self._call, problem, self._bindings, isa)
         self._segments = describe_segments(self._call, problem.storage, self._bindings)
@@ -40,28 +40,25 @@ class Attention(threading.local):
         self._engines = 0
         self._recipe, self._sizes = problem.schedule.recipe, Sizes.of(problem)
 
-    def __call__(self, operands: Operands) -> None:
+    def run(self, operands: Operands) -> None:
+        call, job, team = self._call, self._job, threads.available()
         self._bindings.bind(operands)
         if self._carried_bytes:
-            self._call.carried = pointer_to(_carried.reserve(self._carried_bytes))
-        for planner in self._passes:
-            self._run_pass(planner, operands)
-
-    def _run_pass(self, planner: Kernel, operands: Operands) -> None:
-        call, job, team = self._call, self._job, threads.available()
-        job.workers = team
-        if self._recipe:
-            tune(job, checked_tuning(self._recipe.name, _Header.from_address(job.recipe.address)[:], self._sizes))
-        self._tables.attach(job, _tables)
-        planner.run(ctypes.addressof(job))
-        if not job.valid:
-            checked_spans_by_head(self._problem, operands)
-            raise RuntimeError("the lengths or the block table changed during the call")
-        if job.engines & ~self._engines:
-            load_engines(call, job.engines, self._problem, self._isa)
-            self._engines |= job.engines
-        if job.slots:
-            call.slot_bytes = Partial.size_for(job.slot_rows, call.v.channels)
-            call.slots = _slots.reserve(job.slots * call.slot_bytes)
+            call.carried = pointer_to(_carried.reserve(self._carried_bytes))
         call.workspaces = _workspaces.reserve(team * Workspace.size)
-        threads.launch(self._worker, ctypes.addressof(call), team if job.workers > 1 else 1)
+        for planner in self._passes:
+            job.workers = team
+            if self._recipe:
+                tune(job, checked_tuning(self._recipe.name, _Header.from_address(job.recipe.address)[:], self._sizes))
+            self._tables.attach(job, _tables)
+            planner.run(self._job_address)
+            if not job.valid:
+                checked_spans_by_head(self._problem, operands)
+                raise RuntimeError("the lengths or the block table changed during the call")
+            if job.engines & ~self._engines:
+                load_engines(call, job.engines, self._problem, self._isa)
+                self._engines |= job.engines
+            if job.slots:
+                call.slot_bytes = Partial.size_for(job.slot_rows, call.v.channels)
+                call.slots = _slots.reserve(job.slots * call.slot_bytes)
+            threads.launch(self._worker, self._call_address, team if job.workers > 1 else 1)

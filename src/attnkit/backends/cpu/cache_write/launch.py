@@ -1,7 +1,6 @@
 """Checks and runs each call of a cache write."""
 
 import ctypes
-import threading
 
 from attnkit.backends.cpu.cache_write import records
 from attnkit.backends.cpu.cache_write.places import find_places
@@ -25,8 +24,8 @@ _LEAST_SHARED_NUMBERS = 1 << 17  # waking the team costs more than it saves belo
 _places, _seen, _workspaces = Scratch(), Scratch(), Scratch()
 
 
-class CacheWrite(threading.local):
-    """A `Call` record for each calling thread, filled in but for what changes between calls."""
+class CacheWrite:
+    """A `Call` record, filled in but for what changes between calls."""
 
     def __init__(self, problem: CacheWriteProblem, isa: Isa) -> None:
         self._problem, self._bindings = problem, Bindings()
@@ -49,7 +48,7 @@ class CacheWrite(threading.local):
         self._shared = call.tokens > RUN_TOKENS and call.tokens * call.heads * sum(channels) >= _LEAST_SHARED_NUMBERS
         self._find, self._write = load(find_places, Target()), load(write_places, isa)
 
-    def __call__(self, operands: Operands) -> None:
+    def run(self, operands: Operands) -> None:
         call = self._call
         self._bindings.bind(operands)
         call.places, call.workers = pointer_to(_places.reserve(call.tokens * records.Place.size)), 1

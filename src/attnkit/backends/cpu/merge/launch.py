@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import threading
 
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.merge.kernel import Call, State, Workspace, merge_blocks
@@ -19,8 +18,8 @@ _LEAST_SHARED_NUMBERS = 1 << 16  # waking the team costs more than it saves belo
 _workspaces = Scratch()
 
 
-class Merge(threading.local):
-    """A `Call` record for each calling thread, filled in but for what changes between calls."""
+class Merge:
+    """A `Call` record, filled in but for what changes between calls."""
 
     def __init__(self, problem: MergeProblem, isa: Isa) -> None:
         self._call = call = Call()
@@ -36,7 +35,7 @@ class Merge(threading.local):
         self._shared = math.prod(shape) * len(problem.parts) >= _LEAST_SHARED_NUMBERS
         self._kernel = load(merge_blocks, isa)
 
-    def __call__(self, operands: Operands) -> None:
+    def run(self, operands: Operands) -> None:
         call, team = self._call, threads.available() if self._shared else 1
         self._bindings.bind(operands)
         call.workspaces = _workspaces.reserve(team * Workspace.size)

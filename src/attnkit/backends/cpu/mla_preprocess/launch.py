@@ -1,7 +1,6 @@
 """Runs each call of an MLA preprocessing, a batch of tokens at a time."""
 
 import ctypes
-import threading
 
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.mla_preprocess.describe import Describer, padded, pitch_for
@@ -24,8 +23,8 @@ _Buffer = tuple[Record, str, int]
 """A record, its field that points at the buffer, and the buffer's bytes."""
 
 
-class MlaPreprocess(threading.local):
-    """A `Call` record for each calling thread, filled in but for what changes between calls."""
+class MlaPreprocess:
+    """A `Call` record, filled in but for what changes between calls."""
 
     def __init__(self, problem: MlaPreprocessProblem, isa: Isa) -> None:
         self._problem, self._call = problem, Call()
@@ -38,7 +37,7 @@ class MlaPreprocess(threading.local):
         self._shared = problem.tokens * weights >= _LEAST_SHARED_PRODUCTS
         self._team = self._address = 0
 
-    def __call__(self, operands: Operands) -> None:
+    def run(self, operands: Operands) -> None:
         call, team = self._call, threads.available() if self._shared else 1
         self._bindings.bind(operands)
         check_contents(self._problem, operands)

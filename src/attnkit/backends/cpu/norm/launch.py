@@ -1,7 +1,6 @@
-"""Runs each call of a norm, or of its gradient. Each calling thread has a record of its own."""
+"""Runs each call of a norm, or of its gradient."""
 
 import ctypes
-import threading
 
 import numpy as np
 
@@ -56,32 +55,27 @@ def _share(problem: NormProblem, isa: Isa, kernel: Kernel, call: Call) -> None:
     _run(kernel, call, team)
 
 
-class Norm(threading.local):
+class Norm:
     def __init__(self, problem: NormProblem, isa: Isa) -> None:
-        call, shape = Call(), problem.shape
-        bind = Describer(call, problem, isa, _FORWARD_GROUP_FLOATS).bindings.bind
-        kernel, address = load(normalise_rows, isa, _form(problem)), ctypes.addressof(call)
-        checks_contents = reads_contents(problem)
-        shared = (shape.row_count > 1 or _sliceable(call)) and shape.row_count * shape.width >= _LEAST_SHARED_NUMBERS
-        call.rows_per_ticket, call.slices, call.alone = shape.row_count or 1, 1, True
+        call, rows = Call(), problem.shape.row_count
+        self._problem, self._isa, self._call, self._address = problem, isa, call, ctypes.addressof(call)
+        self._bindings = Describer(call, problem, isa, _FORWARD_GROUP_FLOATS).bindings
+        self._kernel, self._reads_contents = load(normalise_rows, isa, _form(problem)), reads_contents(problem)
+        self._shared = (rows > 1 or _sliceable(call)) and rows * problem.shape.width >= _LEAST_SHARED_NUMBERS
+        call.rows_per_ticket, call.slices, call.alone = rows or 1, 1, True
 
-        def run(operands: Operands) -> None:
-            bind(operands)
-            if checks_contents:
-                check_contents(problem, operands)
-            if shared:
-                _share(problem, isa, kernel, call)
-            else:
-                call.workspaces = _workspaces.reserve(Workspace.size)
-                kernel.run(address)
-
-        self._run = run  # a closure, because each attribute of a thread-local object costs a small call 1% more
-
-    def __call__(self, operands: Operands) -> None:
-        self._run(operands)
+    def run(self, operands: Operands) -> None:
+        self._bindings.bind(operands)
+        if self._reads_contents:
+            check_contents(self._problem, operands)
+        if self._shared:
+            _share(self._problem, self._isa, self._kernel, self._call)
+        else:
+            self._call.workspaces = _workspaces.reserve(Workspace.size)
+            self._kernel.run(self._address)
 
 
-class NormGradient(threading.local):
+class NormGradient:
     def __init__(self, problem: NormGradientProblem, isa: Isa) -> None:
         self._problem, self._call = problem, Call()
         describer = Describer(self._call, problem, isa, _BACKWARD_GROUP_FLOATS)
@@ -89,7 +83,7 @@ class NormGradient(threading.local):
         describer.streamed(self._call.normed, problem.grad_sum)
         self._bindings, self._kernel = describer.bindings, load(differentiate_rows, isa, _form(problem))
 
-    def __call__(self, operands: Operands) -> None:
+    def run(self, operands: Operands) -> None:
         call, rows, width = self._call, self._problem.shape.row_count, self._problem.shape.width
         self._bindings.bind(operands)
         team = threads.available() if rows * width >= _LEAST_SHARED_NUMBERS else 1

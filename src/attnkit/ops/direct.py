@@ -1,0 +1,100 @@
+"""Calls that go straight to a backend. All that calls of one kind share is prepared once, and quickly found again."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
+
+from attnkit.backends import Run, current_choice
+from attnkit.ops.checks import Specs
+from attnkit.ops.dispatch import is_watched, needs_dispatcher, signature
+from attnkit.ops.overlap import Targets
+from attnkit.problem.view import Spec
+
+Direct = Callable[[dict[str, Tensor]], Any]
+"""Adds the results to a call's tensors, fills them, and returns them: a tuple, or a tensor if there is one."""
+
+_KINDS, _OPTION_SETS, _RECENT_KINDS = 256, 32, 8
+_guard: Any = partial(TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+_matches: Any = TensorGuards.check
+_Kind = TypeVar("_Kind")
+
+
+def direct_call(
+    run: Run, specs: Specs, results: Sequence[Spec], changed: Sequence[str] = (), in_place: tuple[str, ...] = ()
+) -> Direct:
+    """The call writes those of `results` and `changed` that the caller gave. `in_place` is as for `Targets`."""
+    names = [spec.name for spec in results]
+    missing = [(spec.name, _allocator(spec)) for spec in results if spec.name not in specs]
+    written = [name for name in (*names, *changed) if name in specs]
+    targets = Targets(written, specs, in_place) if written else None
+    returned: Any = itemgetter(*names) if names else lambda tensors: None
+
+    def call(tensors: dict[str, Tensor]) -> Any:
+        if targets:
+            targets.check_disjoint(tensors)
+        for name, allocate in missing:
+            tensors[name] = allocate()
+        run(tensors)
+        if targets:
+            torch.autograd.graph.increment_version([tensors[name] for name in written])
+        return returned(tensors)
+
+    return call
+
+
+def _allocator(spec: Spec) -> Callable[[], Tensor]:
+    dtype, shape, strides, device = spec.dtype, tuple(spec.shape), spec.strides, spec.device
+    if device.type == "cpu" and 0 not in shape:  # as Inductor's code does, in a third of the time
+        return lambda: _empty_strided_cpu(shape, strides, dtype)
+    return lambda: torch.empty(shape, dtype=dtype, device=device)
+
+
+class Prepared(Generic[_Kind]):
+    """Caches a function of (signature, backend choice, *options). Options differ if their types do, as 1 and 1.0."""
+
+    def __init__(self, prepare: Callable[..., _Kind]) -> None:
+        self._prepare = lru_cache(_KINDS, typed=True)(prepare)
+        self._recent: Any = lru_cache(_OPTION_SETS, typed=True)(lambda *key: [])
+
+    def __call__(self, tensors: dict[str, Tensor], options: tuple[Any, ...]) -> _Kind:
+        """For a call that has no need of the dispatcher, or has come through it."""
+        return self.unless_watched(tensors, options) or self._by_signature(tensors, options)
+
+    def unless_watched(self, tensors: dict[str, Any], options: tuple[Any, ...]) -> _Kind | None:
+        """None if the call needs the dispatcher.
+
+        Reading each tensor's attributes would take a third of a small call's time. Dynamo's guard compares them all
+        with those of a recent call's tensor: class, dispatch keys, dtype, device, sizes, strides and requires_grad.
+        """
+        if is_watched():
+            return None
+        try:
+            recent = self._recent(current_choice(), is_grad_enabled(), *tensors, *options)
+        except TypeError:
+            recent = []
+        for guards, kind in recent:
+            if all(map(_matches, guards, tensors.values())):
+                return kind
+        if needs_dispatcher(tensors):
+            return None
+        kind = self._by_signature(tensors, options)
+        # One for each tensor, as a guard of several refuses a call in which two are the same.
+        guards = list(map(_guard, tensors.values()))
+        recent[:] = [(guards, kind), *recent[: _RECENT_KINDS - 1]]
+        return kind
+
+    def _by_signature(self, tensors: dict[str, Tensor], options: tuple[Any, ...]) -> _Kind:
+        key = signature(tensors), current_choice(), *options
+        try:
+            return self._prepare(*key)
+        except TypeError:  # an option cannot be hashed, and the checks will name it
+            return self._prepare.__wrapped__(*key)
+
+    def cache_clear(self) -> None:
+        self._prepare.cache_clear()
+        self._recent.cache_clear()
