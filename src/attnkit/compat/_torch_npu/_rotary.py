@@ -27,8 +27,8 @@ def npu_rotary_mul(
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Puts the even channels first and the odd ones after, and turns those halves. They stay in that order."""
     wide = _checked(x, cos, sin, paired=True)
-    halves = torch.cat([wide[..., ::2], wide[..., 1::2]], -1)
-    return torch.addcmul(halves * cos, _turned(halves, interleaved=False), sin).to(x.dtype)
+    even, odd = wide[..., ::2], wide[..., 1::2]
+    return torch.addcmul(torch.cat([even, odd], -1) * cos, torch.cat([-odd, even], -1), sin).to(x.dtype)
 
 
 def _checked(x: Tensor, cos: Tensor, sin: Tensor, paired: bool) -> Tensor:
