@@ -25,7 +25,7 @@ def test_info_describes_the_choice_in_force_and_the_cache(command, monkeypatch, 
     with attnkit.backend("cpu", isa="generic"):
         lines = [" ".join(line.split()) for line in command("info").output.splitlines()]
     assert f"attnkit {attnkit.__version__}" in lines
-    assert f"CPU {' '.join(isa.cpu_name().split())}" in lines
+    assert any(line.startswith("CPU ") and isa.cpu_name().replace("znver", "Zen ") in line for line in lines)
     assert "ISA generic" in lines
     assert f"Threads {torch.get_num_threads()}" in lines
     assert "Cached kernels 2 (4 KiB)" in lines

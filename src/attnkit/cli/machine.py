@@ -1,5 +1,7 @@
 """What the commands say about the machine that they run on."""
 
+import re
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import torch
@@ -24,7 +26,14 @@ def this_machine() -> Machine:
     if backend not in DEVICES:
         raise typer.BadParameter(f"{backend!r} is not one of {', '.join(DEVICES)}", param_hint="ATTNKIT_BACKEND")
     selected = checked_isa(current_choice().isa, "ATTNKIT_ISA")
-    return Machine(attnkit.__version__, torch.__version__, isa.cpu_name(), backend, selected, torch.get_num_threads())
+    return Machine(attnkit.__version__, torch.__version__, cpu_name(), backend, selected, torch.get_num_threads())
+
+
+def cpu_name() -> str:
+    """With its core's, because a virtual machine may give no more than "AMD EPYC"."""
+    core, cpuinfo = isa.cpu_name().replace("znver", "Zen "), Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
+    return f"{' '.join(model[1].split())} ({core})" if model else core
 
 
 def checked_isa(name: str | None, given_as: str) -> str:

@@ -1,70 +1,88 @@
 """A report as a picture."""
 
+import json
+from inspect import signature
 from pathlib import Path
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+import matplotlib.style
+from matplotlib.figure import Figure, FigureBase
 
-from attnkit.cli.bench.libraries import ATTNKIT
-from attnkit.cli.bench.results import CliffResult, Comparison, Report, fastest
-from attnkit.cli.bench.tables import duration, heading
+from attnkit.cli.bench import chart
+from attnkit.cli.bench.results import CliffResult, Comparison, Report, Timing
 
-_COLUMNS = 3
-_PANEL_INCHES = (4.4, 2.3)
-_OURS, _PEER = "#d1495b", "#8d99ae"
+_TITLE, _BAR, _AROUND_BARS = 0.7, 0.22, 0.5  # inches
+# Text stays text, which keeps an SVG small. The salt and the lack of a date make it the same each time.
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "attnkit",
+    "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
+    "text.color": chart.INK,
+}
+_UNDATED = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 
 def save(report: Report, path: Path) -> None:
-    """A panel for each workload, for the cliffs of each phase and for each group of speed-ups."""
-    phases = list(dict.fromkeys(cliff.phase for cliff in report.cliffs))
-    groups = list(dict.fromkeys(pair.phase for pair in report.speedups))
-    count = len(report.comparisons) + len(phases) + len(groups) + len(report.sweep)
-    rows, columns = -(-count // _COLUMNS), min(count, _COLUMNS)
-    figure = Figure((max(columns, 1.5) * _PANEL_INCHES[0], rows * _PANEL_INCHES[1] + 0.4), layout="constrained")
-    figure.suptitle(heading(report), fontsize=11)
-    panels = (figure.add_subplot(rows, columns, index + 1) for index in range(count))
-    for comparison in report.comparisons + [case.comparison for case in report.sweep]:
-        _comparison(next(panels), comparison)
-    for phase in phases:
-        _cliffs(next(panels), phase, [cliff for cliff in report.cliffs if cliff.phase == phase])
-    for group in groups:
-        _speedups(next(panels), group, [pair for pair in report.speedups if pair.phase == group])
-    figure.savefig(path, dpi=130)
+    """On white, so that it reads on a dark page too."""
+    with matplotlib.style.context(["default", _STYLE]):
+        _draw(report).savefig(path, dpi=130, metadata=_UNDATED.get(path.suffix.lower()))
 
 
-def _comparison(axes: Axes, comparison: Comparison) -> None:
-    libraries = {timing.library for timing in comparison.timings}
-    forms = ([timing for timing in comparison.timings if timing.library == library] for library in libraries)
-    best = sorted(filter(None, map(fastest, forms)), key=lambda timing: timing.seconds)
-    bars = axes.barh(
-        [timing.library for timing in best],
-        [comparison.floor_seconds[comparison.bound] / timing.seconds for timing in best],
-        color=[_OURS if timing.library == ATTNKIT.name else _PEER for timing in best],
-    )
-    axes.bar_label(bars, [duration(timing.seconds) for timing in best], padding=3, fontsize=8)
-    _finish(axes, f"{comparison.workload}: {comparison.description}", f"share of the {comparison.bound} ceiling")
+def redraw(picture: str, *json_files: str) -> None:
+    """The named workloads of saved runs on one machine. Of several runs of a workload, the last is drawn."""
+    runs = [json.loads(Path(name).read_text()) for name in json_files]
+    if any(run["machine"] != runs[0]["machine"] for run in runs):
+        raise ValueError(f"the runs differ in their machine or its settings: {[run['machine'] for run in runs]}")
+    comparisons = {}
+    for saved in (saved for run in runs for saved in run["comparisons"]):
+        saved["timings"] = [Timing(**timing) for timing in saved["timings"]]
+        comparisons[saved["workload"]] = Comparison(*(saved[name] for name in signature(Comparison).parameters))
+    save(Report(runs[0]["machine"], comparisons=list(comparisons.values())), Path(picture))
 
 
-def _cliffs(axes: Axes, phase: str, cliffs: list[CliffResult]) -> None:
-    bars = axes.barh([cliff.shape for cliff in cliffs], [cliff.share for cliff in cliffs], color=_OURS)
-    axes.bar_label(bars, fmt="{:.0%}", label_type="center", color="white", fontsize=8)
-    _finish(axes, f"Cliffs in {phase}", "share of the nearest round shape's rate")
+def _draw(report: Report) -> Figure:
+    """The workloads in one chart, and then a panel for the cliffs of each phase and for each group of speed-ups."""
+    rows = [*map(chart.named, report.comparisons), *((case.model, case.comparison) for case in report.sweep)]
+    panels = [
+        (f"Cliffs in {phase}: share of the nearest round shape's rate", cliffs)
+        for phase, cliffs in _by_phase(report.cliffs)
+    ] + [(f"{group.capitalize()}: keys per second, relative", pairs) for group, pairs in _by_phase(report.speedups)]
+    heights = _TITLE, chart.height(rows) if rows else 0, *(_panel_height(pairs) for _, pairs in panels)
+    figure = Figure((chart.WIDTH, sum(heights)))
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
+    _title(figure.add_subfigure(grid[0]), report)
+    if rows:
+        chart.draw(figure.add_subfigure(grid[1]), rows)
+    for place, panel in enumerate(panels, 2):
+        _panel(figure.add_subfigure(grid[place]), *panel)
+    return figure
 
 
-def _speedups(axes: Axes, group: str, pairs: list[CliffResult]) -> None:
-    names = [f"{pair.shape}\nagainst {pair.nearest}" for pair in pairs]
-    bars = axes.barh(names, [pair.share for pair in pairs], color=_OURS)
-    axes.bar_label(bars, fmt="{:.0%}", label_type="center", color="white", fontsize=8)
-    _finish(axes, group.capitalize(), "keys per second, relative")
+def _title(figure: FigureBase, report: Report) -> None:
+    machine = report.machine
+    threads = f"{machine['threads']} thread{'s' * (machine['threads'] != 1)}"
+    where = machine.get("gpu") or f"{machine['cpu']}, {machine['isa']}, {threads}"
+    figure.text(0.02, 0.5, f"attnkit on {where}", size=13, weight="bold")
+    versions = "attnkit {attnkit}, {backend} backend; PyTorch {torch}".format(**machine)
+    figure.text(0.02, 0.2, versions, size=8.5, color=chart.GREY)
 
 
-def _finish(axes: Axes, title: str, label: str) -> None:
-    axes.set_title(title, fontsize=9, loc="left")
-    axes.set_xlabel(label, fontsize=8)
-    axes.set_xlim(0, max(1.05, axes.get_xlim()[1]))
-    axes.axvline(1, color="black", linewidth=0.6, linestyle=":")
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.tick_params(labelsize=8)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
+def _by_phase(pairs: list[CliffResult]) -> list[tuple[str, list[CliffResult]]]:
+    phases = dict.fromkeys(pair.phase for pair in pairs)
+    return [(phase, [pair for pair in pairs if pair.phase == phase]) for phase in phases]
+
+
+def _panel_height(pairs: list[CliffResult]) -> float:
+    return len(pairs) * _BAR + _AROUND_BARS
+
+
+def _panel(figure: FigureBase, title: str, pairs: list[CliffResult]) -> None:
+    margin, shares = _AROUND_BARS / _panel_height(pairs), [pair.share for pair in pairs]
+    axes = figure.add_axes((0.45, margin / 4, 0.53, 1 - margin))
+    names = [f"{pair.shape}, against {pair.nearest}" for pair in pairs]
+    bars = axes.barh(range(len(pairs)), shares, tick_label=names, color=chart.WIN, alpha=0.5)
+    axes.bar_label(bars, fmt="{:.0%}", padding=3, size=8.5)
+    axes.axvline(1, color=chart.GREY, linewidth=0.6, linestyle=":")
+    axes.set(xlim=(0, 1.15 * max(1, *shares)), ylim=(len(pairs) - 0.5, -0.5), xticks=[])
+    axes.tick_params(labelsize=8.5, length=0)
+    axes.spines[:].set_visible(False)
+    figure.text(0.02, 1 - margin * 0.6, title, size=10, weight="bold")
