@@ -1,5 +1,6 @@
 """Calls of ever-changing lengths and strides, after which a process must hold no more than before."""
 
+import ctypes
 import gc
 import mmap
 import sys
@@ -11,11 +12,12 @@ from attnkit.runtime import kernel
 from tests.support.samples import SAMPLES, inputs_of
 
 _CALLS_THAT_FILL_THE_CACHES = 270 * len(SAMPLES)
-_MOST_GROWTH = {"kernels": 0, "Python's blocks": 3000, "resident bytes": 16 << 20}
+_MOST_GROWTH = {"kernels": 0, "Python's blocks": 3000, "resident bytes": 4 << 20}
 
 
 def _held():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # free pages, of which the C library keeps up to some 20 MB
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     return dict(zip(_MOST_GROWTH, (len(kernel._loaded), sys.getallocatedblocks(), resident), strict=True))
 

@@ -39,6 +39,13 @@ def test_a_threaded_call_gives_the_same_bits_1000_times(sample, monkeypatch):
     assert_repeats(lambda: sample.run(call), monkeypatch)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(130, 130), (7, 3000), (1, 30_000)], ids=["rows", "split keys", "parts"])
+def test_bfloat16_attention_gives_the_same_bits_1000_times(queries, keys, monkeypatch):
+    """Some ISAs have products of their own for it, and idle threads take parts of a long decode."""
+    q, k, v = (torch.randn(1, *sizes, 32).bfloat16() for sizes in ((queries, 4), (keys, 1), (keys, 1)))
+    assert_repeats(lambda: attnkit.flash_attn(q, k, v, return_softmax_lse=True), monkeypatch)
+
+
 def test_a_threaded_gradient_gives_the_same_bits_1000_times(monkeypatch):
     call = SAMPLES["layer_norm"].make(THREADED)
     inputs = [call[name].requires_grad_() for name in ("x", "weight")]
