@@ -49,7 +49,7 @@ def direct_call(
 
 def _allocator(spec: Spec) -> Callable[[], Tensor]:
     dtype, shape, strides, device = spec.dtype, tuple(spec.shape), spec.strides, spec.device
-    if device.type == "cpu" and 0 not in shape:  # as Inductor's code does, in a third of the time
+    if device.type == "cpu" and min(shape, default=0) > 0:  # as Inductor's code does, in a third of the time
         return lambda: _empty_strided_cpu(shape, strides, dtype)
     return lambda: torch.empty(shape, dtype=dtype, device=device)
 
