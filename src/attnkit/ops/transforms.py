@@ -16,13 +16,17 @@ def with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callabl
     Such a function sees no tensor inside a list, so there the rule gets the items of lists in their place.
     """
 
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        setup_context(ctx, inputs, output)
+        ctx.set_materialize_grads(True)  # PyTorch 2.6 cannot `vmap` a gradient of None
+
     def call(*arguments: Any) -> Any:
         if is_dynamo_compiling() or not _are_functorch_transforms_active() or not _takes_gradients():
             return operator(*arguments)
         leaves, structure = tree_flatten(arguments)
         methods = {
             "forward": staticmethod(lambda *leaves: operator(*tree_unflatten(leaves, structure))),
-            "setup_context": staticmethod(setup_context),
+            "setup_context": staticmethod(remember),
             "backward": staticmethod(backward),
         }
         function: Any = type("Attnkit", (torch.autograd.Function,), {"generate_vmap_rule": True, **methods})

@@ -19,7 +19,8 @@ MIXED = Case(
 
 def selection(call, sequences):
     """The same sequences in another batch, which is padded no further than they need."""
-    part = call | {name: call[name][sequences] for name in ("q", "seqused_q", "seqused_kv")}
+    part = call | {name: call[name][sequences] for name in ("seqused_q", "seqused_kv")}
+    part["q"] = torch.stack([call["q"][index] for index in sequences])  # PyTorch 2.6 cannot index float8 by a list
     part["q"] = part["q"][:, : part["seqused_q"].max()]
     for name in ("q_scale", "k_scale", "v_scale", "k_offset", "v_offset"):
         mode = call.get(f"{name[0]}_quant_mode") if name in call else None
