@@ -12,9 +12,9 @@ demo: .venv/.installed
 test: .venv/.installed
 	$(ONE_THREAD) $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-# transformers needs Python 3.11, so what imports it is left out.
+# transformers needs Python 3.11, so what imports it is left out. That torch may hang as it destroys a Gloo group.
 test-oldest: .venv-oldest/.installed
-	$(ONE_THREAD) .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(WITHOUT_TRANSFORMERS) $(ARGS)
+	$(ONE_THREAD) .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(WITHOUT_TRANSFORMERS) -k "not under_torchrun" $(ARGS)
 
 fuzz: .venv/.installed
 	$(ONE_THREAD) $(BIN)/python -m tests.fuzz $(ARGS)
