@@ -176,3 +176,10 @@ def test_a_cached_call_does_not_excuse_an_option_that_only_compares_equal():
     attnkit.unpad_flash_attention(**call)
     with pytest.raises(ValueError, match=r"type is 10\.0"):
         attnkit.unpad_flash_attention(**call | {"type": 10.0})
+
+
+@pytest.mark.parametrize("name", ["layer_id", "q_seq_len", "kv_seq_len", "batch_run_status"])
+def test_integers_on_meta_do_not_leave_a_real_result_unwritten(name):
+    call = ENCODER.call() | {name: ones(3, device="meta").int()}
+    with torch.device("cpu"), pytest.raises(ValueError, match=f"{name} is on meta, but q is on cpu"):
+        attnkit.unpad_flash_attention(**call)

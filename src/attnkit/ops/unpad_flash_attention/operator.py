@@ -127,6 +127,9 @@ def _real(*arguments: Any) -> Tensor:
 
 def _fake(*arguments: Any) -> Tensor:
     tensors, layer_id, lengths, options = _split(arguments)
+    for name, given in zip(_HOST, (layer_id, *lengths), strict=True):
+        if given is not None and given.is_meta and not tensors["q"].is_meta:  # one is enough to send a call here
+            raise ValueError(f"{name} is on meta, but q is on {tensors['q'].device}")
     tensors = _without_empty(tensors)
     queries, keys = (None if x is None or is_empty(x) else x.numel() for x in lengths[:2])
     has_layer_id = layer_id is not None and not is_empty(layer_id)
