@@ -65,8 +65,7 @@ class Trial:
         def placed(x):
             """One tensor under two names stays one. Unused storage holds NaN, unless a mutation could bring it in."""
             if id(x) not in copies:
-                tamed = self._kind == "mutated" and x.is_floating_point()
-                values = x.float().nan_to_num(0.5, math.inf, -math.inf).to(x.dtype) if tamed else x
+                values = _tamed(x) if self._kind == "mutated" else x
                 copies[id(x)] = x, arena.placed(values, awkward=random.random() < 0.3)
             return copies[id(x)][1]
 
@@ -131,6 +130,13 @@ class Trial:
                 raise AssertionError(f"wrong result: the reference refuses the call with {error!r}") from None
         if self._comparable and (slack := operator.slack(self._call)) < math.inf:
             assert_close(results, expected, slack)
+
+
+def _tamed(x):
+    """Unused codes are all 127. The weights of equal keys would round alike, and their errors add up."""
+    if x.dtype == torch.int8:
+        return x.where(x != 127, torch.randint_like(x, -127, 128))
+    return x.float().nan_to_num(0.5, math.inf, -math.inf).to(x.dtype) if x.is_floating_point() else x
 
 
 def _stopped_at_raise(trace):
