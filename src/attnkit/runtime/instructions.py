@@ -49,7 +49,8 @@ def record_at(address: int, kind: type[_Record]) -> _Record:
 
 
 @instruction
-def address_of(at: Pointer[Any]) -> Any:
+def address_of(at: Any) -> Any:
+    """Of a pointer or a record."""
     return Int(emit().ptrtoint(at.ir, I64))
 
 
@@ -125,8 +126,13 @@ def larger(a: int, b: int) -> Any:
 
 
 @instruction
+def floor_div(count: int, unit: int) -> Any:
+    return Int(emit().udiv(as_int(count), as_int(unit)))
+
+
+@instruction
 def ceil_div(count: int, unit: int) -> Any:
-    return Int(emit().udiv(as_int(count + unit - 1), as_int(unit)))
+    return floor_div(count + unit - 1, unit)
 
 
 @instruction

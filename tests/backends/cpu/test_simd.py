@@ -7,15 +7,19 @@ import pytest
 import torch
 
 from attnkit.backends.cpu import isa as isas
-from attnkit.backends.cpu.simd.functions import exp, quick_exp, soft_cap
+from attnkit.backends.cpu.simd.functions import exp, quick_exp_for, soft_cap
 from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.element import Element
 from attnkit.runtime import kernel
+from attnkit.runtime.float_mode import flush_denormals, set_float_mode
 from attnkit.runtime.instructions import pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Record, record
 from tests.support import codes
+
+WEIGHTS = {"quick_exp": Product.FLOAT32, "paired_exp": Product.BFLOAT16}
 
 
 @record
@@ -28,16 +32,18 @@ class Arrays(Record):
 
 @instruction
 def apply(name, x):
-    return {"exp": exp, "quick_exp": quick_exp, "tanh": lambda x: soft_cap(x, x.like(1.0)), "copy": lambda x: x}[name](
-        x
-    )
+    if name in WEIGHTS:
+        return quick_exp_for(WEIGHTS[name])(x)
+    return {"exp": exp, "tanh": lambda x: soft_cap(x, x.like(1.0)), "copy": lambda x: x}[name](x)
 
 
 @step
 def map_array(arrays: Arrays, function: str, source: Element, target: Element) -> None:
+    mode = flush_denormals()  # as every worker does
     for at in range(0, arrays.count, LANES):
         x = load(pointer(arrays.source, source) + at // arrays.per_item)
         store(pointer(arrays.target, target) + at, apply(function, x))
+    set_float_mode(mode)
 
 
 @pytest.fixture(params=isas.native_names() + isas.twin_names())
@@ -92,7 +98,12 @@ def test_exp_is_accurate(mapped):
     assert (quick_error <= 2.5e-7 + (log2_e_error + product_error) * x.abs()).all()
 
 
-@pytest.mark.parametrize("function", ["exp", "quick_exp"])
+def test_exp_for_bfloat16_weights_is_far_finer_than_they_are(mapped):
+    x = -torch.logspace(-8, math.log10(80), 100_000)
+    assert (mapped("paired_exp", x).double() / x.double().exp() - 1).abs().max() <= 1e-4
+
+
+@pytest.mark.parametrize("function", ["exp", *WEIGHTS])
 def test_exp_at_the_edges(mapped, function):
     x = torch.tensor([0.0, -88.0, -1e4, -3.4e38, -math.inf, math.nan])
     assert_same(mapped(function, x), torch.tensor([1.0, 0, 0, 0, 0, math.nan]))

@@ -2,16 +2,16 @@
 
 from typing import Annotated
 
-from attnkit.runtime.instructions import address_of, prefetch
+from attnkit.runtime.instructions import address_of, prefetch, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import CACHE_LINE, Ints, Record, record
 
-_MAX_RUNS = 1021  # makes the record a whole number of cache lines
+_MAX_RUNS = 1024
 
 
 @record
 class Prefetcher(Record):
-    """A queue of runs of memory."""
+    """A queue of runs of memory, each of which may be repeated at a stride."""
 
     cursor: int
     limit: int
@@ -20,9 +20,11 @@ class Prefetcher(Record):
     runs: int
     queued: int
     """Bytes in all the runs."""
-    unused: int
+    unused: Annotated[Ints, 3]  # makes the record a whole number of cache lines
     starts: Annotated[Ints, _MAX_RUNS]
-    stops: Annotated[Ints, _MAX_RUNS]
+    sizes: Annotated[Ints, _MAX_RUNS]
+    strides: Annotated[Ints, _MAX_RUNS]
+    repeats: Annotated[Ints, _MAX_RUNS]
 
 
 @step
@@ -33,21 +35,38 @@ def forget(ahead: Prefetcher) -> None:
 @step
 def expect(ahead: Prefetcher, address: int, size: int) -> None:
     """Queue `size` bytes. They need not be readable, and are dropped when the queue is full."""
-    start, stop, last = address & -CACHE_LINE, (address + size + CACHE_LINE - 1) & -CACHE_LINE, ahead.runs - 1
-    if last >= 0 and ahead.starts[last] <= start <= ahead.stops[last] <= stop:
-        start, ahead.stops[last] = ahead.stops[last], stop
-    elif ahead.runs < _MAX_RUNS:
-        ahead.starts[last + 1], ahead.stops[last + 1] = start, stop
+    last = ahead.runs - 1
+    if last >= 0 and ahead.repeats[last] == 1 and 0 <= address - ahead.starts[last] - ahead.sizes[last] < CACHE_LINE:
+        ahead.queued -= _whole_lines(ahead.starts[last], ahead.sizes[last])
+        ahead.runs, address, size = last, ahead.starts[last], address + size - ahead.starts[last]
+    expect_strided(ahead, address, size, 0, 1)
+
+
+@step
+def expect_strided(ahead: Prefetcher, address: int, size: int, stride: int, repeats: int) -> None:
+    run = ahead.runs
+    if run < _MAX_RUNS:
+        ahead.starts[run], ahead.sizes[run], ahead.strides[run], ahead.repeats[run] = address, size, stride, repeats
         ahead.runs += 1
-    ahead.queued += stop - start
+    ahead.queued += repeats * _whole_lines(address, size)
+
+
+@step
+def _whole_lines(address: int, size: int) -> int:
+    """The bytes of the cache lines that a run touches."""
+    return round_up(address + size, CACHE_LINE) - (address & -CACHE_LINE)
 
 
 @step
 def _has_more(ahead: Prefetcher) -> bool:
     """Moves on to the next run if this one is used up."""
-    if ahead.cursor >= ahead.limit and ahead.next_run < ahead.runs:
-        ahead.cursor, ahead.limit = ahead.starts[ahead.next_run], ahead.stops[ahead.next_run]
-        ahead.next_run += 1
+    run = ahead.next_run
+    if ahead.cursor >= ahead.limit and run < ahead.runs:
+        ahead.cursor = ahead.starts[run] & -CACHE_LINE
+        ahead.limit = round_up(ahead.starts[run] + ahead.sizes[run], CACHE_LINE)
+        ahead.starts[run] += ahead.strides[run]
+        ahead.repeats[run] -= 1
+        ahead.next_run += ahead.repeats[run] <= 0
     return ahead.cursor < ahead.limit
 
 

@@ -2,17 +2,21 @@
 
 A slab holds float32 in chunks of 16 channels: channel d of row r is at `d // 16 * pitch + r * 16 + d % 16`. A tile
 reaches all its operands at constant offsets, and 16 rows of a chunk are a square that can be transposed in place.
+Keys and values for products of narrower numbers are kept in those, at the same indices.
 """
 
-from attnkit.backends.cpu.simd.memory import clear, load, staging, store
+from typing import Any
+
+from attnkit.backends.cpu.simd.memory import clear, load, move, staging, store
 from attnkit.backends.cpu.simd.shuffles import transpose
 from attnkit.backends.cpu.simd.vector import LANES, splat
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.element import Element
-from attnkit.runtime.instructions import ceil_div, on_stack, pointer, prefetch, round_up
+from attnkit.runtime.instructions import address_of, ceil_div, on_stack, pointer, prefetch, round_up
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
+from attnkit.runtime.values import Pointer
 
 _ROWS_AHEAD = 8
 
@@ -43,6 +47,29 @@ def decode_rows(
     view: Strided, rows: Ints, count: int, offset: int, channels: int, slab: Floats, pitch: int, element: Element
 ) -> None:
     """Read `channels` elements from `offset` bytes past each address in `rows`. The last chunk is filled with zeros."""
+    _read_rows(view, rows, count, offset, channels, slab, pitch, element)
+
+
+@step
+def copy_rows(
+    view: Strided,
+    rows: Ints,
+    count: int,
+    offset: int,
+    channels: int,
+    slab: Floats,
+    pitch: int,
+    element: Element,
+    factor: Element,
+) -> None:
+    """`decode_rows`, into a slab of `factor`."""
+    _read_rows(view, rows, count, offset, channels, pointer(address_of(slab), factor), pitch, element)
+
+
+@step
+def _read_rows(
+    view: Strided, rows: Ints, count: int, offset: int, channels: int, slab: Pointer[Any], pitch: int, element: Element
+) -> None:
     stride, gathered = view.channel_stride, staging(element)
     chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
     offsets = _chunk_table()
@@ -52,12 +79,12 @@ def decode_rows(
         target = slab + row * LANES
         for chunk in range(whole):
             prefetch(later + offsets[chunk])
-            store(target + chunk * pitch, load(pointer(source + offsets[chunk], element)))
+            move(target + chunk * pitch, pointer(source + offsets[chunk], element))
         for chunk in range(whole, chunks):
             clear(gathered)
             for item in range(min(LANES, channels - chunk * LANES) // element.per_item):
                 gathered[item] = pointer(source + offsets[chunk] + item * stride, element)[0]
-            store(target + chunk * pitch, load(gathered))
+            move(target + chunk * pitch, gathered)
 
 
 @step
@@ -86,10 +113,10 @@ def divide_rows(slab: Floats, pitch: int, rows: int, channels: int, divisors: Fl
 
 
 @step
-def clear_rows(slab: Floats, pitch: int, rows: int, channels: int) -> None:
+def clear_rows(slab: Pointer[Any], pitch: int, rows: int, channels: int) -> None:
     for chunk in range(ceil_div(channels, LANES)):
         for row in range(rows):
-            store(slab + (chunk * pitch + row * LANES), splat(0.0))
+            clear(slab + (chunk * pitch + row * LANES))
 
 
 @step

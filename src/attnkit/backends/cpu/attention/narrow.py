@@ -4,6 +4,7 @@ Memory is the limit here. Several KV heads go together, so that it is read in or
 the softmax, and each product prefetches for the next one.
 """
 
+from attnkit.backends.cpu.attention.operands import key_chunks
 from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Partial, Scales, Workspace
 from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
 from attnkit.backends.cpu.attention.scores import modify_scores
@@ -18,6 +19,7 @@ from attnkit.backends.cpu.attention.tokens import (
 )
 from attnkit.backends.cpu.prefetch import forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
+from attnkit.backends.cpu.simd.narrow_pairs import cut_query, query_row
 from attnkit.backends.cpu.simd.narrow_tiles import (
     KEYS_PER_TURN,
     TILE_KEYS,
@@ -28,32 +30,35 @@ from attnkit.backends.cpu.simd.narrow_tiles import (
 )
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.shuffles import rotate
-from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.simd.vector import LANES, isa
 from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.planner.records import Block
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
-from attnkit.runtime.language import constant, step
+from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
 
-_FLOAT32 = constant(Product.FLOAT32)
-_BLOCK_BYTES = 32 << 10  # of keys at a time; as many bytes of values are on their way meanwhile
+
+@instruction
+def _block_bytes() -> int:
+    """Of keys at a time. As many of values are on their way meanwhile, and CPUs with AVX-512 have the larger caches."""
+    return (128 if isa().register_lanes == LANES else 32) << 10
 
 
 @step
 def attend_narrow(
-    call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, element: Element
+    call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, element: Element, product: Product
 ) -> None:
-    """`element` is what the products read: that of k and v, or float32 if these go through a slab."""
+    """`element` is what the products read: that of k and v, or of the slab if these go through one."""
     rows, k = row_count(block), keys_of(call, block)
     pitch, width = pitch_of(rows), round_up(rows, LANES)
     fetch_queries(call, block, work, rows, pitch)
-    _arrange_queries(call, work, rows, pitch, element)
-    _find_chunks(call, k, work.key_chunks)
-    _find_chunks(call, values_of(call, block), work.value_chunks)
+    _arrange_queries(call, work, rows, pitch, element, product)
+    _find_chunks(call, k, work.key_chunks, element)
+    _find_chunks(call, values_of(call, block), work.value_chunks, element)
     reset(state, rows, call.v.channels)
-    at_once = _BLOCK_BYTES // (block.heads * (call.k.channels >> call.k.pack_bits) * call.k.item_size) & -LANES
+    at_once = _block_bytes() // (block.heads * (call.k.channels >> call.k.pack_bits) * call.k.item_size) & -LANES
     at_once = min(max(at_once, LANES), MAX_KEYS if call.k.in_place and not call.k_rope.address else call.keys_at_once)
     if call.job.keys_in_order:  # the blocks of keys then show in the result, so they must not depend on the heads
         at_once = call.keys_at_once
@@ -62,30 +67,58 @@ def attend_narrow(
         end = min(start + at_once, stop)
         forget(work.ahead)
         expect_values(call, block, start, end, work.ahead)
-        _score(call, k, call.k_scales, block, start, end, work.queries, work.key_chunks, work.scores, work, element)
+        _score(
+            call,
+            k,
+            call.k_scales,
+            block,
+            start,
+            end,
+            work.queries,
+            work.key_chunks,
+            work.scores,
+            work,
+            element,
+            product,
+        )
         if call.dequantise.scores:
             invoke(call.dequantise.scores, call, block, work, 0, width, start, end - start)
         if call.k_rope.address:
             invoke(call.narrow_rotary, call, block, start, end, work)
         for row in range(0, rows, LANES):
             modify_scores(call, work, row, work.scores + row, width, start, end - start)
-            weigh(state, work, row, work.scores + row, width, end - start, _FLOAT32)
+            weigh(state, work, row, work.scores + row, width, end - start, product)
         if call.dequantise.weights:
             invoke(call.dequantise.weights, call, block, work, 0, width, start, end - start)
         forget(work.ahead)
         expect_keys(call, block, end, min(end + at_once, stop), work.ahead)
-        _add_values(call, block, start, end, work, state, element)
+        _add_values(call, block, start, end, work, state, element, product)
         start = end
     _restore_sums(call, state.sums, rows, pitch, element)
 
 
 @step
-def add_rotary_scores(call: Call, block: Block, start: int, end: int, work: Workspace, float32: Element) -> None:
+def add_rotary_scores(
+    call: Call, block: Block, start: int, end: int, work: Workspace, element: Element, product: Product
+) -> None:
     """A stage of its own, as the rotary part has its own element. It goes through a slab."""
     rows, chunks = row_count(block), work.rotary_chunks
     queries = work.queries + ceil_div(call.k.channels, LANES) * pitch_of(rows)
-    _find_chunks(call, call.k_rope, chunks)
-    _score(call, call.k_rope, call.no_scales, block, start, end, queries, chunks, work.rotary_scores, work, float32)
+    _find_chunks(call, call.k_rope, chunks, element)
+    _score(
+        call,
+        call.k_rope,
+        call.no_scales,
+        block,
+        start,
+        end,
+        queries,
+        chunks,
+        work.rotary_scores,
+        work,
+        element,
+        product,
+    )
     for at in range(0, (end - start) * round_up(rows, LANES), LANES):
         store(work.scores + at, load(work.scores + at) + load(work.rotary_scores + at))
 
@@ -103,30 +136,33 @@ def _score(
     scores: Floats,
     work: Workspace,
     element: Element,
+    product: Product,
 ) -> None:
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(view.channels, LANES)
     pace = _locate(call, view, block, start, end, work)
     for head in range(block.heads):
-        tokens, base = _head_of(call, view, scales, block, head, start, count, work)
+        tokens, base = _head_of(call, view, scales, block, head, start, count, work, element)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
-            height, tile_queries = min(TILE_ROWS, (head + 1) * per_head - row), queries + row * LANES
+            height, tile_queries = min(TILE_ROWS, (head + 1) * per_head - row), query_row(queries, row, product)
             for key in range(0, count, TILE_KEYS):
                 target, ahead = scores + (key * width + row), take(work.ahead, pace, TILE_KEYS * chunks)
                 where = (tokens + key, base, offsets)
-                score_tile(target, width, where, chunks, tile_queries, pitch, height, call.scale, ahead, element)
+                score_tile(
+                    target, width, where, chunks, tile_queries, pitch, height, call.scale, ahead, element, product
+                )
 
 
 @step
 def _add_values(
-    call: Call, block: Block, start: int, end: int, work: Workspace, state: Partial, element: Element
+    call: Call, block: Block, start: int, end: int, work: Workspace, state: Partial, element: Element, product: Product
 ) -> None:
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     v = values_of(call, block)
     pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(v.channels, LANES)
     pace, turns = _locate(call, v, block, start, end, work) * KEYS_PER_TURN, ceil_div(count, KEYS_PER_TURN)
     for head in range(block.heads):
-        tokens, base = _head_of(call, v, call.v_scales, block, head, start, count, work)
+        tokens, base = _head_of(call, v, call.v_scales, block, head, start, count, work, element)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
             height, chunk = min(TILE_ROWS, (head + 1) * per_head - row), 0
             rescale, weights = work.rescale + row, work.scores + row
@@ -134,7 +170,7 @@ def _add_values(
                 breadth = chunks_per_tile(height, chunks - chunk)
                 sums, ahead = state.sums + (chunk * pitch + row * LANES), take(work.ahead, breadth * pace, turns)
                 where = (tokens, base, work.value_chunks + chunk)
-                value_tile(sums, pitch, rescale, where, breadth, weights, width, turns, height, ahead, element)
+                value_tile(sums, pitch, rescale, where, breadth, weights, width, turns, height, ahead, element, product)
                 chunk += breadth
 
 
@@ -151,14 +187,22 @@ def _locate(call: Call, view: Strided, block: Block, start: int, end: int, work:
 
 @step
 def _head_of(
-    call: Call, view: Strided, scales: Scales, block: Block, head: int, start: int, count: int, work: Workspace
+    call: Call,
+    view: Strided,
+    scales: Scales,
+    block: Block,
+    head: int,
+    start: int,
+    count: int,
+    work: Workspace,
+    element: Element,
 ) -> tuple[Ints, int]:
     """Addresses of the located tokens, and an offset to them, at which the products find one head."""
     if view.in_place:
         return work.addresses, head * view.head_stride
     decode_tokens(call, view, scales, block, head, start, count, work, work.keys)
     for key in range(round_up(count, TILE_KEYS)):
-        work.slab_tokens[key] = address_of(work.keys + min(key, count - 1) * LANES)
+        work.slab_tokens[key] = address_of(work.keys) + min(key, count - 1) * LANES * element.size
     return work.slab_tokens, 0
 
 
@@ -169,16 +213,16 @@ def _overlap(view: Strided) -> int:
 
 
 @step
-def _find_chunks(call: Call, view: Strided, offsets: Ints) -> None:
+def _find_chunks(call: Call, view: Strided, offsets: Ints, element: Element) -> None:
     for chunk in range(ceil_div(view.channels, LANES)):
         if view.in_place:
             offsets[chunk] = channel_offset(view, min(chunk * LANES, view.channels - LANES))
         else:
-            offsets[chunk] = chunk * pitch_of(call.keys_at_once) * 4
+            offsets[chunk] = chunk * pitch_of(call.keys_at_once) * element.size
 
 
 @step
-def _arrange_queries(call: Call, work: Workspace, rows: int, pitch: int, element: Element) -> None:
+def _arrange_queries(call: Call, work: Workspace, rows: int, pitch: int, element: Element, product: Product) -> None:
     """Put the channels of the queries where the products will have those of the keys."""
     chunks, overlap = ceil_div(call.k.channels, LANES), _overlap(call.k)
     for chunk in range(chunks):
@@ -187,6 +231,9 @@ def _arrange_queries(call: Call, work: Workspace, rows: int, pitch: int, element
             if overlap and chunk == chunks - 1:
                 store(at, rotate(load(at), LANES - overlap))
             store(at, mix(load(at), element))
+    for chunk in range(key_chunks(call) if product.is_paired else 0):
+        for row in range(rows):
+            cut_query(work.queries + chunk * pitch, pitch, row)
 
 
 @step

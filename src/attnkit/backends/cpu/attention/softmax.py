@@ -6,7 +6,7 @@ import torch
 
 from attnkit.backends.cpu.attention.records import Partial, Workspace
 from attnkit.backends.cpu.attention.scores import HIDDEN
-from attnkit.backends.cpu.simd.functions import exp, exponentiate
+from attnkit.backends.cpu.simd.functions import exp, exponentiate, largest_of
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, maximum, splat
@@ -40,11 +40,7 @@ def weigh(
     padded = round_up(count, KEY_STEP)
     for key in range(count, padded):
         store(scores + key * width, splat(HIDDEN))
-    before, even, odd = load(state.peak + row), splat(_NO_PEAK), splat(_NO_PEAK)
-    for half in range(padded >> 1):
-        at = scores + 2 * half * width
-        even, odd = maximum(load(at), even), maximum(load(at + width), odd)
-    largest = maximum(even, odd)
+    before, largest = load(state.peak + row), largest_of(scores, width, padded, _NO_PEAK)
     peak = maximum(largest, before)
     total = exponentiate(scores, width, padded, peak, product)
     rescale = exp(before - peak)

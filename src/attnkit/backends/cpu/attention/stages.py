@@ -14,7 +14,7 @@ from attnkit.backends.cpu.attention.wide import attend_wide
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.slabs import decode_rows, encode_rows
+from attnkit.backends.cpu.slabs import copy_rows, decode_rows, encode_rows
 from attnkit.planner.blocks import LARGE_HEAD
 from attnkit.planner.records import Engine
 from attnkit.problem.attention import AttentionProblem, Scores, Storage
@@ -37,6 +37,9 @@ def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings,
 
     for name in ("q", "k", "v", "q_rope", "k_rope"):
         decoded(getattr(call, name), getattr(storage, name))
+    factor = _product(problem, isa).factor_on(isa)
+    if factor is not Element.FLOAT32:
+        call.k.stage = call.v.stage = call.k_rope.stage = load(copy_rows, isa, storage.k.element, factor).address
     for name in ("q_scales", "k_scales", "v_scales"):
         quantised(getattr(call, name), getattr(storage, name))
     _describe_options(call.options, problem, bindings, isa)
@@ -53,7 +56,8 @@ def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings,
 
     k, v = storage.k, storage.v
     call.scale = scores.scale
-    call.keys_at_once = MAX_KEYS // (2 if storage.key_channels + v.channels > LARGE_HEAD else 1)  # to stay in L2
+    large = factor is Element.FLOAT32 and storage.key_channels + v.channels > LARGE_HEAD
+    call.keys_at_once = MAX_KEYS // (2 if large else 1)  # to stay in L2
     # A list's k and v have no tokens, and stand for all its segments.
     segments = storage.segments if storage.listed else ((k, v), *storage.segments)
     bare_codes = not call.dequantise.groups
@@ -106,14 +110,20 @@ def _dequantise(keys: Quantisation, values: Quantisation, isa: Isa) -> Dequantis
     )
 
 
+def _product(problem: AttentionProblem, isa: Isa) -> Product:
+    if problem.integers:
+        return Product.INT8
+    paired = isa.multiplies_pairs and problem.storage.k.element is Element.BFLOAT16
+    return Product.BFLOAT16 if paired else Product.FLOAT32
+
+
 def load_engines(call: Call, engines: int, problem: AttentionProblem, isa: Isa) -> None:
     """Only once a plan needs them: each takes seconds to compile."""
-    storage, element = problem.storage, problem.storage.k.element
+    storage, product = problem.storage, _product(problem, isa)
     if engines & Engine.WIDE:
-        paired = isa.multiplies_pairs and element is Element.BFLOAT16
-        product = Product.INT8 if problem.integers else Product.BFLOAT16 if paired else Product.FLOAT32
         call.wide = load(attend_wide, isa, product).address
     if engines & Engine.NARROW:
-        call.narrow = load(attend_narrow, isa, element if call.k.in_place else Element.FLOAT32).address
+        in_slab, product = product.factor_on(isa), product if product.is_paired else Product.FLOAT32
+        call.narrow = load(attend_narrow, isa, storage.k.element if call.k.in_place else in_slab, product).address
         if storage.k_rope:
-            call.narrow_rotary = load(add_rotary_scores, isa, Element.FLOAT32).address
+            call.narrow_rotary = load(add_rotary_scores, isa, in_slab, product).address

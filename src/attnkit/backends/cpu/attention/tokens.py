@@ -1,7 +1,9 @@
 """Finding the keys and values of a block, in any storage."""
 
+from typing import Any
+
 from attnkit.backends.cpu.attention.records import Call, Scales, Workspace
-from attnkit.backends.cpu.prefetch import Prefetcher, expect
+from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
 from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.planner.frames import token_of
 from attnkit.planner.records import Block
@@ -9,8 +11,9 @@ from attnkit.planner.sequences import entry
 from attnkit.problem.quantisation import Varies
 from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Floats, Ints
+from attnkit.runtime.record import Ints
 from attnkit.runtime.strided import Strided, row_address
+from attnkit.runtime.values import Pointer
 
 
 @step
@@ -63,7 +66,7 @@ def decode_tokens(
     start: int,
     count: int,
     work: Workspace,
-    slab: Floats,
+    slab: Pointer[Any],
 ) -> None:
     """Of the tokens that were located in `work.addresses`, one of the block's heads."""
     pitch = pitch_of(call.keys_at_once)
@@ -96,20 +99,27 @@ def _expect_scales(call: Call, scales: Scales, block: Block, start: int, stop: i
 @step
 def _expect(call: Call, view: Strided, block: Block, key: int, stop: int, ahead: Prefetcher) -> None:
     """Queue the tokens from `key` to `stop`, of all the block's heads, for prefetching."""
-    if not view.address or view.channel_stride > view.item_size:
+    while view.address and key < stop:
+        address, count = _stretch(call, view, block, key, stop)
+        expect_rows(view, address, block.heads, count, ahead)
+        key += count
+
+
+@step
+def expect_rows(view: Strided, address: int, heads: int, tokens: int, ahead: Prefetcher) -> None:
+    if view.channel_stride > view.item_size:
         return
     width = min(view.channels, 1 << view.group_bits)
-    row_bytes, groups = (width >> view.pack_bits) * view.item_size, ceil_div(view.channels, width)
-    while key < stop:
-        address, count = _stretch(call, view, block, key, stop)
-        heads, tokens, size = block.heads, count, row_bytes
-        if view.head_stride == size:
-            heads, size = 1, size * heads
-        if view.token_stride == size:
-            tokens, size = 1, size * tokens
-        for token in range(tokens):
-            for head in range(heads):
-                for group in range(groups):
-                    offset = token * view.token_stride + head * view.head_stride + group * view.group_stride
-                    expect(ahead, address + offset, size)
-        key += count
+    size, groups = (width >> view.pack_bits) * view.item_size, ceil_div(view.channels, width)
+    if view.head_stride == size:
+        heads, size = 1, size * heads
+    if view.token_stride == size:
+        tokens, size = 1, size * tokens
+    if tokens > 1 and heads * groups == 1:
+        expect_strided(ahead, address, size, view.token_stride, tokens)
+        return
+    for token in range(tokens):
+        for head in range(heads):
+            for group in range(groups):
+                offset = token * view.token_stride + head * view.head_stride + group * view.group_stride
+                expect(ahead, address + offset, size)

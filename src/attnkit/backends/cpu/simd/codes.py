@@ -88,6 +88,11 @@ def to_byte(x: Vector) -> Vector:
     return (x + ROUNDER).bits_as(I32).converted("trunc", I8)
 
 
+def to_int16(x: Vector) -> Vector:
+    """It wraps too."""
+    return (x + ROUNDER).bits_as(I32).converted("trunc", I16)
+
+
 def to_int8(x: Vector) -> Vector:
     return to_byte(_saturated(x, Element.INT8, further_below=1))
 

@@ -4,11 +4,26 @@ e**x is taken as 2**n * 2**f, with n the integer nearest to x * log2(e) and a po
 """
 
 import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 
-from attnkit.backends.cpu.simd.memory import read
+from attnkit.backends.cpu.simd.memory import load, read
 from attnkit.backends.cpu.simd.pairs import pair
+from attnkit.backends.cpu.simd.powers import above_floor, times_power
 from attnkit.backends.cpu.simd.products import Product
-from attnkit.backends.cpu.simd.vector import Vector, fma, joined, magnitude, maximum, select
+from attnkit.backends.cpu.simd.vector import (
+    LANES,
+    Vector,
+    filled,
+    fma,
+    in_register,
+    isa,
+    joined,
+    magnitude,
+    maximum,
+    select,
+)
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
@@ -17,6 +32,9 @@ from attnkit.runtime.values import F32, I32, loop
 # Minimax fits, lowest power first. Of (2**f - 1) / f on [-1/2, 1/2], giving 2**f within 1e-7 and 1e-8:
 _QUICK = (0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271)
 _PRECISE = (0.693147188, 0.240226498, 0.0555035743, 0.00961823749, 0.00133907355, 0.000154035126)
+# Of the same on [0, 1], within 1e-7, and within 9e-5 for weights that become bfloat16:
+_FROM_FLOOR = (0.693151312, 0.240164449, 0.0557999155, 0.00901702695, 0.00186713166)
+_FROM_FLOOR_ROUGH = (0.695116689, 0.227645426, 0.0770666438)
 # Of (tanh(x) - x) / x**3, in x**2:
 _TANH = (-0.333333161, 0.133327189, -0.0538947395, 0.0214591814, -0.00766876874, 0.00174383857)
 _TANH_REACH = 0.75
@@ -36,7 +54,7 @@ def _power(rounded: Vector) -> Vector:
     return (rounded.bits_as(I32) << 23).bits_as(F32)
 
 
-def _polynomial(f: Vector, coefficients: tuple[float, ...]) -> Vector:
+def _polynomial(f: Vector, coefficients: Sequence[float | Vector]) -> Vector:
     value = f.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         value = fma(value, f, coefficient)
@@ -52,12 +70,25 @@ def exp(x: Vector) -> Vector:
     return fma(_polynomial(f, _PRECISE), f, 1.0) * _power(rounded)
 
 
-@instruction
-def quick_exp(x: Vector) -> Vector:
+def _quick_exp(x: Vector) -> Vector:
     """`exp`, a rounding or two less exact."""
     x, rounded = _clamp_and_round(x)
     f = fma(x, _LOG2_E, x.like(_ROUNDER) - rounded)
     return fma(_polynomial(f, _QUICK), f, 1.0) * _power(rounded)
+
+
+def quick_exp_for(product: Product) -> Callable[[Vector], Vector]:
+    """AVX-512 can split an exponent at its floor, and has room for all the constants. Call this outside the loop."""
+    if isa().register_lanes < LANES:
+        return _quick_exp
+    fit = _FROM_FLOOR_ROUGH if product.is_paired else _FROM_FLOOR
+    log2_e, *coefficients = (in_register(filled(number)) for number in (_LOG2_E, 1.0, *fit))
+
+    def quick_exp(x: Vector) -> Vector:
+        exponent = x * log2_e
+        return times_power(_polynomial(above_floor(exponent), coefficients), exponent)
+
+    return quick_exp
 
 
 @instruction
@@ -71,23 +102,35 @@ def soft_cap(x: Vector, cap: Vector) -> Vector:
 
 
 @instruction
-def exponentiate(lines: Floats, stride: int, count: int, peak: Vector, product: Product) -> Vector:
-    """Replace an even `count` of lines by exp(line - peak), and return their sum. In bfloat16, two share a line.
+def largest_of(lines: Floats, stride: int, count: int, least: float) -> Vector:
+    """Of `count` lines, a multiple of 4, in each lane. NaN does not count."""
 
-    It goes one register at a time, so that the constants stay in the others.
+    def take_lines(turn: int, tops: list[Vector]) -> list[Vector]:
+        return [maximum(load(lines + (turn * 4 + line) * stride), top) for line, top in enumerate(tops)]
+
+    return reduce(maximum, loop(ceil_div(count, 4), [filled(least)] * 4, take_lines))
+
+
+@instruction
+def exponentiate(lines: Floats, stride: int, count: int, peak: Vector, product: Product) -> Vector:
+    """Replace `count` lines, a multiple of 4, by exp(line - peak), and return their sum. In bfloat16, two share a line.
+
+    It goes down one register's lanes at a time, so that the constants stay in the other registers, and takes a few
+    lines together to hide the length of each one's chain.
     """
+    together = 4 if isa().registers > 16 else 2
 
     def column(start: Floats, top: Vector) -> Vector:
-        def take_two(turn: int, total: list[Vector]) -> list[Vector]:
-            first, second = (start + (turn * 2 + line) * stride for line in range(2))
-            even, odd = (quick_exp(read(cell, F32, top.lanes) - top) for cell in (first, second))
-            if product.is_paired:
-                (start + turn * stride).write(pair(even, odd).ir)
-            else:
-                first.write(even.ir)
-                second.write(odd.ir)
-            return [total[0] + (even + odd)]
+        def take_lines(turn: int, total: list[Vector]) -> list[Vector]:
+            scores = [read(start + (turn * together + line) * stride, F32, top.lanes) - top for line in range(together)]
+            weights = quick_exp(joined(scores)).registers()
+            pairs = list(zip(weights[::2], weights[1::2], strict=True))
+            results = [pair(*two) for two in pairs] if product.is_paired else weights
+            for line, result in enumerate(results):
+                (start + (turn * len(results) + line) * stride).write(result.ir)
+            return [total[0] + reduce(add, (even + odd for even, odd in pairs))]
 
-        return loop(ceil_div(count, 2), [top.like(0.0)], take_two)[0]
+        return loop(ceil_div(count, together), [top.like(0.0)], take_lines)[0]
 
+    quick_exp = quick_exp_for(product)
     return joined([column(lines + index * top.lanes, top) for index, top in enumerate(peak.registers())])

@@ -6,9 +6,9 @@ of bytes, `vpmaddubsw`, would saturate.
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.simd.vector import Vector, isa, joined
+from attnkit.backends.cpu.simd.vector import Vector, in_register, isa, joined
 from attnkit.runtime.language import instruction
-from attnkit.runtime.values import I8, I16, I32, call, emit
+from attnkit.runtime.values import I8, I16, I32, call
 
 _PAIR_SUMS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
@@ -40,13 +40,8 @@ def _dot_halves(a: Vector, b: Vector, total: Vector) -> Vector:
     if isa().emulated or a.lanes not in _PAIR_SUMS:
         return total + _spelt_out(a, b, I16, "sext")
     halves = (x.bits_as(I16, 2 * x.lanes).ir for x in (a, b))
-    return _kept_in_order(total + Vector(call(_PAIR_SUMS[a.lanes], total.ir.type, *halves)))
-
-
-def _kept_in_order(total: Vector) -> Vector:
-    """LLVM regroups sums of integers, and then holds more products than there are registers."""
-    kind = total.ir.type
-    return Vector(emit().asm(ir.FunctionType(kind, [kind]), "", "=v,0", [total.ir], side_effect=True))
+    # Regrouped, the sums would hold more products than there are registers.
+    return in_register(total + Vector(call(_PAIR_SUMS[a.lanes], total.ir.type, *halves)))
 
 
 def _spelt_out(a: Vector, b: Vector, item: ir.IntType, widening_of_a: str) -> Vector:

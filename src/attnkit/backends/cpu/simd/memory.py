@@ -18,6 +18,7 @@ _ENCODERS = {
     Element.FLOAT16: codes.to_float16,
     Element.UINT8: codes.to_byte,
     Element.INT8: codes.to_int8,
+    Element.INT16: codes.to_int16,
     Element.INT4: codes.to_int4,
     Element.FLOAT8_E4M3FN: codes.to_float8,
     Element.FLOAT4: codes.to_float4,
@@ -41,6 +42,8 @@ def load(source: Pointer[Any]) -> Vector:
             return read(source, ir.DoubleType()).converted("fptrunc", F32)
         case Element.INT8 | Element.UINT8:
             return to_floats(read(source, I8).converted("sext" if source.item is Element.INT8 else "zext", I32))
+        case Element.INT16:
+            return to_floats(read(source, I16).converted("sext", I32))
         case Element.INT32:
             return to_floats(read(source, I32))
         case Element.FLOAT8_E4M3FN:
@@ -61,6 +64,17 @@ def load_integers(source: Pointer[Any]) -> Vector:
 def store(target: Pointer[Any], value: Vector) -> None:
     """Rounds to nearest, ties to even. Quantised elements saturate, and those that have no NaN store 0 for it."""
     target.write(_encoded(value, target.item).ir)
+
+
+@instruction
+def move(target: Pointer[Any], source: Pointer[Any]) -> None:
+    """`store(target, load(source))`, without float32 in between where that is needless."""
+    if target.item is source.item:
+        target.write(read(source, ir.IntType(8 * source.item.size)).ir)
+    elif (source.item, target.item) == (Element.INT8, Element.INT16):
+        target.write(read(source, I8).converted("sext", I16).ir)
+    else:
+        store(target, load(source))
 
 
 @instruction

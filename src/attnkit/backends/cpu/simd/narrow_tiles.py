@@ -3,15 +3,18 @@
 Queries and sums are slabs (see `cpu.slabs`) whose lanes are in the order of `load_mixed`.
 """
 
-from functools import cache
-from itertools import product
+import itertools
+from functools import cache, partial
 
 from attnkit.backends.cpu.simd.memory import load, load_mixed, store
+from attnkit.backends.cpu.simd.narrow_pairs import paired_dot_products
+from attnkit.backends.cpu.simd.pairs import interleaver
+from attnkit.backends.cpu.simd.products import Product, multiply_add, steps_per_lane
 from attnkit.backends.cpu.simd.shuffles import lane_sums
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
 from attnkit.problem.element import Element
-from attnkit.runtime.instructions import on_stack, pointer, prefetch
+from attnkit.runtime.instructions import floats_at, on_stack, pointer, prefetch
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import CACHE_LINE, Floats, Ints
 from attnkit.runtime.values import F32, counting, each_case, loop, when
@@ -76,15 +79,41 @@ def score_tile(
     scale: float,
     ahead: Ahead,
     element: Element,
+    product: Product,
 ) -> None:
-    """scores[key, row] = scale * keys[key] . queries[row], for `TILE_KEYS` keys. It has a turn for each chunk of each."""
+    """scores[key, row] = scale * keys[key] . queries[row], for `TILE_KEYS` keys, with a turn for each one's chunks."""
     (tokens, base, offsets), (address, stride) = where, ahead
+    if product.is_paired:
+        _score_pairs(scores, width, where, chunks, queries, pitch, rows, scale, (address, TILE_KEYS * stride))
+        return
     for height in each_case(rows, _HEIGHTS):
         keys = _keys_together(height)
         for first in (group * keys for group in counting(TILE_KEYS // keys)):
             group_ahead = address + first * chunks * stride, keys * stride
             sums = _dot_products((tokens + first, base, offsets), chunks, queries, pitch, height, group_ahead, element)
             _store_totals(scores + first * width, width, sums, scale)
+
+
+def _score_pairs(
+    scores: Floats,
+    width: int,
+    where: Where,
+    chunks: int,
+    queries: Floats,
+    pitch: int,
+    rows: int,
+    scale: float,
+    ahead: Ahead,
+) -> None:
+    tokens, base, offsets = where
+    keys = [floats_at(tokens[key] + base) for key in range(TILE_KEYS)]
+    fetch = partial(keep_ahead, ahead, chunks_read=range(TILE_KEYS), element=Element.BFLOAT16)
+    totals = [total * scale for total in paired_dot_products(keys, offsets, chunks, queries, pitch, fetch)]
+    together = TILE_KEYS // len(totals)
+    for height in each_case(rows, _HEIGHTS):
+        for key in range(TILE_KEYS):
+            lanes = range(key % together, together * height, together)
+            (scores + key * width).write(totals[key // together].shuffled(lanes).ir)
 
 
 def _store_totals(scores: Floats, width: int, sums: list[list[Vector]], scale: float) -> None:
@@ -104,7 +133,7 @@ def _dot_products(
     """For each key and row, one register whose lanes add up to their dot product."""
     tokens, base, offsets = where
     keys = [pointer(tokens[key] + base, element) for key in range(_keys_together(height))]
-    steps = list(product(range(LANES // isa().register_lanes), range(len(keys)), range(height)))
+    steps = list(itertools.product(range(LANES // isa().register_lanes), range(len(keys)), range(height)))
     if height <= len(keys):  # then the queries stay in registers while the keys go by
         steps.sort(key=lambda step: step[1])
 
@@ -134,29 +163,43 @@ def value_tile(
     rows: int,
     ahead: Ahead,
     element: Element,
+    product: Product,
 ) -> None:
     """sums[row] = rescale[row] * sums[row] + weights[:, row] . values, for as many chunks as `chunks_per_tile` says."""
     for height in each_case(rows, _HEIGHTS):
         for breadth in each_case(chunks, sorted({_tile_chunks(height), 1})):
-            added = _weighted_sums(where, breadth, weights, width, turns, height, ahead, element)
-            for (chunk, row), total in zip(product(range(breadth), range(height)), added, strict=True):
+            added = _weighted_sums(where, breadth, weights, width, turns, height, ahead, element, product)
+            for (chunk, row), total in zip(itertools.product(range(breadth), range(height)), added, strict=True):
                 cell = sums + (chunk * pitch + row * LANES)
                 store(cell, fma(load(cell), rescale[row], total))
 
 
 def _weighted_sums(
-    where: Where, breadth: int, weights: Floats, width: int, turns: int, height: int, ahead: Ahead, element: Element
+    where: Where,
+    breadth: int,
+    weights: Floats,
+    width: int,
+    turns: int,
+    height: int,
+    ahead: Ahead,
+    element: Element,
+    product: Product,
 ) -> list[Vector]:
     tokens, base, offsets = where
     starts = [pointer(base + offsets[chunk], element) for chunk in range(breadth)]
 
+    together = steps_per_lane(product)
+    fetch = interleaver() if product.is_paired else load_mixed
+
     def add_keys(turn: int, sums: list[Vector]) -> list[Vector]:
-        for step in range(KEYS_PER_TURN):
-            key = turn * KEYS_PER_TURN + step
-            keep_ahead(ahead, turn, range(step * breadth, (step + 1) * breadth), element)
-            values = [load_mixed(start.plus_bytes(tokens[key])) for start in starts]
-            factors = [filled((weights + key * width)[row]) for row in range(height)]
-            sums = [fma(*operands, total) for operands, total in zip(product(values, factors), sums, strict=True)]
+        for step in range(KEYS_PER_TURN // together):
+            line = turn * (KEYS_PER_TURN // together) + step
+            keep_ahead(ahead, turn, range(step * together * breadth, (step + 1) * together * breadth), element)
+            keys = [tokens[line * together + key] for key in range(together)]
+            values = [fetch(*(start.plus_bytes(key) for key in keys)) for start in starts]
+            factors = [filled((weights + line * width)[row]) for row in range(height)]
+            terms = zip(itertools.product(values, factors), sums, strict=True)
+            sums = [multiply_add(*operands, total, product) for operands, total in terms]
         return sums
 
     return loop(turns, [filled(0.0)] * (breadth * height), add_keys)

@@ -1,19 +1,22 @@
-"""The three kinds of product. The narrower its numbers, the more steps of a product's depth share a lane."""
+"""The three kinds of product. The narrower its factors, the more steps of a product's depth share a lane."""
 
 from enum import Enum
 from functools import reduce
 from operator import or_
 from typing import Any
 
+from llvmlite import ir
+
+from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.simd.codes import ROUNDER
-from attnkit.backends.cpu.simd.integers import dot_integers, integers_per_lane
-from attnkit.backends.cpu.simd.memory import load
-from attnkit.backends.cpu.simd.pairs import dot_pairs, pair
-from attnkit.backends.cpu.simd.vector import Vector, filled, fma, minimum, select
-from attnkit.runtime.instructions import smaller
+from attnkit.backends.cpu.simd.integers import dot_integers
+from attnkit.backends.cpu.simd.memory import load, read, store
+from attnkit.backends.cpu.simd.pairs import dot_pairs, narrowed
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, minimum
+from attnkit.problem.element import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I32
+from attnkit.runtime.values import F32, I8, I32, Pointer
 
 
 class Product(Enum):
@@ -29,10 +32,28 @@ class Product(Enum):
     def is_integer(self) -> bool:
         return self is Product.INT8
 
+    def factor_on(self, isa: Isa) -> Element:
+        """What the instruction multiplies."""
+        return Element.INT16 if self.is_integer and not isa.multiplies_bytes else Element[self.name]
+
 
 @instruction
 def steps_per_lane(product: Product) -> int:
-    return integers_per_lane() if product.is_integer else 2 if product.is_paired else 1
+    return Element.FLOAT32.size // product.factor_on(isa()).size
+
+
+@instruction
+def as_factors(memory: Floats, product: Product) -> Pointer[Any]:
+    return Pointer(memory.ir, product.factor_on(isa()))
+
+
+@instruction
+def store_factors(target: Pointer[Any], value: Vector) -> None:
+    """Of numbers that they hold exactly."""
+    if target.item is Element.BFLOAT16:
+        target.write(narrowed(value).ir)
+    else:
+        store(target, value)
 
 
 def multiply_add(a: Vector, b: Vector, total: Vector, product: Product) -> Vector:
@@ -42,23 +63,25 @@ def multiply_add(a: Vector, b: Vector, total: Vector, product: Product) -> Vecto
     return dot_pairs(a, b, total) if product.is_paired else fma(a, b, total)
 
 
-def _folded(steps: list[Vector], product: Product, offset: Any = 0) -> Vector:
-    """Integers are rounded to nearest, ties to even, and must fit."""
-    if not product.is_integer:
-        return pair(*steps) if product.is_paired else steps[0]
-    bits = I32.width // len(steps)
-    rounded = ((step + (filled(offset) + ROUNDER)).bits_as(I32) for step in steps)
-    return reduce(or_, ((code & (1 << bits) - 1) << bits * place for place, code in enumerate(rounded))).bits_as(F32)
+@instruction
+def interleave_rows(target: Pointer[Any], source: Pointer[Any]) -> None:
+    """Of as many rows of a chunk as make one line, bring each channel's numbers into one lane."""
+    rows = Element.FLOAT32.size // source.item.size
+    line = read(source, ir.IntType(8 * source.item.size), rows * LANES)
+    target.write(line.shuffled(row * LANES + channel for channel in range(LANES) for row in range(rows)).ir)
 
 
 @instruction
-def fold(first: Floats, stride: int, count: int, offset: int, product: Product) -> Vector:
-    """One operand from the next lines, of which `count` exist. `offset` is added to integers."""
-    lines = (load(first + smaller(step, count - 1) * stride) for step in range(steps_per_lane(product)))
-    return _folded([select(filled(count, I32) <= step, 0.0, x) for step, x in enumerate(lines)], product, offset)
+def make_unsigned(codes: Pointer[Any]) -> None:
+    """Add the `unsigned_offset` to a line of bytes."""
+    codes.write((read(codes, I8, 4 * LANES) ^ -0x80).ir)
 
 
 @instruction
 def fold_weights(first: Floats, stride: int, factor: Vector, largest: int, product: Product) -> Vector:
-    lines = (load(first + step * stride) * factor for step in range(steps_per_lane(product)))
-    return _folded([minimum(line, filled(largest)) for line in lines], product)
+    """One line of integers from the next few lines, rounded to nearest, ties to even."""
+    steps = steps_per_lane(product)
+    bits = I32.width // steps
+    lines = (minimum(load(first + step * stride) * factor, filled(largest)) for step in range(steps))
+    codes = ((line + ROUNDER).bits_as(I32) & (1 << bits) - 1 for line in lines)
+    return reduce(or_, (code << bits * place for place, code in enumerate(codes))).bits_as(F32)

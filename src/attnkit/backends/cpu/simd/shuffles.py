@@ -48,12 +48,15 @@ def transpose(tile: Floats) -> None:
                     (tile + ((row + i) * LANES + column)).write(line.ir)
 
 
-def lane_sums(vectors: list[Vector]) -> Vector:
-    """Lane i of the result is the sum of the lanes of vector i. There are at most as many vectors as lanes."""
-    lanes = vectors[0].lanes
+def lane_sums(vectors: list[Vector], run: int | None = None) -> Vector:
+    """Lane i of the result is the sum of the lanes of vector i: in each `run` of lanes, if that is given.
+
+    There are at most as many vectors as lanes in a run.
+    """
+    lanes = run or vectors[0].lanes
     vectors = vectors + [vectors[0].like(0)] * (lanes - len(vectors))
-    for distance in _distances(lanes):
-        halves = (_exchange(vectors[i], vectors[i + distance], distance) for i in range(distance))
+    for distance in reversed(_distances(lanes)):  # the nearest lanes are the cheapest to reach, and most often reached
+        halves = (_exchange(*neighbours, distance) for neighbours in zip(vectors[::2], vectors[1::2], strict=True))
         vectors = [low + high for low, high in halves]
     return vectors[0]
 

@@ -55,8 +55,10 @@ class Vector(Value):
         return self.ir.type.element == F32
 
     def like(self, other: Any) -> "Vector":
-        """`other`, broadcast to this vector's type unless it is a vector."""
-        return other if isinstance(other, Vector) else filled(other, self.ir.type.element, self.lanes)
+        """`other`, broadcast to this vector's type, or repeated to its length."""
+        if not isinstance(other, Vector):
+            return filled(other, self.ir.type.element, self.lanes)
+        return other if other.lanes == self.lanes else other.shuffled(lane % other.lanes for lane in range(self.lanes))
 
     def bits_as(self, lane: ir.Type, lanes: int | None = None) -> "Vector":
         return Vector(emit().bitcast(self.ir, ir.VectorType(lane, lanes or self.lanes)))
@@ -88,6 +90,14 @@ def filled(scalar: Any, lane: ir.Type = F32, lanes: int = LANES) -> Vector:
         return Vector(kind([lane(float(scalar) if lane == F32 else scalar)] * lanes))
     value = as_float(scalar) if lane == F32 else emit().trunc(as_int(scalar), lane)
     return Vector(emit().insert_element(kind(None), value, I32(0))).shuffled([0] * lanes)
+
+
+def in_register(value: Vector) -> Vector:
+    """Hides where an x86 register came from, so that LLVM neither loads it again nor regroups sums through it."""
+    if isa().emulated:
+        return value
+    kind = value.ir.type
+    return Vector(emit().asm(ir.FunctionType(kind, [kind]), "", "=v,0", [value.ir], side_effect=True))
 
 
 @instruction

@@ -1,13 +1,14 @@
 """Products of a few tokens by weights that are decoded in registers, from where they lie."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise, product
 from typing import Any
 
 from attnkit.backends.cpu.simd.integers import dot_integers
 from attnkit.backends.cpu.simd.memory import load_mixed, read, store, unmix
 from attnkit.backends.cpu.simd.narrow_tiles import Ahead, keep_ahead
-from attnkit.backends.cpu.simd.pairs import dot_pairs, interleaved
+from attnkit.backends.cpu.simd.pairs import dot_pairs, interleaver
 from attnkit.backends.cpu.simd.shuffles import lane_sums
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.backends.cpu.simd.weight_tiling import Tiling, most_tokens, vectors_of_sums
@@ -129,11 +130,12 @@ def _weighted_rows(
         numbers = [filled(_row(factors, token, Element.FLOAT32)[row]) for token in range(height)]
         return [fma(*operands, total) for operands, total in zip(product(numbers, chunks), totals, strict=True)]
 
-    def add_pair(turn: int, totals: list[Vector]) -> list[Vector]:
+    def add_pair(interleaved: Callable[..., Vector], turn: int, totals: list[Vector]) -> list[Vector]:
         keep_ahead(ahead, 2 * turn, range(2 * breadth), element)
         low, high = (_row(weights, 2 * turn + row, element) for row in range(2))
         chunks = [interleaved(low + chunk * LANES, high + chunk * LANES) for chunk in range(breadth)]
         numbers = [filled(_row(factors, token, Element.FLOAT32)[turn]) for token in range(height)]
         return [dot_pairs(*operands, total) for operands, total in zip(product(numbers, chunks), totals, strict=True)]
 
-    return loop(ceil_div(rows, 1 + paired), [filled(0.0)] * (height * breadth), add_pair if paired else add_row)
+    add = partial(add_pair, interleaver()) if paired else add_row
+    return loop(ceil_div(rows, 1 + paired), [filled(0.0)] * (height * breadth), add)

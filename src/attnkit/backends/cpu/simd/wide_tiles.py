@@ -6,16 +6,17 @@ each strip, and multiplies it by one broadcast number for each line. Operands ar
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product, multiply_add, steps_per_lane
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, to_floats
-from attnkit.runtime.instructions import ceil_div
+from attnkit.problem.element import Element
+from attnkit.runtime.instructions import ceil_div, floor_div
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import I32, counting, each_case, loop, when
+from attnkit.runtime.values import I32, Pointer, counting, each_case, loop, when
 
 KEY_STEP = 4
 """The value product takes keys in multiples of this."""
@@ -41,9 +42,9 @@ def _tiles(strips: int, lines: int) -> Iterator[tuple[int, int]]:
 
 
 class _Operand(NamedTuple):
-    """Where a tile reads one side of its product, with strides in floats."""
+    """Where a tile reads one side of its product, with strides in its own elements."""
 
-    start: Floats
+    start: Pointer[Any]
     per_step: int
     per_item: int
     """From one line, or one strip, to the next."""
@@ -51,11 +52,11 @@ class _Operand(NamedTuple):
     unsigned: bool = False
     """For int8 products, of which one side must be."""
 
-    def moved(self, floats: int) -> "_Operand":
-        return self._replace(start=self.start + floats)
+    def moved(self, elements: int) -> "_Operand":
+        return self._replace(start=self.start + elements)
 
     def at(self, step: int, item: int) -> Floats:
-        return self.start + (step * self.per_step + item * self.per_item)
+        return Pointer((self.start + (step * self.per_step + item * self.per_item)).ir, Element.FLOAT32)
 
 
 def _accumulate(
@@ -80,9 +81,13 @@ def _accumulate(
 def _dot_products(
     keys: _Operand, key_pitch: int, queries: _Operand, query_pitch: int, chunks: int, product: Product
 ) -> list[Vector]:
+    per_lane = steps_per_lane(product)
+    depth = LANES // per_lane
+
     def add_chunk(chunk: int, sums: list[Vector]) -> list[Vector]:
-        lines, strips = keys.moved(chunk * key_pitch), queries.moved(chunk * query_pitch)
-        return _accumulate(sums, lines, strips, LANES // _CHANNEL_STEP, _CHANNEL_STEP, product)
+        square = floor_div(chunk, per_lane)  # of the queries, which holds several chunks if the factors are narrow
+        strips = queries.moved(square * query_pitch + (chunk - square * per_lane) * depth * LANES)
+        return _accumulate(sums, keys.moved(chunk * key_pitch), strips, depth // _CHANNEL_STEP, _CHANNEL_STEP, product)
 
     return loop(chunks, [filled(0.0)] * (keys.items * queries.items), add_chunk)
 
@@ -101,7 +106,7 @@ def _less_surplus(total: Vector, surplus: Floats) -> Vector:
 def score_keys(
     scores: Floats,
     adding: int,
-    keys: Floats,
+    keys: Pointer[Any],
     key_pitch: int,
     count: int,
     queries: tuple[Floats, int, Floats],
@@ -118,7 +123,8 @@ def score_keys(
     slab, query_pitch, surplus = queries
     for width in each_case(strips, _panel_widths()):
         for first, height in _tiles(width, count):
-            lines, rows = _Operand(keys + first * LANES, 1, LANES, height), _Operand(slab, LANES, _SQUARE, width)
+            lines = _Operand(keys + first * LANES, steps_per_lane(product), LANES, height)
+            rows = _Operand(slab, LANES, _SQUARE, width)
             sums = _dot_products(lines, key_pitch, rows, query_pitch, chunks, product)
             if product.is_integer:
                 sums = [_less_surplus(total, surplus + cell % width * LANES) for cell, total in enumerate(sums)]
@@ -133,7 +139,7 @@ def score_keys(
 def add_values(
     sums: Floats,
     rescale: Floats,
-    values: Floats,
+    values: Pointer[Any],
     channels: int,
     weights: tuple[Floats, Floats],
     keys: int,
@@ -144,13 +150,14 @@ def add_values(
 
     `weights` are the lines of the keys and, for int8, what a code is worth in each row.
     """
-    (codes, worth), steps = weights, KEY_STEP // steps_per_lane(product)
+    (codes, worth), per_lane = weights, steps_per_lane(product)
+    turns, steps = ceil_div(keys, KEY_STEP), KEY_STEP // per_lane
     for width in each_case(strips, _panel_widths()):
         for first, height in _tiles(width, channels):
-            lines = _Operand(values + first, LANES, 1, height)
+            lines = _Operand(values + first * per_lane, LANES * per_lane, per_lane, height)
             rows = _Operand(codes, width * LANES, LANES, width, unsigned=True)
             # Each block is summed from zero: a long sum loses less when it is taken in two levels.
-            added = _accumulate([filled(0.0)] * (height * width), lines, rows, ceil_div(keys, KEY_STEP), steps, product)
+            added = _accumulate([filled(0.0)] * (height * width), lines, rows, turns, steps, product)
             for (line, strip), total in zip(itertools.product(range(height), range(width)), added, strict=True):
                 cell = sums + first * LANES + (strip * _SQUARE + line * LANES)
                 part = to_floats(total.bits_as(I32)) * load(worth + strip * LANES) if product.is_integer else total
