@@ -10,7 +10,8 @@ import torch
 import attnkit
 from attnkit.backends.cpu import isa
 
-os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+ON_A_GPU = bool(os.environ.get("ATTNKIT_TEST_GPU"))
+os.environ["TRITON_INTERPRET"] = "0" if ON_A_GPU else "1"  # read when Triton is imported
 pytest.register_assert_rewrite("tests.support")
 
 hypothesis.settings.register_profile(
@@ -55,6 +56,18 @@ def _seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every combination, and compile every GPU shape")
+
+
+def pytest_configure():
+    if ON_A_GPU:
+        from tests.support import mirrored_gpu
+
+        mirrored_gpu.install()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_A_GPU:
+        pytest.skip("ATTNKIT_TEST_GPU is not set")
 
 
 def pytest_collection_modifyitems(config, items):
