@@ -22,8 +22,10 @@ def _number(call, *names):
 
 
 def _attention_slack(call):
-    """Scores are float32, so their error grows with the scale. They may overflow."""
+    """Scores are float32, so their error grows with the scale, and with offsets beyond int8. They may overflow."""
     scale, integers = _number(call, "softmax_scale", "scale", "tor"), "qk_descale" in call and call["q"].itemsize == 1
+    if torch.is_tensor(offsets := call.get("qk_offset")) and offsets.numel() and not offsets.is_meta:
+        scale *= max(1, float(offsets.double().abs().max()) / 128)
     return math.inf if scale > 1e30 else _FLOAT32_SLACK * scale + _INT8_SLACK * integers
 
 

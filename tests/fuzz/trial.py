@@ -107,7 +107,9 @@ class Trial:
         assert type(error) in (ValueError, NotImplementedError), f"unclear error: {where}"
 
     def _targets(self):
-        return [x for name in self._operator.targets(self._call) if torch.is_tensor(x := self._call.get(name))]
+        """But not one whose memory was freed, which a call without tokens accepts: reading it would crash."""
+        given = [x for name in self._operator.targets(self._call) if torch.is_tensor(x := self._call.get(name))]
+        return [x for x in given if not x.numel() or x.untyped_storage().nbytes()]
 
     def _outcome(self, returned):
         """Copies of the results, and then of the targets."""
@@ -133,7 +135,9 @@ class Trial:
 
 
 def _tamed(x):
-    """Unused codes are all 127. The weights of equal keys would round alike, and their errors add up."""
+    """Without what marks unused memory: NaN, an infinite E8M0 scale, or equal keys, whose weights all round alike."""
+    if x.dtype == torch.uint8:
+        return x.where(x != 255, 127)
     if x.dtype == torch.int8:
         return x.where(x != 127, torch.randint_like(x, -127, 128))
     return x.float().nan_to_num(0.5, math.inf, -math.inf).to(x.dtype) if x.is_floating_point() else x
