@@ -80,6 +80,11 @@ def row_address(view: Strided, outer: int, head: int, token: int) -> int:
 
 
 @step
+def row_bytes(view: Strided) -> int:
+    return (view.channels >> view.pack_bits) * view.item_size
+
+
+@step
 def channel_offset(view: Strided, channel: int) -> int:
     group = channel >> view.group_bits
     return group * view.group_stride + ((channel - (group << view.group_bits)) >> view.pack_bits) * view.channel_stride

@@ -33,6 +33,16 @@ def forget(ahead: Prefetcher) -> None:
 
 
 @step
+def keep_unfetched(ahead: Prefetcher) -> int:
+    """Forget only what has been fetched. Returns the bytes that are left."""
+    first, stop = ahead.next_run, ahead.runs
+    ahead.next_run, ahead.runs, ahead.queued = 0, 0, max(ahead.limit - ahead.cursor, 0)
+    for run in range(first, stop):
+        expect_strided(ahead, ahead.starts[run], ahead.sizes[run], ahead.strides[run], ahead.repeats[run])
+    return ahead.queued
+
+
+@step
 def expect(ahead: Prefetcher, address: int, size: int) -> None:
     """Queue `size` bytes. They need not be readable, and are dropped when the queue is full."""
     last = ahead.runs - 1

@@ -1,20 +1,52 @@
-"""What the wide engine prefetches while it multiplies."""
+"""What the engines prefetch while they multiply."""
 
 from attnkit.backends.cpu.attention.records import Call, Workspace
 from attnkit.backends.cpu.attention.rows import is_shared
-from attnkit.backends.cpu.attention.tokens import expect_keys, expect_rows, expect_values
-from attnkit.backends.cpu.prefetch import Prefetcher, forget
+from attnkit.backends.cpu.attention.tokens import (
+    expect_keys,
+    expect_rows,
+    expect_values,
+    is_head_major,
+    keys_of,
+    values_of,
+)
+from attnkit.backends.cpu.prefetch import Prefetcher, forget, keep_unfetched
 from attnkit.planner.records import Block
 from attnkit.planner.visibility import unfold
 from attnkit.problem.attention import RowOrder
 from attnkit.runtime.instructions import address_of, record_at
 from attnkit.runtime.language import step
-from attnkit.runtime.strided import row_address
+from attnkit.runtime.strided import Strided, row_address
+
+_LEAD_BYTES = 8 << 10
+
+
+@step
+def keys_due(call: Call, block: Block, start: int, stop: int, ahead: Prefetcher) -> int:
+    """Queue what the narrow engine's next product reads. Returns how many bytes to fetch during the one before it."""
+    left = keep_unfetched(ahead)
+    expect_keys(call, block, start, stop, ahead)
+    return _due(keys_of(call, block), stop - start, left, ahead)
+
+
+@step
+def values_due(call: Call, block: Block, start: int, stop: int, ahead: Prefetcher) -> int:
+    left = keep_unfetched(ahead)
+    expect_values(call, block, start, stop, ahead)
+    return _due(values_of(call, block), stop - start, left, ahead)
+
+
+@step
+def _due(view: Strided, tokens: int, left: int, ahead: Prefetcher) -> int:
+    """Heads that lie apart are read one by one, and a lead of about one head reads a sixth faster than a longer one."""
+    if is_head_major(view):
+        return min(ahead.queued, left + tokens * view.token_stride + _LEAD_BYTES)
+    return ahead.queued
 
 
 @step
 def expect_after(call: Call, block: Block, end: int, stop: int, work: Workspace) -> None:
-    """The keys from `end` on. After the last comes, most likely, the next block: short ones would wait for it."""
+    """For the wide engine, the keys from `end` on. After the last, most likely, comes the next block."""
     forget(work.ahead)
     following = address_of(block) + Block.size
     if end < stop:

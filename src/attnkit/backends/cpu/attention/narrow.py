@@ -4,6 +4,7 @@ Memory is the limit here. Several KV heads go together, so that it is read in or
 the softmax, and each product prefetches for the next one.
 """
 
+from attnkit.backends.cpu.attention.lookahead import keys_due, values_due
 from attnkit.backends.cpu.attention.operands import key_chunks
 from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Partial, Scales, Workspace
 from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
@@ -12,12 +13,11 @@ from attnkit.backends.cpu.attention.softmax import reset, weigh
 from attnkit.backends.cpu.attention.tokens import (
     decode_tokens,
     expect_keys,
-    expect_values,
     keys_of,
     locate_tokens,
     values_of,
 )
-from attnkit.backends.cpu.prefetch import forget, take
+from attnkit.backends.cpu.prefetch import fetch, forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
 from attnkit.backends.cpu.simd.narrow_pairs import cut_query, query_row
 from attnkit.backends.cpu.simd.narrow_tiles import (
@@ -37,7 +37,10 @@ from attnkit.problem.element import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints
-from attnkit.runtime.strided import Strided, channel_offset
+from attnkit.runtime.strided import Strided, channel_offset, row_bytes
+
+_Part = tuple[Strided, Scales, Floats, Ints, Floats]
+"""Of the keys' channels: their view and scales, the queries, the offsets of their chunks, and where the scores go."""
 
 
 @instruction
@@ -58,29 +61,15 @@ def attend_narrow(
     _find_chunks(call, k, work.key_chunks, element)
     _find_chunks(call, values_of(call, block), work.value_chunks, element)
     reset(state, rows, call.v.channels)
-    at_once = _block_bytes() // (block.heads * (call.k.channels >> call.k.pack_bits) * call.k.item_size) & -LANES
-    at_once = min(max(at_once, LANES), MAX_KEYS if call.k.in_place and not call.k_rope.address else call.keys_at_once)
-    if call.job.keys_in_order:  # the blocks of keys then show in the result, so they must not depend on the heads
-        at_once = call.keys_at_once
+    at_once = _keys_at_once(call, block)
 
+    forget(work.ahead)
+    expect_keys(call, block, start, min(start + at_once, stop), work.ahead)
     while start < stop:
         end = min(start + at_once, stop)
-        forget(work.ahead)
-        expect_values(call, block, start, end, work.ahead)
-        _score(
-            call,
-            k,
-            call.k_scales,
-            block,
-            start,
-            end,
-            work.queries,
-            work.key_chunks,
-            work.scores,
-            work,
-            element,
-            product,
-        )
+        due = values_due(call, block, start, end, work.ahead)
+        part = (k, call.k_scales, work.queries, work.key_chunks, work.scores)
+        _score(call, block, part, start, end, due, work, element, product)
         if call.dequantise.scores:
             invoke(call.dequantise.scores, call, block, work, 0, width, start, end - start)
         if call.k_rope.address:
@@ -90,11 +79,18 @@ def attend_narrow(
             weigh(state, work, row, work.scores + row, width, end - start, product)
         if call.dequantise.weights:
             invoke(call.dequantise.weights, call, block, work, 0, width, start, end - start)
-        forget(work.ahead)
-        expect_keys(call, block, end, min(end + at_once, stop), work.ahead)
-        _add_values(call, block, start, end, work, state, element, product)
+        due = keys_due(call, block, end, min(end + at_once, stop), work.ahead)
+        _add_values(call, block, start, end, due, work, state, element, product)
         start = end
     _restore_sums(call, state.sums, rows, pitch, element)
+
+
+@step
+def _keys_at_once(call: Call, block: Block) -> int:
+    if call.job.keys_in_order:  # the blocks of keys then show in the result, so they must not depend on the heads
+        return call.keys_at_once
+    keys = _block_bytes() // (block.heads * row_bytes(call.k)) & -LANES
+    return min(max(keys, LANES), MAX_KEYS if call.k.in_place and not call.k_rope.address else call.keys_at_once)
 
 
 @step
@@ -105,20 +101,8 @@ def add_rotary_scores(
     rows, chunks = row_count(block), work.rotary_chunks
     queries = work.queries + ceil_div(call.k.channels, LANES) * pitch_of(rows)
     _find_chunks(call, call.k_rope, chunks, element)
-    _score(
-        call,
-        call.k_rope,
-        call.no_scales,
-        block,
-        start,
-        end,
-        queries,
-        chunks,
-        work.rotary_scores,
-        work,
-        element,
-        product,
-    )
+    part = (call.k_rope, call.no_scales, queries, chunks, work.rotary_scores)
+    _score(call, block, part, start, end, 0, work, element, product)
     for at in range(0, (end - start) * round_up(rows, LANES), LANES):
         store(work.scores + at, load(work.scores + at) + load(work.rotary_scores + at))
 
@@ -126,21 +110,19 @@ def add_rotary_scores(
 @step
 def _score(
     call: Call,
-    view: Strided,
-    scales: Scales,
     block: Block,
+    part: _Part,
     start: int,
     end: int,
-    queries: Floats,
-    offsets: Ints,
-    scores: Floats,
+    due: int,
     work: Workspace,
     element: Element,
     product: Product,
 ) -> None:
+    view, scales, queries, offsets, scores = part
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(view.channels, LANES)
-    pace = _locate(call, view, block, start, end, work)
+    pace = _locate(call, view, block, start, end, due, work, element)
     for head in range(block.heads):
         tokens, base = _head_of(call, view, scales, block, head, start, count, work, element)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
@@ -155,12 +137,23 @@ def _score(
 
 @step
 def _add_values(
-    call: Call, block: Block, start: int, end: int, work: Workspace, state: Partial, element: Element, product: Product
+    call: Call,
+    block: Block,
+    start: int,
+    end: int,
+    due: int,
+    work: Workspace,
+    state: Partial,
+    element: Element,
+    product: Product,
 ) -> None:
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     v = values_of(call, block)
     pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(v.channels, LANES)
-    pace, turns = _locate(call, v, block, start, end, work) * KEYS_PER_TURN, ceil_div(count, KEYS_PER_TURN)
+    pace, turns = (
+        _locate(call, v, block, start, end, due, work, element) * KEYS_PER_TURN,
+        ceil_div(count, KEYS_PER_TURN),
+    )
     for head in range(block.heads):
         tokens, base = _head_of(call, v, call.v_scales, block, head, start, count, work, element)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
@@ -175,14 +168,18 @@ def _add_values(
 
 
 @step
-def _locate(call: Call, view: Strided, block: Block, start: int, end: int, work: Workspace) -> int:
+def _locate(
+    call: Call, view: Strided, block: Block, start: int, end: int, due: int, work: Workspace, element: Element
+) -> int:
     """Find the tokens, repeating the last for tiles to overrun into. Returns the bytes to prefetch per chunk read."""
     count = end - start
     locate_tokens(call, view, block, start, end, work.addresses)
     for key in range(count, round_up(count, TILE_KEYS)):
         work.addresses[key] = work.addresses[count - 1]
     tiles = block.heads * ceil_div(block.row_stop - block.row_start, TILE_ROWS)
-    return ceil_div(work.ahead.queued, tiles * count * ceil_div(view.channels, LANES))
+    reads, most = tiles * count * ceil_div(view.channels, LANES), LANES * element.size // element.per_item
+    fetch(work.ahead, due - reads * most)  # a faster pace would skip lines
+    return min(ceil_div(due, reads), most)
 
 
 @step

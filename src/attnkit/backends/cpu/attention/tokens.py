@@ -12,7 +12,7 @@ from attnkit.problem.quantisation import Varies
 from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Ints
-from attnkit.runtime.strided import Strided, row_address
+from attnkit.runtime.strided import Strided, row_address, row_bytes
 from attnkit.runtime.values import Pointer
 
 
@@ -97,12 +97,21 @@ def _expect_scales(call: Call, scales: Scales, block: Block, start: int, stop: i
 
 
 @step
-def _expect(call: Call, view: Strided, block: Block, key: int, stop: int, ahead: Prefetcher) -> None:
-    """Queue the tokens from `key` to `stop`, of all the block's heads, for prefetching."""
-    while view.address and key < stop:
-        address, count = _stretch(call, view, block, key, stop)
-        expect_rows(view, address, block.heads, count, ahead)
-        key += count
+def _expect(call: Call, view: Strided, block: Block, start: int, stop: int, ahead: Prefetcher) -> None:
+    """Queue the tokens from `start` to `stop`, of all the block's heads, for prefetching."""
+    together = 1 if is_head_major(view) else block.heads
+    for head in range(0, block.heads if view.address else 0, together):
+        key = start
+        while key < stop:
+            address, count = _stretch(call, view, block, key, stop)
+            expect_rows(view, address + head * view.head_stride, together, count, ahead)
+            key += count
+
+
+@step
+def is_head_major(view: Strided) -> bool:
+    """Whether a head's tokens follow each other in memory."""
+    return view.token_stride == row_bytes(view)
 
 
 @step
