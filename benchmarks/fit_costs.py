@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 import attnkit
+from attnkit.backends.cpu.attention import launch
 from attnkit.ops.flash_attn.operator import _prepare
 from attnkit.planner.blocks import NARROW_ROWS
 from attnkit.planner.costs import COSTS
@@ -68,7 +69,8 @@ def timer(engine: Engine, shape: Shape, memory: ColdMemory) -> Callable[[], floa
         attnkit.flash_attn(q, k, v, out=out)
         return (time.thread_time() - start) / (batch * kv_heads)
 
-    with mock.patch.dict(COSTS, {other: PROHIBITIVE for other in Engine if other is not engine}):
+    others = {other: PROHIBITIVE for other in Engine if other is not engine}
+    with mock.patch.dict(COSTS, others), mock.patch.object(launch, "narrow_rows", return_value=0):
         seconds()  # the first call of a shape settles its engine
     return seconds
 

@@ -44,7 +44,8 @@ def cut_sequence(job: Job, index: int) -> int:
     """Add its blocks, without their keys. They come in runs that cover all its positions: returns the length of one."""
     length, first = job.sequences[index].queries.length, job.block_count
     rows = length * job.group
-    if rows <= NARROW_ROWS and _key_cost(job, job.narrow, rows) < _key_cost(job, job.wide, round_up(rows, STRIP)):
+    cheaper = _key_cost(job, job.narrow, rows) < _key_cost(job, job.wide, round_up(rows, STRIP))
+    if rows <= (NARROW_ROWS if cheaper else job.narrow_rows):
         _add_narrow_blocks(job, index, rows)
         return 1
     # A block that ran from the end of one head into the start of the next would need the keys of both ends.

@@ -142,6 +142,8 @@ class Job(Record):
     least_shared_cost: int
     section_bytes: int
     block_rows: int
+    narrow_rows: int
+    """Sequences of so few rows get the narrow engine, whatever the costs say."""
     wide: Costs
     narrow: Costs
 

@@ -4,7 +4,7 @@ import ctypes
 
 from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
 from attnkit.backends.cpu.attention.relay import carried_bytes
-from attnkit.backends.cpu.attention.stages import describe_operands, describe_segments, load_engines
+from attnkit.backends.cpu.attention.stages import describe_operands, describe_segments, load_engines, narrow_rows
 from attnkit.backends.cpu.attention.worker import run_pieces
 from attnkit.backends.cpu.isa import Isa
 from attnkit.planner.job import Tables, describe, passes, tune
@@ -31,6 +31,7 @@ class Attention:
         self._job = self._call.job
         self._call_address, self._job_address = ctypes.addressof(self._call), ctypes.addressof(self._job)
         describe(self._job, problem, self._bindings)
+        self.job.narrow_rows = narrow_rows(isa)
         describe_operands(self._call, problem, self._bindings, isa)
         self._segments = describe_segments(self._call, problem.storage, self._bindings)
         self._carried_bytes = carried_bytes(problem) if problem.storage.prefixes else 0

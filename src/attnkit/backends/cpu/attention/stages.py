@@ -117,6 +117,11 @@ def _product(problem: AttentionProblem, isa: Isa) -> Product:
     return Product.BFLOAT16 if paired else Product.FLOAT32
 
 
+def narrow_rows(isa: Isa) -> int:
+    """With AVX-512, a single strip leaves the wide engine too few products for each key that it copies."""
+    return LANES if isa.register_lanes == LANES else 0
+
+
 def load_engines(call: Call, engines: int, problem: AttentionProblem, isa: Isa) -> None:
     """Only once a plan needs them: each takes seconds to compile."""
     storage, product = problem.storage, _product(problem, isa)
