@@ -31,7 +31,7 @@ class Attention:
         self._job = self._call.job
         self._call_address, self._job_address = ctypes.addressof(self._call), ctypes.addressof(self._job)
         describe(self._job, problem, self._bindings)
-        self.job.narrow_rows = narrow_rows(isa)
+        self._job.narrow_rows = narrow_rows(isa)
         describe_operands(self._call, problem, self._bindings, isa)
         self._segments = describe_segments(self._call, problem.storage, self._bindings)
         self._carried_bytes = carried_bytes(problem) if problem.storage.prefixes else 0
