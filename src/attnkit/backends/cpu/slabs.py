@@ -7,7 +7,7 @@ Keys and values for products of narrower numbers are kept in those, at the same 
 
 from typing import Any
 
-from attnkit.backends.cpu.simd.memory import clear, load, move, staging, store
+from attnkit.backends.cpu.simd.memory import clear, copy_first, load, masks_loads, move, staging, store
 from attnkit.backends.cpu.simd.shuffles import transpose
 from attnkit.backends.cpu.simd.vector import LANES, splat
 from attnkit.problem.attention import MAX_HEAD_SIZE
@@ -81,10 +81,20 @@ def _read_rows(
             prefetch(later + offsets[chunk])
             move(target + chunk * pitch, pointer(source + offsets[chunk], element))
         for chunk in range(whole, chunks):
-            clear(gathered)
-            for item in range(min(LANES, channels - chunk * LANES) // element.per_item):
-                gathered[item] = pointer(source + offsets[chunk] + item * stride, element)[0]
+            items = min(LANES, channels - chunk * LANES) // element.per_item
+            _gather(gathered, source + offsets[chunk], stride, items, element)
             move(target + chunk * pitch, gathered)
+
+
+@step
+def _gather(target: Pointer[Any], source: int, stride: int, items: int, element: Element) -> None:
+    """Fill a chunk with so many items, and then zeros."""
+    if masks_loads() and stride == element.size:
+        copy_first(target, pointer(source, element), items)
+        return
+    clear(target)
+    for item in range(items):
+        target[item] = pointer(source + item * stride, element)[0]
 
 
 @step

@@ -83,6 +83,12 @@ def _find_keys(panel: _Panel, rows: Rows, start: int, end: int) -> None:
 
 
 @step
+def _key_channels(call: Call) -> int:
+    """A rotary part starts a chunk of its own."""
+    return round_up(call.k.channels, LANES) + call.k_rope.channels if call.k_rope.address else call.k.channels
+
+
+@step
 def _chunks_at_once(call: Call, product: Product) -> int:
     return key_chunks(call) if product.is_integer else _SQUARES_AT_ONCE * steps_per_lane(product)
 
@@ -97,10 +103,13 @@ def _score(call: Call, block: Block, panel: _Panel, work: Workspace, product: Pr
         slab = work.queries + (chunk // steps_per_lane(product) * pitch + panel.row * LANES)
         queries = (slab, pitch, work.offset_terms + panel.row)
         first_key = as_factors(work.keys, product) + (chunk * key_pitch + panel.skipped * LANES)
+        channels = min(depth * LANES, _key_channels(call) - chunk * LANES)
         for key in range(0, panel.count, LANES):
             fetch(work.ahead, panel.ahead)
             keys, scores = first_key + key * LANES, work.scores + key * panel.width
-            score_keys(scores, chunk, keys, key_pitch, panel.count - key, queries, strips, depth, call.scale, product)
+            score_keys(
+                scores, chunk, keys, key_pitch, panel.count - key, queries, strips, channels, call.scale, product
+            )
         chunk += depth
         if chunk == coded:  # before any rotary part, which has no scales
             invoke(call.dequantise.scores, call, block, work, panel.row, panel.width, panel.start, panel.count)

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from attnkit.backends.cpu.simd import codes
 from attnkit.backends.cpu.simd.pairs import HIGH_HALF
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, select, to_floats
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, first_lanes, isa, select, to_floats
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import on_stack
 from attnkit.runtime.language import instruction
@@ -116,6 +116,20 @@ def staging(element: Element) -> Pointer[Any]:
 @instruction
 def clear(target: Pointer[Any]) -> None:
     target.write(filled(0, I8, LANES * target.item.size).ir)
+
+
+@instruction
+def masks_loads() -> int:
+    """Whether `copy_first` is one load, whatever the element."""
+    return isa().register_lanes == LANES
+
+
+@instruction
+def copy_first(target: Pointer[Any], source: Pointer[Any], items: int) -> None:
+    """Of 16 items; the others become 0, and are not read."""
+    bits = 8 * source.item.size
+    zeros, mask = filled(0, ir.IntType(bits)).ir, first_lanes(items).ir
+    target.write(call(f"llvm.masked.load.v{LANES}i{bits}.p0", zeros.type, source.ir, I32(1), mask, zeros))
 
 
 def _splits_pairs(element: Element) -> bool:

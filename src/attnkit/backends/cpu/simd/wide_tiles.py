@@ -13,7 +13,7 @@ from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product, multiply_add, steps_per_lane
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, to_floats
 from attnkit.problem.element import Element
-from attnkit.runtime.instructions import ceil_div, floor_div
+from attnkit.runtime.instructions import ceil_div, floor_div, smaller
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
 from attnkit.runtime.values import I32, Pointer, counting, each_case, loop, when
@@ -79,7 +79,7 @@ def _accumulate(
 
 
 def _dot_products(
-    keys: _Operand, key_pitch: int, queries: _Operand, query_pitch: int, chunks: int, product: Product
+    keys: _Operand, key_pitch: int, queries: _Operand, query_pitch: int, channels: int, product: Product
 ) -> list[Vector]:
     per_lane = steps_per_lane(product)
     depth = LANES // per_lane
@@ -87,9 +87,10 @@ def _dot_products(
     def add_chunk(chunk: int, sums: list[Vector]) -> list[Vector]:
         square = floor_div(chunk, per_lane)  # of the queries, which holds several chunks if the factors are narrow
         strips = queries.moved(square * query_pitch + (chunk - square * per_lane) * depth * LANES)
-        return _accumulate(sums, keys.moved(chunk * key_pitch), strips, depth // _CHANNEL_STEP, _CHANNEL_STEP, product)
+        turns = ceil_div(smaller(channels - chunk * LANES, LANES), _CHANNEL_STEP * per_lane)
+        return _accumulate(sums, keys.moved(chunk * key_pitch), strips, turns, _CHANNEL_STEP, product)
 
-    return loop(chunks, [filled(0.0)] * (keys.items * queries.items), add_chunk)
+    return loop(ceil_div(channels, LANES), [filled(0.0)] * (keys.items * queries.items), add_chunk)
 
 
 def _panel_widths() -> list[int]:
@@ -111,7 +112,7 @@ def score_keys(
     count: int,
     queries: tuple[Floats, int, Floats],
     strips: int,
-    chunks: int,
+    channels: int,
     scale: float,
     product: Product,
 ) -> None:
@@ -125,7 +126,7 @@ def score_keys(
         for first, height in _tiles(width, count):
             lines = _Operand(keys + first * LANES, steps_per_lane(product), LANES, height)
             rows = _Operand(slab, LANES, _SQUARE, width)
-            sums = _dot_products(lines, key_pitch, rows, query_pitch, chunks, product)
+            sums = _dot_products(lines, key_pitch, rows, query_pitch, channels, product)
             if product.is_integer:
                 sums = [_less_surplus(total, surplus + cell % width * LANES) for cell, total in enumerate(sums)]
             for comparison in ("==", "!="):
