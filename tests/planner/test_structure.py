@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import attnkit
-from attnkit.backends.cpu.attention import launch
+from attnkit.backends.cpu.attention.records import Call
 from attnkit.planner.job import Tables, describe_sizes
 from attnkit.planner.records import Engine, Job
+from attnkit.runtime import threads as team
 from tests.planner.pairs import random_request
 from tests.support.process import threads
 
@@ -93,15 +94,16 @@ def test_tables_and_slots_keep_their_bounds():
 
 @pytest.mark.parametrize(("batch_invariant", "slots_each"), [(False, SLOTS_EACH), (True, 32)])
 def test_split_scratch_does_not_grow_with_the_keys(monkeypatch, batch_invariant, slots_each):
-    slots, run = [], launch.Attention.__call__
+    slots, launch = [], team.launch
 
-    def run_and_count(self, operands):
-        run(self, operands)
-        slots.append(self._job.slots)
+    def count_and_launch(kernel, address, count):
+        slots.append(Call.from_address(address).job.slots)
+        launch(kernel, address, count)
 
-    monkeypatch.setattr(launch.Attention, "__call__", run_and_count)
+    monkeypatch.setattr(team, "launch", count_and_launch)
     with threads(3), attnkit.backend("cpu"):
         for keys in (65_536, 655_360):
             cache = torch.randn(16).expand(2, keys, 1, 16)
             attnkit.flash_attn(torch.randn(2, 1, 2, 16), cache, cache, batch_invariant=batch_invariant)
-    assert all(0 < count <= slots_each * (3 - batch_invariant) for count in slots)
+    fewer, more = sorted(slots)
+    assert 0 < fewer <= more <= slots_each * (3 - batch_invariant)
