@@ -4,13 +4,13 @@ Sections keep what the workers read at one time within the shared cache. Nothing
 leaves uneven carries over. Only the last splits a block between workers.
 """
 
-from attnkit.planner.blocks import KEY_GRAIN, MOST_PARTS, NARROW_ROWS, PART_GRAIN, cost_of
+from attnkit.planner.blocks import KEY_GRAIN, MOST_PARTS, NARROW_ROWS, PART_GRAIN, cost_of, row_count
 from attnkit.planner.records import Block, Job
 from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
 
 _LEAST_BLOCKS_EACH = 4  # a section gives each worker this many of the dearest block, so the last can even out the rest
-_PARTS_EACH = 16
+_PARTS_EACH = 16  # a part costs at least this fraction of a worker's load
 _FIXED_COSTS_IN_PART = 32  # each part pays its block's fixed cost again
 _NO_ROOM = -1  # not 0: a block whose rows see no key must still be written, and takes time
 
@@ -51,15 +51,10 @@ def _whole_cost(block: Block) -> int:
 
 
 @step
-def _rows(block: Block) -> int:
-    return block.heads * (block.row_stop - block.row_start)
-
-
-@step
-def _cut_into_parts(block: Block, cost: int) -> None:
+def _cut_into_parts(block: Block, least_cost: int) -> None:
     """A decode has few blocks, and long ones. In parts, a thread that wakes late or runs slowly can be helped out."""
-    cost = max(max(cost, _FIXED_COSTS_IN_PART * block.fixed_cost), _whole_cost(block) // MOST_PARTS)
-    if _rows(block) <= NARROW_ROWS and _whole_cost(block) > 2 * cost:
+    cost = max(max(least_cost, _FIXED_COSTS_IN_PART * block.fixed_cost), _whole_cost(block) // MOST_PARTS)
+    if row_count(block) <= NARROW_ROWS and _whole_cost(block) > 2 * cost:
         block.part_keys = round_up(ceil_div(cost, block.key_cost), PART_GRAIN)
 
 
@@ -126,4 +121,4 @@ def _add_piece(job: Job, index: int, worker: int, done: int, keys: int) -> None:
         piece.shares = ceil_div(keys, block.part_keys)
         block.slots += piece.shares
         job.slots += piece.shares
-        job.slot_rows = max(job.slot_rows, _rows(block))
+        job.slot_rows = max(job.slot_rows, row_count(block))

@@ -15,8 +15,10 @@ NARROW_ROWS = 64
 """The most rows, over all its heads, in a block of the narrow engine."""
 KEY_GRAIN = 16
 """Keys are split at multiples of this, counted from a block's first key."""
-MOST_PARTS, PART_GRAIN = 32, 8 * KEY_GRAIN
-"""Of a block's keys. One thread merges all the parts."""
+MOST_PARTS = 32
+"""Of a block's keys, as one thread merges them all."""
+PART_GRAIN = 8 * KEY_GRAIN
+"""A part has a multiple of this many keys."""
 _LEAST_INVARIANT_PART = 1024
 
 
@@ -121,6 +123,11 @@ def _price(job: Job, block: Block) -> None:
 @step
 def _key_cost(job: Job, costs: Costs, rows: int) -> int:
     return rows * (job.channels * costs.product + costs.score) + job.channels * costs.fetch
+
+
+@step
+def row_count(block: Block) -> int:
+    return block.heads * (block.row_stop - block.row_start)
 
 
 @step

@@ -7,16 +7,10 @@ the softmax, and each product prefetches for the next one.
 from attnkit.backends.cpu.attention.lookahead import keys_due, values_due
 from attnkit.backends.cpu.attention.operands import key_chunks
 from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Partial, Scales, Workspace
-from attnkit.backends.cpu.attention.rows import fetch_queries, row_count
+from attnkit.backends.cpu.attention.rows import fetch_queries
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
-from attnkit.backends.cpu.attention.tokens import (
-    decode_tokens,
-    expect_keys,
-    keys_of,
-    locate_tokens,
-    values_of,
-)
+from attnkit.backends.cpu.attention.tokens import decode_tokens, expect_keys, keys_of, locate_tokens, values_of
 from attnkit.backends.cpu.prefetch import fetch, forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
 from attnkit.backends.cpu.simd.narrow_pairs import cut_query, query_row
@@ -32,6 +26,7 @@ from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.shuffles import rotate
 from attnkit.backends.cpu.simd.vector import LANES, isa
 from attnkit.backends.cpu.slabs import pitch_of
+from attnkit.planner.blocks import row_count
 from attnkit.planner.records import Block
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
@@ -150,10 +145,8 @@ def _add_values(
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     v = values_of(call, block)
     pitch, width, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(v.channels, LANES)
-    pace, turns = (
-        _locate(call, v, block, start, end, due, work, element) * KEYS_PER_TURN,
-        ceil_div(count, KEYS_PER_TURN),
-    )
+    pace = _locate(call, v, block, start, end, due, work, element) * KEYS_PER_TURN
+    turns = ceil_div(count, KEYS_PER_TURN)
     for head in range(block.heads):
         tokens, base = _head_of(call, v, call.v_scales, block, head, start, count, work, element)
         for row in range(head * per_head, (head + 1) * per_head, TILE_ROWS):
@@ -220,7 +213,7 @@ def _find_chunks(call: Call, view: Strided, offsets: Ints, element: Element) -> 
 
 @step
 def _arrange_queries(call: Call, work: Workspace, rows: int, pitch: int, element: Element, product: Product) -> None:
-    """Put the channels of the queries where the products will have those of the keys."""
+    """Put the channels of the queries where the products will have those of the keys, in pieces if they take pairs."""
     chunks, overlap = ceil_div(call.k.channels, LANES), _overlap(call.k)
     for chunk in range(chunks):
         for row in range(rows):

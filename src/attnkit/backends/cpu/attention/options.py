@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Annotated
 
 from attnkit.backends.cpu.attention.records import MAX_ROWS, Call, Options, Rows, Workspace
-from attnkit.backends.cpu.attention.rows import row_count
 from attnkit.backends.cpu.attention.scores import HIDDEN
 from attnkit.backends.cpu.attention.weights import of_head
 from attnkit.backends.cpu.simd.functions import soft_cap
@@ -26,6 +25,7 @@ from attnkit.backends.cpu.simd.vector import (
     to_floats,
 )
 from attnkit.backends.cpu.slabs import transpose_strips
+from attnkit.planner.blocks import row_count
 from attnkit.planner.records import Block, Sequence
 from attnkit.planner.visibility import diagonal, sequence_of
 from attnkit.problem.attention import Scores

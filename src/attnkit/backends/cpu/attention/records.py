@@ -14,10 +14,14 @@ from attnkit.runtime.values import Pointer
 
 MAX_ROWS = MAX_BLOCK_ROWS
 MAX_KEYS = 128
-"""The most keys that an engine takes at a time; half as many go through a slab if D + Dv passes `LARGE_HEAD`."""
+"""The most keys that an engine takes at a time; half as many fit a float32 slab if D + Dv passes `LARGE_HEAD`."""
 _WIDEST = MAX_HEAD_SIZE + LANES  # a rotary part starts a chunk of its own
 _ROW_SLAB = max(slab_floats(MAX_ROWS, LARGE_HEAD + LANES), slab_floats(MAX_ROWS // 2, _WIDEST))
-_KEY_SLAB = max(slab_floats(MAX_KEYS, LARGE_HEAD + LANES), slab_floats(MAX_KEYS // 2, _WIDEST))
+_KEY_SLAB = max(
+    slab_floats(MAX_KEYS, LARGE_HEAD + LANES),
+    slab_floats(MAX_KEYS // 2, _WIDEST),
+    slab_floats(MAX_KEYS, _WIDEST) // 2,  # of factors that are at most half as wide as float32
+)
 _SCORE_FLOATS = (MAX_KEYS + LANES) * NARROW_ROWS  # no panel of the wide engine has more rows
 
 

@@ -1,11 +1,12 @@
 """Carries each row's partial result from the pass over a shared prefix to the pass over its own keys."""
 
 from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
-from attnkit.backends.cpu.attention.rows import is_shared, row_count
+from attnkit.backends.cpu.attention.rows import is_shared
 from attnkit.backends.cpu.attention.softmax import merge, reset
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import pitch_of
+from attnkit.planner.blocks import row_count
 from attnkit.planner.records import Block
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.element import Element

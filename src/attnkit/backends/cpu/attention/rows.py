@@ -2,6 +2,7 @@
 
 from attnkit.backends.cpu.attention.records import Call, Rows, Workspace
 from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.planner.blocks import row_count
 from attnkit.planner.records import Block
 from attnkit.planner.visibility import hull, sequence_of, unfold, visible_keys
 from attnkit.problem.attention import MAX_LENGTH
@@ -9,11 +10,6 @@ from attnkit.runtime.instructions import ceil_div, invoke, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Ints
 from attnkit.runtime.strided import Strided, row_address
-
-
-@step
-def row_count(block: Block) -> int:
-    return block.heads * (block.row_stop - block.row_start)
 
 
 @step

@@ -8,7 +8,6 @@ from typing import Any
 from attnkit.backends.cpu.attention.lookahead import expect_after
 from attnkit.backends.cpu.attention.operands import fetch_keys_and_values, fetch_query_strips, key_chunks
 from attnkit.backends.cpu.attention.records import Call, Partial, Rows, Workspace
-from attnkit.backends.cpu.attention.rows import row_count
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
 from attnkit.backends.cpu.attention.weights import encode_weights
@@ -17,6 +16,7 @@ from attnkit.backends.cpu.simd.products import Product, as_factors, steps_per_la
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP, add_values, panel_strips, score_keys
 from attnkit.backends.cpu.slabs import pitch_of, transpose_strips
+from attnkit.planner.blocks import row_count
 from attnkit.planner.records import Block
 from attnkit.planner.visibility import hull
 from attnkit.runtime.instructions import ceil_div, invoke, local, round_up

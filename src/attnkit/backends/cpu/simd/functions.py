@@ -1,6 +1,6 @@
 """The exponential and the hyperbolic tangent.
 
-e**x is taken as 2**n * 2**f, with n the integer nearest to x * log2(e) and a polynomial in what is left, f.
+e**x is taken as 2**n * 2**f, with n an integer next to x * log2(e) and a polynomial in what is left, f.
 """
 
 import math
