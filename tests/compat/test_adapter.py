@@ -105,15 +105,21 @@ def test_dropout_is_refused():
         build("gpt2", **SIZES)[0].train()(tokens())
 
 
-@pytest.mark.parametrize(
-    ("family", "patched"), [("llama", True), ("gpt2", True), ("gpt2", False), ("opt", False), ("falcon", True)]
-)
-def test_attention_weights_are_refused(family, patched):
-    model, _ = new_decoder(family, patched)
+def test_attention_weights_are_refused():
+    model, _ = decoder("llama")
     with pytest.raises(NotImplementedError, match="output_attentions"):
         model(tokens(), output_attentions=True)
     with pytest.raises(NotImplementedError, match="output_attentions"):
         generated_logits(model, tokens(), padding("none"), output_attentions=True)
+
+
+@pytest.mark.parametrize(("family", "patched"), [("gpt2", True), ("gpt2", False), ("opt", False), ("falcon", True)])
+def test_a_model_that_collects_attention_weights_itself_runs_with_a_warning(family, patched):
+    model, _ = new_decoder(family, patched)
+    given = tokens()
+    with pytest.warns(UserWarning, match="output_attentions"):
+        logits = model(given, output_attentions=True).logits
+    assert torch.equal(logits, model(given).logits)
     model.set_attn_implementation("eager")
     assert model(tokens(), output_attentions=True).attentions[0].shape == (2, 4, LENGTH, LENGTH)
 

@@ -1,5 +1,6 @@
 """The attention function that transformers calls, once for each layer and step."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -63,14 +64,14 @@ def attend(
     return attention(query, key, value), None
 
 
-class RefusesWeights(Mixin):
+class WarnsOfWeights(Mixin):
     """For a model that collects attention weights by hand, and so never tells `attend` that they are wanted."""
 
     config: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("output_attentions") and self.config._attn_implementation == "attnkit":
-            raise _unserved("output_attentions")
+            _warn_of_weights()
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -84,12 +85,12 @@ def _is_causal(module: torch.nn.Module, given: bool | None) -> bool:
 def _check_options(options: dict[str, Any], dropout: float, mask: Tensor | None, causal: bool) -> None:
     if dropout:
         raise NotImplementedError(f"dropout is {dropout}, but attnkit has none: call model.eval(), or set it to 0")
-    for name in _UNSERVED:
+    for name, reason in _UNSERVED.items():
         if (given := options.get(name)) is not None and given is not False:
-            raise _unserved(name)
+            raise NotImplementedError(f'{name} is set, but attnkit {reason}: use attn_implementation="eager"')
     # Some models do not pass `output_attentions` on, and collect the weights by hooks. Dynamo cannot trace this look.
     if not torch.compiler.is_compiling() and "attentions" in (_active_collector.get() or ()):
-        raise _unserved("output_attentions")
+        _warn_of_weights()
     # The mask normally repeats what these two say.
     if options.get("indices") is not None and (mask is None or compact.is_compact(mask)):
         raise NotImplementedError("indices selects keys, but attnkit needs the selection as a dense attention_mask")
@@ -100,8 +101,10 @@ def _check_options(options: dict[str, Any], dropout: float, mask: Tensor | None,
         )
 
 
-def _unserved(name: str) -> NotImplementedError:
-    return NotImplementedError(f'{name} is set, but attnkit {_UNSERVED[name]}: use attn_implementation="eager"')
+def _warn_of_weights() -> None:
+    """Not an error: such a model runs without them, as it does with `sdpa`, and callers rely on that."""
+    if not torch.compiler.is_compiling():
+        warnings.warn('output_attentions is set, but attnkit returns no weights: use "eager" attention', stacklevel=1)
 
 
 def _lower_mask(mask: Tensor | None, queries: int, keys: int) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

@@ -8,7 +8,7 @@ from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnkit.compat.transformers import latent, norm_table
-from attnkit.compat.transformers.attention import RefusesWeights
+from attnkit.compat.transformers.attention import WarnsOfWeights
 from attnkit.compat.transformers.cache import GrowsItsCaches
 from attnkit.compat.transformers.families import is_served
 from attnkit.compat.transformers.mixins import Mixin, mix_in, mix_out
@@ -105,7 +105,7 @@ def _switch_attention(root: PreTrainedModel, report: Report) -> None:
             not isinstance(model, GenerationMixin)
             and "output_attentions" in inspect.signature(model.forward).parameters
         ):
-            mix_in(model, RefusesWeights)  # a model that generates has a mixin for its cache, and holds one of these
+            mix_in(model, WarnsOfWeights)  # a model that generates has a mixin for its cache, and holds one of these
     report.swapped[f"attention: {type(root).__name__}"] += 1
     report.left.update(f"attention: {type(model).__name__} (it has none, or its own code)" for model in unserved)
 
