@@ -65,7 +65,8 @@ def check_one_device(specs: Iterable[Spec]) -> None:
 
 def check_stored(name: str, tensor: torch.Tensor) -> None:
     """A tensor outlives its memory when sharded training frees it, and PyTorch's own operators may then crash."""
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    has_storage = torch._C._has_storage(tensor)  # the wrappers of `torch.func` have none
+    if has_storage and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"{name} needs {tensor.nbytes} bytes, but its storage holds 0")
 
 

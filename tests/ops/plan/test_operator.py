@@ -74,3 +74,10 @@ def test_one_graph_takes_every_plan_and_still_checks_it():
             assert_identical(graph(call, plan), attend(call, plan))
     with pytest.raises(ValueError, match="metadata was planned for 11 queries"):
         graph(call, attnkit.plan(lengths[::-1], lengths, **sizes))
+
+
+def test_a_plan_takes_lengths_that_were_computed_under_torch_func():
+    def scaled_by_keys(x):
+        return x * attnkit.plan(1, torch.tensor([3, 6]) + 1, num_heads=2, head_dim=16).kv_lens[1]
+
+    assert torch.func.grad(scaled_by_keys)(torch.ones(())) == 7
