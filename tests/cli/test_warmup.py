@@ -101,7 +101,6 @@ def test_bad_arguments_are_refused(command, monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path / "config.json" / "cache"))
     complaints = {
         ("--dtype", "int8"): "'int8' is not float16, bfloat16 or float32",
-        ("--device", "cuda"): "only CPU kernels",
         (tmp_path,): "cannot read the config",
         (): "cannot write to",
     }

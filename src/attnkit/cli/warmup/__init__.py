@@ -37,12 +37,8 @@ def warmup(
             "--dtype", metavar="NAME", help=f"{one_of(_DTYPES)}. Repeatable.", show_default="the model's, or all three"
         ),
     ] = None,
-    device: Annotated[str, typer.Option(hidden=True)] = "cpu",
 ) -> None:
     """Compile a model's CPU kernels now, so that its first call does not wait for them."""
-    if device != "cpu":
-        why = "only CPU kernels can be compiled ahead. Triton's depend on each call's lengths, so run the model instead"
-        raise typer.BadParameter(why, param_hint="--device")
     isa, dtypes = checked_isa(current_choice().isa, "ATTNKIT_ISA"), list(map(_dtype, dict.fromkeys(dtype_names or ())))
     model, folder = ANY_MODEL if name is None else read_model(name), _writable_cache()
     dtypes = dtypes or list(model.dtypes)
