@@ -106,3 +106,10 @@ def test_out_may_be_interleaved_with_q(case):
     call = case.call()
     q, out = torch.stack([call["q"], call["q"]], dim=-2).unbind(-2)
     assert_identical(attend(call, q=q, out=out), attend(call))
+
+
+@pytest.mark.parametrize("head_size", [64, 256])
+def test_spread_channels_do_not_change_the_blocks_of_a_decode(head_size):
+    q = torch.randn(1, 1, 4, head_size)
+    k, v = torch.randn(2, 1, 300, 1, 2 * head_size)[..., ::2]
+    assert torch.equal(attnkit.flash_attn(q, k, v), attnkit.flash_attn(q, k.contiguous(), v.contiguous()))

@@ -6,7 +6,7 @@ the softmax, and each product prefetches for the next one.
 
 from attnkit.backends.cpu.attention.lookahead import keys_due, values_due
 from attnkit.backends.cpu.attention.operands import key_chunks
-from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Partial, Scales, Workspace
+from attnkit.backends.cpu.attention.records import Call, Partial, Scales, Workspace
 from attnkit.backends.cpu.attention.rows import fetch_queries
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
@@ -85,7 +85,7 @@ def _keys_at_once(call: Call, block: Block) -> int:
     if call.job.keys_in_order:  # the blocks of keys then show in the result, so they must not depend on the heads
         return call.keys_at_once
     keys = _block_bytes() // (block.heads * row_bytes(call.k)) & -LANES
-    return min(max(keys, LANES), MAX_KEYS if call.k.in_place and not call.k_rope.address else call.keys_at_once)
+    return min(max(keys, LANES), call.keys_at_once)  # even in place, so that strides do not change the blocks
 
 
 @step
