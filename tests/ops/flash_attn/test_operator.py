@@ -167,3 +167,10 @@ def test_an_out_that_overlaps_is_refused_under_a_mode_too():
     with torch.device("cpu"), pytest.raises(ValueError, match="out shares memory with q"):
         attnkit.flash_attn(q, q * 2, q * 3, out=q)
     assert q.eq(1).all()
+
+
+def test_a_plan_on_the_host_serves_a_call_on_a_gpu():
+    plan = attnkit.plan(1, 9, num_heads=2, head_dim=16)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        q, k = (torch.empty(1, tokens, 2, 16, device="cuda") for tokens in (1, 9))
+        assert attnkit.flash_attn(q, k, k, metadata=plan).device == q.device

@@ -19,7 +19,8 @@ COMPRESSED_MASK = (2048, 2048)  # Ascend's hardware aid for causal and band mask
 def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProblem, list[Spec]]:
     """The problem, and the results that the call returns."""
     specs = specs_of(signature)
-    check_one_device(specs.values())
+    # `attnkit.plan` takes no tensors, so its plans are on the host wherever the call is.
+    check_one_device(spec for spec in specs.values() if not (spec.name == "metadata" and spec.device.type == "cpu"))
     batch, storage, results = lower_storage(specs, options)
     heads = storage.q.shape.head
     left, right = reaches(options.mask_mode, options.win_left, options.win_right)
