@@ -15,6 +15,8 @@ from attnkit.backends.triton.codes import Coded, power_of_byte
 from attnkit.backends.triton.scales import GROUP_CHANNELS, Place, Scales, scale_address
 from attnkit.backends.triton.strided import Strided, address, channel_offset
 
+_LONGEST_CHAIN = tl.constexpr(512)  # float32 is summed one product after another, and longer sums break the error rule
+
 
 class Pair(NamedTuple):
     high: tl.tensor
@@ -23,7 +25,13 @@ class Pair(NamedTuple):
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision="ieee")
+    if a.dtype == tl.float32 and a.shape[1] > _LONGEST_CHAIN:
+        parts: tl.constexpr = a.shape[1] // _LONGEST_CHAIN
+        lefts = tl.permute(tl.reshape(a, (a.shape[0], parts, _LONGEST_CHAIN)), (1, 0, 2))
+        total += tl.sum(tl.dot(lefts, tl.reshape(b, (parts, _LONGEST_CHAIN, b.shape[1])), input_precision="ieee"), 0)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
