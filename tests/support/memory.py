@@ -57,6 +57,13 @@ def guarded(x, side):
     return torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, x.stride()).copy_(x)
 
 
+def among_nans(x):
+    """A copy of a contiguous tensor with the same alignment, on which a GPU's order of summing depends."""
+    memory = torch.full((x.nbytes + 128,), 255, dtype=torch.uint8)
+    start = 64 + (x.data_ptr() - memory.data_ptr()) % 64
+    return memory[start : start + x.nbytes].view(x.dtype).view(x.shape).copy_(x)
+
+
 def spread(like, length, stride):
     """An unwritten tensor of `length` entries like those of `like`, `stride` elements apart. It costs no memory."""
     memory = torch.frombuffer(mmap.mmap(-1, length * stride * like.element_size()), dtype=like.dtype)

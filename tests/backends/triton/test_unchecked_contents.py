@@ -18,7 +18,7 @@ sides = pytest.mark.parametrize("side", ["start", "end"])
 
 @pytest.fixture(autouse=True)
 def _unchecked(monkeypatch, triton_backend):
-    monkeypatch.setattr(Gpu, "is_host", False)
+    monkeypatch.setattr(type(Gpu.of(torch.device("cpu"))), "is_host", False)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 8, 5), (1, 1, 3, 8), (1, 1, 8, 1)])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.accuracy import assert_identical
-from tests.support.memory import STRIDES, guarded, map_tensors, spread
+from tests.support.memory import STRIDES, among_nans, guarded, map_tensors, spread
 from tests.support.norms import EVERY_KIND, LONG, QUANTS, full_call, run
 from tests.support.process import run_python, threads
 
@@ -65,11 +65,12 @@ def test_targets_may_be_interleaved_with_the_inputs(backend, name):
 def test_no_access_outside_the_tensors(backend, name, quant):
     for width, dtype in [(1, torch.float32), (13, torch.float16), (48, torch.float32), (LONG, torch.bfloat16)]:
         call = full_call(name, (2, width), dtype, quant)
-        expected = run(name, call)
         if "zoom_scale" in call:
-            call |= {"out": torch.empty_like(expected[0]), "sum_out": torch.empty_like(call["x"])}
+            call |= {"out": torch.empty_like(run(name, call)[0]), "sum_out": torch.empty_like(call["x"])}
         for side in ("start", "end"):
-            assert_identical(run(name, map_tensors(lambda x, side=side: guarded(x, side), call)), expected)
+            fenced = map_tensors(lambda x, side=side: guarded(x, side), call)
+            expected = run(name, map_tensors(among_nans, fenced))
+            assert_identical(run(name, fenced), expected)
 
 
 def far_apart(rows):
