@@ -1,6 +1,6 @@
 """Tile sizes, for each architecture. `benchmarks/tune_tiles.py` measures an attention table and prints it.
 
-None was timed: they were chosen by what the compiler fits into registers and shared memory.
+They were chosen by what the compiler fits into registers and shared memory. Only a few of Hopper's were timed.
 """
 
 from typing import NamedTuple
