@@ -28,8 +28,14 @@ from attnkit.runtime.values import Pointer
 
 
 @step
+def key_channels(call: Call) -> int:
+    """In a slab, where a rotary part starts a chunk of its own."""
+    return round_up(call.k.channels, LANES) + call.k_rope.channels if call.k_rope.channels else call.k.channels
+
+
+@step
 def key_chunks(call: Call) -> int:
-    return ceil_div(call.k.channels, LANES) + ceil_div(call.k_rope.channels, LANES)
+    return ceil_div(key_channels(call), LANES)
 
 
 @step

@@ -6,7 +6,7 @@ Keys and values are decoded a few dozen at a time, and then serve every panel of
 from typing import Any
 
 from attnkit.backends.cpu.attention.lookahead import expect_after
-from attnkit.backends.cpu.attention.operands import fetch_keys_and_values, fetch_query_strips, key_chunks
+from attnkit.backends.cpu.attention.operands import fetch_keys_and_values, fetch_query_strips, key_channels, key_chunks
 from attnkit.backends.cpu.attention.records import Call, Partial, Rows, Workspace
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
@@ -83,12 +83,6 @@ def _find_keys(panel: _Panel, rows: Rows, start: int, end: int) -> None:
 
 
 @step
-def _key_channels(call: Call) -> int:
-    """A rotary part starts a chunk of its own."""
-    return round_up(call.k.channels, LANES) + call.k_rope.channels if call.k_rope.address else call.k.channels
-
-
-@step
 def _chunks_at_once(call: Call, product: Product) -> int:
     return key_chunks(call) if product.is_integer else _SQUARES_AT_ONCE * steps_per_lane(product)
 
@@ -103,7 +97,7 @@ def _score(call: Call, block: Block, panel: _Panel, work: Workspace, product: Pr
         slab = work.queries + (chunk // steps_per_lane(product) * pitch + panel.row * LANES)
         queries = (slab, pitch, work.offset_terms + panel.row)
         first_key = as_factors(work.keys, product) + (chunk * key_pitch + panel.skipped * LANES)
-        channels = min(depth * LANES, _key_channels(call) - chunk * LANES)
+        channels = min(depth * LANES, key_channels(call) - chunk * LANES)
         for key in range(0, panel.count, LANES):
             fetch(work.ahead, panel.ahead)
             keys, scores = first_key + key * LANES, work.scores + key * panel.width

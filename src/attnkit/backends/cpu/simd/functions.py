@@ -10,7 +10,7 @@ from operator import add
 
 from attnkit.backends.cpu.simd.memory import load, read
 from attnkit.backends.cpu.simd.pairs import pair
-from attnkit.backends.cpu.simd.powers import above_floor, times_power
+from attnkit.backends.cpu.simd.powers import EXPONENT_BIAS, above_floor, times_power
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import (
     LANES,
@@ -41,12 +41,11 @@ _TANH_REACH = 0.75
 
 _LOG2_E = math.log2(math.e)
 _LN2_HIGH = 355 / 512  # so short that its product with n is exact
-_EXPONENT_BIAS = 127
-_ROUNDER = 1.5 * 2**23 + _EXPONENT_BIAS  # adding it leaves the nearest integer, biased, in the low bits
+_ROUNDER = 1.5 * 2**23 + EXPONENT_BIAS  # adding it leaves the nearest integer, biased, in the low bits
 
 
 def _clamp_and_round(x: Vector) -> tuple[Vector, Vector]:
-    x = maximum(x.like(-_EXPONENT_BIAS / _LOG2_E), x)  # where 2**n becomes exactly 0
+    x = maximum(x.like(-EXPONENT_BIAS / _LOG2_E), x)  # where 2**n becomes exactly 0
     return x, fma(x, _LOG2_E, _ROUNDER)
 
 

@@ -84,7 +84,10 @@ def score_tile(
     """scores[key, row] = scale * keys[key] . queries[row], for `TILE_KEYS` keys, with a turn for each one's chunks."""
     (tokens, base, offsets), (address, stride) = where, ahead
     if product.is_paired:
-        _score_pairs(scores, width, where, chunks, queries, pitch, rows, scale, (address, TILE_KEYS * stride))
+        starts = [floats_at(tokens[key] + base) for key in range(TILE_KEYS)]
+        fetch = partial(keep_ahead, (address, TILE_KEYS * stride), chunks_read=range(TILE_KEYS), element=element)
+        totals = paired_dot_products(starts, offsets, chunks, queries, pitch, fetch)
+        _store_paired_totals(scores, width, [total * scale for total in totals], rows)
         return
     for height in each_case(rows, _HEIGHTS):
         keys = _keys_together(height)
@@ -94,21 +97,7 @@ def score_tile(
             _store_totals(scores + first * width, width, sums, scale)
 
 
-def _score_pairs(
-    scores: Floats,
-    width: int,
-    where: Where,
-    chunks: int,
-    queries: Floats,
-    pitch: int,
-    rows: int,
-    scale: float,
-    ahead: Ahead,
-) -> None:
-    tokens, base, offsets = where
-    keys = [floats_at(tokens[key] + base) for key in range(TILE_KEYS)]
-    fetch = partial(keep_ahead, ahead, chunks_read=range(TILE_KEYS), element=Element.BFLOAT16)
-    totals = [total * scale for total in paired_dot_products(keys, offsets, chunks, queries, pitch, fetch)]
+def _store_paired_totals(scores: Floats, width: int, totals: list[Vector], rows: int) -> None:
     together = TILE_KEYS // len(totals)
     for height in each_case(rows, _HEIGHTS):
         for key in range(TILE_KEYS):

@@ -7,7 +7,7 @@ from attnkit.runtime.values import F32, I16, I32, call
 
 _DOWNWARDS_QUIETLY = I32(0b1001)
 _EVERY_LANE, _USUAL_ROUNDING = I16(-1), I32(4)
-_EXPONENT_BIAS = 127
+EXPONENT_BIAS = 127
 
 
 def _floor(x: Vector) -> Vector:
@@ -30,7 +30,7 @@ def above_floor(x: Vector) -> Vector:
 def times_power(value: Vector, exponent: Vector) -> Vector:
     """value * 2**floor(exponent), for an exponent up to 0."""
     if isa().emulated:
-        biased = _floor(maximum(exponent, exponent.like(-_EXPONENT_BIAS))) + _EXPONENT_BIAS
+        biased = _floor(maximum(exponent, exponent.like(-EXPONENT_BIAS))) + EXPONENT_BIAS
         return value * (biased.converted("fptosi", I32) << 23).bits_as(F32)
     parts = zip(value.registers(), exponent.registers(), strict=True)
     return joined([_masked("scalef", part, power.ir) for part, power in parts])
