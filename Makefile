@@ -3,6 +3,7 @@ OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE
 WITHOUT_TRANSFORMERS := tests/backends tests/distributed tests/fuzz tests/ops tests/planner tests/runtime
+TRANSFORMERS_4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 
 .PHONY: demo test test-oldest fuzz lint bench
 
@@ -32,6 +33,7 @@ bench: .venv-bench/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/triton-3.6 "triton==3.6.0; sys_platform == 'linux'"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/transformers-4 $(TRANSFORMERS_4)
 	touch $@
 
 # That torch brings a Triton older than the GPU backend needs.

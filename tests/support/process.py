@@ -13,6 +13,13 @@ ROOT = Path(__file__).parents[2]
 THREAD_COUNTS = (1, 2, 3, 7)
 
 
+def transformers_4():
+    """The environment in which a new interpreter imports transformers 4, which `make` installs in a folder apart."""
+    folder = ROOT / ".venv/transformers-4"
+    assert (folder / "transformers").is_dir(), f"{folder} is missing: run `make test`"
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 @contextmanager
 def threads(count):
     before = torch.get_num_threads()
@@ -32,6 +39,6 @@ def run_python(script, **environment):
     assert result.returncode == 0, result.stderr
 
 
-def attnkit_run(*arguments):
+def attnkit_run(*arguments, **environment):
     command = [sys.executable, "-m", "attnkit.cli", "run", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT, env=os.environ | environment)
