@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from attnkit.compat.transformers.mixins import Mixin
 from attnkit.problem.attention import MAX_HEAD_SIZE
+from attnkit.runtime.torch_internals import has_global_forward_hooks
 
 _CLASSES = {
     "transformers.models.deepseek_v2.modeling_deepseek_v2.DeepseekV2Attention",
@@ -70,4 +70,4 @@ def is_plain_linear(module: Any) -> bool:
     if type(module) is not Linear or type(module.weight) is not torch.nn.Parameter or module.bias is not None:
         return False
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not (own or _global_forward_hooks or _global_forward_pre_hooks or "forward" in module.__dict__)
+    return not (own or has_global_forward_hooks() or "forward" in module.__dict__)

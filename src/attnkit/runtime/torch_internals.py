@@ -1,0 +1,166 @@
+"""Every private name of PyTorch that attnkit uses, each with a public, slower way for a release that lacks it."""
+
+import ctypes
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+
+def _find(name: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _assumed() -> bool:
+    """Where PyTorch has no public way to ask, this is the answer that is always safe."""
+    return True
+
+
+# What watches a call
+
+
+class _RefusedByTransforms(torch.autograd.Function):
+    """`torch.func` takes no function that lacks `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def _transforms_refuse() -> bool:
+    try:
+        if not is_tracing():  # which would record the function
+            _RefusedByTransforms.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+is_tracing: Callable[[], bool] = _find("torch._C:_is_tracing", torch.jit.is_tracing)
+in_func_transform: Callable[[], bool] = _find("torch._C:_are_functorch_transforms_active", _transforms_refuse)
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _assumed)
+_in_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _assumed)
+_transform_stack = _find("torch._C._functorch:get_interpreter_stack")
+_GRAD = _find("torch._C._functorch:TransformType.Grad")
+
+
+class _InDualLevel:
+    _current_level = 0
+
+
+_forward_ad: Any = forward_ad if hasattr(forward_ad, "_current_level") else _InDualLevel
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a mode may need to see every call."""
+    return (
+        is_dynamo_compiling()
+        or _dispatch_modes() > 0
+        or _in_function_mode()
+        or in_func_transform()
+        or is_tracing()
+        or _forward_ad._current_level >= 0
+    )
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return _forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def transforms_take_gradients() -> bool:
+    """Whether `torch.func.grad` or its kin may be among the transforms that are active."""
+    return _transform_stack is None or _GRAD is None or any(level.key() == _GRAD for level in _transform_stack())
+
+
+_GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global_forward{kind}_hooks", True) for kind in ("", "_pre")]
+
+
+def has_global_forward_hooks() -> bool:
+    """Whether a hook may be registered for the forward pass of every module."""
+    return bool(_GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1])
+
+
+# Tensors
+
+
+def _gives_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+has_storage: Callable[[Tensor], bool] = _find("torch._C:_has_storage", _gives_storage)
+empty_strided_cpu: Callable[..., Tensor] = _find("torch._C._dynamo.guards:_empty_strided_cpu", _empty_strided)
+"""What Inductor's code allocates with, in a third of the time of `torch.empty`."""
+
+
+def _dynamo_guards() -> tuple[Callable[[Tensor], Any], Callable[[Any, Any], bool]]:
+    """Makes a guard from a tensor, and tells whether another tensor is like that one.
+
+    Dynamo's own are tried out first, as their signature has changed before. Without them nothing matches, and the
+    caller reads each tensor's attributes.
+    """
+    try:
+        guards = _find("torch._C._dynamo.guards:TensorGuards")
+        make = partial(guards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        like, *unlike = (
+            _empty_strided(shape, strides, dtype)
+            for shape, strides, dtype in (
+                ((2, 2), (2, 1), torch.int8),
+                ((3, 2), (2, 1), torch.int8),
+                ((2, 2), (1, 2), torch.int8),
+                ((2, 2), (2, 1), torch.uint8),
+            )
+        )
+        guard = make(torch.empty_like(like))
+        if guards.check(guard, like) and not any(guards.check(guard, other) for other in (*unlike, None)):
+            return make, guards.check
+    except (TypeError, AttributeError, RuntimeError):
+        pass
+    return lambda tensor: None, lambda guard, tensor: False
+
+
+guard_of, matches_guard = _dynamo_guards()
+
+
+def pin_offset(target: Tensor) -> None:
+    """For a fake kernel: specialise the graph on where a view that the operator changes starts.
+
+    Inductor (seen in PyTorch 2.13) takes a symbolic offset for 0 if the view was made in the graph, as `cache[layer]`.
+    """
+    offset: Any = target.storage_offset()
+    if isinstance(offset, torch.SymInt):
+        try:
+            _pin_if_made_in_graph(target, offset.node)
+        except AttributeError:
+            int(offset)  # pins it whatever it is, which may take a graph for each layer
+
+
+def _pin_if_made_in_graph(target: Any, offset: Any) -> None:
+    if target._base is None:
+        return
+    sizes = [size.node.expr for size in target._base.shape if isinstance(size, torch.SymInt)]
+    if offset.expr.is_Symbol and offset.expr not in sizes:
+        return  # an input's own offset, which is handled well and may differ from layer to layer
+    for symbol in offset.expr.free_symbols:
+        offset.shape_env.evaluate_expr(symbol)
+
+
+# Threads
+
+openmp = ctypes.CDLL(_find("torch._C:__file__"))
+"""Finds the symbols of the OpenMP that PyTorch was linked with or, given no file, of the first in the process."""
