@@ -75,11 +75,12 @@ def scaled_dot_product_attention(
 def _causal_bias(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> tuple[bool, str]:
     if is_causal:
         raise ValueError("is_causal is True, but must be False when attn_mask is a CausalBias")
+    given, wanted = (bias.seq_len_q, bias.seq_len_kv), (query.shape[-2], key.shape[-2])
+    if bias.variant.name == "LOWER_RIGHT" and given == wanted:
+        return False, "causal"
     if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:  # PyTorch then ignores its lengths
         return True, "none"
-    if (given := (bias.seq_len_q, bias.seq_len_kv)) != (wanted := (query.shape[-2], key.shape[-2])):
-        raise ValueError(f"attn_mask is a CausalBias for lengths {given}, but those of query and key are {wanted}")
-    return False, "causal"
+    raise ValueError(f"attn_mask is a CausalBias for lengths {given}, but those of query and key are {wanted}")
 
 
 def _check_tensors(tensors: dict[str, Tensor]) -> None:
@@ -111,12 +112,14 @@ def _leading_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[li
         if any(size != 1 and size != batch[-1] for size in sizes):
             shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
             raise ValueError(f"query, key and value have shapes {shapes}, whose leading axes do not broadcast")
+    if torch.jit.is_tracing():  # a size that is 1 now need not be in later calls
+        batch = list(torch.broadcast_tensors(*(x[..., :0, :0, :0] for x in (q, k, v)))[0].shape[:-3])
     return batch, kv_heads if heads == 1 and not enable_gqa else heads
 
 
 def _flat(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
     """With one batch axis. It is copied only if several cannot be merged."""
-    if tensor.dim() == 4 and tensor.shape[0] == batch[0] and tensor.shape[1] == heads:
+    if not torch.jit.is_tracing() and tensor.dim() == 4 and tensor.shape[0] == batch[0] and tensor.shape[1] == heads:
         return tensor
     return tensor.expand(*batch, heads, -1, -1).reshape(math.prod(batch), heads, *tensor.shape[-2:])
 
@@ -126,6 +129,7 @@ def _mask(given: Tensor, scores: tuple[int, ...], rank: int) -> dict[str, Any]:
     if given.dim() > rank or any(size != 1 and size != full for size, full in zip(mask.shape, scores, strict=True)):
         raise ValueError(f"attn_mask has shape {tuple(given.shape)}, but must broadcast to {scores[-rank:]}")
     if mask.dtype == torch.bool:  # True is visible here, and hidden for flash_attn. What was expanded stays small.
-        mask = ~mask[tuple(slice(1) if mask.stride(axis) == 0 else slice(None) for axis in range(mask.dim()))]
+        strides = () if torch.jit.is_tracing() else mask.stride()  # a later call's mask need not be expanded
+        mask = ~mask[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
     mask = _flat(mask, list(scores[:-3]), mask.shape[-3]).expand(-1, -1, -1, scores[-1])
     return {"attn_mask" if mask.dtype == torch.bool else "attn_bias": mask}

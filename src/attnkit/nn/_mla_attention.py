@@ -160,4 +160,4 @@ def _tables(angles: _Angles, x: Tensor, rotary: int) -> list[Tensor | None]:
     for table in angles:
         check_dtype(Spec.of("position_embeddings", table), dict.fromkeys((x.dtype, torch.float32)))
         check_shape(Spec.of("position_embeddings", table), (*x.shape[:-1], rotary), (1, x.shape[-2], rotary))
-    return [table.expand(len(x) if x.ndim == 3 else 1, -1, -1).flatten(0, 1) for table in angles]
+    return [table.expand(x.shape[0] if x.ndim == 3 else 1, -1, -1).flatten(0, 1) for table in angles]

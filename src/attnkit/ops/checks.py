@@ -81,11 +81,17 @@ def as_python(name: str, given: Any) -> Any:
     return given.tolist() if hasattr(given, "tolist") else given
 
 
+def _untraced(value: Any) -> Any:
+    """Under `torch.jit.trace` sizes are tensors, and so is an option that is worked out from one."""
+    return value.item() if isinstance(value, torch.Tensor) and value.dim() == 0 and torch.jit.is_tracing() else value
+
+
 def is_integer(value: object) -> bool:
     return isinstance(value, (int, Integral, torch.SymInt))
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    value = _untraced(value)
     if not is_integer(value) or value < least or (most is not None and value > most):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {value!r}, but must be an integer {bounds}")
@@ -109,6 +115,7 @@ def dtype_named(name: str, value: object) -> torch.dtype:
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:
     """A number that float32 holds."""
+    value = _untraced(value)
     number: Any = value if isinstance(value, (int, float, Real)) else math.nan
     if not max(least, -_LARGEST) <= number <= _LARGEST:
         bound = f" of at least {least}" if least > -math.inf else ""
@@ -124,6 +131,7 @@ def checked_epsilon(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
+    value = _untraced(value)
     if not isinstance(value, (int, Integral, np.bool_)) or value not in (False, True):
         raise ValueError(f"{name} is {value!r}, but must be True or False")
     return bool(value)

@@ -147,7 +147,7 @@ def record_write(target: Tensor, source: Tensor) -> None:
 
 def after(zeros: Tensor, slots: Tensor) -> Tensor:
     """`slots`, for a write that must wait for the check that gave `zeros`. Compilers drop unused calls."""
-    return slots + zeros.sum().to(slots.dtype) if torch.compiler.is_compiling() else slots
+    return slots + zeros.sum().to(slots.dtype) if torch.compiler.is_compiling() or torch.jit.is_tracing() else slots
 
 
 def pin_offset(target: Tensor) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from itertools import combinations
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -30,6 +31,13 @@ def fill_targets(
         if tensors[name] is tensors[other]:
             raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")
     return {name: tensors[name].copy_(result) if name in names else result for name, result in results.items()}
+
+
+def may_need_gradient(tensor: Tensor) -> bool:
+    """`torch.jit.trace` records one graph for calls with gradients and without, and checks that it gets the same."""
+    if torch.jit.is_tracing():
+        return tensor.is_floating_point()
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def check_not_negated(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:

@@ -34,7 +34,11 @@ def _run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> Any
     check_tensors(tensors)
     checked = checked_options(options, "block_table" in tensors)
     wants_lse = checked.return_softmax_lse
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
+    if (
+        torch.jit.is_tracing()
+    ):  # a trace serves other lengths than a plan, with gradients or without
+        tensors.pop("metadata", None)
+    elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
         checked = with_lse(checked)  # for the backward pass
     result, lse = _operator(*[tensors.get(name) for name in TENSORS], *checked)
     out = fill_targets(tensors, {"out": result})["out"]

@@ -20,7 +20,7 @@ from attnkit.ops.dispatch import (
 )
 from attnkit.ops.mla_preprocess.lower import lower
 from attnkit.ops.mla_preprocess.options import CACHES, PER_TOKEN, SCHEMA, WEIGHTS, CacheMode, Options
-from attnkit.ops.targets import check_not_negated
+from attnkit.ops.targets import check_not_negated, may_need_gradient
 from attnkit.problem.view import Operands, Spec
 
 _READ = (*PER_TOKEN, *WEIGHTS)
@@ -61,18 +61,20 @@ def _run_registered(tensors: dict[str, Tensor], options: Options) -> list[Tensor
     check_tensors(tensors)
     check_not_negated(tensors, CACHES)
     tracked = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
-    if tracked and options.cache_mode == CacheMode.INT8_NZ:
+    quantised = options.cache_mode == CacheMode.INT8_NZ
+    if tracked and quantised:
         raise NotImplementedError(
             f"{tracked[0]} requires a gradient, which int8 results cannot carry: use torch.no_grad(), or detach it"
         )
-    caches = [name for name in CACHES if tracked and name in tensors]
+    sources = [name for name, tensor in tensors.items() if may_need_gradient(tensor) and not quantised]
+    caches = [name for name in CACHES if sources and name in tensors]
     for name in caches:
         check_writable(name, tensors[name])
     with torch.no_grad():
         results = _operator(*[tensors.get(name) for name in _TENSORS], *options)
     results = list(results[: 1 + (options.cache_mode != CacheMode.COMBINED) + options.return_q_latent])
     for target in (*results, *[tensors[name] for name in caches]):
-        for name in tracked:
+        for name in sources:
             record_write(target, tensors[name])
     return results
 

@@ -11,7 +11,7 @@ from attnkit.ops.norm.gradient import DIFFERENTIABLE, gradient_rule
 from attnkit.ops.norm.lower import lower
 from attnkit.ops.norm.operands import IN_PLACE, RESULTS, TARGETS
 from attnkit.ops.norm.options import SCHEMA, Options, asking_for, checked_options
-from attnkit.ops.targets import fill_targets
+from attnkit.ops.targets import fill_targets, may_need_gradient
 from attnkit.problem.view import Spec
 
 TENSORS = {
@@ -84,7 +84,6 @@ def _padded(x: Tensor, results: dict[str, Tensor]) -> tuple[Tensor, ...]:
 
 def _unaffected_by_targets(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The backward pass needs x and the residual as they were, and a target may be either."""
-    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
-    if recorded and any(name in tensors for name in TARGETS):
+    if any(name in tensors for name in TARGETS) and any(may_need_gradient(tensor) for tensor in tensors.values()):
         return {name: tensor.clone() if name in IN_PLACE else tensor for name, tensor in tensors.items()}
     return tensors

@@ -109,6 +109,8 @@ def _as_tensor(name: str, given: Any) -> Tensor | None:
     if isinstance(given, Tensor):
         check_tensors({name: given})
         return given
+    if torch.jit.is_tracing() and isinstance(given, (list, tuple)) and any(isinstance(x, Tensor) for x in given):
+        return torch.stack([x if isinstance(x, Tensor) else torch.full((), x) for x in given])  # sizes, which vary
     listed = given if torch.compiler.is_dynamo_compiling() else integers(name, given)  # which Dynamo cannot trace
     return None if listed is None else torch.tensor(listed, dtype=torch.int64, device="cpu")
 

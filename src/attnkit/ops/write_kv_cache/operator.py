@@ -11,7 +11,7 @@ from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, check_writable, define, pin_offset, record_write, specs_of
 from attnkit.ops.layouts import PAGED, layout_name
 from attnkit.ops.quantisation import CODES, Mode
-from attnkit.ops.targets import check_not_negated
+from attnkit.ops.targets import check_not_negated, may_need_gradient
 from attnkit.ops.write_kv_cache.lower import SCALES, lower, written_names
 from attnkit.problem.view import Spec
 
@@ -52,7 +52,9 @@ def _run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, i
         raise NotImplementedError(
             f"{tracked[0]} requires a gradient, which a quantised cache cannot carry: use torch.no_grad(), or detach it"
         )
-    recorded = [side for side in "kv" if (side in tracked or f"{side}_cache" in tracked) and f"{side}_cache" in tensors]
+    sides = [side for side in "kv" if f"{side}_cache" in tensors and tensors[f"{side}_cache"].dtype not in CODES]
+    sources = [name for name, tensor in tensors.items() if may_need_gradient(tensor)]
+    recorded = [side for side in sides if side in sources or f"{side}_cache" in sources]
     for side in recorded:
         check_writable(f"{side}_cache", tensors[f"{side}_cache"])
     written = written_names(modes)
