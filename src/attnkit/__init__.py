@@ -3,6 +3,8 @@
 from attnkit.runtime.garbage import paused_collection as _paused_collection
 
 with _paused_collection():
+    from torch.serialization import add_safe_globals as _add_safe_globals
+
     from attnkit import compat, nn
     from attnkit.backends import backend
     from attnkit.compat._sdpa import scaled_dot_product_attention
@@ -36,3 +38,20 @@ __all__ = [
     "unpad_flash_attention",
     "write_kv_cache",
 ]
+
+# pickle stores a class or a function by its module's name, and only the public names are here to stay.
+for _value in filter(callable, map(globals().get, __all__)):
+    _value.__module__ = __name__
+for _name in nn.__all__:
+    getattr(nn, _name).__module__ = nn.__name__
+
+# Files from 0.1.0 name private modules, so allowing a class for `torch.load` no longer covers them.
+_add_safe_globals(
+    [
+        (Plan, "attnkit.planner.plan.Plan"),
+        (nn.LayerNorm, "attnkit.nn._norm.LayerNorm"),
+        (nn.MLAAttention, "attnkit.nn._mla_attention.MLAAttention"),
+        (nn.MLAPreprocess, "attnkit.nn._mla_preprocess.MLAPreprocess"),
+        (nn.RMSNorm, "attnkit.nn._norm.RMSNorm"),
+    ]
+)

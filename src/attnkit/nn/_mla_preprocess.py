@@ -9,7 +9,15 @@ from torch import Tensor
 from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, required
 from attnkit.ops.dispatch import check_tensors, present
 from attnkit.ops.mla_preprocess.operator import call
-from attnkit.ops.mla_preprocess.options import CACHES, PER_TOKEN, SCALES, WEIGHTS, checked_options, used_tensors
+from attnkit.ops.mla_preprocess.options import (
+    CACHES,
+    PER_TOKEN,
+    SCALES,
+    WEIGHTS,
+    Options,
+    checked_options,
+    used_tensors,
+)
 from attnkit.ops.mla_preprocess.weights import hidden_size, lower_weights
 from attnkit.problem.view import Spec
 
@@ -69,6 +77,13 @@ class MLAPreprocess(torch.nn.Module):
     ) -> Any:
         given = present((*PER_TOKEN, *CACHES), (x, cos, sin, slot_mapping, kv_cache, rope_cache))
         return call({**given, **{name: getattr(self, name) for name in self._names}}, self._options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A saved module names no private class."""
+        return super().__getstate__() | {"_options": tuple(self._options)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_options": Options(*state["_options"])})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MLAPreprocess":
         """Casts pass integers by, so scales go as their bits."""
