@@ -164,6 +164,8 @@ class Schedule:
     batch_invariant: bool = False
     recipe: View | None = None
     """A plan to follow; see `problem.recipe`."""
+    only_if: View | None = None
+    """A flag that only a GPU may read: where it is false, nothing is written. Other devices never get one."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import attnkit
 from tests.support import formula
 from tests.support.accuracy import assert_identical, attend, check_attention
 from tests.support.cases import Case, indices, probe
@@ -159,3 +160,17 @@ def test_key_ranges_are_clipped_and_may_be_empty(group, index_dtype):
 @pytest.mark.parametrize("layouts", [("BNSD", "BNSD"), ("TND", "PA_BBND")], ids="-".join)
 def test_explicit_masks_count_from_the_top_left_and_add_to_the_mode(case, extras, layouts):
     check_attention(case.call(extras=extras, layout_q=layouts[0], layout_kv=layouts[1], spare=2) | band(50, 3))
+
+
+@pytest.mark.parametrize("window", [2**31 - 1, 2**70])
+@pytest.mark.parametrize("mode", [0, 3, 4])
+def test_a_window_beyond_every_length_is_no_window(mode, window):
+    call, windows = probe(3, 8, 1) | {"mask_mode": mode}, {"win_left": window, "win_right": window}
+    sizes = {"batch_size": 1, "max_seqlen_q": 3, "max_seqlen_kv": 8}
+    heads = call["q"].shape[2], call["k"].shape[2], call["q"].shape[3]
+    widths = {"head_dim_v": call["v"].shape[3]}
+    band = {"sparse_mode": mode, "pre_tokens": window, "next_tokens": window}
+    plans = [None, attnkit.flash_attn_metadata(*heads, mask_mode=mode, **sizes, **widths, **windows)]
+    plans.append(attnkit.plan(3, 8, num_heads=heads[0], num_kv_heads=heads[1], head_dim=heads[2], **widths, **band))
+    for plan in plans:
+        torch.testing.assert_close(attend(call, metadata=plan, **windows), attend(call))

@@ -6,7 +6,7 @@ from attnkit.compat._errors import unimplemented
 from attnkit.compat._top_left import top_left_band
 from attnkit.compat._torch_npu._arguments import first_rows, integers, wrong_shape
 from attnkit.compat._torch_npu._storage import TOKEN_AXIS, Call, query_rows
-from attnkit.ops.flash_attn.lower import COMPRESSED_MASK
+from attnkit.ops.flash_attn.compressed_mask import COMPRESSED_MASK, differs_from_triangle
 
 MASK_AND_WINDOW, MASK, TOP_LEFT, BOTTOM_RIGHT, BAND = _MODES = range(5)
 
@@ -43,12 +43,29 @@ def visibility(call: Call, mode: int, mask: Tensor, before: int, after: int) -> 
         return {"attn_mask": mask, "key_ranges": top_left_band(rows, device, before, after)}
     if not _is_compressed(mask):
         raise wrong_shape("atten_mask", mask, f"{COMPRESSED_MASK} when sparse_mode is {mode}")
+    # A band without bounds hides nothing, but lets flash_attn tell the triangle from a mask of 2048 tokens.
+    return {"mask_mode": "band"} | _closed_form(call, mode, before, after) | _unless_triangle(call, mask)
+
+
+def _unless_triangle(call: Call, mask: Tensor) -> Call:
+    if query_rows(call) < mask.shape[-1]:
+        return {}
+    if mask.dim() > 2:
+        distinct = any(size > 1 and stride for size, stride in zip(mask.shape[:-2], mask.stride(), strict=False))
+        if distinct and query_rows(call) == call["k"].shape[TOKEN_AXIS[call["layout_q"]]] == mask.shape[-1]:
+            return {"attn_mask": mask.bool() & differs_from_triangle(mask)}
+        mask = mask[(0,) * (mask.dim() - 2)]
+    return {"attn_mask": mask if mask.itemsize == 1 else mask != 0}
+
+
+def _closed_form(call: Call, mode: int, before: int, after: int) -> Call:
+    rows, device = query_rows(call), call["q"].device
     if mode == BOTTOM_RIGHT:
         return {"mask_mode": "causal"}
     if mode == TOP_LEFT:
         return {"key_ranges": top_left_band(rows, device)}
     if before >= 0 and after >= 0:
-        return {"mask_mode": "band", "win_left": before, "win_right": after}
+        return {"win_left": before, "win_right": after}
     # A band that misses the diagonal is none of flash_attn's.
     diagonals = _lengths(call, "kv", call["k"]) - _lengths(call, "q", call["q"])
     return {"key_ranges": top_left_band(rows, device, before, after) + diagonals.view(-1, 1, 1)}

@@ -65,7 +65,8 @@ def flash_attn(
         seqused_q: (B,) tokens in use of each sequence. The other rows of the result are 0.
         seqused_kv: The same for keys. Required for a paged cache.
         sinks: (Nq,) float32, an extra logit per head that has no value.
-        attn_mask: ([B, [Nq,]] Sq, Skv); non-zero hides a key.
+        attn_mask: ([B, [Nq,]] Sq, Skv); non-zero hides a key. In the causal and band modes, one of (2048, 2048) is
+            Ascend's compressed mask, and is read only at 2048 tokens.
         metadata: A plan for these lengths and this mask, from `flash_attn_metadata`. Without one the call plans itself.
         softmax_scale: 1 / sqrt(D) if None.
         mask_mode: 0 or "none", 3 or "causal", 4 or "band". Aligned to the bottom right.

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from attnkit.ops.checks import FLOATS
-from attnkit.ops.dispatch import GradientRule, missing_gradient, present, register, signature
+from attnkit.ops.dispatch import GradientRule, missing_gradient, present, register, signature, specs_of
 from attnkit.ops.flash_attn.backward import Side, accumulate_gradients
+from attnkit.ops.flash_attn.compressed_mask import is_explicit, may_be_explicit
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import Options, with_lse
 from attnkit.ops.flash_attn.schema import ARGUMENTS, TENSORS, split
@@ -51,6 +52,9 @@ def _found(tensors: dict[str, Tensor], extras: list[bool]) -> list[str]:
 def _real(of_out: Tensor, of_lse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = split(arguments)
     tensors.pop("metadata", None)
+    problem = _side(tensors, lse, options).problem
+    if may_be_explicit(problem, specs_of(signature(tensors))) and is_explicit(problem, tensors):
+        tensors["attn_mask"] = tensors["attn_mask"][None]
     found = {
         name: lse.new_zeros(tensors[name].shape, dtype=None if name in _FOUND_IF_WANTED else tensors[name].dtype)
         for name in _found(tensors, extras)

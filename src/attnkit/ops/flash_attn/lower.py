@@ -6,14 +6,13 @@ import torch
 
 from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape
 from attnkit.ops.dispatch import specs_of
-from attnkit.ops.flash_attn.options import NO_MASK, Options, reaches, row_order
+from attnkit.ops.flash_attn.compressed_mask import has_compressed_shape
+from attnkit.ops.flash_attn.options import Options, reaches, row_order
 from attnkit.ops.flash_attn.storage import lower_storage
 from attnkit.ops.layouts import per_pair_view
 from attnkit.problem.attention import Alibi, AttentionProblem, Schedule, Scores, Visibility
 from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Spec, View
-
-COMPRESSED_MASK = (2048, 2048)  # Ascend's hardware aid for causal and band masks; it carries no information
 
 
 def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProblem, list[Spec]]:
@@ -82,7 +81,7 @@ def _explicit_mask(specs: Specs, batch: int, heads: int, mask_mode: int) -> View
     if (spec := specs.get("attn_mask")) is None:
         return None
     check_dtype(spec, (torch.bool, torch.int8, torch.uint8))
-    if mask_mode != NO_MASK and len(spec.shape) == 2 and tuple(spec.shape) == COMPRESSED_MASK:
+    if has_compressed_shape(spec, mask_mode):
         return None
     return per_pair_view(spec, ("SD", "BSD", "BNSD"), batch, heads, "queries or 1")
 

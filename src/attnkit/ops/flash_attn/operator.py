@@ -8,6 +8,7 @@ from torch import Tensor
 from attnkit.backends import Choice
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, register, signature, specs_of
+from attnkit.ops.flash_attn.compressed_mask import attention_by_contents, may_be_explicit
 from attnkit.ops.flash_attn.gradient import RULE
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import checked_options, with_lse
@@ -25,8 +26,10 @@ def call(tensors: dict[str, Any], options: tuple[Any, ...]) -> Any:
 def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direct:
     specs = specs_of(signature)
     problem, results = lower(signature, checked_options(options, "block_table" in specs))
-    run = choice.load(specs["q"].device).attention(problem)
-    return direct_call(run, specs, results)
+    backend = choice.load(specs["q"].device)
+    if may_be_explicit(problem, specs):
+        return direct_call(attention_by_contents(backend, problem, specs["attn_mask"]), specs, results)
+    return direct_call(backend.attention(problem), specs, results)
 
 
 def _run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> Any:
@@ -34,9 +37,7 @@ def _run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> Any
     check_tensors(tensors)
     checked = checked_options(options, "block_table" in tensors)
     wants_lse = checked.return_softmax_lse
-    if (
-        torch.jit.is_tracing()
-    ):  # a trace serves other lengths than a plan, with gradients or without
+    if torch.jit.is_tracing():  # a trace serves other lengths than a plan, with gradients or without
         tensors.pop("metadata", None)
     elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
         checked = with_lse(checked)  # for the backward pass

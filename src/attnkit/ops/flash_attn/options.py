@@ -66,7 +66,7 @@ def checked_mask(mask_mode: Any, win_left: Any, win_right: Any) -> tuple[int, in
     reaches = []
     for name, reach in (("win_left", win_left), ("win_right", win_right)):
         reaches.append(min(integer(name, reach, least=-1), MAX_LENGTH))
-        if mode != BAND and reach != -1:
+        if mode != BAND and -1 < reaches[-1] < MAX_LENGTH:  # a longer one, as Ascend's 2**31 - 1, bounds nothing
             raise ValueError(f"{name} is {reach}, but must be -1 unless mask_mode is 4 ('band')")
     return int(mode), reaches[0], reaches[1]
 

@@ -68,7 +68,8 @@ def describe(problem: AttentionProblem, cut: Cut, placement: Placement, stack: S
     packed = tl.constexpr(storage.out.addressing is Addressing.PACKED)
     results = Results(stack, storage.out.shape.outer, packed, strided(problem.scores.sinks))
     options, pending = (None, problem.scores.scale) if only_scales(problem) else (options_of(problem), None)
-    return Call(_batch(problem, cut), queries, cache, _visibility(problem), options, pending, values, results)
+    only_if = strided(problem.schedule.only_if)
+    return Call(_batch(problem, cut), queries, cache, _visibility(problem), options, pending, values, results, only_if)
 
 
 def _batch(problem: AttentionProblem, cut: Cut) -> Batch:

@@ -14,7 +14,7 @@ from attnkit.backends.triton.attention.softmax import Partial, no_keys, weigh
 from attnkit.backends.triton.attention.values import Values, add_values
 from attnkit.backends.triton.attention.visibility import Seen, Sweep, Visibility, in_frame, seen_keys, sweep_of, within
 from attnkit.backends.triton.numbers import INFINITY
-from attnkit.backends.triton.strided import address
+from attnkit.backends.triton.strided import Strided, address
 
 
 class Call(NamedTuple):
@@ -27,6 +27,7 @@ class Call(NamedTuple):
     """In place of `options`, if a positive scale is the only one."""
     weighting: Values
     results: Results
+    only_if: Strided | None
 
 
 class Descriptors(NamedTuple):
@@ -43,6 +44,8 @@ class Block(NamedTuple):
 @triton.jit
 def attention_kernel(call: Call, k_descriptor: tl.tensor_descriptor, v_descriptor: tl.tensor_descriptor) -> None:
     rows, has_rows = rows_of_program(call.batch)
+    if call.only_if is not None:
+        has_rows &= tl.load(call.only_if.pointer) != 0
     if has_rows:
         block = Block(rows, hold_queries(call.queries, call.cache, rows), row_options(call.options, call.batch, rows))
         partial = _over_runs(call, Descriptors(k_descriptor, v_descriptor), block)

@@ -96,7 +96,7 @@ def _cut(problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> Cut:
     else:
         blocks = ceil_div(rows, tiles.rows)
         programs = blocks * heads * problem.batch
-    if problem.schedule.batch_invariant or _rounds_weights(problem) or not programs:
+    if problem.schedule.batch_invariant or problem.schedule.only_if or _rounds_weights(problem) or not programs:
         return Cut(tiles, blocks, programs, 1)
     keys = min(storage.keys.capacity, problem.visibility.left + problem.visibility.right + tiles.rows)
     results = storage.out.shape.outer * heads * rows * power_of_two(storage.out.channels)

@@ -1,0 +1,88 @@
+"""Ascend's compressed mask: a triangle of (2048, 2048) that goes with the causal and band modes at any length.
+
+It carries no information, and is not read. But at 2048 tokens an explicit mask has the same shape, so there its
+contents decide, at every call.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnkit.backends import Backend, Run, checks_contents
+from attnkit.ops.checks import Specs, check_stored
+from attnkit.ops.flash_attn.options import NO_MASK
+from attnkit.problem.attention import AttentionProblem, Extents
+from attnkit.problem.view import Operands, Spec, View
+
+_SIZE = 2048
+COMPRESSED_MASK = (_SIZE, _SIZE)
+_TRIANGLE = np.lib.stride_tricks.sliding_window_view(np.arange(1 - _SIZE, _SIZE) > 0, _SIZE)[::-1]  # of 4 KB
+_IS_EXPLICIT = "attn_mask is explicit"
+
+
+def has_compressed_shape(spec: Spec, mask_mode: int) -> bool:
+    return mask_mode != NO_MASK and len(spec.shape) == 2 and tuple(spec.shape) == COMPRESSED_MASK
+
+
+def may_be_explicit(problem: AttentionProblem, specs: Specs) -> bool:
+    """Whether the call has a mask that `problem` leaves out, and room for lengths at which it would be read."""
+    return (
+        "attn_mask" in specs
+        and problem.scores.hidden is None
+        and problem.batch > 0
+        and all(
+            side.capacity == _SIZE or (side.capacity > _SIZE and bool(side.lengths or side.starts))
+            for side in (problem.storage.queries, problem.storage.keys)
+        )
+    )
+
+
+def attention_by_contents(backend: Backend, problem: AttentionProblem, mask: Spec) -> Run:
+    """Runs the problem with the mask if that turns out to be explicit. The triangle keeps the kernel without a mask."""
+    masked = replace(problem, scores=replace(problem.scores, hidden=View.of(mask, "SD")))
+    flag = View.of(Spec(_IS_EXPLICIT, torch.bool, (), (), mask.device), "")
+    runs: dict[str, Run] = {}
+    problems = {"plain": problem, "masked": masked}
+    problems["gated"] = replace(masked, schedule=replace(problem.schedule, only_if=flag))
+
+    def attend(name: str, operands: Operands) -> None:
+        if name not in runs:  # only once it is needed, as it may compile kernels
+            runs[name] = backend.attention(problems[name])
+        runs[name](operands)
+
+    def run(operands: Operands) -> None:
+        if checks_contents(operands["attn_mask"]):
+            attend("masked" if is_explicit(problem, operands) else "plain", operands)
+        else:  # the host must not wait for the answer, so a second launch either overwrites the first or does nothing
+            attend("plain", operands)
+            attend("gated", {**operands, _IS_EXPLICIT: is_explicit(problem, operands)})
+
+    return run
+
+
+def is_explicit(problem: AttentionProblem, operands: Operands) -> Tensor:
+    """Whether both lengths are 2048 and the mask is not the triangle, as a flag on the mask's device."""
+    mask, storage = operands["attn_mask"], problem.storage
+    check_stored("attn_mask", mask)
+    fits = _has_the_length(storage.queries, operands) & _has_the_length(storage.keys, operands)
+    if mask.is_cuda:
+        return differs_from_triangle(mask) & fits
+    # NumPy compares booleans many times faster than PyTorch does on a CPU.
+    differs = bool(fits) and not np.array_equal(mask.numpy().astype(bool, copy=False), _TRIANGLE)
+    return mask.new_full((), differs, dtype=torch.bool)
+
+
+def differs_from_triangle(mask: Tensor) -> Tensor:
+    position = torch.arange(_SIZE, dtype=torch.int16, device=mask.device)
+    return (mask.bool() != (position > position[:, None])).any()
+
+
+def _has_the_length(side: Extents, operands: Operands) -> Tensor | bool:
+    """A side's length is the one that it is padded to, or that of its longest sequence."""
+    view = side.lengths or side.starts
+    if view is None or (side.capacity == _SIZE and side.starts is None):
+        return True
+    check_stored(view.name, given := operands[view.name])
+    return (given if side.lengths else given.diff()).max() == _SIZE
