@@ -10,21 +10,37 @@ from tests.fuzz.arena import bits
 from tests.support import codes
 
 
-def assert_close(results, expected, slack):
-    for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
-        name = f"wrong result: number {index}"
-        assert actual.shape == wanted.shape, f"{name} has shape {actual.shape}, not {wanted.shape}"
-        if actual.is_meta or actual.numel() == 0:
-            continue
-        if actual.is_floating_point() and actual.itemsize > 1:
-            rounding, wanted = torch.finfo(actual.dtype).eps, wanted.to(actual.dtype).double()
-            largest = float(wanted.nan_to_num(0, 0, 0).abs().max())
-            actual, allowed = actual.double(), (2 * rounding + slack) * max(largest, 1)
-        else:  # a number near a tie may take either code
-            actual, wanted, allowed = _ranks(actual), _ranks(wanted) if wanted.dtype == actual.dtype else wanted, 1
-            allowed += 128 * slack
-        close = torch.isclose(actual, wanted.double(), rtol=0, atol=allowed, equal_nan=True)
-        assert close.all(), f"{name} holds {actual[~close][0]:.6g} for {wanted[~close][0]:.6g}, beyond {allowed:.3g}"
+def assert_close(results, references, slack):
+    """Each row of each result is near that of one of the references: pairs of results and a further slack."""
+    wrong, faults = dict.fromkeys(range(len(results)), True), {}
+    for expected, further in references:
+        assert len(expected) == len(results), f"wrong result: there are {len(results)}, not {len(expected)}"
+        for index in list(wrong):
+            far, fault = _far(f"wrong result: number {index}", results[index], expected[index], slack + further)
+            wrong[index] = far & wrong[index]
+            faults.setdefault(index, fault)
+            if not wrong[index].any():
+                del wrong[index]
+        if not wrong:
+            return
+    raise AssertionError(faults[min(wrong)])
+
+
+def _far(name, actual, wanted, slack):
+    """Which rows are beyond the bound, and the first such number in words."""
+    assert actual.shape == wanted.shape, f"{name} has shape {actual.shape}, not {wanted.shape}"
+    if actual.is_meta or actual.numel() == 0:
+        return torch.tensor(False), None
+    if actual.is_floating_point() and actual.itemsize > 1:
+        rounding, wanted = torch.finfo(actual.dtype).eps, wanted.to(actual.dtype).double()
+        largest = float(wanted.nan_to_num(0, 0, 0).abs().max())
+        actual, allowed = actual.double(), (2 * rounding + slack) * max(largest, 1)
+    else:  # a number near a tie may take either code
+        actual, wanted, allowed = _ranks(actual), _ranks(wanted) if wanted.dtype == actual.dtype else wanted, 1
+        allowed += 128 * slack
+    far = ~torch.isclose(actual, wanted.double(), rtol=0, atol=allowed, equal_nan=True)
+    fault = far.any() and f"{name} holds {actual[far][0]:.6g} for {wanted[far][0]:.6g}, beyond {allowed:.3g}"
+    return far.any(-1), fault
 
 
 def _ranks(stored):

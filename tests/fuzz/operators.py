@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+import attnkit
 from tests.fuzz import calls
 from tests.planner.pairs import check_coverage
 from tests.support import formula, norm_formula, unpad_formula
 
-_FLOAT32_SLACK = 1e-4  # for sums that cancel
-_INT8_SLACK = 0.06  # an intermediate number near a tie may take either code, and that moves all that follows
+_FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding
+_CANCELLING_SLACK = 1e-4  # where a row may be nearly constant, and nothing tells how nearly
 
 
 def _number(call, *names):
@@ -23,22 +24,32 @@ def _number(call, *names):
 
 def _attention_slack(call):
     """Scores are float32, so their error grows with the scale, and with offsets beyond int8. They may overflow."""
-    scale, integers = _number(call, "softmax_scale", "scale", "tor"), "qk_descale" in call and call["q"].itemsize == 1
+    scale = _number(call, "softmax_scale", "scale", "tor")
     if torch.is_tensor(offsets := call.get("qk_offset")) and offsets.numel() and not offsets.is_meta:
         scale *= max(1, float(offsets.double().abs().max()) / 128)
-    return math.inf if scale > 1e30 else _FLOAT32_SLACK * scale + _INT8_SLACK * integers
+    return math.inf if scale > 1e30 else _FLOAT32_SLACK * scale
 
 
 def _norm_slack(call):
     """Squares are float32, and may overflow."""
-    return math.inf if _number(call, "zoom_scale", "zoom_scale_value") > 1e16 else _FLOAT32_SLACK
+    return math.inf if _number(call, "zoom_scale", "zoom_scale_value") > 1e16 else _CANCELLING_SLACK
+
+
+def _plain_norm_slack(name, call):
+    """A row's terms are rounded before they cancel, and rstd magnifies that."""
+    if call["x"].is_meta or call["x"].numel() == 0 or _norm_slack(call) == math.inf:
+        return _norm_slack(call)
+    prologue = ("x", "residual", "input_bias", "zoom_scale", "eps", "begin_norm_axis")
+    with attnkit.backend("reference"):
+        _, rstd = getattr(attnkit, name)(**{key: call[key] for key in prologue if key in call}, return_rstd=True)
+    return min(_FLOAT32_SLACK * max(1, float(rstd.detach().nan_to_num(0).max())), _CANCELLING_SLACK)
 
 
 def _mla_slack(call):
     slots = call["slot_mapping"][call["slot_mapping"] >= 0]
     if len(slots.unique()) < len(slots):  # any of the tokens may stay
         return math.inf
-    return _INT8_SLACK if call["w_down"].itemsize == 1 else _FLOAT32_SLACK + 2 * torch.finfo(call["x"].dtype).eps
+    return _FLOAT32_SLACK + (0 if call["w_down"].itemsize == 1 else 2 * torch.finfo(call["x"].dtype).eps)
 
 
 def _written_by_cache_write(call):
@@ -70,6 +81,8 @@ def _norm(name, make, share):
     def results(call):
         return list(getattr(norm_formula, name)(**call).values())
 
+    if name in ("rms_norm", "layer_norm"):
+        return Operator(make, share, results, partial(_plain_norm_slack, name))
     return Operator(make, share, results, _norm_slack)
 
 

@@ -4,8 +4,10 @@ import functools
 import textwrap
 
 import pytest
+import torch
 
 import attnkit
+from attnkit.backends import current_choice
 from attnkit.backends.cpu.merge.launch import Merge
 from attnkit.ops.merge_attention_states import _prepare
 from tests.fuzz.supervisor import fuzz
@@ -41,7 +43,7 @@ def writes_before_refusing(run, operands):
 
 def is_a_little_off(run, operands):
     run(operands)
-    operands["lse"].mul_(1.001)
+    operands["lse"].mul_(1.00001)
 
 
 def leaves_a_result_unwritten(run, operands):
@@ -81,6 +83,26 @@ def test_a_fault_in_a_kernel_is_noticed(planted, message, monkeypatch):
     run = Merge.run
     monkeypatch.setattr(Merge, "run", lambda self, operands: planted(functools.partial(run, self), operands))
     assert any(fault.startswith(message) for fault in faults_of(MERGE))
+
+
+@pytest.mark.parametrize(
+    ("name", "codes", "error"),
+    [("unpad_flash_attention", "q", 0.005), ("mla_preprocess", "w_down", 0.005), ("flash_attn", None, 1e-5)],
+)
+def test_a_small_error_in_an_int8_path_or_in_the_lse_is_noticed(name, codes, error, monkeypatch):
+    operator = getattr(attnkit, name)
+
+    @functools.wraps(operator)
+    def planted(**call):
+        results = operator(**call)
+        last = results[-1] if isinstance(results, tuple) else results
+        chosen = call[codes].dtype == torch.int8 if codes else last.dtype != call["q"].dtype == torch.bfloat16
+        if chosen and current_choice().name != "reference":
+            last.detach().mul_(1 + error)
+        return results
+
+    monkeypatch.setattr(attnkit, name, planted)
+    assert any(fault.startswith("wrong result: number") for fault in faults_of(name))
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,13 @@ import inspect
 import math
 import traceback
 from contextlib import nullcontext
+from itertools import chain
 from random import Random
 
 import torch
 
 import attnkit
+from tests.fuzz import int8
 from tests.fuzz.arena import Arena
 from tests.fuzz.closeness import assert_close
 from tests.fuzz.mutations import Mutator, overlapping
@@ -122,16 +124,18 @@ class Trial:
         operator, valid = self._operator, self._kind == "valid"
         if valid and operator.check_plan:
             return operator.check_plan(returned, self._valid)
-        if valid and operator.formula:
-            expected = operator.formula(self._valid)
-        else:
-            try:
-                with attnkit.backend("reference"):
-                    expected = self._outcome(self._function(**self._call))
-            except ValueError as error:
-                raise AssertionError(f"wrong result: the reference refuses the call with {error!r}") from None
+        expected = operator.formula(self._valid) if valid and operator.formula else self._on_the_reference()
         if self._comparable and (slack := operator.slack(self._call)) < math.inf:
-            assert_close(results, expected, slack)
+            coded = int8.multiplies_codes(self.name, self._call)
+            others = int8.references(self.name, self._on_the_reference) if coded else ()
+            assert_close(results, chain([(expected, 0)], others), slack)
+
+    def _on_the_reference(self):
+        try:
+            with attnkit.backend("reference"):
+                return self._outcome(self._function(**self._call))
+        except ValueError as error:
+            raise AssertionError(f"wrong result: the reference refuses the call with {error!r}") from None
 
 
 def _tamed(x):
