@@ -15,4 +15,4 @@ def test_512_parts_meet_the_error_rule(dtype):
         state = merged(state, (out.float(), lse))
     exact, plain = formula.flash_attn(q, k, v), formula.flash_attn(q, k, v, precision=dtype)
     assert_accurate(state[0].to(dtype), exact[0], plain[0], "out")
-    assert_accurate(state[1].float(), exact[1], plain[1], "lse")
+    assert_accurate(state[1].float(), exact[1], formula.flash_attn(q, k, v, precision=torch.float32)[1], "lse")

@@ -31,15 +31,16 @@ def attend(call, **changes):
 
 
 def check_attention(call, **changes):
-    """Runs `flash_attn`, holds `out` and `lse` to the error rule, and returns them."""
+    """Runs `flash_attn`, holds `out` and `lse` to the error rule, each in its own dtype, and returns them."""
     call = call | changes
     dtype = formula.result_dtype(**call)
     with threads(1):  # PyTorch's sums, and so the bound, would depend on the thread count
         exact, plain = formula.flash_attn(**call), formula.flash_attn(**call, precision=dtype)
+        wide = plain if dtype == torch.float32 else formula.flash_attn(**call, precision=torch.float32)
     out, lse = attend(call)
     assert (out.dtype, lse.dtype) == (dtype, torch.float32)
     assert_accurate(out, exact[0], plain[0], "out")
-    assert_accurate(lse, exact[1], plain[1], "lse")
+    assert_accurate(lse, exact[1], wide[1], "lse")
     return out, lse
 
 

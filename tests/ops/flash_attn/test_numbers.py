@@ -1,10 +1,12 @@
 """Range, rounding and NaN."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
+import attnkit
 from tests.support import formula
 from tests.support.accuracy import assert_identical, attend, check_attention
 from tests.support.cases import Case, probe
@@ -84,3 +86,8 @@ def test_a_visible_nan_survives_the_merge_of_shared_keys(long_case, dtype, key):
     call["k"][0, key, 0, 3] = math.nan
     with threads(3):
         assert all(result.isnan().all() for result in attend(call))
+
+
+def test_asking_for_the_lse_changes_no_bit_of_out(case, dtype):
+    call = replace(case, dtype=dtype).call()
+    assert_identical(attend(call)[0], attnkit.flash_attn(**call))

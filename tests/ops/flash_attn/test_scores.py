@@ -45,7 +45,7 @@ def test_a_sink_is_an_unscaled_logit_without_a_value(group, dtype):
     out, lse = attend(probe(2, 5, group, dtype), sinks=sinks, softmax_scale=0.25)
     total = 5 + sinks.exp()[:, None]
     torch.testing.assert_close(out, (sum(range(5)) / total).to(dtype).expand_as(out))
-    torch.testing.assert_close(lse, total.log().expand_as(lse), rtol=torch.finfo(dtype).eps, atol=1e-6)
+    torch.testing.assert_close(lse, total.log().expand_as(lse), rtol=0, atol=1e-6)
 
 
 def test_a_sink_counts_once_when_threads_share_the_keys(long_case):

@@ -1,7 +1,7 @@
 """When an attention kernel is right.
 
 FlashAttention's rule: its largest error against float64 is at most twice that of plain PyTorch in the same dtype,
-plus one rounding.
+plus one rounding. The lse is float32 whatever the inputs, so its plain PyTorch is too.
 """
 
 import math
@@ -39,8 +39,9 @@ def _largest_error(result: Tensor, expected: Tensor) -> Tensor:
 
 
 def _plain_errors(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> Tensor:
-    plain, exact = (_plain(q.to(t), k.to(t), v.to(t), index, options) for t in (q.dtype, torch.float64))
-    return torch.stack([_largest_error(*pair) for pair in zip(plain, exact, strict=True)])
+    dtypes = q.dtype, torch.float32, torch.float64
+    (out, _), (_, lse), exact = (_plain(q.to(t), k.to(t), v.to(t), index, options) for t in dtypes)
+    return torch.stack([_largest_error(*pair) for pair in zip((out, lse), exact, strict=True)])
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,10 @@ from attnkit.cli.selftest.target import Target, run_on
 from attnkit.cli.tensors import Pages, int32
 
 _BF16 = torch.bfloat16
-_ALLOWED = 2 * torch.finfo(_BF16).eps  # a rounding of the weights, and one of each side's result
+_ALLOWED = {
+    _BF16: 2 * torch.finfo(_BF16).eps,  # a rounding of the weights, and one of each side's result
+    torch.float32: 4 * torch.finfo(torch.float32).eps,  # a merged lse went through two logarithms on each side
+}
 
 
 class Step(NamedTuple):
@@ -34,8 +37,8 @@ def share_of_allowed_step_error(step: Step, target: Target) -> float:
     results = run_on(target, step.function, arguments)
     with attnkit.backend("reference"):
         expected = step.function(**arguments)
-    errors = [(x.double() - y).norm() / y.double().norm() for x, y in zip(results, expected, strict=True)]
-    return torch.stack(errors).max().item() / _ALLOWED
+    pairs = zip(results, expected, strict=True)
+    return torch.stack([(x.double() - y).norm() / y.double().norm() / _ALLOWED[x.dtype] for x, y in pairs]).max().item()
 
 
 def _normal(*shape: int) -> Tensor:
@@ -73,7 +76,7 @@ def _decode(
             cache.view(torch.uint8)[slots // 128, slots % 128] = 0  # for the replay to write again
             graph.replay()
             torch.cuda.synchronize()
-    return out, cache[slots[0] // 128, slots[0] % 128].float()
+    return out, cache[slots[0] // 128, slots[0] % 128].to(_BF16)
 
 
 def _merged(q: Tensor, k: Tensor) -> tuple[Tensor, ...]:

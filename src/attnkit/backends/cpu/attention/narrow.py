@@ -71,7 +71,7 @@ def attend_narrow(
             invoke(call.narrow_rotary, call, block, start, end, work)
         for row in range(0, rows, LANES):
             modify_scores(call, work, row, work.scores + row, width, start, end - start)
-            weigh(state, work, row, work.scores + row, width, end - start, product)
+            weigh(call, state, work, row, work.scores + row, width, end - start, product)
         if call.dequantise.weights:
             invoke(call.dequantise.weights, call, block, work, 0, width, start, end - start)
         due = keys_due(call, block, end, min(end + at_once, stop), work.ahead)

@@ -108,6 +108,8 @@ class Partial(Record):
     """The largest score, or the lowest finite float."""
     total: Annotated[Floats, MAX_ROWS]
     """The sum of exp(score - peak)."""
+    shortfall: Annotated[Floats, MAX_ROWS]
+    """What the rough exponential for bfloat16 left out of the total. It is kept only for the lse."""
     sums: Annotated[Floats, _ROW_SLAB]
     """A slab of the values, weighted by exp(score - peak). It comes last, so that slots can be cut to size."""
 

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from attnkit.backends.cpu.attention.records import Partial, Workspace
+from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
 from attnkit.backends.cpu.attention.scores import HIDDEN
-from attnkit.backends.cpu.simd.functions import exp, exponentiate, largest_of
+from attnkit.backends.cpu.simd.functions import exp, exponentiate, largest_of, shortfall_of
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, maximum, splat
@@ -25,12 +25,13 @@ def reset(state: Partial, rows: int, channels: int) -> None:
     for row in range(0, rows, LANES):
         store(state.peak + row, splat(_NO_PEAK))
         store(state.total + row, splat(0.0))
+        store(state.shortfall + row, splat(0.0))
     clear_rows(state.sums, pitch_of(rows), round_up(rows, LANES), channels)
 
 
 @step
 def weigh(
-    state: Partial, work: Workspace, row: int, scores: Floats, width: int, count: int, product: Product
+    call: Call, state: Partial, work: Workspace, row: int, scores: Floats, width: int, count: int, product: Product
 ) -> Vector:
     """Turn a strip of scores into weights, in place, and leave in `work.rescale` what the earlier ones are now worth.
 
@@ -42,6 +43,9 @@ def weigh(
         store(scores + key * width, splat(HIDDEN))
     before, largest = load(state.peak + row), largest_of(scores, width, padded, _NO_PEAK)
     peak = maximum(largest, before)
+    if product.is_paired and call.lse.address:  # apart from the total, so that asking for the lse changes no bit of out
+        earlier = load(state.shortfall + row) * exp(before - peak)
+        store(state.shortfall + row, earlier + shortfall_of(scores, width, padded, peak))
     total = exponentiate(scores, width, padded, peak, product)
     rescale = exp(before - peak)
     store(work.rescale + row, rescale)
@@ -52,7 +56,7 @@ def weigh(
 
 @step
 def log_sum(state: Partial, row: int) -> float:
-    return state.peak[row] + log(state.total[row]) if state.total[row] != 0 else EMPTY_LSE
+    return state.peak[row] + log(state.total[row] + state.shortfall[row]) if state.total[row] != 0 else EMPTY_LSE
 
 
 @step
@@ -63,6 +67,7 @@ def absorb(state: Partial, row: int, peak: Vector, total: Vector) -> tuple[Vecto
     own, other = exp(before - joint), exp(peak - joint)
     store(state.peak + row, joint)
     store(state.total + row, fma(load(state.total + row), own, total * other))
+    store(state.shortfall + row, load(state.shortfall + row) * own)
     return own, other
 
 
@@ -72,6 +77,7 @@ def merge(state: Partial, part: Partial, rows: int, channels: int, factors: Floa
     pitch = pitch_of(rows)
     for first in range(0, rows, LANES):
         own, other = absorb(state, first, load(part.peak + first), load(part.total + first))
+        store(state.shortfall + first, fma(load(part.shortfall + first), other, load(state.shortfall + first)))
         store(factors, own)
         store(factors + LANES, other)
         for chunk in range(ceil_div(channels, LANES)):

@@ -115,7 +115,7 @@ def _weigh(call: Call, block: Block, panel: _Panel, work: Workspace, state: Part
     for lane in range(0, width, LANES):
         row, scores = panel.row + lane, work.scores + lane
         modify_scores(call, work, row, scores, width, panel.start, count)
-        largest = weigh(state, work, row, scores, width, count, product)
+        largest = weigh(call, state, work, row, scores, width, count, product)
         if product.is_integer:
             encode_weights(call, work, row, scores, width, count, largest, product)
     if call.dequantise.weights and not product.is_integer:

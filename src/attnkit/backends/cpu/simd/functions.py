@@ -111,6 +111,18 @@ def largest_of(lines: Floats, stride: int, count: int, least: float) -> Vector:
 
 
 @instruction
+def shortfall_of(lines: Floats, stride: int, count: int, peak: Vector) -> Vector:
+    """By how much the sum that `exponentiate` returns for bfloat16 is less than that for float32."""
+
+    def take_line(turn: int, total: list[Vector]) -> list[Vector]:
+        score = load(lines + turn * stride) - peak
+        return [total[0] + (fine(score) - rough(score))]
+
+    fine, rough = quick_exp_for(Product.FLOAT32), quick_exp_for(Product.BFLOAT16)
+    return loop(count, [filled(0.0)], take_line)[0]
+
+
+@instruction
 def exponentiate(lines: Floats, stride: int, count: int, peak: Vector, product: Product) -> Vector:
     """Replace `count` lines, a multiple of 4, by exp(line - peak), and return their sum. In bfloat16, two share a line.
 
