@@ -1,9 +1,8 @@
 """The `Plan` that users see."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from attnkit.runtime.target import Target
 
 _PICOSECOND = 1e-12
 _MAX_PRODUCTS = 2**53  # days of work; costs are picoseconds in 64 bits
+_MAX_BLOCKS = 2**22  # their tables take about a gigabyte
 
 
 class Piece(NamedTuple):
@@ -97,13 +97,16 @@ class Plan:
     def _header(self) -> tuple[Sizes, Tuning]:
         return read_header(self._recipe[:HEADER].tolist())
 
-    @cached_property
+    @property
     def _schedule(self) -> _Schedule:
+        """Not a `cached_property`, which before Python 3.12 holds a lock that a forked child could inherit."""
+        if "_made" not in vars(self):
+            vars(self)["_made"] = self._make_schedule()
+        return vars(self)["_made"]
+
+    def _make_schedule(self) -> _Schedule:
         job, bindings, scratch, (sizes, tuning) = records.Job(), Bindings(), Scratch(), self._header
-        reach = max(sizes.left_reach + sizes.right_reach, 0) + MAX_BLOCK_ROWS
-        pairs = sum(queries * min(keys, reach) for queries, keys in zip(self.q_lens, self.kv_lens, strict=True))
-        if pairs * sizes.num_heads * (sizes.head_dim + sizes.head_dim_v) > _MAX_PRODUCTS:
-            raise ValueError(f"the lengths give {pairs:.1e} pairs for each head: too many to count their cost")
+        check_size(sizes, self.q_lens, self.kv_lens)
         recipe = self._recipe.cpu()
         lengths = {"queries": recipe[HEADER::2], "keys": recipe[HEADER + 1 :: 2]}
         describe_sizes(job, len(lengths["keys"]), sizes)
@@ -119,6 +122,21 @@ class Plan:
         loads = list(_copied(ctypes.c_int64, job.workers, job.loads)) + [0] * (tuning.workers - job.workers)
         blocks = _copied(records.Block, job.block_count, job.blocks)
         return _Schedule(blocks, _copied(records.Piece, job.piece_count, job.pieces), loads)
+
+
+def check_size(sizes: Sizes, q_lens: Sequence[int], kv_lens: Sequence[int]) -> None:
+    """Refuses work whose pieces would fill the memory, or whose cost would overflow."""
+    reach = max(sizes.left_reach + sizes.right_reach, 0) + MAX_BLOCK_ROWS
+    pairs = sum(queries * min(keys, reach) for queries, keys in zip(q_lens, kv_lens, strict=True))
+    if pairs * sizes.num_heads * (sizes.head_dim + sizes.head_dim_v) > _MAX_PRODUCTS:
+        raise ValueError(f"q_lens and kv_lens give {pairs:.1e} pairs for each head: too many to count their cost")
+    job = records.Job()
+    describe_sizes(job, len(q_lens), sizes)
+    if (blocks := Tables(job, sum(q_lens)).most_blocks) > _MAX_BLOCKS:
+        raise ValueError(
+            f"a batch_size of {len(q_lens)}, with {sum(q_lens)} queries in q_lens and num_heads {sizes.num_heads}, "
+            f"gives up to {blocks} blocks of rows, but a plan may have {_MAX_BLOCKS}"
+        )
 
 
 def _copied(item: Any, count: int, address: Any) -> Any:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, RowOrder
 
 MAX_WORKERS = 4096
+MAX_SEQUENCES = 2**20
 _MASK_FIELDS = ("left_reach", "right_reach", "top_left")
 
 

@@ -67,6 +67,13 @@ def test_workers_default_to_the_threads():
         ({"workers": 0}, "workers is 0"),
         ({"pre_tokens": 1.5}, "pre_tokens is 1.5"),
         ({"batch_size": 3}, "q_lens has 2 entries, but there are 3"),
+        ({"q_lens": 1, "kv_lens": 1, "batch_size": 2**24}, "batch_size is 16777216, but .* 0 to 1048576"),
+        ({"kv_lens": range(10**30)}, "kv_lens has lengths for more than 1048576 sequences"),
+        ({"q_lens": torch.ones(1).long().expand(2**40)}, "q_lens has lengths for more than 1048576"),
+        ({"q_lens": np.empty((2**40, 0), int)}, "q_lens has lengths for more than 1048576"),
+        ({"q_lens": 1, "kv_lens": [1] * (2**20 + 1)}, "has lengths for more than 1048576"),
+        ({"q_lens": 1, "kv_lens": 1, "batch_size": 999, "num_heads": 2**16, "num_kv_heads": None}, "may have 4194304"),
+        ({"q_lens": 2**30, "kv_lens": 1}, "blocks of rows, but a plan may have 4194304"),
         ({"kv_lens": [1, 2, 3]}, "kv_lens has 3 entries, but there are 2"),
         ({"kv_lens": [5, -1]}, r"kv_lens\[1\] is -1"),
         ({"kv_lens": torch.ones(2)}, r"kv_lens\[0\] is 1.0"),
@@ -105,6 +112,9 @@ def test_both_functions_make_the_same_plan(lengths):
         ({"max_seqlen_kv": -2}, "max_seqlen_kv is -2"),
         ({"seqused_kv": None, "max_seqlen_kv": 9}, "batch_size is None"),
         ({"batch_size": 3}, r"seqused_kv has shape \(2,\)"),
+        ({"seqused_kv": None, "max_seqlen_kv": 9, "batch_size": 2**24}, "batch_size is 16777216"),
+        ({"seqused_kv": indices(1).expand(2**40)}, "seqused_kv has lengths for more than 1048576"),
+        ({"cu_seqlens_q": indices(0).expand(2**40)}, "cu_seqlens_q has lengths for more than 1048576"),
         ({"seqused_kv": [5, 9]}, "seqused_kv is of type list"),
         ({"seqused_kv": torch.ones(2)}, "seqused_kv has dtype float32"),
         ({"seqused_kv": indices(5, -1)}, r"seqused_kv\[1\] is -1"),
@@ -119,3 +129,9 @@ def test_flash_attn_metadata_refuses(changes, complaint):
     request = {"num_heads_q": 4, "num_heads_kv": 2, "head_dim": 8, "max_seqlen_q": 1, "seqused_kv": indices(5, 9)}
     with pytest.raises(ValueError, match=complaint):
         attnkit.flash_attn_metadata(**request | changes)
+
+
+def test_metadata_of_too_many_blocks_refuses_to_list_them():
+    plan = attnkit.flash_attn_metadata(2**16, 2**16, 8, batch_size=999, max_seqlen_q=1, max_seqlen_kv=1)
+    with pytest.raises(ValueError, match="a plan may have 4194304"):
+        next(plan.pieces())

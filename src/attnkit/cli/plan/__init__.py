@@ -9,6 +9,7 @@ import typer
 import attnkit
 from attnkit.cli.files import PICTURES, check_picture
 from attnkit.cli.plan.table import loads_table, summary
+from attnkit.problem.recipe import MAX_SEQUENCES
 
 _LENGTHS = "N,..."
 
@@ -67,10 +68,12 @@ def plan(
 
 
 def _lengths(given: str, given_as: str) -> list[int]:
-    lengths = []
+    lengths: list[int] = []
     for entry in given.split(","):
         count, times, length = entry.strip().rpartition("x")
         if not length.isdecimal() or (times and not count.isdecimal()):
             raise typer.BadParameter(f"{entry!r} is not a length, as in 300 or 8x4096", param_hint=given_as)
+        if len(lengths) + int(count or 1) > MAX_SEQUENCES:
+            raise typer.BadParameter(f"a plan may have at most {MAX_SEQUENCES} sequences", param_hint=given_as)
         lengths += [int(length)] * int(count or 1)
     return lengths

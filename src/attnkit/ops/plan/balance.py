@@ -9,7 +9,7 @@ from torch import Tensor
 from attnkit.ops.checks import integer, one_of
 from attnkit.ops.plan.header import checked_heads
 from attnkit.ops.plan.lengths import checked_lengths
-from attnkit.planner.plan import Plan
+from attnkit.planner.plan import Plan, check_size
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 from attnkit.problem.recipe import MAX_WORKERS, Sizes, Tuning, write_recipe
 from attnkit.runtime import threads
@@ -86,7 +86,9 @@ def plan(
         _look_up("q_dtype", q_dtype, _BITS, _NUMBERED_DTYPES),
         _look_up("kv_dtype", kv_dtype, _BITS, _NUMBERED_DTYPES),
     )
-    return Plan(write_recipe(sizes, tuning, *checked_lengths(q_lens, kv_lens, cumulative_q, cumulative_kv, batch_size)))
+    lengths = checked_lengths(q_lens, kv_lens, cumulative_q, cumulative_kv, batch_size)
+    check_size(sizes, *lengths)
+    return Plan(write_recipe(sizes, tuning, *lengths))
 
 
 def _band(sparse_mode: Any, pre_tokens: Any, next_tokens: Any) -> tuple[int, int, bool]:

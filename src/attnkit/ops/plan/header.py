@@ -4,12 +4,17 @@ from typing import Any
 
 from attnkit.ops.checks import integer
 from attnkit.problem.attention import MAX_HEAD_SIZE
-
-_MOST_SEQUENCES = 2**24  # a plan holds two lengths for each
+from attnkit.problem.recipe import MAX_SEQUENCES
 
 
 def checked_batch(batch_size: Any) -> int:
-    return integer("batch_size", batch_size, 0, _MOST_SEQUENCES)
+    return integer("batch_size", batch_size, 0, MAX_SEQUENCES)
+
+
+def check_sequences(name: str, count: int) -> None:
+    """`count` is how many sequences the argument has lengths for, at the least."""
+    if count > MAX_SEQUENCES:
+        raise ValueError(f"{name} has lengths for more than {MAX_SEQUENCES} sequences, the most that a plan may have")
 
 
 def checked_heads(

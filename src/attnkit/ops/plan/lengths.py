@@ -1,12 +1,14 @@
 """The forms in which `attnkit.plan` takes lengths."""
 
+import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 from attnkit.ops.checks import as_python, flag, integer
-from attnkit.ops.plan.header import checked_batch
+from attnkit.ops.plan.header import check_sequences, checked_batch
 from attnkit.problem.attention import MAX_LENGTH
+from attnkit.problem.recipe import MAX_SEQUENCES
 
 
 def checked_lengths(
@@ -26,8 +28,11 @@ def checked_lengths(
 
 
 def _entries(name: str, given: Any) -> list[int]:
+    """Counted before they are listed: a range or an expanded tensor may have any number. One may be a leading 0."""
+    check_sequences(name, math.prod(size or 1 for size in getattr(given, "shape", ())) - 1)
     listed = as_python(name, given)
-    listed = listed if isinstance(listed, Sequence) else [listed]
+    listed = list(islice(listed, MAX_SEQUENCES + 2)) if isinstance(listed, Sequence) else [listed]
+    check_sequences(name, len(listed) - 1)
     return [n if type(n) is int and n >= 0 else integer(f"{name}[{index}]", n, 0) for index, n in enumerate(listed)]
 
 
@@ -41,6 +46,7 @@ def _per_sequence(name: str, entries: list[int], cumulative: bool, batch: int) -
         lengths = entries
     if len(lengths) != batch:
         raise ValueError(f"{name} has {len(entries)} entries, but there are {batch} sequences")
+    check_sequences(name, batch)
     for index, length in enumerate(lengths):
         if not 0 <= length <= MAX_LENGTH:
             raise ValueError(

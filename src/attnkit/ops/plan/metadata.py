@@ -11,7 +11,7 @@ from attnkit.ops.checks import check_one_device, integer
 from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
 from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reaches, row_order
 from attnkit.ops.flash_attn.storage import lower_extents
-from attnkit.ops.plan.header import checked_batch, checked_heads
+from attnkit.ops.plan.header import check_sequences, checked_batch, checked_heads
 from attnkit.planner.plan import Plan
 from attnkit.problem.attention import MAX_LENGTH, Extents
 from attnkit.problem.lengths import spans_of
@@ -81,7 +81,9 @@ def _padded_length(side: str, longest: Any, tensors: dict[str, Tensor]) -> int:
 def _batch(tensors: dict[str, Tensor], batch_size: Any) -> int:
     for name, tensor in tensors.items():
         if name.endswith("_q") or batch_size is None:
-            return max(tensor.numel() - 1, 0) if name.startswith("cu_") else tensor.numel()
+            batch = max(tensor.numel() - 1, 0) if name.startswith("cu_") else tensor.numel()
+            check_sequences(name, batch)
+            return batch
     return checked_batch(batch_size)
 
 
