@@ -1,9 +1,11 @@
 """The compile cache, as separate processes see it."""
 
 import os
+import resource
 import shutil
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -115,4 +117,83 @@ def test_a_change_to_a_callee_in_another_file_misses(variant, change_a_callee, m
 
 def test_nothing_is_stored_once_the_sources_have_changed_under_a_process(variant, change_a_callee):
     cache.write(variant, b"a mix of two versions")
+    assert cache.read(variant) == b"code"
+
+
+def entry():
+    (path,) = cache.directory().iterdir()
+    return path
+
+
+def assert_refused_with_one_warning(variant, reason):
+    with pytest.warns(UserWarning, match=reason) as said:
+        outcomes = [cache.read(variant), cache.read(variant), cache.write(variant, b"new code")]
+    assert outcomes == [None] * 3
+    assert len(said) == 1
+
+
+def as_another_user(monkeypatch, path):
+    if os.geteuid() == 0:
+        os.chown(path, 4321, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+
+
+@pytest.mark.parametrize("mode", [0o775, 0o757, 0o1777], ids=oct)
+def test_a_folder_that_others_can_write_is_neither_read_nor_written(variant, mode):
+    before = entry().read_bytes()
+    cache.directory().chmod(mode)
+    assert_refused_with_one_warning(variant, "cache can be written by other users")
+    assert entry().read_bytes() == before
+
+
+def test_a_folder_of_another_user_is_neither_read_nor_written(variant, monkeypatch):
+    before = entry().read_bytes()
+    as_another_user(monkeypatch, cache.directory())
+    assert_refused_with_one_warning(variant, "cache belongs to another user")
+    assert entry().read_bytes() == before
+
+
+@pytest.mark.parametrize("mode", [0o664, 0o646], ids=oct)
+def test_a_file_that_others_can_write_gives_way_to_a_safe_one(variant, mode):
+    entry().chmod(mode)
+    assert_refused_with_one_warning(variant, "kernel can be written by other users")
+    assert cache.read(variant) == b"new code"
+
+
+def test_a_file_of_another_user_is_not_read(variant, monkeypatch):
+    as_another_user(monkeypatch, entry())
+    assert_refused_with_one_warning(variant, "belongs to another user")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make root's files")
+def test_what_root_filled_serves_another_user(variant, monkeypatch):
+    entry().chmod(0o444)
+    cache.directory().chmod(0o555)
+    monkeypatch.setattr(os, "geteuid", lambda: 4321)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert cache.read(variant) == b"code"
+
+
+@pytest.mark.parametrize("umask", [0o000, 0o002, 0o077], ids=oct)
+def test_what_is_created_is_safe_under_any_umask(variant, umask, tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path / "new" / "parents" / "cache"))
+    before = os.umask(umask)
+    try:
+        cache.write(variant, b"code")
+    finally:
+        os.umask(before)
+    assert cache.read(variant) == b"code"
+    assert [path.stat().st_mode & 0o022 for path in (tmp_path / "new", *(tmp_path / "new").rglob("*"))] == [0] * 4
+
+
+def test_a_write_that_fails_leaves_no_draft(variant):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1]))
+    try:
+        cache.write(variant, bytes(1000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert entry().suffix == ".kernel"
     assert cache.read(variant) == b"code"

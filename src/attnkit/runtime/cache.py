@@ -1,10 +1,17 @@
-"""The compile cache: one checksummed file for each variant. It can be deleted at any time."""
+"""The compile cache: one checksummed file for each variant. It can be deleted at any time.
+
+Its files are run, so they and their folder must be beyond the reach of other users. Each is judged once it is open,
+and so cannot be swapped in between.
+"""
 
 import hashlib
 import os
+import stat
 import uuid
-from contextlib import suppress
-from functools import cache
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,6 +22,8 @@ from attnkit.runtime.variant import Variant
 
 _KERNEL_SOURCES = ("problem", "runtime", "planner", "backends/cpu")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_FOLDER_MODE, _FILE_MODE = 0o755, 0o644  # others may read what root has filled
+_warned_of: set[Path] = set()
 
 
 def directory() -> Path:
@@ -22,13 +31,15 @@ def directory() -> Path:
 
 
 def read(variant: Variant) -> bytes | None:
-    """The object code, unless the file is missing or damaged: loading a truncated one would crash."""
+    """The object code, unless the file is missing, unsafe or damaged: loading a truncated one would crash."""
     path = _path(variant)
     try:
-        content = path.read_bytes()
-    except OSError:
+        with _opened(path.parent) as folder, open(path.name, "rb", opener=partial(os.open, dir_fd=folder)) as file:
+            _check_safe(path, file.fileno())
+            checksum, code = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError as error:
+        _warn_if_unsafe(error, path.parent)
         return None
-    checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
     return code if checksum == _checksum(path, code) else None
 
 
@@ -37,11 +48,59 @@ def write(variant: Variant, code: bytes) -> None:
     if _sources() != _SOURCES_AT_IMPORT:  # upgraded meanwhile, so this process may hold a mix of two versions
         return
     path = _path(variant)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(path, code) + code)
-        draft.replace(path)
+    draft = f"{path.stem}.{uuid.uuid4().hex}"
+    try:
+        with _opened(create()) as folder:
+            try:
+                with open(draft, "xb", opener=partial(os.open, mode=_FILE_MODE, dir_fd=folder)) as file:
+                    file.write(_checksum(path, code) + code)
+                os.replace(draft, path.name, src_dir_fd=folder, dst_dir_fd=folder)
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(draft, dir_fd=folder)
+    except OSError as error:
+        _warn_if_unsafe(error, path.parent)
+
+
+def create() -> Path:
+    """The folder, made if it is missing. Raises `OSError` if it cannot be made, or is unsafe."""
+    folder = directory()
+    for level in (*reversed(folder.parents), folder):  # with `parents=True`, only the last would get the mode
+        level.mkdir(_FOLDER_MODE, exist_ok=True)
+    with _opened(folder):
+        return folder
+
+
+class _UnsafeError(OSError):
+    """Another user could have put code there."""
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _check_safe(folder, descriptor)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _check_safe(path: Path, descriptor: int) -> None:
+    status = os.fstat(descriptor)
+    if status.st_uid not in (0, os.geteuid()):
+        raise _UnsafeError(f"{path} belongs to another user ({status.st_uid})")
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise _UnsafeError(f"{path} can be written by other users (its mode is {stat.S_IMODE(status.st_mode):o})")
+
+
+def _warn_if_unsafe(error: OSError, folder: Path) -> None:
+    if isinstance(error, _UnsafeError) and folder not in _warned_of:
+        _warned_of.add(folder)
+        warnings.warn(
+            f"attnkit compiles its kernels again rather than load them from its cache, because {error}. Use "
+            "`chmod -R go-w` on a folder of your own, or name another in ATTNKIT_CACHE_DIR",
+            stacklevel=1,
+        )
 
 
 def _path(variant: Variant) -> Path:

@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -64,10 +63,12 @@ def _dtype(name: str) -> torch.dtype:
 
 def _writable_cache() -> Path:
     """A call can do without one, but a warm-up would be for nothing."""
-    folder = cache.directory()
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+    try:
+        folder = cache.create()
+    except OSError as error:
+        problem = f"cannot write to {cache.directory()}: {error.strerror or error}"
+        raise typer.BadParameter(problem, param_hint="ATTNKIT_CACHE_DIR") from None
+    if not os.access(folder, os.W_OK):
         raise typer.BadParameter(f"cannot write to {folder}", param_hint="ATTNKIT_CACHE_DIR")
     return folder
 
