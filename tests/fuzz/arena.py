@@ -66,7 +66,7 @@ class Arena:
 
         self._remembered = [block.copy() for block in self._blocks]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(direct, "_empty_strided_cpu", result)
+            patch.setattr(direct, "empty_strided_cpu", result)
             patch.setattr(Scratch, "reserve", _reserve_before_a_guard)
             yield
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 DRAWS = 1_000_003
 """Drawing every element of a cache would take longer than timing it. A prime, so that no two tokens are alike."""
@@ -65,4 +64,8 @@ def heads_first(tensor: Tensor) -> Tensor:
 
 def moved(tensors: Any, device: torch.device) -> Any:
     """Copies of the tensors at any depth in tuples, lists and dictionaries."""
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), tensors)
+    if isinstance(tensors, dict):
+        return {name: moved(item, device) for name, item in tensors.items()}
+    if isinstance(tensors, (list, tuple)):
+        return getattr(tensors, "_make", type(tensors))([moved(item, device) for item in tensors])
+    return tensors.to(device, copy=True) if isinstance(tensors, Tensor) else tensors

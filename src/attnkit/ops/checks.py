@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from attnkit.problem.view import Spec
+from attnkit.runtime.torch_internals import has_storage
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
@@ -65,8 +66,7 @@ def check_one_device(specs: Iterable[Spec]) -> None:
 
 def check_stored(name: str, tensor: torch.Tensor) -> None:
     """A tensor outlives its memory when sharded training frees it, and PyTorch's own operators may then crash."""
-    has_storage = torch._C._has_storage(tensor)  # the wrappers of `torch.func` have none
-    if has_storage and tensor.numel() and not tensor.untyped_storage().nbytes():
+    if has_storage(tensor) and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"{name} needs {tensor.nbytes} bytes, but its storage holds 0")
 
 

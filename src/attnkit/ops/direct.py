@@ -1,26 +1,24 @@
 """Calls that go straight to a backend. All that calls of one kind share is prepared once, and quickly found again."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
 
 from attnkit.backends import Run, current_choice
 from attnkit.ops.checks import Specs
-from attnkit.ops.dispatch import is_watched, needs_dispatcher, signature
+from attnkit.ops.dispatch import needs_dispatcher, signature
 from attnkit.ops.overlap import Targets
 from attnkit.problem.view import Spec
+from attnkit.runtime.torch_internals import empty_strided_cpu, guard_of, is_watched, matches_guard
 
 Direct = Callable[[dict[str, Tensor]], Any]
 """Adds the results to a call's tensors, fills them, and returns them: a tuple, or a tensor if there is one."""
 
 _KINDS, _OPTION_SETS, _RECENT_KINDS = 256, 32, 8
-_guard: Any = partial(TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-_matches: Any = TensorGuards.check
 _Kind = TypeVar("_Kind")
 
 
@@ -49,8 +47,8 @@ def direct_call(
 
 def _allocator(spec: Spec) -> Callable[[], Tensor]:
     dtype, shape, strides, device = spec.dtype, tuple(spec.shape), spec.strides, spec.device
-    if device.type == "cpu" and min(shape, default=0) > 0:  # as Inductor's code does, in a third of the time
-        return lambda: _empty_strided_cpu(shape, strides, dtype)
+    if device.type == "cpu" and min(shape, default=0) > 0:
+        return lambda: empty_strided_cpu(shape, strides, dtype)
     return lambda: torch.empty(shape, dtype=dtype, device=device)
 
 
@@ -78,13 +76,13 @@ class Prepared(Generic[_Kind]):
         except TypeError:
             recent = []
         for guards, kind in recent:
-            if all(map(_matches, guards, tensors.values())):
+            if all(map(matches_guard, guards, tensors.values())):
                 return kind
         if needs_dispatcher(tensors):
             return None
         kind = self._by_signature(tensors, options)
         # One for each tensor, as a guard of several refuses a call in which two are the same.
-        guards = list(map(_guard, tensors.values()))
+        guards = list(map(guard_of, tensors.values()))
         recent[:] = [(guards, kind), *recent[: _RECENT_KINDS - 1]]
         return kind
 

@@ -5,33 +5,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, strided
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from attnkit.ops.checks import check_stored
 from attnkit.ops.transforms import with_transforms
 from attnkit.problem.view import Operands, Spec
+from attnkit.runtime.torch_internals import has_tangent, in_func_transform, is_tracing, is_watched
 
 _library = torch.library.Library("attnkit", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def is_watched() -> bool:
-    """Whether a tracer or a mode must see every call."""
-    return (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
 
 
 def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
@@ -48,7 +30,7 @@ def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
 
 def have_addresses(tensors: Mapping[str, Tensor]) -> bool:
     """Whether these are real tensors, although the call goes through the dispatcher."""
-    if torch.compiler.is_compiling() or _are_functorch_transforms_active() or _is_tracing():
+    if torch.compiler.is_compiling() or in_func_transform() or is_tracing():
         return False
     return all(type(tensor) in _PLAIN_TYPES and not tensor.is_meta for tensor in tensors.values())
 
@@ -60,7 +42,7 @@ def check_tensors(tensors: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} is of type {type(tensor).__name__}, but must be a tensor")
         if tensor.is_nested or tensor.layout is not strided:
             raise ValueError(f"{name} is a {'nested' if tensor.is_nested else tensor.layout} tensor, but must be dense")
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        if has_tangent(tensor):
             raise NotImplementedError(f"{name} has a tangent, but attnkit has no forward-mode derivatives")
     for name in tensors if have_addresses(tensors) else ():
         check_stored(name, tensors[name])
@@ -148,22 +130,6 @@ def record_write(target: Tensor, source: Tensor) -> None:
 def after(zeros: Tensor, slots: Tensor) -> Tensor:
     """`slots`, for a write that must wait for the check that gave `zeros`. Compilers drop unused calls."""
     return slots + zeros.sum().to(slots.dtype) if torch.compiler.is_compiling() or torch.jit.is_tracing() else slots
-
-
-def pin_offset(target: Tensor) -> None:
-    """For a fake kernel: specialise the graph on where a view that the operator changes starts.
-
-    Inductor (seen in PyTorch 2.13) takes a symbolic offset for 0 if the view was made in the graph, as `cache[layer]`.
-    """
-    offset: Any = target.storage_offset()
-    if not isinstance(offset, torch.SymInt) or target._base is None:
-        return
-    shape: Any = target._base.shape
-    sizes = [size.node.expr for size in shape if isinstance(size, torch.SymInt)]
-    if offset.node.expr.is_Symbol and offset.node.expr not in sizes:
-        return  # an input's own offset, which is handled well and may differ from layer to layer
-    for symbol in offset.node.expr.free_symbols:
-        offset.node.shape_env.evaluate_expr(symbol)
 
 
 def _scalar(target: Tensor, source: Tensor) -> Tensor:

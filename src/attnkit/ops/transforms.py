@@ -1,13 +1,13 @@
 """Gradients under `torch.func`, which cannot use the rules that `torch.library` registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active
-from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from attnkit.runtime.torch_internals import in_func_transform, transforms_take_gradients
 
 
 def with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callable[..., Any]:
@@ -21,11 +21,12 @@ def with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callabl
         ctx.set_materialize_grads(True)  # PyTorch 2.6 cannot `vmap` a gradient of None
 
     def call(*arguments: Any) -> Any:
-        if is_dynamo_compiling() or not _are_functorch_transforms_active() or not _takes_gradients():
+        if is_dynamo_compiling() or not in_func_transform() or not transforms_take_gradients():
             return operator(*arguments)
-        leaves, structure = tree_flatten(arguments)
+        counts = [len(x) if isinstance(x, (list, tuple)) else None for x in arguments]
+        leaves = [leaf for x, count in zip(arguments, counts, strict=True) for leaf in ([x] if count is None else x)]
         methods = {
-            "forward": staticmethod(lambda *leaves: operator(*tree_unflatten(leaves, structure))),
+            "forward": staticmethod(lambda *leaves: operator(*_regrouped(iter(leaves), counts))),
             "setup_context": staticmethod(remember),
             "backward": staticmethod(backward),
         }
@@ -35,5 +36,5 @@ def with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callabl
     return call
 
 
-def _takes_gradients() -> bool:
-    return any(transform.key() == TransformType.Grad for transform in get_interpreter_stack())
+def _regrouped(leaves: Iterator[Any], counts: list[int | None]) -> list[Any]:
+    return [next(leaves) if count is None else list(islice(leaves, count)) for count in counts]

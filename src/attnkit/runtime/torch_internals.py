@@ -104,6 +104,7 @@ def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torc
 
 
 has_storage: Callable[[Tensor], bool] = _find("torch._C:_has_storage", _gives_storage)
+"""The wrappers of `torch.func` have none."""
 empty_strided_cpu: Callable[..., Tensor] = _find("torch._C._dynamo.guards:_empty_strided_cpu", _empty_strided)
 """What Inductor's code allocates with, in a third of the time of `torch.empty`."""
 

@@ -13,7 +13,6 @@ from attnkit.ops.dispatch import (
     check_tensors,
     check_writable,
     define,
-    pin_offset,
     present,
     record_write,
     specs_of,
@@ -22,6 +21,7 @@ from attnkit.ops.mla_preprocess.lower import lower
 from attnkit.ops.mla_preprocess.options import CACHES, PER_TOKEN, SCHEMA, WEIGHTS, CacheMode, Options
 from attnkit.ops.targets import check_not_negated, may_need_gradient
 from attnkit.problem.view import Operands, Spec
+from attnkit.runtime.torch_internals import pin_offset
 
 _READ = (*PER_TOKEN, *WEIGHTS)
 _TENSORS = (*_READ, *CACHES)

@@ -8,12 +8,13 @@ from torch import Tensor
 from attnkit.backends import Choice
 from attnkit.ops.checks import integer
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, check_writable, define, pin_offset, record_write, specs_of
+from attnkit.ops.dispatch import check_tensors, check_writable, define, record_write, specs_of
 from attnkit.ops.layouts import PAGED, layout_name
 from attnkit.ops.quantisation import CODES, Mode
 from attnkit.ops.targets import check_not_negated, may_need_gradient
 from attnkit.ops.write_kv_cache.lower import SCALES, lower, written_names
 from attnkit.problem.view import Spec
+from attnkit.runtime.torch_internals import pin_offset
 
 _LAST_MODE = int(max(Mode))
 # Whether a scale changes depends on its mode, which a schema cannot say, so it has an argument for either case.
