@@ -81,7 +81,9 @@ def unprepared_merges():
 )
 def test_a_fault_in_a_kernel_is_noticed(planted, message, monkeypatch):
     run = Merge.run
-    monkeypatch.setattr(Merge, "run", lambda self, operands: planted(functools.partial(run, self), operands))
+    monkeypatch.setattr(
+        Merge, "run", lambda self, x, buffers: planted(functools.partial(run, self, buffers=buffers), x)
+    )
     assert any(fault.startswith(message) for fault in faults_of(MERGE))
 
 
@@ -124,7 +126,7 @@ def test_a_read_past_a_result_is_a_crash_of_its_own_seed():
         from attnkit.backends.cpu.merge.launch import Merge
         from tests.fuzz.worker import work
 
-        def overrun(self, operands):
+        def overrun(self, operands, buffers):
             ctypes.string_at(operands["lse"].data_ptr() - 1, operands["lse"].nbytes + 2)
 
         Merge.run = overrun

@@ -15,7 +15,7 @@ from attnkit.problem.merge import MergeProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.problem.view import Operands
-from attnkit.runtime.garbage import paused_collection
+from attnkit.runtime.process import imported
 
 DEVICES = {"cpu": ("cpu",), "triton": ("cuda", "cpu"), "reference": ("cpu", "cuda")}
 """The device types that each backend serves."""
@@ -52,16 +52,13 @@ class Choice(NamedTuple):
         _check_name(name, "ATTNKIT_BACKEND")
         if device.type not in DEVICES[name]:
             raise NotImplementedError(f"the {name} backend does not run on {device.type} tensors")
-        with paused_collection():
-            if name == "triton":
-                return _triton(device)
-            return importlib.import_module(f"{__name__}.{name}").load(self.isa)
+        return _triton(device) if name == "triton" else imported(f"{__name__}.{name}").load(self.isa)
 
 
 def _triton(device: torch.device) -> Backend:
     if importlib.util.find_spec("triton") is None:
         raise ImportError(f"attnkit needs Triton for these {device.type} tensors: install its extra, attnkit[gpu]")
-    return importlib.import_module(f"{__name__}.triton").TritonBackend(device)
+    return imported(f"{__name__}.triton").TritonBackend(device)
 
 
 _FROM_ENVIRONMENT = Choice(os.environ.get("ATTNKIT_BACKEND") or None, os.environ.get("ATTNKIT_ISA") or None)

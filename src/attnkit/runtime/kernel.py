@@ -1,19 +1,29 @@
 """Loads native code into the process, compiling it first if the cache lacks it."""
 
 import ctypes
-import os
-import threading
+import pickle
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from attnkit.runtime import cache
-from attnkit.runtime.garbage import paused_collection
+from attnkit.runtime.process import undisturbed
 from attnkit.runtime.target import Target
 from attnkit.runtime.variant import ENTRY, Variant
 
 _ON_RECORD = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_COMPILE = """
+import pickle, pkgutil, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from attnkit.runtime.kernel import Variant, _compiled_here
+step, rest = pickle.load(sys.stdin.buffer)
+with open(sys.argv[1], "wb") as code:
+    code.write(_compiled_here(Variant(pkgutil.resolve_name(step), *rest)))
+"""
 
 
 class Kernel:
@@ -30,24 +40,38 @@ class Kernel:
 
 
 _loaded: dict[Variant, Kernel] = {}
-_loading = threading.Lock()
-# A child must not inherit the lock, or LLVM's own, from the middle of another thread's compilation.
-os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+_compiling: list[Variant] = []
 
 
 def load(step: Any, target: Target, *constants: Hashable) -> Kernel:
     variant = Variant(step, target, constants)
-    if variant not in _loaded:
-        with _loading:
-            if variant not in _loaded:
-                _loaded[variant] = Kernel(cache.read(variant) or _compile(variant))
-    return _loaded[variant]
+    return _loaded.get(variant) or undisturbed(_load, variant)
+
+
+def _load(variant: Variant) -> Kernel:
+    """Records point into a kernel's code, so the first one loaded stays for ever."""
+    return _loaded.get(variant) or _loaded.setdefault(variant, Kernel(cache.read(variant) or _compile(variant)))
 
 
 def _compile(variant: Variant) -> bytes:
-    with paused_collection():
-        from attnkit.runtime.compiler import object_code  # importing Numba takes longer than loading every kernel
-
-        code = object_code(variant)
+    code = _compiled_elsewhere(variant) if _compiling else _compiled_here(variant)
     cache.write(variant, code)
     return code
+
+
+def _compiled_here(variant: Variant) -> bytes:
+    _compiling.append(variant)
+    try:
+        from attnkit.runtime.compiler import object_code  # importing Numba takes longer than loading every kernel
+
+        return object_code(variant)
+    finally:
+        _compiling.pop()
+
+
+def _compiled_elsewhere(variant: Variant) -> bytes:
+    """For a finaliser that calls attnkit in the middle of a compilation, where Numba cannot be entered again."""
+    request = pickle.dumps(sys.path) + pickle.dumps((f"{variant.step.function.__module__}:{variant.name}", variant[1:]))
+    with tempfile.NamedTemporaryFile() as code:
+        subprocess.run([sys.executable, "-c", _COMPILE, code.name], input=request, check=True)
+        return code.read()

@@ -10,10 +10,14 @@ import torch
 
 from attnkit.problem.view import Operands
 from attnkit.runtime.kernel import Kernel
+from attnkit.runtime.process import exiting, halt
+from attnkit.runtime.scratch import Buffers
+from attnkit.runtime.torch_internals import openmp
 
-_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+_parallel = openmp.GOMP_parallel
 _parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 _parallel.restype = None
+_this_thread = threading.local()
 _forked: list[bool] = []
 os.register_at_fork(after_in_child=lambda: _forked.append(True))
 
@@ -31,12 +35,27 @@ def launch(kernel: Kernel, record: int, threads: int) -> None:
         _parallel(kernel.address, record, threads, 0)
 
 
-class _Own(threading.local):
-    def __init__(self, launcher: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.run = launcher(*arguments).run
+def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operands], None]:
+    """Runs calls on `launcher(*arguments)`, for any number of threads, and of signal handlers and finalisers in each.
 
+    A launcher keeps a call's addresses, so each call takes one, and the thread's buffers, for itself. A call that
+    raises returns neither, as it may have left them half set up.
+    """
+    idle = [launcher(*arguments).run]
 
-def per_thread(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operands], None]:
-    """`launcher(*arguments).run`, of a launcher made for each calling thread: it keeps a call's addresses."""
-    own = _Own(launcher, arguments)
-    return lambda operands: own.run(operands)
+    def run(operands: Operands) -> None:
+        try:
+            own = idle.pop()
+        except IndexError:
+            own = launcher(*arguments).run
+        spare = _this_thread.__dict__
+        buffers = spare.pop("buffers", None) or Buffers()
+        own(operands, buffers)
+        if buffers.oversized:
+            buffers.trim()
+        spare["buffers"] = buffers
+        idle.append(own)
+        if exiting:
+            halt()
+
+    return run

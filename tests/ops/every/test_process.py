@@ -1,13 +1,17 @@
 """Every operator, living in a process beside other threads, forks and PyTorch's own settings."""
 
+import itertools
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
 
 import attnkit
 from attnkit.runtime import threads as team
+from attnkit.runtime.scratch import Scratch
 from tests.support.accuracy import assert_identical
 from tests.support.process import run_python, threads
 from tests.support.samples import SAMPLES, THREADED, with_fresh_targets
@@ -63,6 +67,88 @@ def test_python_threads_may_call_at_once(sample):
 
     with threads(2), ThreadPoolExecutor(len(calls)) as pool:
         assert_identical(list(pool.map(repeat, calls)), list(map(repeat, calls)))
+
+
+def at_each_line(handler, run):
+    """Calls `handler` where a signal handler or a finaliser could run: before each line that launches a kernel."""
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.endswith(("launch.py", "threads.py", "scratch.py", "strided.py", "job.py")):
+            return None
+        handler()
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        return run()
+    finally:
+        sys.settrace(before)
+
+
+@pytest.mark.parametrize("length", [9, 40], ids=["same shape", "larger shape"])
+def test_a_call_may_begin_in_the_middle_of_another(sample, length):
+    outer, inner, nested = sample.make(9), sample.make(length), []
+    expected = [sample.run(with_fresh_targets(call)) for call in (outer, inner)]
+    results = at_each_line(
+        lambda: nested.append(sample.run(with_fresh_targets(inner))), lambda: sample.run(with_fresh_targets(outer))
+    )
+    assert_identical(results, expected[0])
+    assert nested
+    assert all(all(map(torch.equal, results, expected[1])) for results in nested)
+
+
+def test_a_call_is_right_after_ctrl_c_at_any_line_of_another(sample):
+    def interrupt():
+        if not next(lines_left):
+            raise KeyboardInterrupt
+
+    call, lines = sample.make(9), []
+    expected = sample.run(with_fresh_targets(call))
+    at_each_line(lambda: lines.append(None), lambda: sample.run(with_fresh_targets(call)))
+    for line in range(len(lines)):
+        lines_left = itertools.count(line, -1)
+        with suppress(KeyboardInterrupt):
+            at_each_line(interrupt, lambda: sample.run(with_fresh_targets(call)))
+        assert all(map(torch.equal, sample.run(with_fresh_targets(call)), expected))
+
+
+def bytes_kept_by(run):
+    """NumPy tells `tracemalloc` of its arrays."""
+    tracemalloc.start()
+    try:
+        run()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def many_sequences(count):
+    attnkit.flash_attn(*[torch.empty(count, 0, 1, 8)] * 3)
+
+
+def many_tokens(count):
+    x, cache = torch.zeros(count, 1, 1), torch.zeros(count, 1, 1, 1)
+    attnkit.write_kv_cache(x, x, cache, cache.clone(), torch.arange(count))
+
+
+@pytest.mark.parametrize("run", [many_sequences, many_tokens])
+def test_large_scratch_memory_is_given_back(run):
+    with threads(1):
+        run(3)
+        assert bytes_kept_by(lambda: run(2**20)) < 1 << 20
+
+
+def test_ordinary_scratch_memory_is_kept_for_the_next_call(sample, monkeypatch):
+    call, grown, reserve = sample.make(THREADED), [], Scratch.reserve
+    with threads(3):
+        sample.run(call)
+        monkeypatch.setattr(
+            Scratch, "reserve", lambda self, size: (grown.append(size > self._size), reserve(self, size))[1]
+        )
+        sample.run(call)
+    assert grown
+    assert not any(grown)
 
 
 @pytest.mark.parametrize("count", [1, 3])

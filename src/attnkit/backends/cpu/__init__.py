@@ -8,7 +8,8 @@ from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.merge import MergeProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
-from attnkit.runtime.threads import per_thread
+from attnkit.runtime.process import imported
+from attnkit.runtime.threads import reentrant
 
 
 class CpuBackend:
@@ -18,32 +19,22 @@ class CpuBackend:
         self._isa = select(isa)
 
     def attention(self, problem: AttentionProblem) -> Run:
-        return per_thread(Attention, problem, self._isa)
+        return reentrant(Attention, problem, self._isa)
 
     def norm(self, problem: NormProblem) -> Run:
-        from attnkit.backends.cpu.norm.launch import Norm
-
-        return per_thread(Norm, problem, self._isa)
+        return reentrant(imported(f"{__name__}.norm.launch").Norm, problem, self._isa)
 
     def norm_gradient(self, problem: NormGradientProblem) -> Run:
-        from attnkit.backends.cpu.norm.launch import NormGradient
-
-        return per_thread(NormGradient, problem, self._isa)
+        return reentrant(imported(f"{__name__}.norm.launch").NormGradient, problem, self._isa)
 
     def merge(self, problem: MergeProblem) -> Run:
-        from attnkit.backends.cpu.merge.launch import Merge
-
-        return per_thread(Merge, problem, self._isa)
+        return reentrant(imported(f"{__name__}.merge.launch").Merge, problem, self._isa)
 
     def cache_write(self, problem: CacheWriteProblem) -> Run:
-        from attnkit.backends.cpu.cache_write.launch import CacheWrite
-
-        return per_thread(CacheWrite, problem, self._isa)
+        return reentrant(imported(f"{__name__}.cache_write.launch").CacheWrite, problem, self._isa)
 
     def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
-        from attnkit.backends.cpu.mla_preprocess.launch import MlaPreprocess
-
-        return per_thread(MlaPreprocess, problem, self._isa)
+        return reentrant(imported(f"{__name__}.mla_preprocess.launch").MlaPreprocess, problem, self._isa)
 
 
 load = CpuBackend

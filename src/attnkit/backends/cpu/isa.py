@@ -5,6 +5,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from attnkit.runtime.process import undisturbed
 from attnkit.runtime.target import Target
 
 _X86 = "x86_64-" + Target.triple.partition("-")[2]
@@ -68,7 +69,7 @@ ISAS = {isa.name: isa for isa in (_AVX512BF16, _AVX512, _AVX2, Isa())}
 
 @cache
 def _runs_here(isa: Isa) -> bool:
-    features = llvm.get_host_cpu_features()
+    features = undisturbed(llvm.get_host_cpu_features)  # it takes llvmlite's lock
     return all(features.get(feature) for feature in isa.needs)
 
 
@@ -81,7 +82,7 @@ def twin_names() -> list[str]:
 
 
 def cpu_name() -> str:
-    return llvm.get_host_cpu_name()
+    return undisturbed(llvm.get_host_cpu_name)
 
 
 def select(name: str | None) -> Isa:

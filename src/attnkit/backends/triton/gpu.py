@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from attnkit.backends.triton import tiles
 from attnkit.backends.triton.limits import lacks
+from attnkit.runtime.process import imported
 
 _INTERPRETED = triton.knobs.runtime.interpret  # as Triton, whose `jit` looks when a kernel is defined
 
@@ -62,7 +63,5 @@ class Gpu(NamedTuple):
     def selected(self) -> AbstractContextManager[Any]:
         """Triton launches on the current stream of the current device, wherever the tensors are."""
         if _INTERPRETED:
-            from attnkit.backends.triton.interpreter import corrected
-
-            return corrected()
+            return imported("attnkit.backends.triton.interpreter").corrected()
         return torch.cuda.device(self.device)

@@ -84,10 +84,15 @@ def _prepare(
     specs = specs_of(signature)
     options = checked_options(given, "mask" in specs)
     lowered = lower(signature, options, counts, has_layer_id)
-    # Every layer of a model comes with the same lengths.
-    operands_for = lru_cache(maxsize=1)(partial(length_operands, lowered.problem, options))
+    operands_for = partial(_recent, partial(length_operands, lowered.problem, options))
     run = choice.load(lowered.out.device).attention(lowered.problem)
     return direct_call(run, specs, [lowered.out]), lowered.layers, operands_for
+
+
+@lru_cache(maxsize=8)
+def _recent(make: Callable[..., dict[str, Tensor]], *lengths: Any) -> dict[str, Tensor]:
+    """Every layer of a model comes with the same lengths. One cache serves all shapes, so that little is kept."""
+    return make(*lengths)
 
 
 def run_registered(

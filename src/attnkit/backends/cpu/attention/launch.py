@@ -15,11 +15,10 @@ from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.scratch import Buffers
 from attnkit.runtime.strided import Bindings
 
 _Header = ctypes.c_int64 * HEADER
-_tables, _workspaces, _slots, _carried = Scratch(), Scratch(), Scratch(), Scratch()
 
 
 class Attention:
@@ -41,17 +40,17 @@ class Attention:
         self._engines = 0
         self._recipe, self._sizes = problem.schedule.recipe, Sizes.of(problem)
 
-    def run(self, operands: Operands) -> None:
+    def run(self, operands: Operands, buffers: Buffers) -> None:
         call, job, team = self._call, self._job, threads.available()
         self._bindings.bind(operands)
         if self._carried_bytes:
-            call.carried = pointer_to(_carried.reserve(self._carried_bytes))
-        call.workspaces = _workspaces.reserve(team * Workspace.size)
+            call.carried = pointer_to(buffers.of_call["carried"].reserve(self._carried_bytes))
+        call.workspaces = buffers.of_workers["attention"].reserve(team * Workspace.size)
         for planner in self._passes:
             job.workers = team
             if self._recipe:
                 tune(job, checked_tuning(self._recipe.name, _Header.from_address(job.recipe.address)[:], self._sizes))
-            self._tables.attach(job, _tables)
+            self._tables.attach(job, buffers.of_call["tables"])
             planner.run(self._job_address)
             if not job.valid:
                 checked_spans_by_head(self._problem, operands)
@@ -61,5 +60,5 @@ class Attention:
                 self._engines |= job.engines
             if job.slots:
                 call.slot_bytes = Partial.size_for(job.slot_rows, call.v.channels)
-                call.slots = _slots.reserve(job.slots * call.slot_bytes)
+                call.slots = buffers.of_workers["slots"].reserve(job.slots * call.slot_bytes)
             threads.launch(self._worker, self._call_address, team if job.workers > 1 else 1)

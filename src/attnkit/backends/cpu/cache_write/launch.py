@@ -16,12 +16,11 @@ from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import CACHE_LINE, pointer_to
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.scratch import Buffers
 from attnkit.runtime.strided import Bindings
 from attnkit.runtime.target import Target
 
 _LEAST_SHARED_NUMBERS = 1 << 17  # waking the team costs more than it saves below this
-_places, _seen, _workspaces = Scratch(), Scratch(), Scratch()
 
 
 class CacheWrite:
@@ -48,19 +47,19 @@ class CacheWrite:
         self._shared = call.tokens > RUN_TOKENS and call.tokens * call.heads * sum(channels) >= _LEAST_SHARED_NUMBERS
         self._find, self._write = load(find_places, Target()), load(write_places, isa)
 
-    def run(self, operands: Operands) -> None:
+    def run(self, operands: Operands, buffers: Buffers) -> None:
         call = self._call
         self._bindings.bind(operands)
-        call.places, call.workers = pointer_to(_places.reserve(call.tokens * records.Place.size)), 1
+        call.places, call.workers = pointer_to(buffers.of_call["places"].reserve(call.tokens * records.Place.size)), 1
         if self._shared:
-            call.seen = pointer_to(_seen.reserve(Element.INT64.size << call.seen_bits))
+            call.seen = pointer_to(buffers.of_call["seen"].reserve(Element.INT64.size << call.seen_bits))
             call.workers = threads.available()
         self._find.run(ctypes.addressof(call))
         if call.place_count < 0:
             checked_places(self._problem, operands)
             raise RuntimeError("the slots or the positions changed during the call")
         check_given_scales(self._problem, operands)
-        call.workspaces = _workspaces.reserve(call.workers * call.workspace_bytes)
+        call.workspaces = buffers.of_workers["cache write"].reserve(call.workers * call.workspace_bytes)
         threads.launch(self._write, ctypes.addressof(call), call.workers)
 
 

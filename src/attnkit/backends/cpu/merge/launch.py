@@ -11,11 +11,10 @@ from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.scratch import Buffers
 from attnkit.runtime.strided import Bindings
 
 _LEAST_SHARED_NUMBERS = 1 << 16  # waking the team costs more than it saves below this
-_workspaces = Scratch()
 
 
 class Merge:
@@ -35,9 +34,9 @@ class Merge:
         self._shared = math.prod(shape) * len(problem.parts) >= _LEAST_SHARED_NUMBERS
         self._kernel = load(merge_blocks, isa)
 
-    def run(self, operands: Operands) -> None:
+    def run(self, operands: Operands, buffers: Buffers) -> None:
         call, team = self._call, threads.available() if self._shared else 1
         self._bindings.bind(operands)
-        call.workspaces = _workspaces.reserve(team * Workspace.size)
+        call.workspaces = buffers.of_workers["merge"].reserve(team * Workspace.size)
         call.workers_arrived[0] = call.rows_taken[0] = 0
         threads.launch(self._kernel, ctypes.addressof(call), team)

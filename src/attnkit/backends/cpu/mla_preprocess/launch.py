@@ -12,12 +12,11 @@ from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import CACHE_LINE, Record, pointer_to
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.scratch import Buffers, Scratch
 
 _MOST_BATCH_TOKENS = 96  # it bounds the scratch memory. Each batch reads the weights again, behind its arithmetic
 _LEAST_SHARED_TOKENS, _LEAST_SHARED_PRODUCTS = 4, 1 << 18  # waking the team costs more than it saves below these
 _FLOAT = Element.FLOAT32.size
-_scratch = Scratch()
 
 _Buffer = tuple[Record, str, int]
 """A record, its field that points at the buffer, and the buffer's bytes."""
@@ -37,11 +36,11 @@ class MlaPreprocess:
         self._shared = problem.tokens * weights >= _LEAST_SHARED_PRODUCTS
         self._team = self._address = 0
 
-    def run(self, operands: Operands) -> None:
+    def run(self, operands: Operands, buffers: Buffers) -> None:
         call, team = self._call, threads.available() if self._shared else 1
         self._bindings.bind(operands)
         check_contents(self._problem, operands)
-        self._find_memory(team)
+        self._find_memory(team, buffers.of_workers["mla"])
         for call.first_token in range(0, self._problem.tokens, self._batch):
             call.tokens = tokens = min(self._batch, self._problem.tokens - call.first_token)
             for_tokens = team if tokens >= _LEAST_SHARED_TOKENS else 1
@@ -56,14 +55,14 @@ class MlaPreprocess:
         ctypes.memset(call.claims, 0, tickets * Element.INT64.size)  # type: ignore[arg-type]
         threads.launch(self._kernel, ctypes.addressof(call), workers)
 
-    def _find_memory(self, team: int) -> None:
+    def _find_memory(self, team: int, scratch: Scratch) -> None:
         """The buffers are cut from the scratch memory again only if that has moved, or the team has changed."""
         if team != self._team:
             self._team, self._address, self._workspaces = team, 0, (Workspace * team)()
             self._call.workspaces = pointer_to(ctypes.addressof(self._workspaces))
             self._buffers = [(record, field, padded(size, CACHE_LINE)) for record, field, size in self._needed()]
             self._size = sum(size for *_, size in self._buffers)
-        if (address := _scratch.reserve(self._size)) != self._address:
+        if (address := scratch.reserve(self._size)) != self._address:
             self._address = address
             for record, field, size in self._buffers:
                 setattr(record, field, address)
