@@ -33,6 +33,13 @@ def torch_ops_has_every_operator():
         assert_identical(outcome(registered, call), outcome(adapter, call))
 
 
+def torch_ops_takes_each_form_of_a_dtype():
+    x = torch.randn(2, 16)
+    for given in (torch.quint4x2, 16, torch_npu.int4):
+        wanted = torch_npu.npu_dynamic_quant(x, dst_type=torch.quint4x2)
+        assert_identical(torch.ops.npu.npu_dynamic_quant(x, dst_type=given), wanted)
+
+
 def out_forms_write_their_targets():
     for name, flag in (("", "softmax_lse_flag"), ("_v2", "return_softmax_lse")):
         name = f"npu_fused_infer_attention_score{name}"
@@ -72,6 +79,7 @@ def a_paged_loop_gives_the_greedy_tokens_of_smollm2():
 
 no_npu_is_claimed()
 torch_ops_has_every_operator()
+torch_ops_takes_each_form_of_a_dtype()
 out_forms_write_their_targets()
 a_step_compiles_into_one_graph()
 a_paged_loop_gives_the_greedy_tokens_of_smollm2()

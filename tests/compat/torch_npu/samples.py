@@ -84,7 +84,7 @@ def _caches():
         "npu_gather_pa_kv_cache": tensors
         | {"block_tables": torch.tensor([[2], [0]]), "seq_lens": torch.tensor([2, 1])},
         "npu_kv_rmsnorm_rope_cache": latents,
-        "npu_format_cast": {"tensor": k, "format": 29},
+        "npu_format_cast": {"self": k, "acl_format": 29},
     }
 
 

@@ -1,5 +1,7 @@
 """Writing and reading caches."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -82,9 +84,28 @@ def test_kv_rmsnorm_rope_cache(mode, quantised):
 def test_format_cast_returns_its_tensor():
     x = torch.ones(2)
     assert npu.npu_format_cast(x, 29) is npu.npu_format_cast(tensor=x, format=2) is x
+    assert npu.npu_format_cast(x, acl_format=29, customize_dtype=torch.int8, input_dtype=258) is x
 
 
 def test_float_values_are_refused_by_a_quantised_cache():
     key, cache = codes(1, 4, 32, dtype=torch.int8), torch.zeros(2, 4, 4, 32, dtype=torch.int8)
     with pytest.raises(ValueError, match=r"value is torch\.float32"):
         npu._npu_reshape_and_cache(key, key.float(), cache, cache.clone(), torch.tensor([0]))
+
+
+@pytest.mark.parametrize("dtypes", [(torch.int8, torch.bfloat16), (torch.float16, torch.int8)])
+@pytest.mark.parametrize("mode", ["reshape", "Norm", "PA_NZ"])
+def test_keys_and_values_of_different_dtypes(mode, dtypes):
+    tokens, plain = ([codes(*shape, 4, 32, dtype=dtype) for dtype in dtypes] for shape in [(2,), (3, 4)])
+    stored = f.nz if mode == "PA_NZ" else torch.clone
+    scatter = partial(npu.npu_scatter_pa_kv_cache, cache_mode=mode)
+    write, slots = npu._npu_reshape_and_cache if mode == "reshape" else scatter, torch.tensor([9, 2])
+    caches = list(map(stored, plain))
+    for value, value_cache in [(tokens[1][:1], caches[1]), (tokens[1], caches[1][:2]), (tokens[1][..., :8], caches[1])]:
+        with pytest.raises(ValueError, match="value"):
+            write(tokens[0], value, caches[0], value_cache, slots)
+    assert_identical(caches, list(map(stored, plain)))
+    write(*tokens, *caches, slots)
+    for cache, new in zip(plain, tokens, strict=True):
+        cache[2, 1], cache[0, 2] = new
+    assert_identical(caches, list(map(stored, plain)))

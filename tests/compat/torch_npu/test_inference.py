@@ -68,6 +68,20 @@ def test_padded_layouts_with_rope_and_bias(layout):
     f.close(lse, expected[1])
 
 
+def test_one_sequence_without_a_batch_axis():
+    q, k, v = (x[:1].transpose(1, 2) for x in padded())
+    out, lse = infer(q, k, v, input_layout="BNSD")
+    assert_identical(infer(q[0], k[0], v[0], input_layout="NSD"), (out[0], lse))
+    assert_identical(npu.npu_prompt_flash_attention(q[0], k[0], v[0], input_layout="NSD", **HEADS), out[0])
+
+
+def test_a_dtype_argument_may_restate_the_dtype_of_its_tensor():
+    x, attend = torch.randn(1, 3, 8).half(), npu.npu_fused_infer_attention_score_v2
+    assert_identical(attend(x, x, x, query_dtype=5, key_dtype=257, value_dtype=torch.float16), attend(x, x, x))
+    with pytest.raises(NotImplementedError, match=r"key_dtype is torch\.uint8"):
+        attend(x, x, x, key_dtype=0)
+
+
 def test_the_defaults_are_one_head_in_bsh_with_a_scale_of_1_and_no_lse():
     q, k, v = torch.randn(3, 2, 5, 8)
     for operator in (npu.npu_fused_infer_attention_score, npu.npu_fused_infer_attention_score_v2):

@@ -6,6 +6,7 @@ import torch
 from attnkit.compat import _torch_npu as npu
 from attnkit.compat._torch_npu._registry import OPERATORS
 from tests.compat.torch_npu import formulas as f
+from tests.support.accuracy import assert_identical
 
 
 def small(dtype=torch.float32):
@@ -51,8 +52,8 @@ def test_add_rms_norm_quant(with_beta, div_mode):
     for actual, scale, shift in zip(codes, scales, (0, zero_points), strict=True):
         f.same_codes(actual, (y / scale if div_mode else y * scale) + shift)
     assert torch.equal(total, x1 + x2)
-    unfilled = npu.npu_add_rms_norm_quant(x1, x2, gamma, scales[0], zero_points)[1]
-    assert (unfilled.shape, unfilled.dtype) == (x1.shape, torch.int8)
+    unscaled = npu.npu_add_rms_norm_quant(x1, x2, 20 * gamma, scales[0], zero_points, div_mode=div_mode)[1]
+    f.same_codes(unscaled, f.normed(x1.double() + x2)[0] * (20 * gamma))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_add_rms_norm_dynamic_quant(smooth, mask, wanted):
             f.close(scale, z.abs().amax(-1) / 127)
             f.same_codes(codes, z / scale[..., None])
         else:
-            assert codes.numel() == scale.numel() == 0
+            assert_identical((codes, scale), (torch.tensor(0, dtype=torch.int8), torch.tensor(0.0)))
 
 
 @pytest.mark.parametrize(("dst_type", "largest"), [(None, 127), (torch.quint4x2, 7)])
@@ -95,6 +96,29 @@ def test_dynamic_quant(groups, dst_type, largest):
         assert codes.dtype == torch.int32
         codes = (codes[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(-2).to(torch.int8)
     f.same_codes(codes, z / expected[..., None], largest)
+
+
+def test_add_rms_norm_dynamic_quant_to_int4():
+    (x1, x2), gamma = small(), torch.randn(32)
+    codes, _, total, scale, _ = npu.npu_add_rms_norm_dynamic_quant(x1, x2, gamma, y_dtype=torch.quint4x2)
+    wanted = npu.npu_dynamic_quant(npu.npu_add_rms_norm(x1, x2, gamma)[0], dst_type=torch.quint4x2)
+    assert_identical((codes, scale, total), (*wanted, x1 + x2))
+
+
+@pytest.mark.parametrize(("dtype", "numbers"), [(torch.int8, (1, 258)), (torch.quint4x2, (16, 285))])
+def test_a_dtype_may_be_given_by_number(dtype, numbers):
+    x, one = torch.randn(3, 16), torch.ones(16)
+    calls = [
+        lambda given: npu.npu_dynamic_quant(x, dst_type=given),
+        lambda given: npu.npu_add_rms_norm_dynamic_quant(x, x, one, y_dtype=given),
+        lambda given: npu.npu_add_rms_norm_quant(x, x, one, one, None, dst_type=given),
+    ]
+    for call in calls if dtype == torch.int8 else calls[:2]:
+        for number in numbers:
+            assert_identical(call(number), call(dtype))
+        for number, error in ((0, NotImplementedError), (290, NotImplementedError), (99, ValueError)):
+            with pytest.raises(error, match="type is"):
+                call(number)
 
 
 def test_dynamic_quant_rounds_ties_to_even():

@@ -1,9 +1,9 @@
 """FusedInferAttentionScore, under its two sets of names."""
 
-import torch
 from torch import Tensor
 
 from attnkit.compat._torch_npu._arguments import MAX, Lengths
+from attnkit.compat._torch_npu._dtypes import Dtype
 from attnkit.compat._torch_npu._inference import add_joint_scales, add_scales, attend
 from attnkit.compat._torch_npu._layouts import INFERENCE, layout_named
 from attnkit.compat._torch_npu._registry import operator
@@ -125,18 +125,18 @@ def npu_fused_infer_attention_score_v2(
     value_quant_mode: int = 0,
     inner_precise: int = 0,
     return_softmax_lse: bool = False,
-    query_dtype: torch.dtype | None = None,
-    key_dtype: torch.dtype | None = None,
-    value_dtype: torch.dtype | None = None,
-    query_rope_dtype: torch.dtype | None = None,
-    key_rope_dtype: torch.dtype | None = None,
-    key_shared_prefix_dtype: torch.dtype | None = None,
-    value_shared_prefix_dtype: torch.dtype | None = None,
-    dequant_scale_query_dtype: torch.dtype | None = None,
-    dequant_scale_key_dtype: torch.dtype | None = None,
-    dequant_scale_value_dtype: torch.dtype | None = None,
-    dequant_scale_key_rope_dtype: torch.dtype | None = None,
-    out_dtype: torch.dtype | None = None,
+    query_dtype: Dtype = None,
+    key_dtype: Dtype = None,
+    value_dtype: Dtype = None,
+    query_rope_dtype: Dtype = None,
+    key_rope_dtype: Dtype = None,
+    key_shared_prefix_dtype: Dtype = None,
+    value_shared_prefix_dtype: Dtype = None,
+    dequant_scale_query_dtype: Dtype = None,
+    dequant_scale_key_dtype: Dtype = None,
+    dequant_scale_value_dtype: Dtype = None,
+    dequant_scale_key_rope_dtype: Dtype = None,
+    out_dtype: Dtype = None,
 ) -> tuple[Tensor, Tensor]:
     """The same, with attention sinks."""
     layout, heads = layout_named(input_layout, INFERENCE), (num_query_heads, num_key_value_heads)

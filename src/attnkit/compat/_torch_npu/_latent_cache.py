@@ -56,12 +56,7 @@ def npu_kv_rmsnorm_rope_cache(
     keys = _scaled("k_rope_scale", k_rope_scale, k_rope, k_cache)
     latents = _scaled("c_kv_scale", c_kv_scale, c_kv, ckv_cache)
     layout = "PA_NZ" if cache_mode.endswith("NZ") else "PA_BNBD"
-    if k_cache.dtype == ckv_cache.dtype:
-        store(keys, latents, rope_pages, latent_pages, slots, layout)
-    else:
-        store(latents[:0], None, latent_pages, None, slots[:0], layout)  # its checks, before the first write
-        store(keys, None, rope_pages, None, slots, layout)
-        store(latents, None, latent_pages, None, slots, layout)
+    store(keys, latents, rope_pages, latent_pages, slots, layout)
     return k_cache, ckv_cache, k_rope.to(kv.dtype), c_kv.to(kv.dtype)
 
 

@@ -31,6 +31,20 @@ class Axes:
         return out.flatten(-2) if self._flat else out
 
 
+class _Unbatched(Axes):
+    """NSD: one sequence, without a batch axis."""
+
+    def __init__(self) -> None:
+        super().__init__("NSD", "NSD")
+        self.native = "BNSD"
+
+    def view(self, argument: str, tensor: Tensor, heads: int) -> Tensor:
+        return super().view(argument, tensor, heads)[None]
+
+    def result(self, out: Tensor) -> Tensor:
+        return out[0]
+
+
 class Layout(NamedTuple):
     inputs: Axes
     output: Axes
@@ -50,6 +64,7 @@ INFERENCE = _layouts(
     *("BSH", "BSND", "BNSD", "TND", "NTD", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD"),
     *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"),
 )
+INFERENCE["NSD"] = Layout(_Unbatched(), _Unbatched())
 TRAINING = _layouts("BSH", "SBH", "BSND", "BNSD", "TND")
 PACKED = INFERENCE["TND"].inputs
 ROWS_FIRST = Axes("BSND", "PA_BBND")

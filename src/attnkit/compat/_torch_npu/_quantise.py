@@ -5,9 +5,10 @@ from torch import Tensor
 
 from attnkit.compat._errors import refuse, unimplemented
 from attnkit.compat._torch_npu._arguments import integers, listed, wrong_shape
+from attnkit.compat._torch_npu._dtypes import Dtype
 from attnkit.compat._torch_npu._registry import operator
 
-_LARGEST_CODE = {None: 127, torch.int8: 127, torch.quint4x2: 7}
+_LARGEST_CODE: dict[Dtype, int] = {None: 127, torch.int8: 127, torch.quint4x2: 7}
 
 
 @operator("npu")
@@ -16,7 +17,7 @@ def npu_dynamic_quant(
     *,
     smooth_scales: Tensor | None = None,
     group_index: Tensor | None = None,
-    dst_type: torch.dtype | None = None,
+    dst_type: Dtype = None,
     quant_mode: str = "pertoken",
     dst_type_max: float = 0.0,
 ) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from attnkit.compat._errors import unimplemented
 from attnkit.compat._torch_npu._arguments import check_choice, wrong_shape
+from attnkit.compat._torch_npu._dtypes import Dtype
 from attnkit.compat._torch_npu._norms import ADD_NAMES, first_axis
+from attnkit.compat._torch_npu._quantise import npu_dynamic_quant
 from attnkit.compat._torch_npu._registry import operator
 from attnkit.ops.norm import rms_norm
 
@@ -29,10 +31,11 @@ def npu_add_rms_norm_quant(
     axis: int = -1,
     epsilon: float = 1e-6,
     div_mode: bool = True,
-    dst_type: torch.dtype | None = None,
+    dst_type: Dtype = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns `(y1, y2, x1 + x2)`, with codes of y / scales + zero_points. Without `scales2`, y2 is left unfilled."""
-    _check_int8("dst_type", dst_type)
+    """Returns `(y1, y2, x1 + x2)`, with codes of y / scales + zero_points. `scales2` defaults to 1."""
+    if dst_type not in (None, torch.int8):
+        raise unimplemented("dst_type", dst_type)
     if axis not in (-1, x1.dim() - 1):
         raise unimplemented("axis", axis)
     if scales2 is None and zero_points2 is not None:
@@ -49,7 +52,7 @@ def npu_add_rms_norm_quant(
         return weight, shift if bias is None else bias + shift
 
     y1, total = rms_norm(x1, *affine(1, scales1, zero_points1), return_sum=True, **options)
-    y2 = torch.empty_like(y1) if scales2 is None else rms_norm(x1, *affine(2, scales2, zero_points2), **options)
+    y2 = rms_norm(x1, *affine(2, one if scales2 is None else scales2, zero_points2), **options)
     return y1, y2, total
 
 
@@ -64,10 +67,11 @@ def npu_add_rms_norm_dynamic_quant(
     beta: Tensor | None = None,
     epsilon: float = 1e-6,
     output_mask: Sequence[bool] | None = None,
-    y_dtype: torch.dtype | None = None,
+    y_dtype: Dtype = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns `(y1, y2, x1 + x2, scale1, scale2)`, with a scale for each row. Pairs that are not wanted are empty."""
-    _check_int8("y_dtype", y_dtype)
+    """Returns `(y1, y2, x1 + x2, scale1, scale2)`, with a scale for each row. An unwanted pair is two scalar zeros."""
+    if y_dtype not in (None, torch.int8, torch.quint4x2):
+        raise unimplemented("y_dtype", y_dtype)
     if first_axis(x1, gamma) != -1:
         raise wrong_shape("gamma", gamma, "a vector")
     if not output_mask and smooth_scale1 is None and smooth_scale2 is not None:
@@ -77,22 +81,17 @@ def npu_add_rms_norm_dynamic_quant(
 
     def quantised(name: str, smooth: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         affine = (gamma, beta) if smooth is None else _scaled(gamma, beta, name, smooth, divide=False)
+        if y_dtype == torch.quint4x2:  # which the norm's kernel does not write
+            weights = (x if x is None else x.float() for x in affine)
+            y, total = rms_norm(x1.float(), *weights, residual=x2.float(), eps=epsilon, return_sum=True)
+            return *npu_dynamic_quant(y, dst_type=y_dtype), total.to(x1.dtype)
         return rms_norm(x1, *affine, residual=x2, eps=epsilon, quant="dynamic_symmetric", return_sum=True)
 
     first = quantised("smooth_scale1", smooth_scale1) if wanted[0] else None
     second = quantised("smooth_scale2", smooth_scale2) if wanted[1] else None
-    total = (first or second or quantised("", None))[2]
-    (y1, scale1, _), (y2, scale2, _) = first or _absent(total), second or _absent(total)
+    codes, scale, total = first or second or quantised("", None)
+    (y1, scale1), (y2, scale2) = (x[:2] if x else (codes.new_zeros(()), scale.new_zeros(())) for x in (first, second))
     return y1, y2, total, scale1, scale2
-
-
-def _absent(total: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return total.new_empty(0, dtype=torch.int8), total.new_empty(0, dtype=torch.float32), total
-
-
-def _check_int8(name: str, dtype: torch.dtype | None) -> None:
-    if dtype not in (None, torch.int8):
-        raise unimplemented(name, dtype)
 
 
 def _scaled(gamma: Tensor, beta: Tensor | None, name: str, factors: Tensor, divide: bool) -> Affine:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnkit.compat._errors import refuse, renamed
 from attnkit.compat._torch_npu._arguments import Lengths, Written
+from attnkit.compat._torch_npu._dtypes import Dtype, decoded
 from attnkit.ops.dispatch import check_tensors
 
 Adapter = TypeVar("Adapter", bound=Callable[..., Any])
@@ -20,7 +21,7 @@ OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
 
 _TENSORS: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", Written: "Tensor!", Written | None: "Tensor!?"}
 _TYPES: dict[Any, str] = _TENSORS | {bool: "bool", int: "int", float: "float", str: "str", None: "()"}
-_TYPES.update([(bool | None, "bool?"), (str | None, "str?"), (torch.dtype | None, "ScalarType?")])
+_TYPES.update([(bool | None, "bool?"), (str | None, "str?"), (int | None, "int?"), (Dtype, "int?")])
 _TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence[bool] | None, "bool[]?")])
 
 
@@ -30,26 +31,39 @@ def operator(
     """Lists an adapter. Errors from attnkit's operators will call their arguments by these `names`.
 
     It `lacks` these keyword-only arguments. Looking among the few that a call gives is quicker than looking at each.
+    Arguments of type `Dtype`, which are all keyword-only, reach it as a `torch.dtype` or None.
     """
     lacking = frozenset(lacks)
 
     def decorate(function: Adapter) -> Adapter:
+        signature = inspect.signature(function)
+        dtypes = {name for name, parameter in signature.parameters.items() if parameter.annotation == Dtype}
+        special, positional = lacking | dtypes, list(signature.parameters)
+
         @wraps(function)
         def adapter(*arguments: Any, **keywords: Any) -> Any:
-            if not lacking.isdisjoint(keywords):
-                refuse(**{name: given for name, given in keywords.items() if name in lacking})
+            if not special.isdisjoint(keywords):
+                keywords = {name: decoded(name, x) if name in dtypes else x for name, x in keywords.items()}
+                given = dict(zip(positional, arguments, strict=False)) | keywords
+                refuse(**{name: x for name, x in keywords.items() if name in lacking and not _restates(name, given)})
             try:
                 return function(*arguments, **keywords)
             except ValueError as error:
                 raise renamed(error, names or {}).with_traceback(error.__traceback__) from None
             except AttributeError:  # looking for what is no tensor only now costs a good call nothing
-                _check_tensors(inspect.signature(function).bind(*arguments, **keywords))
+                _check_tensors(signature.bind(*arguments, **keywords))
                 raise
 
         OPERATORS[namespace, function.__name__] = adapter
         return cast(Adapter, adapter)
 
     return decorate
+
+
+def _restates(name: str, given: dict[str, Any]) -> bool:
+    """`x_dtype` asks that the bytes of x be read as another dtype, which is no request if x has that one."""
+    tensor = given.get(name[: -len("_dtype")]) if name.endswith("_dtype") else None
+    return isinstance(tensor, Tensor) and tensor.dtype == given[name]
 
 
 def _check_tensors(call: inspect.BoundArguments) -> None:
