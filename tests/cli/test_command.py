@@ -18,6 +18,38 @@ def test_help_lists_the_commands_and_imports_nothing_heavy():
     assert not imported & {"matplotlib", "numba", "onnxruntime", "openvino", "zentorch"}
 
 
+def test_version(command):
+    result = command("--version")
+    assert (result.exit_code, result.output) == (0, f"attnkit {attnkit.__version__}\n")
+
+
+SCRIPT = """
+import atexit, pickle, sys
+
+class Point:
+    pass
+
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Point())))))
+print(__name__, __file__, __package__, __spec__ and __spec__.name, sorted(globals()), sys.argv, sys.path[0])
+raise EOFError("which typer would take for an aborted prompt")
+"""
+
+
+@pytest.mark.parametrize("target", ["tool/__main__.py", "-m tool", "tool"])
+def test_run_is_like_python(target, tmp_path):
+    (tmp_path / "tool").mkdir()
+    (tmp_path / "tool/__main__.py").write_text(SCRIPT)
+    ours, plain = (
+        subprocess.run(
+            [sys.executable, *start, *target.split(), "--", "--version"], capture_output=True, text=True, cwd=tmp_path
+        )
+        for start in (["-m", "attnkit.cli", "run"], [])
+    )
+    assert "__main__.Point" in plain.stdout
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.stderr.splitlines() == [line for line in plain.stderr.splitlines() if "runpy" not in line]
+
+
 def test_info_describes_the_choice_in_force_and_the_cache(command, monkeypatch, tmp_path):
     monkeypatch.setattr("attnkit.runtime.cache.directory", lambda: tmp_path)
     for name in ("a.kernel", "b.kernel", "other"):
