@@ -7,12 +7,22 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from attnkit.compat._errors import warn_once
+
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
-        action(sys.modules[name])
+    """An action that misses a name in the module is given up, with a warning: the import must not fail for us."""
+    if sys.modules.get(name) is not None:
+        _act(action, sys.modules[name])
     elif _Watch(name, action) not in sys.meta_path:
         sys.meta_path.insert(0, _Watch(name, action))
+
+
+def _act(action: Callable[[ModuleType], None], module: ModuleType) -> None:
+    try:
+        action(module)
+    except (AttributeError, LookupError, TypeError) as error:
+        warn_once(f"attnkit leaves this release of {module.__name__} as it is, so it may refuse the drop-in: {error!r}")
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class _Watch:
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                self.action(module)
+                _act(self.action, module)
 
             spec.loader.exec_module = execute_and_act
         return spec

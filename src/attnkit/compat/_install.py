@@ -5,6 +5,7 @@ import importlib.util
 import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,8 +19,8 @@ def install(name: str, *, force: bool = False, module: Any = None, **options: An
 
     Args:
         name: "flash_attn" or "torch_npu".
-        force: Replace a real flash_attn too. Otherwise, and always for torch_npu, a real installation is left alone,
-            and the result is False.
+        force: Replace a real flash_attn too, which still gets what attnkit cannot serve. Otherwise, and always for
+            torch_npu, a real installation is left alone, and the result is False.
         module: A stub, which gets the drop-in's functions and keeps its other attributes. For "torch_npu", the default
             is a stub that is already in `sys.modules`.
         options: For "flash_attn", `version` is the release of FlashAttention 2 to behave as.
@@ -69,10 +70,19 @@ def _attach(stand_in: ModuleType, stub: Any) -> None:
 
 
 def _is_taken(name: str, package: ModuleType) -> bool:
-    if (loaded := sys.modules.get(name)) is not None:
-        return vars(loaded).get("__attnkit__") is not package
-    spec = importlib.util.find_spec(name)
-    return spec is not None and spec.origin is not None  # a bare folder of that name is no installation
+    loaded = sys.modules.get(name)
+    if loaded is not None and vars(loaded).get("__attnkit__") is package:
+        return False
+    spec = importlib.util.find_spec(name) if loaded is None else getattr(loaded, "__spec__", None)
+    if not isinstance(spec, ModuleSpec) or not spec.submodule_search_locations:
+        return loaded is not None or spec is not None
+    return spec.origin is not None and not _is_empty(Path(spec.origin).parent)  # a bare folder is no installation
+
+
+def _is_empty(folder: Path) -> bool:
+    """Whether it is only a placeholder, which someone made to quieten an import check."""
+    files = (file for file in folder.rglob("*") if file.is_file() and file.parent.name != "__pycache__")
+    return folder.is_dir() and not any(file.stat().st_size for file in files)
 
 
 def _stand_ins(source: ModuleType, name: str) -> dict[str, ModuleType]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from attnkit.compat import _flash_attn as drop_in
+from attnkit.compat._flash_attn import flash_attn_interface as interface
 from tests.support import formula
 from tests.support.accuracy import assert_identical
 from tests.support.cases import indices
@@ -84,9 +85,37 @@ def test_packed_queries_on_pages():
     torch.testing.assert_close(out, expected(q, k, v, layout_q="TND", block_table=table, **lengths)[0])
 
 
-def test_dropout_and_a_bad_packing_are_refused():
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
-        drop_in.flash_attn_qkvpacked_func(torch.ones(1, 2, 3, 1, 8), 0.1)
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_separate_passes_make_a_ring(packed):
+    """Each block's backward pass gets the merged result. The first rows see nothing of the second block."""
+    q, k, v = (x.requires_grad_() for x in torch.randn(3, *(() if packed else (2,)), 9, 4, 8))
+    layout = {"layout_q": "TND", "cu_seqlens_q": indices(0, 9), "cu_seqlens_kv": indices(0, 9)} if packed else {}
+    (out, lse), dout = expected(q, k, v, softmax_scale=0.3, softcap=2.0, win_right=5, **layout), torch.randn(q.shape)
+    wanted, got = torch.autograd.grad(out, (q, k, v), dout), [torch.zeros_like(q) for _ in range(3)]
+    forward, backward = (
+        getattr(interface, f"_wrapped_flash_attn_{'varlen_' * packed}{name}") for name in ("forward", "backward")
+    )
+    lses = []
+    for block, right in ((slice(7), 7), (slice(7, 9), 5)):
+        keys = [x.detach()[..., block, :, :] for x in (k, v)]
+        lengths = (indices(0, 9), indices(0, block.stop - (block.start or 0)), 9, 9) if packed else ()
+        tail = *lengths, 0.0, 0.3, False, -1, right, 2.0, None, False
+        lses.append(forward(q.detach(), *keys, *tail)[1].nan_to_num(posinf=-torch.inf))
+        targets = torch.empty_like(q), *(x[..., block, :, :] for x in got[1:])
+        backward(dout, q.detach(), *keys, out.detach(), lse.detach(), *targets, *tail)
+        got[0] += targets[0]
+    torch.testing.assert_close(torch.logaddexp(*lses), lse)
+    torch.testing.assert_close(tuple(got), wanted)
+
+
+def test_the_packed_forward_pass_uses_only_the_keys_that_it_is_told_to():
+    q, (k, v) = torch.randn(3, 2, 8), torch.randn(2, 9, 2, 8)
+    used = {"leftpad_k": indices(2), "seqused_k": indices(7)}
+    out = interface._flash_attn_varlen_forward(q, k, v, indices(0, 3), indices(0, 9), 3, 9, 0.0, None, True, **used)[0]
+    torch.testing.assert_close(out, expected(q[None], k[None, 2:7], v[None, 2:7], win_right=0)[0][0])
+
+
+def test_a_bad_packing_is_refused():
     with pytest.raises(ValueError, match="qkv has shape"):
         drop_in.flash_attn_qkvpacked_func(torch.ones(1, 2, 2, 1, 8))
 

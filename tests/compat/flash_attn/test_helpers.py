@@ -5,9 +5,11 @@ import torch
 from torch.nn import functional
 
 from attnkit.compat._flash_attn import bert_padding
+from attnkit.compat._flash_attn.layers import rotary
 from attnkit.compat._flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
 from attnkit.compat._flash_attn.ops import layer_norm, rms_norm
 from attnkit.compat._flash_attn.ops.triton import layer_norm as triton_norm
+from attnkit.compat._flash_attn.ops.triton.rotary import apply_rotary
 from tests.compat.flash_attn.rotation import rotate, tables
 from tests.support.accuracy import assert_identical
 from tests.support.cases import indices
@@ -21,6 +23,19 @@ def test_unpadding_and_padding_undo_each_other():
     padded = bert_padding.pad_input(rows, kept, 2, 4)
     assert_identical((padded, longest), (x * mask[..., None], 3))
     assert_identical(torch.autograd.grad(padded.sum(), x)[0], mask[..., None].expand_as(x).float())
+
+
+def test_rows_of_concatenated_sequences():
+    x, lengths = torch.randn(2, 4, 3), torch.tensor([[2, 1, 0, 0], [4, 0, 0, 0]])
+    kept = torch.tensor([0, 1, 2, 4, 5, 6, 7])
+    wanted = x.flatten(0, 1)[kept], kept, indices(0, 2, 3, 7), 4
+    assert_identical(bert_padding.unpad_input_for_concatenated_sequences(x, lengths), wanted)
+
+
+def test_indexing_with_a_residual_adds_both_gradients():
+    x = torch.randn(3, 1, requires_grad=True)
+    rows, residual = bert_padding.index_first_axis_residual(x, torch.tensor([2]))
+    assert torch.autograd.grad(2 * rows.sum() + residual.sum(), x)[0].tolist() == [[1], [1], [3]]
 
 
 def test_unused_tokens_are_kept_but_not_counted():
@@ -39,6 +54,34 @@ def test_rotation_padded_packed_and_in_place(interleaved, offsets):
     torch.testing.assert_close(packed, torch.cat([wanted.flatten(0, 1)[:9], x[1, 4:]]))
     assert apply_rotary_emb(x, cos, sin, interleaved, True, offsets) is x
     torch.testing.assert_close(x, wanted)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_other_spellings_of_rotation(interleaved):
+    x, (cos, sin) = torch.randn(2, 5, 2, 8), tables(5, 3)
+    wanted = rotate(x, torch.arange(5), interleaved)
+    torch.testing.assert_close(rotary.apply_rotary_emb_torch(x, cos.expand(2, 5, 3), sin, interleaved), wanted)
+    torch.testing.assert_close(apply_rotary(x, cos, sin, interleaved=interleaved), wanted)
+    torch.testing.assert_close(apply_rotary(wanted, cos, sin, interleaved=interleaved, conjugate=True), x)
+    quarter_turn = rotary.apply_rotary_emb_torch(x, torch.zeros(5, 4), torch.ones(5, 4), interleaved)
+    torch.testing.assert_close(rotary.rotate_half(x, interleaved), quarter_turn)
+
+
+@pytest.mark.parametrize("kind", ["leaf", "unbound", "inner"])
+@pytest.mark.parametrize("parts", [1, 2, 3], ids=["x", "kv", "qkv"])
+def test_rotation_in_place_has_gradients_whatever_it_writes_to(parts, kind):
+    leaf, (cos, sin) = torch.randn(2, 5, parts, 2, 8, requires_grad=True), tables(7, 3)
+    turned = max(parts - 1, 1)
+    wanted = torch.stack([rotate(x, torch.arange(2, 7)) if i < turned else x for i, x in enumerate(leaf.unbind(2))], 2)
+    weights = torch.randn(leaf.shape)
+    (gradient,) = torch.autograd.grad(wanted, leaf, weights)
+    x = {"leaf": leaf, "unbound": leaf.clone()[None].unbind()[0], "inner": leaf.clone()}[kind]
+    if parts == 1:
+        result = apply_rotary_emb(x[:, :, 0], cos, sin, inplace=True, seqlen_offsets=2)[:, :, None]
+    else:
+        result = (rotary.apply_rotary_emb_kv_, rotary.apply_rotary_emb_qkv_)[parts - 2](x, cos, sin, seqlen_offsets=2)
+    torch.testing.assert_close((result, x), (wanted, wanted))
+    torch.testing.assert_close(torch.autograd.grad(result, leaf, weights)[0], gradient)
 
 
 def test_the_rotary_module_takes_three_packings_and_has_gradients():
@@ -102,20 +145,12 @@ def test_the_sum_keeps_the_dtype_of_the_residual(residual_dtype, in_fp32):
     torch.testing.assert_close(tuple(targets), wanted)
 
 
-@pytest.mark.parametrize("name", ["x1", "weight1", "bias1", "rowscale", "dropout_p", "return_dropout_mask"])
-def test_a_norm_refuses_what_it_lacks(name):
-    with pytest.raises(NotImplementedError, match=name):
-        triton_norm.layer_norm_fn(
-            torch.ones(2, 2), torch.ones(2), None, **{name: 1 if "drop" in name else torch.ones(2)}
-        )
-
-
 @pytest.mark.usefixtures("compile_only_once")
 def test_one_compiled_graph_serves_every_length():
-    rotary, norm = RotaryEmbedding(8), triton_norm.RMSNorm(8)
+    turn, norm = RotaryEmbedding(8), triton_norm.RMSNorm(8)
 
     def step(qkv):
-        return rotary(norm(qkv, qkv))
+        return turn(norm(qkv, qkv))
 
     compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
     for length in (5, 17):

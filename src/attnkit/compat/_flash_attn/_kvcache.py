@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import checks_contents
+from attnkit.compat._flash_attn import _plain
 from attnkit.compat._flash_attn._translate import Window, attend, score_options
 from attnkit.compat._flash_attn.layers.rotary import rotated
 from attnkit.ops.checks import integer
@@ -58,8 +59,9 @@ def flash_attn_with_kvcache(
     names.update({"k": "k_cache", "v": "v_cache"})
 
     if k is not None and v is not None:
+        plain = _plain.unserved_attention(q, v_cache, 0)
         # Attention for no queries checks all that the real call will, while the cache is still as it was.
-        if checks_contents(q):
+        if checks_contents(q) and not plain:
             zeros = attend(q[:, :1], k_cache, v_cache, {**options, "seqused_q": torch.zeros_like(held)}, names)
             table = after(zeros, table)
         else:
@@ -70,7 +72,11 @@ def flash_attn_with_kvcache(
             of_queries = held[:, None] + torch.arange(q.shape[1] if advances else 1, device=q.device)
             q = rotated(q, rotary_cos, rotary_sin, of_queries, rotary_interleaved)
             k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-        write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, _slots(table, positions, k_cache))
+        slots = _slots(table, positions, k_cache)
+        if plain:
+            _plain.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+        else:
+            write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
     return attend(q, k_cache, v_cache, {**options, "return_softmax_lse": return_softmax_lse}, names)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from attnkit.compat._flash_attn._replaced import Replaced
 from attnkit.compat._flash_attn._transformers import convince_transformers
 from attnkit.compat._flash_attn.bert_padding import unpad_input_before_2_7
 
@@ -20,6 +21,7 @@ def set_up(modules: dict[str, ModuleType], version: str = LATEST) -> None:
     vars(modules["flash_attn"])["__version__"] = version
     if int(release[1]) < 7:
         vars(modules["flash_attn.bert_padding"])["unpad_input"] = unpad_input_before_2_7
+    Replaced().back_up(modules)
     sys.meta_path[:] = [_Metadata(version), *(finder for finder in sys.meta_path if not isinstance(finder, _Metadata))]
     convince_transformers()
 

@@ -1,51 +1,105 @@
-"""Makes transformers accept `attn_implementation="flash_attention_2"` on the drop-in, without a GPU."""
+"""Makes transformers 4 and 5 accept `attn_implementation="flash_attention_2"` on the drop-in, without a GPU.
+
+That takes their private names. Each hook reads all that it needs before it changes anything, so where a release has
+other names, `after_import` warns and the module stays as it was.
+"""
 
 import sys
+from collections.abc import Iterator
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 
 from attnkit.compat._after_import import after_import
+from attnkit.compat._flash_attn import flash_attn_varlen_qkvpacked_func
+from attnkit.compat._flash_attn.layers.rotary import RotaryEmbedding
+from attnkit.compat._flash_attn.ops.triton.rotary import apply_rotary
 
 
 def convince_transformers() -> None:
     """It is not imported here: it reads its settings from the environment, which a script may yet change."""
-    after_import("transformers.utils.import_utils", _pass_transformers_checks)
-    after_import("transformers.modeling_flash_attention_utils", _allow_cpus)
-    after_import("transformers.modeling_utils", _allow_sinks)
+    after_import("transformers.utils.import_utils", _pass_availability_checks)
+    after_import("transformers.modeling_flash_attention_utils", _adapt_loader)
+    after_import("transformers.modeling_utils", _adapt_models)
+    after_import("transformers.models.modernbert.modeling_modernbert", _adapt_modernbert)
 
 
 def _available(*_: Any, **__: Any) -> bool:
     return True
 
 
-def _pass_transformers_checks(checks: ModuleType) -> None:
+def _is_version_4() -> bool:
+    return sys.modules["transformers"].__version__.startswith("4.")
+
+
+def _namespaces_with(name: str) -> Iterator[dict[str, Any]]:
+    for path, module in list(sys.modules.items()):
+        if path.partition(".")[0] == "transformers" and name in getattr(module, "__dict__", ()):
+            yield vars(module)
+
+
+def _pass_availability_checks(checks: ModuleType) -> None:
     """Its own check also wants a GPU, and others have cached that the package is missing."""
     for name, function in vars(checks).items():
         if ("flash_attn" in name or "distribution" in name) and hasattr(function, "cache_clear"):
             function.cache_clear()
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "transformers" and "is_flash_attn_2_available" in getattr(module, "__dict__", ()):
-            vars(module)["is_flash_attn_2_available"] = _available
+    for namespace in _namespaces_with("is_flash_attn_2_available"):
+        namespace["is_flash_attn_2_available"] = _available
 
 
-def _allow_cpus(utilities: ModuleType) -> None:
-    row = utilities.FLASH_ATTENTION_COMPATIBILITY_MATRIX[2]
-    row["general_availability_check"] = _available
-    row["supported_devices"] = tuple(dict.fromkeys((*row["supported_devices"], (_available, "cpu"))))
-    vars(utilities)["_loaded_implementation"] = None  # it may hold the functions of another installation
+def _adapt_loader(loader: ModuleType) -> None:
+    if _is_version_4():
+        forward = loader._flash_attention_forward
+        for namespace in _namespaces_with("is_flash_attn_available"):  # models imported too early went without it
+            namespace.setdefault("_flash_attention_forward", forward)
+        return
+    row = loader.FLASH_ATTENTION_COMPATIBILITY_MATRIX[2]
+    devices = tuple(dict.fromkeys((*row["supported_devices"], (_available, "cpu"))))
+    row.update(general_availability_check=_available, supported_devices=devices)
+    vars(loader)["_loaded_implementation"] = None  # it may hold the functions of another installation
 
 
 @cache
-def _allow_sinks(modeling: ModuleType) -> None:
+def _adapt_models(modeling: ModuleType) -> None:
+    (_allow_cpus if _is_version_4() else _allow_sinks)(modeling.PreTrainedModel)
+
+
+def _allow_cpus(base: Any) -> None:
+    """The check that is made before a model has parameters is the same but for their device."""
+    check = base._flash_attn_2_can_dispatch
+
+    @wraps(check)
+    def check_on_any_device(model: Any, is_init_check: bool = False) -> bool:
+        return check(model, is_init_check=True)
+
+    base._flash_attn_2_can_dispatch = check_on_any_device
+
+
+def _allow_sinks(base: Any) -> None:
     """Models that need the sinks of FlashAttention 4 would download a GPU kernel, though the drop-in has them."""
-    choose = modeling.PreTrainedModel._check_and_adjust_attn_implementation
+    choose = base._check_and_adjust_attn_implementation
 
     @wraps(choose)
     def choose_with_sinks(model: Any, *arguments: Any, **keywords: Any) -> str:
-        compatible = model._compatible_flash_implementations or ()
+        compatible = getattr(model, "_compatible_flash_implementations", None) or ()
         if "flash_attention_4" in compatible and "flash_attention_2" not in compatible:
             model._compatible_flash_implementations = ["flash_attention_2", *compatible]
         return choose(model, *arguments, **keywords)
 
-    modeling.PreTrainedModel._check_and_adjust_attn_implementation = choose_with_sinks
+    base._check_and_adjust_attn_implementation = choose_with_sinks
+
+
+@cache
+def _adapt_modernbert(modeling: ModuleType) -> None:
+    """In transformers 4 it imports from flash_attn itself, and takes it unasked, rounding float32 to bfloat16."""
+    if not _is_version_4():
+        return
+    base, rotary = modeling.ModernBertPreTrainedModel, modeling.ModernBertUnpaddedRotaryEmbedding
+    base._check_and_adjust_attn_implementation = modeling.PreTrainedModel._check_and_adjust_attn_implementation
+    if modeling.RotaryEmbedding is object:  # it was imported before the drop-in
+        bases = rotary, RotaryEmbedding
+        vars(modeling).update(
+            ModernBertUnpaddedRotaryEmbedding=type(rotary.__name__, bases, {"__module__": modeling.__name__}),
+            apply_rotary=apply_rotary,
+            flash_attn_varlen_qkvpacked_func=flash_attn_varlen_qkvpacked_func,
+        )

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnkit.compat._errors import renamed
+from attnkit.compat._flash_attn import _plain
 from attnkit.ops.flash_attn import flash_attn
 
 Window = tuple[int, int] | Tensor
+PACKED_NAMES = {"seqused_q": "diff(cu_seqlens_q)", "seqused_kv": "diff(cu_seqlens_k)", "cu_seqlens_kv": "cu_seqlens_k"}
 
 
 def score_options(
@@ -29,11 +32,49 @@ def score_options(
         "softcap": softcap,
         "alibi_slopes": alibi_slopes,
         "sinks": None if s_aux is None else s_aux.float(),
+        "return_softmax_lse": False,
     }
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], names: dict[str, str]) -> Any:
+def packed_options(
+    q: Tensor,
+    k: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    block_table: Tensor | None,
+) -> dict[str, Any]:
+    options: dict[str, Any] = {"layout_q": "TND", "max_seqlen_q": max_seqlen_q, "max_seqlen_kv": max_seqlen_k}
+    options["cu_seqlens_q"], options["seqused_q"] = _starts_and_lengths("cu_seqlens_q", cu_seqlens_q, q)
+    starts, options["seqused_kv"] = _starts_and_lengths("cu_seqlens_k", cu_seqlens_k, k)
+    options.update({"cu_seqlens_kv": starts} if block_table is None else {"block_table": block_table})
+    return options
+
+
+def _starts_and_lengths(name: str, starts: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens after the last sequence are allowed here, so they become its padding."""
+    if not isinstance(starts, Tensor) or starts.dim() != 1 or starts.shape[0] == 0:
+        raise ValueError(f"{name} is {starts!r}, but must be a tensor of shape (batch + 1,)")
+    return torch.cat([starts[:-1], starts.new_full((1,), tokens.shape[0])]), starts.diff()
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    names: dict[str, str],
+    dropout_p: float = 0.0,
+    generator: torch.Generator | None = None,
+) -> Any:
     """`names` says what errors should call our arguments."""
+    if isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor):  # or the operator says what is wrong
+        if not q.dtype == k.dtype == v.dtype and torch.is_autocast_enabled(q.device.type):  # as SDPA does
+            q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+        if what := _plain.unserved_attention(q, v, dropout_p):
+            _plain.announce("attention", what)
+            return _plain.attention(q, k, v, options, dropout_p, generator)
     try:
         return flash_attn(q, k, v, **options)
     except ValueError as error:

@@ -5,11 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["index_first_axis", "index_put_first_axis", "pad_input", "unpad_input"]
+__all__ = [
+    "index_first_axis",
+    "index_first_axis_residual",
+    "index_put_first_axis",
+    "pad_input",
+    "unpad_input",
+    "unpad_input_for_concatenated_sequences",
+]
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     return input[indices]
+
+
+def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    return input[indices], input
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
@@ -36,3 +47,13 @@ def unpad_input(
 
 def unpad_input_before_2_7(hidden_states: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     return unpad_input(hidden_states, attention_mask)[:4]
+
+
+def unpad_input_for_concatenated_sequences(
+    hidden_states: Tensor, attention_mask_in_length: Tensor
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """The first four results of `unpad_input`, where each row of the mask lists the lengths of that row's sequences."""
+    positions = torch.arange(attention_mask_in_length.shape[-1], device=attention_mask_in_length.device)
+    rows, indices, *_ = unpad_input(hidden_states, positions < attention_mask_in_length.sum(-1, keepdim=True))
+    lengths = attention_mask_in_length[attention_mask_in_length != 0]
+    return rows, indices, torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)), int(lengths.max())

@@ -5,14 +5,26 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from attnkit.compat._errors import refuse
 from attnkit.compat._flash_attn._kvcache import flash_attn_with_kvcache
-from attnkit.compat._flash_attn._translate import Window, attend, score_options, unpacked
+from attnkit.compat._flash_attn._passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+)
+from attnkit.compat._flash_attn._translate import PACKED_NAMES, Window, attend, packed_options, score_options, unpacked
 
 __all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
+    "_flash_attn_varlen_backward",
+    "_flash_attn_varlen_forward",
+    "_wrapped_flash_attn_backward",
+    "_wrapped_flash_attn_forward",
+    "_wrapped_flash_attn_varlen_backward",
+    "_wrapped_flash_attn_varlen_forward",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
@@ -24,7 +36,6 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-_NAMES = {"seqused_q": "diff(cu_seqlens_q)", "seqused_kv": "diff(cu_seqlens_k)", "cu_seqlens_kv": "cu_seqlens_k"}
 
 
 def flash_attn_func(
@@ -69,24 +80,13 @@ def flash_attn_varlen_func(
 ) -> Any:
     """q, k and v are (tokens, heads, head size); with a `block_table`, k and v are (pages, page size, heads, size)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    options.update({"layout_q": "TND", "max_seqlen_q": max_seqlen_q, "max_seqlen_kv": max_seqlen_k})
-    options["cu_seqlens_q"], options["seqused_q"] = _starts_and_lengths("cu_seqlens_q", cu_seqlens_q, q)
-    starts, options["seqused_kv"] = _starts_and_lengths("cu_seqlens_k", cu_seqlens_k, k)
-    options.update({"cu_seqlens_kv": starts} if block_table is None else {"block_table": block_table})
+    options.update(packed_options(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table))
     return _attend(q, k, v, dropout_p, return_attn_probs, options)
 
 
-def _starts_and_lengths(name: str, starts: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens after the last sequence are allowed here, so they become its padding."""
-    if not isinstance(starts, Tensor) or starts.dim() != 1 or starts.shape[0] == 0:
-        raise ValueError(f"{name} is {starts!r}, but must be a tensor of shape (batch + 1,)")
-    return torch.cat([starts[:-1], starts.new_full((1,), tokens.shape[0])]), starts.diff()
-
-
 def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, options: dict[str, Any]) -> Any:
-    refuse(dropout_p=dropout_p)
-    results = attend(q, k, v, {**options, "return_softmax_lse": return_attn_probs}, _NAMES)
-    return (*results, q.new_empty(0)) if return_attn_probs else results  # probabilities come only with dropout
+    results = attend(q, k, v, {**options, "return_softmax_lse": return_attn_probs}, PACKED_NAMES, dropout_p)
+    return (*results, q.new_empty(0)) if return_attn_probs else results
 
 
 def flash_attn_kvpacked_func(
@@ -164,3 +164,7 @@ def flash_attn_varlen_qkvpacked_func(
 flash_attn_unpadded_func = flash_attn_varlen_func
 flash_attn_unpadded_kvpacked_func = flash_attn_varlen_kvpacked_func
 flash_attn_unpadded_qkvpacked_func = flash_attn_varlen_qkvpacked_func
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward

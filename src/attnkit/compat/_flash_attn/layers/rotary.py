@@ -1,11 +1,36 @@
 """Rotary embedding, in PyTorch operators. Tables are (positions, rotated channels / 2)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-__all__ = ["RotaryEmbedding", "apply_rotary_emb", "apply_rotary_emb_func"]
+__all__ = [
+    "RotaryEmbedding",
+    "apply_rotary_emb",
+    "apply_rotary_emb_func",
+    "apply_rotary_emb_kv_",
+    "apply_rotary_emb_qkv_",
+    "apply_rotary_emb_torch",
+    "rotate_half",
+]
+
+
+def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
+    """Each pair of channels (a, b) becomes (-b, a)."""
+    axis = -1 if interleaved else -2
+    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    return torch.stack([-second, first], axis).flatten(-2)
+
+
+def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """The tables have a row for each token, and may have a batch axis. Dtypes are promoted, and nothing is widened."""
+    pairs, axis = cos.shape[-1], -1 if interleaved else -2
+    cos, sin = cos[..., None, :], sin[..., None, :]
+    first, second = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=axis)
+    return torch.cat([turned.flatten(-2), x[..., 2 * pairs :]], dim=-1)
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
@@ -15,15 +40,29 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved:
         raise ValueError(f"cos and sin have shapes {shapes}, but must be (positions, at most {x.shape[-1] // 2})")
     if positions.is_cuda:  # a bad index would be fatal there, and looking for one would wait for the device
         positions = positions.clamp(0, cos.shape[0] - 1)
+    wide = torch.promote_types(x.dtype, torch.float32)
     try:
-        cos, sin = (torch.nn.functional.embedding(positions, table)[..., None, :].float() for table in (cos, sin))
+        cos, sin = (torch.nn.functional.embedding(positions, table).to(wide) for table in (cos, sin))
     except IndexError:
         reach = f"from {int(positions.min())} to {int(positions.max())}"
         raise ValueError(f"cos and sin have {cos.shape[0]} rows, but the positions run {reach}") from None
-    pairs, axis = cos.shape[-1], -1 if interleaved else -2
-    first, second = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
-    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=axis)
-    return torch.cat([turned.flatten(-2).to(x.dtype), x[..., 2 * pairs :]], dim=-1)
+    return apply_rotary_emb_torch(x, cos, sin, interleaved).to(x.dtype)
+
+
+def _in_place(x: Tensor, change: Callable[[Tensor], Any]) -> Tensor:
+    """Autograd lets nothing write to a leaf, or to one of the views that `unbind` makes, but FlashAttention does.
+
+    Then x gets the new values behind autograd's back, and only the result knows how they came about.
+    """
+    try:
+        change(x)
+    except RuntimeError:
+        if not x.requires_grad:
+            raise
+        change(result := x.clone())
+        x.data.copy_(result)
+        return result
+    return x
 
 
 def apply_rotary_emb(
@@ -48,10 +87,44 @@ def apply_rotary_emb(
         used = token < cu_seqlens[-1]
         positions = (token + (seqlen_offsets - cu_seqlens[:-1])[sequence]).where(used, 0)
         result = rotated(x, cos, sin, positions, interleaved).where(used[:, None, None], x)
-    return x.copy_(result) if inplace else result
+    return _in_place(x, lambda target: target.copy_(result)) if inplace else result
 
 
 apply_rotary_emb_func = apply_rotary_emb
+
+
+def apply_rotary_emb_qkv_(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cos_k: Tensor | None = None,
+    sin_k: Tensor | None = None,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    num_heads_q: int | None = None,
+) -> Tensor:
+    """qkv is (batch, tokens, 3, heads, head size), or (batch, tokens, all heads, head size) with `num_heads_q`."""
+    if qkv.dim() == 5:
+        parts: tuple[int | slice, ...] = 0, 1
+    elif num_heads_q is None:
+        raise ValueError(f"num_heads_q is None, but is required beside a qkv of shape {tuple(qkv.shape)}")
+    else:
+        parts = slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)
+    tables = (cos, sin), (cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)
+
+    def rotate(x: Tensor) -> None:
+        for part, (cos, sin) in zip(parts, tables, strict=True):
+            x[:, :, part] = apply_rotary_emb(x[:, :, part], cos, sin, interleaved, False, seqlen_offsets)
+
+    return _in_place(qkv, rotate)
+
+
+def apply_rotary_emb_kv_(
+    kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
+) -> Tensor:
+    """kv is (batch, tokens, 2, heads, head size)."""
+    keys = apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, False, seqlen_offsets)
+    return _in_place(kv, lambda target: target[:, :, 0].copy_(keys))
 
 
 class RotaryEmbedding(torch.nn.Module):
@@ -71,12 +144,10 @@ class RotaryEmbedding(torch.nn.Module):
         pos_idx_in_fp32: bool = True,
     ) -> None:
         super().__init__()
-        if not pos_idx_in_fp32:
-            raise NotImplementedError("pos_idx_in_fp32 is False, but attnkit's positions are always float32")
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         self.register_buffer("scale", None if scale_base is None else self._compute_scale(device), persistent=False)
-        self.pos_idx_in_fp32, self._seq_len_cached = True, 0
+        self.pos_idx_in_fp32, self._seq_len_cached = pos_idx_in_fp32, 0
         self._cos_cached = self._sin_cached = self._cos_k_cached = self._sin_k_cached = torch.empty(0)
 
     def _compute_inv_freq(self, device: Any = None) -> Tensor:
@@ -94,8 +165,9 @@ class RotaryEmbedding(torch.nn.Module):
 
     def _tables(self, seqlen: int, device: Any, dtype: torch.dtype | None) -> list[Tensor]:
         """cos and sin for queries, and then for keys."""
-        frequencies = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
-        positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
+        rounded = self.pos_idx_in_fp32 and self.inv_freq.dtype != torch.float32
+        frequencies = self._compute_inv_freq(device) if rounded else self.inv_freq
+        positions = torch.arange(seqlen, device=device, dtype=frequencies.dtype)[:, None]
         angles = positions * frequencies.to(device)
         tables = [angles.cos(), angles.sin()]
         if self.scale_base is None:
@@ -126,16 +198,8 @@ class RotaryEmbedding(torch.nn.Module):
                 self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
             tables = [self._cos_cached, self._sin_cached]
             tables += tables if self.scale_base is None else [self._cos_k_cached, self._sin_k_cached]
-        for x, cos, sin in zip(_queries_and_keys(qkv, kv, num_heads_q), tables[::2], tables[1::2], strict=True):
-            apply_rotary_emb(x, cos, sin, self.interleaved, True, seqlen_offset)
-        return qkv if kv is None else (qkv, kv)
-
-
-def _queries_and_keys(qkv: Tensor, kv: Tensor | None, heads: int | None) -> tuple[Tensor, Tensor]:
-    if kv is not None:
-        return qkv, kv[:, :, 0]
-    if qkv.dim() == 5:
-        return qkv[:, :, 0], qkv[:, :, 1]
-    if heads is None:
-        raise ValueError(f"num_heads_q is None, but is required beside a qkv of shape {tuple(qkv.shape)}")
-    return qkv[:, :, :heads], qkv[:, :, heads : (qkv.shape[2] + heads) // 2]
+        cos, sin, cos_k, sin_k = tables
+        if kv is None:
+            return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
+        q = apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset)
+        return q, apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)

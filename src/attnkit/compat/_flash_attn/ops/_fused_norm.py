@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._errors import refuse
 from attnkit.compat._flash_attn.ops.triton.layer_norm import layer_norm_fn
 
 
@@ -24,10 +23,41 @@ def dropout_add_norm(
     residual_in_fp32: bool = False,
     return_dropout_mask: bool = False,
 ) -> Any:
-    refuse(layerscale=layerscale)
+    """The norm of dropout(x0 * rowscale * layerscale) + residual; then that sum, and the mask, if asked for."""
     options: dict[str, Any] = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32, "is_rms_norm": is_rms_norm}
     options.update({"dropout_p": dropout_p, "rowscale": rowscale, "return_dropout_mask": return_dropout_mask})
-    return layer_norm_fn(x0, weight, bias, residual, eps=epsilon, **options)
+    scaled = x0 if layerscale is None else (x0 * layerscale).to(x0.dtype)
+    results = layer_norm_fn(scaled, weight, bias, residual, eps=epsilon, **options)
+    return (*results[:-2], _as_bytes(results[-2], x0)) if return_dropout_mask else results
+
+
+def dropout_add_norm_parallel_residual(
+    is_rms_norm: bool,
+    /,
+    x0: Tensor,
+    x1: Tensor | None,
+    residual: Tensor | None,
+    weight0: Tensor,
+    bias0: Tensor | None,
+    weight1: Tensor | None,
+    bias1: Tensor | None,
+    dropout_p: float,
+    epsilon: float,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    return_dropout_mask: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """Two norms of dropout(x0) + dropout(x1) + residual, the second None without `weight1`; then as above."""
+    options: dict[str, Any] = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32, "is_rms_norm": is_rms_norm}
+    tensors = x0, weight0, bias0, residual, x1, weight1, bias1
+    *results, mask0, mask1 = layer_norm_fn(*tensors, epsilon, dropout_p, return_dropout_mask=True, **options)
+    if weight1 is None:
+        results.insert(1, None)
+    return (*results, _as_bytes(mask0, x0), _as_bytes(mask1, x0)) if return_dropout_mask else tuple(results)
+
+
+def _as_bytes(kept: Tensor | None, like: Tensor) -> Tensor:
+    return torch.ones_like(like, dtype=torch.uint8) if kept is None else kept.to(torch.uint8)
 
 
 class DropoutAddNorm(torch.nn.Module):

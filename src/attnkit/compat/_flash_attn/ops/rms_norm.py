@@ -5,12 +5,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnkit.compat._flash_attn.ops._fused_norm import DropoutAddNorm, dropout_add_norm
+from attnkit.compat._flash_attn.ops._fused_norm import (
+    DropoutAddNorm,
+    dropout_add_norm,
+    dropout_add_norm_parallel_residual,
+)
 from attnkit.compat._flash_attn.ops.triton import layer_norm
 
-__all__ = ["DropoutAddRMSNorm", "RMSNorm", "dropout_add_rms_norm", "rms_norm"]
+__all__ = ["DropoutAddRMSNorm", "RMSNorm", "dropout_add_rms_norm", "dropout_add_rms_norm_parallel_residual", "rms_norm"]
 
 dropout_add_rms_norm = partial(dropout_add_norm, True)
+dropout_add_rms_norm_parallel_residual = partial(dropout_add_norm_parallel_residual, True)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

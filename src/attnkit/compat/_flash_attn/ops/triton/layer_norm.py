@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._errors import refuse
+from attnkit.compat._flash_attn import _plain
 from attnkit.ops.checks import check_shape
 from attnkit.ops.norm import layer_norm, rms_norm
 from attnkit.problem.view import Spec
@@ -33,24 +33,52 @@ def layer_norm_fn(
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
 ) -> Any:
-    """The norm of x + residual; with `prenorm`, also that sum."""
-    refuse(x1=x1, weight1=weight1, bias1=bias1, rowscale=rowscale)
-    refuse(dropout_p=dropout_p, return_dropout_mask=return_dropout_mask)
-    for name, target in (("out", out), ("residual_out", residual_out)):
+    """The norm of dropout(x * rowscale) + dropout(x1) + residual.
+
+    After it come a second norm if there is a `weight1`, the sum if `prenorm`, and the two masks if they are asked for.
+    """
+    for name, target in (("x1", x1), ("out", out), ("residual_out", residual_out)):
         if target is not None:
             check_shape(Spec.of(name, target), tuple(x.shape), why=", like x")
     sum_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
     out_dtype = out_dtype or x.dtype
-    dtype = x.dtype if x.dtype == out_dtype and (residual is None or sum_dtype == x.dtype) else torch.float32
-    weight = weight.float() + 1 if zero_centered_weight else weight
+    masks: list[Any] = [None, None]
+    if dropout_p or rowscale is not None or x1 is not None:
+        x, masks = _plain.norm_input(x, x1, rowscale, dropout_p)
+    normed, total = _add_and_norm(x, residual, weight, bias, eps, zero_centered_weight, is_rms_norm, out_dtype)
+    second = []
+    if weight1 is not None:
+        second = [_add_and_norm(x, residual, weight1, bias1, eps, zero_centered_weight, is_rms_norm, out_dtype)[0]]
+    if residual_out is not None:
+        total = residual_out.copy_(total)
+    results: list[Tensor | None] = [normed.to(out_dtype) if out is None else out.copy_(normed)]
+    results += [normed.to(out_dtype) for normed in second]
+    results += ([total.to(sum_dtype)] if prenorm else []) + (masks if return_dropout_mask else [])
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _add_and_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    zero_centered: bool,
+    is_rms_norm: bool,
+    out_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The norm and the sum. Where dtypes differ, both are in float32 at least."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    weight = weight.to(wide) + 1 if zero_centered else weight
+    if what := _plain.unserved(x):
+        _plain.announce("norms", what)
+        total = x.to(wide) if residual is None else x.to(wide) + residual
+        return _plain.norm(total, weight, bias, eps, is_rms_norm), total
+    dtype = x.dtype if x.dtype == out_dtype and (residual is None or residual.dtype == x.dtype) else wide
     weights = (p if p is None or p.dtype == dtype else p.float() for p in (weight, bias))
     added: dict[str, Any] = {} if residual is None else {"residual": residual.to(dtype), "return_sum": True}
     results = (rms_norm if is_rms_norm else layer_norm)(x.to(dtype), *weights, eps=eps, **added)
-    normed, total = (results, x) if residual is None else results
-    if residual_out is not None:
-        total = residual_out.copy_(total)
-    normed = normed.to(out_dtype) if out is None else out.copy_(normed)
-    return (normed, total.to(sum_dtype)) if prenorm else normed
+    return (results, x) if residual is None else results
 
 
 def rms_norm_fn(

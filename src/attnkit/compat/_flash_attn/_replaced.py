@@ -1,0 +1,81 @@
+"""What stays in reach of the package that the drop-in replaced: the modules, names and calls that we do not serve."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, wraps
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from attnkit.compat._errors import warn_once
+from attnkit.compat._flash_attn._plain import unserved_attention
+
+
+class Replaced:
+    """The package that `import flash_attn` would have given. Its modules are run only when they are needed."""
+
+    def __init__(self) -> None:
+        loaded = sys.modules.get("flash_attn")
+        if earlier := getattr(loaded, "__dict__", {}).get("__replaced__"):
+            vars(self).update(vars(earlier))
+            return
+        spec = importlib.util.find_spec("flash_attn") if loaded is None else getattr(loaded, "__spec__", None)
+        self.folders = [Path(folder) for folder in getattr(spec, "submodule_search_locations", None) or ()]
+        self.modules = {name: module for name, module in sys.modules.items() if name.startswith("flash_attn.")}
+
+    def back_up(self, stand_ins: dict[str, ModuleType]) -> None:
+        vars(stand_ins["flash_attn"])["__replaced__"] = self
+        if not self.folders:
+            return
+        for name, module in stand_ins.items():
+            if "__path__" in vars(module):
+                module.__path__ = self._path(name)
+            else:
+                vars(module)["__getattr__"] = partial(self._attribute, name)
+        interface = stand_ins["flash_attn.flash_attn_interface"]
+        for name in interface.__attnkit__.__all__:
+            setattr(interface, name, self._sharing_calls(interface.__name__, getattr(interface, name)))
+            if hasattr(stand_ins["flash_attn"], name):
+                setattr(stand_ins["flash_attn"], name, getattr(interface, name))
+
+    def _path(self, package: str) -> list[str]:
+        return [str(folder.joinpath(*package.split(".")[1:])) for folder in self.folders]
+
+    def _attribute(self, module: str, name: str) -> Any:
+        if module not in self.modules and not name.startswith("__"):
+            self.modules[module] = ModuleType(module)  # stays if there is none, or if it fails as without a GPU
+            with suppress(Exception):
+                spec: Any = PathFinder.find_spec(module, self._path(module.rpartition(".")[0]))
+                self.modules[module] = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(self.modules[module])
+        if name.startswith("__") or not hasattr(self.modules[module], name):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(self.modules[module], name)
+
+    def _sharing_calls(self, module: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+        """What our kernels cannot serve is offered to the replaced function before it goes to plain PyTorch."""
+        names = list(inspect.signature(ours).parameters)
+
+        @wraps(ours)
+        def attend(*arguments: Any, **keywords: Any) -> Any:
+            given = dict(zip(names, arguments, strict=False)) | keywords
+            q = given.get("q", given.get("qkv"))
+            if torch.is_tensor(q) and (what := unserved_attention(q, q, given.get("dropout_p", 0))):
+                try:
+                    result = self._attribute(module, ours.__name__)(*arguments, **keywords)
+                except torch.OutOfMemoryError:
+                    raise
+                except (AssertionError, AttributeError, RuntimeError, TypeError):  # its ways to refuse
+                    pass
+                else:
+                    warn_once(f"attnkit has no kernel for attention with {what}, so the real flash_attn runs it")
+                    return result
+            return ours(*arguments, **keywords)
+
+        return attend
