@@ -15,6 +15,7 @@ from tests.support import formula, norm_formula, unpad_formula
 
 _FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding
 _CANCELLING_SLACK = 1e-4  # where a row may be nearly constant, and nothing tells how nearly
+_OFFSET_SLACK = 2 * 128 * 2**-23  # an offset is the difference of two numbers of about 128 codes
 
 
 def _number(call, *names):
@@ -42,7 +43,12 @@ def _plain_norm_slack(name, call):
     prologue = ("x", "residual", "input_bias", "zoom_scale", "eps", "begin_norm_axis")
     with attnkit.backend("reference"):
         _, rstd = getattr(attnkit, name)(**{key: call[key] for key in prologue if key in call}, return_rstd=True)
-    return min(_FLOAT32_SLACK * max(1, float(rstd.detach().nan_to_num(0).max())), _CANCELLING_SLACK)
+    least = _OFFSET_SLACK if call.get("quant") == "dynamic_asymmetric" else _FLOAT32_SLACK
+    return min(least * max(1, float(rstd.detach().nan_to_num(0).max())), _CANCELLING_SLACK)
+
+
+def _cache_write_slack(call):
+    return _OFFSET_SLACK if any(call.get(f"{side}_offset") is not None for side in "kv") else _FLOAT32_SLACK
 
 
 def _mla_slack(call):
@@ -108,7 +114,7 @@ OPERATORS = {
     "flash_attn_metadata": Operator(calls.flash_attn_metadata, 3, check_plan=_check_metadata),
     "plan": Operator(calls.plan, 3, check_plan=check_coverage),
     "merge_attention_states": Operator(calls.merge_attention_states, 5),
-    "write_kv_cache": Operator(calls.write_kv_cache, 9, targets=_written_by_cache_write),
+    "write_kv_cache": Operator(calls.write_kv_cache, 9, slack=_cache_write_slack, targets=_written_by_cache_write),
     "mla_preprocess": Operator(calls.mla_preprocess, 8, slack=_mla_slack),
     "rms_norm": _norm("rms_norm", partial(calls.plain_norm, "rms_norm"), 7),
     "layer_norm": _norm("layer_norm", partial(calls.plain_norm, "layer_norm"), 7),

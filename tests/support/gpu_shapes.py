@@ -10,6 +10,7 @@ import math
 import mmap
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -37,6 +38,13 @@ def paged(page_size=128, heads=32, kv_heads=8, head_size=128, latent=None, store
     options |= {"block_table": sealed(16, pages // 16, dtype=INT32), "seqused_kv": sealed(16, dtype=INT32)}
     options |= {"layout_q": "TND", "cu_seqlens_q": sealed(17, dtype=INT32), "mask_mode": "causal"}
     attnkit.flash_attn(sealed(tokens, heads, head_size), k, k[..., :latent] if latent else v, **options)
+
+
+def compressed():
+    """The mask is real, as PyTorch compares it here; on a GPU the device would."""
+    q, mask = sealed(4, 2048, 32, 128), torch.zeros(2048, 2048, dtype=torch.bool)
+    with patch("attnkit.ops.flash_attn.compressed_mask.checks_contents", return_value=False):
+        attnkit.flash_attn(q, q, q, attn_mask=mask, mask_mode="causal")
 
 
 def relay():
@@ -102,6 +110,7 @@ MAIN = {
     "MLA preprocessing": mla_preprocess,
 }
 FURTHER = {
+    "compressed mask": compressed,
     "prefill, D64": partial(prefill, 64),
     "prefill, D72": partial(prefill, 72),
     "prefill, D192/128": partial(prefill, 192, 128),
