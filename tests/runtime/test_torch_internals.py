@@ -97,7 +97,7 @@ def test_this_pytorch_gets_the_fast_ways():
 
 def test_no_other_module_names_a_private_part_of_pytorch():
     """The bench's peers are other libraries' code, called as they call it."""
-    private = re.compile(r"\btorch(?!\.ops\.)(\.\w+)*\._(?!_)|^\s*from torch\b.* import .*\b_(?!_)|forward_ad\._", re.M)
+    private = re.compile(r"\btorch(?!\.ops\.)(\.\w+)*\._(?!_)|from torch\b.* import .*(?<!as )\b_(?!_)|forward_ad\._")
     root = Path(attnkit.__file__).parent
     sources = [path for path in root.rglob("*.py") if path.parent.name != "libraries"]
     assert [path.name for path in sources if private.search(path.read_text())] == ["torch_internals.py"]
