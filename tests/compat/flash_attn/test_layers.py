@@ -45,11 +45,12 @@ def test_cross_attention():
 @pytest.mark.parametrize("kv_heads", [4, 2])
 def test_rotary_attention_with_and_without_a_cache(kv_heads):
     layer, x = mha.MHA(32, 4, kv_heads, causal=True, layer_idx=0, rotary_emb_dim=6), torch.randn(2, 6, 32)
+    x.requires_grad_()
     q, k, v = layer.Wqkv(x).unflatten(-1, (-1, 8)).split([4, kv_heads, kv_heads], 2)
     q, k, v = (y.transpose(1, 2) for y in (rotate(q, torch.arange(6)), rotate(k, torch.arange(6)), v))
     out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     wanted = layer.out_proj(out.transpose(1, 2).flatten(2))
-    torch.testing.assert_close(layer(x), wanted)
+    assert_same_with_gradients(layer(x), wanted, x)
     state = SimpleNamespace(max_seqlen=8, max_batch_size=3, batch_size_offset=1, key_value_memory_dict={})
     for start, end, lengths in ((0, 4, None), (4, 5, None), (5, 6, indices(5, 5))):
         state.seqlen_offset, state.lengths_per_sample = start, lengths

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from attnkit.compat import _errors
+from attnkit.compat._flash_attn import _plain
 from attnkit.compat._flash_attn import flash_attn_interface as interface
 from attnkit.compat._flash_attn.ops import layer_norm, rms_norm
 from attnkit.compat._flash_attn.ops.triton.layer_norm import layer_norm_fn
@@ -66,6 +67,17 @@ def test_heads_past_the_limit_warn_once(monkeypatch):
     assert len(caught) == 1
     rows = x[0, :, 0]
     torch.testing.assert_close(results[1][0, :, 0], (rows @ rows.T / 10).softmax(-1) @ rows)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 2.0}])
+def test_empty_sequences_with_dropout(options):
+    x = torch.randn(3, 2, 8)
+    out = interface.flash_attn_varlen_func(x, x, x, indices(0, 0, 3), indices(0, 3, 3), 3, 3, 0.1, **options)
+    assert out.equal(torch.zeros_like(x))
+
+
+def test_devices_without_kernels_are_known():
+    assert [_plain._has_backend(torch.device(name)) for name in ("cpu", "mps", "xpu")] == [True, False, False]
 
 
 def test_autocast_evens_out_dtypes():

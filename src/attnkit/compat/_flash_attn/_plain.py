@@ -4,17 +4,16 @@ A program that uses flash_attn wherever it can be imported worked before the dro
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnkit.backends import DEFAULTS, current_choice
+from attnkit.backends import Choice, current_choice
 from attnkit.compat._errors import warn_once
 from attnkit.problem.attention import MAX_HEAD_SIZE
-
-_SERVED: dict[torch.device, bool] = {}
 
 
 def unserved(x: Tensor) -> str | None:
@@ -26,12 +25,16 @@ def unserved(x: Tensor) -> str | None:
 
 @torch.compiler.assume_constant_result
 def _has_backend(device: torch.device) -> bool:
-    if device not in _SERVED:
-        try:
-            _SERVED[device] = device.type in DEFAULTS and bool(current_choice().load(device))
-        except (ImportError, NotImplementedError):  # no Triton, or a GPU that is too old
-            _SERVED[device] = False
-    return _SERVED[device]
+    return _loads(current_choice(), device)
+
+
+@cache
+def _loads(choice: Choice, device: torch.device) -> bool:
+    try:
+        choice.load(device)
+    except (ImportError, NotImplementedError):  # another kind of device, an old GPU, or no Triton
+        return False
+    return True
 
 
 def unserved_attention(q: Tensor, v: Tensor, dropout_p: float) -> str | None:
@@ -139,9 +142,9 @@ def _batch(
 
 
 def write_kv_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    for name, tokens, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        if (tokens.shape[1:], tokens.dtype) != (cache.shape[2:], cache.dtype):
-            given, wanted = (f"{tuple(x.shape[-2:])} in {x.dtype}" for x in (tokens, cache))
+    for name, tokens, pages in (("k", k, k_cache), ("v", v, v_cache)):
+        if (tokens.shape[1:], tokens.dtype) != (pages.shape[2:], pages.dtype):
+            given, wanted = (f"{tuple(x.shape[-2:])} in {x.dtype}" for x in (tokens, pages))
             raise ValueError(f"{name} has tokens of {given}, but they must be {wanted}, like its cache's")
     places = slots // k_cache.shape[1], slots % k_cache.shape[1]
     k_cache[places], v_cache[places] = k, v

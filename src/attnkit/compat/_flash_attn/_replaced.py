@@ -52,8 +52,8 @@ class Replaced:
             self.modules[module] = ModuleType(module)  # stays if there is none, or if it fails as without a GPU
             with suppress(Exception):
                 spec: Any = PathFinder.find_spec(module, self._path(module.rpartition(".")[0]))
-                self.modules[module] = importlib.util.module_from_spec(spec)
-                spec.loader.exec_module(self.modules[module])
+                spec.loader.exec_module(real := importlib.util.module_from_spec(spec))
+                self.modules[module] = real
         if name.startswith("__") or not hasattr(self.modules[module], name):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         return getattr(self.modules[module], name)

@@ -65,7 +65,15 @@ def _adapt_models(modeling: ModuleType) -> None:
 
 
 def _allow_cpus(base: Any) -> None:
-    """The check that is made before a model has parameters is the same but for their device."""
+    """Each release's check has an argument that skips the look at the device."""
+    if hasattr(base, "_check_and_enable_flash_attn_2"):  # before 4.54
+        enable = base._check_and_enable_flash_attn_2.__func__
+
+        def enable_on_any_device(cls: type, config: Any, *arguments: Any, **keywords: Any) -> Any:
+            return enable(cls, config, *arguments, **keywords | {"check_device_map": False})
+
+        base._check_and_enable_flash_attn_2 = classmethod(enable_on_any_device)
+        return
     check = base._flash_attn_2_can_dispatch
 
     @wraps(check)
@@ -95,7 +103,8 @@ def _adapt_modernbert(modeling: ModuleType) -> None:
     if not _is_version_4():
         return
     base, rotary = modeling.ModernBertPreTrainedModel, modeling.ModernBertUnpaddedRotaryEmbedding
-    base._check_and_adjust_attn_implementation = modeling.PreTrainedModel._check_and_adjust_attn_implementation
+    for preference in {"_autoset_attn_implementation", "_check_and_adjust_attn_implementation"} & vars(base).keys():
+        delattr(base, preference)
     if modeling.RotaryEmbedding is object:  # it was imported before the drop-in
         bases = rotary, RotaryEmbedding
         vars(modeling).update(
