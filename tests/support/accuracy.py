@@ -20,6 +20,15 @@ def assert_accurate(actual, exact, plain, name="result"):
         assert error <= allowed, f"{name} is off by {error:.3g}, and plain PyTorch by {plain_error:.3g}"
 
 
+def assert_lse_accurate(lse, exact, call):
+    """The error rule in float32, whatever the inputs. PyTorch may sum a score as its BLAS does, or in order."""
+    with threads(1):
+        try:
+            assert_accurate(lse, exact, formula.flash_attn(**call, precision=torch.float32)[1], "lse")
+        except AssertionError:
+            assert_accurate(lse, exact, formula.flash_attn(**call, precision=torch.float32, in_order=True)[1], "lse")
+
+
 def assert_identical(actual, expected):
     """For tensors, or tuples of them. NaN equals NaN."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
@@ -36,11 +45,10 @@ def check_attention(call, **changes):
     dtype = formula.result_dtype(**call)
     with threads(1):  # PyTorch's sums, and so the bound, would depend on the thread count
         exact, plain = formula.flash_attn(**call), formula.flash_attn(**call, precision=dtype)
-        wide = plain if dtype == torch.float32 else formula.flash_attn(**call, precision=torch.float32)
     out, lse = attend(call)
     assert (out.dtype, lse.dtype) == (dtype, torch.float32)
     assert_accurate(out, exact[0], plain[0], "out")
-    assert_accurate(lse, exact[1], wide[1], "lse")
+    assert_lse_accurate(lse, exact[1], call)
     return out, lse
 
 

@@ -93,7 +93,8 @@ def _sequence(q, k, v, b, given):
     def of_sequence(x, columns=keys):
         return x[b if len(x) > 1 else 0][..., :rows, :columns]
 
-    s = _product(q, k.mT) * (size**-0.5 if given("softmax_scale") is None else given("softmax_scale"))
+    product = _product_in_order if given("in_order") else _product
+    s = product(q, k.mT) * (size**-0.5 if given("softmax_scale") is None else given("softmax_scale"))
     hidden = torch.zeros(s.shape, dtype=torch.bool)
     if cap := given("softcap"):
         s = cap * torch.tanh(s / cap)
@@ -124,6 +125,11 @@ def _sequence(q, k, v, b, given):
     s = s.masked_fill(empty, 0)  # or the gradients would be NaN
     out, lse = _product(s.softmax(-1)[..., :keys], v), s.logsumexp(-1, keepdim=True)
     return out.masked_fill(hidden.all(-1, keepdim=True), 0), lse.masked_fill(empty, math.inf)
+
+
+def _product_in_order(a, b):
+    """One channel after another, where a BLAS picks its order by the machine."""
+    return sum(_product(a[..., d : d + 1], b[:, d : d + 1]) for d in range(a.shape[-1]))
 
 
 def _product(a, b):

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import formula
-from tests.support.accuracy import assert_accurate, assert_identical
+from tests.support.accuracy import assert_accurate, assert_identical, assert_lse_accurate
 
 
 def of_this_rank(values):
@@ -17,5 +17,5 @@ def check_results(results, call):
     out, lse = results[0]
     assert (out.dtype, lse.dtype) == (call["q"].dtype, torch.float32)
     assert_accurate(out, exact[0], plain[0], "out")
-    assert_accurate(lse, exact[1], formula.flash_attn(**call, precision=torch.float32)[1], "lse")
+    assert_lse_accurate(lse, exact[1], call)
     assert_identical(results, results[:1] * len(results))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import codes, formula
-from tests.support.accuracy import assert_accurate, assert_identical, assert_stays_inside, attend, check_attention
+from tests.support.accuracy import assert_identical, assert_lse_accurate, assert_stays_inside, attend, check_attention
 from tests.support.cases import EXTRAS, LAYOUTS, Case
 from tests.support.codes import SCHEMES, Scheme
 from tests.support.memory import STRIDES, map_tensors
@@ -26,7 +26,7 @@ def check_closely(call):
     (out, lse), (exact_out, exact_lse) = attend(call), formula.flash_attn(**call)
     assert out.dtype == formula.result_dtype(**call)
     torch.testing.assert_close(out.double(), exact_out, rtol=torch.finfo(out.dtype).eps / 2, atol=1e-4)
-    assert_accurate(lse, exact_lse, formula.flash_attn(**call, precision=torch.float32)[1], "lse")
+    assert_lse_accurate(lse, exact_lse, call)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)

@@ -61,7 +61,8 @@ def describe(problem: AttentionProblem, cut: Cut, placement: Placement, stack: S
     cache = _cache(storage, cut, placement, tl.bfloat16 if quantised and factor == tl.float16 else factor, gpu)
     by_channel = cache.k_scales is not None and cache.k_scales.varies.value == "BY_CHANNEL"
     inexact = quantised and factor != tl.float32 and (by_channel or storage.q.element is Element.FLOAT16)
-    constants = map(tl.constexpr, (widths.lead, widths.tail, widths.rope, quantised, inexact))
+    in_three = inexact and by_channel and storage.lse is not None
+    constants = map(tl.constexpr, (widths.lead, widths.tail, widths.rope, quantised, inexact, in_three))
     queries = Queries(coded(storage.q, gpu), coded(storage.q_rope, gpu), scales_of(storage.q_scales), *constants)
     value_scales = map(strided, (integers.value_scales, integers.weight_steps) if integers else (None, None))
     values = Values(tl.constexpr(widths.value), tl.constexpr(quantised), *value_scales)

@@ -32,6 +32,8 @@ class Queries(NamedTuple):
     quantised_keys: tl.constexpr
     inexact: tl.constexpr
     """Whether one bfloat16 cannot hold a query, with any scales of the keys' channels."""
+    in_three: tl.constexpr
+    """Whether two are too few: a scaled query has 24 bits, and the lse shows them all."""
 
 
 class Held(NamedTuple):
@@ -39,6 +41,9 @@ class Held(NamedTuple):
 
     lead: Pair
     tail: Pair
+    lead_rest: tl.tensor
+    tail_rest: tl.tensor
+    """What the pairs leave out."""
     rope: tl.tensor
     scale: tl.tensor
     offset_weight: tl.tensor
@@ -47,10 +52,10 @@ class Held(NamedTuple):
 
 @triton.jit
 def hold_queries(queries: Queries, cache: Cache, rows: Rows) -> Held:
-    lead, offset_weight = _query_part(queries, cache, rows, 0, queries.lead)
-    tail, rope, scale = lead, lead.high, tl.full(rows.used.shape, 1.0, tl.float32)
+    lead, lead_rest, offset_weight = _query_part(queries, cache, rows, 0, queries.lead)
+    tail, tail_rest, rope, scale = lead, lead_rest, lead.high, tl.full(rows.used.shape, 1.0, tl.float32)
     if queries.tail > 0:
-        tail, more = _query_part(queries, cache, rows, queries.lead, queries.tail)
+        tail, tail_rest, more = _query_part(queries, cache, rows, queries.lead, queries.tail)
         offset_weight += more
     if queries.rope is not None:
         starts = token_address(queries.rope.at, rows, rows.sequence)
@@ -62,7 +67,7 @@ def hold_queries(queries: Queries, cache: Cache, rows: Rows) -> Held:
         )
     if cache.k_scales is not None and cache.k_scales.varies == "BY_HEAD":
         scale *= tl.load(address(cache.k_scales.scale, rows.sequence, rows.kv_head, 0)).to(tl.float32)
-    return Held(lead, tail, rope, scale[:, None], offset_weight[:, None])
+    return Held(lead, tail, lead_rest, tail_rest, rope, scale[:, None], offset_weight[:, None])
 
 
 @triton.jit
@@ -70,17 +75,19 @@ def _query_part(queries: Queries, cache: Cache, rows: Rows, first: tl.constexpr,
     q = read_channels(
         queries.q, token_address(queries.q.at, rows, rows.sequence), queries.q.at.channel, rows.used, first, width
     )
-    pair, offset_weight = Pair(q, q), tl.zeros(rows.used.shape, tl.float32)
+    pair, rest, offset_weight = Pair(q, q), q, tl.zeros(rows.used.shape, tl.float32)
     if queries.quantised_keys:
         q = q.to(tl.float32)
         if cache.k_scales is not None and cache.k_scales.varies == "BY_CHANNEL":
             q *= per_channel(cache.k_scales.scale, cache.k, rows, first, width)
         pair = Pair(q, q) if cache.factor == tl.float32 else pair_of(q)
+        if queries.in_three:
+            rest = (q - pair.high.to(tl.float32) - pair.low.to(tl.float32)).to(tl.bfloat16)
         if cache.k_scales is not None and cache.k_scales.offset is not None:
             if cache.k_scales.varies != "BY_TOKEN":
                 q *= per_channel(cache.k_scales.offset, cache.k, rows, first, width)
             offset_weight = tl.sum(q, 1)
-    return pair, offset_weight
+    return pair, rest, offset_weight
 
 
 @triton.jit
@@ -90,10 +97,14 @@ def query_products(
     """q.k, given the first channels of the keys."""
     scores = tl.zeros((rows.used.shape[0], cache.tile_keys), tl.float32)
     lead = with_exponents(lead, cache.k, cache.k_scales, rows, place, 0).to(cache.factor)
+    if queries.in_three:
+        scores = product(held.lead_rest, tl.trans(lead), scores)
     scores = pair_product(held.lead, tl.trans(lead), scores, queries.inexact)
     if queries.tail > 0:
         tail = read_tokens(cache.k, run.k, place, queries.lead, queries.tail)
         tail = with_exponents(tail, cache.k, cache.k_scales, rows, place, queries.lead).to(cache.factor)
+        if queries.in_three:
+            scores = product(held.tail_rest, tl.trans(tail), scores)
         scores = pair_product(held.tail, tl.trans(tail), scores, queries.inexact)
     if cache.k_scales is not None:
         if cache.k_scales.varies == "BY_TOKEN":
