@@ -148,7 +148,15 @@ def pin_offset(target: Tensor) -> None:
         try:
             _pin_if_made_in_graph(target, offset.node)
         except AttributeError:
-            int(offset)  # pins it whatever it is, which may take a graph for each layer
+            _pin_layout(target, offset)
+
+
+def _pin_layout(target: Tensor, offset: torch.SymInt) -> None:
+    """It may take a graph for each layer. Pinning the offset alone would leave the sizes that it is a product of."""
+    for number in (*target.shape, *target.stride(), offset):
+        int(number)
+    if not str(offset).isdecimal():
+        raise NotImplementedError(f"a view that starts at {offset} cannot be changed in a graph: slice it outside")
 
 
 def _pin_if_made_in_graph(target: Any, offset: Any) -> None:

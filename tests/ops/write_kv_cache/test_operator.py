@@ -5,6 +5,7 @@ import torch
 
 import attnkit
 from attnkit import write_kv_cache
+from attnkit.runtime import torch_internals
 from tests.support.accuracy import assert_identical
 from tests.support.cache_writes import INT8, assert_same_bits, copied, make_call
 from tests.support.tracing import Recorder
@@ -55,8 +56,11 @@ def test_one_compiled_graph_writes_and_attends_at_every_length(stored):
             assert_same_bits(call, expected)
 
 
-@pytest.mark.parametrize("sliced", ["inside", "outside"])
-def test_inductor_writes_into_the_right_layer(sliced):
+@pytest.mark.parametrize(("sliced", "private"), [("inside", True), ("outside", True), ("inside", False)])
+def test_inductor_writes_into_the_right_layer(sliced, private, monkeypatch):
+    if not private:  # as if PyTorch had renamed what a symbolic size holds
+        monkeypatch.setattr(torch_internals, "_pin_if_made_in_graph", lambda target, offset: offset.renamed)
+
     def write(k, cache, slots):
         write_kv_cache(k, None, cache[1] if sliced == "inside" else cache, None, slots)
 
