@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 from attnkit.problem.view import Operands
 from attnkit.runtime.kernel import Kernel
 from attnkit.runtime.process import exiting, halt
-from attnkit.runtime.scratch import Buffers
+from attnkit.runtime.scratch import Buffers, small_pages
 from attnkit.runtime.torch_internals import openmp
 
 _parallel = openmp.GOMP_parallel
 _parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 _parallel.restype = None
+_KEPT_DEPTH = 4  # of calls within calls, whose buffers a thread keeps
 _this_thread = threading.local()
 _forked: list[bool] = []
 os.register_at_fork(after_in_child=lambda: _forked.append(True))
@@ -39,7 +41,7 @@ def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operan
     """Runs calls on `launcher(*arguments)`, for any number of threads, and of signal handlers and finalisers in each.
 
     A launcher keeps a call's addresses, so each call takes one, and the thread's buffers, for itself. A call that
-    raises returns neither, as it may have left them half set up.
+    raises does not return its launcher, which may be half set up.
     """
     idle = [launcher(*arguments).run]
 
@@ -48,12 +50,18 @@ def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operan
             own = idle.pop()
         except IndexError:
             own = launcher(*arguments).run
-        spare = _this_thread.__dict__
-        buffers = spare.pop("buffers", None) or Buffers()
-        own(operands, buffers)
-        if buffers.oversized:
-            buffers.trim()
-        spare["buffers"] = buffers
+        try:
+            buffers = (spare := _this_thread.spare).pop()
+        except AttributeError:
+            buffers, spare = Buffers(), vars(_this_thread).setdefault("spare", deque(maxlen=_KEPT_DEPTH))
+        except IndexError:
+            buffers = Buffers(small_pages)
+        try:
+            own(operands, buffers)
+        finally:
+            if buffers.oversized:
+                buffers.trim()
+            spare.append(buffers)
         idle.append(own)
         if exiting:
             halt()
