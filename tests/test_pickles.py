@@ -38,6 +38,19 @@ RELEASED = {
 RELEASED_TUPLES = {"attnkit.ops.mla_preprocess.options.Options": 4, "attnkit.planner.plan.Piece": 7}
 """With the number of fields that were saved."""
 RELEASED_ELSEWHERE = [
+    *(
+        f"attnkit.compat.transformers.norms.{kind}Norm"
+        for kind in ("Llama", "T5", "Gemma", "Plain", "Cohere", "Olmo", "Torch")
+    ),
+    "attnkit.compat.transformers.attention.WarnsOfWeights",
+    "attnkit.compat.transformers.cache.GrowingLayer",
+    "attnkit.compat.transformers.cache.GrowsItsCaches",
+    "attnkit.compat.transformers.latent.AbsorbsLatents",
+    "attnkit.compat.transformers.mixins._empty",
+    "attnkit.compat.transformers.patching._Setting",
+    "attnkit.compat.transformers.patching.patch",
+    "attnkit.compat.transformers.patching.unpatch",
+    "attnkit.compat.transformers.report.Report",
     "attnkit.compat._install.install",
     "attnkit.distributed._decode.decode_attention",
     "attnkit.distributed._head_parallel.head_parallel_attention",

@@ -1,20 +1,19 @@
-"""The adapter under autocast and autograd, and what it refuses."""
+"""The adapter under autocast and autograd, and the keywords that it is handed."""
 
 from types import ModuleType
 
 import pytest
 import torch
-from transformers import AttentionInterface, AutoModel, AutoModelForSeq2SeqLM, BloomConfig
+from transformers import AttentionInterface, AutoModel, DataCollatorWithFlattening
 
 import attnkit.compat.transformers
 from attnkit.compat.transformers import attention
-from attnkit.compat.transformers.families import mask_use
 from tests.compat.tiny_models import (
-    LENGTH,
+    DECODERS,
     SIZES,
+    assert_agree,
     build,
     decoder,
-    generated_logits,
     new_decoder,
     padding,
     relative_error,
@@ -73,58 +72,74 @@ def test_sinks_of_a_bfloat16_model():
     assert torch.equal(attend(is_causal=True, s_aux=sinks.bfloat16()), attend(is_causal=True, s_aux=sinks))
 
 
-@pytest.mark.parametrize("family", ["bloom", "mpt", "xglm"])
-@pytest.mark.parametrize("length", [2, LENGTH])
-def test_models_with_their_own_attention_are_refused(family, length):
-    model, _ = build(family, patched=False, **SIZES)
-    with pytest.raises(NotImplementedError, match="work only with their own attention code"):
-        model(tokens(length))
+def packed_batch(*lengths):
+    texts = [tokens(length, batch=1) for length in lengths]
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": text[0].tolist()} for text in texts])
+    return texts, {name: value for name, value in batch.items() if name != "labels"}
 
 
-def test_models_that_do_not_say_what_is_causal_are_refused():
-    layers = {"vocab_size": 96, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
-    pegasus = stock("pegasus_x", AutoModelForSeq2SeqLM, "attnkit", **layers)
-    for model in pegasus, stock("splinter", AutoModel, "attnkit", **SIZES):
-        with pytest.raises(NotImplementedError, match="work only with their own attention code"):
-            model(tokens(), decoder_input_ids=tokens())
-    with pytest.raises(NotImplementedError, match="Module has no mask, and no is_causal"):
-        attend()
+@pytest.mark.filterwarnings("ignore:attnkit leaves")
+@pytest.mark.parametrize("weights", [False, True], ids=["on the kernels", "on eager"])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("distilbert", {"hidden_dim": 32}),
+        ("bert", {}),
+        ("mistral", DECODERS["mistral"]),
+        ("mistral", DECODERS["mistral"] | {"sliding_window": None}),
+        ("gemma2", DECODERS["gemma2"]),
+        ("deepseek_v3", DECODERS["deepseek_v3"]),
+    ],
+)
+@torch.no_grad()
+def test_packed_texts_do_not_see_each_other(family, options, weights):
+    (ours, eager), (texts, batch) = build(family, AutoModel, **SIZES | options), packed_batch(5, 1, 7)
+    alone = torch.cat([eager(text).last_hidden_state for text in texts], dim=1)
+    assert relative_error(ours(**batch, output_attentions=weights).last_hidden_state, alone) < 1e-4
 
 
-def test_a_subclass_of_a_refused_model_is_refused():
-    class CustomConfig(BloomConfig):
-        pass
-
-    stock("bloom", **SIZES)
-    with pytest.raises(NotImplementedError, match="config is a CustomConfig"):
-        mask_use(CustomConfig())
+def test_packed_lengths_run_through_the_rows_of_a_batch():
+    query, lengths = torch.randn(2, 2, 6, 8), torch.tensor([0, 2, 6, 11, 12])
+    texts = torch.tensor([[0, 0, 1, 1, 1, 1], [2, 2, 2, 2, 2, 3]])[:, None]
+    got = attend(query, is_causal=False, cu_seq_lens_q=lengths, cu_seq_lens_k=lengths)
+    torch.testing.assert_close(got, attend(query, texts[..., None] == texts[..., None, :]))
 
 
-def test_dropout_is_refused():
-    with pytest.raises(NotImplementedError, match=r"dropout is 0\.1"):
-        build("gpt2", **SIZES)[0].train()(tokens())
+def test_the_packed_lengths_of_other_tokens_have_no_effect():
+    lengths = torch.tensor([0, 2, 5])
+    torch.testing.assert_close(attend(is_causal=True, cu_seq_lens_q=lengths), attend(is_causal=True))
 
 
-def test_attention_weights_are_refused():
-    model, _ = decoder("llama")
-    with pytest.raises(NotImplementedError, match="output_attentions"):
-        model(tokens(), output_attentions=True)
-    with pytest.raises(NotImplementedError, match="output_attentions"):
-        generated_logits(model, tokens(), padding("none"), output_attentions=True)
+@torch.no_grad()
+def test_restarting_positions_part_texts_in_a_model_that_had_flash_attention():
+    (_, ours), (_, eager), (texts, batch) = new_decoder("llama"), decoder("llama"), packed_batch(5, 7)
+    ours.config._attn_implementation = "flash_attention_2"
+    attnkit.compat.transformers.patch(ours)
+    alone = torch.cat([eager(text).logits for text in texts], dim=1)
+    assert relative_error(ours(batch["input_ids"], position_ids=batch["position_ids"]).logits, alone) < 1e-4
 
 
-@pytest.mark.parametrize(("family", "patched"), [("gpt2", True), ("gpt2", False), ("opt", False), ("falcon", True)])
-def test_a_model_that_collects_attention_weights_itself_runs_with_a_warning(family, patched):
-    model, _ = new_decoder(family, patched)
-    given = tokens()
-    with pytest.warns(UserWarning, match="output_attentions"):
-        logits = model(given, output_attentions=True).logits
-    assert torch.equal(logits, model(given).logits)
-    model.set_attn_implementation("eager")
-    assert model(tokens(), output_attentions=True).attentions[0].shape == (2, 4, LENGTH, LENGTH)
+@pytest.mark.filterwarnings("error:attnkit leaves")
+def test_inputs_of_other_parts_of_a_model_stay_on_the_kernels():
+    stock("vit", AutoModel, num_hidden_layers=1, hidden_size=12)
+    passing = {"token_type_ids": tokens(), "num_items_in_batch": 3, "interpolate_pos_encoding": True, "new": None}
+    assert_agree(new_decoder("llama"), lambda model: model(tokens(), **passing).logits)
 
 
-@pytest.mark.parametrize("option", ["sinks", "block_indices", "indices", "cu_seq_lens_q"])
-def test_options_that_would_be_lost_are_refused(option):
-    with pytest.raises(NotImplementedError, match=f"^{option} "):
-        attend(is_causal=True, **{option: torch.tensor([0, 2, 6])})
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(("family", "options"), [("bert", {}), ("mistral", DECODERS["mistral"])])
+def test_a_torchscript_trace_serves_other_lengths(family, options):
+    class Encoder(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, ids, mask):
+            return self.model(ids, attention_mask=mask, use_cache=False).last_hidden_state
+
+    ours, eager = map(Encoder, build(family, AutoModel, **SIZES | options))
+    traced = torch.jit.trace(ours, (tokens(), padding("none")))
+    assert "attnkit::flash_attn" in str(traced.inlined_graph)
+    for ids, mask in (tokens(9), padding("holes", 9)), (tokens(30, 1), padding("right", 30)[:1]):
+        assert_agree((traced, eager), lambda model, ids=ids, mask=mask: model(ids, mask)[mask.bool()])

@@ -1,17 +1,37 @@
 """The growing cache holds what the stock one would, and does not copy itself for each token."""
 
 import copy
+import gc
+import io
 import pickle
+import weakref
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForSeq2SeqLM, DynamicCache, DynamicLayer
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.integrations.executorch import register_dynamic_cache_export_support
 
-from attnkit.compat.transformers.cache import GrowingLayer
-from tests.compat.tiny_models import assert_agree, assert_gradients_agree, build, decoder, tokens
+from attnkit.compat.transformers.cache import grows, let_grow
+from tests.compat.tiny_models import (
+    DECODERS,
+    SIZES,
+    assert_agree,
+    assert_gradients_agree,
+    build,
+    decoder,
+    generated_logits,
+    tokens,
+)
+
+
+def growing_layer(crops_in_place=True):
+    cache = DynamicCache()
+    cache.layers.append(DynamicLayer())
+    let_grow(cache, crops_in_place=crops_in_place)
+    return cache.layers[0]
 
 
 def append(layer, count=1, mode=torch.no_grad, dtype=torch.float32):
@@ -51,7 +71,7 @@ ACTIONS = {
 @settings(max_examples=150)
 @given(st.lists(st.sampled_from(list(ACTIONS)), max_size=8))
 def test_any_use_leaves_the_stock_contents(names):
-    ours, stock = GrowingLayer(), DynamicLayer()
+    ours, stock = growing_layer(), DynamicLayer()
     for name in ["append several", "append several", *names, "append"]:
         with torch.no_grad():
             ACTIONS[name](ours), ACTIONS[name](stock)
@@ -59,9 +79,9 @@ def test_any_use_leaves_the_stock_contents(names):
 
 
 def test_copies_grow_with_the_logarithm_of_the_length():
-    layer = GrowingLayer()
+    layer = growing_layer()
     seen = [append(layer)[0] for _ in range(500)]  # all are kept, so no address is used twice
-    assert seen[1].data_ptr() == seen[0].data_ptr()
+    assert seen[2].data_ptr() == seen[1].data_ptr()
     layer.crop(-5)
     seen.append(append(layer)[0])
     assert len({keys.data_ptr() for keys in seen}) <= 9
@@ -70,14 +90,39 @@ def test_copies_grow_with_the_logarithm_of_the_length():
 
 
 def test_another_batch_size_is_not_broadcast():
-    layer = GrowingLayer()
+    layer = growing_layer()
     append(layer), append(layer)
     with torch.no_grad(), pytest.raises(RuntimeError, match="Sizes of tensors must match"):
         layer.update(torch.ones(1, 2, 1, 4), torch.ones(1, 2, 1, 3))
 
 
+def test_a_crop_outside_generate_overwrites_nothing():
+    layer = growing_layer(crops_in_place=False)
+    append(layer, 3)
+    kept = append(layer, 2)[0]
+    wanted = kept.clone()
+    layer.crop(-3)
+    append(layer, 3)
+    assert torch.equal(kept, wanted)
+
+
+def test_a_dropped_layer_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        reference = weakref.ref(growing_layer())
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
 def kinds(cache):
-    return [type(layer) for layer in cache.layers]
+    """Whether each layer grows in place."""
+    return ["update" in vars(layer) for layer in cache.layers]
+
+
+def decoded_by_hand(model):
+    with torch.no_grad():
+        return model(tokens(1), cache=model(tokens()).cache).cache
 
 
 def generated_cache(model, **options):
@@ -95,14 +140,52 @@ def generated_cache(model, **options):
 )
 def test_only_the_models_own_plain_layers_grow(run):
     model, _ = decoder("gemma2")
-    assert kinds(run(model)) == [DynamicSlidingWindowLayer, GrowingLayer]
-    assert kinds(run(model, cache=DynamicCache(config=model.config))) == [DynamicSlidingWindowLayer, DynamicLayer]
+    assert kinds(run(model)) == [False, True]
+    assert kinds(run(model, cache=DynamicCache(config=model.config))) == [False, False]
+
+
+@pytest.mark.parametrize("make", [generated_cache, decoded_by_hand])
+def test_a_saved_cache_is_a_stock_one(make):
+    ours, wanted = map(make, decoder("llama"))
+    assert grows(ours)
+    files = io.BytesIO(), io.BytesIO()
+    for cache, file in zip((ours, wanted), files, strict=True):
+        torch.save(cache, file)
+    assert files[0].tell() == files[1].tell()
+    with torch.serialization.safe_globals([DynamicCache, DynamicLayer]):
+        loaded = torch.load(io.BytesIO(files[0].getvalue()))
+    torch.testing.assert_close(*(vars(cache.layers[1])["keys"] for cache in (loaded, wanted)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("given", [None, DynamicCache])
+def test_after_generate_the_keys_are_tensors_of_their_own(given):
+    model, _ = decoder("llama")
+    layer = generated_cache(model, cache=given and given(config=model.config)).layers[0]
+    assert layer.keys.untyped_storage().nbytes() == layer.keys.nbytes
+    assert torch.equal(safetensors.torch.load(safetensors.torch.save({"keys": layer.keys}))["keys"], layer.keys)
+
+
+@pytest.mark.parametrize("make", [generated_cache, decoded_by_hand])
+def test_export_with_a_cache(make):
+    def run(model):
+        inputs = {"input_ids": tokens(2), "cache": make(model), "use_cache": True}
+        program = torch.export.export(model, (), copy.copy(inputs) | {"cache": make(model)}, strict=False)
+        return program.module()(**inputs).logits
+
+    register_dynamic_cache_export_support()
+    assert_agree(decoder("llama"), run)
+
+
+def test_a_model_that_checks_the_class_of_its_layers():
+    loops = {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3}
+    models = build("dory", **SIZES | DECODERS["llama"] | loops, recurrent_kv_cache_mode="last_loop")
+    assert_agree(models, lambda model: generated_logits(model, tokens(), None))
 
 
 def test_only_self_attention_grows_in_an_encoder_decoder():
     model, _ = build("bart", AutoModelForSeq2SeqLM, vocab_size=96, d_model=32, encoder_layers=1, decoder_layers=1)
     cache = generated_cache(model)
-    assert (kinds(cache.self_attention_cache), kinds(cache.cross_attention_cache)) == ([GrowingLayer], [DynamicLayer])
+    assert (kinds(cache.self_attention_cache), kinds(cache.cross_attention_cache)) == ([True], [False])
 
 
 def test_copies_of_a_prefix_go_their_own_ways():

@@ -111,3 +111,4 @@ def test_a_block_of_tokens_that_see_each_other(prefix, kind):
     types = mask.clone()  # padding has the prefix's type, as it does from the processor
     types[:, prefix] = 0
     assert_agree(models, lambda m: m(tokens(), attention_mask=mask, token_type_ids=types).logits[mask.bool()])
+    assert_agree(models, lambda m: m(tokens()).logits)  # causal, although the layers say that they are not

@@ -1,5 +1,7 @@
 """The masks that attnkit builds say what transformers' own do, and take no S x S memory."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,7 +13,7 @@ from transformers import masking_utils as masks
 
 from attnkit.compat.transformers import compact
 from attnkit.compat.transformers.mask import build_mask
-from tests.compat.tiny_models import LENGTH, assert_agree, decoder, padding, relative_error, tokens
+from tests.compat.tiny_models import LENGTH, assert_agree, decoder, new_decoder, padding, relative_error, tokens
 
 CONFIG = LlamaConfig()
 
@@ -116,14 +118,45 @@ def test_padding_of_two_or_three_keys(used):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_an_integer_mask_is_not_taken_for_ranges(dtype):
-    with pytest.raises(ValueError, match=f"attention_mask has dtype {dtype}"):
-        decoder("llama")[0](tokens(2), attention_mask=torch.ones(2, 1, 2, 2, dtype=dtype))
+    mask = torch.tensor([[0, 2], [1, -2]], dtype=dtype).expand(2, 1, 2, 2)  # which `eager` adds
+    with pytest.warns(UserWarning, match="has dtype int"):
+        assert_agree(new_decoder("llama"), lambda model: model(tokens(2), attention_mask=mask).logits)
 
 
+@pytest.mark.filterwarnings("ignore:attnkit leaves")
 @pytest.mark.parametrize("shape", [(2, 1, 4, 5), (2, 1, 5, 4), (2, 1, 3, 4)])
-def test_a_mask_of_another_size_is_refused(shape):
-    with pytest.raises(ValueError, match=r"attention_mask has shape .* must broadcast to \(B, N, 4, 4\)"):
-        decoder("llama")[0](tokens(4), attention_mask=torch.ones(shape, dtype=torch.bool))
+def test_a_mask_of_another_size_is_the_stock_error(shape):
+    for model in decoder("llama"):
+        with pytest.raises(RuntimeError, match="must match the size"):
+            model(tokens(4), attention_mask=torch.ones(shape, dtype=torch.bool))
+
+
+def every_third(b, h, i, j):
+    return (i - j) % 3 == 0
+
+
+def renamed_or(*functions):
+    return lambda *indices: functions[0](*indices) | functions[1](*indices)
+
+
+_BLOCKS = masks.blockwise_overlay(torch.tensor([[0, -1, -1, -1, 0, 0, -1, -1]]))
+_TEXTS = masks.packed_sequence_mask_function(torch.tensor([[0, 0, 0, 0, 0, 0, 1, 1]]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        every_third,
+        renamed_or(masks.causal_mask_function, _BLOCKS),
+        masks.and_masks(masks.causal_mask_function, every_third),
+        masks.and_masks(masks.or_masks(masks.causal_mask_function, _BLOCKS), _TEXTS),
+        functools.partial(every_third),
+    ],
+)
+def test_a_function_that_is_not_known_to_make_runs_gets_the_dense_mask(function):
+    arguments = {"batch_size": 1, "q_length": 8, "kv_length": 8, "allow_is_causal_skip": False}
+    mask = build_mask(config=CONFIG, mask_function=function, **arguments)
+    assert torch.equal(mask, masks.sdpa_mask(mask_function=function, **arguments))
 
 
 def test_an_edited_compact_mask_is_refused():

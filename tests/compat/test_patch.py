@@ -3,12 +3,13 @@
 import copy
 import gc
 import pickle
+import pickletools
 import weakref
 
 import pytest
 import torch
 from torch.nn.utils import parametrize
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModel, AutoModelForCausalLM, pipeline
 
 import attnkit
 from attnkit.compat.transformers import attention, norms, patch, unpatch
@@ -55,11 +56,6 @@ def test_models_that_share_a_config_are_unpatched_in_any_order():
         for model in (first, second):
             change(model)
     assert first.config._attn_implementation == before != "attnkit"
-
-
-def test_a_config_that_asks_for_attention_weights_is_refused():
-    with pytest.raises(NotImplementedError, match="output_attentions"):
-        patch(stock("gpt2", **SIZES, output_attentions=True))
 
 
 def test_global_and_backward_hooks_keep_the_expansion(absorbed):
@@ -113,6 +109,21 @@ def test_a_copy_is_patched_and_independent(clone):
     assert_agree((copied, eager), generate)
     unpatch(copied)
     assert (copied.config._attn_implementation, original.config._attn_implementation) == ("eager", "attnkit")
+
+
+@pytest.mark.parametrize("auto", [AutoModel, AutoModelForCausalLM])
+def test_a_pickle_names_nothing_private(auto):
+    model = stock("deepseek_v3", auto, **SIZES | DECODERS["deepseek_v3"])
+    report = patch(model)
+    words = {argument for _, argument, _ in pickletools.genops(pickle.dumps((model, report), protocol=2))}
+    ours = {word for word in words if isinstance(word, str) and word.startswith("attnkit.")}
+    assert ours == {"attnkit.compat.transformers patch", "attnkit.compat.transformers Report"}
+
+
+def test_a_pickle_keeps_an_implementation_that_was_set_after_patching():
+    model, _ = new_decoder("llama")
+    model.set_attn_implementation("sdpa")
+    assert pickle.loads(pickle.dumps(model)).config._attn_implementation == "sdpa"
 
 
 def test_what_is_saved_is_the_stock_model(tmp_path):
@@ -222,22 +233,13 @@ def test_a_part_that_cannot_be_served_keeps_its_implementation():
     assert_agree(models, lambda model: model(pixels).last_hidden_state)
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: stock("bloom", **SIZES), "BloomForCausalLM, which .* its own attention code"),
-        (lambda: stock("mpt", **SIZES), "MptForCausalLM"),
-        (lambda: stock("pegasus_x", AutoModelForSeq2SeqLM, vocab_size=96, d_model=32, encoder_layers=1), "PegasusX"),
-        (lambda: stock("llama", **SIZES).double(), "dtype torch.float64"),
-    ],
-)
-def test_a_refused_model_is_left_as_it_was(make, message):
-    both = torch.nn.ModuleList([stock("llama", **SIZES), make()])
-    before = classes(both)
-    with pytest.raises(NotImplementedError, match=message):
-        patch(both)
-    assert classes(both) == before
-    assert {model.config._attn_implementation for model in both} == {"eager"}
+def test_a_pipeline_is_looked_into():
+    classify = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    (wanted,) = classify("A fine film.")
+    assert "attention: DistilBertForSequenceClassification" in patch(classify).swapped
+    assert classify("A fine film.") == [wanted | {"score": pytest.approx(wanted["score"])}]
+    unpatch(classify)
+    assert classify.model.config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize("change", [patch, unpatch])

@@ -2,6 +2,7 @@
 
 transformers lets a prepared mask through only if it is one tensor of four dimensions, so it is one of
 
+    (B, 1, 1, 0)                causal, aligned to the bottom right
     (B, 1, Sq or 1, 2)          first and end of the keys that each query sees
     (B, 1, Skv + Sq or 1, 3)    the same, under a row for each key whose last column says whether it is hidden
 
@@ -17,6 +18,14 @@ _DTYPE = torch.uint32
 
 def is_compact(mask: Tensor) -> bool:
     return mask.dtype == _DTYPE
+
+
+def causal(batch: int, device: torch.device | str) -> Tensor:
+    return torch.empty(batch, 1, 1, 0, dtype=_DTYPE, device=device)
+
+
+def is_causal(mask: Tensor) -> bool:
+    return mask.dtype == _DTYPE and mask.shape[-1] == 0
 
 
 def pack(ranges: Tensor, hidden: Tensor | None = None) -> Tensor:

@@ -1,11 +1,17 @@
-"""What each family of models does with the mask that it is given."""
+"""Which models can take attnkit's attention, and what each family does with the mask that it is given."""
 
+import inspect
+import re
+import sys
 from collections.abc import Iterator
 from enum import Enum, auto
 from functools import cache
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
+
+NAME = "attnkit"
+"""The attention implementation's."""
 
 
 class MaskUse(Enum):
@@ -14,67 +20,115 @@ class MaskUse(Enum):
     SLICES_ROWS = auto()
     """Drops the queries whose logits nobody wants."""
     EDITS = auto()
-    """Computes with it, and so needs the dense boolean mask of `sdpa`."""
+    """Computes with it, or may do so, and so needs what `sdpa` gets: a dense boolean mask, or None."""
     ADDS = auto()
     """Adds it to a bias, and so needs the dense additive mask of `eager`."""
     EAGER_ONLY = auto()
-    """Adds it to scores of its own, or does not say which layers are causal. Any mask of ours gives wrong results."""
+    """Adds it to scores of its own, or has no attention."""
 
 
 _SPECIAL = {
     **dict.fromkeys(("gemma4", "gemma4_unified"), MaskUse.SLICES_ROWS),
-    **dict.fromkeys(("doge", "falcon", "lightglue", "nemotron_asr_streaming", "t5gemma2"), MaskUse.EDITS),
-    "beit": MaskUse.ADDS,
-    "pegasus_x": MaskUse.EAGER_ONLY,  # claims flash attention, but its decoder does not call itself causal
+    **dict.fromkeys(("doge", "falcon", "lasr", "lightglue", "nemotron_asr_streaming", "t5gemma2"), MaskUse.EDITS),
+    **dict.fromkeys(("beit", "Gemma4AudioConfig"), MaskUse.ADDS),
+    "pegasus_x": MaskUse.EAGER_ONLY,  # claims flash attention, but its encoder has attention code of its own
 }
-"""By the name of the family's package in `transformers.models`."""
+"""By the name of the configuration's class, or of the family's package in `transformers.models`."""
+
+
+def obstacle(model: PreTrainedModel, under_construction: bool = False) -> str | None:
+    """Why the model must keep its attention implementation, if it must."""
+    config = model.config
+    if not model._can_set_attn_implementation() or mask_use(config) is MaskUse.EAGER_ONLY:
+        return "it has none, or its own code"
+    if config.output_attentions:
+        return "config.output_attentions is set"
+    if _family(type(config)) == "minimax_m3_vl" and "indexed_attention" in getattr(config, "layer_types", ()):
+        return "its attention is block-sparse"  # and gets a mask only under the stock names
+    if under_construction and _picks_layers_by_name(type(model)):
+        return "it builds other layers for each implementation"
+    return None
 
 
 def mask_use(config: PreTrainedConfig) -> MaskUse:
-    """Raises for a model that would be miscomputed."""
-    use = MaskUse(_traceable_lookup(type(config)))
-    if use is MaskUse.EAGER_ONLY:
-        raise NotImplementedError(
-            f"config is a {type(config).__name__}, whose models work only with their own attention code: "
-            'use attn_implementation="eager"'
-        )
-    return use
-
-
-def is_served(model: PreTrainedModel) -> bool:
-    return (
-        model._can_set_attn_implementation()
-        and MaskUse(_traceable_lookup(type(model.config))) is not MaskUse.EAGER_ONLY
-    )
+    return MaskUse(_traceable_mask_use(type(config)))
 
 
 @torch.compiler.assume_constant_result
-def _traceable_lookup(config_class: type) -> int:
-    return _lookup(config_class).value
+def default_implementation(config_class: type) -> str:
+    """What transformers gives a model that asks for none."""
+    return "sdpa" if _supports_sdpa(config_class) else "eager"
+
+
+@torch.compiler.assume_constant_result
+def layers_say_causal(config_class: type) -> bool:
+    """Whether `is_causal` is always True in the family's code, so that a causal mask can go without saying."""
+    return _is_causal_values(config_class) == {"True"}
+
+
+def all_models(base: type[PreTrainedModel] = PreTrainedModel) -> Iterator[type[PreTrainedModel]]:
+    """The model classes that have been imported."""
+    for child in base.__subclasses__():
+        yield child
+        yield from all_models(child)
+
+
+@torch.compiler.assume_constant_result
+def _traceable_mask_use(config_class: type) -> int:
+    return _mask_use(config_class).value
 
 
 @cache
-def _lookup(config_class: type) -> MaskUse:
-    for base in config_class.__mro__[: config_class.__mro__.index(PreTrainedConfig)]:
-        if special := _SPECIAL.get(base.__module__.rpartition(".configuration_")[2]):
+def _mask_use(config_class: type) -> MaskUse:
+    for base in _lineage(config_class):
+        if special := _SPECIAL.get(base.__name__) or _SPECIAL.get(_family(base)):
             return special
         if models := _models_of(base):
-            return MaskUse.PASSES_ON if any(map(_takes_fused_attention, models)) else MaskUse.EAGER_ONLY
+            if not any(map(_takes_fused_attention, models)):
+                return MaskUse.EAGER_ONLY
+            if base.__module__.startswith("transformers."):
+                return MaskUse.PASSES_ON
+            return MaskUse.EDITS if _supports_sdpa(base) else MaskUse.ADDS  # code that nobody tried
     return MaskUse.PASSES_ON
+
+
+@cache
+def _supports_sdpa(config_class: type) -> bool:
+    models = _nearest_models(config_class)
+    return not models or any(model._supports_sdpa for model in models)
+
+
+@cache
+def _is_causal_values(config_class: type) -> set[str]:
+    files = {model.__module__ for model in _nearest_models(config_class)}
+    sources = (inspect.getsource(sys.modules[file]) for file in files if file.startswith("transformers."))
+    return {value for source in sources for value in re.findall(r"is_causal ?= ?(\w+)", source)}
+
+
+def _family(config_class: type) -> str:
+    return config_class.__module__.rpartition(".configuration_")[2]
+
+
+def _lineage(config_class: type) -> list[type]:
+    return [base for base in config_class.__mro__ if issubclass(base, PreTrainedConfig)][:-1]
+
+
+def _nearest_models(config_class: type) -> list[type[PreTrainedModel]]:
+    return next(filter(None, map(_models_of, _lineage(config_class))), [])
 
 
 def _models_of(config_class: type) -> list[type[PreTrainedModel]]:
     """The models of this configuration or, for a part that has none of its own, those of its family."""
-    models = [model for model in _descendants(PreTrainedModel) if model.config_class is not None]
+    models = [model for model in all_models() if model.config_class is not None]
     own = [model for model in models if model.config_class is config_class]
     return own or [model for model in models if model.config_class.__module__ == config_class.__module__]
 
 
-def _descendants(model: type[PreTrainedModel]) -> Iterator[type[PreTrainedModel]]:
-    for child in model.__subclasses__():
-        yield child
-        yield from _descendants(child)
-
-
 def _takes_fused_attention(model: type[PreTrainedModel]) -> bool:
     return (model._supports_sdpa or model._supports_flash_attn) and model._can_set_attn_implementation()
+
+
+def _picks_layers_by_name(model: type) -> bool:
+    """Whether its file has a table of attention classes, in which our name would be a `KeyError`."""
+    tables = (value for value in vars(sys.modules[model.__module__]).values() if isinstance(value, dict))
+    return any(isinstance(table.get("eager"), type) for table in tables)

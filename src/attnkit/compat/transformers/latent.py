@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
+from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.mixins import Mixin
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.torch_internals import has_global_forward_hooks
@@ -27,8 +28,11 @@ class AbsorbsLatents(Mixin):
     v_head_dim: int
 
     def expand_kv(self, latents: Tensor, rotary_keys: Tensor) -> tuple[Tensor, Tensor]:
-        if self.config._attn_implementation == "attnkit":
+        if self.config._attn_implementation == NAME:
             return latents, rotary_keys
+        return self.expand_now(latents, rotary_keys)
+
+    def expand_now(self, latents: Tensor, rotary_keys: Tensor) -> tuple[Tensor, Tensor]:
         return super().expand_kv(latents, rotary_keys)  # type: ignore[misc]
 
     def attend_to_latents(
@@ -36,7 +40,7 @@ class AbsorbsLatents(Mixin):
     ) -> Tensor:
         """`attention` is flash_attn with its options, from (B, N, S, D) to (B, S, N, Dv)."""
         if not (is_plain_linear(self.kv_b_proj) and self._absorbing_is_cheaper(query, latents)):
-            return attention(query, *super().expand_kv(latents, rotary_keys))  # type: ignore[misc]
+            return attention(query, *self.expand_now(latents, rotary_keys))
         nope = self.qk_nope_head_dim
         w_uk, w_uv = self.kv_b_proj.weight.unflatten(0, (query.shape[1], -1)).split([nope, self.v_head_dim], dim=1)
         absorbed = torch.einsum("bhsn,hnl->bhsl", query[..., :nope], w_uk)

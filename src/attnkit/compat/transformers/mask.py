@@ -10,8 +10,8 @@ from transformers.masking_utils import causal_mask_function, eager_mask, prepare
 from transformers.utils.import_utils import is_tracing
 
 from attnkit.compat.transformers import compact
-from attnkit.compat.transformers.families import MaskUse, mask_use
-from attnkit.compat.transformers.ranges import Pattern, is_exact, key_ranges, span
+from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
+from attnkit.compat.transformers.ranges import Pattern, Shape, is_exact, key_ranges, shape_of, span
 
 
 def build_mask(
@@ -32,19 +32,27 @@ def build_mask(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Tensor | None:
-    """None if the module's `is_causal` says it all; else a compact mask; else, if ranges cannot say it, a dense one."""
+    """None if the layers know what their queries see; else a compact mask, if ranges can say it; else a dense one."""
     use = mask_use(config)
     pattern = Pattern(mask_function, batch_size, q_length, kv_length, q_offset, kv_offset, device)
-    used = _keys_in_use(attention_mask, pattern)
-    if used is None and _is_plain(pattern, local_size, allow_is_causal_skip, allow_is_bidirectional_skip):
-        return None
-    has_runs = not use_vmap  # which transformers sets for a model's own patterns
-    if has_runs and use not in (MaskUse.EDITS, MaskUse.ADDS) and (mask := _compact(pattern, used, use)) is not None:
-        return mask
-    dense_mask: Callable[..., Tensor | None] = eager_mask if use is MaskUse.ADDS else sdpa_mask
+    passes_on = use in (MaskUse.PASSES_ON, MaskUse.SLICES_ROWS)
+    # TorchScript would record the lengths that the branches below depend on.
+    if not torch.jit.is_tracing():
+        used = _keys_in_use(attention_mask, pattern)
+        if used is None and _is_plain(pattern, local_size, allow_is_causal_skip, allow_is_bidirectional_skip):
+            if allow_is_bidirectional_skip or use is MaskUse.EDITS:
+                return None
+            if passes_on:  # None leaves it to each layer's `is_causal`, which some models set wrongly
+                return None if layers_say_causal(type(config)) else compact.causal(batch_size, device)
+        # transformers sets `use_vmap` for a model's own patterns.
+        if passes_on and not use_vmap and (mask := _compact(pattern, used, use)) is not None:
+            return mask
+    dense_mask: Callable[..., Tensor | None] = sdpa_mask if passes_on or use is MaskUse.EDITS else eager_mask
     return dense_mask(
         *(batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask),
         allow_is_causal_skip=False,
+        allow_is_bidirectional_skip=allow_is_bidirectional_skip,
+        local_size=local_size,
         use_vmap=use_vmap,
         dtype=dtype,
         device=device,
@@ -71,6 +79,8 @@ def _is_plain(pattern: Pattern, local_size: int | None, causal: bool, bidirectio
 
 
 def _compact(pattern: Pattern, used: Tensor | None, use: MaskUse) -> Tensor | None:
+    if (shape := shape_of(pattern.function)) is Shape.UNKNOWN:
+        return None
     ranges, hidden = key_ranges(pattern), None
     if used is not None:
         first, end = span(used)[:, None].split(1, dim=-1)
@@ -79,8 +89,6 @@ def _compact(pattern: Pattern, used: Tensor | None, use: MaskUse) -> Tensor | No
             hidden = ~used
     if hidden is not None and use is MaskUse.SLICES_ROWS:
         return None
-    # Blocks that see each other, such as images, are joined on with "or". One block may lie in several pieces.
-    has_blocks = getattr(pattern.function, "__name__", None) == "or_mask"
-    if has_blocks and (is_tracing(ranges) or not is_exact(pattern, ranges, used)):
+    if shape is Shape.BLOCKS and (is_tracing(ranges) or not is_exact(pattern, ranges, used)):
         return None
     return compact.pack(ranges.expand(pattern.batch, -1, -1), hidden)

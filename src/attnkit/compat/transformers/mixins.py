@@ -4,6 +4,8 @@ The module's class becomes a subclass of the same name, with one of our mixins i
 place in the model stay as they are, and no reference cycle delays freeing it, as a bound method set on it would.
 """
 
+import copyreg
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -11,15 +13,26 @@ from torch.nn import Module
 
 
 class Mixin:
+    """A copy keeps the mixin. A pickle holds the stock class, and so names nothing that a later release must keep."""
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """pickle finds a class by its name, which leads to the stock one."""
-        return _empty, type(self).__bases__, *super().__reduce_ex__(2)[2:]
+        return copyreg._reconstructor, (_without_mixin(type(self)), object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __copy__(self: Any) -> Any:
+        copied = object.__new__(type(self))
+        copied.__setstate__(Module.__getstate__(self))
+        return copied
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.__setstate__(deepcopy(Module.__getstate__(self), memo))
+        return copied
 
 
 def mix_in(module: Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, Mixin):
         bases: tuple[type, type] = mixin, type(module)
-        module.__class__ = _subclass(*bases)
+        module.__class__ = subclass(*bases)
 
 
 def mix_out(module: Module) -> None:
@@ -35,11 +48,7 @@ def _without_mixin(mixed: type) -> Any:
 
 
 @cache
-def _subclass(mixin: type, stock: type) -> Any:
+def subclass(mixin: type, stock: type) -> Any:
     """transformers looks classes up by their names and modules, and saves the names."""
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     return type(stock.__name__, (mixin, stock), names)
-
-
-def _empty(mixin: type, stock: type) -> Any:
-    return object.__new__(_subclass(mixin, stock))

@@ -86,7 +86,7 @@ def _agrees(module: Module, mixin: type[Norm]) -> bool:
     def random(*shape: int) -> Any:
         return torch.randn(shape, generator=generator, device="cpu", dtype=torch.bfloat16)
 
-    stand_in = copy.copy(module)
+    stand_in: Any = copy.copy(module)
     stand_in._parameters, stand_in._buffers = dict.fromkeys(module._parameters), dict.fromkeys(module._buffers)
     row = getattr(module, "normalized_shape", (64,))
     if (weight := getattr(module, "weight", None)) is not None:
@@ -98,7 +98,7 @@ def _agrees(module: Module, mixin: type[Norm]) -> bool:
     mix_in(stand_in, mixin)
     try:
         with backend("reference"):  # which compiles nothing
-            got = stand_in.forward(x)
+            got = stand_in.fused(x)
     except ValueError:  # an epsilon of 0, say
         return False
     return (got != wanted).float().mean().item() <= _PROBE_MISMATCHES

@@ -1,77 +1,69 @@
 """Switching a loaded model to attnkit, and back."""
 
-import inspect
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from attnkit.compat.transformers import latent, norm_table
-from attnkit.compat.transformers.attention import WarnsOfWeights
-from attnkit.compat.transformers.cache import GrowsItsCaches
-from attnkit.compat.transformers.families import is_served
+from attnkit.compat.transformers import families, latent, norm_table
+from attnkit.compat.transformers.fallback import REPLACED
+from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.mixins import Mixin, mix_in, mix_out
+from attnkit.compat.transformers.model import IMPLEMENTATION, GeneratingModel, PatchedModel, configs_of
 from attnkit.compat.transformers.norms import Norm
 from attnkit.compat.transformers.report import Report
-from attnkit.ops.checks import FLOATS
+from attnkit.ops.checks import FLOATS, one_of
 
 _BEFORE = "_before_attnkit"
+"""A model's attribute: its configurations, each with the implementation that it had. So they follow copies."""
 
 
-class _Setting(NamedTuple):
-    """Kept on the model, so it follows copies, and unpickling it imports this package and registers the name."""
-
-    config: PreTrainedConfig
-    implementation: str | None
-
-    def restore(self) -> None:
-        self.config._attn_implementation_internal = self.implementation  # the public setter overwrites the parts' too
-
-
-def patch(model: Module) -> Report:
+def patch(model: object) -> Report:
     """Give a transformers model attnkit's attention and norms, a cache that grows in place, and absorbed MLA.
 
-    The model is changed in place, and keeps its parameters, hooks and state dict. Patching again picks up new modules.
+    The model is changed in place, and keeps its parameters, hooks and state dict. What attnkit cannot serve is left
+    as it is. Patching again picks up new modules.
 
     Args:
-        model: A `PreTrainedModel`, or a module that holds some, such as a PEFT or compiled wrapper.
+        model: A `PreTrainedModel`, or something that holds some, such as a pipeline or a PEFT or compiled wrapper.
 
     Returns:
         What was swapped, and what was left and why.
 
-    Raises:
-        NotImplementedError: For a model that attnkit cannot serve, which is left as it was.
-
     Example:
         print(attnkit.compat.transformers.patch(model))
     """
-    roots, report = _roots(model), Report()
-    for root in roots:
-        _check_served(root)
-    for root in roots:
+    report = Report()
+    for root in _roots(model):
+        dtypes = {parameter.dtype for parameter in root.parameters() if parameter.is_floating_point()}
+        if dtypes and dtypes.isdisjoint(FLOATS):
+            report.left[f"model: {type(root).__name__} (no kernels for {one_of(dtypes)})"] += 1
+            continue
         _switch_attention(root, report)
         for module in root.modules():
             _swap(module, report)
     return report
 
 
-def unpatch(model: Module) -> None:
+def unpatch(model: object) -> None:
     """Undo `patch`, back to the attention implementation that the model had before."""
     for module in (module for root in _roots(model) for module in root.modules()):
         mix_out(module)
-        for setting in vars(module).pop(_BEFORE, ()):
-            if setting.implementation != "attnkit":  # or a model that shares the config was patched first, and knows
-                setting.restore()
+        vars(module).pop(REPLACED, None)
+        for config, implementation in vars(module).pop(_BEFORE, ()):
+            if implementation != NAME:  # or a model that shares the config was patched first, and knows
+                setattr(config, IMPLEMENTATION, implementation)
 
 
-def _roots(model: Module) -> list[PreTrainedModel]:
-    if roots := list(_outermost_models(model)):
+def _roots(holder: object) -> list[PreTrainedModel]:
+    held = [holder] if isinstance(holder, Module) else getattr(holder, "__dict__", {}).values()
+    if roots := list(dict.fromkeys(root for part in held for root in _outermost_models(part))):
         return roots
-    raise ValueError(f"model is a {type(model).__name__}, but must be or hold a transformers PreTrainedModel")
+    raise ValueError(f"model is a {type(holder).__name__}, but must be or hold a transformers PreTrainedModel")
 
 
-def _outermost_models(module: Module) -> Iterator[PreTrainedModel]:
+def _outermost_models(module: object) -> Iterator[PreTrainedModel]:
     if isinstance(module, PreTrainedModel):
         yield module
     elif isinstance(module, Module):
@@ -79,48 +71,49 @@ def _outermost_models(module: Module) -> Iterator[PreTrainedModel]:
             yield from _outermost_models(child)
 
 
-def _check_served(model: PreTrainedModel) -> None:
-    if not is_served(model):
-        raise NotImplementedError(
-            f"model is a {type(model).__name__}, which has no attention, or works only with its own attention code"
-        )
-    if model.config.output_attentions:
-        raise NotImplementedError("config.output_attentions is set, but attnkit never holds the attention weights")
-    if model.dtype not in FLOATS:
-        raise NotImplementedError(f"model has dtype {model.dtype}, but must have float16, bfloat16 or float32")
-
-
 def _switch_attention(root: PreTrainedModel, report: Report) -> None:
     """A part that cannot be served, such as a convolutional backbone, keeps its own implementation."""
     models = [module for module in root.modules() if isinstance(module, PreTrainedModel)]
-    for model in models:
-        vars(model).setdefault(_BEFORE, list(_settings(model.config)))
-    unserved = [model for model in models if not is_served(model)]
-    kept = [setting for model in unserved for setting in _settings(model.config)]
-    root.set_attn_implementation("attnkit")
-    for setting in kept:
-        setting.restore()
-    for model in models:
-        if (
-            not isinstance(model, GenerationMixin)
-            and "output_attentions" in inspect.signature(model.forward).parameters
-        ):
-            mix_in(model, WarnsOfWeights)  # a model that generates has a mixin for its cache, and holds one of these
-    report.swapped[f"attention: {type(root).__name__}"] += 1
-    report.left.update(f"attention: {type(model).__name__} (it has none, or its own code)" for model in unserved)
+    obstacles = {model: families.obstacle(model) for model in models}
+    kept = {id(model.config) for model in models if obstacles[model]}
+    switched: dict[int, PreTrainedConfig | None] = {}
+    for model in models:  # from the outside in, so a part has the last word on its configurations
+        configs = _configs_under(model)
+        vars(model).setdefault(_BEFORE, [(config, config._attn_implementation) for config in configs])
+        switched |= {id(config): None if kept & {id(config), id(model.config)} else config for config in configs}
+    for module in root.modules():
+        if (config := switched.get(id(vars(module).get("config")))) and config._attn_implementation != NAME:
+            vars(module)[REPLACED] = config._attn_implementation or "eager"
+    for config in filter(None, switched.values()):
+        setattr(config, IMPLEMENTATION, NAME)
+
+    report.left.update(f"attention: {type(model).__name__} ({why})" for model, why in obstacles.items() if why)
+    report.swapped.update(f"attention: {type(model).__name__}" for model in _outermost_served(root))
 
 
-def _settings(config: PreTrainedConfig) -> Iterator[_Setting]:
-    yield _Setting(config, config._attn_implementation)
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            yield from _settings(part)
+def _configs_under(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    """Some layers hold a copy of their model's configuration, and must agree with it on the form of the mask."""
+    held = (vars(module).get("config") for module in model.modules())
+    distinct = {id(config): config for config in held if isinstance(config, PreTrainedConfig)}
+    return list({id(part): part for config in distinct.values() for part in configs_of(config)}.values())
+
+
+def _outermost_served(module: Module) -> Iterator[PreTrainedModel]:
+    for model in _outermost_models(module):
+        if model.config._attn_implementation == NAME:
+            yield model
+        else:
+            for child in model.children():
+                yield from _outermost_served(child)
 
 
 def _swap(module: Module, report: Report) -> None:
     choice: type[Mixin] | str
-    if isinstance(module, PreTrainedModel) and isinstance(module, GenerationMixin):
-        part, choice = "cache", GrowsItsCaches if _has_growing_layers(module, report) else "no layer can grow"
+    if isinstance(module, PreTrainedModel):
+        mix_in(module, GeneratingModel if isinstance(module, GenerationMixin) else PatchedModel)
+        if not isinstance(module, GenerationMixin):
+            return
+        part, choice = "cache", GeneratingModel if _has_growing_layers(module, report) else "no layer can grow"
     elif latent.is_latent_attention(module):
         part, choice = "MLA", latent.obstacle(module) or latent.AbsorbsLatents
     elif norm_table.is_norm(module):
@@ -137,7 +130,10 @@ def _swap(module: Module, report: Report) -> None:
 def _has_growing_layers(model: Any, report: Report) -> bool:
     if not model._supports_default_dynamic_cache():
         return False
-    layers = [type(layer) for layer in DynamicCache(config=model.config).layers]
+    try:
+        layers = [type(layer) for layer in DynamicCache(config=model.config).layers]
+    except (AttributeError, KeyError, ValueError):  # a model of several decoders, each with a cache of its own
+        return False
     report.left.update(
         f"cache: {kind.__name__} (not a plain list of keys)" for kind in layers if kind is not DynamicLayer
     )

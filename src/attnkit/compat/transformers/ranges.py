@@ -1,13 +1,57 @@
 """Finding the run of keys that each query sees, without asking about every pair."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 _ROWS_AT_ONCE = 128  # bounds the memory that `is_exact` takes
+
+
+class Shape(IntEnum):
+    """What the keys that a query sees can look like, from the simplest up."""
+
+    RUN = 0
+    BLOCKS = 1
+    """Tokens that see each other, such as an image's, are added to a run. One block may lie in several pieces."""
+    UNKNOWN = 2
+
+
+def _code_made_by(factory: str, *arguments: Any) -> Any:
+    return getattr(masking_utils, factory)(*arguments).__code__ if hasattr(masking_utils, factory) else None
+
+
+_AND = masking_utils.and_masks().__code__
+_SHAPES = {
+    causal_mask_function.__code__: Shape.RUN,
+    bidirectional_mask_function.__code__: Shape.RUN,
+    _AND: Shape.RUN,
+    _code_made_by("sliding_window_overlay", 1): Shape.RUN,
+    _code_made_by("sliding_window_bidirectional_overlay", 1): Shape.RUN,
+    _code_made_by("chunked_overlay", 1, None): Shape.RUN,
+    _code_made_by("packed_sequence_mask_function", None): Shape.RUN,
+    _code_made_by("remap_positions_for_packed_sequence", None, None): Shape.RUN,
+    _code_made_by("or_masks"): Shape.BLOCKS,
+    _code_made_by("blockwise_overlay", None): Shape.BLOCKS,
+}
+"""transformers' mask functions, by their code. Those that join others have at least the shape of each part."""
+_AND_NAME = _AND.co_name
+
+
+def shape_of(function: Any) -> Shape:
+    if function is causal_mask_function or function is bidirectional_mask_function:
+        return Shape.RUN
+    if torch.compiler.is_dynamo_compiling():  # which cannot look into a closure
+        return Shape.RUN if getattr(function, "__name__", None) == _AND_NAME else Shape.UNKNOWN
+    if not hasattr(function, "__code__") or function.__code__ not in _SHAPES:
+        return Shape.UNKNOWN
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    parts = [part for held in captured for part in (held if isinstance(held, tuple) else [held]) if callable(part)]
+    return max([_SHAPES[function.__code__], *map(shape_of, parts)])
 
 
 class Pattern(NamedTuple):

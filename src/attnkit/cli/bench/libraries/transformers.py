@@ -15,8 +15,8 @@ from transformers.masking_utils import sdpa_mask
 
 from attnkit.cli.bench.generation import PATCHED, PLAIN, STOCK, Generation, Turn
 from attnkit.compat.transformers import patch
-from attnkit.compat.transformers.cache import GrowsItsCaches
 from attnkit.compat.transformers.mixins import mix_in
+from attnkit.compat.transformers.model import GeneratingModel
 
 _FIRST_TOKEN = {"max_new_tokens": 1, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 _WARM_UP_TOKENS = 256
@@ -73,7 +73,7 @@ def _forms(name: str, dtype: torch.dtype) -> dict[str, Any]:
     AttentionInterface.register("folded", _folded_attention)
     AttentionMaskInterface.register("folded", sdpa_mask)
     plain.set_attn_implementation("folded")
-    mix_in(plain, GrowsItsCaches)  # which uses no kernel of ours
+    mix_in(plain, GeneratingModel)  # which uses no kernel of ours
     return {PATCHED: patched, STOCK: stock, PLAIN: plain}
 
 
