@@ -19,6 +19,8 @@ class MaskUse(Enum):
     """Hands it to the attention function as it is."""
     SLICES_ROWS = auto()
     """Drops the queries whose logits nobody wants."""
+    READS_PADDING = auto()
+    """Mixes padded tokens into the others, so a query that sees no key must get what `eager` gives it."""
     EDITS = auto()
     """Computes with it, or may do so, and so needs what `sdpa` gets: a dense boolean mask, or None."""
     ADDS = auto()
@@ -31,6 +33,7 @@ _SPECIAL = {
     **dict.fromkeys(("gemma4", "gemma4_unified"), MaskUse.SLICES_ROWS),
     **dict.fromkeys(("doge", "falcon", "lasr", "lightglue", "nemotron_asr_streaming", "t5gemma2"), MaskUse.EDITS),
     **dict.fromkeys(("beit", "Gemma4AudioConfig"), MaskUse.ADDS),
+    "recurrent_gemma": MaskUse.READS_PADDING,
     "pegasus_x": MaskUse.EAGER_ONLY,  # claims flash attention, but its encoder has attention code of its own
 }
 """By the name of the configuration's class, or of the family's package in `transformers.models`."""

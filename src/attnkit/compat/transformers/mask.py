@@ -35,10 +35,11 @@ def build_mask(
     """None if the layers know what their queries see; else a compact mask, if ranges can say it; else a dense one."""
     use = mask_use(config)
     pattern = Pattern(mask_function, batch_size, q_length, kv_length, q_offset, kv_offset, device)
+    used = _keys_in_use(attention_mask, pattern)
+    if use is MaskUse.READS_PADDING:
+        use = MaskUse.PASSES_ON if used is None else MaskUse.ADDS
     passes_on = use in (MaskUse.PASSES_ON, MaskUse.SLICES_ROWS)
-    # TorchScript would record the lengths that the branches below depend on.
-    if not torch.jit.is_tracing():
-        used = _keys_in_use(attention_mask, pattern)
+    if not torch.jit.is_tracing():  # which would record the lengths that these branches depend on
         if used is None and _is_plain(pattern, local_size, allow_is_causal_skip, allow_is_bidirectional_skip):
             if allow_is_bidirectional_skip or use is MaskUse.EDITS:
                 return None
