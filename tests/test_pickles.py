@@ -38,10 +38,8 @@ RELEASED = {
 RELEASED_TUPLES = {"attnkit.ops.mla_preprocess.options.Options": 4, "attnkit.planner.plan.Piece": 7}
 """With the number of fields that were saved."""
 RELEASED_ELSEWHERE = [
-    *(
-        f"attnkit.compat.transformers.norms.{kind}Norm"
-        for kind in ("Llama", "T5", "Gemma", "Plain", "Cohere", "Olmo", "Torch")
-    ),
+    *(f"attnkit.compat.transformers.norms.{kind}Norm" for kind in ("Llama", "T5", "Gemma", "Plain")),
+    *(f"attnkit.compat.transformers.norms.{kind}Norm" for kind in ("Cohere", "Olmo", "Torch")),
     "attnkit.compat.transformers.attention.WarnsOfWeights",
     "attnkit.compat.transformers.cache.GrowingLayer",
     "attnkit.compat.transformers.cache.GrowsItsCaches",

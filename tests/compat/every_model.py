@@ -135,12 +135,8 @@ def _candidates(model):
     if model.main_input_name == "input_features":
         audio = getattr(config, "encoder_config", None) or config
         bins = _first(audio, "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", default=80)
-        shapes = (
-            (2, 96, bins),
-            (2, bins, 96),
-            (2, 96, 128),
-            (2, bins, 2 * _first(audio, "max_source_positions", default=1)),
-        )
+        frames = 2 * _first(audio, "max_source_positions", default=48)
+        shapes = (2, 96, bins), (2, bins, frames), (2, 96, 128)
         yield from ({"input_features": torch.randn(shape), **inputs} for shape in shapes)
     if "grid_thw" in parameters:
         patches, grid = packed_images(config)
