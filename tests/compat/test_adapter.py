@@ -4,7 +4,7 @@ from types import ModuleType
 
 import pytest
 import torch
-from transformers import AttentionInterface, AutoModel, DataCollatorWithFlattening
+from transformers import AttentionInterface, AutoModel, DataCollatorWithFlattening, StaticCache
 
 import attnkit.compat.transformers
 from attnkit.compat.transformers import attention
@@ -97,6 +97,27 @@ def test_packed_texts_do_not_see_each_other(family, options, weights):
     (ours, eager), (texts, batch) = build(family, AutoModel, **SIZES | options), packed_batch(5, 1, 7)
     alone = torch.cat([eager(text).last_hidden_state for text in texts], dim=1)
     assert relative_error(ours(**batch, output_attentions=weights).last_hidden_state, alone) < 1e-4
+
+
+@pytest.mark.parametrize("room", ["padding", "a static cache"])
+@torch.no_grad()
+def test_packed_texts_with_room_after_them(room):
+    (ours, eager), (texts, batch) = decoder("llama"), packed_batch(5, 7)
+    if room == "padding":
+        batch |= {name: torch.nn.functional.pad(batch[name], (0, 4)) for name in ("input_ids", "position_ids")}
+    else:
+        batch["cache"] = StaticCache(ours.config, 32)
+    alone = torch.cat([eager(text).logits for text in texts], dim=1)
+    assert relative_error(ours(**batch).logits[:, :12], alone) < 1e-4
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_layers_whose_is_causal_was_changed_do_what_they_did(implementation):
+    models = [stock("llama", implementation=implementation, **SIZES) for _ in range(2)]
+    for model in models:
+        model.model.layers[0].self_attn.is_causal = False
+    attnkit.compat.transformers.patch(models[0])
+    assert_agree(models, lambda model: model(tokens()).logits)
 
 
 def test_packed_lengths_run_through_the_rows_of_a_batch():

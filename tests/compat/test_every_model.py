@@ -7,14 +7,17 @@ import warnings
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
-from transformers import AttentionInterface
+from transformers import AttentionInterface, Cache
 
 from attnkit.compat.transformers import patch
 from tests.compat import every_model
 from tests.compat.every_model import LENGTH
 
-# One of each kind runs without --exhaustive.
-ALWAYS = ("BloomForCausalLM", "CLIPModel", "MambaForCausalLM", "MPNetModel", "PaliGemmaForConditionalGeneration")
+ALWAYS = {
+    **{"BloomForCausalLM": 4, "CLIPModel": 4, "MambaForCausalLM": 4, "MPNetModel": 3, "LasrForCTC": 4},
+    **{"PaliGemmaForConditionalGeneration": 6, "RecurrentGemmaForCausalLM": 5},
+}
+"""One of each kind runs without --exhaustive, with the number of uses that it has."""
 CLASSES = [pytest.param(name, marks=() if name in ALWAYS else pytest.mark.large) for name in every_model.class_names()]
 STAY_ON_EAGER = ("pegasus_x",)
 """Families that claim to take a fused attention, but cannot."""
@@ -49,7 +52,7 @@ def uses(model, inputs):
 def results(run, model, padding=None):
     torch.manual_seed(0)  # some models draw masks or noise even in evaluation
     output = run(model)
-    leaves = tree_leaves(dict(output) if isinstance(output, dict) else output)
+    leaves = tree_leaves(dict(output) if isinstance(output, dict) else output, is_leaf=lambda x: isinstance(x, Cache))
     found = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel()]
     if padding is None:
         return found
@@ -85,7 +88,7 @@ def test_every_model_class(name, stock_layers, record_property):
         pytest.skip(f"it cannot be built tiny: {built}")
     stock, inputs = built
     patched = copy.deepcopy(stock)
-    report = patch(patched)
+    patch(patched)
     by_name = type(stock)._from_config(copy.deepcopy(stock.config), attn_implementation="attnkit").eval()
     by_name.load_state_dict(stock.state_dict())
     if stock._supports_sdpa and any(x.isnan().any() for x in results(lambda model: model(**inputs), stock)):
@@ -105,4 +108,5 @@ def test_every_model_class(name, stock_layers, record_property):
         if use in ("unpadded", "padded"):
             assert_close(f"{use}, by name", results(run, by_name, padding), wanted)
         done.append(use)
-    record_property("info", (done, str(report)))
+    record_property("uses", done)
+    assert len(done) >= ALWAYS.get(name, 1)

@@ -14,6 +14,7 @@ from tests.compat.tiny_models import (
     DECODERS,
     SIZES,
     assert_agree,
+    assert_gradients_agree,
     build,
     generated_logits,
     new_decoder,
@@ -141,6 +142,43 @@ def test_an_unknown_keyword_reaches_the_models_own_function(monkeypatch, said):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", tempered)
     assert_agree(new_decoder("llama"), lambda model: model(tokens(), temperature=3).logits)
     assert_said_once(said, "temperature")
+
+
+def test_an_unknown_keyword_leaves_a_model_on_sdpa(monkeypatch, said):
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda *args: pytest.fail("eager is slower"))
+    assert_agree(pair("llama", "sdpa"), lambda model: model(tokens(), task="query").logits)
+    assert_said_once(said, "task")
+
+
+def test_a_hook_still_gets_the_weights_of_eager(said):
+    def hooked(model):
+        seen = []
+        model.model.layers[1].self_attn.register_forward_hook(lambda module, inputs, output: seen.append(output[1]))
+        model(tokens())
+        return seen[0]
+
+    assert_agree(new_decoder("llama"), hooked)
+    assert_said_once(said, "hook")
+
+
+@pytest.mark.filterwarnings("ignore:attnkit leaves")
+def test_attention_weights_under_gradient_checkpointing():
+    models = new_decoder("gpt2", attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
+    for model in models:
+        model.train().gradient_checkpointing_enable()
+    assert_gradients_agree(models, lambda model: model(tokens(), labels=tokens(), output_attentions=True).loss)
+
+
+def test_a_stock_model_with_a_layer_from_elsewhere():
+    class Layer(modeling_llama.LlamaDecoderLayer):
+        def forward(self, hidden_states, attention_mask=None, **kwargs):
+            return super().forward(hidden_states, attention_mask & (torch.arange(19) != 1), **kwargs)
+
+    models = [stock("llama", implementation="sdpa", **SIZES) for _ in range(2)]
+    for model in models:
+        model.model.layers[0].__class__ = Layer
+    assert "a layer has code of its own" in str(patch(models[0]))
+    assert_agree(models, lambda model: model(tokens(), attention_mask=padding("right")).logits)
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@ import copy
 import gc
 import pickle
 import pickletools
+import threading
 import weakref
 
 import pytest
 import torch
 from torch.nn.utils import parametrize
-from transformers import AutoModel, AutoModelForCausalLM, pipeline
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSpeechSeq2Seq, pipeline
 
 import attnkit
 from attnkit.compat.transformers import attention, norms, patch, unpatch
@@ -118,6 +119,38 @@ def test_a_pickle_names_nothing_private(auto):
     words = {argument for _, argument, _ in pickletools.genops(pickle.dumps((model, report), protocol=2))}
     ours = {word for word in words if isinstance(word, str) and word.startswith("attnkit.")}
     assert ours == {"attnkit.compat.transformers patch", "attnkit.compat.transformers Report"}
+
+
+def test_a_pickled_layer_imports_what_registers_its_attention():
+    assert b"attnkit.compat.transformers" in pickle.dumps(decoder("llama")[0].model.layers[0])
+
+
+def test_a_copy_goes_through_the_models_own_state():
+    class Guarded(type(decoder("llama")[1])):
+        def __getstate__(self):
+            return super().__getstate__() | {"lock": None}
+
+    model = Guarded(copy.deepcopy(decoder("llama")[1].config))
+    model.lock = threading.Lock()
+    patch(model)
+    assert copy.deepcopy(model).lock is None
+
+
+def test_a_model_that_borrows_the_methods_of_generate():
+    codec = {
+        "model_type": "mimi",
+        "num_filters": 4,
+        "num_quantizers": 2,
+        "num_hidden_layers": 1,
+        "intermediate_size": 8,
+    }
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "ffn_dim": 64, "num_codebooks": 2}
+    tokens_of = {"audio_bos_token_id": 2048, "audio_pad_token_id": 4001 + 2 * 2049, "bos_token_id": 2}
+    model = stock("kyutai_speech_to_text", AutoModelForSpeechSeq2Seq, codec_config=codec, **sizes, **tokens_of)
+    model.generation_config.audio_window_size, audio = 1, torch.randn(1, 1, 4 * 1920)
+    wanted = model.generate(input_values=audio, max_new_tokens=2)
+    patch(model)
+    assert torch.equal(model.generate(input_values=audio, max_new_tokens=2), wanted)
 
 
 def test_a_pickle_keeps_an_implementation_that_was_set_after_patching():

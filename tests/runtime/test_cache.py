@@ -8,6 +8,7 @@ import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -139,9 +140,21 @@ def as_another_user(monkeypatch, path):
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
 
 
+def with_group(monkeypatch, members):
+    monkeypatch.setattr(cache.grp, "getgrgid", lambda _: SimpleNamespace(gr_name="ada", gr_mem=members))
+    monkeypatch.setattr(cache.pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="ada", pw_uid=1000))
+
+
+def test_a_folder_that_only_the_users_own_group_can_write_serves(variant, monkeypatch):
+    with_group(monkeypatch, [])
+    cache.directory().chmod(0o775)
+    assert cache.read(variant) == b"code"
+
+
 @pytest.mark.parametrize("mode", [0o775, 0o757, 0o1777], ids=oct)
-def test_a_folder_that_others_can_write_is_neither_read_nor_written(variant, mode):
+def test_a_folder_that_others_can_write_is_neither_read_nor_written(variant, mode, monkeypatch):
     before = entry().read_bytes()
+    with_group(monkeypatch, ["ada", "bob"])
     cache.directory().chmod(mode)
     assert_refused_with_one_warning(variant, "cache can be written by other users")
     assert entry().read_bytes() == before
@@ -155,7 +168,8 @@ def test_a_folder_of_another_user_is_neither_read_nor_written(variant, monkeypat
 
 
 @pytest.mark.parametrize("mode", [0o664, 0o646], ids=oct)
-def test_a_file_that_others_can_write_gives_way_to_a_safe_one(variant, mode):
+def test_a_file_that_others_can_write_gives_way_to_a_safe_one(variant, mode, monkeypatch):
+    with_group(monkeypatch, ["ada", "bob"])
     entry().chmod(mode)
     assert_refused_with_one_warning(variant, "kernel can be written by other users")
     assert cache.read(variant) == b"new code"

@@ -4,8 +4,10 @@ Its files are run, so they and their folder must be beyond the reach of other us
 and so cannot be swapped in between.
 """
 
+import grp
 import hashlib
 import os
+import pwd
 import stat
 import uuid
 import warnings
@@ -89,8 +91,17 @@ def _check_safe(path: Path, descriptor: int) -> None:
     status = os.fstat(descriptor)
     if status.st_uid not in (0, os.geteuid()):
         raise _UnsafeError(f"{path} belongs to another user ({status.st_uid})")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    if status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and not _has_private_group(status)):
         raise _UnsafeError(f"{path} can be written by other users (its mode is {stat.S_IMODE(status.st_mode):o})")
+
+
+def _has_private_group(status: os.stat_result) -> bool:
+    """Many systems give each user but root a group of their own, and with it a umask of 002."""
+    try:
+        group, owner = grp.getgrgid(status.st_gid), pwd.getpwuid(status.st_uid)
+    except KeyError:
+        return False
+    return owner.pw_uid != 0 and group.gr_name == owner.pw_name and set(group.gr_mem) <= {owner.pw_name}
 
 
 def _warn_if_unsafe(error: OSError, folder: Path) -> None:

@@ -50,7 +50,8 @@ def undisturbed(job: Callable[..., _Result], *arguments: Any) -> _Result:
     except RuntimeError:  # the process may have no more threads
         return _alone(job, *arguments)
     helper.join()
-    while os.path.exists(f"/proc/self/task/{helper.native_id}"):  # `join` returns before Linux has let it go
+    # `join` returns before Linux has let the thread go. Under gevent it was no thread of its own.
+    while helper.native_id != threading.get_native_id() and os.path.exists(f"/proc/self/task/{helper.native_id}"):
         time.sleep(0)
     if errors:
         raise errors.pop()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat.transformers import compact, fallback, keywords
+from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
 from attnkit.compat.transformers.latent import AbsorbsLatents
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.problem.attention import MAX_HEAD_SIZE
@@ -38,12 +39,11 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """(B, N, S, D) tensors in, (B, Sq, Nq, Dv) out, with the attention weights if they are wanted."""
     visibility = _visibility(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
-    if (texts := keywords.packed_ranges(module, query, key, options)) is not None:
+    if (texts := keywords.packed_ranges(module, query, key.shape[-2], visibility.ranges, options)) is not None:
         ranges = visibility.ranges
         visibility = visibility._replace(ranges=texts if ranges is None else texts.clamp(*ranges.split(1, dim=-1)))
 
-    needs_eager = keywords.obstacle(module, options)
-    reason = needs_eager or _obstacle(query, value, dropout)
+    reason, needs_eager = keywords.obstacle(module, options) or (_obstacle(query, value, dropout), False)
     if reason is None:
         try:
             return _fused(module, query, key, value, visibility, scaling, softcap, s_aux, position_bias), None
@@ -64,7 +64,7 @@ def attend(
 
 def _visibility(module: Any, mask: Tensor | None, is_causal: bool | None, queries: int, keys: int) -> _Visibility:
     if mask is None:
-        return _Visibility(_is_causal(module, is_causal))
+        return _Visibility(queries > 1 and _is_causal(module, is_causal))
     if not compact.is_compact(mask):
         return _Visibility(False, dense=mask)
     if compact.is_causal(mask):
@@ -73,6 +73,10 @@ def _visibility(module: Any, mask: Tensor | None, is_causal: bool | None, querie
 
 
 def _is_causal(module: Any, given: bool | None) -> bool:
+    """For a layer that got no mask."""
+    config: Any = getattr(module, "config", None)
+    if getattr(module, fallback.REPLACED, None) == "eager" and mask_use(config) is MaskUse.PASSES_ON:
+        return given is not False and layers_say_causal(type(config))  # `eager` goes by the mask, which was left out
     causal = getattr(module, "is_causal", None) if given is None else given
     if causal is None:  # `sdpa` guesses yes and `eager` no, and there are models that rely on each
         return fallback.replaced_implementation(module) != "eager"

@@ -19,7 +19,7 @@ _METHODS = ("update", "reorder_cache", "reset", "__getstate__")
 def let_grow(cache: Any, *, crops_in_place: bool = False) -> None:
     """After a crop in place, new tokens overwrite the cropped ones: nobody else may hold the layers' tensors."""
     for layer in _plain_layers(cache):
-        if (buffers := _buffers_of(layer) or _adopt(layer)) and crops_in_place:
+        if "crop" not in vars(layer) and (buffers := _buffers_of(layer) or _adopt(layer)) and crops_in_place:
             vars(layer)["crop"] = buffers.crop
 
 

@@ -79,6 +79,7 @@ def stock_attention(module: Any, needs_eager: bool) -> tuple[Callable[..., Any],
     return ALL_ATTENTION_FUNCTIONS[replaced if takes_booleans else "sdpa"], False
 
 
+@cache
 def eager_parameters(layer: type) -> frozenset[str]:
     """The keywords that the layer's `eager` function reads by name."""
     if not (found := _find_eager(layer)):

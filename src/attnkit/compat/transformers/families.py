@@ -48,6 +48,8 @@ def obstacle(model: PreTrainedModel, under_construction: bool = False) -> str | 
         return "config.output_attentions is set"
     if _family(type(config)) == "minimax_m3_vl" and "indexed_attention" in getattr(config, "layer_types", ()):
         return "its attention is block-sparse"  # and gets a mask only under the stock names
+    if mask_use(config) not in (MaskUse.EDITS, MaskUse.ADDS) and any(map(_reads_masks_in_other_code, model.modules())):
+        return "a layer has code of its own that takes the mask"
     if under_construction and _picks_layers_by_name(type(model)):
         return "it builds other layers for each implementation"
     return None
@@ -129,6 +131,14 @@ def _models_of(config_class: type) -> list[type[PreTrainedModel]]:
 
 def _takes_fused_attention(model: type[PreTrainedModel]) -> bool:
     return (model._supports_sdpa or model._supports_flash_attn) and model._can_set_attn_implementation()
+
+
+def _reads_masks_in_other_code(module: torch.nn.Module) -> bool:
+    """Whether someone has put a layer of theirs in a stock model. It may not know a compact mask."""
+    file = getattr(module.forward, "__module__", None) or ""
+    if isinstance(module, PreTrainedModel) or file.partition(".")[0] in ("transformers", "torch", "attnkit"):
+        return False
+    return inspect.ismethod(module.forward) and "attention_mask" in inspect.signature(module.forward).parameters
 
 
 def _picks_layers_by_name(model: type) -> bool:

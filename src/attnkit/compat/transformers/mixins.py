@@ -5,6 +5,7 @@ place in the model stay as they are, and no reference cycle delays freeing it, a
 """
 
 import copyreg
+import operator
 from copy import deepcopy
 from functools import cache
 from typing import Any
@@ -12,20 +13,38 @@ from typing import Any
 from torch.nn import Module
 
 
+class UnpicklesAs:
+    """Unpickling this calls the function, and gives its result."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._function, self._arguments
+
+
 class Mixin:
     """A copy keeps the mixin. A pickle holds the stock class, and so names nothing that a later release must keep."""
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return copyreg._reconstructor, (_without_mixin(type(self)), object, None), self.__getstate__()  # type: ignore[attr-defined]
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        from attnkit.compat.transformers import patch
+
+        # Naming `patch` imports its package, which registers the attention that the module's configuration asks for.
+        state = UnpicklesAs(operator.getitem, (patch, self.__getstate__()), 1)
+        return copyreg._reconstructor, (_without_mixin(type(self)), object, None), state  # type: ignore[attr-defined]
 
     def __copy__(self: Any) -> Any:
+        if hasattr(stock := super(), "__copy__"):
+            return stock.__copy__()
         copied = object.__new__(type(self))
-        copied.__setstate__(Module.__getstate__(self))
+        copied.__setstate__(stock.__getstate__())
         return copied
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        if hasattr(stock := super(), "__deepcopy__"):
+            return stock.__deepcopy__(memo)
         copied = memo[id(self)] = object.__new__(type(self))
-        copied.__setstate__(deepcopy(Module.__getstate__(self), memo))
+        copied.__setstate__(deepcopy(stock.__getstate__(), memo))
         return copied
 
 

@@ -1,8 +1,10 @@
 """What a patched model does around its forward pass, around `generate`, and when it is pickled."""
 
 import operator
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.compiler import is_compiling
 from transformers import Cache, PreTrainedConfig
@@ -10,7 +12,7 @@ from transformers import Cache, PreTrainedConfig
 from attnkit.compat.transformers import cache
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.keywords import request
-from attnkit.compat.transformers.mixins import Mixin
+from attnkit.compat.transformers.mixins import Mixin, UnpicklesAs
 
 IMPLEMENTATION = "_attn_implementation_internal"  # the public setter overwrites the parts' too
 
@@ -21,16 +23,6 @@ def configs_of(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     for name in config.sub_configs:
         if isinstance(part := getattr(config, name, None), PreTrainedConfig):
             yield from configs_of(part)
-
-
-class _Call:
-    """Unpickling this calls the function."""
-
-    def __init__(self, function: Any, *arguments: Any) -> None:
-        self._function, self._arguments = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._function, self._arguments
 
 
 class PatchedModel(Mixin):
@@ -51,9 +43,18 @@ class PatchedModel(Mixin):
 
         new, arguments, state = super().__reduce_ex__(protocol)
         others = [(config, config._attn_implementation) for config in configs_of(self.config)]
-        calls = [_Call(operator.methodcaller("__setstate__", state), self), _Call(patch, self)]
-        calls += [_Call(setattr, config, IMPLEMENTATION, name) for config, name in others if name != NAME]
+        calls = [UnpicklesAs(operator.methodcaller("__setstate__", state), self), UnpicklesAs(patch, self)]
+        calls += [UnpicklesAs(setattr, config, IMPLEMENTATION, name) for config, name in others if name != NAME]
         return new, arguments, calls, None, None, operator.is_  # the calls have set the state, so this sets nothing
+
+
+class _Generation(threading.local):
+    def __init__(self) -> None:
+        self.caches: WeakKeyDictionary[Cache, bool] | None = None
+        """While `generate` runs, the caches that it has used, and whether each goes on growing afterwards."""
+
+
+_generation = _Generation()
 
 
 class GeneratingModel(PatchedModel):
@@ -61,32 +62,31 @@ class GeneratingModel(PatchedModel):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = super().__call__(*args, **kwargs)
-        if not is_compiling() and not _caches_among([*args, *kwargs.values()]):
-            for made in _caches_among(output):
-                cache.let_grow(made)
+        if is_compiling():
+            return output
+        if (in_use := _generation.caches) is not None:
+            for each in _caches_among(output):
+                in_use.setdefault(each, True)
+                cache.let_grow(each, crops_in_place=True)
+        elif not _caches_among([*args, *kwargs.values()]):
+            for each in _caches_among(output):
+                cache.let_grow(each)
         return output
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return super().generate(*args, **kwargs)  # type: ignore[misc]
         ours = [config for config in configs_of(self.config) if config._attn_implementation == NAME]
-        given = [(each, cache.grows(each)) for each in _caches_among(kwargs)]
+        in_use = WeakKeyDictionary({each: cache.grows(each) for each in _caches_among(kwargs)})
+        outer, _generation.caches = _generation.caches, in_use
         try:
-            output = super().generate(*args, **kwargs)  # type: ignore[misc]
+            return super().generate(*args, **kwargs)  # type: ignore[misc]
         finally:
+            _generation.caches = outer
             for config in ours:  # Whisper turns to `eager` for timestamps, and does not turn back
                 setattr(config, IMPLEMENTATION, NAME)
-            for each, grew in given:
-                cache.settle(each, keeps_growing=grew)
-        for each in _caches_among(output):
-            cache.settle(each, keeps_growing=True)
-        return output
-
-    def _prepare_cache_for_generation(self, config: Any, model_kwargs: dict[str, Any], *args: Any, **more: Any) -> Any:
-        result = super()._prepare_cache_for_generation(config, model_kwargs, *args, **more)  # type: ignore[misc]
-        if not is_compiling():
-            cache.let_grow(model_kwargs.get("cache"), crops_in_place=True)
-        return result
+            for each, keeps_growing in list(in_use.items()):  # those that nobody holds are gone, and cost no copy
+                cache.settle(each, keeps_growing=keeps_growing)
 
 
 def _caches_among(values: Any) -> list[Cache]:
