@@ -2,7 +2,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE
-WITHOUT_TRANSFORMERS := tests/backends tests/distributed tests/fuzz tests/ops tests/planner tests/runtime
+WITHOUT_TRANSFORMERS := tests/backends tests/distributed tests/fuzz tests/ops tests/runtime
 TRANSFORMERS_4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 
 .PHONY: demo test test-oldest fuzz lint bench

@@ -10,9 +10,11 @@ from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.ops.mla_preprocess import mla_preprocess
 from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, norm, rms_norm, rms_norm_backward
 from attnkit.ops.plan import flash_attn_metadata, plan
+from attnkit.ops.plan.result import Piece as _Piece
+from attnkit.ops.plan.result import Plan
 from attnkit.ops.unpad_flash_attention import unpad_flash_attention
 from attnkit.ops.write_kv_cache import write_kv_cache
-from attnkit.planner.plan import Plan
+from attnkit.runtime.pickles import keep_loadable as _keep_loadable
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,6 +43,8 @@ for _value in filter(callable, map(globals().get, __all__)):
     _value.__module__ = __name__
 for _name in nn.__all__:
     getattr(nn, _name).__module__ = nn.__name__
+
+_keep_loadable({"attnkit.planner.plan.Plan": Plan, "attnkit.planner.plan.Piece": _Piece})
 
 # Files from 0.1.0 name private modules, so allowing a class for `torch.load` no longer covers them.
 _add_safe_globals(

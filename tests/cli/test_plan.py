@@ -4,7 +4,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 import attnkit
 from attnkit.cli.plan import plot
-from tests.planner.pairs import covered_pairs
+from tests.backends.cpu.planner.pairs import covered_pairs
 
 
 def test_the_table_shows_the_plan(command):

@@ -3,7 +3,7 @@
 import torch
 
 import attnkit
-from tests.planner.pairs import random_request
+from tests.backends.cpu.planner.pairs import random_request
 from tests.support import cache_writes, mla, norms, strategies, unpad
 from tests.support.cases import PAGED
 from tests.support.norm_flags import ROWS

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 import attnkit
+from tests.backends.cpu.planner.pairs import check_coverage
 from tests.fuzz import calls
-from tests.planner.pairs import check_coverage
 from tests.support import formula, norm_formula, unpad_formula
 
 _FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding

@@ -22,7 +22,7 @@ import platformdirs
 
 from attnkit.runtime.variant import Variant
 
-_KERNEL_SOURCES = ("problem", "runtime", "planner", "backends/cpu")
+_KERNEL_SOURCES = ("problem", "runtime", "backends/cpu")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _FOLDER_MODE, _FILE_MODE = 0o755, 0o644  # others may read what root has filled
 _warned_of: set[Path] = set()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import attnkit
-from tests.planner.pairs import check_coverage
+from tests.backends.cpu.planner.pairs import check_coverage
 from tests.support.cases import indices
 from tests.support.process import threads
 

@@ -2,7 +2,7 @@ import pytest
 
 import attnkit
 from attnkit.backends.cpu.attention.records import Call
-from attnkit.planner.records import Block
+from attnkit.backends.cpu.planner.records import Block
 from attnkit.runtime import threads
 
 

@@ -1,7 +1,6 @@
 """The CPU backend: Numba kernels with explicit SIMD."""
 
 from attnkit.backends import Run
-from attnkit.backends.cpu.attention.launch import Attention
 from attnkit.backends.cpu.isa import select
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.cache_write import CacheWriteProblem
@@ -13,13 +12,13 @@ from attnkit.runtime.threads import reentrant
 
 
 class CpuBackend:
-    """Kernels other than attention's are imported on demand, to keep a first call short."""
+    """Kernels are imported on demand, to keep a first call short."""
 
     def __init__(self, isa: str | None) -> None:
         self._isa = select(isa)
 
     def attention(self, problem: AttentionProblem) -> Run:
-        return reentrant(Attention, problem, self._isa)
+        return reentrant(imported(f"{__name__}.attention.launch").Attention, problem, self._isa)
 
     def norm(self, problem: NormProblem) -> Run:
         return reentrant(imported(f"{__name__}.norm.launch").Norm, problem, self._isa)

@@ -9,7 +9,7 @@ from attnkit.ops.checks import integer
 from attnkit.ops.dispatch import present
 from attnkit.ops.flash_attn.operator import call
 from attnkit.ops.flash_attn.schema import ENCODING, LENGTHS, SCORES
-from attnkit.planner.plan import Plan
+from attnkit.ops.plan.result import Plan
 
 
 def flash_attn(

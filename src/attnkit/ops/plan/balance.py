@@ -9,7 +9,7 @@ from torch import Tensor
 from attnkit.ops.checks import integer, one_of
 from attnkit.ops.plan.header import checked_heads
 from attnkit.ops.plan.lengths import checked_lengths
-from attnkit.planner.plan import Plan, check_size
+from attnkit.ops.plan.result import Plan, check_size
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 from attnkit.problem.recipe import MAX_WORKERS, Sizes, Tuning, write_recipe
 from attnkit.runtime import threads

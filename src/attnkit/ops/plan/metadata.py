@@ -12,7 +12,7 @@ from attnkit.ops.dispatch import check_tensors, present, register, signature, sp
 from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reaches, row_order
 from attnkit.ops.flash_attn.storage import lower_extents
 from attnkit.ops.plan.header import check_sequences, checked_batch, checked_heads
-from attnkit.planner.plan import Plan
+from attnkit.ops.plan.result import Plan
 from attnkit.problem.attention import MAX_LENGTH, Extents
 from attnkit.problem.lengths import spans_of
 from attnkit.problem.recipe import HEADER, Sizes, Tuning, write_recipe

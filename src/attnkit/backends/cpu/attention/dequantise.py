@@ -6,13 +6,13 @@ by channel goes to the queries or the sums, and one that varies by token goes to
 
 from attnkit.backends.cpu.attention.records import Call, Partial, Scales, Workspace
 from attnkit.backends.cpu.attention.tokens import locate_tokens
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.simd.codes import power_of_two
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.shuffles import lane_sum, repeat_in_lanes
 from attnkit.backends.cpu.simd.vector import LANES, fma, splat
 from attnkit.backends.cpu.slabs import pitch_of
-from attnkit.planner.blocks import row_count
-from attnkit.planner.records import Block
 from attnkit.problem.quantisation import GROUP_CHANNELS, Varies
 from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step

@@ -4,11 +4,11 @@ from attnkit.backends.cpu.attention.records import MAX_ROWS, Call, Partial, Work
 from attnkit.backends.cpu.attention.rows import locate_rows
 from attnkit.backends.cpu.attention.softmax import EMPTY_LSE, absorb, log_sum
 from attnkit.backends.cpu.attention.weights import worth_of_sums
+from attnkit.backends.cpu.planner.blocks import has_blocks, row_count
+from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES, select, splat
 from attnkit.backends.cpu.slabs import clear_rows, divide_rows, pitch_of
-from attnkit.planner.blocks import has_blocks, row_count
-from attnkit.planner.records import Block
 from attnkit.runtime.instructions import floats_at, invoke
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import row_address

@@ -7,7 +7,7 @@ from attnkit.backends.cpu.attention.relay import carried_bytes
 from attnkit.backends.cpu.attention.stages import describe_operands, describe_segments, load_engines, narrow_rows
 from attnkit.backends.cpu.attention.worker import run_pieces
 from attnkit.backends.cpu.isa import Isa
-from attnkit.planner.job import Tables, describe, passes, tune
+from attnkit.backends.cpu.planner.job import Tables, describe, passes, tune
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning

@@ -10,9 +10,9 @@ from attnkit.backends.cpu.attention.tokens import (
     keys_of,
     values_of,
 )
+from attnkit.backends.cpu.planner.records import Block
+from attnkit.backends.cpu.planner.visibility import unfold
 from attnkit.backends.cpu.prefetch import Prefetcher, forget, keep_unfetched
-from attnkit.planner.records import Block
-from attnkit.planner.visibility import unfold
 from attnkit.problem.attention import RowOrder
 from attnkit.runtime.instructions import address_of, record_at
 from attnkit.runtime.language import step

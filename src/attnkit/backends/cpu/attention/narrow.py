@@ -11,6 +11,8 @@ from attnkit.backends.cpu.attention.rows import fetch_queries
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
 from attnkit.backends.cpu.attention.tokens import decode_tokens, expect_keys, keys_of, locate_tokens, values_of
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.prefetch import fetch, forget, take
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
 from attnkit.backends.cpu.simd.narrow_pairs import cut_query, query_row
@@ -26,8 +28,6 @@ from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.shuffles import rotate
 from attnkit.backends.cpu.simd.vector import LANES, isa
 from attnkit.backends.cpu.slabs import pitch_of
-from attnkit.planner.blocks import row_count
-from attnkit.planner.records import Block
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
 from attnkit.runtime.language import instruction, step

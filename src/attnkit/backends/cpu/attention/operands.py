@@ -5,6 +5,8 @@ from typing import Any
 from attnkit.backends.cpu.attention.records import Call, Scales, Workspace
 from attnkit.backends.cpu.attention.rows import fetch_queries
 from attnkit.backends.cpu.attention.tokens import decode_tokens, keys_of, locate_tokens, values_inside_keys, values_of
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import load
 from attnkit.backends.cpu.simd.products import (
@@ -19,8 +21,6 @@ from attnkit.backends.cpu.simd.shuffles import lane_sum
 from attnkit.backends.cpu.simd.vector import LANES, splat
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
 from attnkit.backends.cpu.slabs import clear_rows, pitch_of, transpose_strips
-from attnkit.planner.blocks import row_count
-from attnkit.planner.records import Block
 from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import Strided

@@ -10,6 +10,9 @@ from typing import Annotated
 from attnkit.backends.cpu.attention.records import MAX_ROWS, Call, Options, Rows, Workspace
 from attnkit.backends.cpu.attention.scores import HIDDEN
 from attnkit.backends.cpu.attention.weights import of_head
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import Block, Sequence
+from attnkit.backends.cpu.planner.visibility import diagonal, sequence_of
 from attnkit.backends.cpu.simd.functions import soft_cap
 from attnkit.backends.cpu.simd.memory import keep_lanes, load, load_integers, store
 from attnkit.backends.cpu.simd.vector import (
@@ -25,9 +28,6 @@ from attnkit.backends.cpu.simd.vector import (
     to_floats,
 )
 from attnkit.backends.cpu.slabs import transpose_strips
-from attnkit.planner.blocks import row_count
-from attnkit.planner.records import Block, Sequence
-from attnkit.planner.visibility import diagonal, sequence_of
 from attnkit.problem.attention import Scores
 from attnkit.problem.view import Addressing, View
 from attnkit.runtime.instructions import address_of, ceil_div, floats_at, invoke, record_at, round_up

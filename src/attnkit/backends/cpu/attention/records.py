@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
+from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, NARROW_ROWS
+from attnkit.backends.cpu.planner.records import Job
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import slab_floats
-from attnkit.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, NARROW_ROWS
-from attnkit.planner.records import Job
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
 from attnkit.runtime.strided import Strided

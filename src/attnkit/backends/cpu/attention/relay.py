@@ -3,11 +3,11 @@
 from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
 from attnkit.backends.cpu.attention.rows import is_shared
 from attnkit.backends.cpu.attention.softmax import merge, reset
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import pitch_of
-from attnkit.planner.blocks import row_count
-from attnkit.planner.records import Block
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.element import Element
 from attnkit.runtime.instructions import ceil_div

@@ -1,10 +1,10 @@
 """Working out which queries the rows of a block are."""
 
 from attnkit.backends.cpu.attention.records import Call, Rows, Workspace
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import Block
+from attnkit.backends.cpu.planner.visibility import hull, sequence_of, unfold, visible_keys
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.planner.blocks import row_count
-from attnkit.planner.records import Block
-from attnkit.planner.visibility import hull, sequence_of, unfold, visible_keys
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.runtime.instructions import ceil_div, invoke, round_up
 from attnkit.runtime.language import step

@@ -12,11 +12,11 @@ from attnkit.backends.cpu.attention.relay import relay
 from attnkit.backends.cpu.attention.weights import round_weights
 from attnkit.backends.cpu.attention.wide import attend_wide
 from attnkit.backends.cpu.isa import Isa
+from attnkit.backends.cpu.planner.blocks import LARGE_HEAD
+from attnkit.backends.cpu.planner.records import Engine
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import copy_rows, decode_rows, encode_rows
-from attnkit.planner.blocks import LARGE_HEAD
-from attnkit.planner.records import Engine
 from attnkit.problem.attention import AttentionProblem, Scores, Storage
 from attnkit.problem.element import Element
 from attnkit.problem.quantisation import Quantisation, Varies

@@ -3,11 +3,11 @@
 from typing import Any
 
 from attnkit.backends.cpu.attention.records import Call, Scales, Workspace
+from attnkit.backends.cpu.planner.frames import token_of
+from attnkit.backends.cpu.planner.records import Block
+from attnkit.backends.cpu.planner.sequences import entry
 from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
 from attnkit.backends.cpu.slabs import pitch_of
-from attnkit.planner.frames import token_of
-from attnkit.planner.records import Block
-from attnkit.planner.sequences import entry
 from attnkit.problem.quantisation import Varies
 from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step

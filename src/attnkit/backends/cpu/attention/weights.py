@@ -1,13 +1,13 @@
 """Weights as int8 codes, for `IntegerProducts`. A step that is given is applied once, to the finished sums."""
 
 from attnkit.backends.cpu.attention.records import Call, Options, Workspace
+from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.simd.codes import ROUNDER
 from attnkit.backends.cpu.simd.functions import exp
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product, fold_weights, steps_per_lane
 from attnkit.backends.cpu.simd.vector import LANES, Vector, maximum, minimum, splat
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
-from attnkit.planner.records import Block
 from attnkit.problem.attention import LARGEST_WEIGHT
 from attnkit.runtime.instructions import floats_at, round_up
 from attnkit.runtime.language import step

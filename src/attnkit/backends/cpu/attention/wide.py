@@ -11,14 +11,14 @@ from attnkit.backends.cpu.attention.records import Call, Partial, Rows, Workspac
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
 from attnkit.backends.cpu.attention.weights import encode_weights
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import Block
+from attnkit.backends.cpu.planner.visibility import hull
 from attnkit.backends.cpu.prefetch import fetch
 from attnkit.backends.cpu.simd.products import Product, as_factors, steps_per_lane
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP, add_values, panel_strips, score_keys
 from attnkit.backends.cpu.slabs import pitch_of, transpose_strips
-from attnkit.planner.blocks import row_count
-from attnkit.planner.records import Block
-from attnkit.planner.visibility import hull
 from attnkit.runtime.instructions import ceil_div, invoke, local, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import CACHE_LINE, Record, record

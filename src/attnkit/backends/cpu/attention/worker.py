@@ -4,8 +4,8 @@ from attnkit.backends.cpu.attention.finish import finish, write_padding
 from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
 from attnkit.backends.cpu.attention.rows import describe_rows, is_shared
 from attnkit.backends.cpu.attention.softmax import merge
-from attnkit.planner.blocks import row_count
-from attnkit.planner.records import Block, Engine, Piece
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import Block, Engine, Piece
 from attnkit.runtime.float_mode import flush_denormals, set_float_mode
 from attnkit.runtime.instructions import fetch_add, invoke, record_at
 from attnkit.runtime.language import step

@@ -1,7 +1,7 @@
 """Cuts the rows of each sequence into blocks, and gives each its keys, its engine and its cost."""
 
-from attnkit.planner.records import Block, Costs, Engine, Job, Sequence
-from attnkit.planner.visibility import keys_of_rows, sequence_of
+from attnkit.backends.cpu.planner.records import Block, Costs, Engine, Job, Sequence
+from attnkit.backends.cpu.planner.visibility import keys_of_rows, sequence_of
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step

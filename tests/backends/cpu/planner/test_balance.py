@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 import attnkit
-from tests.planner.pairs import covered_pairs
+from tests.backends.cpu.planner.pairs import covered_pairs
 
 WORKERS = (2, 3, 4, 5, 7, 8, 13, 16, 24, 31, 36, 48, 64, 72, 96, 108, 131, 132)
 HEADS = [(1, 1), (2, 2), (3, 1), (8, 1), (8, 2), (12, 12), (32, 8)]

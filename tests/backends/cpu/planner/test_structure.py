@@ -8,10 +8,10 @@ import torch
 
 import attnkit
 from attnkit.backends.cpu.attention.records import Call
-from attnkit.planner.job import Tables, describe_sizes
-from attnkit.planner.records import Engine, Job
+from attnkit.backends.cpu.planner.job import Tables, describe_sizes
+from attnkit.backends.cpu.planner.records import Engine, Job
 from attnkit.runtime import threads as team
-from tests.planner.pairs import random_request
+from tests.backends.cpu.planner.pairs import random_request
 from tests.support.process import threads
 
 SLOTS_EACH = 26  # 16 whole parts, a short one for each of up to 8 blocks, and 2 where a block is split

@@ -1,6 +1,6 @@
 """The cost model's coefficients, as `benchmarks/fit_costs.py` printed them on Zen 3 with AVX2."""
 
-from attnkit.planner.records import Costs, Engine
+from attnkit.backends.cpu.planner.records import Costs, Engine
 
 COSTS = {
     Engine.WIDE: Costs(call=1_050_000_000, row=701_000, product=24_700, score=552_000, fetch=295_000),

@@ -3,7 +3,7 @@
 `problem.lengths` states the same rules, and words the error when one is broken.
 """
 
-from attnkit.planner.records import Extents, Job, Sequence, Span
+from attnkit.backends.cpu.planner.records import Extents, Job, Sequence, Span
 from attnkit.problem.element import Element
 from attnkit.problem.recipe import HEADER
 from attnkit.runtime.instructions import ceil_div, pointer

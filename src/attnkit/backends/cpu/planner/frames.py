@@ -3,8 +3,8 @@
 The engines then see one unbroken run of keys, and mask nothing.
 """
 
-from attnkit.planner.blocks import add_wide_blocks, has_blocks
-from attnkit.planner.records import Block, Frames, Job
+from attnkit.backends.cpu.planner.blocks import add_wide_blocks, has_blocks
+from attnkit.backends.cpu.planner.records import Block, Frames, Job
 from attnkit.runtime.language import step
 
 

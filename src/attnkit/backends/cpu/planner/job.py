@@ -1,12 +1,12 @@
 """Setting up a planning job for a problem, and running it."""
 
-from attnkit.planner.assign import assign
-from attnkit.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks
-from attnkit.planner.costs import COSTS
-from attnkit.planner.frames import cut_frames
-from attnkit.planner.prefixes import cut_prefixes
-from attnkit.planner.records import Block, Engine, Frames, Job, Piece, Sequence
-from attnkit.planner.sequences import read_sequences
+from attnkit.backends.cpu.planner.assign import assign
+from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks
+from attnkit.backends.cpu.planner.costs import COSTS
+from attnkit.backends.cpu.planner.frames import cut_frames
+from attnkit.backends.cpu.planner.prefixes import cut_prefixes
+from attnkit.backends.cpu.planner.records import Block, Engine, Frames, Job, Piece, Sequence
+from attnkit.backends.cpu.planner.sequences import read_sequences
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem
 from attnkit.problem.element import Element
 from attnkit.problem.lengths import key_limits, query_limits

@@ -1,6 +1,6 @@
 """Which query a folded row is, and which keys it sees. The planner and the kernels both ask here."""
 
-from attnkit.planner.records import Job, Sequence
+from attnkit.backends.cpu.planner.records import Job, Sequence
 from attnkit.problem.attention import RowOrder
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import integer_at, row_address

@@ -3,10 +3,10 @@
 They are attended to in a pass of their own, before the rest, so a prefix is read once.
 """
 
-from attnkit.planner.blocks import cut_sequence
-from attnkit.planner.records import Block, Job
-from attnkit.planner.sequences import entry
-from attnkit.planner.visibility import hull, sequence_of, visible_keys
+from attnkit.backends.cpu.planner.blocks import cut_sequence
+from attnkit.backends.cpu.planner.records import Block, Job
+from attnkit.backends.cpu.planner.sequences import entry
+from attnkit.backends.cpu.planner.visibility import hull, sequence_of, visible_keys
 from attnkit.runtime.language import step
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnkit.planner import records
-from attnkit.planner.blocks import MAX_BLOCK_ROWS
-from attnkit.planner.job import Tables, describe_sizes, plan, tune
+from attnkit.backends.cpu.planner import records
+from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
+from attnkit.backends.cpu.planner.job import Tables, describe_sizes, plan, tune
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.recipe import HEADER, Sizes, Tuning, read_header
 from attnkit.problem.view import Spec, View

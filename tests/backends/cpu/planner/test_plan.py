@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attnkit
-from tests.planner.pairs import random_request
+from tests.backends.cpu.planner.pairs import random_request
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ Sections keep what the workers read at one time within the shared cache. Nothing
 leaves uneven carries over. Only the last splits a block between workers.
 """
 
-from attnkit.planner.blocks import KEY_GRAIN, MOST_PARTS, NARROW_ROWS, PART_GRAIN, cost_of, row_count
-from attnkit.planner.records import Block, Job
+from attnkit.backends.cpu.planner.blocks import KEY_GRAIN, MOST_PARTS, NARROW_ROWS, PART_GRAIN, cost_of, row_count
+from attnkit.backends.cpu.planner.records import Block, Job
 from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
 
