@@ -11,7 +11,7 @@ import torch
 
 from attnkit.ops import direct
 from attnkit.runtime.record import CACHE_LINE
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.threads import Scratch
 from tests.support.memory import guarded_bytes
 
 _POISON = 0xFF  # NaN in every float, and -1 in every signed integer

@@ -17,7 +17,7 @@ from attnkit.backends.cpu.isa import select
 from attnkit.backends.cpu.slabs import decode_rows
 from attnkit.problem.element import Element
 from attnkit.runtime import cache
-from attnkit.runtime.variant import Variant
+from attnkit.runtime.language import Variant
 from tests.support.process import ROOT
 from tests.support.samples import SAMPLES
 

@@ -5,11 +5,9 @@ import pytest
 
 from attnkit.runtime.compiler import object_code
 from attnkit.runtime.kernel import Kernel
-from attnkit.runtime.language import instruction, step
+from attnkit.runtime.language import Target, Variant, instruction, step
 from attnkit.runtime.record import Floats, Record, record
-from attnkit.runtime.target import Target
 from attnkit.runtime.values import F32, Float, call
-from attnkit.runtime.variant import Variant
 
 
 @record

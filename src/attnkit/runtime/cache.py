@@ -20,7 +20,7 @@ from pathlib import Path
 import llvmlite
 import platformdirs
 
-from attnkit.runtime.variant import Variant
+from attnkit.runtime.language import Variant
 
 _KERNEL_SOURCES = ("problem", "runtime", "backends/cpu")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

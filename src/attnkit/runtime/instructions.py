@@ -19,6 +19,7 @@ from attnkit.runtime.values import (
     as_float,
     as_int,
     call,
+    current_target,
     each_case,
     emit,
     when,
@@ -144,3 +145,38 @@ def round_up(count: int, unit: int) -> Any:
 def truth(constant: bool) -> int:
     """A compile-time flag, as a number that a step can branch on. LLVM drops the branch that is not taken."""
     return int(constant)
+
+
+# JOINED The floating-point mode that workers run in: denormals, which are many times slower, count as zero.
+
+
+# Each also rounds to nearest and masks every trap.
+_X86_FLUSH_TO_ZERO = 0x9FC0
+_ARM_FLUSH_TO_ZERO = 1 << 24
+
+
+def _is_x86() -> bool:
+    return current_target().triple.startswith("x86_64")
+
+
+@instruction
+def flush_denormals() -> Any:
+    """Returns the mode to restore."""
+    if _is_x86():
+        register = on_stack(Element.INT32, 1)
+        call("llvm.x86.sse.stmxcsr", ir.VoidType(), register.ir)
+        before = register[0]
+    else:
+        before = Int(call("llvm.aarch64.get.fpcr", I64))
+    set_float_mode(_X86_FLUSH_TO_ZERO if _is_x86() else _ARM_FLUSH_TO_ZERO)
+    return before
+
+
+@instruction
+def set_float_mode(mode: int) -> None:
+    if _is_x86():
+        register = on_stack(Element.INT32, 1)
+        register[0] = mode
+        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), register.ir)
+    else:
+        call("llvm.aarch64.set.fpcr", ir.VoidType(), as_int(mode))

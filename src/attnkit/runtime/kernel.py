@@ -11,9 +11,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from attnkit.runtime import cache
+from attnkit.runtime.language import ENTRY, Target, Variant
 from attnkit.runtime.process import undisturbed
-from attnkit.runtime.target import Target
-from attnkit.runtime.variant import ENTRY, Variant
 
 _ON_RECORD = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _COMPILE = """

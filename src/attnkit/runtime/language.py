@@ -3,9 +3,11 @@
 Marking a function compiles nothing and does not import Numba: that waits until a kernel is missing from the cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+
+import llvmlite.binding as llvm
 
 _Value = TypeVar("_Value")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -48,3 +50,36 @@ def instruction(function: _Function) -> _Function:
     and branches are therefore unrolled and decided at compile time.
     """
     return cast(_Function, Instruction(function))
+
+
+# JOINED The machine that native code is built for.
+
+
+@dataclass(frozen=True)
+class Target:
+    """The default is any CPU of the host's architecture."""
+
+    cpu: str = "generic"
+    features: str = ""
+    triple: str = llvm.get_process_triple()
+
+
+# JOINED What names one piece of compiled code.
+
+
+ENTRY = "kernel"
+"""The symbol that each object file exports."""
+
+
+class Variant(NamedTuple):
+    step: Any
+    target: Target
+    constants: tuple[Hashable, ...] = ()
+    """The step's last arguments, fixed at compile time. The others are the C function's."""
+
+    @property
+    def name(self) -> str:
+        return self.step.function.__name__
+
+    def describe(self) -> str:
+        return f"{self.step.function.__module__}.{self.name} {self.target!r} {self.constants!r}"

@@ -14,7 +14,7 @@ from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
 from attnkit.problem.element import Element
 from attnkit.runtime.compiler import assembly, object_code
-from attnkit.runtime.variant import Variant
+from attnkit.runtime.language import Variant
 
 ARM = Isa(triple="aarch64-unknown-linux-gnu", registers=ARM_REGISTERS)
 PLAIN_X86 = Isa(triple="x86_64-unknown-linux-gnu", registers=16)

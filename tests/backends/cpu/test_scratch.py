@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.threads import Scratch
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cases import Case
 from tests.support.memory import STRIDES

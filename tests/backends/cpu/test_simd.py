@@ -13,8 +13,7 @@ from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.element import Element
 from attnkit.runtime import kernel
-from attnkit.runtime.float_mode import flush_denormals, set_float_mode
-from attnkit.runtime.instructions import pointer
+from attnkit.runtime.instructions import flush_denormals, pointer, set_float_mode
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Record, record
 from tests.support import codes

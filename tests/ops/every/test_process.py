@@ -11,7 +11,7 @@ import torch
 
 import attnkit
 from attnkit.runtime import threads as team
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.threads import Scratch
 from tests.support.accuracy import assert_identical
 from tests.support.process import run_python, threads
 from tests.support.samples import SAMPLES, THREADED, with_fresh_targets
@@ -73,7 +73,7 @@ def at_each_line(handler, run):
     """Calls `handler` where a signal handler or a finaliser could run: before each line that launches a kernel."""
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(("launch.py", "threads.py", "scratch.py", "strided.py", "job.py")):
+        if not frame.f_code.co_filename.endswith(("launch.py", "threads.py", "strided.py", "job.py")):
             return None
         handler()
         return trace

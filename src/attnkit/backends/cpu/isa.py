@@ -5,8 +5,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from attnkit.runtime.language import Target
 from attnkit.runtime.process import undisturbed
-from attnkit.runtime.target import Target
 
 _X86 = "x86_64-" + Target.triple.partition("-")[2]
 ARM_REGISTERS = 28  # of 32: LLVM loads broadcast operands early on Arm, and needs the rest for them

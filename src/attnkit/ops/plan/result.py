@@ -14,9 +14,9 @@ from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.recipe import HEADER, Sizes, Tuning, read_header
 from attnkit.problem.view import Spec, View
 from attnkit.runtime.kernel import load
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.language import Target
 from attnkit.runtime.strided import Bindings
-from attnkit.runtime.target import Target
+from attnkit.runtime.threads import Scratch
 
 _PICOSECOND = 1e-12
 _MAX_PRODUCTS = 2**53  # days of work; costs are picoseconds in 64 bits

@@ -11,9 +11,8 @@ from numba.core.datamodel import models, register_default
 from numba.core.typing import signature, templates
 from numba.core.typing.typeof import typeof_impl
 
-from attnkit.runtime.language import Instruction, Known
+from attnkit.runtime.language import Instruction, Known, Target
 from attnkit.runtime.record import Record, Reference
-from attnkit.runtime.target import Target
 from attnkit.runtime.values import F32, I64, Float, Int, Value, as_int, current_target, emit, emitting
 
 

@@ -10,10 +10,9 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from attnkit.runtime.compiler import frontend
 from attnkit.runtime.compiler.bridge import Constant, Staged
+from attnkit.runtime.language import ENTRY, Target, Variant
 from attnkit.runtime.record import Field
-from attnkit.runtime.target import Target
 from attnkit.runtime.values import ADDRESS, Pointer, emitting
-from attnkit.runtime.variant import ENTRY, Variant
 
 _C_LIBRARY = {"logf", "sqrt", "memcpy", "memmove", "memset"}
 _ELF_SYMBOL = struct.Struct("<IBBHQQ")

@@ -11,8 +11,7 @@ from numba.core.typing.typeof import typeof_impl
 
 from attnkit.runtime.compiler.bridge import function_type
 from attnkit.runtime.instructions import larger, smaller
-from attnkit.runtime.language import Step
-from attnkit.runtime.target import Target
+from attnkit.runtime.language import Step, Target
 from attnkit.runtime.values import current_target
 
 definitions: dict[str, str] = {}

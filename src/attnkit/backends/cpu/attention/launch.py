@@ -15,8 +15,8 @@ from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
-from attnkit.runtime.scratch import Buffers
 from attnkit.runtime.strided import Bindings
+from attnkit.runtime.threads import Buffers
 
 _Header = ctypes.c_int64 * HEADER
 

@@ -6,8 +6,7 @@ from attnkit.backends.cpu.attention.rows import describe_rows, is_shared
 from attnkit.backends.cpu.attention.softmax import merge
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import Block, Engine, Piece
-from attnkit.runtime.float_mode import flush_denormals, set_float_mode
-from attnkit.runtime.instructions import fetch_add, invoke, record_at
+from attnkit.runtime.instructions import fetch_add, flush_denormals, invoke, record_at, set_float_mode
 from attnkit.runtime.language import step
 
 

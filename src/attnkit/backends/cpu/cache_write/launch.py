@@ -15,10 +15,10 @@ from attnkit.problem.quantisation import GROUP_CHANNELS, Varies
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
+from attnkit.runtime.language import Target
 from attnkit.runtime.record import CACHE_LINE, pointer_to
-from attnkit.runtime.scratch import Buffers
 from attnkit.runtime.strided import Bindings
-from attnkit.runtime.target import Target
+from attnkit.runtime.threads import Buffers
 
 _LEAST_SHARED_NUMBERS = 1 << 17  # waking the team costs more than it saves below this
 

@@ -3,8 +3,15 @@
 from attnkit.backends.cpu.cache_write.records import Call, Transfer
 from attnkit.backends.cpu.slabs import clear_rows, pitch_of
 from attnkit.problem.quantisation import Varies
-from attnkit.runtime.float_mode import flush_denormals, set_float_mode
-from attnkit.runtime.instructions import address_of, fetch_add, floats_at, ints_at, invoke
+from attnkit.runtime.instructions import (
+    address_of,
+    fetch_add,
+    floats_at,
+    flush_denormals,
+    ints_at,
+    invoke,
+    set_float_mode,
+)
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, row_address

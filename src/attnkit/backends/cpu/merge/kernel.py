@@ -7,8 +7,7 @@ from attnkit.backends.cpu.attention.records import Partial
 from attnkit.backends.cpu.attention.softmax import log_sum, merge, reset
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import clear_rows, divide_rows, pitch_of
-from attnkit.runtime.float_mode import flush_denormals, set_float_mode
-from attnkit.runtime.instructions import fetch_add, floats_at, invoke, record_at
+from attnkit.runtime.instructions import fetch_add, floats_at, flush_denormals, invoke, record_at, set_float_mode
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Counter, Floats, Ints, Record, record
 from attnkit.runtime.strided import Strided, row_address

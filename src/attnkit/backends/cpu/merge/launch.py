@@ -11,8 +11,8 @@ from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
-from attnkit.runtime.scratch import Buffers
 from attnkit.runtime.strided import Bindings
+from attnkit.runtime.threads import Buffers
 
 _LEAST_SHARED_NUMBERS = 1 << 16  # waking the team costs more than it saves below this
 

@@ -11,9 +11,9 @@ from attnkit.problem.element import Element
 from attnkit.problem.mla_preprocess import Activations, Linear, MlaPreprocessProblem
 from attnkit.problem.view import Axes, View
 from attnkit.runtime.kernel import load
+from attnkit.runtime.language import Target
 from attnkit.runtime.record import CACHE_LINE
 from attnkit.runtime.strided import Bindings, Strided
-from attnkit.runtime.target import Target
 
 # A tile of tokens may stream from the second-level cache, unless float32 weights take up its bandwidth. For those,
 # short segments keep it in the first, and keep the sums accurate too.

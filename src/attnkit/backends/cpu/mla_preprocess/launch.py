@@ -12,7 +12,7 @@ from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import CACHE_LINE, Record, pointer_to
-from attnkit.runtime.scratch import Buffers, Scratch
+from attnkit.runtime.threads import Buffers, Scratch
 
 _MOST_BATCH_TOKENS = 96  # it bounds the scratch memory. Each batch reads the weights again, behind its arithmetic
 _LEAST_SHARED_TOKENS, _LEAST_SHARED_PRODUCTS = 4, 1 << 18  # waking the team costs more than it saves below these

@@ -7,8 +7,7 @@ from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.memory import load, rounded_as, store
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.simd.weight_tiling import store_inputs
-from attnkit.runtime.float_mode import flush_denormals, set_float_mode
-from attnkit.runtime.instructions import address_of, fetch_add, invoke, local
+from attnkit.runtime.instructions import address_of, fetch_add, flush_denormals, invoke, local, set_float_mode
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import integer_at, row_address
 

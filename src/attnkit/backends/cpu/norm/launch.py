@@ -15,7 +15,7 @@ from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import Kernel, load
 from attnkit.runtime.record import pointer_to
-from attnkit.runtime.scratch import Buffers
+from attnkit.runtime.threads import Buffers
 
 _LEAST_SHARED_NUMBERS = 1 << 15  # waking the team costs more than it saves below this
 _TICKET_NUMBERS = 1 << 18

@@ -12,10 +12,9 @@ from attnkit.problem.element import Element
 from attnkit.problem.lengths import key_limits, query_limits
 from attnkit.problem.recipe import Sizes, Tuning
 from attnkit.runtime.kernel import Kernel, load
-from attnkit.runtime.language import step
-from attnkit.runtime.scratch import Scratch
+from attnkit.runtime.language import Target, step
 from attnkit.runtime.strided import Bindings
-from attnkit.runtime.target import Target
+from attnkit.runtime.threads import Scratch
 
 _INT_BYTES = Element.INT64.size
 _WORKER_BYTES = Piece.size + _INT_BYTES
