@@ -15,9 +15,9 @@ import torch
 import attnkit
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.tiles import ROW_CLASSES, WIDTHS, Tiles
-from attnkit.cli.bench.gpu import seconds
-from attnkit.cli.tensors import Pages, int32
+from attnkit.bench.gpu import seconds
 from attnkit.ops.flash_attn.operator import _prepare
+from attnkit.samples import ShuffledPages, int32
 
 CHOICES = {
     "keys": (32, 64, 128),
@@ -38,7 +38,7 @@ def workload(row_class: str, width: int, device: torch.device) -> Callable[[], t
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
     shape, options = (batch, keys), {}
     if row_class != "prefill":
-        pages = Pages.shuffled([keys] * batch, 128)
+        pages = ShuffledPages.shuffled([keys] * batch, 128)
         shape = pages.total, pages.size
         options = {"block_table": pages.table.to(device), "seqused_kv": int32([keys] * batch).to(device)}
     q, k = normal(batch, queries, heads, width), normal(*shape, kv_heads, width)

@@ -3,7 +3,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 import attnkit
-from attnkit.cli.plan import plot
+from attnkit.cli import plan_plot
 from tests.backends.cpu.planner.pairs import covered_pairs
 
 
@@ -27,10 +27,10 @@ def test_the_picture_is_written(command, tmp_path, lengths):
 
 def test_each_colour_covers_its_workers_share_of_the_picture():
     plan = attnkit.plan(2048, 2048, num_heads=2, sparse_mode=3, workers=3)
-    canvas = FigureCanvasAgg(plot.draw(plan))
+    canvas = FigureCanvasAgg(plan_plot.draw(plan))
     canvas.draw()
     pixels = np.asarray(canvas.buffer_rgba())
-    areas = np.array([(pixels == colour).all(-1).sum() for colour in plot._colours(3)(range(3), bytes=True)])
+    areas = np.array([(pixels == colour).all(-1).sum() for colour in plan_plot._colours(3)(range(3), bytes=True)])
     assert areas / areas.sum() == pytest.approx(covered_pairs(plan) / covered_pairs(plan).sum(), rel=0.1)
 
 

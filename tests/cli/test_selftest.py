@@ -7,10 +7,13 @@ import attnkit
 from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli import selftest
-from attnkit.cli.selftest.cases import CASES
-from attnkit.cli.selftest.norms import NORM_CASES, share_of_allowed_norm_error
-from attnkit.cli.selftest.rule import share_of_allowed_error
-from attnkit.cli.selftest.steps import STEP_CASES, share_of_allowed_step_error
+from attnkit.cli.selftest.attention import CASES, share_of_allowed_error
+from attnkit.cli.selftest.operators import (
+    NORM_CASES,
+    STEP_CASES,
+    share_of_allowed_norm_error,
+    share_of_allowed_step_error,
+)
 
 flash_attn = attnkit.flash_attn
 

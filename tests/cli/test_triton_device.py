@@ -9,18 +9,16 @@ import torch
 
 import attnkit
 from attnkit.backends.triton import tiles
+from attnkit.bench import gpu
+from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode
+from attnkit.bench.workloads.mla import MlaPreprocessWorkload
+from attnkit.bench.workloads.norm import NormWorkload
 from attnkit.cli import bench, selftest
-from attnkit.cli.bench import gpu
-from attnkit.cli.bench.attention import Attention
-from attnkit.cli.bench.mla import MlaPreprocess
-from attnkit.cli.bench.norm import Norm
-from attnkit.cli.bench.quantised import QuantisedDecode
-from attnkit.cli.mla import MlaSizes
-from attnkit.cli.quantised import INT4
-from attnkit.cli.selftest.steps import STEP_CASES, share_of_allowed_step_error
+from attnkit.cli.selftest.operators import STEP_CASES, share_of_allowed_step_error
+from attnkit.samples import INT4, MlaSizes
 
 HOST = torch.device("cpu")
-DECODE = Attention((40, 40), 2, 1, 32, decode=True, page_size=16)
+DECODE = AttentionWorkload((40, 40), 2, 1, 32, decode=True, page_size=16)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -50,12 +48,12 @@ def test_a_step_fails_if_any_result_is_wrong():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_bench_judges_every_contender(command, monkeypatch, tmp_path):
     workloads = {
-        "P": Attention((40,), 2, 1, 32, causal=True),
-        "R": Attention((9, 20), 2, 1, 32, causal=True),
+        "P": AttentionWorkload((40,), 2, 1, 32, causal=True),
+        "R": AttentionWorkload((9, 20), 2, 1, 32, causal=True),
         "D": DECODE,
         "Q": QuantisedDecode(DECODE, INT4),
-        "N": Norm(4, 64, quantised=True),
-        "M": MlaPreprocess(2, MlaSizes(64, 2, 32, 16, 32, 16)),
+        "N": NormWorkload(4, 64, quantised=True),
+        "M": MlaPreprocessWorkload(2, MlaSizes(64, 2, 32, 16, 32, 16)),
     }
     monkeypatch.setattr(gpu, "WORKLOADS", workloads)
     monkeypatch.setattr(gpu, "seconds", lambda run: 1e-3)

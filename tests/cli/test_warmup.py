@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from attnkit.cli.warmup.model import Heads, read_model
+from attnkit.cli.warmup import HeadShape, read_model
 from tests.support.process import run_python
 
 # In a new process, which has loaded no kernel. Its cache starts empty, and "compiling" borrows from the usual one.
@@ -73,10 +73,15 @@ def test_nothing_compiles_after_a_warm_up(tmp_path):
 @pytest.mark.parametrize(
     ("family", "options", "dtype", "heads"),
     [
-        ("llama", {"num_key_value_heads": 8, "dtype": "float16"}, torch.float16, [Heads(32, 8, 128)]),
-        ("gpt2", {}, torch.float32, [Heads(12, 12, 64)]),
-        ("deepseek_v3", {"dtype": "bfloat16"}, torch.bfloat16, [Heads(128, 1, 512, 64), Heads(128, 128, 128)]),
-        ("gemma3", {"text_config": {"dtype": "bfloat16"}}, torch.bfloat16, [Heads(8, 4, 256), Heads(12, 12, 64)]),
+        ("llama", {"num_key_value_heads": 8, "dtype": "float16"}, torch.float16, [HeadShape(32, 8, 128)]),
+        ("gpt2", {}, torch.float32, [HeadShape(12, 12, 64)]),
+        ("deepseek_v3", {"dtype": "bfloat16"}, torch.bfloat16, [HeadShape(128, 1, 512, 64), HeadShape(128, 128, 128)]),
+        (
+            "gemma3",
+            {"text_config": {"dtype": "bfloat16"}},
+            torch.bfloat16,
+            [HeadShape(8, 4, 256), HeadShape(12, 12, 64)],
+        ),
     ],
 )
 def test_the_config_gives_the_dtype_and_the_heads(tmp_path, family, options, dtype, heads):

@@ -2,10 +2,16 @@
 
 from typing import Annotated
 
+import rich
 import typer
+from rich.markup import escape
+from rich.table import Column, Table
 
 from attnkit import __version__
-from attnkit.cli import bench, info, plan, run, selftest, warmup
+from attnkit.backends.cpu import isa
+from attnkit.cli import bench, plan, run, selftest, warmup
+from attnkit.cli.options import this_machine
+from attnkit.runtime import cache
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -23,6 +29,28 @@ def _options(
     """Fused attention operators for PyTorch."""
 
 
-for command in (info.info, warmup.warmup, selftest.selftest, plan.plan, bench.bench):
+def info() -> None:
+    """Show the version, CPU, instruction set, threads and compile cache in use."""
+    machine = this_machine()
+    sizes = [kernel.stat().st_size for kernel in cache.directory().glob("*.kernel")]
+    facts = {
+        "attnkit": machine.attnkit,
+        "torch": machine.torch,
+        "CPU": machine.cpu,
+        "Backend": machine.backend,
+        "ISA": machine.isa,
+        "Native ISAs": ", ".join(isa.native_names()),
+        "Emulated ISAs": ", ".join(isa.twin_names()) or "none",
+        "Threads": machine.threads,
+        "Cache": cache.directory(),
+        "Cached kernels": f"{len(sizes)} ({sum(sizes) / 1024:.0f} KiB)",
+    }
+    table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
+    for name, fact in facts.items():
+        table.add_row(name, escape(str(fact)))
+    rich.print(table)
+
+
+for command in (info, warmup.warmup, selftest.selftest, plan.plan, bench.bench):
     app.command()(command)
 app.command(context_settings=run.SETTINGS)(run.run)

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnkit
-from attnkit.cli.tensors import moved
 from attnkit.compat._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from attnkit.samples import moved
 from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.samples import SAMPLES, with_fresh_targets
 

@@ -9,13 +9,16 @@ import typer
 
 from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
-from attnkit.cli.machine import Device, checked_isa, device_name, triton_device
-from attnkit.cli.selftest.cases import CASES, LONG_CASES
-from attnkit.cli.selftest.mla import MLA_CASES, share_of_allowed_mla_error
-from attnkit.cli.selftest.norms import NORM_CASES, share_of_allowed_norm_error
-from attnkit.cli.selftest.rule import share_of_allowed_error
-from attnkit.cli.selftest.steps import STEP_CASES, share_of_allowed_step_error
-from attnkit.cli.selftest.target import Target
+from attnkit.cli.options import Device, Target, checked_isa, device_name, triton_device
+from attnkit.cli.selftest.attention import CASES, LONG_CASES, share_of_allowed_error
+from attnkit.cli.selftest.operators import (
+    MLA_CASES,
+    NORM_CASES,
+    STEP_CASES,
+    share_of_allowed_mla_error,
+    share_of_allowed_norm_error,
+    share_of_allowed_step_error,
+)
 
 
 def selftest(

@@ -1,0 +1,245 @@
+"""The workloads, by name."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from random import Random
+from typing import NamedTuple
+
+import torch
+
+from attnkit.bench.workloads import Workload
+from attnkit.bench.workloads.attention import (
+    AttentionWorkload,
+    Int8Prefill,
+    QuantisedDecode,
+    Razor,
+    SharedPrefix,
+    Unpad,
+)
+from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
+from attnkit.bench.workloads.norm import NormWorkload
+from attnkit.samples import FORMATS
+
+_RAGGED = (37, 1024, 211, 64, 777, 128, 5, 450, 300, 96, 1500, 18, 640, 256, 81, 333)
+_D1 = AttentionWorkload((4096,) * 16, 32, 8, 128, decode=True, page_size=128)
+_D2 = AttentionWorkload((65536,), 8, 1, 128, decode=True, page_size=128)
+_P2 = AttentionWorkload(_RAGGED, 8, 2, 128, causal=True)
+_P4 = AttentionWorkload((4096,), 8, 2, 128, causal=True, window=512)
+_N1 = NormWorkload(4096, 4096)
+_M1 = {f"M1-{tokens}": MlaPreprocessWorkload(tokens) for tokens in (1, 32, 512)}
+
+WORKLOADS: dict[str, Workload] = {
+    "P1": AttentionWorkload((2048,), 32, 8, 128, causal=True),
+    "P2": _P2,
+    "P3": AttentionWorkload((512,) * 8, 12, 12, 64),
+    "P4": _P4,
+    "D1": _D1,
+    "D2": _D2,
+    "D3a": AttentionWorkload((4096,) * 4, 128, 1, 576, decode=True, page_size=128, latent_size=512),
+    "D3b": AttentionWorkload((4096,) * 4, 16, 1, 576, decode=True, page_size=128, latent_size=512),
+    "D4": AttentionWorkload((128,), 9, 3, 64, decode=True, page_size=128, resident=True),
+    "N1": _N1,
+    "N2": replace(_N1, quantised=True),
+    "N3": NormWorkload(1, 4096, residual=False, resident=True),
+    **_M1,
+    **({"M2": MlaLayerWorkload(2000)} if find_spec("transformers") else {}),
+}
+
+GROUPS = {"M1": list(_M1)}
+"""Names that stand for several workloads."""
+
+LONG_PREFILL = AttentionWorkload((32768,), 2, 1, 64, causal=True)
+"""Whose memory is measured."""
+
+
+class WorkloadPair(NamedTuple):
+    """An awkward shape, and the round one nearest to it; or any workload, and the one to hold it against."""
+
+    name: str
+    nearest_name: str
+    workload: Workload
+    nearest: Workload
+    nearest_threads: int | None = None
+    """If not as many as everything else has."""
+
+
+def _cliffs(base: AttentionWorkload, kv_heads: int, like_float16: torch.dtype) -> Iterator[WorkloadPair]:
+    for size, nearest in ((72, 64), (80, 64), (96, 128)):
+        awkward, rounded = (replace(base, head_size=n) for n in (size, nearest))
+        yield WorkloadPair(f"head size {size}", f"head size {nearest}", awkward, rounded)
+    for group, nearest in ((1, 2), (3, 4), (7, 8)):
+        awkward, rounded = (replace(base, heads=n * kv_heads, kv_heads=kv_heads) for n in (group, nearest))
+        yield WorkloadPair(f"group of {group}", f"group of {nearest}", awkward, rounded)
+    odd = replace(base, keys=tuple(length + 37 for length in base.keys))
+    yield WorkloadPair(f"length {odd.keys[0]}", f"length {base.keys[0]}", odd, base)
+    yield WorkloadPair("pages of 16", "pages of 128", replace(base, page_size=16), replace(base, page_size=128))
+    awkward, rounded = (replace(base, dtype=dtype) for dtype in (torch.float16, like_float16))
+    yield WorkloadPair("float16", str(like_float16).removeprefix("torch."), awkward, rounded)
+
+
+# float16 is multiplied with float32's instructions, and read at bfloat16's width.
+CLIFFS = {
+    "prefill": list(_cliffs(AttentionWorkload((1024,) * 2, 8, 2, 128, causal=True), 2, torch.float32)),
+    "decode": list(_cliffs(_D1, 8, torch.bfloat16)),
+    "norm": [
+        WorkloadPair(f"{rows} rows of {width}", "N1", NormWorkload(rows, width), _N1)
+        for rows, width in ((262144, 64), (131072, 128), (4096, 4093), (3, 1_000_000))
+    ],
+}
+
+
+def _unpad_types() -> Iterator[WorkloadPair]:
+    equivalents = {
+        "encoder": _P2,
+        "decoder": replace(_D1, page_size=None),
+        "prefix_cache": AttentionWorkload((2048,) * 2, 8, 2, 128, new_tokens=(512, 512), causal=True, page_size=128),
+        "mla": AttentionWorkload((4096,) * 4, 16, 1, 576, decode=True, latent_size=512),
+    }
+    for kind, work in equivalents.items():
+        yield WorkloadPair(kind, "flash_attn", Unpad.like(work, kind), work)
+    relay = SharedPrefix((4096 + 128,) * 32, 8, 8, 128, decode=True, shared=4096)
+    yield WorkloadPair("relay", "copies of the prefix", relay, replace(relay, copied=True))
+    razor = Razor((4 * 1400 + 256,), 1, 1, 128, frame=1400, frames=4, reach=256)
+    yield WorkloadPair("razor_fusion", "no mask", razor, Unpad(razor.keys, 1, 1, 128))
+    window = Unpad.like(_P4, "encoder")
+    yield WorkloadPair("window of 512", "causal", window, replace(window, window=None))
+    prefill = AttentionWorkload((2048,), 8, 2, 128, causal=True)
+    for name, offline in (("int8, online", False), ("int8, offline", True)):
+        yield WorkloadPair(
+            name, "bfloat16", Int8Prefill(**vars(prefill), offline=offline), Unpad.like(prefill, "encoder")
+        )
+
+
+SPEEDUPS = {
+    "caches": [WorkloadPair(f"D1, {stored.name}", "bfloat16", QuantisedDecode(_D1, stored), _D1) for stored in FORMATS],
+    "scaling": [
+        WorkloadPair("D2 on all threads", "one thread", _D2, _D2, nearest_threads=1),
+        WorkloadPair("D2 with 655360 keys", "65536 keys", replace(_D2, keys=(655360,)), _D2),
+    ],
+    "unpad": list(_unpad_types()),
+}
+"""Pairs that are compared by their time per visible key, whatever bytes they read."""
+
+
+SWEEP = "sweep"
+_PAGE_SIZES = (16, 32, 64, 128)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_SECONDS = (0.002, 0.05)
+"""The range of a case's time on a nominal machine, so that all machines draw the same cases."""
+_NOMINAL_FLOPS, _NOMINAL_BYTES = 100e9, 15e9
+
+
+class SweepCase(NamedTuple):
+    model: str
+    workload: AttentionWorkload
+
+
+def _between(draw: Random, least: int, most: int) -> int:
+    """Small numbers are as well covered as large ones."""
+    return round(math.exp(draw.uniform(math.log(least), math.log(most))))
+
+
+def _lengths(draw: Random, most_sequences: int, least: int, most: int) -> tuple[int, ...]:
+    """In one batch of three they are all equal."""
+    batch, longest = _between(draw, 1, most_sequences), _between(draw, least, most)
+    if draw.random() < 1 / 3:
+        return (longest,) * batch
+    return tuple(draw.randint(longest // 4, longest) for _ in range(batch))
+
+
+def _prefill(draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
+    return replace(layer, keys=_lengths(draw, 16, 32, 4096), causal=True, page_size=None)
+
+
+def _decode(draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
+    keys = _lengths(draw, 64, 128, 32768)
+    return replace(layer, keys=keys, decode=True, causal=bool(layer.window))
+
+
+def _mixed(draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
+    """A step of a server: a chunk of one prompt, beside other sequences' next tokens."""
+    decode, chunk = _decode(draw, layer), _between(draw, 16, 512)
+    keys = (chunk + draw.randint(0, max(decode.keys)), *decode.keys)
+    return replace(decode, keys=keys, decode=False, causal=True, new_tokens=(chunk, *decode.queries))
+
+
+def _speculate(draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
+    """A few drafted tokens of each sequence are checked at once."""
+    decode = _decode(draw, layer)
+    return replace(decode, decode=False, causal=True, new_tokens=(draw.randint(2, 6),) * decode.batch)
+
+
+def _encode_texts(draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
+    return replace(layer, keys=_lengths(draw, 64, 32, 512), page_size=None)
+
+
+def _encode(tokens: int, draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
+    return replace(layer, keys=(tokens,) * _between(draw, 1, 32), page_size=None)
+
+
+def _cross(tokens: int, draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
+    """A decoder looks at the encoder's tokens, for its next token or for a prompt."""
+    encoded = _encode(tokens, draw, layer)
+    if draw.random() < 1 / 2:
+        return replace(encoded, decode=True)
+    return replace(encoded, new_tokens=(_between(draw, 4, 224),) * encoded.batch)
+
+
+_Phase = Callable[[Random, AttentionWorkload], AttentionWorkload]
+_GENERATE = (_prefill, _prefill, _decode, _decode, _mixed, _speculate)
+_TRANSCRIBE = (partial(_encode, 1500), partial(_cross, 1500), partial(_cross, 1500))
+_layer = partial(AttentionWorkload, ())
+
+# Neighbours differ in family, as a short sweep takes the first few.
+_MODELS: tuple[tuple[str, AttentionWorkload, tuple[_Phase, ...]], ...] = (
+    ("Llama-3.1-8B", _layer(32, 8, 128), _GENERATE),
+    ("Qwen2.5-7B", _layer(28, 4, 128), _GENERATE),
+    ("Gemma-3-4B", _layer(8, 4, 256, window=1024), _GENERATE),
+    ("Phi-3-mini", _layer(32, 32, 96, window=2047), _GENERATE),
+    ("BERT-base", _layer(12, 12, 64), (_encode_texts,)),
+    ("SigLIP-so400m", _layer(16, 16, 72), (partial(_encode, 256), partial(_encode, 729))),
+    ("Whisper-base", _layer(8, 8, 64), _TRANSCRIBE),
+    ("DeepSeek-V2-Lite", _layer(16, 1, 576, latent_size=512), (_decode, _decode, _speculate)),
+    ("Llama-3.2-1B", _layer(32, 8, 64), _GENERATE),
+    ("Qwen2.5-0.5B", _layer(14, 2, 64), _GENERATE),
+    ("Gemma-3-1B", _layer(4, 1, 256, window=512), _GENERATE),
+    ("Phi-4-mini", _layer(24, 8, 128), _GENERATE),
+    ("MiniLM-L6", _layer(12, 12, 32), (_encode_texts,)),
+    ("SigLIP-base", _layer(12, 12, 64), (partial(_encode, 196), partial(_encode, 576))),
+    ("Whisper-large", _layer(20, 20, 64), _TRANSCRIBE),
+    ("DeepSeek-V2-Lite", _layer(16, 16, 192, latent_size=128), (_prefill,)),  # a prompt's latents are expanded
+    ("Llama-2-7B", _layer(32, 32, 128), _GENERATE),
+    ("Qwen3-14B", _layer(40, 8, 128), _GENERATE),
+    ("Gemma-2B", _layer(8, 1, 256), _GENERATE),
+    ("Phi-2", _layer(32, 32, 80), _GENERATE),
+    ("Llama-3.1-70B", _layer(64, 8, 128), _GENERATE),
+    ("Qwen2.5-1.5B", _layer(12, 2, 128), _GENERATE),
+    ("Qwen3-0.6B", _layer(16, 8, 128), _GENERATE),
+    ("DeepSeek-V3", _layer(128, 1, 576, latent_size=512), (_decode,)),
+)
+SWEEP_CASES = len(_MODELS)
+
+
+def sweep_names(count: int) -> list[str]:
+    return [f"S{number}" for number in range(1, count + 1)]
+
+
+def is_sweep_case(name: str) -> bool:
+    return bool(re.fullmatch("S[1-9][0-9]*", name))
+
+
+def sweep_case(name: str, seed: int) -> SweepCase:
+    """It depends on nothing else, so it can be run alone."""
+    index, draw = int(name[1:]) - 1, Random(f"{seed} {name}")
+    lap, place = divmod(index, len(_MODELS))
+    model, layer, phases = _MODELS[place]
+    turn = index + lap + seed  # dtypes and page sizes take turns, so that a short sweep has them all
+    layer = replace(layer, dtype=_DTYPES[turn % len(_DTYPES)], page_size=_PAGE_SIZES[turn % len(_PAGE_SIZES)])
+    while True:
+        work = draw.choice(phases)(draw, layer)
+        if _SECONDS[0] <= work.flops / _NOMINAL_FLOPS + work.streamed_bytes / _NOMINAL_BYTES <= _SECONDS[1]:
+            return SweepCase(model, work)

@@ -1,0 +1,185 @@
+"""attnkit, through its public functions. Its default layout comes first."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+import attnkit
+from attnkit.bench.workloads import Forms, TimedCall
+from attnkit.bench.workloads.attention import (
+    STEPS_PER_UNIT,
+    AttentionInputs,
+    AttentionWorkload,
+    Int8Prefill,
+    QuantisedDecode,
+    QuantisedInputs,
+    Razor,
+    SharedPrefix,
+    Unpad,
+)
+from attnkit.bench.workloads.mla import LayerInputs, MlaLayerWorkload, MlaPreprocessWorkload, Preprocessed
+from attnkit.bench.workloads.norm import Normed, NormInputs, NormWorkload
+from attnkit.samples import ShuffledPages, heads_first, int32, starts
+
+
+def attention(work: AttentionWorkload) -> Forms:
+    if work.page_size:
+        return {layout: partial(_paged, work, work.page_size, layout) for layout in ("PA_BBND", "PA_BNBD")}
+    if work.ragged:
+        return {"TND": partial(_packed, work)}
+    return {"BSND": partial(_tokens_first, work), "BNSD": partial(_heads_first, work)}
+
+
+def quantised_decode(work: QuantisedDecode) -> Forms:
+    return {"PA_BBND": partial(_quantised, work)}
+
+
+def unpad(work: Unpad) -> Forms:
+    return {work.type: partial(_unpad_type, work)}
+
+
+def shared_prefix(work: SharedPrefix) -> Forms:
+    return {"decoder" if work.copied else "relay": partial(_shared_prefix, work)}
+
+
+def razor(work: Razor) -> Forms:
+    return {"razor_fusion": partial(_razor, work)}
+
+
+def int8_prefill(work: Int8Prefill) -> Forms:
+    return {"encoder": partial(_int8_prefill, work)}
+
+
+def norm(work: NormWorkload) -> Forms:
+    if not work.residual:
+        return {"rms_norm": lambda inputs: TimedCall(partial(attnkit.rms_norm, inputs.x, inputs.weight), Normed)}
+    return {"in place": _add_norm_quantise if work.quantised else _add_norm}
+
+
+def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
+    return {"whole operator": _mla_preprocess}
+
+
+def mla_layer(work: MlaLayerWorkload) -> Forms:
+    return {"MLAAttention": partial(_mla_layer, work)}
+
+
+def _tokens_first(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
+    return TimedCall(partial(attnkit.flash_attn, *map(work.batched, inputs), **_mask(work)))
+
+
+def _heads_first(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
+    q, k, v = (heads_first(work.batched(tokens)) for tokens in inputs)
+    return TimedCall(
+        partial(attnkit.flash_attn, q, k, v, layout_q="BNSD", **_mask(work)), lambda out: out.transpose(1, 2)
+    )
+
+
+def _packed(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
+    options: dict[str, Any] = _mask(work) | {"cu_seqlens_q": starts(work.queries), "cu_seqlens_kv": starts(work.keys)}
+    return TimedCall(partial(attnkit.flash_attn, *inputs, layout_q="TND", **options))
+
+
+def _paged(work: AttentionWorkload, page_size: int, layout: str, inputs: AttentionInputs) -> TimedCall:
+    pages = ShuffledPages.shuffled(work.keys, page_size)
+    cache = pages.cache if layout == "PA_BBND" else lambda tokens: heads_first(pages.cache(tokens))
+    k = cache(inputs.k)
+    v = k[..., : work.latent_size] if work.latent_size else cache(inputs.v)
+    options: dict[str, Any] = _mask(work) | {
+        "block_table": pages.table,
+        "seqused_kv": int32(work.keys),
+        "layout_kv": layout,
+    }
+    if len(set(work.queries)) > 1:
+        q, options = inputs.q, options | {"layout_q": "TND", "cu_seqlens_q": starts(work.queries)}
+    else:
+        q = work.batched(inputs.q)
+    return TimedCall(partial(attnkit.flash_attn, q, k, v, **options))
+
+
+def _quantised(work: QuantisedDecode, inputs: QuantisedInputs) -> TimedCall:
+    base, stored = work.base, work.format
+    assert base.page_size
+    pages = ShuffledPages.shuffled(base.keys, base.page_size)
+    options: dict[str, Any] = {"block_table": pages.table, "seqused_kv": int32(base.keys)}
+    for side, (octets, scales) in (("k", inputs.k), ("v", inputs.v)):
+        options[side] = pages.cache(octets).view(stored.element.dtype)
+        options |= stored.scale_arguments(side, scales, base.keys, pages)
+    return TimedCall(partial(attnkit.flash_attn, base.batched(inputs.q), **options))
+
+
+def _mask(work: AttentionWorkload) -> dict[str, Any]:
+    if work.window:
+        return {"mask_mode": "band", "win_left": work.window - 1, "win_right": 0}
+    return {"mask_mode": "causal"} if work.causal else {}
+
+
+def _unpad_call(work: AttentionWorkload, *tensors: torch.Tensor, **options: Any) -> TimedCall:
+    mask_type = "swa_norm" if work.window else "causal_mask" if work.causal else "none"
+    options |= {"q_seq_len": list(work.queries), "kv_seq_len": list(work.keys), "window_size": work.window or 0}
+    return TimedCall(partial(attnkit.unpad_flash_attention, *tensors, mask_type=mask_type, **options))
+
+
+def _unpad_type(work: Unpad, inputs: AttentionInputs) -> TimedCall:
+    q, k, v = inputs
+    if work.latent_size:
+        return _unpad_call(work, q, k, type=work.type, head_dim_v=work.latent_size)
+    if work.page_size:
+        pages = ShuffledPages.shuffled(work.keys, work.page_size)
+        return _unpad_call(work, q, pages.cache(k), pages.cache(v), type=work.type, block_table=pages.table)
+    return _unpad_call(work, q, *(work.batched(x).flatten(2) if work.decode else x for x in (k, v)), type=work.type)
+
+
+def _shared_prefix(work: SharedPrefix, inputs: AttentionInputs) -> TimedCall:
+    options: dict[str, Any] = {"kv_share_map": [0] * work.batch, "kv_share_len": [work.shared], "type": "relay"}
+    options = {"type": "decoder"} if work.copied else options
+    for side, tokens in (("k", inputs.k), ("v", inputs.v)):
+        shared, *own = tokens.split(work.stored_lengths)
+        options[f"{side}_tensor_list"] = [torch.cat([shared, x]) for x in own] if work.copied else own
+        options[f"{side}_share_tensor_list"] = None if work.copied else [shared]
+    return _unpad_call(work, inputs.q, **options)
+
+
+def _razor(work: Razor, inputs: AttentionInputs) -> TimedCall:
+    text = work.keys[0] - work.frames * work.frame
+    sizes = {"tile_q": work.frames, "tile_kv": work.frames, "text_q_len": text, "text_kv_len": text}
+    reaches = {"pre_tokens": work.reach, "next_tokens": work.reach}
+    return _unpad_call(work, *inputs, type="razor_fusion", razor_len=work.frame, **sizes, **reaches)
+
+
+def _int8_prefill(work: Int8Prefill, inputs: AttentionInputs) -> TimedCall:
+    steps = {"qk_descale": STEPS_PER_UNIT**2, "pv_descale": STEPS_PER_UNIT, "p_scale": torch.iinfo(torch.int8).max}
+    scales = {name: torch.full((work.heads,), 1 / count) for name, count in steps.items()}
+    codes = ((x * STEPS_PER_UNIT).to(torch.int8) for x in inputs)
+    quant_type = "qkv_offline" if work.offline else "qkv_online"
+    return _unpad_call(work, *codes, quant_type=quant_type, out_data_type=work.dtype, **scales)
+
+
+def _add_norm(inputs: NormInputs) -> TimedCall:
+    x, residual, weight = inputs
+    run = partial(attnkit.rms_norm, x, weight, residual=residual, out=x, sum_out=residual)
+    return TimedCall(run, lambda _: Normed(x, residual))
+
+
+def _add_norm_quantise(inputs: NormInputs) -> TimedCall:
+    x, residual, weight = inputs
+    codes = torch.empty_like(x, dtype=torch.int8)
+    run = partial(
+        attnkit.rms_norm, x, weight, residual=residual, quant="dynamic_symmetric", out=codes, sum_out=residual
+    )
+    return TimedCall(run, lambda results: Normed(codes, residual, results[1]))
+
+
+def _mla_preprocess(inputs: dict[str, Any]) -> TimedCall:
+    latents = inputs["kv_cache"].flatten(0, 2)
+    return TimedCall(partial(attnkit.mla_preprocess, **inputs), lambda q: Preprocessed(q[0], q[1], latents))
+
+
+def _mla_layer(work: MlaLayerWorkload, inputs: LayerInputs) -> TimedCall:
+    pages, keys = ShuffledPages.shuffled([work.keys], 128), inputs.rotary_keys
+    past = torch.cat([inputs.latents, keys[..., 0::2], keys[..., 1::2]], -1)[0].transpose(0, 1)
+    cache = pages.cache(torch.cat([past, torch.zeros_like(past[:1])]))
+    layer = attnkit.nn.MLAAttention.from_transformers(inputs.attention)
+    lengths = {"block_table": pages.table, "seqused_kv": int32([work.keys])}
+    return TimedCall(partial(layer, inputs.x, inputs.angles, pages.slots[None, -1:], cache, **lengths))

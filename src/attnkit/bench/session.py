@@ -1,0 +1,153 @@
+"""Times contenders in alternation, so that a machine whose speed drifts treats them alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from importlib import metadata
+from typing import NamedTuple
+
+import torch
+
+from attnkit.bench.catalogue import SweepCase, WorkloadPair
+from attnkit.bench.peers import ATTNKIT, BenchLibrary
+from attnkit.bench.report import (
+    BenchReport,
+    Comparison,
+    MemoryResult,
+    PairResult,
+    Skip,
+    SweepResult,
+    Timing,
+    distance,
+    judged,
+)
+from attnkit.bench.worker import RequestError, Runner, Worker, WorkerDiedError
+from attnkit.bench.workloads import Workload
+from attnkit.bench.workloads.attention import AttentionWorkload
+
+
+class _Contender(NamedTuple):
+    worker: Worker
+    workload: Workload
+    form: str
+
+
+class Session:
+    """Adds measurements to a report. A peer that fails is listed there as skipped; attnkit's failures are raised."""
+
+    def __init__(self, report: BenchReport, threads: int, rounds: int, show: Callable[[str], None]) -> None:
+        self.report, self.threads, self.rounds, self.show = report, threads, rounds, show
+        self._workers: list[Worker] = []
+        self._exit = ExitStack()
+
+    def start(self, peers: Sequence[BenchLibrary]) -> None:
+        for library in (ATTNKIT, *peers):
+            try:
+                self.report.versions[library.name] = metadata.version(library.distribution)
+            except metadata.PackageNotFoundError:
+                if library is not ATTNKIT:  # which may run from a checkout
+                    self.report.skipped.append(Skip(library.name, f"{library.distribution} is not installed"))
+                    continue
+            self._workers.append(self._exit.enter_context(closing(Worker(library, self.threads))))
+        for worker in self._workers.copy():
+            self.show(f"loading {worker.library.name}")
+            with self._skipping(worker, "on loading", drop_after=RequestError):
+                worker.ask(Runner.load, worker.library.module, self.threads)
+
+    def close(self) -> None:
+        self._exit.close()
+
+    def compare(self, name: str, workload: Workload) -> None:
+        self.report.comparisons.append(self._compared(name, workload))
+
+    def sweep(self, name: str, case: SweepCase) -> None:
+        work = case.workload
+        dtype = str(work.dtype).removeprefix("torch.")
+        self.report.sweep.append(SweepResult(case.model, dtype, work.page_size, self._compared(name, work)))
+
+    def cliff(self, phase: str, cliff: WorkloadPair) -> None:
+        self.report.cliffs.append(self._pair(phase, cliff, lambda work: work.streamed_bytes or work.flops))
+
+    def speedup(self, group: str, pair: WorkloadPair) -> None:
+        self.report.speedups.append(self._pair(group, pair, lambda work: work.flops))
+
+    def memory(self, workload: AttentionWorkload) -> None:
+        self.show("memory")
+        with closing(Worker(ATTNKIT, self.threads)) as fresh:  # no scratch is left in it from other workloads
+            fresh.ask(Runner.load, ATTNKIT.module, self.threads)
+            self.report.memory = MemoryResult(workload.description, *fresh.ask(Runner.memory, workload))
+
+    @property
+    def _ours(self) -> Worker:
+        return self._workers[0]
+
+    @contextmanager
+    def _ours_on(self, threads: int | None) -> Iterator[Worker]:
+        if threads is None:
+            yield self._ours
+            return
+        with closing(Worker(ATTNKIT, threads)) as worker:
+            worker.ask(Runner.load, ATTNKIT.module, threads)
+            self._workers.append(worker)
+            yield worker
+            self._workers.remove(worker)
+
+    def _compared(self, name: str, workload: Workload) -> Comparison:
+        contenders: list[_Contender] = []
+        for worker in self._workers.copy():
+            with self._skipping(worker, f"in {name}"):
+                contenders += [_Contender(worker, workload, form) for form in worker.ask(Runner.form_names, workload)]
+        before = self._ours.ask(Runner.floors, workload)
+        timings = self._alternate(name, contenders)
+        after = self._ours.ask(Runner.floors, workload)
+        floors = {ceiling: min(before[ceiling], after[ceiling]) for ceiling in before}
+        return Comparison(name, workload.description, workload.flops, workload.streamed_bytes, floors, timings)
+
+    def _pair(self, phase: str, cliff: WorkloadPair, amount: Callable[[Workload], int]) -> PairResult:
+        """The rates that it compares are `amount` per second."""
+        with self._ours_on(cliff.nearest_threads) as other:
+            pair = (self._ours, cliff.workload), (other, cliff.nearest)
+            contenders = [_Contender(worker, work, worker.ask(Runner.form_names, work)[0]) for worker, work in pair]
+            timing, nearest = self._alternate(f"{phase}, {cliff.name}", contenders)
+        share = (amount(cliff.workload) / timing.seconds) / (amount(cliff.nearest) / nearest.seconds)
+        return PairResult(phase, cliff.name, cliff.nearest_name, timing, nearest, share)
+
+    def _alternate(self, name: str, contenders: list[_Contender]) -> list[Timing]:
+        workloads = {contender.workload for contender in contenders}
+        exact = {workload: torch.from_numpy(self._ours.ask(Runner.exact_sample, workload)) for workload in workloads}
+        errors: dict[_Contender, float] = {}
+        turns: dict[_Contender, list[float]] = {contender: [] for contender in contenders}
+        for contender in self._living(contenders):
+            worker, workload, form = contender
+            self.show(f"{name}: warming up {worker.library.name}")
+            with self._skipping(worker, f"in {name} ({form})"):
+                sample = torch.from_numpy(worker.ask(Runner.prepare, workload, form))
+                errors[contender] = distance(sample, exact[workload])
+        for index in range(self.rounds):
+            self.show(f"{name}: round {index + 1} of {self.rounds}")
+            for contender in self._living(list(errors)[:: -1 if index % 2 else 1]):
+                worker, workload, form = contender
+                with self._skipping(worker, f"in {name} ({form})", drop_after=RequestError):
+                    turns[contender].append(worker.ask(Runner.turn, workload, form))
+        for worker in self._workers.copy():
+            with self._skipping(worker, f"after {name}"):
+                worker.ask(Runner.release)
+        return [
+            judged(c.worker.library.name, c.form, turns[c], errors[c], c.workload, exact[c.workload])
+            for c in self._living(list(errors))
+        ]
+
+    def _living(self, contenders: list[_Contender]) -> Iterator[_Contender]:
+        return (contender for contender in contenders if contender.worker in self._workers)
+
+    @contextmanager
+    def _skipping(self, worker: Worker, when: str, drop_after: type[Exception] = WorkerDiedError) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            if worker.library is ATTNKIT:
+                raise RequestError(f"{error}, {when}") from None
+            if dropped := isinstance(error, drop_after):
+                self._workers.remove(worker)
+                worker.close()
+            reason = f"{error}, {when}{'; not run again' if dropped else ''}"
+            self.report.skipped.append(Skip(worker.library.name, reason))

@@ -1,0 +1,214 @@
+"""The attention calls of the self-test. Sizes are odd, so that every loop has a tail."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import attnkit
+from attnkit.cli.options import Target, run_on
+from attnkit.samples import (
+    FLOAT4,
+    FLOAT8,
+    INT4,
+    INT8_BY_CHANNEL,
+    INT8_BY_TOKEN,
+    CacheFormat,
+    QuantisedSample,
+    ShuffledPages,
+    heads_first,
+    int32,
+    starts,
+)
+
+_PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    dtype: torch.dtype
+    layout_q: str
+    layout_kv: str
+    features: tuple[str, ...]
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    queries: tuple[int, ...] = (131, 70)
+    keys: tuple[int, ...] = (157, 70)
+    cache: CacheFormat | None = None
+    """How k and v are quantised."""
+
+    @property
+    def name(self) -> str:
+        dtype, layouts = str(self.dtype).removeprefix("torch."), f"{self.layout_q}/{self.layout_kv}"
+        sizes = f"{max(self.queries)}x{max(self.keys)} D{self.head_size}"
+        features = (self.cache.name, *self.features) if self.cache else self.features
+        return f"{dtype:8}  {layouts:12}  {sizes:12}  {', '.join(features)}".rstrip()
+
+    def tokens(self) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v, each (tokens, heads, channels). A quantised cache is given as what it stands for, in float64."""
+        normal = _seeded_normal(0)
+        q = normal(sum(self.queries), self.heads, self.head_size) * 2
+        if self.cache:
+            k, v = (self.cache.real(*quantised) for quantised in self._quantised(self.cache))
+            return q.to(self.dtype), k, v
+        k = normal(sum(self.keys), self.kv_heads, self.head_size)
+        v = normal(sum(self.keys), self.kv_heads, self.value_size)
+        return q.to(self.dtype), k.to(self.dtype), v.to(self.dtype)
+
+    def stored(self, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
+        """The arguments of `flash_attn` that hold these tokens."""
+        return {
+            "q": _laid_out(q, self.queries, self.layout_q),
+            "k": _laid_out(k, self.keys, self.layout_kv),
+            "v": _laid_out(v, self.keys, self.layout_kv),
+            **_described("q", self.queries, self.layout_q),
+            **_described("kv", self.keys, self.layout_kv),
+        }
+
+    def quantised(self) -> dict[str, Any]:
+        """The arguments that take the place of a k and a v from `tokens`, if the cache is quantised."""
+        arguments: dict[str, Any] = {}
+        if cache := self.cache:
+            pages = ShuffledPages.shuffled(self.keys, _PAGE_SIZE)
+            for side, (octets, scales) in zip("kv", self._quantised(cache), strict=True):
+                arguments[side] = _laid_out(octets, self.keys, self.layout_kv).view(cache.element.dtype)
+                arguments |= cache.scale_arguments(side, scales, self.keys, pages)
+        return arguments
+
+    def _quantised(self, cache: CacheFormat) -> list[QuantisedSample]:
+        sizes = self.head_size, self.value_size
+        return [cache.drawn(sum(self.keys), self.kv_heads, size, seed) for seed, size in enumerate(sizes, 2)]
+
+    def options(self) -> dict[str, Any]:
+        """Its other arguments."""
+        normal = _seeded_normal(1)
+        pairs = (len(self.queries), self.heads, max(self.queries), max(self.keys))
+        features: dict[str, dict[str, Any]] = {
+            "causal": {"mask_mode": "causal"},
+            "band": {"mask_mode": "band", "win_left": 37, "win_right": 3},
+            "sinks": {"sinks": normal(self.heads) + 4},
+            "softcap": {"softcap": 3.0},
+            "ALiBi": {"alibi_slopes": normal(self.heads).abs() / 16},
+            "bias": {"attn_bias": normal(*pairs).to(self.dtype)},
+            "mask": {"attn_mask": normal(*pairs) > 0.5},
+            "ranges": {"key_ranges": torch.tensor([[[length // 3, length - 5]] for length in self.keys])},
+            "invariant": {"batch_invariant": True},
+        }
+        return {name: value for feature in self.features for name, value in features[feature].items()}
+
+
+def _seeded_normal(seed: int) -> Callable[..., Tensor]:
+    return partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+
+
+def _laid_out(tokens: Tensor, lengths: tuple[int, ...], layout: str) -> Tensor:
+    if layout == "TND":
+        return tokens
+    if layout.startswith("PA_"):
+        stored = ShuffledPages.shuffled(lengths, _PAGE_SIZE).cache(tokens)
+    else:
+        stored = pad_sequence(tokens.split(lengths), batch_first=True)
+    if layout == "PA_NZ":
+        return stored.unflatten(-1, (-1, 32 if stored.itemsize == 1 else 16)).movedim(1, 3).contiguous()
+    return heads_first(stored) if layout in ("BNSD", "PA_BNBD") else stored
+
+
+def _described(side: str, lengths: tuple[int, ...], layout: str) -> dict[str, Any]:
+    if layout == "TND":
+        return {f"layout_{side}": layout, f"cu_seqlens_{side}": starts(lengths)}
+    table = {"block_table": ShuffledPages.shuffled(lengths, _PAGE_SIZE).table} if layout.startswith("PA_") else {}
+    return {f"layout_{side}": layout, f"seqused_{side}": int32(lengths), **table}
+
+
+_MANY_ROWS = (
+    AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 8, 2, 128, 128),
+    AttentionCase(torch.bfloat16, "TND", "PA_BBND", ("band", "sinks"), 6, 2, 72, 72),
+    AttentionCase(torch.bfloat16, "BNSD", "PA_NZ", ("softcap", "ALiBi"), 2, 1, 192, 128),
+    AttentionCase(torch.bfloat16, "BSND", "PA_BNBD", ("bias", "mask"), 2, 2, 64, 64),
+    AttentionCase(torch.float16, "BNSD", "BNSD", (), 3, 3, 80, 80),
+    AttentionCase(torch.float16, "TND", "PA_BNBD", ("causal", "softcap", "ranges"), 7, 1, 64, 64),
+    AttentionCase(torch.float32, "TND", "TND", ("causal", "sinks", "invariant"), 4, 2, 96, 96),
+    AttentionCase(torch.float32, "BSND", "PA_BBND", ("ALiBi", "bias", "mask"), 2, 1, 33, 17),
+    AttentionCase(torch.bfloat16, "TND", "PA_NZ", ("causal",), 8, 2, 128, 128, cache=INT8_BY_CHANNEL),
+    AttentionCase(torch.float16, "BSND", "PA_BBND", ("sinks",), 6, 2, 72, 72, cache=INT8_BY_TOKEN),
+    AttentionCase(torch.bfloat16, "BNSD", "BNSD", ("softcap",), 3, 3, 80, 80, cache=FLOAT8),
+    AttentionCase(torch.float16, "BSND", "PA_BNBD", ("band",), 4, 2, 72, 40, cache=INT4),
+    AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 4, 2, 96, 64, cache=FLOAT4),
+)
+_FEW_ROWS = tuple(replace(case, queries=(1, 1), keys=(2099, 45)) for case in _MANY_ROWS)
+_LATENT_DECODE = AttentionCase(torch.bfloat16, "BSND", "PA_BBND", (), 64, 1, 576, 512, queries=(1, 1), keys=(301, 45))
+
+CASES = (*_MANY_ROWS, *_FEW_ROWS, _LATENT_DECODE)
+
+_LONG = (700, 300), (900, 300)
+LONG_CASES = (
+    *(AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 4, 2, size, size, *_LONG) for size in (64, 128, 256)),
+    AttentionCase(torch.float16, "TND", "TND", (), 2, 2, 192, 128, *_LONG),
+)
+"""For a GPU, whose tiles the others do not fill."""
+
+
+def share_of_allowed_error(case: AttentionCase, target: Target) -> float:
+    """At most 1 if both `out` and `lse` are right."""
+    (q, k, v), options = case.tokens(), case.options()
+    arguments = case.stored(q, k, v) | options
+    results = run_on(target, attnkit.flash_attn, arguments | case.quantised() | {"return_softmax_lse": True})
+    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are widened, and not quantised
+        widened = {name: arguments[name].float() for name in "qkv"}
+        exact = attnkit.flash_attn(**arguments | widened, return_softmax_lse=True)
+
+    sequences = zip(q.split(case.queries), k.split(case.keys), v.split(case.keys), strict=True)
+    plain_errors = torch.stack([_plain_errors(q, k, v, b, options) for b, (q, k, v) in enumerate(sequences)]).amax(0)
+    shares = []
+    for result, expected, plain_error in zip(results, exact, plain_errors, strict=True):
+        rounding = torch.finfo(result.dtype).eps * expected[expected.isfinite()].abs().max()
+        shares.append(_largest_error(result, expected) / (2 * plain_error + rounding))
+    return torch.stack(shares).max().item()
+
+
+def _largest_error(result: Tensor, expected: Tensor) -> Tensor:
+    """Equal infinities count as right; a NaN makes it NaN."""
+    return (result.double() - expected).abs().where(result != expected, 0).max()
+
+
+def _plain_errors(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> Tensor:
+    dtypes = q.dtype, torch.float32, torch.float64
+    (out, _), (_, lse), exact = (_plain(q.to(t), k.to(t), v.to(t), index, options) for t in dtypes)
+    return torch.stack([_largest_error(*pair) for pair in zip((out, lse), exact, strict=True)])
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """`out` and `lse` of sequence `index`, with every step in the inputs' dtype."""
+    (queries, heads, head_size), keys = q.shape, len(k)
+    k, v = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (k, v))
+    key = torch.arange(keys)
+    distance = key - torch.arange(keys - queries, keys)[:, None]
+
+    scores = torch.einsum("ihd,jhd->hij", q, k) * head_size**-0.5
+    if cap := options.get("softcap"):
+        scores = cap * torch.tanh(scores / cap)
+    if "alibi_slopes" in options:
+        scores -= options["alibi_slopes"][:, None, None].to(q.dtype) * distance.abs()
+    if "attn_bias" in options:
+        scores += options["attn_bias"][index, :, :queries, :keys]
+
+    hidden = distance < -options.get("win_left", keys)
+    if "mask_mode" in options:
+        hidden |= distance > options.get("win_right", 0)
+    if "key_ranges" in options:
+        first, end = options["key_ranges"][index, 0]
+        hidden |= (key < first) | (key >= end)
+    if "attn_mask" in options:
+        hidden = hidden | options["attn_mask"][index, :, :queries, :keys]
+
+    sinks = options.get("sinks", torch.full((heads,), -math.inf)).to(q.dtype)
+    scores = torch.cat([scores.masked_fill(hidden, -math.inf), sinks[:, None, None].expand(-1, queries, 1)], dim=-1)
+    weights = scores.softmax(-1)[..., :keys].nan_to_num()  # a row without keys
+    return torch.einsum("hij,jhd->ihd", weights, v), scores.logsumexp(-1)

@@ -1,0 +1,186 @@
+"""`attnkit warmup`."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import rich
+import torch
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+import attnkit
+from attnkit.backends import current_choice
+from attnkit.cli.options import checked_isa
+from attnkit.ops.checks import FLOATS, one_of
+from attnkit.problem.attention import MAX_HEAD_SIZE
+from attnkit.runtime import cache
+
+_DTYPES = {one_of([dtype]): dtype for dtype in FLOATS}
+
+
+def warmup(
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]",
+            help="A Hugging Face name or a folder. Only its config is read.",
+            show_default="any model",
+        ),
+    ] = None,
+    dtype_names: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--dtype", metavar="NAME", help=f"{one_of(_DTYPES)}. Repeatable.", show_default="the model's, or all three"
+        ),
+    ] = None,
+) -> None:
+    """Compile a model's CPU kernels now, so that its first call does not wait for them."""
+    isa, dtypes = checked_isa(current_choice().isa, "ATTNKIT_ISA"), list(map(_dtype, dict.fromkeys(dtype_names or ())))
+    model, folder = ANY_MODEL if name is None else read_model(name), _writable_cache()
+    dtypes = dtypes or list(model.dtypes)
+    steps = [step for dtype in dtypes for step in rehearsals(model, dtype)]
+    before, start = _kernels(folder), time.perf_counter()
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
+    with Progress(*columns) as progress, attnkit.backend("cpu"):
+        task = progress.add_task("", total=len(steps))
+        for title, rehearse in steps:
+            progress.update(task, description=title)
+            rehearse()
+            progress.advance(task)
+        progress.update(task, description=f"{', '.join(one_of([dtype]) for dtype in dtypes)} on {isa}")
+    summary = f"Compiled {len(_kernels(folder) - before)} kernels in {time.perf_counter() - start:.0f} s, into {folder}"
+    rich.get_console().print(summary, markup=False, highlight=False, soft_wrap=True)
+
+
+def _dtype(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise typer.BadParameter(f"{name!r} is not {one_of(_DTYPES)}", param_hint="--dtype")
+    return _DTYPES[name]
+
+
+def _writable_cache() -> Path:
+    """A call can do without one, but a warm-up would be for nothing."""
+    try:
+        folder = cache.create()
+    except OSError as error:
+        problem = f"cannot write to {cache.directory()}: {error.strerror or error}"
+        raise typer.BadParameter(problem, param_hint="ATTNKIT_CACHE_DIR") from None
+    if not os.access(folder, os.W_OK):
+        raise typer.BadParameter(f"cannot write to {folder}", param_hint="ATTNKIT_CACHE_DIR")
+    return folder
+
+
+def _kernels(folder: Path) -> set[tuple[Path, int]]:
+    """With their times, so that a damaged file that was replaced counts as new."""
+    return {(path, path.stat().st_mtime_ns) for path in folder.glob("*.kernel")}
+
+
+class HeadShape(NamedTuple):
+    of_queries: int
+    of_keys: int
+    size: int
+    rotary: int = 0
+    """The width of a second part of each key, which latent attention has."""
+
+
+class ModelShape(NamedTuple):
+    dtypes: tuple[torch.dtype, ...]
+    heads: tuple[HeadShape, ...]
+
+
+_COMMON = HeadShape(8, 2, 64)
+ANY_MODEL = ModelShape(FLOATS, (_COMMON, HeadShape(2, 1, 512, rotary=64)))
+
+
+def read_model(name: str) -> ModelShape:
+    if not find_spec("transformers"):
+        why = "reading it needs transformers: pip install 'attnkit[transformers]', or leave it out to serve any model"
+        raise typer.BadParameter(why, param_hint="MODEL")
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub, the JSON parser and each configuration's checks raise classes of their own
+        raise typer.BadParameter(f"cannot read the config of {name}: {error}", param_hint="MODEL") from None
+    parts = list(_parts(config))
+    dtype = next((part.dtype for part in parts if part.dtype in FLOATS), torch.float32)
+    stated = [heads for part in parts for heads in _heads_in(part) if heads.size + heads.rotary <= MAX_HEAD_SIZE]
+    # Some layers' heads go by other names, as in vision towers. Common heads need the same kernels as those.
+    return ModelShape((dtype,), tuple(dict.fromkeys([_COMMON, *stated])))
+
+
+def _parts(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from _parts(part)
+
+
+def _heads_in(config: Any) -> Iterator[HeadShape]:
+    def number(name: str) -> int:
+        value = vars(config).get(config.attribute_map.get(name, name))
+        return value if isinstance(value, int) and value > 0 else 0
+
+    if queries := number("num_attention_heads"):
+        keys = number("num_key_value_heads") or queries
+        if size := number("head_dim") or number("hidden_size") // queries:
+            yield HeadShape(queries, queries if queries % keys else keys, size)
+        if latent := number("kv_lora_rank"):
+            yield HeadShape(queries, 1, latent, number("qk_rope_head_dim"))
+            if expanded := min(number("qk_nope_head_dim") + number("qk_rope_head_dim"), number("v_head_dim")):
+                yield HeadShape(queries, queries, expanded)
+
+
+_PREFILL_TOKENS = 80  # more rows than the narrow engine takes
+_WIDTH = 64
+
+
+def rehearsals(model: ModelShape, dtype: torch.dtype) -> list[tuple[str, Callable[[], None]]]:
+    """Each with a title."""
+    steps = {
+        "prefill": partial(_attend, model, dtype, _PREFILL_TOKENS),
+        "decode": partial(_attend, model, dtype, 1),
+        "masks and biases": partial(_modify_scores, model, dtype),
+        "cache writes": partial(_write_cache, dtype),
+        "norms": partial(_normalise, dtype),
+        "norms in float32": partial(_normalise, torch.float32),  # some models keep their residuals in it
+    }
+    return [(f"{one_of([dtype])}: {title}", step) for title, step in steps.items()]
+
+
+def _attend(model: ModelShape, dtype: torch.dtype, queries: int, **options: Any) -> None:
+    for heads in model.heads:
+        attnkit.flash_attn(**_operands(heads, dtype, queries), mask_mode="causal", **options)
+
+
+def _operands(heads: HeadShape, dtype: torch.dtype, queries: int) -> dict[str, Any]:
+    of_queries = partial(torch.zeros, 1, queries, heads.of_queries, dtype=dtype)
+    of_keys = partial(torch.zeros, 1, _PREFILL_TOKENS, heads.of_keys, dtype=dtype)
+    rotary = {"q_rope": of_queries(heads.rotary), "k_rope": of_keys(heads.rotary)} if heads.rotary else {}
+    return {"q": of_queries(heads.size), "k": of_keys(heads.size), "v": of_keys(heads.size), **rotary}
+
+
+def _modify_scores(model: ModelShape, dtype: torch.dtype) -> None:
+    for_each_key = partial(torch.zeros, 1, 1, 1, _PREFILL_TOKENS)
+    for of_mask in (torch.bool, torch.int8, torch.uint8):
+        _attend(model, dtype, 1, attn_mask=for_each_key(dtype=of_mask))
+    for of_bias in (*FLOATS, torch.float64):
+        _attend(model, dtype, 1, attn_bias=for_each_key(dtype=of_bias))
+
+
+def _write_cache(dtype: torch.dtype) -> None:
+    token, (k_cache, v_cache) = torch.zeros(1, 1, _WIDTH, dtype=dtype), torch.zeros(2, 1, 1, 1, _WIDTH, dtype=dtype)
+    attnkit.write_kv_cache(token, token, k_cache, v_cache, torch.tensor([0]))
+
+
+def _normalise(dtype: torch.dtype) -> None:
+    """A weighted RMSNorm has a kernel of its own, and all other norms share one."""
+    x = torch.zeros(1, _WIDTH, dtype=dtype)
+    attnkit.layer_norm(x)
+    for of_weight in (dtype, torch.float32):
+        attnkit.rms_norm(x, torch.ones(_WIDTH, dtype=of_weight))

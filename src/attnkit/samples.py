@@ -1,0 +1,193 @@
+"""Arranges sequences of (tokens, heads, channels) the ways that callers hold them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from attnkit.backends.reference.codes import decoded
+from attnkit.ops.quantisation import Mode
+from attnkit.problem.element import Element
+from attnkit.problem.quantisation import GROUP_CHANNELS
+
+DRAWS = 1_000_003
+"""Drawing every element of a cache would take longer than timing it. A prime, so that no two tokens are alike."""
+
+
+def repeated(draws: Tensor, shape: Sequence[int]) -> Tensor:
+    size = math.prod(shape)
+    return draws.repeat(-(-size // len(draws)))[:size].view(*shape)
+
+
+def spaced(rows: int, most: int) -> list[int]:
+    """Evenly spaced indices, from the first row to the last."""
+    return torch.linspace(0, rows - 1, min(rows, most)).round().int().tolist()
+
+
+def int32(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def starts(lengths: Sequence[int]) -> Tensor:
+    """Where each of some sequences starts when they lie back to back, and where the last ends."""
+    return int32([0, *accumulate(lengths)])
+
+
+class ShuffledPages(NamedTuple):
+    """The places of some sequences in a cache whose pages are handed out in random order."""
+
+    size: int
+    total: int
+    of_sequence: tuple[Tensor, ...]
+    slots: Tensor
+    """page * size + offset for each token."""
+
+    @classmethod
+    def shuffled(cls, lengths: Sequence[int], size: int) -> "ShuffledPages":
+        counts = [-(-length // size) for length in lengths]
+        owned = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).split(counts)
+        slots = [(pages[:, None] * size + torch.arange(size)).flatten() for pages in owned]
+        return cls(size, sum(counts), owned, torch.cat([s[:n] for s, n in zip(slots, lengths, strict=True)]))
+
+    @property
+    def table(self) -> Tensor:
+        return torch.nn.utils.rnn.pad_sequence(list(self.of_sequence), batch_first=True).int()
+
+    def cache(self, tokens: Tensor) -> Tensor:
+        """(pages, page size, heads, channels)"""
+        slots = tokens.new_zeros(self.total * self.size, *tokens.shape[1:])
+        return slots.index_copy_(0, self.slots.to(tokens.device), tokens).unflatten(0, (self.total, self.size))
+
+
+def heads_first(tensor: Tensor) -> Tensor:
+    """From (outer, tokens, heads, channels) to a dense (outer, heads, tokens, channels)."""
+    return tensor.transpose(1, 2).contiguous()
+
+
+def moved(tensors: Any, device: torch.device) -> Any:
+    """Copies of the tensors at any depth in tuples, lists and dictionaries."""
+    if isinstance(tensors, dict):
+        return {name: moved(item, device) for name, item in tensors.items()}
+    if isinstance(tensors, (list, tuple)):
+        return getattr(tensors, "_make", type(tensors))([moved(item, device) for item in tensors])
+    return tensors.to(device, copy=True) if isinstance(tensors, Tensor) else tensors
+
+
+_FLOAT8_NAN = 0x7F
+
+
+class QuantisedSample(NamedTuple):
+    """Both are (tokens, heads, ...), with the sequences back to back."""
+
+    octets: Tensor
+    """The codes as bytes, which PyTorch can move about whatever they hold."""
+    scales: Tensor
+
+
+class CacheFormat(NamedTuple):
+    name: str
+    element: Element
+    mode: Mode
+    """CHANNEL, PAGED_TOKEN_HEAD or TOKEN_GROUP."""
+
+    def bytes_per_head(self, channels: int) -> int:
+        """Of one token, with its scales."""
+        scales = {Mode.PAGED_TOKEN_HEAD: 4, Mode.TOKEN_GROUP: channels // GROUP_CHANNELS}.get(self.mode, 0)
+        return self._stored_bytes(channels) + scales
+
+    def drawn(self, tokens: int, heads: int, channels: int, seed: int) -> QuantisedSample:
+        """Random codes, with scales that take them to about 1."""
+        generator = torch.Generator().manual_seed(seed)
+        shape = (tokens, heads, self._stored_bytes(channels))
+        octets = torch.randint(256, (min(math.prod(shape), DRAWS),), generator=generator, dtype=torch.uint8)
+        if self.element is Element.FLOAT8_E4M3FN:
+            octets[octets & _FLOAT8_NAN == _FLOAT8_NAN] = 0
+        spread = self._values(octets[: len(octets) // 4 * 4]).std().item()
+        if self.mode is Mode.TOKEN_GROUP:
+            least, groups = 127 - math.ceil(math.log2(spread)), channels // GROUP_CHANNELS
+            scales = torch.randint(least, least + 2, (tokens, heads, groups), generator=generator, dtype=torch.uint8)
+        else:
+            varying = (1, heads, channels) if self.mode is Mode.CHANNEL else (tokens, heads, 1)
+            scales = ((0.5 + torch.rand(varying, generator=generator)) / spread).expand(tokens, -1, -1)
+        return QuantisedSample(repeated(octets, shape), scales)
+
+    def real(self, octets: Tensor, scales: Tensor) -> Tensor:
+        """In float64."""
+        if self.mode is Mode.TOKEN_GROUP:
+            scales = decoded(scales, Element.E8M0).repeat_interleave(GROUP_CHANNELS, -1)
+        return self._values(octets) * scales
+
+    def scale_arguments(
+        self, side: str, scales: Tensor, lengths: Sequence[int], pages: ShuffledPages
+    ) -> dict[str, Any]:
+        """For `flash_attn`; `side` is "k" or "v"."""
+        if self.mode is Mode.CHANNEL:
+            scale = scales[0]
+        elif self.mode is Mode.PAGED_TOKEN_HEAD:
+            scale = heads_first(pages.cache(scales))[..., 0]
+        else:
+            scale = heads_first(pad_sequence(list(scales.split(list(lengths))), batch_first=True))[None]
+        return {f"{side}_scale": scale, f"{side}_quant_mode": int(self.mode)}
+
+    def _stored_bytes(self, channels: int) -> int:
+        return channels * self.element.size // self.element.per_item
+
+    def _values(self, octets: Tensor) -> Tensor:
+        return decoded(octets.view(self.element.dtype), self.element)
+
+
+INT8_BY_CHANNEL = CacheFormat("int8 per channel", Element.INT8, Mode.CHANNEL)
+INT8_BY_TOKEN = CacheFormat("int8 per token and head", Element.INT8, Mode.PAGED_TOKEN_HEAD)
+FLOAT8 = CacheFormat("fp8 per channel", Element.FLOAT8_E4M3FN, Mode.CHANNEL)
+INT4 = CacheFormat("int4 per token and head", Element.INT4, Mode.PAGED_TOKEN_HEAD)
+FLOAT4 = CacheFormat("fp4 per 32 channels", Element.FLOAT4, Mode.TOKEN_GROUP)
+FORMATS = (INT8_BY_CHANNEL, INT8_BY_TOKEN, FLOAT8, INT4, FLOAT4)
+
+
+_PAGE_SIZE = 128
+_INT8_SPREAD = 32  # of normal numbers that are scaled to fit int8
+
+
+@dataclass(frozen=True)
+class MlaSizes:
+    """DeepSeek-V3's, by default."""
+
+    hidden: int = 7168
+    heads: int = 128
+    rank: int = 1536
+    nope: int = 128
+    latent: int = 512
+    rotary: int = 64
+
+    @property
+    def matrices(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "w_down": (self.latent + self.rotary + self.rank, self.hidden),
+            "w_uq": (self.heads * (self.nope + self.rotary), self.rank),
+            "w_uk": (self.heads, self.nope, self.latent),
+        }
+
+    def arguments(self, tokens: int, dtype: torch.dtype, quant_mode: str) -> dict[str, Any]:
+        """For cache mode "split", and a quant mode that needs no static scales. Token t has slot t."""
+        generator = torch.Generator().manual_seed(0)
+        normal, uniform = (partial(draw, generator=generator) for draw in (torch.randn, torch.rand))
+        call: dict[str, Any] = {"x": normal(tokens, self.hidden).to(dtype), "quant_mode": quant_mode}
+        for name, shape in self.matrices.items():
+            draws, gain = normal(min(math.prod(shape), DRAWS)), shape[1] ** -0.5
+            if name == "w_uk" or quant_mode == "none":
+                call[name] = repeated((draws * gain).to(dtype), shape)
+            else:
+                call[name] = repeated((draws * _INT8_SPREAD).round().clamp(-127, 127).to(torch.int8), shape)
+                call[f"{name.removeprefix('w_')}_descale"] = (uniform(shape[0]) + 0.5) * gain / _INT8_SPREAD
+        for name, width in (("input", self.hidden), ("q", self.rank), ("kv", self.latent)):
+            call[f"{name}_norm_weight"] = (uniform(width) / 2 + 0.75).to(dtype)
+        angles = (uniform(tokens, self.rotary // 2) * math.tau).repeat(1, 2)
+        call |= {"cos": angles.cos(), "sin": angles.sin(), "slot_mapping": torch.arange(tokens)}
+        cache = partial(torch.zeros, -(-tokens // _PAGE_SIZE), _PAGE_SIZE, 1, dtype=dtype)
+        return call | {"kv_cache": cache(self.latent), "rope_cache": cache(self.rotary)}
