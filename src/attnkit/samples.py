@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from attnkit.backends.reference.codes import decoded
-from attnkit.ops.quantisation import Mode
-from attnkit.problem.element import Element
-from attnkit.problem.quantisation import GROUP_CHANNELS
+from attnkit.ops.quantisation import ScaleMode
+from attnkit.problem.view import GROUP_CHANNELS, Element
 
 DRAWS = 1_000_003
 """Drawing every element of a cache would take longer than timing it. A prime, so that no two tokens are alike."""
@@ -93,12 +92,12 @@ class QuantisedSample(NamedTuple):
 class CacheFormat(NamedTuple):
     name: str
     element: Element
-    mode: Mode
+    mode: ScaleMode
     """CHANNEL, PAGED_TOKEN_HEAD or TOKEN_GROUP."""
 
     def bytes_per_head(self, channels: int) -> int:
         """Of one token, with its scales."""
-        scales = {Mode.PAGED_TOKEN_HEAD: 4, Mode.TOKEN_GROUP: channels // GROUP_CHANNELS}.get(self.mode, 0)
+        scales = {ScaleMode.PAGED_TOKEN_HEAD: 4, ScaleMode.TOKEN_GROUP: channels // GROUP_CHANNELS}.get(self.mode, 0)
         return self._stored_bytes(channels) + scales
 
     def drawn(self, tokens: int, heads: int, channels: int, seed: int) -> QuantisedSample:
@@ -109,17 +108,17 @@ class CacheFormat(NamedTuple):
         if self.element is Element.FLOAT8_E4M3FN:
             octets[octets & _FLOAT8_NAN == _FLOAT8_NAN] = 0
         spread = self._values(octets[: len(octets) // 4 * 4]).std().item()
-        if self.mode is Mode.TOKEN_GROUP:
+        if self.mode is ScaleMode.TOKEN_GROUP:
             least, groups = 127 - math.ceil(math.log2(spread)), channels // GROUP_CHANNELS
             scales = torch.randint(least, least + 2, (tokens, heads, groups), generator=generator, dtype=torch.uint8)
         else:
-            varying = (1, heads, channels) if self.mode is Mode.CHANNEL else (tokens, heads, 1)
+            varying = (1, heads, channels) if self.mode is ScaleMode.CHANNEL else (tokens, heads, 1)
             scales = ((0.5 + torch.rand(varying, generator=generator)) / spread).expand(tokens, -1, -1)
         return QuantisedSample(repeated(octets, shape), scales)
 
     def real(self, octets: Tensor, scales: Tensor) -> Tensor:
         """In float64."""
-        if self.mode is Mode.TOKEN_GROUP:
+        if self.mode is ScaleMode.TOKEN_GROUP:
             scales = decoded(scales, Element.E8M0).repeat_interleave(GROUP_CHANNELS, -1)
         return self._values(octets) * scales
 
@@ -127,9 +126,9 @@ class CacheFormat(NamedTuple):
         self, side: str, scales: Tensor, lengths: Sequence[int], pages: ShuffledPages
     ) -> dict[str, Any]:
         """For `flash_attn`; `side` is "k" or "v"."""
-        if self.mode is Mode.CHANNEL:
+        if self.mode is ScaleMode.CHANNEL:
             scale = scales[0]
-        elif self.mode is Mode.PAGED_TOKEN_HEAD:
+        elif self.mode is ScaleMode.PAGED_TOKEN_HEAD:
             scale = heads_first(pages.cache(scales))[..., 0]
         else:
             scale = heads_first(pad_sequence(list(scales.split(list(lengths))), batch_first=True))[None]
@@ -142,11 +141,11 @@ class CacheFormat(NamedTuple):
         return decoded(octets.view(self.element.dtype), self.element)
 
 
-INT8_BY_CHANNEL = CacheFormat("int8 per channel", Element.INT8, Mode.CHANNEL)
-INT8_BY_TOKEN = CacheFormat("int8 per token and head", Element.INT8, Mode.PAGED_TOKEN_HEAD)
-FLOAT8 = CacheFormat("fp8 per channel", Element.FLOAT8_E4M3FN, Mode.CHANNEL)
-INT4 = CacheFormat("int4 per token and head", Element.INT4, Mode.PAGED_TOKEN_HEAD)
-FLOAT4 = CacheFormat("fp4 per 32 channels", Element.FLOAT4, Mode.TOKEN_GROUP)
+INT8_BY_CHANNEL = CacheFormat("int8 per channel", Element.INT8, ScaleMode.CHANNEL)
+INT8_BY_TOKEN = CacheFormat("int8 per token and head", Element.INT8, ScaleMode.PAGED_TOKEN_HEAD)
+FLOAT8 = CacheFormat("fp8 per channel", Element.FLOAT8_E4M3FN, ScaleMode.CHANNEL)
+INT4 = CacheFormat("int4 per token and head", Element.INT4, ScaleMode.PAGED_TOKEN_HEAD)
+FLOAT4 = CacheFormat("fp4 per 32 channels", Element.FLOAT4, ScaleMode.TOKEN_GROUP)
 FORMATS = (INT8_BY_CHANNEL, INT8_BY_TOKEN, FLOAT8, INT4, FLOAT4)
 
 

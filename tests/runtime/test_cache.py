@@ -15,7 +15,7 @@ import pytest
 import attnkit
 from attnkit.backends.cpu.isa import select
 from attnkit.backends.cpu.slabs import decode_rows
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime import cache
 from attnkit.runtime.language import Variant
 from tests.support.process import ROOT

@@ -9,9 +9,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from attnkit.problem.attention import AttentionProblem
+from attnkit.problem.attention import AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
-from attnkit.problem.merge import MergeProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.problem.view import Operands

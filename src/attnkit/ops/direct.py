@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from attnkit.backends import Run, current_choice
 from attnkit.ops.checks import Specs
 from attnkit.ops.dispatch import needs_dispatcher, signature
-from attnkit.ops.overlap import Targets
+from attnkit.ops.targets import Targets
 from attnkit.problem.view import Spec
 from attnkit.runtime.torch_internals import empty_strided_cpu, guard_of, is_watched, matches_guard
 

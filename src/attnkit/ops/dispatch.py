@@ -1,6 +1,10 @@
-"""The two ways into an operator: directly, or through PyTorch's dispatcher when something watches the call."""
+"""The way into an operator through PyTorch's dispatcher, which a call takes when a tracer, a mode or autograd watches.
 
-from collections.abc import Callable, Mapping, Sequence
+This registers `torch.ops.attnkit.*` with their fake kernels and gradient rules. `ops.direct` is the faster way.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -8,9 +12,14 @@ from torch import Tensor, strided
 from torch.compiler import is_dynamo_compiling
 
 from attnkit.ops.checks import check_stored
-from attnkit.ops.transforms import with_transforms
 from attnkit.problem.view import Operands, Spec
-from attnkit.runtime.torch_internals import has_tangent, in_func_transform, is_tracing, is_watched
+from attnkit.runtime.torch_internals import (
+    has_tangent,
+    in_func_transform,
+    is_tracing,
+    is_watched,
+    transforms_take_gradients,
+)
 
 _library = torch.library.Library("attnkit", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -148,3 +157,33 @@ torch.library.register_fake(
     missing_gradient, lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype), lib=_library
 )
 _in_place_write = register("_in_place_write", "(Tensor target, Tensor source) -> Tensor", _scalar, _scalar)
+
+
+def with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callable[..., Any]:
+    """The operator, which under `torch.func.grad` and its kin becomes an autograd function with the same rule.
+
+    Such a function sees no tensor inside a list, so there the rule gets the items of lists in their place.
+    """
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        setup_context(ctx, inputs, output)
+        ctx.set_materialize_grads(True)  # PyTorch 2.6 cannot `vmap` a gradient of None
+
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling() or not in_func_transform() or not transforms_take_gradients():
+            return operator(*arguments)
+        counts = [len(x) if isinstance(x, (list, tuple)) else None for x in arguments]
+        leaves = [leaf for x, count in zip(arguments, counts, strict=True) for leaf in ([x] if count is None else x)]
+        methods = {
+            "forward": staticmethod(lambda *leaves: operator(*_regrouped(iter(leaves), counts))),
+            "setup_context": staticmethod(remember),
+            "backward": staticmethod(backward),
+        }
+        function: Any = type("Attnkit", (torch.autograd.Function,), {"generate_vmap_rule": True, **methods})
+        return function.apply(*leaves)
+
+    return call
+
+
+def _regrouped(leaves: Iterator[Any], counts: list[int | None]) -> list[Any]:
+    return [next(leaves) if count is None else list(islice(leaves, count)) for count in counts]

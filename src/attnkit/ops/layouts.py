@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 from attnkit.ops.checks import INDICES, Specs, bad_shape, check_dtype, one_of
-from attnkit.ops.quantisation import CODES
+from attnkit.ops.quantisation import QUANTISED_ELEMENTS
 from attnkit.problem.attention import MAX_HEAD_SIZE
-from attnkit.problem.element import Element
-from attnkit.problem.view import Addressing, Spec, View
+from attnkit.problem.view import Addressing, Element, Spec, View
 
 _NZ_GROUP_BYTES = 32
 
@@ -52,7 +51,7 @@ def view_in(layout: str, spec: Spec) -> View:
 
 def cache_view(layout: str, spec: Spec) -> View:
     """Keys or values, whose integer dtypes stand for quantised elements."""
-    element = CODES.get(spec.dtype) or Element.of(spec.dtype)
+    element = QUANTISED_ELEMENTS.get(spec.dtype) or Element.of(spec.dtype)
     if layout == "PA_NZ" and element.per_item > 1:
         raise ValueError(f"{spec.name} packs {element.name.lower()}, which is not defined in layout {layout}")
     return view_in(layout, spec)._replace(element=element)

@@ -12,7 +12,7 @@ from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, register, signature, specs_of
 from attnkit.ops.layouts import UNPAGED, check_head_size, layout_name, view_in
 from attnkit.ops.targets import fill_targets
-from attnkit.problem.merge import MergeProblem, State
+from attnkit.problem.attention import AttentionState, MergeProblem
 from attnkit.problem.view import Spec, View
 
 
@@ -69,12 +69,12 @@ def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem
     batch, heads, tokens, *_ = view.shape
     lse_axes, lse_shape = ("NS", (heads, tokens)) if layout == "TND" else ("BNS", (batch, heads, tokens))
 
-    def state(out: Spec, lse: Spec) -> State:
+    def state(out: Spec, lse: Spec) -> AttentionState:
         check_dtype(out, [first.dtype], f", like {first.name}")
         check_shape(out, tuple(first.shape), why=f", like {first.name}")
         check_dtype(lse, [torch.float32])
         check_shape(lse, lse_shape, why=f" in layout {layout}")
-        return State(view_in(layout, out), View.of(lse, lse_axes))
+        return AttentionState(view_in(layout, out), View.of(lse, lse_axes))
 
     parts = tuple(state(specs[f"outs[{index}]"], specs[f"lses[{index}]"]) for index in range(len(specs) // 2))
     out = specs.get("out") or Spec.dense("out", first.dtype, tuple(first.shape), first.device)

@@ -5,11 +5,9 @@ from enum import IntEnum
 import torch
 
 from attnkit.ops.checks import Specs, bad_shape, check_dtype, check_shape, one_of, required
-from attnkit.problem.element import Element
-from attnkit.problem.quantisation import GROUP_CHANNELS, Quantisation, Varies
-from attnkit.problem.view import Addressing, Spec, View
+from attnkit.problem.view import GROUP_CHANNELS, Addressing, Element, Quantisation, Spec, Varies, View
 
-CODES = {
+QUANTISED_ELEMENTS = {
     torch.int8: Element.INT8,
     torch.int32: Element.INT4,
     torch.float8_e4m3fn: Element.FLOAT8_E4M3FN,
@@ -19,7 +17,7 @@ CODES = {
 _BLOCK_KEYS = 256
 
 
-class Mode(IntEnum):
+class ScaleMode(IntEnum):
     CHANNEL = 0  # or the whole tensor
     TOKEN = 1
     HEAD = 2
@@ -30,7 +28,7 @@ class Mode(IntEnum):
     BLOCK = 7
 
 
-BY_POSITION = (Mode.TOKEN, Mode.TOKEN_HEAD, Mode.TOKEN_GROUP, Mode.BLOCK)
+BY_POSITION = (ScaleMode.TOKEN, ScaleMode.TOKEN_HEAD, ScaleMode.TOKEN_GROUP, ScaleMode.BLOCK)
 """Modes whose scales are indexed by sequence and position."""
 
 
@@ -39,17 +37,17 @@ def lower_scales(
 ) -> list[Quantisation | None]:
     """For k and, if `caches` has it, v. `dtype` is that of the unquantised tensors; a `batch` of None allows any."""
     sides = "kv"[: len(caches)]
-    if caches[0].element not in CODES.values():
+    if caches[0].element not in QUANTISED_ELEMENTS.values():
         for side, mode in zip(sides, modes, strict=False):
             check_unquantised(specs, side, mode, caches[0].name)
         return [None for _ in sides]
     if len(caches) == 2:
-        if modes[0] != modes[1] and modes != (Mode.CHANNEL, Mode.TOKEN):
+        if modes[0] != modes[1] and modes != (ScaleMode.CHANNEL, ScaleMode.TOKEN):
             raise ValueError(f"v_quant_mode is {modes[1]}, but must equal k_quant_mode, {modes[0]}, or be 1 beside 0")
         if ("k_offset" in specs) != ("v_offset" in specs):
             absent, given = ("v", "k") if "k_offset" in specs else ("k", "v")
             raise ValueError(f"{absent}_offset is None, but is required with {given}_offset")
-    return [_lower(specs, *side, batch, dtype) for side in zip(sides, caches, map(Mode, modes), strict=False)]
+    return [_lower(specs, *side, batch, dtype) for side in zip(sides, caches, map(ScaleMode, modes), strict=False)]
 
 
 def check_unquantised(specs: Specs, side: str, mode: int, tensor: str) -> None:
@@ -65,12 +63,14 @@ def required_scale(specs: Specs, side: str, tensor: View) -> Spec:
     return required(specs, f"{side}_scale", f" as {tensor.name} is {tensor.element.name.lower()}")
 
 
-def _lower(specs: Specs, side: str, cache: View, mode: Mode, batch: int | None, dtype: torch.dtype) -> Quantisation:
+def _lower(
+    specs: Specs, side: str, cache: View, mode: ScaleMode, batch: int | None, dtype: torch.dtype
+) -> Quantisation:
     _check_mode(f"{side}_quant_mode", mode, cache)
     scale, offset = required_scale(specs, side, cache), specs.get(f"{side}_offset")
-    constant = mode in (Mode.CHANNEL, Mode.HEAD)
+    constant = mode in (ScaleMode.CHANNEL, ScaleMode.HEAD)
     floats = dict.fromkeys((dtype, torch.float32) if constant else (torch.float32,))
-    check_dtype(scale, [torch.uint8] if mode is Mode.TOKEN_GROUP else floats, f" in mode {mode:d}")
+    check_dtype(scale, [torch.uint8] if mode is ScaleMode.TOKEN_GROUP else floats, f" in mode {mode:d}")
     scale_view = _view(scale, cache, mode, batch)
     if offset:
         if cache.element not in (Element.INT8, Element.INT4):
@@ -79,46 +79,46 @@ def _lower(specs: Specs, side: str, cache: View, mode: Mode, batch: int | None, 
             )
         check_dtype(offset, [scale.dtype], f", like {scale.name}")
         check_shape(offset, tuple(scale.shape), why=f", like {scale.name}")
-    varies = Varies.BY_CHANNEL if constant else Varies.BY_GROUP if mode is Mode.TOKEN_GROUP else Varies.BY_TOKEN
+    varies = Varies.BY_CHANNEL if constant else Varies.BY_GROUP if mode is ScaleMode.TOKEN_GROUP else Varies.BY_TOKEN
     offset_view = _view(offset, cache, mode, batch) if offset else None
-    return Quantisation(varies, scale_view, offset_view, _BLOCK_KEYS if mode is Mode.BLOCK else 1)
+    return Quantisation(varies, scale_view, offset_view, _BLOCK_KEYS if mode is ScaleMode.BLOCK else 1)
 
 
-def _check_mode(name: str, mode: Mode, cache: View) -> None:
+def _check_mode(name: str, mode: ScaleMode, cache: View) -> None:
     held = f"{cache.name} is {cache.element.name.lower()}"
-    if (mode is Mode.TOKEN_GROUP) != (cache.element is Element.FLOAT4):
+    if (mode is ScaleMode.TOKEN_GROUP) != (cache.element is Element.FLOAT4):
         raise ValueError(f"{name} is {mode:d} and {held}, but mode 6 and float4 (in uint8) go only with each other")
-    if mode is Mode.TOKEN_GROUP and cache.channels % GROUP_CHANNELS:
+    if mode is ScaleMode.TOKEN_GROUP and cache.channels % GROUP_CHANNELS:
         raise ValueError(
             f"{cache.name} has head size {cache.channels}, but mode 6 needs a multiple of {GROUP_CHANNELS}"
         )
-    if mode is Mode.BLOCK and cache.element is not Element.FLOAT8_E4M3FN:
+    if mode is ScaleMode.BLOCK and cache.element is not Element.FLOAT8_E4M3FN:
         raise ValueError(f"{name} is 7, which needs float8_e4m3fn, but {held}")
-    if mode in (Mode.PAGED_TOKEN, Mode.PAGED_TOKEN_HEAD) and cache.addressing is not Addressing.PAGED:
+    if mode in (ScaleMode.PAGED_TOKEN, ScaleMode.PAGED_TOKEN_HEAD) and cache.addressing is not Addressing.PAGED:
         raise ValueError(f"{name} is {mode:d}, which needs a paged layout_kv")
     if mode in BY_POSITION and cache.addressing is Addressing.PACKED:
         raise ValueError(f"{name} is {mode:d}, which is not defined when layout_kv is TND")
 
 
-def _view(spec: Spec, cache: View, mode: Mode, batch: int | None) -> View:
+def _view(spec: Spec, cache: View, mode: ScaleMode, batch: int | None) -> View:
     pages, heads, slots = cache.shape[:3]
-    if mode is Mode.CHANNEL:
+    if mode is ScaleMode.CHANNEL:
         return channel_view(spec, heads, cache.channels)
     # The axes, with "1" for one that is not used, and their sizes, with None where any will do.
-    forms: dict[Mode, tuple[str, tuple[int | None, ...]]] = {
-        Mode.TOKEN: ("1BS", (1, batch, None)) if len(spec.shape) == 3 else ("BS", (batch, None)),
-        Mode.HEAD: ("N", (heads,)),
-        Mode.TOKEN_HEAD: ("BNS", (batch, heads, None)),
-        Mode.PAGED_TOKEN: ("BS", (pages, slots)),
-        Mode.PAGED_TOKEN_HEAD: ("BNS", (pages, heads, slots)),
-        Mode.TOKEN_GROUP: ("1BNSD", (1, batch, heads, None, cache.channels // GROUP_CHANNELS)),
-        Mode.BLOCK: ("BNS1", (batch, heads, None, 1)),
+    forms: dict[ScaleMode, tuple[str, tuple[int | None, ...]]] = {
+        ScaleMode.TOKEN: ("1BS", (1, batch, None)) if len(spec.shape) == 3 else ("BS", (batch, None)),
+        ScaleMode.HEAD: ("N", (heads,)),
+        ScaleMode.TOKEN_HEAD: ("BNS", (batch, heads, None)),
+        ScaleMode.PAGED_TOKEN: ("BS", (pages, slots)),
+        ScaleMode.PAGED_TOKEN_HEAD: ("BNS", (pages, heads, slots)),
+        ScaleMode.TOKEN_GROUP: ("1BNSD", (1, batch, heads, None, cache.channels // GROUP_CHANNELS)),
+        ScaleMode.BLOCK: ("BNS1", (batch, heads, None, 1)),
     }
     axes, sizes = forms[mode]
     view = view_of_shape(spec, axes, sizes, f" in mode {mode:d}")
-    if mode in (Mode.PAGED_TOKEN, Mode.PAGED_TOKEN_HEAD):
+    if mode in (ScaleMode.PAGED_TOKEN, ScaleMode.PAGED_TOKEN_HEAD):
         return view._replace(addressing=Addressing.PAGED)
-    return view._replace(element=Element.E8M0) if mode is Mode.TOKEN_GROUP else view
+    return view._replace(element=Element.E8M0) if mode is ScaleMode.TOKEN_GROUP else view
 
 
 def view_of_shape(spec: Spec, axes: str, sizes: tuple[int | None, ...], why: str) -> View:

@@ -1,16 +1,91 @@
-"""The caller's tensors that are written by a call that goes through the dispatcher."""
+"""Targets: the tensors that a caller gives for an operator to write, as `out` or a cache.
+
+They are checked before anything is written: by `Targets` in a direct call, and by `fill_targets` in one that goes
+through the dispatcher.
+"""
 
 from collections.abc import Iterable, Mapping
 from itertools import combinations
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from attnkit.ops.checks import check_one_device, check_target
+from attnkit.ops.checks import Specs, check_one_device, check_stored, check_target
 from attnkit.ops.dispatch import check_writable, have_addresses, signature, specs_of
-from attnkit.ops.overlap import Targets
-from attnkit.problem.view import Spec
+from attnkit.problem.view import Operands, Spec
+
+_MOST_CLEARED = 256  # distances that are remembered for a pair of tensors
+
+
+def _check_no_self_overlap(spec: Spec) -> None:
+    if 0 in spec.shape:
+        return
+    reach = 0
+    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(f"{spec.name} has strides {spec.strides}, so its elements may overlap each other")
+        reach += stride * (size - 1)
+
+
+class Targets:
+    """The operands that calls of one kind change. Checking them is cheap even when they interleave in one buffer.
+
+    A target may be the very same memory as an operand named in `in_place`.
+    """
+
+    def __init__(self, names: list[str], specs: Specs, in_place: tuple[str, ...] = ()) -> None:
+        for name in names:
+            _check_no_self_overlap(specs[name])
+        reach = {name: _reach(spec) for name, spec in specs.items()}
+        self._pairs = [
+            (
+                name,
+                other,
+                range(1 - reach[other], reach[name]),
+                {0} if other in in_place and _alike(specs[name], specs[other]) else set(),
+            )
+            for index, name in enumerate(names)
+            for other in specs
+            if other not in names[: index + 1]
+        ]
+
+    def check_disjoint(self, operands: Operands) -> None:
+        """With shapes and strides fixed, whether two tensors meet depends on their distance alone."""
+        starts = {name: tensor.data_ptr() for name, tensor in operands.items()}
+        for name, other, near, cleared in self._pairs:
+            if (distance := starts[other] - starts[name]) in near and distance not in cleared:
+                _check_apart(name, other, operands)
+                if len(cleared) < _MOST_CLEARED:
+                    cleared.add(distance)
+
+
+def _alike(a: Spec, b: Spec) -> bool:
+    strides = zip(a.shape, a.strides, b.strides, strict=False)
+    return a.dtype == b.dtype and a.shape == b.shape and all(size == 1 or one == other for size, one, other in strides)
+
+
+def _reach(spec: Spec) -> int:
+    """Bytes from the start of the first element to the end of the last."""
+    last = sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
+    return (last + 1) * spec.dtype.itemsize
+
+
+def _check_apart(name: str, other: str, operands: Operands) -> None:
+    if np.shares_memory(_cells(operands[name]), _cells(operands[other])):
+        for either in (name, other):  # tensors whose memory was freed only seem to meet
+            check_stored(either, operands[either])
+        raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")
+
+
+def _cells(tensor: torch.Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, whatever its dtype and device. It is never read."""
+    size = tensor.element_size()
+    layout = {"shape": tuple(tensor.shape), "strides": tuple(stride * size for stride in tensor.stride())}
+    interface = {"version": 3, "data": (tensor.data_ptr() or size, True), "typestr": f"V{size}", **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def fill_targets(

@@ -1,19 +1,21 @@
-"""The one attention computation that every attention operator lowers to.
+"""The one computation that every attention operator lowers to, and the merging of its partial results.
 
-A problem holds shapes, strides and options but no tensor, so it can be cached: callers change lengths and tables in
-place between calls.
+    out, lse = softmax(scores(q @ k^T)) @ v, over the keys that each query sees
 
-Backends check `starts`, `lengths` and the block table against the capacities. An operator that uses tensor lists,
-prefixes, frames, lengths per head, or rows that are not addressed by position, has its lengths on the host, and has
-checked them against these itself. Such operands stay on the host whatever the device of the others.
+`Storage` says where the tokens are, `Visibility` which keys a query sees, `Scores` what becomes of q @ k^T, and
+`Schedule` how the work may be cut. A problem holds shapes, strides and options but no tensor, so it can be cached:
+callers change lengths and tables in place between calls.
+
+Backends check `starts`, `lengths` and the block table against the capacities, by the rules of `problem.lengths`. An
+operator that uses tensor lists, prefixes, frames, lengths per head, or rows that are not addressed by position, has its
+lengths on the host, and has checked them against these itself. Such operands stay on the host on every device.
 """
 
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from attnkit.problem.quantisation import Quantisation
-from attnkit.problem.view import View
+from attnkit.problem.view import Quantisation, View
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**31 - 2**10
@@ -25,9 +27,9 @@ class Extents:
     """Where the sequences of one side, queries or keys, are stored and how much of each is in use."""
 
     capacity: int
-    """Tokens that a sequence has room for; with `starts`, that all of them have."""
+    """How many tokens a sequence has room for; with `starts`, how many all the sequences have together."""
     starts: View | None = None
-    """Packed storage: the first token of each sequence, and then the total."""
+    """For packed storage (cu_seqlens): the first token of each sequence, and then the total."""
     lengths: View | None = None
     """Tokens in use, if not the capacity. Keys may have a length for each KV head, and so a diagonal for each."""
 
@@ -41,11 +43,14 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Prefixes:
-    """Keys that sequences of one query share. A sequence's length counts them, and its own storage holds the rest."""
+    """The shared prefixes of cascade attention, for sequences of one query.
+
+    A sequence's length counts its prefix, and its own storage holds the rest of its keys.
+    """
 
     segments: tuple[Segment, ...]
     lengths: View
-    """Keys in use, for each segment."""
+    """The number of keys in use in each segment."""
     chosen: View
     """For each sequence, the segment that it begins with, or -1."""
 
@@ -92,24 +97,24 @@ class Frames(NamedTuple):
     tile: int
     before: int
     after: int
-    of_queries: int
-    of_keys: int
+    query_frames: int
+    key_frames: int
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """The keys that each query sees. Others cost nothing."""
+    """The keys that each query sees. Kernels skip the others, so they cost nothing."""
 
     left: int = MAX_LENGTH
     """How far a query sees before the diagonal, which is aligned to the bottom right."""
     right: int = MAX_LENGTH
     key_ranges: View | None = None
-    """A further [first, end) for each query."""
+    """A further range of keys, [first, end), for each query."""
     frames: Frames | None = None
 
 
 class Alibi(NamedTuple):
-    """Adds sign * slope * distance from the diagonal, or its square root."""
+    """ALiBi adds sign * slope * the distance from the diagonal, or with `root` the square root of that distance."""
 
     slopes: View
     sign: int = -1
@@ -118,11 +123,22 @@ class Alibi(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """What happens to q.k before the softmax, in order."""
+    """The score options. Every kernel, and the backward pass, applies them in this order.
+
+    For a query at position i, with its diagonal at key d = i + Lkv - Lq, and a key j:
+
+        s = (q . k) * scale * factors[i]
+        s = min(max(s, clamp[0]), clamp[1])
+        s = softcap * tanh(s / softcap)
+        s = s + alibi(|d - j|) + distance_bias[d - j] + bias[i, j]
+        s = -inf where hidden[i, j] is not 0, or bias[i, j] is -inf, or `Visibility` leaves the key out
+        p = exp(s) / (sum over j of exp(s) + exp(sink))
+
+    An option that is None, or a softcap of 0, is skipped.
+    """
 
     scale: float
     factors: View | None = None
-    """A further scale for each query."""
     clamp: tuple[float, float] | None = None
     softcap: float = 0.0
     alibi: Alibi | None = None
@@ -130,27 +146,27 @@ class Scores:
     """For causal attention: an entry for each head and, on the token axis, each distance before the diagonal."""
     bias: View | None = None
     hidden: View | None = None
-    """Anything but 0 hides a key."""
     sinks: View | None = None
+    """A further logit for each head, which has no value."""
 
 
-LARGEST_WEIGHT = 127
-LEAST_WEIGHT_BLOCK = 32
+LARGEST_PROB = 127
+LEAST_PROB_BLOCK = 32
 
 
-class IntegerProducts(NamedTuple):
-    """q, k and v are int8, and their products are exact. Each view holds a float32 for each query head."""
+class Int8Gemms(NamedTuple):
+    """q, k and v are int8, and both GEMMs are exact. Each view holds a float32 for each query head."""
 
     score_scales: View
     value_scales: View
-    weight_steps: View | None
-    """If given, the weights exp(score - running peak) are rounded to multiples of this, up to `LARGEST_WEIGHT` of it.
-    The peak advances in order, by `LEAST_WEIGHT_BLOCK` keys or more, and the total is of the unrounded weights.
-    Otherwise a backend may round a block's weights to a step of their largest / `LARGEST_WEIGHT`, or leave them."""
+    prob_steps: View | None
+    """If given, p = exp(s - row_max) is rounded to a multiple of this step, and to at most `LARGEST_PROB` steps. The
+    running row_max then advances in key order, by `LEAST_PROB_BLOCK` keys or more, and row_sum is of the unrounded p.
+    If None, a backend may round a key block's p to a step of their largest / `LARGEST_PROB`, or leave them exact."""
 
 
 class RowOrder(IntEnum):
-    """How the G query heads of a KV head and the Lq positions fold into rows."""
+    """GQA packing: how the G query heads of a KV head and the Lq positions are laid out as rows."""
 
     POSITION_MAJOR = 0  # row = position * G + head
     HEAD_MAJOR = 1  # row = head * Lq + position
@@ -175,9 +191,24 @@ class AttentionProblem:
     visibility: Visibility
     scores: Scores
     schedule: Schedule
-    integers: IntegerProducts | None = None
+    integers: Int8Gemms | None = None
 
     @property
     def group(self) -> int:
-        """Query heads for each KV head."""
+        """The number of query heads that share a KV head."""
         return self.storage.q.shape.head // self.storage.k.shape.head
+
+
+class AttentionState(NamedTuple):
+    """A partial result: attention over some keys. A row whose `lse` is infinite saw none, whatever `out` holds."""
+
+    out: View
+    lse: View
+
+
+@dataclass(frozen=True)
+class MergeProblem:
+    """Attention over all the keys: lse = log(sum of exp(lse_i)), and out = sum of exp(lse_i - lse) * out_i."""
+
+    partials: tuple[AttentionState, ...]
+    result: AttentionState

@@ -1,24 +1,22 @@
-"""Putting tokens into the slots of paged caches, and the rules for those slots."""
+"""Writing tokens into the slots of paged caches, and the checks of those slots and of the given scales."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnkit.problem.element import Element
-from attnkit.problem.quantisation import Quantisation, Varies
-from attnkit.problem.view import Addressing, Operands, View
+from attnkit.problem.view import Addressing, Element, Operands, Quantisation, Varies, View
 
-LARGEST_CODE = {Element.INT8: 127, Element.INT4: 7, Element.FLOAT8_E4M3FN: 448, Element.FLOAT4: 6}
-"""Integers go one further below zero."""
+LARGEST_QUANTISED = {Element.INT8: 127, Element.INT4: 7, Element.FLOAT8_E4M3FN: 448, Element.FLOAT4: 6}
+"""The largest quantised value of each element. Integers go one further below zero."""
 
 
 class Transfer(NamedTuple):
-    """The keys of a write, or its values."""
+    """One half of a write: the keys with their cache, or the values with theirs."""
 
     tokens: View
     cache: View
     scales: Quantisation | None
     computes_scales: bool
-    """Whether the scales and offsets are results, chosen so that the codes span their numbers and zero."""
+    """Whether the scales and offsets are results, chosen so that the quantised range spans the numbers and zero."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class PositionLimit(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a token goes."""
+    """Where a token goes in the cache, and which sequence and position it has."""
 
     token: int
     page: int
@@ -71,7 +69,7 @@ def check_slot(name: str, token: int, slot: int, capacity: int) -> None:
 
 
 def checked_places(problem: CacheWriteProblem, operands: Operands) -> list[Place]:
-    """For the tokens that are not skipped."""
+    """Return the place of each token that is not skipped. Raise if one is outside the cache or its scales."""
     slots = problem.slots.on(operands).flatten().tolist()
     positions = problem.positions.on(operands).reshape(-1, 2).tolist() if problem.positions else [()] * len(slots)
     limits, page_size, places = problem.position_limits, problem.transfers[0].cache.shape.token, []
@@ -89,7 +87,7 @@ def checked_places(problem: CacheWriteProblem, operands: Operands) -> list[Place
 
 
 def check_given_scales(problem: CacheWriteProblem, operands: Operands) -> None:
-    """Those that the write reads must be finite."""
+    """Raise unless every scale and offset that the write reads is finite."""
     for _, _, scales, computes_scales in problem.transfers:
         if scales is None or computes_scales:
             continue

@@ -4,9 +4,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents
-from attnkit.problem.quantisation import Varies
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
-from attnkit.problem.view import Addressing, Operands, View
+from attnkit.problem.view import Addressing, Operands, Varies, View
 
 
 class Span(NamedTuple):

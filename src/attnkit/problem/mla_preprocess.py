@@ -1,4 +1,4 @@
-"""An MLA layer from its hidden states to its queries and its cache. T is x's dtype.
+"""An MLA layer, from its hidden states to its queries and its cache. T() rounds to the dtype of x.
 
 h = input_norm(x)
 latent, k_rope, a = T(down(h))                  cut along the channels
@@ -22,7 +22,7 @@ from attnkit.problem.view import Operands, View
 
 
 class Activations(IntEnum):
-    """What a product makes of its input v, and of acc, the exact sum of codes times weights. Numbered as upstream."""
+    """How a projection quantises its input v, and rescales acc, the exact int8 GEMM. The numbers are upstream's."""
 
     PER_TENSOR_ASYMM = 0  # int8(v / scale + offset); (acc + bias) * descale
     PER_TOKEN_SYMM = 1  # int8(v / s), s = max|v| / 127; acc * descale * s
@@ -30,13 +30,15 @@ class Activations(IntEnum):
     NONE = 3  # T(v), by weights of type T
 
 
-class RmsNorm(NamedTuple):
+class NormWeights(NamedTuple):
+    """The parameters of an RMS norm."""
+
     weight: View
     bias: View | None = None
 
 
-class Linear(NamedTuple):
-    """What its mode does not use is None. So is an offset or a bias of 0."""
+class Projection(NamedTuple):
+    """A linear layer. What the mode of `Activations` does not use is None, and so is an offset or a bias of 0."""
 
     weight: View
     """Its depth lies on the group and channel axes."""
@@ -52,7 +54,7 @@ class Linear(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Channel j pairs with channel j + R / 2. Both tables have R columns."""
+    """The rotary embedding, which pairs channel j with channel j + R / 2. Both tables have R columns."""
 
     cos: View
     sin: View
@@ -61,13 +63,13 @@ class Rotation(NamedTuple):
 @dataclass(frozen=True)
 class MlaPreprocessProblem:
     x: View
-    input_norm: RmsNorm | None
-    down: Linear
-    q_norm: RmsNorm | None
-    up: Linear
+    input_norm: NormWeights | None
+    down: Projection
+    q_norm: NormWeights | None
+    up: Projection
     absorbed: View
     """w_uk: for each head, a row for each channel of u."""
-    kv_norm: RmsNorm
+    kv_norm: NormWeights
     rotation: Rotation | None
     activations: Activations
     eps: float
@@ -95,7 +97,7 @@ class MlaPreprocessProblem:
 
 
 def check_contents(problem: MlaPreprocessProblem, operands: Operands) -> None:
-    """For backends that can read their operands at no cost."""
+    """Check the slots and the static scales. Only backends that can read their operands at no cost call this."""
     slots = operands[problem.slots.name].tolist()
     check_slot(problem.slots.name, slots.index(last := max(slots)), last, problem.capacity)
     for divisor in filter(None, (problem.down.scale, problem.up.scale, problem.latent_scale)):

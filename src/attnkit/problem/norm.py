@@ -2,7 +2,7 @@
 
 s = x + zoom * residual + input_bias                   the prologue
 n = (s - mean) / sqrt(variance + eps)                  the statistic; for RMS, the mean is taken as 0
-y = n * weight + bias, and its codes                   the epilogue
+y = n * weight + bias, perhaps quantised               the epilogue
 """
 
 import math
@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnkit.problem.element import Element
-from attnkit.problem.view import Operands, Spec
+from attnkit.problem.view import Element, Operands, Spec
 
 _LEAST_FLOAT32, _MOST_FLOAT32 = 2.0**-149, torch.finfo(torch.float32).max
 
@@ -28,16 +27,17 @@ class Grid(NamedTuple):
 
     @staticmethod
     def of(spec: Spec, axes: int) -> "Grid":
-        """Broadcast as PyTorch would. Any further leading dimensions have size 1."""
+        """Broadcast a tensor to `axes` axes, as PyTorch would. Any further leading dimensions have size 1."""
         strides = [0 if size == 1 else stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
         return Grid(spec.name, Element.of(spec.dtype), tuple(([0] * axes + strides)[len(strides) :]))
 
 
 @dataclass(frozen=True)
-class Shape:
+class NormShape:
+    """The axes of x: those that count the rows, and then those of one row."""
+
     rows: tuple[int, ...]
     channels: tuple[int, ...]
-    """The axes of one row."""
 
     @property
     def row_count(self) -> int:
@@ -48,7 +48,7 @@ class Shape:
         return math.prod(self.channels)
 
     def view(self, grid: Grid, operands: Operands) -> torch.Tensor:
-        """The operand in this shape, but for a size of 1 where it is broadcast."""
+        """Return the operand in this shape, but for a size of 1 where it is broadcast."""
         sizes = [
             size if stride else min(size, 1)
             for size, stride in zip(self.rows + self.channels, grid.strides, strict=True)
@@ -93,11 +93,11 @@ class Scaling(IntEnum):
 
 
 @dataclass(frozen=True)
-class Quantised:
-    """codes = int8(y / scale + offset). A static scale is one number that is read. Others are results, by row."""
+class QuantisedOutput:
+    """values = int8(y / scale + offset). A static scale is one given number. The others are results, one a row."""
 
     scaling: Scaling
-    codes: Grid
+    values: Grid
     scale: Grid
     offset: Grid | None = None
 
@@ -111,12 +111,12 @@ class Epilogue:
     """Round n to x's dtype before the weight."""
     normed: Grid | None = None
     """A result: y, rounded."""
-    quantised: Quantised | None = None
+    quantised: QuantisedOutput | None = None
 
 
 @dataclass(frozen=True)
 class NormProblem:
-    shape: Shape
+    shape: NormShape
     prologue: Prologue
     statistic: Statistic
     epilogue: Epilogue
@@ -126,7 +126,7 @@ class NormProblem:
 class NormGradientProblem:
     """With g = grad_out * weight: grad_sum = (g - mean(g) - n * mean(g * n)) * rstd, without mean(g) for RMS."""
 
-    shape: Shape
+    shape: NormShape
     prologue: Prologue
     statistic: Statistic
     epilogue: Epilogue
@@ -138,7 +138,7 @@ class NormGradientProblem:
 
 
 def grids_of(part: Any) -> Iterator[Grid]:
-    """All the operands of a problem, or of a part of one."""
+    """Yield all the operands of a problem, or of a part of one."""
     if isinstance(part, Grid):
         yield part
     elif is_dataclass(part):
@@ -147,10 +147,12 @@ def grids_of(part: Any) -> Iterator[Grid]:
 
 
 def reads_contents(problem: NormProblem) -> bool:
+    """Whether `check_contents` has anything to check."""
     return bool(problem.prologue.gather or _static_scale(problem))
 
 
 def check_contents(problem: NormProblem, operands: Operands) -> None:
+    """Check the indices of a gather, and a static scale."""
     if (gather := problem.prologue.gather) and problem.shape.row_count:
         name, indices = gather.indices.name, operands[gather.indices.name]
         for index in torch.aminmax(indices):

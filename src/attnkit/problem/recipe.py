@@ -1,7 +1,7 @@
 """What a plan is made from, and the form in which it travels: one int64 tensor.
 
-Pieces follow from a recipe in microseconds, so a backend derives them again rather than trust ranges in a tensor, and
-the tensor's size depends on the batch size alone. It holds a `Sizes`, a `Tuning`, and then (Lq, Lkv) for each sequence.
+Work tiles follow from a recipe in microseconds, so a backend derives them again rather than trust ranges in a tensor.
+The tensor holds a `Sizes`, a `Tuning`, and then (Lq, Lkv) for each sequence, so its size depends only on the batch.
 """
 
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ def read_header(words: Sequence[int]) -> tuple[Sizes, Tuning]:
 
 
 def checked_tuning(name: str, words: Sequence[int], call: Sizes) -> Tuning:
-    """The tuning of a recipe that was made for such a call."""
+    """Return the tuning of a recipe. Raise unless the recipe is well formed, and was made for such a call."""
     sizes, tuning = read_header(words)
     for field, planned, given in zip(Sizes._fields, sizes, call, strict=True):
         if planned != given and field in _MASK_FIELDS:

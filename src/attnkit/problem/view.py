@@ -1,12 +1,60 @@
-"""One description for every tensor of a problem, whatever its layout."""
+"""How the tensors of a problem are stored: their element types, their axes and their quantisation scales.
+
+A `View` describes a tensor along five fixed axes, whatever its layout, so that no kernel knows the name of a layout.
+It holds no memory: the tensors of a call come beside the problem, as `Operands`, and a view finds its own by name.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
-from attnkit.problem.element import Element
+
+class Element(IntEnum):
+    """How one number is stored. An item of a tensor may pack several."""
+
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    FLOAT32 = 3
+    FLOAT64 = 4
+    UINT8 = 5
+    INT8 = 6
+    INT16 = 7
+    INT32 = 8
+    INT64 = 9
+    FLOAT8_E4M3FN = 10
+    INT4 = 11  # eight in an int32, lowest nibble first
+    FLOAT4 = 12  # E2M1, two in a uint8, low nibble first
+    E8M0 = 13  # a byte e that means 2**(e - 127)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of a tensor that holds such numbers."""
+        return _DTYPES[self]
+
+    @property
+    def size(self) -> int:
+        """The bytes in one item of such a tensor."""
+        return _DTYPES[self].itemsize
+
+    @property
+    def per_item(self) -> int:
+        """How many numbers one item packs."""
+        return _PER_ITEM.get(self, 1)
+
+    @staticmethod
+    def of(dtype: torch.dtype) -> "Element":
+        return _BY_DTYPE[dtype]
+
+
+_PER_ITEM = {Element.INT4: 8, Element.FLOAT4: 2}
+_BORROWED = {Element.INT4: torch.int32, Element.FLOAT4: torch.uint8, Element.E8M0: torch.uint8}
+_OWN: dict[Element, torch.dtype] = {e: getattr(torch, e.name.lower()) for e in Element if e not in _BORROWED}
+_DTYPES = _OWN | _BORROWED
+_BY_DTYPE = {dtype: element for element, dtype in _OWN.items()} | {torch.bool: Element.UINT8}
+
 
 Operands = Mapping[str, torch.Tensor]
 """The tensors of one call, by the names that its views carry."""
@@ -63,7 +111,7 @@ class View(NamedTuple):
 
     @staticmethod
     def of(spec: Spec, axes: str, addressing: Addressing = Addressing.PADDED) -> "View":
-        """`axes` gives the letter of each dimension of the tensor, as in "BSND". One of size 1 may have any."""
+        """View a tensor whose dimensions `axes` names, as in "BSND". One of size 1 may have any letter."""
         shape, strides = [1] * 5, [0] * 5
         for letter, size, stride in zip(axes, spec.shape, spec.strides, strict=True):
             if size != 1:
@@ -76,5 +124,30 @@ class View(NamedTuple):
         return self.shape.group * self.shape.channel * self.element.per_item
 
     def on(self, operands: Operands) -> torch.Tensor:
-        """The operand as a tensor of five dimensions that shares its memory."""
+        """Return this view's operand as a tensor of five dimensions that shares its memory."""
         return operands[self.name].as_strided(self.shape, self.strides)
+
+
+GROUP_CHANNELS = 32
+
+
+class Varies(IntEnum):
+    """What a scale depends on, besides the sequence and the head."""
+
+    BY_CHANNEL = 1  # or on nothing
+    BY_TOKEN = 2
+    BY_GROUP = 3  # on the token, and on the group of `GROUP_CHANNELS`
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """A quantised value x stands for (x + offset) * scale.
+
+    The view of a scale is paged if it is indexed by slot. Otherwise it is indexed by position, even in a paged cache.
+    """
+
+    varies: Varies
+    scale: View
+    offset: View | None = None
+    tokens_per_scale: int = 1
+    """How many consecutive tokens share a scale: a power of two."""

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats, Ints, Record
 from attnkit.runtime.values import (

@@ -4,7 +4,7 @@ import ctypes
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.values import ADDRESS, Pointer, Value
 
 CACHE_LINE = 64

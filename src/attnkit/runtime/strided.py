@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from attnkit.problem.element import Element
-from attnkit.problem.view import Addressing, Operands, View
+from attnkit.problem.view import Addressing, Element, Operands, View
 from attnkit.runtime.instructions import on_stack, pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Record, record

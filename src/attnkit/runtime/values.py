@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from llvmlite import ir
 
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.language import Target
 
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))

@@ -12,7 +12,7 @@ from attnkit.backends.cpu.isa import ARM_REGISTERS, ISAS, Isa
 from attnkit.backends.cpu.mla_preprocess.products import combine_tile, dot_tile
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.compiler import assembly, object_code
 from attnkit.runtime.language import Variant
 

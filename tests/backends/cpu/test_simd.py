@@ -11,7 +11,7 @@ from attnkit.backends.cpu.simd.functions import exp, quick_exp_for, soft_cap
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime import kernel
 from attnkit.runtime.instructions import flush_denormals, pointer, set_float_mode
 from attnkit.runtime.language import instruction, step

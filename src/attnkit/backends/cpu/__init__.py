@@ -2,9 +2,8 @@
 
 from attnkit.backends import Run
 from attnkit.backends.cpu.isa import select
-from attnkit.problem.attention import AttentionProblem
+from attnkit.problem.attention import AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
-from attnkit.problem.merge import MergeProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.runtime.process import imported

@@ -12,7 +12,7 @@ from attnkit.backends.cpu.isa import select
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.peak import multiply_in_registers
 from attnkit.backends.cpu.simd.vector import LANES, splat
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime import kernel, threads
 from attnkit.runtime.instructions import address_of, fetch_add, prefetch
 from attnkit.runtime.language import step

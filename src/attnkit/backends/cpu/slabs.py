@@ -11,7 +11,7 @@ from attnkit.backends.cpu.simd.memory import clear, copy_first, load, masks_load
 from attnkit.backends.cpu.simd.shuffles import transpose
 from attnkit.backends.cpu.simd.vector import LANES, splat
 from attnkit.problem.attention import MAX_HEAD_SIZE
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, on_stack, pointer, prefetch, round_up
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints

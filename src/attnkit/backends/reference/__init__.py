@@ -8,9 +8,8 @@ from attnkit.backends.reference.cache_write import write_cache
 from attnkit.backends.reference.merge import merge_states
 from attnkit.backends.reference.mla_preprocess import preprocess
 from attnkit.backends.reference.norm import differentiate, normalise
-from attnkit.problem.attention import AttentionProblem
+from attnkit.problem.attention import AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
-from attnkit.problem.merge import MergeProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 

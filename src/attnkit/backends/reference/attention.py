@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnkit.backends.reference.sequence import Sequence
-from attnkit.problem.attention import LARGEST_WEIGHT, AttentionProblem, Frames, Scores, Visibility
+from attnkit.problem.attention import LARGEST_PROB, AttentionProblem, Frames, Scores, Visibility
 from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.view import Operands, View
 
@@ -43,8 +43,8 @@ def _attend_sequence(problem: AttentionProblem, sequence: Sequence, kept: slice)
         scores = _modified(scores, problem.scores, sequence, positions, distance)
         scores = scores.where(_visible(problem.visibility, sequence, positions, distance), -math.inf)
         weights, log_total = _softmax(scores, problem.scores.sinks, sequence)
-        if integers and integers.weight_steps:
-            weights = _rounded_weights(scores, sequence.per_head(integers.weight_steps).abs())
+        if integers and integers.prob_steps:
+            weights = _rounded_weights(scores, sequence.per_head(integers.prob_steps).abs())
         if integers:
             weights = weights * sequence.per_head(integers.value_scales)
         empty = scores.isneginf().all(-1, keepdim=True)
@@ -97,7 +97,7 @@ def _visible(visibility: Visibility, sequence: Sequence, positions: Tensor, dist
 def _visible_in_frames(frames: Frames, query: Tensor, key: Tensor) -> Tensor:
     tiles_apart = key % frames.length // frames.tile - query % frames.length // frames.tile
     near = (-frames.before <= tiles_apart) & (tiles_apart <= frames.after)
-    return near | (query >= frames.of_queries * frames.length) | (key >= frames.of_keys * frames.length)
+    return near | (query >= frames.query_frames * frames.length) | (key >= frames.key_frames * frames.length)
 
 
 def _softmax(scores: Tensor, sinks: View | None, sequence: Sequence) -> tuple[Tensor, Tensor]:
@@ -113,6 +113,6 @@ def _rounded_weights(scores: Tensor, step: Tensor) -> Tensor:
     keys = scores.shape[-1]
     blocks = pad(scores, (0, -keys % _WEIGHT_BLOCK), value=-math.inf).unflatten(-1, (-1, _WEIGHT_BLOCK))
     peak = blocks.amax(-1).cummax(-1).values.repeat_interleave(_WEIGHT_BLOCK, -1)[..., :keys]
-    codes = ((scores - peak).exp() / step).round().clamp(max=LARGEST_WEIGHT)
+    codes = ((scores - peak).exp() / step).round().clamp(max=LARGEST_PROB)
     total = (scores - peak[..., -1:]).exp().sum(-1, keepdim=True)
     return (codes * step * (peak - peak[..., -1:]).exp() / total).masked_fill(scores.isneginf(), 0)

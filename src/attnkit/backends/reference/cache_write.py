@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.reference.codes import decoded, encoded
-from attnkit.problem.cache_write import LARGEST_CODE, CacheWriteProblem, Place, check_given_scales, checked_places
-from attnkit.problem.element import Element
-from attnkit.problem.quantisation import GROUP_CHANNELS, Quantisation, Varies
-from attnkit.problem.view import Addressing, Operands, View
+from attnkit.problem.cache_write import LARGEST_QUANTISED, CacheWriteProblem, Place, check_given_scales, checked_places
+from attnkit.problem.view import GROUP_CHANNELS, Addressing, Element, Operands, Quantisation, Varies, View
 
 
 def write_cache(problem: CacheWriteProblem, operands: Operands) -> None:
@@ -39,7 +37,7 @@ def _entry(view: View, scales: Quantisation, place: Place, operands: Operands) -
 
 def _fit(token: Tensor, element: Element, scale: Tensor, offset: Tensor | None) -> None:
     """Fill `scale` and `offset`, so that the codes span zero and the numbers that share them."""
-    shared, largest = token.reshape(*scale.shape, -1), LARGEST_CODE[element]
+    shared, largest = token.reshape(*scale.shape, -1), LARGEST_QUANTISED[element]
     above, below = shared.amax(-1).clamp(min=0), (-shared).amax(-1).clamp(min=0)
     if offset is not None:
         scale.copy_((above + below) / (2 * largest + 1))

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnkit.problem.cache_write import LARGEST_CODE
-from attnkit.problem.element import Element
+from attnkit.problem.cache_write import LARGEST_QUANTISED
+from attnkit.problem.view import Element
 
 FLOAT4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
@@ -23,9 +23,9 @@ def decoded(stored: Tensor, element: Element) -> Tensor:
 
 def encoded(numbers: Tensor, element: Element) -> Tensor:
     """The nearest elements, ties to even. Codes saturate, and those that have no NaN store 0 for it."""
-    if element not in LARGEST_CODE:
+    if element not in LARGEST_QUANTISED:
         return numbers.to(element.dtype)
-    largest = LARGEST_CODE[element]
+    largest = LARGEST_QUANTISED[element]
     if element is Element.FLOAT8_E4M3FN:
         return _rounded(numbers.clamp(-largest, largest), mantissa_bits=3, least_exponent=-6).to(element.dtype)
     numbers = numbers.nan_to_num(0)

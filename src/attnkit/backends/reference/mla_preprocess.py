@@ -5,9 +5,8 @@ from torch import Tensor
 
 from attnkit.backends.reference.codes import encoded
 from attnkit.backends.reference.norm import spanning_scale
-from attnkit.problem.element import Element
-from attnkit.problem.mla_preprocess import Activations, Linear, MlaPreprocessProblem, RmsNorm, check_contents
-from attnkit.problem.view import Operands, View
+from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, NormWeights, Projection, check_contents
+from attnkit.problem.view import Element, Operands, View
 
 _EXACT_PLACES = 9  # with an offset, a token's least number is a tie, which float64 would miss on either side
 
@@ -37,11 +36,11 @@ class _Steps:
     def rounded(self, values: Tensor) -> Tensor:
         return values.to(self.problem.x.element.dtype).double()
 
-    def norm(self, v: Tensor, norm: RmsNorm) -> Tensor:
+    def norm(self, v: Tensor, norm: NormWeights) -> Tensor:
         rstd = torch.rsqrt(v.square().mean(-1, keepdim=True) + self.problem.eps)
         return v * rstd * self.read(norm.weight) + self.read_or_zero(norm.bias)
 
-    def linear(self, v: Tensor, linear: Linear) -> Tensor:
+    def linear(self, v: Tensor, linear: Projection) -> Tensor:
         weight = self.read(linear.weight).mT
         if not linear.descale:
             return self.rounded(self.rounded(v) @ weight)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Quantised, Scaling, check_contents
+from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, QuantisedOutput, Scaling, check_contents
 from attnkit.problem.view import Operands
 
 
@@ -65,14 +65,14 @@ def spanning_scale(y: Tensor, row_axes: tuple[int, ...], symmetric: bool) -> tup
     return scale, y.new_zeros(()) if symmetric else -(high + low) / (2 * scale)
 
 
-def _quantise(y: Tensor, result: Quantised, tensors: _Tensors) -> None:
+def _quantise(y: Tensor, result: QuantisedOutput, tensors: _Tensors) -> None:
     if result.scaling is Scaling.STATIC:
         scale, offset = tensors.read(result.scale), tensors.read(result.offset)
     else:
         scale, offset = spanning_scale(y, tensors.row_axes, result.scaling is Scaling.SYMMETRIC)
         tensors.write(result.scale, scale)
         tensors.write(result.offset, offset)
-    tensors.write(result.codes, (y / scale + offset).round().clamp(-128, 127).nan_to_num(0))
+    tensors.write(result.values, (y / scale + offset).round().clamp(-128, 127).nan_to_num(0))
 
 
 def differentiate(problem: NormGradientProblem, operands: Operands) -> None:

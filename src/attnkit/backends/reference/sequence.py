@@ -8,8 +8,7 @@ from torch import Tensor
 from attnkit.backends.reference.codes import decoded
 from attnkit.problem.attention import Segment, Storage
 from attnkit.problem.lengths import Span
-from attnkit.problem.quantisation import GROUP_CHANNELS, Quantisation, Varies
-from attnkit.problem.view import Addressing, Operands, View
+from attnkit.problem.view import GROUP_CHANNELS, Addressing, Operands, Quantisation, Varies, View
 
 
 @dataclass(frozen=True)

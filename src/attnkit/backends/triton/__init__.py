@@ -10,9 +10,8 @@ from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.merge import merge
 from attnkit.backends.triton.mla_preprocess.launch import MlaPreprocess
 from attnkit.backends.triton.norm.launch import norm, norm_gradient
-from attnkit.problem.attention import AttentionProblem
+from attnkit.problem.attention import AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
-from attnkit.problem.merge import MergeProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 

@@ -12,8 +12,7 @@ from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.launch import Operand
 from attnkit.backends.triton.numbers import nearest
 from attnkit.backends.triton.strided import Strided, strided
-from attnkit.problem.element import Element
-from attnkit.problem.view import Operands, View
+from attnkit.problem.view import Element, Operands, View
 
 
 class Coded(NamedTuple):

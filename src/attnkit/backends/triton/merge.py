@@ -12,7 +12,7 @@ from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.launch import Launch, ceil_div, power_of_two
 from attnkit.backends.triton.numbers import INFINITY, larger, largest
 from attnkit.backends.triton.strided import Strided, address, channel_offset, strided, wide
-from attnkit.problem.merge import MergeProblem, State
+from attnkit.problem.attention import AttentionState, MergeProblem
 from attnkit.problem.view import Operands, Spec, View
 
 _PARTS_AT_ONCE = 16  # a kernel's arguments must fit in 4 KB
@@ -80,7 +80,7 @@ def merge_kernel(parts: tl.tuple, result: Stack, sizes: Sizes) -> None:
         tl.store(lses, tl.where(total == 0, INFINITY, peak + tl.log(total)), is_row[None, :, None])
 
 
-def merging(parts: list[State], layers: int, out: View, lse: View | None, gpu: Gpu) -> Launch:
+def merging(parts: list[AttentionState], layers: int, out: View, lse: View | None, gpu: Gpu) -> Launch:
     tile_channels, rows = power_of_two(out.channels), math.prod(out.shape[:3])
     tile_layers = min(power_of_two(layers), _LAYERS_AT_ONCE)
     tile_rows = max(gpu.tiles.elements // (tile_layers * tile_channels), 1)
@@ -98,14 +98,14 @@ class Workspace:
             Spec.dense(f"{name} {field}", torch.float32, (*rows, channels), gpu.device)
             for field, channels in (("out", out.channels), ("lse", 2 if layers > 1 else 1))
         ]
-        self.state = State(*(View.of(spec, "BSND") for spec in self._specs))
+        self.state = AttentionState(*(View.of(spec, "BSND") for spec in self._specs))
 
     def allocate(self) -> Operands:
         return {spec.name: torch.empty(spec.shape, dtype=spec.dtype, device=spec.device) for spec in self._specs}
 
 
 def merge(problem: MergeProblem, gpu: Gpu) -> Run:
-    parts, result = list(problem.parts), problem.result
+    parts, result = list(problem.partials), problem.result
     if len(parts) <= _PARTS_AT_ONCE:
         return merging(parts, 1, *result, gpu)
     workspace = Workspace(f"first of {len(parts)}", result.out, 1, gpu)

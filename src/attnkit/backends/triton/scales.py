@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.triton.strided import Strided, address, strided
-from attnkit.problem import quantisation
+from attnkit.problem import view as stored
 from attnkit.problem.view import Addressing
 
-GROUP_CHANNELS = tl.constexpr(quantisation.GROUP_CHANNELS)
+GROUP_CHANNELS = tl.constexpr(stored.GROUP_CHANNELS)
 
 
 class Scales(NamedTuple):
@@ -32,11 +32,11 @@ class Place(NamedTuple):
     exists: tl.tensor
 
 
-def scales_of(given: quantisation.Quantisation | None) -> Any:
+def scales_of(given: stored.Quantisation | None) -> Any:
     if given is None:
         return None
     constants = map(tl.constexpr, (given.scale.addressing is not Addressing.PADDED, given.tokens_per_scale))
-    by_head = given.varies is quantisation.Varies.BY_CHANNEL and given.scale.strides.channel == 0
+    by_head = given.varies is stored.Varies.BY_CHANNEL and given.scale.strides.channel == 0
     return Scales(
         tl.constexpr("BY_HEAD" if by_head else given.varies.name),
         strided(given.scale),

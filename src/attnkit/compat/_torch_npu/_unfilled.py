@@ -6,7 +6,7 @@ from torch import Tensor
 from attnkit.compat._errors import refuse
 from attnkit.compat._torch_npu._layouts import INFERENCE, layout_named, page_axes
 from attnkit.compat._torch_npu._registry import operator
-from attnkit.ops.quantisation import CODES
+from attnkit.ops.quantisation import QUANTISED_ELEMENTS
 
 
 @operator("npu")
@@ -52,7 +52,7 @@ def _unfilled(
     kv_axes = inputs if table is None else page_axes("value", value)
     q, v = inputs.view("query", query, heads), kv_axes.view("value", value, key_heads or heads)
     items = v.shape[-1] * (v.shape[2] if kv_axes.native == "PA_NZ" else 1)
-    channels = items * (CODES[v.dtype].per_item if v.dtype in CODES else 1)
+    channels = items * (QUANTISED_ELEMENTS[v.dtype].per_item if v.dtype in QUANTISED_ELEMENTS else 1)
     sizes = dict(zip(inputs.native, q.shape, strict=True)) | {"D": channels, "H": heads * channels}
     lse_shape = [*(sizes[axis] for axis in ("TN" if "T" in sizes else "BNS")), 1] if with_lse else [0]
     return q.new_empty([sizes[axis] for axis in output.name]), q.new_empty(lse_shape, dtype=torch.float32)

@@ -14,7 +14,7 @@ from attnkit.ops.layouts import (
     check_same_tokens,
     view_in,
 )
-from attnkit.ops.quantisation import CODES
+from attnkit.ops.quantisation import QUANTISED_ELEMENTS
 from attnkit.problem.attention import MAX_HEAD_SIZE, Extents, Storage
 from attnkit.problem.view import Addressing, Spec, View
 
@@ -67,7 +67,7 @@ def _with_head_axes(specs: Specs, q: View) -> Specs:
     """For pages of (P, Z, Nkv * D). The head size of q tells the number of heads."""
     check_head_size(q)
     k, split = specs["k"], dict(specs)
-    heads = k.shape[2] * (CODES[k.dtype].per_item if k.dtype in CODES else 1) // q.channels
+    heads = k.shape[2] * (QUANTISED_ELEMENTS[k.dtype].per_item if k.dtype in QUANTISED_ELEMENTS else 1) // q.channels
     for spec in (specs[name] for name in ("k", "v", "k_rope") if name in specs):
         if len(spec.shape) != 3 or heads == 0 or spec.shape[2] % heads:
             raise bad_shape(

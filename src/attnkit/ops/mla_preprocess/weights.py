@@ -7,7 +7,7 @@ import torch
 from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape, required
 from attnkit.ops.layouts import nz_group
 from attnkit.ops.mla_preprocess.options import CacheMode, Options
-from attnkit.problem.mla_preprocess import Activations, Linear, RmsNorm
+from attnkit.problem.mla_preprocess import Activations, NormWeights, Projection
 from attnkit.problem.view import Spec, View
 
 _NZ_ROWS = 16
@@ -17,12 +17,12 @@ _DEEPEST_INT8 = 2**17 - 1  # products of -128 by -128 then add up to less than 2
 class Weights(NamedTuple):
     """The fields of a problem that do not depend on the tokens."""
 
-    input_norm: RmsNorm | None
-    down: Linear
-    q_norm: RmsNorm | None
-    up: Linear
+    input_norm: NormWeights | None
+    down: Projection
+    q_norm: NormWeights | None
+    up: Projection
     absorbed: View
-    kv_norm: RmsNorm
+    kv_norm: NormWeights
     latent_scale: View | None
     q_nope_scale: View | None
 
@@ -82,8 +82,10 @@ def _optional(specs: Specs, name: str, dtype: torch.dtype, length: int) -> View 
     return _vector(specs[name], (dtype,), length) if name in specs else None
 
 
-def _norm(specs: Specs, name: str, dtype: torch.dtype, width: int) -> RmsNorm:
-    return RmsNorm(_vector(specs[f"{name}_weight"], (dtype,), width), _optional(specs, f"{name}_bias", dtype, width))
+def _norm(specs: Specs, name: str, dtype: torch.dtype, width: int) -> NormWeights:
+    return NormWeights(
+        _vector(specs[f"{name}_weight"], (dtype,), width), _optional(specs, f"{name}_bias", dtype, width)
+    )
 
 
 def _in_mode(mode: Activations) -> str:
@@ -99,18 +101,18 @@ def _weight(specs: Specs, name: str, depth: int, mode: Activations, dtype: torch
     return weight
 
 
-def _linear(specs: Specs, weight: View, source: str, mode: Activations) -> Linear:
+def _linear(specs: Specs, weight: View, source: str, mode: Activations) -> Projection:
     if mode is Activations.NONE:
-        return Linear(weight)
+        return Projection(weight)
     name, rows, why = weight.name.removeprefix("w_"), weight.shape.token, _in_mode(mode)
     descale = _vector(required(specs, f"{name}_descale", why), (torch.float32, torch.int64), rows)
     if mode is not Activations.PER_TENSOR_ASYMM:
-        return Linear(weight, descale)
+        return Projection(weight, descale)
     bias, offset = (
         _optional(specs, f"{name}_bias", torch.int32, rows),
         _optional(specs, f"{source}_offset", torch.int8, 1),
     )
-    return Linear(weight, descale, bias, _vector(required(specs, f"{source}_scale", why), FLOATS, 1), offset)
+    return Projection(weight, descale, bias, _vector(required(specs, f"{source}_scale", why), FLOATS, 1), offset)
 
 
 def _matrix(spec: Spec, depth: int) -> View:

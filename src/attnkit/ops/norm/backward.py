@@ -13,7 +13,7 @@ from attnkit.ops.checks import bad_shape, check_dtype, check_one_device
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
 from attnkit.ops.norm.operands import like_x, parameter, prologue_of, shape_of
-from attnkit.problem.norm import Epilogue, Grid, NormGradientProblem, Shape, Statistic
+from attnkit.problem.norm import Epilogue, Grid, NormGradientProblem, NormShape, Statistic
 from attnkit.problem.view import Operands, Spec
 
 _TENSORS = ("grad_out", "x", "rstd", "mean", "weight", "residual", "input_bias")
@@ -66,7 +66,7 @@ def _lower(
     return NormGradientProblem(shape, *parts, grad_out, *(Grid.of(spec, len(x.shape)) for spec in results)), results
 
 
-def _per_row(spec: Spec, shape: Shape) -> Grid:
+def _per_row(spec: Spec, shape: NormShape) -> Grid:
     check_dtype(spec, [torch.float32])
     if math.prod(spec.shape) != shape.row_count:
         raise bad_shape(spec, f"a tensor with one element for each of the {shape.row_count} rows")

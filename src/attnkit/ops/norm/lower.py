@@ -7,7 +7,17 @@ import torch
 from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape
 from attnkit.ops.norm.operands import Results, check_parameter_dtype, parameter, prologue_of, shape_of
 from attnkit.ops.norm.options import SCALINGS, Options
-from attnkit.problem.norm import Epilogue, Gather, Grid, NormProblem, Prologue, Quantised, Scaling, Shape, Statistic
+from attnkit.problem.norm import (
+    Epilogue,
+    Gather,
+    Grid,
+    NormProblem,
+    NormShape,
+    Prologue,
+    QuantisedOutput,
+    Scaling,
+    Statistic,
+)
 from attnkit.problem.view import Spec
 
 Lowered = tuple[NormProblem, list[Spec]]
@@ -37,7 +47,7 @@ def _plain(centred: bool) -> Callable[[Specs, Options], Lowered]:
     return lowering
 
 
-def _quantised(specs: Specs, options: Options, results: Results) -> Quantised | None:
+def _quantised(specs: Specs, options: Options, results: Results) -> QuantisedOutput | None:
     scaling = SCALINGS[options.quant] if options.quant else None
     for name in ("quant_scale", "quant_offset"):
         if name in specs and scaling is not Scaling.STATIC:
@@ -47,12 +57,12 @@ def _quantised(specs: Specs, options: Options, results: Results) -> Quantised | 
     codes = results.like_x("out", torch.int8)
     if scaling is not Scaling.STATIC:
         offset = results.per_row("offset_out", keep_axes=False) if scaling is Scaling.ASYMMETRIC else None
-        return Quantised(scaling, codes, results.per_row("scale_out", keep_axes=False), offset)
+        return QuantisedOutput(scaling, codes, results.per_row("scale_out", keep_axes=False), offset)
     if "quant_scale" not in specs:
         raise ValueError("quant_scale is None, but is required when quant is 'static'")
     scale = _one_element(specs["quant_scale"], (*FLOATS, torch.float64), len(codes.strides))
     offset = _one_element(specs["quant_offset"], (torch.int8,), len(codes.strides)) if "quant_offset" in specs else None
-    return Quantised(scaling, codes, scale, offset)
+    return QuantisedOutput(scaling, codes, scale, offset)
 
 
 def _one_element(spec: Spec, dtypes: tuple[torch.dtype, ...], axes: int) -> Grid:
@@ -76,7 +86,7 @@ def _adaptive(specs: Specs, options: Options) -> Lowered:
     ):
         raise bad_shape(scale, f"(G, {width}) or (G, P, {width}), with G dividing {batch} and P dividing {tokens}")
     check_shape(specs["shift"], tuple(scale.shape), why=", like scale")
-    shape = Shape((groups, batch // max(groups, 1), parts, tokens // max(parts, 1)), (width,))
+    shape = NormShape((groups, batch // max(groups, 1), parts, tokens // max(parts, 1)), (width,))
 
     def per_token(grid: Grid) -> Grid:
         b, s, d = grid.strides

@@ -3,7 +3,7 @@
 import torch
 
 from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_shape, check_target
-from attnkit.problem.norm import Grid, Prologue, Shape
+from attnkit.problem.norm import Grid, NormShape, Prologue
 from attnkit.problem.view import Spec
 
 RESULTS = ("out", "scale_out", "offset_out", "normed_out", "sum_out", "mean", "variance", "rstd")
@@ -17,7 +17,7 @@ IN_PLACE = ("x", "residual")
 class Results:
     """Makes up the results of a call, or checks those that the caller gave."""
 
-    def __init__(self, specs: Specs, shape: Shape) -> None:
+    def __init__(self, specs: Specs, shape: NormShape) -> None:
         self._specs, self._shape, self._made = specs, shape, dict[str, Spec]()
 
     def _add(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
@@ -39,11 +39,11 @@ class Results:
         return [self._made[name] for name in RESULTS if name in self._made]
 
 
-def shape_of(x: Spec, begin_norm_axis: int) -> Shape:
+def shape_of(x: Spec, begin_norm_axis: int) -> NormShape:
     check_dtype(x, FLOATS)
     if not -len(x.shape) <= begin_norm_axis < len(x.shape):
         raise ValueError(f"begin_norm_axis is {begin_norm_axis}, but x has shape {tuple(x.shape)}")
-    shape = Shape(tuple(x.shape[:begin_norm_axis]), tuple(x.shape[begin_norm_axis:]))
+    shape = NormShape(tuple(x.shape[:begin_norm_axis]), tuple(x.shape[begin_norm_axis:]))
     if any(size == 0 for size in shape.channels):
         raise bad_shape(x, "a tensor whose rows have at least one element")
     return shape

@@ -7,9 +7,8 @@ from attnkit.ops.quantisation import channel_view
 from attnkit.ops.unpad_flash_attention.enums import ALL_INT8, ONE_QUERY, Quant, Scale, setting
 from attnkit.ops.unpad_flash_attention.masks import row_addressing
 from attnkit.ops.unpad_flash_attention.options import Options
-from attnkit.problem.attention import IntegerProducts
-from attnkit.problem.quantisation import Quantisation, Varies
-from attnkit.problem.view import View
+from attnkit.problem.attention import Int8Gemms
+from attnkit.problem.view import Quantisation, Varies, View
 
 
 def lower_logn(specs: Specs, options: Options, batch: int, out_dtype: torch.dtype) -> View | None:
@@ -24,7 +23,7 @@ def lower_logn(specs: Specs, options: Options, batch: int, out_dtype: torch.dtyp
     return View.of(logn, "B") if per_sequence else View.of(logn, "S", row_addressing(options))
 
 
-def lower_integer_products(specs: Specs, options: Options, heads: int) -> IntegerProducts | None:
+def lower_integer_products(specs: Specs, options: Options, heads: int) -> Int8Gemms | None:
     if options.quant_type not in ALL_INT8:
         return None
     why = setting("quant_type", options.quant_type)
@@ -38,7 +37,7 @@ def lower_integer_products(specs: Specs, options: Options, heads: int) -> Intege
     for name in ("qk_offset", "pv_offset"):
         expect(specs, name, False, why)
     steps = per_head("p_scale") if options.quant_type == Quant.QKV_OFFLINE else None
-    return IntegerProducts(per_head("qk_descale"), per_head("pv_descale"), steps)
+    return Int8Gemms(per_head("qk_descale"), per_head("pv_descale"), steps)
 
 
 def lower_cache_scales(specs: Specs, options: Options, product: str, cache: View) -> Quantisation | None:

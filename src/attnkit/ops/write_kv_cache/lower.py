@@ -2,12 +2,12 @@
 
 from attnkit.ops.checks import FLOATS, INDICES, Specs, check_dtype, check_one_device, check_shape, required
 from attnkit.ops.layouts import cache_view, check_heads, check_same_tokens, view_in
-from attnkit.ops.quantisation import BY_POSITION, CODES, Mode, lower_scales
+from attnkit.ops.quantisation import BY_POSITION, QUANTISED_ELEMENTS, ScaleMode, lower_scales
 from attnkit.problem.cache_write import CacheWriteProblem, Transfer
 from attnkit.problem.view import View
 
 SCALES = ("k_scale", "k_offset", "v_scale", "v_offset")
-_GIVEN_SCALES = (Mode.CHANNEL.value, Mode.HEAD.value, Mode.BLOCK.value)
+_GIVEN_SCALES = (ScaleMode.CHANNEL.value, ScaleMode.HEAD.value, ScaleMode.BLOCK.value)
 """Modes in which a scale covers other tokens too, so that it cannot be chosen for this one."""
 
 
@@ -20,7 +20,7 @@ def lower(specs: Specs, layout: str, modes: tuple[int, int]) -> CacheWriteProble
     check_one_device(specs.values())
     sides = _sides(specs, modes)
     check_dtype(specs["k"], FLOATS)
-    check_dtype(specs["k_cache"], (*FLOATS, *CODES))
+    check_dtype(specs["k_cache"], (*FLOATS, *QUANTISED_ELEMENTS))
     if "v" in sides:
         check_dtype(specs["v"], [specs["k"].dtype], ", like k")
         check_dtype(specs["v_cache"], [specs["k_cache"].dtype], ", like k_cache")

@@ -10,13 +10,13 @@ from attnkit.ops.checks import integer
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, check_writable, define, record_write, specs_of
 from attnkit.ops.layouts import PAGED, layout_name
-from attnkit.ops.quantisation import CODES, Mode
+from attnkit.ops.quantisation import QUANTISED_ELEMENTS, ScaleMode
 from attnkit.ops.targets import check_not_negated, may_need_gradient
 from attnkit.ops.write_kv_cache.lower import SCALES, lower, written_names
 from attnkit.problem.view import Spec
 from attnkit.runtime.torch_internals import pin_offset
 
-_LAST_MODE = int(max(Mode))
+_LAST_MODE = int(max(ScaleMode))
 # Whether a scale changes depends on its mode, which a schema cannot say, so it has an argument for either case.
 _READ = ("k", "v", "slots", "positions", *SCALES)
 _WRITTEN = ("k_cache", "v_cache", *SCALES)
@@ -49,11 +49,13 @@ def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direc
 def _run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, int]) -> None:
     check_tensors(tensors)
     tracked = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
-    if tracked and tensors["k_cache"].dtype in CODES:
+    if tracked and tensors["k_cache"].dtype in QUANTISED_ELEMENTS:
         raise NotImplementedError(
             f"{tracked[0]} requires a gradient, which a quantised cache cannot carry: use torch.no_grad(), or detach it"
         )
-    sides = [side for side in "kv" if f"{side}_cache" in tensors and tensors[f"{side}_cache"].dtype not in CODES]
+    sides = [
+        side for side in "kv" if f"{side}_cache" in tensors and tensors[f"{side}_cache"].dtype not in QUANTISED_ELEMENTS
+    ]
     sources = [name for name, tensor in tensors.items() if may_need_gradient(tensor)]
     recorded = [side for side in sides if side in sources or f"{side}_cache" in sources]
     for side in recorded:

@@ -13,7 +13,7 @@ from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.shuffles import lane_sum, repeat_in_lanes
 from attnkit.backends.cpu.simd.vector import LANES, fma, splat
 from attnkit.backends.cpu.slabs import pitch_of
-from attnkit.problem.quantisation import GROUP_CHANNELS, Varies
+from attnkit.problem.view import GROUP_CHANNELS, Varies
 from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats

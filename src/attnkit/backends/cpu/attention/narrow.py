@@ -28,7 +28,7 @@ from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.shuffles import rotate
 from attnkit.backends.cpu.simd.vector import LANES, isa
 from attnkit.backends.cpu.slabs import pitch_of
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints

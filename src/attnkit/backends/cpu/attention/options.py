@@ -109,7 +109,7 @@ def describe_options(call: Call, block: Block, work: Workspace) -> None:
         sequence = sequence_of(call.job, rows.sequence[row], head // call.job.group)
         of_row.diagonal[row] = diagonal(sequence, position)
         of_row.factor[row] = of_head(options.score_scales, head)
-        rows.codes_per_weight[row] = 1 / abs(of_head(options.weight_steps, head))
+        rows.codes_per_weight[row] = 1 / abs(of_head(options.prob_steps, head))
         if settings.alibi_slopes.address:
             slope = floats_at(row_address(settings.alibi_slopes, sequence.index, head, 0))[0]
             of_row.slope[row] = settings.alibi_sign * slope

@@ -54,13 +54,13 @@ class Segment(Record):
 
 @record
 class Options(Record):
-    """The `Scores` beyond their scale, and the scales of `IntegerProducts`."""
+    """The `Scores` beyond their scale, and the scales of `Int8Gemms`."""
 
     settings: Annotated[Ints, 192]
     """Room for `options.Settings`, so that no other module need know them."""
     score_scales: Strided
     value_scales: Strided
-    weight_steps: Strided
+    prob_steps: Strided
     describe: int
     apply: int
     """The addresses of the stages in `options`, or 0 if there is nothing for them to do."""
@@ -149,7 +149,7 @@ class Workspace(Record):
     rotary_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
     slab_tokens: Annotated[Ints, MAX_KEYS]
     rescale: Annotated[Floats, MAX_ROWS]
-    weight_steps: Annotated[Floats, MAX_ROWS]
+    prob_steps: Annotated[Floats, MAX_ROWS]
     """What a code of the latest int8 weights is worth."""
     factors: Annotated[Floats, MAX_ROWS]
     """For the stages after an engine."""

@@ -9,7 +9,7 @@ from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.problem.attention import AttentionProblem
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats

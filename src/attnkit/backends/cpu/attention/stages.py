@@ -18,9 +18,7 @@ from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import copy_rows, decode_rows, encode_rows
 from attnkit.problem.attention import AttentionProblem, Scores, Storage
-from attnkit.problem.element import Element
-from attnkit.problem.quantisation import Quantisation, Varies
-from attnkit.problem.view import View
+from attnkit.problem.view import Element, Quantisation, Varies, View
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
 from attnkit.runtime.strided import Bindings, Strided
@@ -49,7 +47,7 @@ def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings,
     call.out.stage = load(encode_rows, isa, storage.out.element).address
     if storage.k_scales and storage.v_scales:
         call.dequantise = _dequantise(storage.k_scales, storage.v_scales, isa)
-    if problem.integers and problem.integers.weight_steps:
+    if problem.integers and problem.integers.prob_steps:
         call.dequantise.weights = load(round_weights, isa).address
     if storage.prefixes:
         call.relay = load(relay, isa).address

@@ -8,7 +8,7 @@ from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.planner.sequences import entry
 from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
 from attnkit.backends.cpu.slabs import pitch_of
-from attnkit.problem.quantisation import Varies
+from attnkit.problem.view import Varies
 from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Ints

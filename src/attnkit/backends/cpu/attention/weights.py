@@ -1,4 +1,4 @@
-"""Weights as int8 codes, for `IntegerProducts`. A step that is given is applied once, to the finished sums."""
+"""Weights as int8 codes, for `Int8Gemms`. A step that is given is applied once, to the finished sums."""
 
 from attnkit.backends.cpu.attention.records import Call, Options, Workspace
 from attnkit.backends.cpu.planner.records import Block
@@ -8,7 +8,7 @@ from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product, fold_weights, steps_per_lane
 from attnkit.backends.cpu.simd.vector import LANES, Vector, maximum, minimum, splat
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
-from attnkit.problem.attention import LARGEST_WEIGHT
+from attnkit.problem.attention import LARGEST_PROB
 from attnkit.runtime.instructions import floats_at, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats
@@ -25,7 +25,7 @@ def of_head(view: Strided, head: int) -> float:
 
 @step
 def worth_of_sums(options: Options, head: int) -> float:
-    return of_head(options.value_scales, head) * abs(of_head(options.weight_steps, head))
+    return of_head(options.value_scales, head) * abs(of_head(options.prob_steps, head))
 
 
 @step
@@ -34,13 +34,13 @@ def encode_weights(
 ) -> None:
     """For the wide engine. `largest` is the logarithm of the strip's largest weights."""
     worth, factor = splat(1.0), load(work.rows.codes_per_weight + row)
-    if not call.options.weight_steps.address:
-        worth = maximum(exp(largest) / LARGEST_WEIGHT, splat(_LEAST_STEP))
+    if not call.options.prob_steps.address:
+        worth = maximum(exp(largest) / LARGEST_PROB, splat(_LEAST_STEP))
         factor = splat(1.0) / worth
-    store(work.weight_steps + row, worth)
+    store(work.prob_steps + row, worth)
     steps = steps_per_lane(product)
     for line in range(round_up(count, KEY_STEP) // steps):
-        codes = fold_weights(weights + line * steps * width, width, factor, LARGEST_WEIGHT, product)
+        codes = fold_weights(weights + line * steps * width, width, factor, LARGEST_PROB, product)
         store(weights + line * width, codes)
 
 
@@ -51,4 +51,4 @@ def round_weights(call: Call, block: Block, work: Workspace, row: int, width: in
         factor = load(work.rows.codes_per_weight + (row + lane))
         for key in range(count):
             at = work.scores + (key * width + lane)
-            store(at, minimum(load(at) * factor, splat(LARGEST_WEIGHT)) + ROUNDER - ROUNDER)
+            store(at, minimum(load(at) * factor, splat(LARGEST_PROB)) + ROUNDER - ROUNDER)

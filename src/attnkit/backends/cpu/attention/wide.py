@@ -127,7 +127,7 @@ def _add_values(
     call: Call, block: Block, panel: _Panel, slab: Pointer[Any], work: Workspace, state: Partial, product: Product
 ) -> None:
     pitch, key_pitch, strips = pitch_of(row_count(block)), pitch_of(call.keys_at_once), panel.width // LANES
-    weights, rescale = (work.scores, work.weight_steps + panel.row), work.rescale + panel.row
+    weights, rescale = (work.scores, work.prob_steps + panel.row), work.rescale + panel.row
     for chunk in range(ceil_div(call.v.channels, LANES)):
         fetch(work.ahead, panel.ahead)
         sums = state.sums + (chunk * pitch + panel.row * LANES)

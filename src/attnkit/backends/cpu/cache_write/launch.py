@@ -9,10 +9,14 @@ from attnkit.backends.cpu.cache_write.worker import RUN_TOKENS, write_places
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows, slab_floats
-from attnkit.problem.cache_write import LARGEST_CODE, CacheWriteProblem, Transfer, check_given_scales, checked_places
-from attnkit.problem.element import Element
-from attnkit.problem.quantisation import GROUP_CHANNELS, Varies
-from attnkit.problem.view import Operands
+from attnkit.problem.cache_write import (
+    LARGEST_QUANTISED,
+    CacheWriteProblem,
+    Transfer,
+    check_given_scales,
+    checked_places,
+)
+from attnkit.problem.view import GROUP_CHANNELS, Element, Operands, Varies
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.language import Target
@@ -78,7 +82,7 @@ def _describe(record: records.Transfer, transfer: Transfer, bindings: Bindings, 
         record.scales.scale.stage = record.scales.offset.stage = load(decode_rows, isa, scales.scale.element).address
         record.quantise = load(quantise_by_channel, isa).address
     else:
-        record.largest_code = LARGEST_CODE[cache.element]
+        record.largest_code = LARGEST_QUANTISED[cache.element]
         record.heads_per_scale = cache.shape.head // scales.scale.shape.head
         record.chunks_per_scale = -(-(GROUP_CHANNELS if scales.varies is Varies.BY_GROUP else cache.channels) // LANES)
         record.quantise = load(quantise_by_token, isa).address

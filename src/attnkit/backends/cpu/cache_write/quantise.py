@@ -6,8 +6,7 @@ from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.shuffles import first_lane, largest_lane
 from attnkit.backends.cpu.simd.vector import LANES, Vector, larger_size, maximum, select, splat
 from attnkit.backends.cpu.slabs import pitch_of
-from attnkit.problem.element import Element
-from attnkit.problem.quantisation import Varies
+from attnkit.problem.view import Element, Varies
 from attnkit.runtime.instructions import ceil_div, floats_at, pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats

@@ -2,7 +2,7 @@
 
 from attnkit.backends.cpu.cache_write.records import Call, Transfer
 from attnkit.backends.cpu.slabs import clear_rows, pitch_of
-from attnkit.problem.quantisation import Varies
+from attnkit.problem.view import Varies
 from attnkit.runtime.instructions import (
     address_of,
     fetch_add,

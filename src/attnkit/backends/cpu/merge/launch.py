@@ -6,7 +6,7 @@ import math
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.merge.kernel import Call, State, Workspace, merge_blocks
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
-from attnkit.problem.merge import MergeProblem
+from attnkit.problem.attention import MergeProblem
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
@@ -22,16 +22,16 @@ class Merge:
 
     def __init__(self, problem: MergeProblem, isa: Isa) -> None:
         self._call = call = Call()
-        self._parts, self._bindings = (State * len(problem.parts))(), Bindings()
-        states = [(*pair, decode_rows) for pair in zip(self._parts, problem.parts, strict=True)]
+        self._parts, self._bindings = (State * len(problem.partials))(), Bindings()
+        states = [(*pair, decode_rows) for pair in zip(self._parts, problem.partials, strict=True)]
         for record, state, stage in (*states, (call.result, problem.result, encode_rows)):
             self._bindings.describe(record.out, state.out)
             self._bindings.describe(record.lse, state.lse)
             record.out.stage = load(stage, isa, state.out.element).address
         shape = problem.result.out.shape
-        call.parts, call.part_count = pointer_to(ctypes.addressof(self._parts)), len(problem.parts)
+        call.parts, call.part_count = pointer_to(ctypes.addressof(self._parts)), len(problem.partials)
         call.heads, call.tokens, call.rows = shape.head, shape.token, math.prod(shape[:3])
-        self._shared = math.prod(shape) * len(problem.parts) >= _LEAST_SHARED_NUMBERS
+        self._shared = math.prod(shape) * len(problem.partials) >= _LEAST_SHARED_NUMBERS
         self._kernel = load(merge_blocks, isa)
 
     def run(self, operands: Operands, buffers: Buffers) -> None:

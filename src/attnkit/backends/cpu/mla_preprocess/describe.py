@@ -7,9 +7,8 @@ from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.simd.weight_tiles import BAND
 from attnkit.backends.cpu.simd.weight_tiling import Tiling
 from attnkit.backends.cpu.slabs import decode_rows, encode_rows
-from attnkit.problem.element import Element
-from attnkit.problem.mla_preprocess import Activations, Linear, MlaPreprocessProblem
-from attnkit.problem.view import Axes, View
+from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, Projection
+from attnkit.problem.view import Axes, Element, View
 from attnkit.runtime.kernel import load
 from attnkit.runtime.language import Target
 from attnkit.runtime.record import CACHE_LINE
@@ -89,7 +88,7 @@ class Describer:
         record.rows, record.padded_bytes = view.shape.token, padded(view.channels, unit) * view.element.size
         record.view.in_place = view.strides.channel == 1 and view.shape.group == 1 and view.channels % unit == 0
 
-    def _linear(self, record: records.Linear, linear: Linear) -> None:
+    def _linear(self, record: records.Linear, linear: Projection) -> None:
         weight, tiling = linear.weight, self._tiling
         self._matrix(record.weight, weight, tiling.turn)
         record.weight.view.stage = load(dot_tile, self._isa, weight.element).address

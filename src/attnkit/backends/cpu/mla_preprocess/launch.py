@@ -6,9 +6,8 @@ from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.mla_preprocess.describe import Describer, padded, pitch_for
 from attnkit.backends.cpu.mla_preprocess.records import Call, Phase, Workspace
 from attnkit.backends.cpu.mla_preprocess.worker import run_phase
-from attnkit.problem.element import Element
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem, check_contents
-from attnkit.problem.view import Operands
+from attnkit.problem.view import Element, Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import CACHE_LINE, Record, pointer_to

@@ -3,7 +3,7 @@
 from attnkit.backends.cpu.mla_preprocess.records import Call, Linear, Matrix, Phase, Workspace
 from attnkit.backends.cpu.prefetch import Prefetcher, expect, forget, take
 from attnkit.backends.cpu.simd.weight_tiles import BAND, combine_rows, dot_rows
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, clear_bytes, copy_bytes, invoke, local, prefetch
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Record, record

@@ -7,7 +7,7 @@ from attnkit.backends.cpu.simd.memory import load, staging, store
 from attnkit.backends.cpu.simd.shuffles import lane_sum
 from attnkit.backends.cpu.simd.vector import LANES, Vector, first_lanes, fma, select, splat
 from attnkit.problem.attention import MAX_HEAD_SIZE
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import invoke, local, on_stack
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints

@@ -19,7 +19,7 @@ from attnkit.backends.cpu.simd.memory import load, store, unmix
 from attnkit.backends.cpu.simd.shuffles import lane_sum
 from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, put
 from attnkit.backends.cpu.simd.vector import LANES, fma, splat
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats

@@ -62,7 +62,7 @@ class Describer:
         self._operand(call.rstd, statistic.rstd)
         if result := epilogue.quantised:
             call.quantised.scaling, call.dynamic = result.scaling, result.scaling is not Scaling.STATIC
-            self.streamed(call.quantised.codes, result.codes)
+            self.streamed(call.quantised.codes, result.values)
             for operand, grid in ((call.quantised.scale, result.scale), (call.quantised.offset, result.offset)):
                 (self._operand if call.dynamic else self.decoded)(operand, grid)
         call.zoom, call.eps, call.centred = prologue.zoom, statistic.eps, statistic.centred

@@ -8,8 +8,8 @@ from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.shuffles import first_lane, lane_maximum
 from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, only_first, put
 from attnkit.backends.cpu.simd.vector import LANES, maximum, select, splat
-from attnkit.problem.element import Element
 from attnkit.problem.norm import Scaling
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, invoke, prefetch
 from attnkit.runtime.language import constant, step
 from attnkit.runtime.record import Floats

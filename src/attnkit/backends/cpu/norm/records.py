@@ -3,7 +3,7 @@
 from typing import Annotated, NamedTuple
 
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.record import Counter, Floats, Ints, Record, record
 from attnkit.runtime.values import Pointer
 

@@ -6,7 +6,7 @@ from attnkit.backends.cpu.norm.records import Call, Line, Operand, Walk, Workspa
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, Stream, get
 from attnkit.backends.cpu.simd.vector import LANES, Vector, select, splat
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, fetch_add, invoke, record_at, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats

@@ -22,7 +22,7 @@ def cut_frames(job: Job) -> None:
                 for at in range(first_block, job.block_count):
                     block = job.blocks[at]
                     block.first_in_frame, block.unseen_in_frame = first, unseen
-                    block.key_start, block.key_stop = 0, sequence.keys.length - frames.of_keys * unseen
+                    block.key_start, block.key_stop = 0, sequence.keys.length - frames.key_frames * unseen
                 start = stop
 
 
@@ -30,15 +30,15 @@ def cut_frames(job: Job) -> None:
 def token_of(frames: Frames, block: Block, key: int, stop: int) -> tuple[int, int]:
     """Which token a key of the block is, and how many keys before `stop` follow it without a gap."""
     seen = frames.length - block.unseen_in_frame
-    if not block.unseen_in_frame or key >= frames.of_keys * seen:
-        return key + frames.of_keys * block.unseen_in_frame, stop - key
+    if not block.unseen_in_frame or key >= frames.key_frames * seen:
+        return key + frames.key_frames * block.unseen_in_frame, stop - key
     return key // seen * frames.length + block.first_in_frame + key % seen, min(stop - key, seen - key % seen)
 
 
 @step
 def _view_of_frames(frames: Frames, position: int) -> tuple[int, int]:
     """The first key that a query sees in each frame, and how many it does not see."""
-    if position >= frames.of_queries * frames.length:
+    if position >= frames.query_frames * frames.length:
         return 0, 0
     tile = position % frames.length // frames.tile
     first = max(tile - frames.before, 0) * frames.tile
@@ -50,7 +50,7 @@ def _view_of_frames(frames: Frames, position: int) -> tuple[int, int]:
 def _end_of_run(frames: Frames, start: int, length: int) -> int:
     """The first position after `start` that sees other keys."""
     (first, unseen), position = _view_of_frames(frames, start), start
-    while position < frames.of_queries * frames.length:
+    while position < frames.query_frames * frames.length:
         position += min(frames.tile, frames.length - position % frames.length)
         next_first, next_unseen = _view_of_frames(frames, position)
         if next_first != first or next_unseen != unseen:

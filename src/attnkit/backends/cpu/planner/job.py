@@ -8,9 +8,9 @@ from attnkit.backends.cpu.planner.prefixes import cut_prefixes
 from attnkit.backends.cpu.planner.records import Block, Engine, Frames, Job, Piece, Sequence
 from attnkit.backends.cpu.planner.sequences import read_sequences
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem
-from attnkit.problem.element import Element
 from attnkit.problem.lengths import key_limits, query_limits
 from attnkit.problem.recipe import Sizes, Tuning
+from attnkit.problem.view import Element
 from attnkit.runtime.kernel import Kernel, load
 from attnkit.runtime.language import Target, step
 from attnkit.runtime.strided import Bindings
@@ -80,7 +80,7 @@ def describe(job: Job, problem: AttentionProblem, bindings: Bindings) -> None:
     bits = (8 * view.element.size // view.element.per_item for view in (storage.q, storage.k))
     tune(job, Tuning(1, schedule.row_order, *bits))
     job.batch_invariant = schedule.batch_invariant
-    job.keys_in_order = bool(problem.integers and problem.integers.weight_steps)
+    job.keys_in_order = bool(problem.integers and problem.integers.prob_steps)
     job.frames = Frames(*problem.visibility.frames or ())
     bindings.describe(job.recipe, schedule.recipe)
     bindings.describe(job.key_ranges, problem.visibility.key_ranges)
@@ -107,7 +107,7 @@ class Tables:
     def __init__(self, job: Job, queries: int) -> None:
         # Every run of rows ends in one short block, and only heads that fill a block get a run of their own.
         frames = job.frames
-        runs = job.batch * (1 + (frames.length and frames.of_queries * -(-frames.length // frames.tile)))
+        runs = job.batch * (1 + (frames.length and frames.query_frames * -(-frames.length // frames.tile)))
         runs = min(runs, max(queries, job.batch))
         self.most_blocks = blocks = job.kv_heads * (runs + 2 * (queries * job.group // job.block_rows))
         members_at = (job.batch + job.prefixes) * (job.kv_heads if job.head_step else 1) * Sequence.size

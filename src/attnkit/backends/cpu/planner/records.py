@@ -49,8 +49,8 @@ class Frames(Record):
     tile: int
     before: int
     after: int
-    of_queries: int
-    of_keys: int
+    query_frames: int
+    key_frames: int
 
 
 @record

@@ -4,8 +4,8 @@
 """
 
 from attnkit.backends.cpu.planner.records import Extents, Job, Sequence, Span
-from attnkit.problem.element import Element
 from attnkit.problem.recipe import HEADER
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Int32s

@@ -5,8 +5,8 @@ from typing import Any
 from llvmlite import ir
 
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, magnitude, maximum, select, to_floats
-from attnkit.problem.cache_write import LARGEST_CODE
-from attnkit.problem.element import Element
+from attnkit.problem.cache_write import LARGEST_QUANTISED
+from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.values import F32, I8, I16, I32, I64, Int, emit
 
@@ -74,7 +74,7 @@ def _small_float(size: Vector, mantissa_bits: int, bias: int) -> Vector:
 
 def _saturated(x: Vector, element: Element, further_below: int = 0) -> Vector:
     """Within the range of the element's codes, and 0 for NaN."""
-    x, largest = select(_is_nan(x), 0.0, x), LARGEST_CODE[element]
+    x, largest = select(_is_nan(x), 0.0, x), LARGEST_QUANTISED[element]
     return maximum(select(x > largest, largest, x), x.like(-largest - further_below))
 
 

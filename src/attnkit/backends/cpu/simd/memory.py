@@ -7,7 +7,7 @@ from llvmlite import ir
 from attnkit.backends.cpu.simd import codes
 from attnkit.backends.cpu.simd.pairs import HIGH_HALF
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, first_lanes, isa, select, to_floats
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import on_stack
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats

@@ -13,7 +13,7 @@ from attnkit.backends.cpu.simd.products import Product, multiply_add, steps_per_
 from attnkit.backends.cpu.simd.shuffles import lane_sums
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, on_stack, pointer, prefetch
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import CACHE_LINE, Floats, Ints

@@ -4,7 +4,7 @@ from attnkit.backends.cpu.simd.integers import dot_integers, integers_per_lane
 from attnkit.backends.cpu.simd.memory import read, store
 from attnkit.backends.cpu.simd.pairs import dot_pairs
 from attnkit.backends.cpu.simd.vector import LANES, fma, isa
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
 from attnkit.runtime.values import F32, I32, loop

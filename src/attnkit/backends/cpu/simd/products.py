@@ -13,7 +13,7 @@ from attnkit.backends.cpu.simd.integers import dot_integers
 from attnkit.backends.cpu.simd.memory import load, read, store
 from attnkit.backends.cpu.simd.pairs import dot_pairs, narrowed
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, minimum
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
 from attnkit.runtime.values import F32, I8, I32, Pointer

@@ -5,7 +5,7 @@ from typing import Any
 
 from attnkit.backends.cpu.simd.memory import read
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, larger_size, maximum
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, on_stack
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats, Ints

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from attnkit.backends.cpu.simd.memory import clear, load, load_mixed, mix, staging, store_mixed
 from attnkit.backends.cpu.simd.vector import LANES, Vector, first_lanes, select
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, on_stack, pointer, smaller
 from attnkit.runtime.language import constant, instruction
 from attnkit.runtime.values import I8, Int, Pointer, as_int, counting, emit, when

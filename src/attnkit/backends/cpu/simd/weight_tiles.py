@@ -12,7 +12,7 @@ from attnkit.backends.cpu.simd.pairs import dot_pairs, interleaver
 from attnkit.backends.cpu.simd.shuffles import lane_sums
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.backends.cpu.simd.weight_tiling import Tiling, most_tokens, vectors_of_sums
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, pointer, smaller
 from attnkit.runtime.language import instruction
 from attnkit.runtime.values import F32, I8, I16, I32, Pointer, counting, loop, when

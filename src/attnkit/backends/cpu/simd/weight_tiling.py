@@ -7,7 +7,7 @@ from attnkit.backends.cpu.simd.codes import to_int8
 from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import mix, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, isa
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import pointer
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import CACHE_LINE

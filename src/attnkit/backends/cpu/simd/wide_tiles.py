@@ -12,7 +12,7 @@ from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product, multiply_add, steps_per_lane
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, to_floats
-from attnkit.problem.element import Element
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, floor_div, smaller
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats

@@ -22,9 +22,8 @@ from attnkit.backends.triton.scales import scales_of
 from attnkit.backends.triton.strided import strided
 from attnkit.problem import attention
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Storage
-from attnkit.problem.element import Element
 from attnkit.problem.lengths import Limit, key_limits, query_limits
-from attnkit.problem.view import Addressing
+from attnkit.problem.view import Addressing, Element
 
 _FACTORS = {Element.FLOAT32: tl.float32, Element.FLOAT16: tl.float16}
 
@@ -64,7 +63,7 @@ def describe(problem: AttentionProblem, cut: Cut, placement: Placement, stack: S
     in_three = inexact and by_channel and storage.lse is not None
     constants = map(tl.constexpr, (widths.lead, widths.tail, widths.rope, quantised, inexact, in_three))
     queries = Queries(coded(storage.q, gpu), coded(storage.q_rope, gpu), scales_of(storage.q_scales), *constants)
-    value_scales = map(strided, (integers.value_scales, integers.weight_steps) if integers else (None, None))
+    value_scales = map(strided, (integers.value_scales, integers.prob_steps) if integers else (None, None))
     values = Values(tl.constexpr(widths.value), tl.constexpr(quantised), *value_scales)
     packed = tl.constexpr(storage.out.addressing is Addressing.PACKED)
     results = Results(stack, storage.out.shape.outer, packed, strided(problem.scores.sinks))

@@ -69,7 +69,7 @@ def _over_runs(call: Call, descriptors: Descriptors, block: Block) -> Partial:
             run = segment_run(call.cache, rows, tl.where(own == 1, rows.sequence, call.batch.size + chosen), -first)
             partial = _over_run(call, descriptors, block, run, within(seen, first, end), partial)
     elif call.visibility.frames is not None:
-        for frame in range(call.visibility.frames.of_keys + 1):
+        for frame in range(call.visibility.frames.key_frames + 1):
             partial = _over_run(
                 call, descriptors, block, run, in_frame(seen, call.visibility.frames, rows, frame), partial
             )

@@ -8,7 +8,7 @@ import torch
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.launch import ceil_div, power_of_two
 from attnkit.backends.triton.tiles import ROW_CLASSES, WIDTHS, Tiles
-from attnkit.problem.attention import LEAST_WEIGHT_BLOCK, AttentionProblem, Scores
+from attnkit.problem.attention import LEAST_PROB_BLOCK, AttentionProblem, Scores
 
 LEAST_TILE = 16  # of any side of a product
 _PENDING_SCALES = (2.0**-60, 1.0)  # within these, neither the scale nor a scaled score leaves float32's range
@@ -36,7 +36,7 @@ def _table_entry(problem: AttentionProblem) -> tuple[str, int]:
 
 def cuts(problem: AttentionProblem, gpu: Gpu) -> Iterator[Cut]:
     """The table's, and then smaller ones, for options whose operands take more shared memory than is left."""
-    least_keys = LEAST_WEIGHT_BLOCK if _rounds_weights(problem) else LEAST_TILE
+    least_keys = LEAST_PROB_BLOCK if _rounds_weights(problem) else LEAST_TILE
     tiles = _tiles(problem, gpu)
     tiles = tiles._replace(keys=max(tiles.keys, least_keys))
     while True:
@@ -65,7 +65,7 @@ def only_scales(problem: AttentionProblem) -> bool:
 
 
 def _rounds_weights(problem: AttentionProblem) -> bool:
-    return bool(problem.integers and problem.integers.weight_steps)
+    return bool(problem.integers and problem.integers.prob_steps)
 
 
 def _typical_rows(problem: AttentionProblem) -> int:

@@ -20,15 +20,15 @@ from attnkit.backends.triton.scales import Place
 from attnkit.backends.triton.strided import Strided
 from attnkit.problem import attention
 
-_LARGEST_WEIGHT = tl.constexpr(float(attention.LARGEST_WEIGHT))
+_LARGEST_PROB = tl.constexpr(float(attention.LARGEST_PROB))
 
 
 class Values(NamedTuple):
     width: tl.constexpr
     quantised: tl.constexpr
     scales: Strided | None
-    weight_steps: Strided | None
-    """As in `IntegerProducts`."""
+    prob_steps: Strided | None
+    """As in `Int8Gemms`."""
 
 
 @triton.jit
@@ -48,8 +48,8 @@ def add_values(
         weights *= per_key(cache.v_scales.scale, cache.v_scales, rows, place)
     if v.dtype == tl.float32:  # in two levels: one chain over all the keys would lose too much
         sums = tl.fma(sums, decay, product(weights, v, tl.zeros_like(sums)))
-    elif values.weight_steps is not None:
-        codes = nearest(divide(weights, tl.abs(per_head(values.weight_steps, rows))[:, None]), 0.0, _LARGEST_WEIGHT)
+    elif values.prob_steps is not None:
+        codes = nearest(divide(weights, tl.abs(per_head(values.prob_steps, rows))[:, None]), 0.0, _LARGEST_PROB)
         sums = product(codes.to(v.dtype), v, sums * decay)
     elif values.quantised:
         sums = pair_product(pair_of(weights), v, sums * decay, True)
@@ -67,8 +67,8 @@ def dequantised(values: Values, cache: Cache, rows: Rows, means: tl.tensor) -> t
         if cache.v_scales.offset is not None:
             means += per_channel(cache.v_scales.offset, cache.v, rows, 0, values.width)
         means *= per_channel(cache.v_scales.scale, cache.v, rows, 0, values.width)
-    if values.weight_steps is not None:
-        means *= tl.abs(per_head(values.weight_steps, rows))[:, None]
+    if values.prob_steps is not None:
+        means *= tl.abs(per_head(values.prob_steps, rows))[:, None]
     if values.scales is not None:
         means *= per_head(values.scales, rows)[:, None]
     return means

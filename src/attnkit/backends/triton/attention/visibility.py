@@ -67,8 +67,8 @@ def in_frame(seen: Seen, frames: Frames, rows: Rows, frame: tl.tensor) -> Seen:
     start, tile = frame * frames.length, rows.position % frames.length // frames.tile
     first = tl.minimum(tl.maximum((tile - frames.before) * frames.tile, 0), frames.length).to(tl.int32)
     end = tl.minimum(tl.maximum((tile + frames.after + 1) * frames.tile, 0), frames.length).to(tl.int32)
-    whole = (rows.position >= frames.of_queries * frames.length) | (frame == frames.of_keys)
-    stop = tl.where(frame == frames.of_keys, rows.keys.length, start + tl.where(whole, frames.length, end))
+    whole = (rows.position >= frames.query_frames * frames.length) | (frame == frames.key_frames)
+    stop = tl.where(frame == frames.key_frames, rows.keys.length, start + tl.where(whole, frames.length, end))
     return within(seen, start + tl.where(whole, 0, first), stop)
 
 

@@ -45,5 +45,5 @@ def _transfer(transfer: writes.Transfer, gpu: Gpu) -> Transfer:
     computes = scales is not None and computes_scales
     shared = computes and scales is not None and scales.scale.shape.head < heads
     tile_heads = min(power_of_two(heads), max(_ELEMENTS_PER_TOKEN // channels, 1))
-    constants = computes, shared, writes.LARGEST_CODE.get(cache.element), heads, tile_heads, channels
+    constants = computes, shared, writes.LARGEST_QUANTISED.get(cache.element), heads, tile_heads, channels
     return Transfer(strided(tokens), coded(cache, gpu), scales_of(scales), *map(tl.constexpr, constants))

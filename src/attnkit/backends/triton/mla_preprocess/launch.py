@@ -12,7 +12,7 @@ from attnkit.backends.triton.mla_preprocess.linear import Dequantisation, produc
 from attnkit.backends.triton.norm.launch import norm_launch
 from attnkit.backends.triton.strided import strided
 from attnkit.problem import mla_preprocess as mla
-from attnkit.problem.norm import Epilogue, Grid, NormProblem, Prologue, Quantised, Scaling, Shape, Statistic
+from attnkit.problem.norm import Epilogue, Grid, NormProblem, NormShape, Prologue, QuantisedOutput, Scaling, Statistic
 from attnkit.problem.view import Operands, Spec, View
 
 _SCALINGS = {
@@ -60,7 +60,9 @@ class MlaPreprocess:
         self._temporaries[name] = lambda operands: operands[view.name][..., channel:]
         return view._replace(name=name, shape=view.shape._replace(channel=view.channels - channel))
 
-    def _layer(self, x: View, norm: mla.RmsNorm | None, linear: mla.Linear, out: View, normed: View | None) -> None:
+    def _layer(
+        self, x: View, norm: mla.NormWeights | None, linear: mla.Projection, out: View, normed: View | None
+    ) -> None:
         """out = linear(norm(x)). The norm kernel also quantises."""
         scaling = _SCALINGS.get(self._problem.activations)
         if scaling is None:
@@ -76,13 +78,15 @@ class MlaPreprocess:
         if scaling is Scaling.ASYMMETRIC:
             offset = self._temporary(f"{out.name} offset", torch.float32, 1, 1)
         grids = map(_grid, (codes, scale or linear.scale, offset or linear.offset))
-        self._normalise(x, norm, normed, Quantised(scaling, *grids))
+        self._normalise(x, norm, normed, QuantisedOutput(scaling, *grids))
         scales = Dequantisation(*map(strided, (linear.descale, linear.bias, scale, offset)))
         self._launches.append(product(codes, linear.weight, out, self._gpu, scales))
 
-    def _normalise(self, x: View, norm: mla.RmsNorm | None, normed: View | None, codes: Quantised | None) -> None:
+    def _normalise(
+        self, x: View, norm: mla.NormWeights | None, normed: View | None, codes: QuantisedOutput | None
+    ) -> None:
         weight, bias = map(_grid, norm or (None, None))
-        shape, statistic = Shape((x.shape.token,), (x.channels,)), Statistic(False, self._problem.eps)
+        shape, statistic = NormShape((x.shape.token,), (x.channels,)), Statistic(False, self._problem.eps)
         epilogue = Epilogue(weight, bias=bias, normed=_grid(normed), quantised=codes)
         step = NormProblem(shape, Prologue(_grid(x)), statistic, epilogue)
         self._launches.append(norm_launch(step, self._gpu, normalises=norm is not None))

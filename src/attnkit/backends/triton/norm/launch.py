@@ -36,7 +36,7 @@ def norm_launch(problem: NormProblem, gpu: Gpu, normalises: bool = True) -> Laun
     prologue, statistic, weight = _operands(problem, axes)
     scalings = {result.scaling for result in filter(None, [epilogue.quantised])}
     quantised = tuple(
-        Quantised(tl.constexpr(result.scaling.name), *map(axes.grid, (result.codes, result.scale, result.offset)))
+        Quantised(tl.constexpr(result.scaling.name), *map(axes.grid, (result.values, result.scale, result.offset)))
         for result in filter(None, [epilogue.quantised])
     )
     results = Epilogue(
