@@ -1,1 +1,5 @@
-"""Building, caching and launching native code."""
+"""The kernel language, and all that compiles, caches and launches the CPU's kernels.
+
+Kernels are written with `language`, `values`, `record`, `instructions` and `strided`. `kernel` loads one from the
+`cache` or has the `compiler` build it, and `threads` runs it.
+"""

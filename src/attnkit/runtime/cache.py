@@ -33,7 +33,7 @@ def directory() -> Path:
 
 
 def read(variant: Variant) -> bytes | None:
-    """The object code, unless the file is missing, unsafe or damaged: loading a truncated one would crash."""
+    """Return the object code, or None if the file is missing, unsafe or damaged: a truncated one would crash."""
     path = _path(variant)
     try:
         with _opened(path.parent) as folder, open(path.name, "rb", opener=partial(os.open, dir_fd=folder)) as file:
@@ -46,7 +46,7 @@ def read(variant: Variant) -> bytes | None:
 
 
 def write(variant: Variant, code: bytes) -> None:
-    """Other processes see the whole file or none. Without a writable folder, every process compiles for itself."""
+    """Store the code atomically. Without a writable folder nothing is stored, and each process compiles for itself."""
     if _sources() != _SOURCES_AT_IMPORT:  # upgraded meanwhile, so this process may hold a mix of two versions
         return
     path = _path(variant)
@@ -65,7 +65,7 @@ def write(variant: Variant, code: bytes) -> None:
 
 
 def create() -> Path:
-    """The folder, made if it is missing. Raises `OSError` if it cannot be made, or is unsafe."""
+    """Return the folder, and make it if it is missing. Raise `OSError` if it cannot be made, or is unsafe."""
     folder = directory()
     for level in (*reversed(folder.parents), folder):  # with `parents=True`, only the last would get the mode
         level.mkdir(_FOLDER_MODE, exist_ok=True)
@@ -96,7 +96,7 @@ def _check_safe(path: Path, descriptor: int) -> None:
 
 
 def _has_private_group(status: os.stat_result) -> bool:
-    """Many systems give each user but root a group of their own, and with it a umask of 002."""
+    """Tell whether the group is the owner's alone. Many systems give one to each user, with a umask of 002."""
     try:
         group, owner = grp.getgrgid(status.st_gid), pwd.getpwuid(status.st_uid)
     except KeyError:
@@ -125,7 +125,7 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 @cache
 def _toolchain() -> bytes:
-    """Everything but the variant that decides the code."""
+    """Identify all that decides the code, apart from the variant."""
     return _SOURCES_AT_IMPORT + f"{version('numba')} {llvmlite.__version__}".encode()
 
 

@@ -1,4 +1,4 @@
-"""Scalar instructions that Python has no syntax for."""
+"""Scalar instructions that Python has no syntax for: pointers, the stack, atomics and the floating-point mode."""
 
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from attnkit.runtime.values import (
 )
 
 _Record = TypeVar("_Record", bound=Record)
+_X86_FLUSH_TO_ZERO, _ARM_FLUSH_TO_ZERO = 0x9FC0, 1 << 24  # each also rounds to nearest and masks every trap
 
 
 @instruction
@@ -51,11 +52,12 @@ def record_at(address: int, kind: type[_Record]) -> _Record:
 
 @instruction
 def address_of(at: Any) -> Any:
-    """Of a pointer or a record."""
+    """Return the address of a pointer or a record."""
     return Int(emit().ptrtoint(at.ir, I64))
 
 
 def on_stack(item: Element, count: int) -> Pointer[Any]:
+    """Return a pointer to `count` uninitialised elements on the stack."""
     at_entry = ir.IRBuilder()
     at_entry.position_at_start(emit().function.entry_basic_block)
     memory = at_entry.alloca(I8, count * item.size)
@@ -65,14 +67,14 @@ def on_stack(item: Element, count: int) -> Pointer[Any]:
 
 @instruction
 def local(kind: type[_Record]) -> _Record:
-    """A record on the stack, whose fields hold anything."""
+    """Return an uninitialised record on the stack."""
     reference: Any = kind.at(on_stack(Element.INT8, kind.size).ir)
     return reference
 
 
 @instruction
 def copy_bytes(target: int, source: int, size: int) -> None:
-    """The sizes of an element and of an NZ group take one move, and others a call."""
+    """Copy `size` bytes: in one move if they are an element or an NZ group, and otherwise with `memcpy`."""
     to, start, left = pointer(target, Element.INT8), pointer(source, Element.INT8), on_stack(Element.INT64, 1)
     left[0] = size
     for known in each_case(size, (1, 2, 4, 32)):
@@ -89,12 +91,13 @@ def clear_bytes(target: int, size: int) -> None:
 
 @instruction
 def fetch_add(counter: Ints, amount: int) -> Any:
-    """Atomic. What a thread wrote before it is seen by the threads that count after it."""
+    """Add atomically, and return the old count. Threads that count later see what this one wrote before."""
     return Int(emit().atomic_rmw("add", emit().bitcast(counter.ir, I64.as_pointer()), as_int(amount), "acq_rel"))
 
 
 @instruction
 def prefetch(address: int) -> None:
+    """Start reading a cache line into L2. No address faults."""
     read, second_level, data = I32(0), I32(2), I32(1)
     call("llvm.prefetch.p0", ir.VoidType(), emit().inttoptr(as_int(address), ADDRESS), read, second_level, data)
 
@@ -106,7 +109,7 @@ def log(x: float) -> Any:
 
 @instruction
 def invoke(kernel: int, *arguments: Any) -> None:
-    """Call the kernel at an address. Stages that are joined this way compile apart, so their variants add up."""
+    """Call the kernel at an address. Stages joined this way compile apart, so their variants only add up."""
     values = [argument.ir for argument in arguments]
     signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
     emit().call(emit().inttoptr(as_int(kernel), signature.as_pointer()), values)
@@ -128,6 +131,7 @@ def larger(a: int, b: int) -> Any:
 
 @instruction
 def floor_div(count: int, unit: int) -> Any:
+    """Divide two numbers that are not negative."""
     return Int(emit().udiv(as_int(count), as_int(unit)))
 
 
@@ -143,25 +147,13 @@ def round_up(count: int, unit: int) -> Any:
 
 @instruction
 def truth(constant: bool) -> int:
-    """A compile-time flag, as a number that a step can branch on. LLVM drops the branch that is not taken."""
+    """Turn a compile-time flag into a number that a step can branch on. LLVM drops the branch that is not taken."""
     return int(constant)
-
-
-# JOINED The floating-point mode that workers run in: denormals, which are many times slower, count as zero.
-
-
-# Each also rounds to nearest and masks every trap.
-_X86_FLUSH_TO_ZERO = 0x9FC0
-_ARM_FLUSH_TO_ZERO = 1 << 24
-
-
-def _is_x86() -> bool:
-    return current_target().triple.startswith("x86_64")
 
 
 @instruction
 def flush_denormals() -> Any:
-    """Returns the mode to restore."""
+    """Make this thread treat denormals, which are many times slower, as zero. Return the mode to restore."""
     if _is_x86():
         register = on_stack(Element.INT32, 1)
         call("llvm.x86.sse.stmxcsr", ir.VoidType(), register.ir)
@@ -180,3 +172,7 @@ def set_float_mode(mode: int) -> None:
         call("llvm.x86.sse.ldmxcsr", ir.VoidType(), register.ir)
     else:
         call("llvm.aarch64.set.fpcr", ir.VoidType(), as_int(mode))
+
+
+def _is_x86() -> bool:
+    return current_target().triple.startswith("x86_64")

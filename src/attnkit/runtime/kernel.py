@@ -1,4 +1,4 @@
-"""Loads native code into the process, compiling it first if the cache lacks it."""
+"""Load a kernel into the process, compiling it first if the cache lacks it."""
 
 import ctypes
 import pickle
@@ -26,6 +26,8 @@ with open(sys.argv[1], "wb") as code:
 
 
 class Kernel:
+    """Native code that is mapped into this process."""
+
     def __init__(self, code: bytes) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -43,12 +45,13 @@ _compiling: list[Variant] = []
 
 
 def load(step: Any, target: Target, *constants: Hashable) -> Kernel:
+    """Return the kernel for a step, whose last arguments are fixed to `constants`."""
     variant = Variant(step, target, constants)
     return _loaded.get(variant) or undisturbed(_load, variant)
 
 
 def _load(variant: Variant) -> Kernel:
-    """Records point into a kernel's code, so the first one loaded stays for ever."""
+    """Load a variant, and keep the first that was loaded for ever, because records point into its code."""
     return _loaded.get(variant) or _loaded.setdefault(variant, Kernel(cache.read(variant) or _compile(variant)))
 
 
@@ -69,7 +72,7 @@ def _compiled_here(variant: Variant) -> bytes:
 
 
 def _compiled_elsewhere(variant: Variant) -> bytes:
-    """For a finaliser that calls attnkit in the middle of a compilation, where Numba cannot be entered again."""
+    """Compile in a new process. A finaliser may call attnkit during a compilation, and Numba is not reentrant."""
     request = pickle.dumps(sys.path) + pickle.dumps((f"{variant.step.function.__module__}:{variant.name}", variant[1:]))
     with tempfile.NamedTemporaryFile() as code:
         subprocess.run([sys.executable, "-c", _COMPILE, code.name], input=request, check=True)

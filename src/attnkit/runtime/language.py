@@ -1,5 +1,6 @@
-"""The two kinds of function that kernels are made of.
+"""The kernel language: its two kinds of function, and the `Variant` that names one compiled kernel.
 
+A `step` is an ordinary function that Numba compiles. An `instruction` runs at compile time, and emits LLVM IR in place.
 Marking a function compiles nothing and does not import Numba: that waits until a kernel is missing from the cache.
 """
 
@@ -9,21 +10,42 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import llvmlite.binding as llvm
 
+ENTRY = "kernel"
+"""The symbol that each object file exports."""
 _Value = TypeVar("_Value")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def step(function: _Function) -> _Function:
+    """Mark a function for Numba to compile. It may branch and loop, and call steps and instructions, but not raise."""
+    return cast(_Function, Step(function))
+
+
+def instruction(function: _Function) -> _Function:
+    """Mark a function that runs as plain Python while its caller is compiled, and emits its operations in place.
+
+    Its arguments are the `Value`s of `runtime.values`, where its annotations say `int` and `float` too. Its own loops
+    and branches are therefore unrolled and decided at compile time.
+    """
+    return cast(_Function, Instruction(function))
+
+
+def constant(value: _Value) -> _Value:
+    """Mark a global that steps pass on as a compile-time constant, like those of a `Variant`."""
+    return cast(_Value, Known(value))
+
+
 @dataclass(frozen=True)
-class Routine:
+class _Routine:
     function: Callable[..., Any]
 
 
-class Step(Routine):
+class Step(_Routine):
     def __call__(self, *arguments: Any) -> NoReturn:
         raise TypeError(f"{self.function.__name__} is compiled code: only kernels can call it")
 
 
-class Instruction(Routine):
+class Instruction(_Routine):
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
 
@@ -33,45 +55,18 @@ class Known:
     value: Any
 
 
-def constant(value: _Value) -> _Value:
-    """A global that steps pass on as a compile-time constant, like those of a `Variant`."""
-    return cast(_Value, Known(value))
-
-
-def step(function: _Function) -> _Function:
-    """Numba compiles the function. It may branch and loop, and call steps and instructions. It never raises."""
-    return cast(_Function, Step(function))
-
-
-def instruction(function: _Function) -> _Function:
-    """The function runs as plain Python while its caller is compiled, and its operations are emitted in place.
-
-    Its arguments are the `Value`s of `runtime.values`, where its annotations say `int` and `float` too. Its own loops
-    and branches are therefore unrolled and decided at compile time.
-    """
-    return cast(_Function, Instruction(function))
-
-
-# JOINED The machine that native code is built for.
-
-
 @dataclass(frozen=True)
 class Target:
-    """The default is any CPU of the host's architecture."""
+    """The machine that code is built for. The default is any CPU of the host's architecture."""
 
     cpu: str = "generic"
     features: str = ""
     triple: str = llvm.get_process_triple()
 
 
-# JOINED What names one piece of compiled code.
-
-
-ENTRY = "kernel"
-"""The symbol that each object file exports."""
-
-
 class Variant(NamedTuple):
+    """A step, a target and constants, which together name one compiled kernel."""
+
     step: Any
     target: Target
     constants: tuple[Hashable, ...] = ()

@@ -1,4 +1,4 @@
-"""Keeping the private paths that a release wrote into pickles, after the code has moved."""
+"""Keep the private paths that a release wrote into pickles loadable, after the code has moved."""
 
 import sys
 from types import ModuleType

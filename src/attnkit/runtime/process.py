@@ -1,4 +1,4 @@
-"""Living in someone else's process, beside its signal handlers, its forks and its exit.
+"""Guard imports and compilations against the host program's signal handlers, forks and exit.
 
 An import or a compilation that stops halfway cannot be taken up again, so they all go through `undisturbed`.
 """
@@ -28,7 +28,7 @@ exiting: list[bool] = []
 
 
 def undisturbed(job: Callable[..., _Result], *arguments: Any) -> _Result:
-    """`job(*arguments)`, alone, and with no fork or signal handler in the middle of it.
+    """Return `job(*arguments)`, run under a global lock, with no fork or signal handler in the middle of it.
 
     Python runs handlers in the main thread only, so that one hands the job to another and waits. Ctrl-C then ends the
     wait, and the job goes on.
@@ -69,7 +69,7 @@ def _alone(job: Callable[..., _Result], *arguments: Any) -> _Result:
 
 @cache
 def imported(name: str) -> ModuleType:
-    """A module that a call needs, and that `import attnkit` left out to be quick."""
+    """Import a module that a call needs, and that `import attnkit` left out to be quick."""
     return undisturbed(importlib.import_module, name)
 
 
@@ -80,7 +80,7 @@ def halt() -> None:
 
 
 class _Exit:
-    """Brings daemon threads to a `halt` outside native code, where the interpreter's end would crash them.
+    """An exit handler that `halt`s daemon threads outside native code, where the interpreter's end would crash them.
 
     It acts when `atexit` drops it, after all handlers, because those may still call attnkit or join a thread that does.
     """

@@ -22,11 +22,13 @@ Counter = Annotated[Ints, 1]
 
 
 class Field(NamedTuple):
+    """The type of a record's field, parsed from its annotation."""
+
     item: Any
     """An element or a record class."""
     pointer: bool = False
     length: int | None = None
-    """For an array that lies in the record itself."""
+    """The number of items, for an array that lies in the record itself."""
 
     @staticmethod
     def of(annotation: Any) -> "Field":
@@ -45,8 +47,11 @@ class Field(NamedTuple):
 
 
 class Record(ctypes.Structure):
-    """Subclass it under `@record`. A field is an `int`, a `float`, a record, a pointer such as `Floats` or
-    `Pointer[SomeRecord]`, or an array, `Annotated[Floats, count]`. Python gives pointers as addresses."""
+    """The base of every record, to be subclassed under `@record`.
+
+    A field is an `int`, a `float`, a record, a pointer such as `Floats` or `Pointer[SomeRecord]`, or an array,
+    `Annotated[Floats, count]`. Python gives pointers as addresses.
+    """
 
     size: ClassVar[int]
     fields: ClassVar[dict[str, Field]]
@@ -60,6 +65,7 @@ _Record = TypeVar("_Record", bound=Record)
 
 
 def record(cls: type[_Record]) -> type[_Record]:
+    """Lay out the class's annotated fields as a C structure."""
     hints = get_type_hints(cls, include_extras=True)
     cls.fields = {name: Field.of(hint) for name, hint in hints.items() if get_origin(hint) is not ClassVar}
     cls._fields_ = [(name, field.c_type) for name, field in cls.fields.items()]
@@ -69,7 +75,7 @@ def record(cls: type[_Record]) -> type[_Record]:
 
 @dataclass(frozen=True)
 class Reference(Value):
-    """What a kernel holds of a record."""
+    """A record as a kernel holds it: by its address."""
 
     record: type[Record]
 
@@ -92,5 +98,5 @@ class Reference(Value):
 
 
 def pointer_to(address: int) -> Any:
-    """An address, as Python stores it in a pointer field."""
+    """Return the address unchanged, typed so that Python may store it in a pointer field."""
     return address

@@ -1,4 +1,4 @@
-"""A `View` as kernels see it."""
+"""A `View` as kernels see it, and the binding of each call's tensors to a kernel's arguments."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Record, record
 from attnkit.runtime.values import each_case
 
-_ONE_GROUP = 62
+_ONE_GROUP = 62  # the `group_bits` with which every channel is in group 0
 _INTEGERS = (Element.INT32, Element.INT64, Element.INT16, Element.INT8, Element.UINT8, Element.E8M0)
 
 
 @record
 class Strided(Record):
-    """Strides are in bytes. An absent operand is all zeros."""
+    """A `View` with its strides in bytes, and the address of one call's tensor. An absent operand is all zeros."""
 
     address: int
     element: int
@@ -28,23 +28,24 @@ class Strided(Record):
     group_bits: int
     """The base-2 logarithm of the channels in a group."""
     pack_bits: int
-    """And of those in one item. `channel_stride` goes from item to item."""
+    """The base-2 logarithm of the channels in one item. `channel_stride` goes from item to item."""
     channels: int
     page_size: int
-    """0 unless paged."""
+    """The tokens in a page, or 0 unless it is paged."""
     in_place: int
-    """Whether products read it where it lies, rather than through a slab."""
+    """Whether microkernels read it where it lies, rather than from a packed panel."""
     stage: int
-    """The kernel that decodes or encodes its rows."""
+    """The address of the kernel that packs its rows into a panel, or stores them from one."""
 
 
 class Bindings:
-    """Which operand each `Strided` of a record stands for."""
+    """The address fields in a kernel's arguments, each with the operand that it points to."""
 
     def __init__(self) -> None:
         self._bound: list[tuple[str, Record, int, int]] = []
 
     def describe(self, strided: Strided, view: View | None) -> None:
+        """Fill `strided` from the view, and have `bind` set its address."""
         if view is None:
             return
         size = view.element.size
@@ -60,10 +61,11 @@ class Bindings:
             self.watch(view.name, strided, size, reach)
 
     def watch(self, name: str, holder: Record, size: int, reach: int) -> None:
-        """Each call sets `holder.address` to the operand's. Kernels go up to `reach` items of `size` bytes from it."""
+        """Have `bind` set `holder.address` to the operand's, which must hold `reach` items of `size` bytes."""
         self._bound.append((name, holder, size, reach * size))
 
     def bind(self, operands: Operands) -> None:
+        """Point every field at this call's tensor, and check that its storage is large enough."""
         for name, holder, size, reach in self._bound:
             tensor = operands[name]
             holder.address = address = tensor.data_ptr()
@@ -85,13 +87,14 @@ def row_bytes(view: Strided) -> int:
 
 @step
 def channel_offset(view: Strided, channel: int) -> int:
+    """Return the bytes from the start of a row to the item that holds a channel."""
     group = channel >> view.group_bits
     return group * view.group_stride + ((channel - (group << view.group_bits)) >> view.pack_bits) * view.channel_stride
 
 
 @instruction
 def integer_at(view: Any, address: int) -> int:
-    """Lengths, tables and ranges come in any integer type."""
+    """Read an integer of the view's type: lengths, tables and ranges come in any."""
     result = on_stack(Element.INT64, 1)
     for element in each_case(view.get("element"), _INTEGERS):
         result[0] = pointer(address, Element(element))[0]

@@ -1,4 +1,7 @@
-"""Runs kernels on PyTorch's own OpenMP threads: a second pool would fight it for the cores."""
+"""Run kernels on PyTorch's own OpenMP threads, and give each call its own launcher and scratch memory.
+
+A second pool of threads would fight PyTorch's for the cores.
+"""
 
 import ctypes
 import mmap
@@ -21,13 +24,15 @@ _parallel = openmp.GOMP_parallel
 _parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 _parallel.restype = None
 _KEPT_DEPTH = 4  # of calls within calls, whose buffers a thread keeps
+_KEPT_FOR_CALL, _KEPT_FOR_WORKER = 4 << 20, 8 << 20  # bytes. Work that needs more takes far longer than its page faults
+_Allocate = Callable[[int], np.ndarray]
 _this_thread = threading.local()
 _forked: list[bool] = []
 os.register_at_fork(after_in_child=lambda: _forked.append(True))
 
 
 def available() -> int:
-    """In a forked child the pool's threads are gone, and a team would wait for them for ever."""
+    """Return how many threads a kernel may use: 1 in a forked child, where a team would wait for the lost pool."""
     return 1 if _forked else torch.get_num_threads()
 
 
@@ -40,7 +45,7 @@ def launch(kernel: Kernel, record: int, threads: int) -> None:
 
 
 def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operands], None]:
-    """Runs calls on `launcher(*arguments)`, for any number of threads, and of signal handlers and finalisers in each.
+    """Return a function that runs calls on `launcher(*arguments)`, from any thread, signal handler or finaliser.
 
     A launcher keeps a call's addresses, so each call takes one, and the thread's buffers, for itself. A call that
     raises does not return its launcher, which may be half set up.
@@ -57,7 +62,7 @@ def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operan
         except AttributeError:
             buffers, spare = Buffers(), vars(_this_thread).setdefault("spare", deque(maxlen=_KEPT_DEPTH))
         except IndexError:
-            buffers = Buffers(small_pages)
+            buffers = Buffers(_small_pages)
         try:
             own(operands, buffers)
         finally:
@@ -71,19 +76,12 @@ def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operan
     return run
 
 
-# JOINED Memory that kernels work in.
-
-
-_KEPT_FOR_CALL, _KEPT_FOR_WORKER = 4 << 20, 8 << 20  # bytes. Work that needs more takes far longer than its page faults
-_Allocate = Callable[[int], np.ndarray]
-
-
 def _any_pages(size: int) -> np.ndarray:
     return np.empty(size, dtype=np.uint8)
 
 
-def small_pages(size: int) -> np.ndarray:
-    """For a call within a call. NumPy asks for huge pages, which can take longer to clear than a timer's period."""
+def _small_pages(size: int) -> np.ndarray:
+    """Allocate for a call within a call. NumPy asks for huge pages, whose clearing can outlast a timer's period."""
     return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=np.uint8)
 
 
@@ -91,11 +89,11 @@ class Scratch:
     """A buffer that grows as needed."""
 
     def __init__(self, kept: int = 0, oversized: list[bool] | None = None, allocate: _Allocate = _any_pages) -> None:
-        """It notes in `oversized` when it grows beyond `kept` bytes."""
+        """Start empty. Growing beyond `kept` bytes adds an entry to `oversized`."""
         self._kept, self._oversized, self._allocate, self._size = kept, oversized, allocate, -1
 
     def reserve(self, size: int) -> int:
-        """The address of at least `size` bytes, aligned to a cache line. They are valid until the next call."""
+        """Return the address of at least `size` bytes, aligned to a cache line, and valid until the next call."""
         if size > self._size:
             self._size = -1  # in case Ctrl-C comes before the new address
             self._buffer = self._allocate(size + CACHE_LINE)
@@ -125,6 +123,7 @@ class Buffers:
         """Buffers that grow with the number of threads."""
 
     def trim(self) -> None:
+        """Free the buffers that have grown too large to keep."""
         for named in (self.of_call, self.of_workers):
             for name in [name for name, scratch in named.items() if scratch.is_oversized]:
                 del named[name]

@@ -20,7 +20,7 @@ def _find(name: str, otherwise: Any = None) -> Any:
 
 
 def _assumed() -> bool:
-    """Where PyTorch has no public way to ask, this is the answer that is always safe."""
+    """Give the answer that is always safe, where PyTorch has no public way to ask."""
     return True
 
 
@@ -28,7 +28,7 @@ def _assumed() -> bool:
 
 
 class _RefusedByTransforms(torch.autograd.Function):
-    """`torch.func` takes no function that lacks `setup_context`."""
+    """A function that `torch.func` refuses, because it lacks `setup_context`."""
 
     @staticmethod
     def forward(ctx: Any) -> None:
@@ -60,7 +60,7 @@ _forward_ad: Any = forward_ad if hasattr(forward_ad, "_current_level") else _InD
 
 
 def is_watched() -> bool:
-    """Whether a tracer or a mode may need to see every call."""
+    """Tell whether a tracer or a mode may need to see every call."""
     return (
         is_dynamo_compiling()
         or _dispatch_modes() > 0
@@ -76,7 +76,7 @@ def has_tangent(tensor: Tensor) -> bool:
 
 
 def transforms_take_gradients() -> bool:
-    """Whether `torch.func.grad` or its kin may be among the transforms that are active."""
+    """Tell whether `torch.func.grad` or its kin may be among the transforms that are active."""
     return _transform_stack is None or _GRAD is None or any(level.key() == _GRAD for level in _transform_stack())
 
 
@@ -84,7 +84,7 @@ _GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global_forward{kind}_hooks", T
 
 
 def has_global_forward_hooks() -> bool:
-    """Whether a hook may be registered for the forward pass of every module."""
+    """Tell whether a hook may be registered for the forward pass of every module."""
     return bool(_GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1])
 
 
@@ -104,13 +104,13 @@ def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torc
 
 
 has_storage: Callable[[Tensor], bool] = _find("torch._C:_has_storage", _gives_storage)
-"""The wrappers of `torch.func` have none."""
+"""Tells whether a tensor has memory of its own. The wrappers of `torch.func` have none."""
 empty_strided_cpu: Callable[..., Tensor] = _find("torch._C._dynamo.guards:_empty_strided_cpu", _empty_strided)
 """What Inductor's code allocates with, in a third of the time of `torch.empty`."""
 
 
 def _dynamo_guards() -> tuple[Callable[[Tensor], Any], Callable[[Any, Any], bool]]:
-    """Makes a guard from a tensor, and tells whether another tensor is like that one.
+    """Return a function that makes a guard from a tensor, and one that tells whether another tensor matches it.
 
     Dynamo's own are tried out first, as their signature has changed before. Without them nothing matches, and the
     caller reads each tensor's attributes.
@@ -139,7 +139,7 @@ guard_of, matches_guard = _dynamo_guards()
 
 
 def pin_offset(target: Tensor) -> None:
-    """For a fake kernel: specialise the graph on where a view that the operator changes starts.
+    """In a fake kernel, specialise the graph on where a view that the operator changes starts.
 
     Inductor (seen in PyTorch 2.13) takes a symbolic offset for 0 if the view was made in the graph, as `cache[layer]`.
     """
@@ -152,7 +152,10 @@ def pin_offset(target: Tensor) -> None:
 
 
 def _pin_layout(target: Tensor, offset: torch.SymInt) -> None:
-    """It may take a graph for each layer. Pinning the offset alone would leave the sizes that it is a product of."""
+    """Specialise on the view's whole layout, which may take a graph for each layer.
+
+    Pinning the offset alone would leave the sizes that it is a product of.
+    """
     for number in (*target.shape, *target.stride(), offset):
         int(number)
     if not str(offset).isdecimal():

@@ -22,6 +22,7 @@ _emitting: ContextVar[tuple[ir.IRBuilder, Target]] = ContextVar("attnkit.emittin
 
 @contextmanager
 def emitting(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
+    """Direct the operations of the `with` block to this builder and target."""
     token = _emitting.set((builder, target))
     try:
         yield
@@ -30,6 +31,7 @@ def emitting(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
 
 
 def emit() -> ir.IRBuilder:
+    """Return the builder of the function that is being compiled."""
     return _emitting.get()[0]
 
 
@@ -39,11 +41,12 @@ def current_target() -> Target:
 
 @dataclass(frozen=True)
 class Value:
-    """Fields that subclasses add are known at compile time."""
+    """A run-time value, as an instruction sees it. Fields that subclasses add are known at compile time."""
 
     ir: Any
 
     def holding(self: _Value, value: Any) -> _Value:
+        """Return a value like this one, with other IR."""
         return replace(self, ir=value)
 
 
@@ -76,7 +79,7 @@ def as_float(number: Any) -> ir.Value:
 
 @dataclass(frozen=True)
 class Pointer(Value, Generic[_Item]):
-    """Points at elements or at records, and counts in them.
+    """A pointer to elements or to records, whose arithmetic counts in them.
 
     float32 is read as a float. Any other element is read as an integer: other floats show their bits.
     """
@@ -149,7 +152,7 @@ def loop(count: int, carried: Sequence[_Value], body: Callable[[int, list[_Value
 
 
 def when(left: int, comparison: str, right: int) -> Any:
-    """A context whose operations run only if the comparison holds."""
+    """Return a context whose operations run only if the comparison holds."""
     return emit().if_then(emit().icmp_signed(comparison, as_int(left), as_int(right)))
 
 

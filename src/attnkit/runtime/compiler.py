@@ -1,0 +1,357 @@
+"""Compile a step, and all that it calls, to an object file whose only exported symbol is a C function.
+
+Numba is only the front end. Its unoptimised IR is linked and optimised here, so any machine can build for any target.
+This file alone uses Numba, and it uses its internals: `numba.cfunc` also compiles for the host, where LLVM aborts the
+process on an instruction that the host lacks, and `cache=True` misses changes to callees in other files.
+"""
+
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import FunctionType
+from typing import Any, get_type_hints
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core import codegen, compiler, compiler_machinery, imputils, registry, typed_passes, types, untyped_passes
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.datamodel import models, register_default
+from numba.core.typing import signature, templates
+from numba.core.typing.typeof import typeof_impl
+
+from attnkit.runtime.instructions import larger, smaller
+from attnkit.runtime.language import ENTRY, Instruction, Known, Step, Target, Variant
+from attnkit.runtime.record import Field, Record, Reference
+from attnkit.runtime.values import ADDRESS, F32, I64, Float, Int, Pointer, Value, as_int, current_target, emit, emitting
+
+_C_LIBRARY = {"logf", "sqrt", "memcpy", "memmove", "memset"}
+"""The only outside symbols that a kernel may use."""
+_ELF_SYMBOL = struct.Struct("<IBBHQQ")
+_OPERATORS = ("add", "sub", "mul", "truediv", "iadd", "imul", "and_", "lt", "le", "gt", "ge", "eq")
+"""What steps may apply to vectors and pointers, beside indexing."""
+
+
+def object_code(variant: Variant) -> bytes:
+    """Return the variant's code as an ELF object file."""
+    machine = _machine(variant.target)
+    code = machine.emit_object(_optimised(variant, machine))
+    # An undefined symbol would load without complaint, and crash when it is called.
+    if unknown := _undefined_symbols(code) - _C_LIBRARY:
+        raise RuntimeError(f"{variant.name} needs symbols that kernels may not use: {sorted(unknown)}")
+    return code
+
+
+def assembly(variant: Variant) -> str:
+    """Return the variant's code as text, for people and tests to read."""
+    machine = _machine(variant.target)
+    return machine.emit_assembly(_optimised(variant, machine))
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    architecture = llvm.Target.from_triple(target.triple)
+    # The loader maps code and constants apart, maybe with gigabytes of tensors between: addresses need all 64 bits.
+    return architecture.create_target_machine(target.cpu, target.features, opt=3, reloc="static", codemodel="large")
+
+
+@global_compiler_lock
+def _optimised(variant: Variant, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """Link the entry point with every function that it reaches, and optimise them as one module."""
+    module = llvm.parse_assembly(str(_entry(variant)))
+    while missing := [f.name for f in module.functions if f.is_declaration and f.name in _definitions]:
+        module.link_in(llvm.parse_assembly(_definitions[missing[0]]))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != ENTRY:
+            value.linkage = "internal"
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False  # kernels do their own
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def _entry(variant: Variant) -> ir.Module:
+    """Build the C function, which calls the step with its own arguments and then the variant's constants."""
+    context, function = _context(), variant.step.function
+    hints = [hint for name, hint in get_type_hints(function, include_extras=True).items() if name != "return"]
+    given = [_parameter_type(hint) for hint in hints[: len(hints) - len(variant.constants)]]
+    module = context.create_module(ENTRY)
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), map(context.get_value_type, given)), ENTRY)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    with emitting(builder, variant.target):
+        lowered = _lower(function, (*given, *map(_ConstantType, variant.constants)), variant.target)
+    _call(lowered, builder, [*entry.args, *(context.get_dummy_value() for _ in variant.constants)])
+    builder.ret_void()
+    return module
+
+
+def _parameter_type(hint: Any) -> types.Type:
+    if hint is int:
+        return types.int64
+    field = Field.of(hint)
+    return _StagedType(Pointer(ADDRESS(None), field.item) if field.pointer else field.item.at(ADDRESS(None)))
+
+
+def _undefined_symbols(code: bytes) -> set[str]:
+    sections = llvm.ObjectFileRef.from_data(code).sections()
+    tables = {name: section.data() for section in sections if (name := section.name()) in (b".symtab", b".strtab")}
+    symbols = _ELF_SYMBOL.iter_unpack(tables.get(b".symtab", b""))
+    starts = [name for name, _, _, section, _, _ in symbols if name and section == 0]
+    return {tables[b".strtab"][start:].partition(b"\0")[0].decode() for start in starts}
+
+
+# The front end: Numba lowers a step to unoptimised IR, once for each combination of argument types and target
+
+
+_definitions: dict[str, str] = {}
+"""The IR of every function lowered so far, by symbol. They are linked once, when a kernel is built."""
+
+_BUILTINS = {"min": smaller, "max": larger}
+"""Steps get these, which take two integers, because Numba would compile its own for the host, one by one."""
+
+
+class _Library(codegen.AOTCodeLibrary):
+    """A library that keeps its IR in `_definitions`, and generates no code."""
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        text = str(module)
+        _definitions.update({function.name: text for function in module.functions if not function.is_declaration})
+
+    def finalize(self) -> None:
+        self._finalized = True
+
+
+class _Codegen(codegen.AOTCPUCodegen):
+    _library_class = _Library
+
+
+class _Pipeline(compiler.CompilerBase):
+    """A pipeline of only the passes that steps need, which halves the time that Numba takes."""
+
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler_machinery.PassManager("attnkit")
+        for needed in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            untyped_passes.GenericRewrites,  # for constant indices into tuples
+            typed_passes.NopythonTypeInference,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            passes.add_pass(needed)
+        passes.finalize()
+        return [passes]
+
+
+class _Typing:
+    """Numba's typing context, memoised. It would try dozens of overloads each time that it met an operator."""
+
+    def __init__(self) -> None:
+        self._resolved: dict[Any, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(registry.cpu_target.typing_context, name)
+
+    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        key = function, tuple(arguments), current_target()
+        if keywords or key not in self._resolved:
+            self._resolved[key] = registry.cpu_target.typing_context.resolve_function_type(
+                function, arguments, keywords
+            )
+        return self._resolved[key]
+
+
+@cache
+def _context() -> Any:
+    host = registry.cpu_target.target_context
+    host.refresh()
+    return host.subtarget(_internal_codegen=_Codegen("attnkit"), typing_context=_Typing())
+
+
+@cache
+def _lower(function: Callable[..., Any], arguments: tuple[types.Type, ...], target: Target) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.nrt, flags.error_model = False, "numpy"
+    function = FunctionType(function.__code__, function.__globals__ | _BUILTINS)
+    typing = _context().typing_context
+    return compiler.compile_extra(typing, _context(), function, arguments, None, flags, {}, pipeline_class=_Pipeline)
+
+
+def _call(lowered: Any, builder: ir.IRBuilder, values: Any) -> ir.Value:
+    return _context().call_internal_no_propagate(builder, lowered.fndesc, lowered.signature, values)[1]
+
+
+@cache
+def _step_type(step: Step) -> types.Function:
+    """Return the Numba type by which one step calls another."""
+
+    def lowered(arguments: Any) -> Any:
+        return _lower(step.function, tuple(map(types.unliteral, arguments)), current_target())
+
+    @imputils.lower_builtin(step, types.VarArg(types.Any))
+    def emit_call(_: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return _call(lowered(signature.args), builder, values)
+
+    return _function_type(step, lambda arguments: lowered(arguments).signature)
+
+
+# The bridge: Numba carries our `Value`s, and hands each operation on one to the Python code that emits it
+
+
+class _StagedType(types.Type):
+    """The Numba type of a `Value`. The prototype holds an IR type where a value holds IR."""
+
+    def __init__(self, value: Value) -> None:
+        self.prototype = value.holding(value.ir.type)
+        super().__init__(repr(value.holding(str(value.ir.type))))
+
+
+class _ConstantType(types.Dummy):
+    """A Python object that is known at compile time, such as an `Element`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        super().__init__(f"constant {value!r}")
+
+
+@register_default(_StagedType)
+class _StagedModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: _StagedType) -> None:
+        super().__init__(manager, numba_type, numba_type.prototype.ir)
+
+
+register_default(_ConstantType)(models.OpaqueModel)
+imputils.lower_constant(_ConstantType)(lambda context, *_: context.get_dummy_value())
+typeof_impl.register(Known)(lambda known, _: _ConstantType(known.value))
+typeof_impl.register(type(Record))(lambda value, _: _ConstantType(value))
+
+
+def _type_of(result: Any) -> types.Type:
+    if result is None:
+        return types.none
+    if isinstance(result, Int) or type(result) in (int, bool):
+        return types.int64
+    if isinstance(result, Value):
+        return types.float32 if isinstance(result, Float) else _StagedType(result)
+    return _ConstantType(result)
+
+
+def _staged(numba_type: types.Type, value: Any) -> Any:
+    """Wrap IR, of the type that `_widened` gives, in the `Value` that an instruction receives."""
+    if isinstance(numba_type, _ConstantType):
+        return numba_type.value
+    if isinstance(numba_type, types.BaseTuple):
+        return tuple(_staged(item, emit().extract_value(value, index)) for index, item in enumerate(numba_type))
+    if isinstance(numba_type, _StagedType):
+        return numba_type.prototype.holding(value)
+    return Float(value) if numba_type == types.float32 else Int(value)
+
+
+def _widened(numba_type: types.Type) -> types.Type:
+    """Map every float type to float32 and every integer type to int64, the only scalars that instructions know."""
+    if isinstance(numba_type, _StagedType | _ConstantType | types.BaseTuple):
+        return numba_type
+    return types.float32 if isinstance(numba_type, types.Float) else types.int64
+
+
+def _ir_type(numba_type: types.Type) -> ir.Type:
+    if isinstance(numba_type, types.BaseTuple):
+        return ir.LiteralStructType(map(_ir_type, numba_type))
+    return (
+        numba_type.prototype.ir if isinstance(numba_type, _StagedType) else F32 if numba_type == types.float32 else I64
+    )
+
+
+@cache
+def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...], target: Target) -> types.Type:
+    """Find what `function` returns by a rehearsal, whose IR is thrown away."""
+    if getattr(function, "__annotations__", {}).get("return", ...) is None:
+        return types.none
+    stage = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), map(_ir_type, arguments)), "rehearsal")
+    with emitting(ir.IRBuilder(stage.append_basic_block()), target):
+        return _type_of(function(*map(_staged, arguments, stage.args)))
+
+
+def _signature(function: Callable[..., Any], arguments: Sequence[types.Type]) -> Any:
+    widened = tuple(map(_widened, arguments))
+    return signature(_result_type(function, widened, current_target()), *widened)
+
+
+def _perform(function: Callable[..., Any], context: Any, builder: Any, arguments: Any, values: Any) -> ir.Value:
+    """Run `function` on staged arguments, so that it emits its IR at the builder's position."""
+    with emitting(builder, current_target()):
+        result = function(*map(_staged, arguments, values))
+    if isinstance(result, Value):
+        return result.ir
+    return as_int(result) if type(result) in (int, bool) else context.get_dummy_value()
+
+
+def _function_type(key: Any, typer: Callable[[Any], Any]) -> types.Function:
+    """Return the Numba type of a global that steps call with positional arguments."""
+    members = {"key": key, "generic": lambda _, arguments, keywords: None if keywords else typer(arguments)}
+    return types.Function(type("Template", (templates.AbstractTemplate,), members))
+
+
+def _lowering(function: Callable[..., Any]) -> Callable[..., ir.Value]:
+    return lambda context, builder, sig, values: _perform(function, context, builder, sig.args, values)
+
+
+@cache
+def _instruction_type(instruction: Instruction) -> types.Function:
+    """Return the Numba type by which a step calls an instruction."""
+    imputils.lower_builtin(instruction, types.VarArg(types.Any))(_lowering(instruction.function))
+    return _function_type(instruction, lambda arguments: _signature(instruction.function, arguments))
+
+
+typeof_impl.register(Step)(lambda step, _: _step_type(step))
+typeof_impl.register(Instruction)(lambda instruction, _: _instruction_type(instruction))
+
+
+def _forward(name: str) -> None:
+    """Hand Python's operator of that name to the operands' own methods, when one of them is a `Value`."""
+    function = getattr(operator, name)
+
+    def typer(arguments: Sequence[types.Type]) -> Any:
+        return _signature(function, arguments) if any(isinstance(x, _StagedType) for x in arguments) else None
+
+    templates.infer_global(function, _function_type(function, typer))
+    for operands in ((_StagedType, types.VarArg(types.Any)), (types.Number, _StagedType)):
+        imputils.lower_builtin(function, *operands)(_lowering(function))
+
+
+for _name in (*_OPERATORS, "getitem", "setitem"):
+    _forward(_name)
+
+
+@cache
+def _getter(name: str) -> Callable[[Any], Any]:
+    return lambda owner: owner.get(name) if isinstance(owner, Reference) else getattr(owner, name)
+
+
+def _expose_attributes(owner: type[types.Type]) -> None:
+    """Let steps read the fields of records, and the attributes of constants."""
+
+    @templates.infer_getattr
+    class Attributes(templates.AttributeTemplate):
+        key = owner
+
+        def generic_resolve(self, numba_type: types.Type, name: str) -> types.Type:
+            return _result_type(_getter(name), (numba_type,), current_target())
+
+    @imputils.lower_getattr_generic(owner)
+    def get(context: Any, builder: Any, numba_type: types.Type, value: Any, name: str) -> ir.Value:
+        return _perform(_getter(name), context, builder, [numba_type], [value])
+
+
+_expose_attributes(_StagedType)
+_expose_attributes(_ConstantType)
+
+
+@imputils.lower_setattr_generic(_StagedType)
+def _set_field(context: Any, builder: Any, sig: Any, values: Any, name: str) -> ir.Value:
+    return _perform(lambda owner, value: owner.set(name, value), context, builder, sig.args, values)
