@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from attnkit.backends.reference.codes import decoded
+from attnkit.backends.reference.cache_write import to_float64
 from attnkit.ops.quantisation import ScaleMode
 from attnkit.problem.view import GROUP_CHANNELS, Element
 
@@ -119,7 +119,7 @@ class CacheFormat(NamedTuple):
     def real(self, octets: Tensor, scales: Tensor) -> Tensor:
         """In float64."""
         if self.mode is ScaleMode.TOKEN_GROUP:
-            scales = decoded(scales, Element.E8M0).repeat_interleave(GROUP_CHANNELS, -1)
+            scales = to_float64(scales, Element.E8M0).repeat_interleave(GROUP_CHANNELS, -1)
         return self._values(octets) * scales
 
     def scale_arguments(
@@ -138,7 +138,7 @@ class CacheFormat(NamedTuple):
         return channels * self.element.size // self.element.per_item
 
     def _values(self, octets: Tensor) -> Tensor:
-        return decoded(octets.view(self.element.dtype), self.element)
+        return to_float64(octets.view(self.element.dtype), self.element)
 
 
 INT8_BY_CHANNEL = CacheFormat("int8 per channel", Element.INT8, ScaleMode.CHANNEL)

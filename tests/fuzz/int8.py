@@ -1,6 +1,6 @@
 """References for the int8 paths that quantise as a kernel does.
 
-A kernel has some freedom: where its blocks of keys end, and which code a number takes that float32 cannot tell from a
+A kernel has some freedom: where its blocks of keys end, and how it rounds a number that float32 cannot tell from a
 tie. So the reference backend runs once for each choice, and each row of a result must be that of one of them.
 """
 
@@ -21,8 +21,8 @@ _TWO_BLOCKS = 64
 
 
 def multiplies_codes(name, call):
-    codes = call.get("w_down" if name == "mla_preprocess" else "q")
-    return name in ("mla_preprocess", "unpad_flash_attention") and codes.dtype == torch.int8
+    quantised = call.get("w_down" if name == "mla_preprocess" else "q")
+    return name in ("mla_preprocess", "unpad_flash_attention") and quantised.dtype == torch.int8
 
 
 def references(name, run):
@@ -32,13 +32,13 @@ def references(name, run):
 
 def _of_attention(run):
     def rounded(cut, first, second, nudge):
-        def weights(scores, step):
+        def probs(scores, step):
             keys.append(scores.shape[-1])
-            return _rounded_weights(scores, step, cut, (first, second), nudge)
+            return _quantised_probs(scores, step, cut, (first, second), nudge)
 
         with ExitStack() as stack:
-            stack.enter_context(patch.object(attention, "_rounded_weights", weights))
-            stack.enter_context(patch.object(attention, "_softmax", lambda x, *_: (weights(x, _STEP), None)))
+            stack.enter_context(patch.object(attention, "_quantised_probs", probs))
+            stack.enter_context(patch.object(attention, "_softmax", lambda x, *_: (probs(x, _STEP), None)))
             return run()
 
     keys = [0]
@@ -51,29 +51,29 @@ def _of_attention(run):
         return
     for nudge in _NUDGES:
         for cut in sorted(range(max(keys)), key=lambda cut: cut % 32):
-            for peaks in [("own", "running"), ("own", "own"), ("own", "exact"), ("exact", "own")][: 4 if cut else 1]:
-                yield rounded(cut, *peaks, nudge), 0
+            for maxima in [("own", "running"), ("own", "own"), ("own", "exact"), ("exact", "own")][: 4 if cut else 1]:
+                yield rounded(cut, *maxima, nudge), 0
 
 
-def _rounded_weights(scores, step, cut, peaks, nudge):
-    """Each of two blocks is rounded against its "own" peak or the "running" one, or stays "exact"."""
+def _quantised_probs(scores, step, cut, maxima, nudge):
+    """Each of two blocks is rounded against its "own" maximum or the "running" one, or stays "exact"."""
     parts = []
-    for block, kind in zip(scores.tensor_split([cut], -1), peaks, strict=True):
+    for block, kind in zip(scores.tensor_split([cut], -1), maxima, strict=True):
         if block.shape[-1]:
-            peak = (scores if kind == "running" else block).amax(-1, keepdim=True)
-            codes = (block - peak).exp() / step
-            codes = codes if kind == "exact" else (codes * (1 + nudge)).round().clamp(max=127)
-            parts.append(codes * step * (peak - scores.logsumexp(-1, keepdim=True)).exp())
+            row_max = (scores if kind == "running" else block).amax(-1, keepdim=True)
+            quantised = (block - row_max).exp() / step
+            quantised = quantised if kind == "exact" else (quantised * (1 + nudge)).round().clamp(max=127)
+            parts.append(quantised * step * (row_max - scores.logsumexp(-1, keepdim=True)).exp())
     return torch.cat(parts, -1).masked_fill(scores == -math.inf, 0)
 
 
 def _of_mla(run):
-    """Activations become codes twice, and between those they are rounded to x's dtype."""
-    encoded, rounded = mla_preprocess.encoded, mla_preprocess._Steps.rounded
+    """Activations are quantised twice, and between those they are rounded to x's dtype."""
+    to_element, rounded = mla_preprocess.to_element, mla_preprocess._MlaSteps.rounded
 
-    def to_codes(nudges, values, element):
+    def to_int8(nudges, values, element):
         moved = values + values.abs().clamp(min=64) * next(nudges, 0)  # an offset brings its own rounding
-        return encoded(moved.where(values != -127.5, values), element)  # a token's least number is that tie exactly
+        return to_element(moved.where(values != -127.5, values), element)  # a token's least number is that tie exactly
 
     def to_dtype(nudges, steps, values):
         return rounded(steps, values * (1 + next(nudges, 0)))
@@ -81,7 +81,7 @@ def _of_mla(run):
     for first, between, second in sorted(product(_NUDGES, repeat=3), key=lambda nudges: sum(map(abs, nudges))):
         to_x = partial(to_dtype, iter([between]))
         with ExitStack() as stack:
-            stack.enter_context(patch.object(mla_preprocess, "encoded", partial(to_codes, iter([first, second]))))
-            stack.enter_context(patch.object(mla_preprocess._Steps, "rounded", lambda *given, f=to_x: f(*given)))
+            stack.enter_context(patch.object(mla_preprocess, "to_element", partial(to_int8, iter([first, second]))))
+            stack.enter_context(patch.object(mla_preprocess._MlaSteps, "rounded", lambda *given, f=to_x: f(*given)))
             results = run()
         yield results, 0

@@ -1,4 +1,4 @@
-"""Choosing the backend that runs a problem."""
+"""The interface that every backend has, and the choice of the one that runs a call."""
 
 import importlib.util
 import os
@@ -22,42 +22,40 @@ DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 """The backend that each device type gets unless another is asked for."""
 
 Run = Callable[[Operands], None]
-"""Fills the results among the operands."""
+"""Runs one call: it reads the inputs among the operands, and fills the results."""
 
 
 class Backend(Protocol):
+    """Turns a problem into a function that runs it, for any operands that fit its description."""
+
     def attention(self, problem: AttentionProblem) -> Run: ...
-
     def norm(self, problem: NormProblem) -> Run: ...
-
     def norm_gradient(self, problem: NormGradientProblem) -> Run: ...
     def merge(self, problem: MergeProblem) -> Run: ...
-
     def cache_write(self, problem: CacheWriteProblem) -> Run: ...
-
     def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run: ...
 
 
 class Choice(NamedTuple):
-    """What the user asked for. None leaves it to the tensors and the machine."""
+    """The backend and the instruction set that the user asked for. None leaves one to the tensors and the machine."""
 
     name: str | None
     isa: str | None
 
     def load(self, device: torch.device) -> Backend:
+        """Import and return the backend for tensors on this device."""
         name = self.name or DEFAULTS.get(device.type)
         if name is None:
             raise NotImplementedError(f"attnkit has no kernels for {device.type} tensors")
         _check_name(name, "ATTNKIT_BACKEND")
         if device.type not in DEVICES[name]:
             raise NotImplementedError(f"the {name} backend does not run on {device.type} tensors")
-        return _triton(device) if name == "triton" else imported(f"{__name__}.{name}").load(self.isa)
-
-
-def _triton(device: torch.device) -> Backend:
-    if importlib.util.find_spec("triton") is None:
-        raise ImportError(f"attnkit needs Triton for these {device.type} tensors: install its extra, attnkit[gpu]")
-    return imported(f"{__name__}.triton").TritonBackend(device)
+        if name == "triton" and importlib.util.find_spec("triton") is None:
+            raise ImportError(f"attnkit needs Triton for these {device.type} tensors: install its extra, attnkit[gpu]")
+        module = imported(f"{__name__}.{name}")
+        if name == "reference":
+            return module.ReferenceBackend()
+        return module.CpuBackend(self.isa) if name == "cpu" else module.TritonBackend(device)
 
 
 _FROM_ENVIRONMENT = Choice(os.environ.get("ATTNKIT_BACKEND") or None, os.environ.get("ATTNKIT_ISA") or None)
@@ -66,7 +64,7 @@ current_choice = _choice.get
 
 
 def checks_contents(tensor: torch.Tensor) -> bool:
-    """Whether a call on this device checks its lengths and tables. On a GPU that would wait for the device."""
+    """Tell whether a call on this tensor's device checks its lengths and tables. On a GPU that would wait for it."""
     return not tensor.is_cuda or (not torch.compiler.is_compiling() and current_choice().name == "reference")
 
 

@@ -33,6 +33,3 @@ class CpuBackend:
 
     def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
         return reentrant(imported(f"{__name__}.mla_preprocess.launch").MlaPreprocess, problem, self._isa)
-
-
-load = CpuBackend

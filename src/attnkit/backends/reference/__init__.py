@@ -1,11 +1,10 @@
-"""The reference backend: float64 PyTorch, written to be read beside the formulas."""
+"""The reference backend: each operator's formula in plain float64 PyTorch, which the tests hold the kernels to."""
 
 from functools import partial
 
 from attnkit.backends import Run
-from attnkit.backends.reference.attention import attend
+from attnkit.backends.reference.attention import attend, merge_states
 from attnkit.backends.reference.cache_write import write_cache
-from attnkit.backends.reference.merge import merge_states
 from attnkit.backends.reference.mla_preprocess import preprocess
 from attnkit.backends.reference.norm import differentiate, normalise
 from attnkit.problem.attention import AttentionProblem, MergeProblem
@@ -32,7 +31,3 @@ class ReferenceBackend:
 
     def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
         return partial(preprocess, problem)
-
-
-def load(isa: str | None) -> ReferenceBackend:
-    return ReferenceBackend()

@@ -1,33 +1,52 @@
-"""Attention, one sequence at a time. Tensors are (heads, tokens, channels)."""
+"""Attention, one sequence at a time, and the merge of attention states. Tensors are (heads, tokens, channels).
+
+S   = options(Q K^T), and -inf where a key is not visible
+P   = softmax(S)
+out = P V,   lse = log(sum(exp(S)))
+
+A query that sees no key gets an `out` of 0.
+"""
+
+from __future__ import annotations
 
 import math
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnkit.backends.reference.sequence import Sequence
-from attnkit.problem.attention import LARGEST_PROB, AttentionProblem, Frames, Scores, Visibility
-from attnkit.problem.lengths import checked_spans_by_head
-from attnkit.problem.view import Operands, View
+from attnkit.backends.reference.cache_write import to_float64
+from attnkit.problem.attention import (
+    LARGEST_PROB,
+    AttentionProblem,
+    Frames,
+    MergeProblem,
+    Scores,
+    Segment,
+    Storage,
+    Visibility,
+)
+from attnkit.problem.lengths import Span, checked_spans_by_head
+from attnkit.problem.view import GROUP_CHANNELS, Addressing, Operands, Quantisation, Varies, View
 
 _ROWS_AT_ONCE = 256  # bounds the memory that scores take
-_WEIGHT_BLOCK = 128
+_KEY_BLOCK = 128  # matters only to int8 probabilities
 
 
 def attend(problem: AttentionProblem, operands: Operands) -> None:
-    """If KV heads have lengths of their own, each length takes a pass, of which only that head's rows are kept."""
+    """Run attention. If KV heads have lengths of their own, each takes a pass, of which only its rows are kept."""
     storage, passes = problem.storage, checked_spans_by_head(problem, operands)
     heads = storage.q.shape.head // len(passes)
-    for turn, spans in enumerate(passes):
+    for kv_head, spans in enumerate(passes):
         queries_before = 0
         for index, (queries, keys) in enumerate(spans):
-            sequence = Sequence(storage, operands, index, queries, keys, queries_before)
-            _attend_sequence(problem, sequence, slice(turn * heads, (turn + 1) * heads))
+            sequence = _SequenceOperands(storage, operands, index, queries, keys, queries_before)
+            _attend_sequence(problem, sequence, slice(kv_head * heads, (kv_head + 1) * heads))
             queries_before += queries.length
 
 
-def _attend_sequence(problem: AttentionProblem, sequence: Sequence, kept: slice) -> None:
+def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, kept: slice) -> None:
     storage, integers, queries, keys = problem.storage, problem.integers, sequence.queries, sequence.keys
     out = sequence.result(storage.out)[kept].zero_()
     lse = sequence.result(storage.lse)[kept].fill_(math.inf) if storage.lse else None
@@ -37,53 +56,67 @@ def _attend_sequence(problem: AttentionProblem, sequence: Sequence, kept: slice)
     for positions in torch.arange(queries.length, device=q.device).split(_ROWS_AT_ONCE):
         diagonal = positions + keys.length - queries.length
         distance = torch.arange(keys.length, device=q.device) - diagonal[:, None]
-        scores = _grouped_product(q[:, positions], k.mT)
+        scores = _gqa_matmul(q[:, positions], k.mT)
         if integers:
             scores = scores * sequence.per_head(integers.score_scales)
-        scores = _modified(scores, problem.scores, sequence, positions, distance)
+        scores = _apply_score_options(scores, problem.scores, sequence, positions, distance)
         scores = scores.where(_visible(problem.visibility, sequence, positions, distance), -math.inf)
-        weights, log_total = _softmax(scores, problem.scores.sinks, sequence)
+        probs, row_lse = _softmax(scores, problem.scores.sinks, sequence)
         if integers and integers.prob_steps:
-            weights = _rounded_weights(scores, sequence.per_head(integers.prob_steps).abs())
+            probs = _quantised_probs(scores, sequence.per_head(integers.prob_steps).abs())
         if integers:
-            weights = weights * sequence.per_head(integers.value_scales)
+            probs = probs * sequence.per_head(integers.value_scales)
         empty = scores.isneginf().all(-1, keepdim=True)
-        out[:, positions] = _grouped_product(weights, v).masked_fill(empty, 0)[kept].to(out.dtype)
+        out[:, positions] = _gqa_matmul(probs, v).masked_fill(empty, 0)[kept].to(out.dtype)
         if lse is not None:
-            lse[:, positions] = log_total.masked_fill(log_total.isneginf(), math.inf)[kept].float()
+            lse[:, positions] = row_lse.masked_fill(row_lse.isneginf(), math.inf)[kept].float()
 
 
-def _grouped_product(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
+def _gqa_matmul(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """Multiply each query head's matrix by that of its KV head."""
     heads, rows, depth = per_query_head.shape
     return (per_query_head.reshape(len(per_kv_head), -1, depth) @ per_kv_head).view(heads, rows, -1)
 
 
-def _modified(scores: Tensor, options: Scores, sequence: Sequence, positions: Tensor, distance: Tensor) -> Tensor:
+def _apply_score_options(
+    scores: Tensor, options: Scores, sequence: _SequenceOperands, positions: Tensor, distance: Tensor
+) -> Tensor:
+    """Apply each option that is set, in the order of the fields of `Scores`. The tests hold every backend to this."""
     keys = scores.shape[-1]
-    scores = scores * options.scale
-    if options.factors:
-        scores = scores * sequence.rows(options.factors, positions)
-    if options.clamp:
-        scores = scores.clamp(*options.clamp)
-    if options.softcap:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
-    if alibi := options.alibi:
-        reach = distance.abs().double()
-        scores = scores + alibi.sign * sequence.per_head(alibi.slopes) * (reach.sqrt() if alibi.root else reach)
-    if options.distance_bias:
-        scores = _biased(scores, sequence.entry(options.distance_bias).flatten(1)[:, (-distance).clamp(min=0)])
-    if options.bias:
-        scores = _biased(scores, sequence.rows(options.bias, positions)[..., :keys])
-    if options.hidden:
-        scores = scores.masked_fill(sequence.rows(options.hidden, positions)[..., :keys] != 0, -math.inf)
+    for field in fields(Scores):
+        option = getattr(options, field.name)
+        match field.name:
+            case "scale":
+                scores = scores * option
+            case name if not option or name == "sinks":  # sinks are further scores, which `_softmax` adds
+                pass
+            case "factors":
+                scores = scores * sequence.rows(option, positions)
+            case "clamp":
+                scores = scores.clamp(*option)
+            case "softcap":
+                scores = option * torch.tanh(scores / option)
+            case "alibi":
+                reach = distance.abs().double().sqrt() if option.root else distance.abs().double()
+                scores = scores + option.sign * sequence.per_head(option.slopes) * reach
+            case "distance_bias":
+                scores = _add_bias(scores, sequence.entry(option).flatten(1)[:, (-distance).clamp(min=0)])
+            case "bias":
+                scores = _add_bias(scores, sequence.rows(option, positions)[..., :keys])
+            case "hidden":
+                scores = scores.masked_fill(sequence.rows(option, positions)[..., :keys] != 0, -math.inf)
+            case name:
+                raise NotImplementedError(f"the reference backend has no formula for the score option {name}")
     return scores
 
 
-def _biased(scores: Tensor, bias: Tensor) -> Tensor:
+def _add_bias(scores: Tensor, bias: Tensor) -> Tensor:
+    """Add a bias, of which -inf hides a key even if its score is NaN."""
     return (scores + bias).masked_fill(bias.isneginf(), -math.inf)
 
 
-def _visible(visibility: Visibility, sequence: Sequence, positions: Tensor, distance: Tensor) -> Tensor:
+def _visible(visibility: Visibility, sequence: _SequenceOperands, positions: Tensor, distance: Tensor) -> Tensor:
+    """Tell which keys each query sees. `distance` is how far a key lies after the query's diagonal."""
     visible = (-visibility.left <= distance) & (distance <= visibility.right)
     key = torch.arange(distance.shape[-1], device=distance.device)
     if visibility.key_ranges:
@@ -100,19 +133,105 @@ def _visible_in_frames(frames: Frames, query: Tensor, key: Tensor) -> Tensor:
     return near | (query >= frames.query_frames * frames.length) | (key >= frames.key_frames * frames.length)
 
 
-def _softmax(scores: Tensor, sinks: View | None, sequence: Sequence) -> tuple[Tensor, Tensor]:
-    """The weights of the keys, and the log of the sum that they were divided by."""
+def _softmax(scores: Tensor, sinks: View | None, sequence: _SequenceOperands) -> tuple[Tensor, Tensor]:
+    """Return the keys' probabilities and the lse. A sink is one more score, which has no value."""
     keys = scores.shape[-1]
     if sinks:
         scores = torch.cat([scores, sequence.per_head(sinks).expand(*scores.shape[:2], 1)], dim=-1)
     return scores.softmax(-1)[..., :keys], scores.logsumexp(-1, keepdim=True)
 
 
-def _rounded_weights(scores: Tensor, step: Tensor) -> Tensor:
-    """Each is rounded against the peak of the blocks up to its own."""
+def _quantised_probs(scores: Tensor, step: Tensor) -> Tensor:
+    """Round exp(score - running maximum) to multiples of `step`, as an online softmax in int8 would."""
     keys = scores.shape[-1]
-    blocks = pad(scores, (0, -keys % _WEIGHT_BLOCK), value=-math.inf).unflatten(-1, (-1, _WEIGHT_BLOCK))
-    peak = blocks.amax(-1).cummax(-1).values.repeat_interleave(_WEIGHT_BLOCK, -1)[..., :keys]
-    codes = ((scores - peak).exp() / step).round().clamp(max=LARGEST_PROB)
-    total = (scores - peak[..., -1:]).exp().sum(-1, keepdim=True)
-    return (codes * step * (peak - peak[..., -1:]).exp() / total).masked_fill(scores.isneginf(), 0)
+    blocks = pad(scores, (0, -keys % _KEY_BLOCK), value=-math.inf).unflatten(-1, (-1, _KEY_BLOCK))
+    running_max = blocks.amax(-1).cummax(-1).values.repeat_interleave(_KEY_BLOCK, -1)[..., :keys]
+    quantised = ((scores - running_max).exp() / step).round().clamp(max=LARGEST_PROB)
+    row_sum = (scores - running_max[..., -1:]).exp().sum(-1, keepdim=True)
+    return (quantised * step * (running_max - running_max[..., -1:]).exp() / row_sum).masked_fill(scores.isneginf(), 0)
+
+
+@dataclass(frozen=True)
+class _SequenceOperands:
+    """The part of each operand that belongs to one sequence, gathered and dequantised."""
+
+    storage: Storage
+    operands: Operands
+    index: int
+    queries: Span
+    keys: Span
+    queries_before: int
+
+    def entry(self, view: View) -> Tensor:
+        return view.on(self.operands)[self.index if view.shape.outer > 1 else 0]
+
+    def per_head(self, view: View) -> Tensor:
+        return self.entry(view)[..., 0].double()
+
+    def rows(self, view: View, positions: Tensor) -> Tensor:
+        """Return the rows for these queries, of a tensor that has one for each."""
+        entry = self.entry(view).flatten(-2)
+        first = {Addressing.PACKED: self.queries_before, Addressing.DIAGONAL: self.keys.length - self.queries.length}
+        return entry[:, first.get(view.addressing, 0) + positions] if view.shape.token > 1 else entry
+
+    def result(self, view: View) -> Tensor:
+        return self.entry(view)[:, self.queries.start : self.queries.start + self.queries.capacity, 0]
+
+    def q(self) -> Tensor:
+        storage = self.storage
+        return self._tokens(storage.q, self.queries, storage.q_scales, storage.q_rope)
+
+    def k(self) -> Tensor:
+        storage = self.storage
+        return torch.cat(
+            [self._tokens(k, span, storage.k_scales, storage.k_rope) for (k, _), span in self._segments()], 1
+        )
+
+    def v(self) -> Tensor:
+        return torch.cat([self._tokens(v, span, self.storage.v_scales) for (_, v), span in self._segments()], 1)
+
+    def _segments(self) -> list[tuple[Segment, Span]]:
+        """List where the keys are: in any shared prefix, and then in the sequence's own storage."""
+        storage, prefixes = self.storage, self.storage.prefixes
+        own = storage.listed[self.index] if storage.listed else Segment(storage.k, storage.v)
+        if prefixes is None or (chosen := int(self.entry(prefixes.chosen))) < 0:
+            return [(own, self.keys)]
+        shared = int(prefixes.lengths.on(self.operands)[chosen])
+        rest = self.keys._replace(length=self.keys.length - shared)
+        return [(prefixes.segments[chosen], Span(0, shared, shared)), (own, rest)]
+
+    def _tokens(self, view: View, span: Span, scales: Quantisation | None, rope: View | None = None) -> Tensor:
+        tokens = self._stored(view, span)
+        if scales:
+            offset = self._scale(scales.offset, scales, span) if scales.offset else 0
+            tokens = (tokens + offset) * self._scale(scales.scale, scales, span)
+        return torch.cat([tokens, self._stored(rope, span)], dim=-1) if rope else tokens
+
+    def _stored(self, view: View, span: Span, tokens_per_entry: int = 1) -> Tensor:
+        stored = view.on(self.operands)
+        tensor = stored.view(torch.int8) if stored.itemsize == 1 else stored  # PyTorch 2.6 cannot index float8
+        positions = torch.arange(span.length, device=tensor.device)
+        if view.addressing is Addressing.PAGED:
+            assert self.storage.block_table is not None
+            pages = self.entry(self.storage.block_table).flatten()[positions // view.shape.token].long()
+            tokens = tensor[pages, :, positions % view.shape.token].transpose(0, 1)
+        else:
+            tokens = self.entry(view).view(tensor.dtype)[:, (span.start + positions) // tokens_per_entry]
+        return to_float64(tokens.view(stored.dtype).flatten(-2), view.element)
+
+    def _scale(self, view: View, scales: Quantisation, span: Span) -> Tensor:
+        """Return a scale or an offset, ready to broadcast over the span's tokens."""
+        if scales.varies is Varies.BY_CHANNEL:
+            return self.entry(view).flatten(-2).double()
+        by_token = self._stored(view, span, scales.tokens_per_scale)
+        return by_token.repeat_interleave(GROUP_CHANNELS, -1) if scales.varies is Varies.BY_GROUP else by_token
+
+
+def merge_states(problem: MergeProblem, operands: Operands) -> None:
+    """Merge partial results: out = sum(softmax(lse) * out) and lse = log(sum(exp(lse))), over the partials."""
+    outs = torch.stack([partial.out.on(operands).double() for partial in problem.partials])
+    lses = torch.stack([partial.lse.on(operands).double() for partial in problem.partials])
+    empty = lses.isinf()
+    lses = lses.masked_fill(empty, -math.inf)
+    problem.result.out.on(operands).copy_((lses.softmax(0) * outs).masked_fill(empty, 0).sum(0))
+    problem.result.lse.on(operands).copy_(lses.logsumexp(0).masked_fill(empty.all(0), math.inf))

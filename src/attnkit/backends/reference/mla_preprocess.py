@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnkit.backends.reference.codes import encoded
+from attnkit.backends.reference.cache_write import to_element
 from attnkit.backends.reference.norm import spanning_scale
 from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, NormWeights, Projection, check_contents
 from attnkit.problem.view import Element, Operands, View
@@ -11,58 +11,9 @@ from attnkit.problem.view import Element, Operands, View
 _EXACT_PLACES = 9  # with an offset, a token's least number is a tie, which float64 would miss on either side
 
 
-class _Steps:
-    """Tensors are (heads or 1, tokens or rows or 1, channels)."""
-
-    def __init__(self, problem: MlaPreprocessProblem, operands: Operands) -> None:
-        self.problem, self.operands = problem, operands
-
-    def read(self, view: View) -> Tensor:
-        stored = view.on(self.operands)[0].flatten(-2)
-        return (stored.int().view(torch.float32) if view.element is Element.INT64 else stored).double()
-
-    def read_or_zero(self, view: View | None) -> Tensor | float:
-        return self.read(view) if view else 0.0
-
-    def write(self, view: View, values: Tensor) -> None:
-        view.on(self.operands)[0, :, :, 0] = encoded(values, view.element)
-
-    def cache(self, view: View, values: Tensor) -> None:
-        slots = self.operands[self.problem.slots.name]
-        used, page_size = slots >= 0, view.shape.token
-        tokens = encoded(values[0, used], view.element).unflatten(-1, view.shape[-2:])
-        view.on(self.operands)[slots[used] // page_size, 0, slots[used] % page_size] = tokens
-
-    def rounded(self, values: Tensor) -> Tensor:
-        return values.to(self.problem.x.element.dtype).double()
-
-    def norm(self, v: Tensor, norm: NormWeights) -> Tensor:
-        rstd = torch.rsqrt(v.square().mean(-1, keepdim=True) + self.problem.eps)
-        return v * rstd * self.read(norm.weight) + self.read_or_zero(norm.bias)
-
-    def linear(self, v: Tensor, linear: Projection) -> Tensor:
-        weight = self.read(linear.weight).mT
-        if not linear.descale:
-            return self.rounded(self.rounded(v) @ weight)
-        if linear.scale:
-            codes = encoded(v / self.read(linear.scale) + self.read_or_zero(linear.offset), Element.INT8)
-            sums = codes.double() @ weight + self.read_or_zero(linear.bias)
-        else:
-            scale, offset = spanning_scale(v, (-1,), self.problem.activations is Activations.PER_TOKEN_SYMM)
-            codes = encoded((v / scale + offset).round(decimals=_EXACT_PLACES), Element.INT8)
-            sums = (codes.double() - offset) @ weight * scale
-        return self.rounded(sums * self.read(linear.descale))
-
-    def rotated(self, v: Tensor) -> Tensor:
-        if not (rotation := self.problem.rotation):
-            return v
-        low, high = v.chunk(2, -1)
-        return v * self.read(rotation.cos) + torch.cat([-high, low], -1) * self.read(rotation.sin)
-
-
 def preprocess(problem: MlaPreprocessProblem, operands: Operands) -> None:
     check_contents(problem, operands)
-    steps, (_, heads, nope, _, _) = _Steps(problem, operands), problem.absorbed.shape
+    steps, (_, heads, nope, _, _) = _MlaSteps(problem, operands), problem.absorbed.shape
     h = steps.read(problem.x)
     if problem.input_norm:
         h = steps.norm(h, problem.input_norm)
@@ -81,3 +32,52 @@ def preprocess(problem: MlaPreprocessProblem, operands: Operands) -> None:
         steps.write(problem.q_latent, q_latent)
     steps.cache(problem.latent_cache, latent / steps.read(problem.latent_scale) if problem.latent_scale else latent)
     steps.cache(problem.rope_cache, steps.rotated(k_rope))
+
+
+class _MlaSteps:
+    """The steps that `preprocess` is written in. Tensors are (heads or 1, tokens or rows or 1, channels)."""
+
+    def __init__(self, problem: MlaPreprocessProblem, operands: Operands) -> None:
+        self.problem, self.operands = problem, operands
+
+    def read(self, view: View) -> Tensor:
+        stored = view.on(self.operands)[0].flatten(-2)
+        return (stored.int().view(torch.float32) if view.element is Element.INT64 else stored).double()
+
+    def read_or_zero(self, view: View | None) -> Tensor | float:
+        return self.read(view) if view else 0.0
+
+    def write(self, view: View, values: Tensor) -> None:
+        view.on(self.operands)[0, :, :, 0] = to_element(values, view.element)
+
+    def cache(self, view: View, values: Tensor) -> None:
+        slots = self.operands[self.problem.slots.name]
+        used, page_size = slots >= 0, view.shape.token
+        tokens = to_element(values[0, used], view.element).unflatten(-1, view.shape[-2:])
+        view.on(self.operands)[slots[used] // page_size, 0, slots[used] % page_size] = tokens
+
+    def rounded(self, values: Tensor) -> Tensor:
+        return values.to(self.problem.x.element.dtype).double()
+
+    def norm(self, v: Tensor, norm: NormWeights) -> Tensor:
+        rstd = torch.rsqrt(v.square().mean(-1, keepdim=True) + self.problem.eps)
+        return v * rstd * self.read(norm.weight) + self.read_or_zero(norm.bias)
+
+    def linear(self, v: Tensor, linear: Projection) -> Tensor:
+        weight = self.read(linear.weight).mT
+        if not linear.descale:
+            return self.rounded(self.rounded(v) @ weight)
+        if linear.scale:
+            quantised = to_element(v / self.read(linear.scale) + self.read_or_zero(linear.offset), Element.INT8)
+            acc = quantised.double() @ weight + self.read_or_zero(linear.bias)
+        else:
+            scale, offset = spanning_scale(v, (-1,), self.problem.activations is Activations.PER_TOKEN_SYMM)
+            quantised = to_element((v / scale + offset).round(decimals=_EXACT_PLACES), Element.INT8)
+            acc = (quantised.double() - offset) @ weight * scale
+        return self.rounded(acc * self.read(linear.descale))
+
+    def rotated(self, v: Tensor) -> Tensor:
+        if not (rotation := self.problem.rotation):
+            return v
+        low, high = v.chunk(2, -1)
+        return v * self.read(rotation.cos) + torch.cat([-high, low], -1) * self.read(rotation.sin)

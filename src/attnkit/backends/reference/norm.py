@@ -1,4 +1,4 @@
-"""Normalisation and its gradient."""
+"""Every norm, and its gradient, by the formulas of `problem.norm`."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,55 @@ from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Quantis
 from attnkit.problem.view import Operands
 
 
-class _Tensors:
+def normalise(problem: NormProblem, operands: Operands) -> None:
+    check_contents(problem, operands)
+    tensors, statistic, epilogue = _NormTensors(problem, operands), problem.statistic, problem.epilogue
+    s = tensors.prologue()
+    mean = tensors.mean(s) if statistic.centred else tensors.read(None)
+    variance = tensors.mean((s - mean) ** 2)
+    rstd = torch.rsqrt(variance + statistic.eps)
+    n = (s - mean) * rstd
+    if epilogue.round_first:
+        n = n.to(problem.prologue.x.element.dtype).double()
+    y = n * tensors.weight() + tensors.read(epilogue.bias)
+
+    results = (problem.prologue.sum, s), (epilogue.normed, y), (statistic.mean, mean), (statistic.variance, variance)
+    for grid, values in (*results, (statistic.rstd, rstd)):
+        tensors.write(grid, values)
+    if epilogue.quantised:
+        _quantise(y, epilogue.quantised, tensors)
+
+
+def differentiate(problem: NormGradientProblem, operands: Operands) -> None:
+    tensors, statistic, shape = _NormTensors(problem, operands), problem.statistic, problem.shape
+    rstd, dy = tensors.read(statistic.rstd), tensors.read(problem.grad_out).expand(shape.rows + shape.channels)
+    n = (tensors.prologue() - tensors.read(statistic.mean)) * rstd
+    g = dy * tensors.weight()
+    tensors.write(problem.grad_sum, (g - statistic.centred * tensors.mean(g) - n * tensors.mean(g * n)) * rstd)
+    operands[problem.grad_weight.name].view(-1).copy_((dy * n).reshape(-1, shape.width).sum(0))
+
+
+def _quantise(y: Tensor, result: QuantisedOutput, tensors: "_NormTensors") -> None:
+    if result.scaling is Scaling.STATIC:
+        scale, offset = tensors.read(result.scale), tensors.read(result.offset)
+    else:
+        scale, offset = spanning_scale(y, tensors.row_axes, result.scaling is Scaling.SYMMETRIC)
+        tensors.write(result.scale, scale)
+        tensors.write(result.offset, offset)
+    tensors.write(result.values, (y / scale + offset).round().clamp(-128, 127).nan_to_num(0))
+
+
+def spanning_scale(y: Tensor, row_axes: tuple[int, ...], symmetric: bool) -> tuple[Tensor, Tensor]:
+    """Return the scale and the offset with which int8 values span each row."""
+    high, low = y.amax(row_axes, keepdim=True), y.amin(row_axes, keepdim=True)
+    scale = torch.maximum(high, -low) / 127 if symmetric else (high - low) / 255
+    scale = scale.masked_fill(scale.float() == 0, 1)
+    return scale, y.new_zeros(()) if symmetric else -(high + low) / (2 * scale)
+
+
+class _NormTensors:
+    """A call's operands in float64, shaped so that they broadcast over x."""
+
     def __init__(self, problem: NormProblem | NormGradientProblem, operands: Operands) -> None:
         self.problem, self.operands = problem, operands
         self.row_axes = tuple(range(-len(problem.shape.channels), 0))
@@ -24,7 +72,8 @@ class _Tensors:
     def mean(self, values: Tensor) -> Tensor:
         return values.mean(self.row_axes, keepdim=True)
 
-    def summed(self) -> Tensor:
+    def prologue(self) -> Tensor:
+        """Return s = x + zoom * residual + input_bias."""
         shape, prologue = self.problem.shape, self.problem.prologue
         if prologue.gather and prologue.residual:
             residual = self.operands[prologue.residual.name][self.operands[prologue.gather.indices.name]].double()
@@ -36,49 +85,3 @@ class _Tensors:
     def weight(self) -> Tensor:
         epilogue = self.problem.epilogue
         return self.read(epilogue.weight) + epilogue.weight_plus_one if epilogue.weight else self.read(None, 1.0)
-
-
-def normalise(problem: NormProblem, operands: Operands) -> None:
-    check_contents(problem, operands)
-    tensors, statistic, epilogue = _Tensors(problem, operands), problem.statistic, problem.epilogue
-    s = tensors.summed()
-    mean = tensors.mean(s) if statistic.centred else tensors.read(None)
-    variance = tensors.mean((s - mean) ** 2)
-    rstd = torch.rsqrt(variance + statistic.eps)
-    n = (s - mean) * rstd
-    if epilogue.round_first:
-        n = n.to(problem.prologue.x.element.dtype).double()
-    y = n * tensors.weight() + tensors.read(epilogue.bias)
-
-    results = (problem.prologue.sum, s), (epilogue.normed, y), (statistic.mean, mean), (statistic.variance, variance)
-    for grid, values in (*results, (statistic.rstd, rstd)):
-        tensors.write(grid, values)
-    if epilogue.quantised:
-        _quantise(y, epilogue.quantised, tensors)
-
-
-def spanning_scale(y: Tensor, row_axes: tuple[int, ...], symmetric: bool) -> tuple[Tensor, Tensor]:
-    """The scale and the offset with which int8 codes span each row."""
-    high, low = y.amax(row_axes, keepdim=True), y.amin(row_axes, keepdim=True)
-    scale = torch.maximum(high, -low) / 127 if symmetric else (high - low) / 255
-    scale = scale.masked_fill(scale.float() == 0, 1)
-    return scale, y.new_zeros(()) if symmetric else -(high + low) / (2 * scale)
-
-
-def _quantise(y: Tensor, result: QuantisedOutput, tensors: _Tensors) -> None:
-    if result.scaling is Scaling.STATIC:
-        scale, offset = tensors.read(result.scale), tensors.read(result.offset)
-    else:
-        scale, offset = spanning_scale(y, tensors.row_axes, result.scaling is Scaling.SYMMETRIC)
-        tensors.write(result.scale, scale)
-        tensors.write(result.offset, offset)
-    tensors.write(result.values, (y / scale + offset).round().clamp(-128, 127).nan_to_num(0))
-
-
-def differentiate(problem: NormGradientProblem, operands: Operands) -> None:
-    tensors, statistic, shape = _Tensors(problem, operands), problem.statistic, problem.shape
-    rstd, grad_out = tensors.read(statistic.rstd), tensors.read(problem.grad_out).expand(shape.rows + shape.channels)
-    n = (tensors.summed() - tensors.read(statistic.mean)) * rstd
-    g = grad_out * tensors.weight()
-    tensors.write(problem.grad_sum, (g - statistic.centred * tensors.mean(g) - n * tensors.mean(g * n)) * rstd)
-    operands[problem.grad_weight.name].view(-1).copy_((grad_out * n).reshape(-1, shape.width).sum(0))
