@@ -156,7 +156,6 @@ missing_gradient = torch.ops.attnkit._missing_gradient.default
 torch.library.register_fake(
     missing_gradient, lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype), lib=_library
 )
-_in_place_write = register("_in_place_write", "(Tensor target, Tensor source) -> Tensor", _scalar, _scalar)
 
 
 def with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callable[..., Any]:
@@ -187,3 +186,6 @@ def with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callabl
 
 def _regrouped(leaves: Iterator[Any], counts: list[int | None]) -> list[Any]:
     return [next(leaves) if count is None else list(islice(leaves, count)) for count in counts]
+
+
+_in_place_write = register("_in_place_write", "(Tensor target, Tensor source) -> Tensor", _scalar, _scalar)
