@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import attnkit
+import attnkit.distributed
 from tests.support import mla
 from tests.support.accuracy import assert_identical
 
-PUBLIC = {f"{package.__name__}.{name}" for package in (attnkit, attnkit.nn) for name in package.__all__}
+PACKAGES = attnkit, attnkit.compat, attnkit.distributed, attnkit.nn
+PUBLIC = {f"{package.__name__}.{name}" for package in PACKAGES for name in package.__all__}
 RELEASED = {
     "attnkit.backends.backend": attnkit.backend,
     "attnkit.compat._sdpa.scaled_dot_product_attention": attnkit.scaled_dot_product_attention,
@@ -55,6 +57,29 @@ RELEASED_ELSEWHERE = [
     "attnkit.distributed._ring.ring_attention",
     "attnkit.distributed._sharding.Sharding",
 ]
+RELEASED_DROP_INS = {
+    "_flash_attn._kvcache": ["flash_attn_with_kvcache"],
+    "_flash_attn.ops._fused_norm": ["dropout_add_norm"],
+    "_torch_npu._atb_attention": [
+        *("_npu_flash_attention", "_npu_flash_attention_unpad"),
+        *("_npu_paged_attention", "_npu_paged_attention_mla", "_npu_paged_attention_splitfuse"),
+    ],
+    "_torch_npu._cache": ["_npu_reshape_and_cache", "npu_format_cast", "npu_scatter_pa_kv_cache"],
+    "_torch_npu._fused_infer": ["npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"],
+    "_torch_npu._fusion": ["npu_fusion_attention"],
+    "_torch_npu._gather": ["npu_gather_pa_kv_cache"],
+    "_torch_npu._latent_cache": ["npu_kv_rmsnorm_rope_cache"],
+    "_torch_npu._merge": ["npu_attention_update"],
+    "_torch_npu._mla_preprocess": ["npu_mla_preprocess"],
+    "_torch_npu._norms": ["npu_add_rms_norm", "npu_gemma_rms_norm", "npu_rms_norm"],
+    "_torch_npu._older_infer": ["npu_incre_flash_attention", "npu_prompt_flash_attention"],
+    "_torch_npu._quantise": ["npu_dynamic_quant"],
+    "_torch_npu._quantised_norms": ["npu_add_rms_norm_dynamic_quant", "npu_add_rms_norm_quant"],
+    "_torch_npu._ring_mla": ["npu_ring_mla"],
+    "_torch_npu._rotary": ["npu_interleave_rope", "npu_rotary_mul"],
+    "_torch_npu._unfilled": [f"_npu_fused_infer_attention_score{version}_infer_output" for version in ("", "_v2")],
+}
+"""By their private modules under `attnkit.compat`. The modules that mirror FlashAttention's never move."""
 
 
 def preprocess():
@@ -69,6 +94,8 @@ SAVED = {
     "plan": lambda: attnkit.plan(1, [5, 9], num_heads=2),
     "metadata": lambda: attnkit.flash_attn_metadata(2, 2, 8, batch_size=1, max_seqlen_q=3, max_seqlen_kv=3),
     "functions": lambda: list(RELEASED.values()),
+    "distributed": lambda: [getattr(attnkit.distributed, name) for name in attnkit.distributed.__all__],
+    "install": lambda: attnkit.compat.install,
 }
 
 
@@ -100,6 +127,11 @@ def test_every_released_path_still_leads_to_its_object():
     for path, fields in RELEASED_TUPLES.items():
         assert pkgutil.resolve_name(":".join(path.rsplit(".", 1)))(*range(fields))[:fields] == tuple(range(fields))
     assert all(callable(pkgutil.resolve_name(":".join(path.rsplit(".", 1)))) for path in RELEASED_ELSEWHERE)
+
+
+@pytest.mark.parametrize(("module", "names"), RELEASED_DROP_INS.items(), ids=RELEASED_DROP_INS)
+def test_a_released_pickle_of_a_drop_ins_function_loads(module, names):
+    assert [pickle.loads(f"cattnkit.compat.{module}\n{name}\n.".encode()).__name__ for name in names] == names
 
 
 def test_a_released_file_loads_where_only_its_class_is_allowed(monkeypatch):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import attnkit
 from attnkit.distributed import Sharding, _ring, decode_attention, head_parallel_attention, ring_attention
-from attnkit.distributed._options import DECODE, HEAD_PARALLEL, RING
+from attnkit.distributed._arguments import DECODE, HEAD_PARALLEL, RING
 from tests.support.sharded import of_this_rank
 from tests.support.world import World
 

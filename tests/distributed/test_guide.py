@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import attnkit
 from attnkit.distributed import Sharding, head_parallel_attention, ring_attention
-from attnkit.distributed._options import DECODE, HEAD_PARALLEL, RING
+from attnkit.distributed._arguments import DECODE, HEAD_PARALLEL, RING
 from benchmarks import traffic_model
 
 ROOT = Path(__file__).parents[2]

@@ -2,7 +2,7 @@
 
 import torch
 
-from attnkit.distributed._merging import merged
+from attnkit.distributed._ring import merged
 from tests.support import formula
 from tests.support.accuracy import assert_accurate, attend
 

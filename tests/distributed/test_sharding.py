@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from attnkit.distributed import Sharding, _ring, _transport, ring_attention
+from attnkit.distributed import Sharding, _collectives, _ring, ring_attention
 from tests.support.accuracy import assert_identical
 
 
@@ -44,7 +44,7 @@ def events_of_a_ring(**options):
         return mock.patch.object(owner, name, lambda *a, **k: (events.append(event), real(*a, **k))[1])
 
     x = torch.randn(1, 16, 2, 32)
-    with noting(dist, "batch_isend_irecv", "send"), noting(_transport.Shift, "wait", "wait"):  # noqa: SIM117
+    with noting(dist, "batch_isend_irecv", "send"), noting(_collectives.Shift, "wait", "wait"):  # noqa: SIM117
         with noting(_ring, "flash_attn", "attend"):
             ring_attention(x, x, x, Sharding(16 * dist.get_world_size()), **options)
     return events

@@ -162,7 +162,7 @@ def test_a_bad_call_leaves_the_cache_alone(parts, name, spoil):
 
 def test_where_contents_are_not_checked_there_is_one_attention_call_and_shapes_still_are(parts, monkeypatch):
     attention, rotary, layer, call = parts
-    monkeypatch.setattr("attnkit.nn._mla_attention.checks_contents", lambda tensor: False)
+    monkeypatch.setattr("attnkit.nn._mla.checks_contents", lambda tensor: False)
     for table in (TABLE[:1], TABLE.float()):
         with pytest.raises(ValueError, match=r"^block_table"):
             layer(**call | {"block_table": table})

@@ -8,6 +8,8 @@ from attnkit.compat._install import install
 
 __all__ = ["cann", "install"]
 
+install.__module__ = __name__  # so that a pickle names the public path
+
 
 def __getattr__(name: str) -> ModuleType:
     if name != "transformers":  # which is imported only on first use

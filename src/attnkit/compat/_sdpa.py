@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnkit.compat._top_left import top_left_band
+from attnkit.compat._shared import top_left_band
 from attnkit.ops.checks import FLOATS, one_of
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn

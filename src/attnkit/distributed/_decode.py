@@ -6,11 +6,22 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from attnkit.distributed._agreement import agreement, content
-from attnkit.distributed._group import check_carried, checked_group
-from attnkit.distributed._options import DECODE, HINTS, MASKS, OF_THE_CACHE, Options, facts_of, layouts_of, taken
-from attnkit.distributed._transport import broadcast_all
-from attnkit.distributed._visibility import Sight, lengths_in_use, sight, sink_lse, within_shard
+from attnkit.distributed._arguments import (
+    DECODE,
+    HINTS,
+    MASKS,
+    OF_THE_CACHE,
+    Options,
+    Sight,
+    facts_of,
+    layouts_of,
+    lengths_in_use,
+    sight,
+    sink_lse,
+    taken,
+    within_shard,
+)
+from attnkit.distributed._collectives import agreement, broadcast_all, check_carried, checked_group, content
 from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn

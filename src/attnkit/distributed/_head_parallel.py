@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.distributed._options import HEAD_PARALLEL, Options
-from attnkit.distributed._prefill import agreed_prefill
+from attnkit.distributed._arguments import HEAD_PARALLEL, Options, agreed_prefill
+from attnkit.distributed._collectives import exchange
 from attnkit.distributed._sharding import Sharding
-from attnkit.distributed._transport import exchange
 from attnkit.ops.flash_attn import flash_attn
 
 

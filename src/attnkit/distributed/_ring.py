@@ -1,19 +1,75 @@
-"""Ring attention: queries stay, and each rank's keys and values visit the others."""
+"""A running merge whose error does not grow with the number of parts, and its gradient."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attnkit.distributed._agreement import agree_on_call, backward_of
-from attnkit.distributed._merging import State, gradient_of_part, merged
-from attnkit.distributed._options import RING
-from attnkit.distributed._prefill import agreed_prefill
-from attnkit.distributed._route import Route
+from attnkit.distributed._arguments import RING, agreed_prefill, sink_lse, within_shard
+from attnkit.distributed._collectives import Shift, agree_on_call, backward_of, control_device
 from attnkit.distributed._sharding import Sharding
-from attnkit.distributed._visibility import sink_lse
 from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.merge_attention_states import merge_attention_states
+
+State = tuple[Tensor, Tensor]
+"""A float32 BSND result and its lse. Or their gradients."""
+
+
+def merged(running: State, part: State) -> State:
+    """The running lse is float64. Both are measured from the larger, where float32 has far more digits to spare."""
+    lses = torch.stack([running[1], part[1].double()])
+    origin = lses.where(lses.isfinite(), -torch.inf).amax(0).nan_to_num(neginf=0)
+    out, lse = merge_attention_states([running[0], part[0]], (lses - origin).float().unbind())
+    return out, origin + lse
+
+
+def gradient_of_part(part: State, whole: State, gradient: State) -> State:
+    (part_out, part_lse), (out, lse), (of_out, of_lse) = part, whole, gradient
+    weight = (part_lse - lse).exp().float().where(~part_lse.isinf(), 0)
+    return of_out * weight.mT[..., None], weight * (of_lse + (of_out * (part_out - out)).sum(-1).mT)
+
+
+class Route:
+    """A block stops at each distance from its owner at which some rank needs one.
+
+    That is every distance under a causal mask, so it passes from neighbour to neighbour. Under a window it is a few.
+    """
+
+    def __init__(self, sharding: Sharding, runs: Tensor) -> None:
+        self.group, self._chunks, self._runs = sharding._group, sharding._chunks, runs
+        needed = torch.zeros(self.group.size(), dtype=torch.int32)
+        needed[0] = 1
+        needed[(self.group.rank() - self._chunks.owners_within(runs)) % self.group.size()] = 1
+        needed = needed.to(control_device(self.group))
+        dist.all_reduce(needed, dist.ReduceOp.MAX, group=self.group)
+        self._stops: list[int] = needed.nonzero().flatten().tolist()
+
+    def visits(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each block, with the `key_ranges` of this rank's queries in it. The next arrives while the caller works.
+
+        A caller that lets go of a block before it asks for the next one holds only two at a time.
+        """
+        block = torch.cat([k, v], -1)
+        for stop in range(len(self._stops)):
+            arrival = self.onwards(stop, block) if stop + 1 < len(self._stops) else None
+            ranges = within_shard(self._runs, self._chunks.tokens_of(self._owner(stop)))
+            yield block, ranges.to(block.device, non_blocking=True)
+            if arrival:
+                block = arrival()
+
+    def onwards(self, stop: int, block: Tensor, tag: int = 0) -> Callable[[], Tensor]:
+        """Starts to move a block to its next stop, or home from the last. The result waits for the one that comes."""
+        following = (stop + 1) % len(self._stops)
+        if following == stop:
+            return lambda: block
+        shape = (len(block), self._chunks.counts[self._owner(following)], *block.shape[2:])
+        return Shift(block, shape, self._stops[following] - self._stops[stop], self.group, tag).wait
+
+    def _owner(self, stop: int) -> int:
+        return (self.group.rank() - self._stops[stop]) % self.group.size()
 
 
 def ring_attention(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, **options: Any) -> Any:

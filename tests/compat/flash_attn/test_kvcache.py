@@ -79,7 +79,7 @@ def test_a_bad_call_leaves_the_cache_alone(changes, message):
 def test_where_contents_are_not_checked_the_check_has_no_queries(backend, monkeypatch):
     call = step()
     wanted = flash_attn_with_kvcache(**{name: x.clone() for name, x in call.items()})
-    monkeypatch.setattr("attnkit.compat._flash_attn._kvcache.checks_contents", lambda tensor: False)
+    monkeypatch.setattr("attnkit.compat._flash_attn.flash_attn_interface.checks_contents", lambda tensor: False)
     test_a_bad_call_leaves_the_cache_alone({"q": call["q"].half()}, "k_cache has dtype")
     with Recorder() as recorder:
         assert torch.equal(flash_attn_with_kvcache(**call), wanted)

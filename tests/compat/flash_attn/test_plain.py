@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from attnkit.compat import _errors
+from attnkit.compat import _shared
 from attnkit.compat._flash_attn import _plain
 from attnkit.compat._flash_attn import flash_attn_interface as interface
 from attnkit.compat._flash_attn.ops import layer_norm, rms_norm
@@ -60,7 +60,7 @@ def test_a_float64_cache_agrees_with_the_kernels(place):
 
 
 def test_heads_past_the_limit_warn_once(monkeypatch):
-    monkeypatch.setattr(_errors, "WARNED", set())
+    monkeypatch.setattr(_shared, "WARNED", set())
     x = torch.randn(1, 3, 1, 1032) / 8
     with pytest.warns(UserWarning, match="heads of more than 1024 channels") as caught:
         results = [interface.flash_attn_func(x, x, x, softmax_scale=0.1) for _ in range(2)]

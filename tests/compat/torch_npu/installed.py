@@ -11,7 +11,7 @@ import torch_npu.atb
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import is_torch_npu_available
 
-from attnkit.compat._torch_npu._registry import OPERATORS
+from attnkit.compat._torch_npu._operator import OPERATORS
 from examples import ascend
 from tests.compat.torch_npu.samples import outcome, samples
 from tests.support.accuracy import assert_identical

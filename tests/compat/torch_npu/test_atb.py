@@ -7,7 +7,7 @@ import torch
 
 from attnkit.compat import _torch_npu as npu
 from attnkit.compat._torch_npu import atb
-from attnkit.compat._torch_npu._registry import OPERATORS
+from attnkit.compat._torch_npu._operator import OPERATORS
 from tests.compat.torch_npu import formulas as f
 from tests.compat.torch_npu.samples import mla_arguments
 from tests.support import mla

@@ -9,7 +9,7 @@ import torch
 
 from attnkit.compat import _torch_npu as npu
 from attnkit.compat._torch_npu import atb
-from attnkit.compat._torch_npu._registry import OPERATORS
+from attnkit.compat._torch_npu._operator import OPERATORS
 from tests.compat.torch_npu.samples import outcome, samples
 from tests.support.accuracy import assert_identical
 from tests.support.tracing import Recorder

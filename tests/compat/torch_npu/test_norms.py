@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attnkit.compat import _torch_npu as npu
-from attnkit.compat._torch_npu._registry import OPERATORS
+from attnkit.compat._torch_npu._operator import OPERATORS
 from tests.compat.torch_npu import formulas as f
 from tests.support.accuracy import assert_identical
 

@@ -9,6 +9,7 @@ from attnkit.compat._flash_attn.flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from attnkit.runtime.pickles import keep_loadable
 
 __all__ = [
     "flash_attn_func",
@@ -19,3 +20,5 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+keep_loadable({f"{__name__}._kvcache.flash_attn_with_kvcache": flash_attn_with_kvcache})

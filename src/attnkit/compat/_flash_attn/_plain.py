@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from attnkit.backends import Choice, current_choice
-from attnkit.compat._errors import warn_once
+from attnkit.compat._shared import warn_once
 from attnkit.problem.attention import MAX_HEAD_SIZE
 
 

@@ -1,16 +1,24 @@
 """What it takes, beyond importable modules, for programs to believe that FlashAttention is installed."""
 
+import importlib.util
+import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial, wraps
 from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from attnkit.compat._flash_attn._replaced import Replaced
+import torch
+
+from attnkit.compat._flash_attn._plain import unserved_attention
 from attnkit.compat._flash_attn._transformers import convince_transformers
 from attnkit.compat._flash_attn.bert_padding import unpad_input_before_2_7
+from attnkit.compat._shared import warn_once
 
 LATEST = "2.8.4"
 
@@ -44,3 +52,67 @@ class _Metadata(metadata.Distribution):
     def find_distributions(self, context: Any = None) -> Iterator[metadata.Distribution]:
         if context is None or context.name in (None, "flash-attn", "flash_attn"):
             yield self
+
+
+class Replaced:
+    """The package that `import flash_attn` would have given. Its modules are run only when they are needed."""
+
+    def __init__(self) -> None:
+        loaded = sys.modules.get("flash_attn")
+        if earlier := getattr(loaded, "__dict__", {}).get("__replaced__"):
+            vars(self).update(vars(earlier))
+            return
+        spec = importlib.util.find_spec("flash_attn") if loaded is None else getattr(loaded, "__spec__", None)
+        self.folders = [Path(folder) for folder in getattr(spec, "submodule_search_locations", None) or ()]
+        self.modules = {name: module for name, module in sys.modules.items() if name.startswith("flash_attn.")}
+
+    def back_up(self, stand_ins: dict[str, ModuleType]) -> None:
+        vars(stand_ins["flash_attn"])["__replaced__"] = self
+        if not self.folders:
+            return
+        for name, module in stand_ins.items():
+            if "__path__" in vars(module):
+                module.__path__ = self._path(name)
+            else:
+                vars(module)["__getattr__"] = partial(self._attribute, name)
+        interface = stand_ins["flash_attn.flash_attn_interface"]
+        for name in interface.__attnkit__.__all__:
+            setattr(interface, name, self._sharing_calls(interface.__name__, getattr(interface, name)))
+            if hasattr(stand_ins["flash_attn"], name):
+                setattr(stand_ins["flash_attn"], name, getattr(interface, name))
+
+    def _path(self, package: str) -> list[str]:
+        return [str(folder.joinpath(*package.split(".")[1:])) for folder in self.folders]
+
+    def _attribute(self, module: str, name: str) -> Any:
+        if module not in self.modules and not name.startswith("__"):
+            self.modules[module] = ModuleType(module)  # stays if there is none, or if it fails as without a GPU
+            with suppress(Exception):
+                spec: Any = PathFinder.find_spec(module, self._path(module.rpartition(".")[0]))
+                spec.loader.exec_module(real := importlib.util.module_from_spec(spec))
+                self.modules[module] = real
+        if name.startswith("__") or not hasattr(self.modules[module], name):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(self.modules[module], name)
+
+    def _sharing_calls(self, module: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+        """What our kernels cannot serve is offered to the replaced function before it goes to plain PyTorch."""
+        names = list(inspect.signature(ours).parameters)
+
+        @wraps(ours)
+        def attend(*arguments: Any, **keywords: Any) -> Any:
+            given = dict(zip(names, arguments, strict=False)) | keywords
+            q = given.get("q", given.get("qkv"))
+            if torch.is_tensor(q) and (what := unserved_attention(q, q, given.get("dropout_p", 0))):
+                try:
+                    result = self._attribute(module, ours.__name__)(*arguments, **keywords)
+                except torch.OutOfMemoryError:
+                    raise
+                except (AssertionError, AttributeError, RuntimeError, TypeError):  # its ways to refuse
+                    pass
+                else:
+                    warn_once(f"attnkit has no kernel for attention with {what}, so the real flash_attn runs it")
+                    return result
+            return ours(*arguments, **keywords)
+
+        return attend

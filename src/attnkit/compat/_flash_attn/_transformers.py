@@ -5,15 +5,17 @@ other names, `after_import` warns and the module stays as it was.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, wraps
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from attnkit.compat._after_import import after_import
 from attnkit.compat._flash_attn import flash_attn_varlen_qkvpacked_func
 from attnkit.compat._flash_attn.layers.rotary import RotaryEmbedding
 from attnkit.compat._flash_attn.ops.triton.rotary import apply_rotary
+from attnkit.compat._shared import warn_once
 
 
 def convince_transformers() -> None:
@@ -112,3 +114,39 @@ def _adapt_modernbert(modeling: ModuleType) -> None:
             apply_rotary=apply_rotary,
             flash_attn_varlen_qkvpacked_func=flash_attn_varlen_qkvpacked_func,
         )
+
+
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    """An action that misses a name in the module is given up, with a warning: the import must not fail for us."""
+    if sys.modules.get(name) is not None:
+        _act(action, sys.modules[name])
+    elif _Watch(name, action) not in sys.meta_path:
+        sys.meta_path.insert(0, _Watch(name, action))
+
+
+def _act(action: Callable[[ModuleType], None], module: ModuleType) -> None:
+    try:
+        action(module)
+    except (AttributeError, LookupError, TypeError) as error:
+        warn_once(f"attnkit leaves this release of {module.__name__} as it is, so it may refuse the drop-in: {error!r}")
+
+
+@dataclass(frozen=True)
+class _Watch:
+    name: str
+    action: Callable[[ModuleType], None]
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        found = (finder.find_spec(name, *_) for finder in sys.meta_path if not isinstance(finder, _Watch))
+        spec: Any = next(filter(None, found), None)
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                _act(self.action, module)
+
+            spec.loader.exec_module = execute_and_act
+        return spec

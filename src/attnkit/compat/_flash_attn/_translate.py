@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._errors import renamed
 from attnkit.compat._flash_attn import _plain
+from attnkit.compat._shared import renamed
 from attnkit.ops.flash_attn import flash_attn
 
 Window = tuple[int, int] | Tensor

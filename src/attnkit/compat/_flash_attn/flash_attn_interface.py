@@ -5,9 +5,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from attnkit.compat._flash_attn._kvcache import flash_attn_with_kvcache
+from attnkit.backends import checks_contents
+from attnkit.compat._flash_attn import _plain
 from attnkit.compat._flash_attn._passes import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -15,6 +17,10 @@ from attnkit.compat._flash_attn._passes import (
     _flash_attn_varlen_forward,
 )
 from attnkit.compat._flash_attn._translate import PACKED_NAMES, Window, attend, packed_options, score_options, unpacked
+from attnkit.compat._flash_attn.layers.rotary import rotated
+from attnkit.ops.checks import integer
+from attnkit.ops.dispatch import after
+from attnkit.ops.write_kv_cache import write_kv_cache
 
 __all__ = [
     "_flash_attn_backward",
@@ -168,3 +174,96 @@ _wrapped_flash_attn_backward = _flash_attn_backward
 _wrapped_flash_attn_forward = _flash_attn_forward
 _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+) -> Any:
+    """Rotate q and k, store k and v at `cache_seqlens`, which is not advanced, and attend to the cache."""
+    _check_together(k, v, rotary_cos, rotary_sin, cache_seqlens)
+    for name, tensor in (("q", q), ("k_cache", k_cache), ("k", k), ("v", v)):
+        if tensor is not None and (tensor.dim() != 4 or (name in "kv" and tensor.shape[0] != q.shape[0])):
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be (batch, tokens, heads, head size)")
+    table, table_name = _table(q, block_table, cache_batch_idx)
+    page_size, new = k_cache.shape[1], 0 if k is None else k.shape[1]
+    held = table.shape[-1] * page_size if cache_seqlens is None else cache_seqlens
+    held = held if isinstance(held, Tensor) else torch.full((q.shape[0],), held, device=q.device)
+
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
+    options.update({"block_table": table, "seqused_kv": held + new})
+    if integer("num_splits", num_splits, 0) == 1:
+        options["batch_invariant"] = True  # the reason for asking that keys not be split
+    if cache_leftpad is not None:
+        if cache_leftpad.shape != held.shape:
+            raise ValueError(f"cache_leftpad has shape {tuple(cache_leftpad.shape)}, but must be {tuple(held.shape)}")
+        options["key_ranges"] = torch.stack([cache_leftpad, options["seqused_kv"]], dim=-1)[:, None]
+    names = {"seqused_kv": "(cache_seqlens + new tokens)" if new else "cache_seqlens", "block_table": table_name}
+    names.update({"k": "k_cache", "v": "v_cache"})
+
+    if k is not None and v is not None:
+        plain = _plain.unserved_attention(q, v_cache, 0)
+        # Attention for no queries checks all that the real call will, while the cache is still as it was.
+        if checks_contents(q) and not plain:
+            zeros = attend(q[:, :1], k_cache, v_cache, {**options, "seqused_q": torch.zeros_like(held)}, names)
+            table = after(zeros, table)
+        else:
+            attend(q[:, :0], k_cache, v_cache, options, names)  # which checks shapes, and launches nothing
+        positions = held[:, None] + torch.arange(new, device=q.device)
+        if rotary_cos is not None and rotary_sin is not None:
+            advances = options["win_left"] >= 0 or options["win_right"] >= 0
+            of_queries = held[:, None] + torch.arange(q.shape[1] if advances else 1, device=q.device)
+            q = rotated(q, rotary_cos, rotary_sin, of_queries, rotary_interleaved)
+            k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
+        slots = _slots(table, positions, k_cache)
+        if plain:
+            _plain.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+        else:
+            write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+    return attend(q, k_cache, v_cache, {**options, "return_softmax_lse": return_softmax_lse}, names)
+
+
+def _check_together(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:
+    given = {"k": k, "v": v, "rotary_cos": cos, "rotary_sin": sin, "cache_seqlens": cache_seqlens}
+    needs = ("k", "v"), ("v", "k"), ("k", "cache_seqlens"), ("rotary_cos", "k")
+    for name, needed in (*needs, ("rotary_cos", "rotary_sin"), ("rotary_sin", "rotary_cos")):
+        if given[name] is not None and given[needed] is None:
+            raise ValueError(f"{needed} is None, but is required with {name}")
+
+
+def _table(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> tuple[Tensor, str]:
+    """And what an error should call it."""
+    if block_table is not None and cache_batch_idx is not None:
+        raise ValueError("cache_batch_idx is given, but must be None with a block_table")
+    if block_table is not None:
+        return block_table, "block_table"
+    if cache_batch_idx is not None:
+        return cache_batch_idx[..., None], "cache_batch_idx"
+    return torch.arange(q.shape[0], device=q.device)[:, None], "the batch index"
+
+
+def _slots(table: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
+    """A position outside the table gets a slot outside the cache, which is refused and never wraps."""
+    (pages, page_size), last = cache.shape[:2], table.shape[1] - 1
+    columns = positions // page_size
+    slots = table.gather(1, columns.clamp(0, last)).long() * page_size + positions % page_size
+    return slots.where((columns >= 0) & (columns <= last), pages * page_size).flatten()

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnkit.compat._torch_npu._arguments import Written, fill, first_rows, integers, listed
-from attnkit.compat._torch_npu._layouts import PACKED, ROWS_FIRST
-from attnkit.compat._torch_npu._registry import operator
-from attnkit.compat._torch_npu._storage import Call
+from attnkit.compat._torch_npu._operator import Written, fill, first_rows, integers, listed, operator
+from attnkit.compat._torch_npu._translate import PACKED, ROWS_FIRST, Call
 from attnkit.ops.checks import integer
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.unpad_flash_attention import unpad_flash_attention

@@ -7,12 +7,19 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from attnkit.compat._errors import refuse, unimplemented
-from attnkit.compat._torch_npu._arguments import MAX, Lengths, check_choice, listed
-from attnkit.compat._torch_npu._layouts import TRAINING, Axes, layout_named
-from attnkit.compat._torch_npu._registry import operator
-from attnkit.compat._torch_npu._sparse_modes import check_mode, visibility
-from attnkit.compat._torch_npu._storage import NAMES, Call, length_names, storage
+from attnkit.compat._shared import refuse, unimplemented
+from attnkit.compat._torch_npu._operator import MAX, Lengths, check_choice, listed, operator
+from attnkit.compat._torch_npu._translate import (
+    NAMES,
+    TRAINING,
+    Axes,
+    Call,
+    check_mode,
+    layout_named,
+    length_names,
+    storage,
+    visibility,
+)
 from attnkit.ops.flash_attn import flash_attn
 
 _NAMES = NAMES | length_names("actual_seq_qlen", "actual_seq_kvlen")

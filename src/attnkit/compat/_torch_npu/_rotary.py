@@ -3,8 +3,13 @@
 import torch
 from torch import Tensor
 
-from attnkit.compat._torch_npu._arguments import check_choice, wrong_shape
-from attnkit.compat._torch_npu._registry import operator
+from attnkit.compat._shared import refuse
+from attnkit.compat._torch_npu._cache import store
+from attnkit.compat._torch_npu._operator import Written, check_choice, operator, wrong_shape
+from attnkit.ops.checks import INDICES
+from attnkit.ops.layouts import nz_group
+from attnkit.ops.norm import rms_norm
+from attnkit.problem.view import Spec
 
 
 @operator("npu", names={"x": "self", "cos": "r1", "sin": "r2"})
@@ -48,3 +53,96 @@ def _turned(x: Tensor, interleaved: bool) -> Tensor:
     axis = -1 if interleaved else -2
     a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     return torch.stack([-b, a], axis).flatten(-2)
+
+
+_MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
+
+
+@operator("npu", names={"x": "kv", "weight": "gamma", "eps": "epsilon", "slots": "index"})
+def npu_kv_rmsnorm_rope_cache(
+    kv: Tensor,
+    gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    k_cache: Written,
+    ckv_cache: Written,
+    *,
+    k_rope_scale: Tensor | None = None,
+    c_kv_scale: Tensor | None = None,
+    k_rope_offset: Tensor | None = None,
+    c_kv_offset: Tensor | None = None,
+    v: Tensor | None = None,
+    epsilon: float = 1e-5,
+    cache_mode: str = "Norm",
+    is_output_kv: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns `(k_cache, ckv_cache, k_rope, c_kv)`. A cache with a scale holds int8(value * scale)."""
+    refuse(k_rope_offset=k_rope_offset, c_kv_offset=c_kv_offset, v=v)
+    check_choice("cache_mode", cache_mode, _MODES)
+    if kv.dim() != 4 or kv.shape[1] != 1 or gamma.dim() != 1 or len(gamma) >= kv.shape[3]:
+        raise wrong_shape(
+            "kv", kv, f"(B, 1, S, latent + rotary channels), where gamma is (latent,): {tuple(gamma.shape)}"
+        )
+    for name, cache in (("k_cache", k_cache), ("ckv_cache", ckv_cache)):
+        check_choice(f"the dtype of {name}", cache.dtype, (kv.dtype, torch.int8))
+    wide = kv.float()
+    c_kv = rms_norm(wide[..., : len(gamma)], gamma.float(), eps=epsilon)
+    k_rope = npu_interleave_rope(wide[..., len(gamma) :], cos, sin)
+
+    rope_pages = _pages("k_cache", k_cache, k_rope, cache_mode)
+    latent_pages = _pages("ckv_cache", ckv_cache, c_kv, cache_mode)
+    if k_cache.shape[:3] != ckv_cache.shape[:3]:
+        raise wrong_shape("ckv_cache", ckv_cache, "that of k_cache, but for its last axis")
+    slots = _slots(index, kv.shape[0], kv.shape[2], rope_pages.shape[-2], cache_mode)
+    keys = _scaled("k_rope_scale", k_rope_scale, k_rope, k_cache)
+    latents = _scaled("c_kv_scale", c_kv_scale, c_kv, ckv_cache)
+    layout = "PA_NZ" if cache_mode.endswith("NZ") else "PA_BNBD"
+    store(keys, latents, rope_pages, latent_pages, slots, layout)
+    return k_cache, ckv_cache, k_rope.to(kv.dtype), c_kv.to(kv.dtype)
+
+
+def _pages(name: str, cache: Tensor, tokens: Tensor, mode: str) -> Tensor:
+    """The cache in layout PA_BNBD or PA_NZ. In mode "Norm" each sequence is a page."""
+    channels = tokens.shape[-1]
+    if mode == "Norm":
+        if cache.dim() != 4 or (cache.shape[0], cache.shape[1], cache.shape[3]) != (len(tokens), 1, channels):
+            raise wrong_shape(name, cache, f"({len(tokens)}, 1, positions, {channels}) in mode 'Norm'")
+        return cache
+    if cache.shape[2:] != (1, channels) or 0 in cache.shape:
+        raise wrong_shape(name, cache, f"(pages, page size, 1, {channels}) in mode {mode!r}")
+    if not mode.endswith("NZ"):
+        return cache.transpose(1, 2)
+    width = nz_group(Spec.of(name, cache))
+    if channels % width or not cache[0].is_contiguous():
+        raise ValueError(f"{name} must have dense pages, and a multiple of {width} channels, in mode {mode!r}")
+    return cache.view(len(cache), 1, -1, cache.shape[1], width)
+
+
+def _slots(index: Tensor, batch: int, length: int, page_size: int, mode: str) -> Tensor:
+    by_page = mode.startswith("PA_BLK")
+    entries = -(-length // page_size) if by_page else length
+    if index.numel() != batch * entries or index.dtype not in INDICES:
+        raise wrong_shape("index", index, f"{batch} * {entries} integers in mode {mode!r}")
+    index = index.reshape(batch, entries)
+    if mode == "Norm":
+        # A position past the end gets a slot outside the cache, which is refused, and not one of the next sequence.
+        starts = torch.arange(batch, device=index.device)[:, None] * page_size
+        slots = (starts + index).where(index < page_size, batch * page_size)
+    elif by_page:
+        positions = torch.arange(length, device=index.device)
+        index = index[:, positions // page_size]
+        slots = index + positions % page_size
+    else:
+        return index.flatten()
+    return slots.where(index >= 0, -1).flatten()
+
+
+def _scaled(name: str, scale: Tensor | None, tokens: Tensor, cache: Tensor) -> Tensor:
+    """As (tokens, 1, channels)."""
+    if (scale is not None) != (cache.dtype == torch.int8):
+        raise ValueError(f"{name} must be given if its cache is int8, and only then, but that is {cache.dtype}")
+    tokens = tokens.reshape(-1, 1, tokens.shape[-1])
+    if scale is not None and scale.numel() not in (1, tokens.shape[-1]):
+        raise wrong_shape(name, scale, f"({tokens.shape[-1]},) or (1,)")
+    return tokens if scale is None else tokens * scale.flatten()

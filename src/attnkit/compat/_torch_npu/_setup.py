@@ -1,19 +1,59 @@
 """What it takes, beyond importable modules, to stand in for torch_npu."""
 
 import importlib.util
+import inspect
+import json
+from collections.abc import Sequence
+from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any, get_args, get_origin
 
 import torch
+from torch import Tensor
 
-from attnkit.compat._torch_npu._dtypes import NPU_CODES
-from attnkit.compat._torch_npu._registry import define_operators
+from attnkit.compat._torch_npu._operator import NPU_CODES, OPERATORS, TENSOR_TYPES, Dtype, Lengths
+
+_TYPES: dict[Any, str] = TENSOR_TYPES | {bool: "bool", int: "int", float: "float", str: "str", None: "()"}
+_TYPES.update([(bool | None, "bool?"), (str | None, "str?"), (int | None, "int?"), (Dtype, "int?")])
+_TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence[bool] | None, "bool[]?")])
 
 
 def set_up(modules: dict[str, ModuleType]) -> None:
-    define_operators()
+    _define_operators()
     vars(modules["torch_npu"]).update(NPU_CODES)
     # Programs take a successful import to mean that they may ask `torch.npu` about devices.
     no_devices = importlib.util.module_from_spec(ModuleSpec("torch.npu", None))
     vars(no_devices).update(is_available=lambda: False, device_count=lambda: 0)
     vars(modules["torch_npu"])["npu"] = vars(torch).setdefault("npu", no_devices)
+
+
+@cache
+def _define_operators() -> list[torch.library.Library]:
+    """As compositions of attnkit's operators, whose rules for tracing and autograd they thus inherit.
+
+    A library's definitions last as long as it does, which the cache sees to.
+    """
+    libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace, _ in OPERATORS}
+    for (namespace, name), function in OPERATORS.items():
+        if hasattr(getattr(torch.ops, namespace), name):  # a project's own extension, or its tests' stand-in
+            continue
+        libraries[namespace].define(name + _schema(inspect.signature(function)))
+        libraries[namespace].impl(name, function, "CompositeImplicitAutograd")
+    return list(libraries.values())
+
+
+def _schema(signature: inspect.Signature) -> str:
+    arguments = []
+    for index, parameter in enumerate(signature.parameters.values()):
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in arguments:
+            arguments.append("*")
+        kind = _TYPES[parameter.annotation].replace("!", f"(a{index}!)")
+        arguments.append(f"{kind} {parameter.name}{_default(parameter.default)}")
+    results = signature.return_annotation
+    returns = ", ".join(_TYPES[result] for result in get_args(results)) if get_origin(results) is tuple else None
+    return f"({', '.join(arguments)}) -> {f'({returns})' if returns else _TYPES[results]}"
+
+
+def _default(value: Any) -> str:
+    return "" if value is inspect.Parameter.empty else f"={json.dumps(value) if isinstance(value, str) else value}"

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from attnkit.compat._errors import refuse
 from attnkit.compat._flash_attn import bert_padding
 from attnkit.compat._flash_attn import flash_attn_interface as interface
 from attnkit.compat._flash_attn._translate import Window, unpacked
 from attnkit.compat._flash_attn.layers.rotary import RotaryEmbedding
+from attnkit.compat._shared import refuse
 
 __all__ = [
     "MHA",

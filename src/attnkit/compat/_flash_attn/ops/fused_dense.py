@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnkit.compat._errors import refuse
 from attnkit.compat._flash_attn.ops.activations import fast_gelu_impl, sqrelu_fwd
+from attnkit.compat._shared import refuse
 from attnkit.ops.checks import one_of
 
 __all__ = ["FusedDense", "FusedMLP", "fused_dense_func"]

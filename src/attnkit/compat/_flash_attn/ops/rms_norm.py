@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnkit.compat._flash_attn.ops._fused_norm import (
+from attnkit.compat._flash_attn.ops.layer_norm import (
     DropoutAddNorm,
     dropout_add_norm,
     dropout_add_norm_parallel_residual,

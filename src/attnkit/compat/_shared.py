@@ -5,8 +5,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+
+from attnkit.problem.attention import MAX_LENGTH
 
 WARNED: set[str] = set()
 
@@ -33,3 +36,9 @@ def warn_once(message: str) -> None:
     if not is_compiling() and message not in WARNED:
         WARNED.add(message)
         warnings.warn(message, stacklevel=2)
+
+
+def top_left_band(queries: int, device: torch.device, before: int = MAX_LENGTH, after: int = 0) -> Tensor:
+    """The `key_ranges` with which query i sees the keys from i - before to i + after. By default that is causal."""
+    first, end = -min(before, MAX_LENGTH), min(after, MAX_LENGTH) + 1
+    return torch.stack([torch.arange(edge, edge + queries, device=device) for edge in (first, end)], -1)[None]

@@ -1,20 +1,116 @@
-"""A whole Multi-head Latent Attention layer over a paged cache of latents."""
+"""`mla_preprocess` as a module that holds its weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnkit.backends import checks_contents
-from attnkit.nn._deepseek import layer_arguments
-from attnkit.nn._mla_preprocess import MLAPreprocess
-from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape, finite, integer
+from attnkit.ops.checks import (
+    FLOATS,
+    INDICES,
+    bad_shape,
+    check_dtype,
+    check_one_device,
+    check_shape,
+    finite,
+    integer,
+    required,
+)
 from attnkit.ops.dispatch import after, check_tensors, present
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.layouts import block_table_view, view_in
-from attnkit.ops.mla_preprocess.options import CacheMode, Options
+from attnkit.ops.mla_preprocess.operator import call
+from attnkit.ops.mla_preprocess.options import (
+    CACHES,
+    PER_TOKEN,
+    SCALES,
+    WEIGHTS,
+    CacheMode,
+    Options,
+    checked_options,
+    used_tensors,
+)
+from attnkit.ops.mla_preprocess.weights import hidden_size, lower_weights
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Spec
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class MLAPreprocess(torch.nn.Module):
+    """Takes the weights and options of `attnkit.mla_preprocess` by keyword, and is called with its other arguments.
+
+    It checks the weights, and keeps copies in the layout that the kernels read fastest: plain and contiguous. These
+    are buffers, under the arguments' names. Casting the module leaves the dtypes of scales as they are.
+
+    Example:
+        module = attnkit.nn.MLAPreprocess(w_down=w_down, w_uq=w_uq, kv_norm_weight=weight, w_uk=w_uk)
+        q_nope, q_rope = module(x, cos, sin, slot_mapping, kv_cache, rope_cache)
+    """
+
+    w_down: Tensor
+    w_uq: Tensor
+    w_uk: Tensor
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-6,
+        quant_mode: str | int = "none",
+        cache_mode: str | int = "split",
+        return_q_latent: bool = False,
+        **weights: Tensor | None,
+    ) -> None:
+        super().__init__()
+        if name := next((name for name in weights if name not in WEIGHTS), None):
+            raise ValueError(f"{name} is not an argument of MLAPreprocess, whose tensors are {', '.join(WEIGHTS)}")
+        self._options = checked_options(eps, quant_mode, cache_mode, return_q_latent)
+        tensors = used_tensors(weights, self._options)
+        check_tensors(tensors)
+        specs = {name: Spec.of(name, tensor) for name, tensor in tensors.items()}
+        like_x = required(specs, "kv_norm_weight")
+        check_dtype(like_x, FLOATS)
+        check_one_device(specs.values())
+        lowered = lower_weights(specs, self._options, like_x.dtype, hidden_size(specs))
+        for view in (lowered.down.weight, lowered.up.weight, lowered.absorbed):
+            plain = view.on(tensors).detach().flatten(-2)[0]
+            tensors[view.name] = plain if view is lowered.absorbed else plain[0]
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor.detach().clone(memory_format=torch.contiguous_format))
+        self._names = tuple(tensors)
+
+    def forward(
+        self,
+        x: Tensor,
+        cos: Tensor | None,
+        sin: Tensor | None,
+        slot_mapping: Tensor,
+        kv_cache: Tensor,
+        rope_cache: Tensor | None = None,
+    ) -> Any:
+        given = present((*PER_TOKEN, *CACHES), (x, cos, sin, slot_mapping, kv_cache, rope_cache))
+        return call({**given, **{name: getattr(self, name) for name in self._names}}, self._options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A saved module names no private class."""
+        return super().__getstate__() | {"_options": tuple(self._options)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_options": Options(*state["_options"])})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MLAPreprocess":
+        """Casts pass integers by, so scales go as their bits."""
+        scales = [getattr(self, name) for name in self._names if name in SCALES]
+
+        def apply(tensor: Tensor) -> Tensor:
+            if any(tensor is scale for scale in scales):
+                return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(tensor.dtype)
+            return fn(tensor)
+
+        return super()._apply(apply, recurse)
+
 
 _Angles = tuple[Tensor, Tensor] | Tensor | None
 
@@ -161,3 +257,54 @@ def _tables(angles: _Angles, x: Tensor, rotary: int) -> list[Tensor | None]:
         check_dtype(Spec.of("position_embeddings", table), dict.fromkeys((x.dtype, torch.float32)))
         check_shape(Spec.of("position_embeddings", table), (*x.shape[:-1], rotary), (1, x.shape[-2], rotary))
     return [table.expand(x.shape[0] if x.ndim == 3 else 1, -1, -1).flatten(0, 1) for table in angles]
+
+
+_MODEL_TYPES = ("deepseek_v2", "deepseek_v3")
+
+
+@torch.no_grad()
+def layer_arguments(attention: Any) -> dict[str, Any]:
+    config: Any = getattr(attention, "config", None)
+    if getattr(config, "model_type", None) not in _MODEL_TYPES or not hasattr(attention, "scaling"):
+        wanted = "transformers' DeepseekV2Attention or DeepseekV3Attention"
+        raise ValueError(f"attention is a {type(attention).__name__}, but must be {wanted}")
+    heads, nope, rotary = attention.num_heads, attention.qk_nope_head_dim, attention.qk_rope_head_dim
+    compressed = attention.q_lora_rank is not None
+    eps = attention.kv_a_layernorm.variance_epsilon
+    if compressed and attention.q_a_layernorm.variance_epsilon != eps:
+        raise ValueError(f"attention.q_a_layernorm must have the epsilon of attention.kv_a_layernorm, {eps}")
+    for name, part in attention.named_children():
+        if part._forward_hooks or part._forward_pre_hooks:
+            raise ValueError(f"attention.{name} has a hook, which the layer would not run")
+    w_down = _weight(attention, "kv_a_proj_with_mqa")
+    w_uq = _weight(attention, "q_b_proj" if compressed else "q_proj").unflatten(0, (heads, -1))
+    w_kv = _weight(attention, "kv_b_proj").unflatten(0, (heads, -1))
+    if config.model_type == "deepseek_v2" or config.rope_interleave:
+        w_down, w_uq = _paired_by_halves(w_down, rotary), _paired_by_halves(w_uq, rotary)
+    preprocess = MLAPreprocess(
+        w_down=torch.cat([w_down, _weight(attention, "q_a_proj")]) if compressed else w_down,
+        q_norm_weight=attention.q_a_layernorm.weight if compressed else None,
+        w_uq=w_uq.flatten(0, 1),
+        kv_norm_weight=attention.kv_a_layernorm.weight,
+        w_uk=w_kv[:, :nope],
+        eps=eps,
+        cache_mode="combined",
+    )
+    w_out = _weight(attention, "o_proj")
+    return {"preprocess": preprocess, "w_uv": w_kv[:, nope:], "w_out": w_out, "softmax_scale": attention.scaling}
+
+
+def _weight(attention: Any, name: str) -> Tensor:
+    """A subclass may be quantised, or carry an adapter, and its weight would not say all that it does."""
+    linear = getattr(attention, name)
+    if type(linear) is not torch.nn.Linear:
+        raise ValueError(f"attention.{name} is a {type(linear).__name__}, but must be a torch.nn.Linear")
+    if linear.bias is not None:
+        raise ValueError(f"attention.{name} has a bias, but attention_bias must be False")
+    return linear.weight
+
+
+def _paired_by_halves(weight: Tensor, rotary: int) -> Tensor:
+    """Its last rows rotate in adjacent pairs. Queries and keys are reordered alike, so no score changes."""
+    plain, pairs = weight[..., :-rotary, :], weight[..., -rotary:, :]
+    return torch.cat([plain, pairs[..., 0::2, :], pairs[..., 1::2, :]], dim=-2)
