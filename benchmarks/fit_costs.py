@@ -18,7 +18,7 @@ from attnkit.backends.cpu.attention import launch
 from attnkit.backends.cpu.planner.blocks import NARROW_ROWS
 from attnkit.backends.cpu.planner.costs import COSTS
 from attnkit.backends.cpu.planner.records import Costs, Engine
-from attnkit.ops.flash_attn.operator import _prepare
+from attnkit.ops.flash_attn import _prepare
 
 ROWS = {Engine.WIDE: (16, 32, 64, 128, 256), Engine.NARROW: (1, 2, 4, 8, 16, 32, NARROW_ROWS)}
 HEAD_SIZES = (32, 64, 128, 256)

@@ -10,7 +10,7 @@ import torch
 
 import attnkit
 from attnkit.backends.cpu.attention.launch import Attention
-from attnkit.ops.flash_attn.operator import _prepare
+from attnkit.ops.flash_attn import _prepare
 
 
 def best(function: Callable[[], object], repeat: int = 30) -> float:

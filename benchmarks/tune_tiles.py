@@ -16,7 +16,7 @@ import attnkit
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.tiles import ROW_CLASSES, WIDTHS, Tiles
 from attnkit.bench.gpu import seconds
-from attnkit.ops.flash_attn.operator import _prepare
+from attnkit.ops.flash_attn import _prepare
 from attnkit.samples import ShuffledPages, int32
 
 CHOICES = {

@@ -8,7 +8,9 @@ from attnkit.compat._sdpa import scaled_dot_product_attention
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.ops.mla_preprocess import mla_preprocess
-from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, norm, rms_norm, rms_norm_backward
+from attnkit.ops.mla_preprocess.options import MlaPreprocessOptions as _MlaPreprocessOptions
+from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, rms_norm, rms_norm_backward
+from attnkit.ops.norm.flags import norm
 from attnkit.ops.plan import flash_attn_metadata, plan
 from attnkit.ops.plan.result import Piece as _Piece
 from attnkit.ops.plan.result import Plan
@@ -44,7 +46,20 @@ for _value in filter(callable, map(globals().get, __all__)):
 for _name in nn.__all__:
     getattr(nn, _name).__module__ = nn.__name__
 
-_keep_loadable({"attnkit.planner.plan.Plan": Plan, "attnkit.planner.plan.Piece": _Piece})
+_keep_loadable(
+    {
+        "attnkit.ops.mla_preprocess.options.Options": _MlaPreprocessOptions,
+        "attnkit.ops.norm.functions.ada_layer_norm": ada_layer_norm,
+        "attnkit.ops.norm.functions.gather_pre_rms_norm": gather_pre_rms_norm,
+        "attnkit.ops.norm.functions.layer_norm": layer_norm,
+        "attnkit.ops.norm.functions.rms_norm": rms_norm,
+        "attnkit.ops.norm.functions.rms_norm_backward": rms_norm_backward,
+        "attnkit.ops.plan.balance.plan": plan,
+        "attnkit.ops.plan.metadata.flash_attn_metadata": flash_attn_metadata,
+        "attnkit.planner.plan.Piece": _Piece,
+        "attnkit.planner.plan.Plan": Plan,
+    }
+)
 
 # Files from 0.1.0 name private modules, so allowing a class for `torch.load` no longer covers them.
 _add_safe_globals(

@@ -111,7 +111,7 @@ def test_a_small_error_in_an_int8_path_or_in_the_lse_is_noticed(name, codes, err
     ("check", "name", "message"),
     [
         ("attnkit.ops.targets.Targets.check_disjoint", "write_kv_cache", "stray write"),
-        ("attnkit.ops.norm.options.checked_epsilon", "ada_layer_norm", "unclear error"),
+        ("attnkit.ops.norm.lower.checked_epsilon", "ada_layer_norm", "unclear error"),
     ],
 )
 def test_a_missing_check_is_noticed(check, name, message, monkeypatch):

@@ -13,8 +13,7 @@ from attnkit.ops.checks import FLOATS, bad_shape, check_dtype
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.flash_attn.lower import lower_key_ranges
-from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reaches
-from attnkit.ops.flash_attn.schema import ENCODING, LENGTHS, SCORES
+from attnkit.ops.flash_attn.options import ENCODING, LENGTHS, SCORES, checked_layouts, checked_mask, reaches
 from attnkit.ops.layouts import LAYOUTS, layout_name, view_in
 from attnkit.problem.view import Spec
 

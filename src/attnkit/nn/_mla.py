@@ -21,18 +21,18 @@ from attnkit.ops.checks import (
 from attnkit.ops.dispatch import after, check_tensors, present
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.layouts import block_table_view, view_in
-from attnkit.ops.mla_preprocess.operator import call
+from attnkit.ops.mla_preprocess import call
+from attnkit.ops.mla_preprocess.lower import hidden_size, lower_weights
 from attnkit.ops.mla_preprocess.options import (
     CACHES,
     PER_TOKEN,
     SCALES,
     WEIGHTS,
     CacheMode,
-    Options,
+    MlaPreprocessOptions,
     checked_options,
     used_tensors,
 )
-from attnkit.ops.mla_preprocess.weights import hidden_size, lower_weights
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Spec
 
@@ -98,7 +98,7 @@ class MLAPreprocess(torch.nn.Module):
         return super().__getstate__() | {"_options": tuple(self._options)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_options": Options(*state["_options"])})
+        super().__setstate__(state | {"_options": MlaPreprocessOptions(*state["_options"])})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MLAPreprocess":
         """Casts pass integers by, so scales go as their bits."""
@@ -228,7 +228,7 @@ class MLAAttention(torch.nn.Module):
             check_dtype(spec, INDICES)
 
 
-def _returns_one_query(options: Options) -> bool:
+def _returns_one_query(options: MlaPreprocessOptions) -> bool:
     return options.cache_mode == CacheMode.COMBINED and not options.return_q_latent
 
 

@@ -25,6 +25,11 @@ _library = torch.library.Library("attnkit", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+class GradientRule(NamedTuple):
+    setup_context: Callable[..., None]
+    backward: Callable[..., tuple[Any, ...]]
+
+
 def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
     """Whether a tracer, a mode, a subclass or autograd must see this call. The direct way is faster."""
     if is_watched():
@@ -91,18 +96,43 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     return operator
 
 
-class GradientRule(NamedTuple):
-    setup_context: Callable[..., None]
-    backward: Callable[..., tuple[Any, ...]]
-
-
 def register(
     name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], rule: GradientRule | None = None
 ) -> Callable[..., Any]:
     """Define an operator that changes no argument. Without a `rule`, its backward pass raises."""
     operator, (setup_context, backward) = define(name, schema, run, fake), rule or _refusing_rule(name)
     torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
-    return with_transforms(operator, setup_context, backward)
+    return _with_transforms(operator, setup_context, backward)
+
+
+def _with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callable[..., Any]:
+    """The operator, which under `torch.func.grad` and its kin becomes an autograd function with the same rule.
+
+    Such a function sees no tensor inside a list, so there the rule gets the items of lists in their place.
+    """
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        setup_context(ctx, inputs, output)
+        ctx.set_materialize_grads(True)  # PyTorch 2.6 cannot `vmap` a gradient of None
+
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling() or not in_func_transform() or not transforms_take_gradients():
+            return operator(*arguments)
+        counts = [len(x) if isinstance(x, (list, tuple)) else None for x in arguments]
+        leaves = [leaf for x, count in zip(arguments, counts, strict=True) for leaf in ([x] if count is None else x)]
+        methods = {
+            "forward": staticmethod(lambda *leaves: operator(*_regrouped(iter(leaves), counts))),
+            "setup_context": staticmethod(remember),
+            "backward": staticmethod(backward),
+        }
+        function: Any = type("Attnkit", (torch.autograd.Function,), {"generate_vmap_rule": True, **methods})
+        return function.apply(*leaves)
+
+    return call
+
+
+def _regrouped(leaves: Iterator[Any], counts: list[int | None]) -> list[Any]:
+    return [next(leaves) if count is None else list(islice(leaves, count)) for count in counts]
 
 
 def _refusing_rule(name: str) -> GradientRule:
@@ -156,36 +186,6 @@ missing_gradient = torch.ops.attnkit._missing_gradient.default
 torch.library.register_fake(
     missing_gradient, lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype), lib=_library
 )
-
-
-def with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callable[..., Any]:
-    """The operator, which under `torch.func.grad` and its kin becomes an autograd function with the same rule.
-
-    Such a function sees no tensor inside a list, so there the rule gets the items of lists in their place.
-    """
-
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        setup_context(ctx, inputs, output)
-        ctx.set_materialize_grads(True)  # PyTorch 2.6 cannot `vmap` a gradient of None
-
-    def call(*arguments: Any) -> Any:
-        if is_dynamo_compiling() or not in_func_transform() or not transforms_take_gradients():
-            return operator(*arguments)
-        counts = [len(x) if isinstance(x, (list, tuple)) else None for x in arguments]
-        leaves = [leaf for x, count in zip(arguments, counts, strict=True) for leaf in ([x] if count is None else x)]
-        methods = {
-            "forward": staticmethod(lambda *leaves: operator(*_regrouped(iter(leaves), counts))),
-            "setup_context": staticmethod(remember),
-            "backward": staticmethod(backward),
-        }
-        function: Any = type("Attnkit", (torch.autograd.Function,), {"generate_vmap_rule": True, **methods})
-        return function.apply(*leaves)
-
-    return call
-
-
-def _regrouped(leaves: Iterator[Any], counts: list[int | None]) -> list[Any]:
-    return [next(leaves) if count is None else list(islice(leaves, count)) for count in counts]
 
 
 _in_place_write = register("_in_place_write", "(Tensor target, Tensor source) -> Tensor", _scalar, _scalar)

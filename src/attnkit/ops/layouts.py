@@ -10,7 +10,7 @@ from attnkit.problem.view import Addressing, Element, Spec, View
 _NZ_GROUP_BYTES = 32
 
 
-class Layout(NamedTuple):
+class _LayoutAxes(NamedTuple):
     axes: str
     addressing: Addressing
     shape: str
@@ -18,12 +18,12 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "BSND": Layout("BSND", Addressing.PADDED, "(B, S, N, D)"),
-    "BNSD": Layout("BNSD", Addressing.PADDED, "(B, N, S, D)"),
-    "TND": Layout("SND", Addressing.PACKED, "(T, N, D)"),
-    "PA_BBND": Layout("BSND", Addressing.PAGED, "(pages, page size, N, D)"),
-    "PA_BNBD": Layout("BNSD", Addressing.PAGED, "(pages, N, page size, D)"),
-    "PA_NZ": Layout("BNGSD", Addressing.PAGED, "(pages, N, D / D0, page size, D0)"),
+    "BSND": _LayoutAxes("BSND", Addressing.PADDED, "(B, S, N, D)"),
+    "BNSD": _LayoutAxes("BNSD", Addressing.PADDED, "(B, N, S, D)"),
+    "TND": _LayoutAxes("SND", Addressing.PACKED, "(T, N, D)"),
+    "PA_BBND": _LayoutAxes("BSND", Addressing.PAGED, "(pages, page size, N, D)"),
+    "PA_BNBD": _LayoutAxes("BNSD", Addressing.PAGED, "(pages, N, page size, D)"),
+    "PA_NZ": _LayoutAxes("BNGSD", Addressing.PAGED, "(pages, N, D / D0, page size, D0)"),
 }
 UNPAGED = ("BSND", "BNSD", "TND")
 PAGED = ("PA_BBND", "PA_BNBD", "PA_NZ")

@@ -20,16 +20,6 @@ from attnkit.problem.view import Operands, Spec
 _MOST_CLEARED = 256  # distances that are remembered for a pair of tensors
 
 
-def _check_no_self_overlap(spec: Spec) -> None:
-    if 0 in spec.shape:
-        return
-    reach = 0
-    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            raise ValueError(f"{spec.name} has strides {spec.strides}, so its elements may overlap each other")
-        reach += stride * (size - 1)
-
-
 class Targets:
     """The operands that calls of one kind change. Checking them is cheap even when they interleave in one buffer.
 
@@ -60,6 +50,16 @@ class Targets:
                 _check_apart(name, other, operands)
                 if len(cleared) < _MOST_CLEARED:
                     cleared.add(distance)
+
+
+def _check_no_self_overlap(spec: Spec) -> None:
+    if 0 in spec.shape:
+        return
+    reach = 0
+    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(f"{spec.name} has strides {spec.strides}, so its elements may overlap each other")
+        reach += stride * (size - 1)
 
 
 def _alike(a: Spec, b: Spec) -> bool:
@@ -108,6 +108,11 @@ def fill_targets(
     return {name: tensors[name].copy_(result) if name in names else result for name, result in results.items()}
 
 
+def _outline(name: str, tensor: Tensor) -> Spec:
+    """Without the strides, on which a compiled graph need not depend."""
+    return Spec(name, tensor.dtype, tensor.shape, (), tensor.device)
+
+
 def may_need_gradient(tensor: Tensor) -> bool:
     """`torch.jit.trace` records one graph for calls with gradients and without, and checks that it gets the same."""
     if torch.jit.is_tracing():
@@ -120,8 +125,3 @@ def check_not_negated(tensors: Mapping[str, Tensor], written: Iterable[str]) -> 
     for name in () if is_dynamo_compiling() else written:
         if name in tensors and tensors[name].is_neg():
             raise ValueError(f"{name} is a negated view, so it cannot be changed in place")
-
-
-def _outline(name: str, tensor: Tensor) -> Spec:
-    """Without the strides, on which a compiled graph need not depend."""
-    return Spec(name, tensor.dtype, tensor.shape, (), tensor.device)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit.ops.unpad_flash_attention.enums import number_of
+from attnkit.ops.unpad_flash_attention.options import number_of
 from tests.support.accuracy import assert_identical
 from tests.support.unpad import Batch, batch_of, check_unpad, starts
 

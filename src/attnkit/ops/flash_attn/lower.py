@@ -1,26 +1,70 @@
-"""From the arguments of `flash_attn` to an `AttentionProblem`."""
+"""Checking the tensors of `flash_attn` against each other, and lowering a call to an `AttentionProblem`.
+
+Only dtypes, shapes and strides are looked at here. The contents of lengths and block tables are for `problem.lengths`.
+"""
 
 from typing import Any
 
 import torch
 
-from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape
+from attnkit.ops.checks import (
+    FLOATS,
+    HALVES,
+    INDICES,
+    Specs,
+    bad_shape,
+    check_dtype,
+    check_one_device,
+    check_shape,
+    check_target,
+    expect,
+    one_of,
+)
 from attnkit.ops.dispatch import specs_of
 from attnkit.ops.flash_attn.compressed_mask import has_compressed_shape
-from attnkit.ops.flash_attn.options import Options, reaches, row_order
-from attnkit.ops.flash_attn.storage import lower_storage
-from attnkit.ops.layouts import per_pair_view
-from attnkit.problem.attention import Alibi, AttentionProblem, Schedule, Scores, Visibility
+from attnkit.ops.flash_attn.options import FlashAttnOptions, reaches, row_order
+from attnkit.ops.layouts import (
+    LAYOUTS,
+    block_table_view,
+    cache_view,
+    check_head_size,
+    check_heads,
+    check_same_tokens,
+    per_pair_view,
+    view_in,
+)
+from attnkit.ops.quantisation import (
+    QUANTISED_ELEMENTS,
+    ScaleMode,
+    check_unquantised,
+    lower_scales,
+    required_scale,
+    view_of_shape,
+)
+from attnkit.problem.attention import (
+    MAX_HEAD_SIZE,
+    Alibi,
+    AttentionProblem,
+    Extents,
+    Schedule,
+    Scores,
+    Storage,
+    Visibility,
+)
 from attnkit.problem.recipe import HEADER
-from attnkit.problem.view import Spec, View
+from attnkit.problem.view import Addressing, Element, Quantisation, Spec, Varies, View
+
+_QUERY_CODES = (torch.int8, torch.float8_e4m3fn)
+_BLOCK_QUERIES = 128
+_BLOCK_HEAD_SIZE = 128
 
 
-def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProblem, list[Spec]]:
+def lower(signature: tuple[Any, ...], options: FlashAttnOptions) -> tuple[AttentionProblem, list[Spec]]:
     """The problem, and the results that the call returns."""
     specs = specs_of(signature)
     # `attnkit.plan` takes no tensors, so its plans are on the host wherever the call is.
     check_one_device(spec for spec in specs.values() if not (spec.name == "metadata" and spec.device.type == "cpu"))
-    batch, storage, results = lower_storage(specs, options)
+    batch, storage, results = _lower_storage(specs, options)
     heads = storage.q.shape.head
     left, right = reaches(options.mask_mode, options.win_left, options.win_right)
     visibility = Visibility(left, right, lower_key_ranges(specs, batch))
@@ -36,21 +80,174 @@ def lower(signature: tuple[Any, ...], options: Options) -> tuple[AttentionProble
     return AttentionProblem(batch, storage, visibility, scores, schedule), results
 
 
-def _recipe(specs: Specs, batch: int, options: Options) -> View | None:
-    if (spec := specs.get("metadata")) is None:
-        return None
-    if options.batch_invariant:
-        raise ValueError(
-            "metadata is given, but must be None when batch_invariant is True: a plan depends on the batch"
-        )
-    check_dtype(spec, [torch.int64])
-    if len(spec.shape) != 1 or spec.strides[0] != 1 or spec.shape[0] < HEADER or (spec.shape[0] - HEADER) % 2:
-        raise bad_shape(spec, "the contiguous tensor of a plan")
-    if spec.shape[0] != HEADER + 2 * batch:
-        raise ValueError(
-            f"metadata was planned for {(spec.shape[0] - HEADER) // 2} sequences, but the call has {batch}"
-        )
-    return View.of(spec, "B")
+def _lower_storage(specs: Specs, options: FlashAttnOptions) -> tuple[int, Storage, list[Spec]]:
+    """The number of sequences, the storage, and the results that the call returns."""
+    dtype = _result_dtype(specs, options)
+    q = view_in(options.layout_q, specs["q"])
+    if options.layout_kv == "PA_BBND" and len(specs["k"].shape) == 3:
+        specs = _with_head_axes(specs, q)
+    k, v = (cache_view(options.layout_kv, specs[name]) for name in "kv")
+    _check_together(q, k, v, specs)
+
+    paged = k.addressing is Addressing.PAGED
+    expect(specs, "cu_seqlens_q", q.addressing is Addressing.PACKED, f"layout_q is {options.layout_q}")
+    expect(specs, "cu_seqlens_kv", k.addressing is Addressing.PACKED, f"layout_kv is {options.layout_kv}")
+    expect(specs, "block_table", paged, f"layout_kv is {options.layout_kv}")
+    batch = _batch(q, k, specs)
+    table = None
+    if paged:
+        expect(specs, "seqused_kv", True, f"layout_kv is {options.layout_kv}")
+        table = block_table_view(specs["block_table"], specs["k"], k, batch)
+    queries = lower_extents(specs, "q", batch, q.shape.token)
+    keys = lower_extents(specs, "kv", batch, k.shape.token * (table.shape.token if table else 1))
+
+    results = _results(q, v, specs, options, dtype)
+    out = view_in(options.layout_out, specs.get("out", results[0]))
+    lse = View.of(results[1], "BNS"[-len(results[1].shape) :], q.addressing) if options.return_softmax_lse else None
+    q_scales, k_scales, v_scales = _lower_all_scales(specs, q, k, v, options, batch, dtype)
+    q_rope, k_rope = _rotary_parts(q, k, specs, options)
+    return (
+        batch,
+        Storage(q, k, v, out, lse, queries, keys, table, q_scales, k_scales, v_scales, q_rope, k_rope),
+        results,
+    )
+
+
+def _with_head_axes(specs: Specs, q: View) -> Specs:
+    """For pages of (P, Z, Nkv * D). The head size of q tells the number of heads."""
+    check_head_size(q)
+    k, split = specs["k"], dict(specs)
+    heads = k.shape[2] * (QUANTISED_ELEMENTS[k.dtype].per_item if k.dtype in QUANTISED_ELEMENTS else 1) // q.channels
+    for spec in (specs[name] for name in ("k", "v", "k_rope") if name in specs):
+        if len(spec.shape) != 3 or heads == 0 or spec.shape[2] % heads:
+            raise bad_shape(
+                spec, f"(pages, page size, N, D), or (pages, page size, N * D) like k, where q has D = {q.channels}"
+            )
+        (pages, rows, width), step = spec.shape, spec.strides[2]
+        strides = (*spec.strides[:2], width // heads * step, step)
+        split[spec.name] = spec._replace(shape=(pages, rows, heads, width // heads), strides=strides)
+    return split
+
+
+def _check_together(q: View, k: View, v: View, specs: Specs) -> None:
+    for view in (q, k, v):
+        check_heads(view, specs[view.name])
+    if k.channels != q.channels:
+        raise ValueError(f"k has head size {k.channels}, but q has {q.channels}")
+    check_same_tokens(v, k, specs)
+    if q.shape.head % k.shape.head:
+        raise ValueError(f"q has {q.shape.head} heads, but must have a multiple of the {k.shape.head} heads of k")
+
+
+def _batch(q: View, k: View, specs: Specs) -> int:
+    if q.addressing is Addressing.PACKED:
+        starts = specs["cu_seqlens_q"]
+        if len(starts.shape) != 1 or starts.shape[0] == 0:
+            raise bad_shape(starts, "(B + 1,)")
+        return starts.shape[0] - 1
+    if k.addressing is Addressing.PADDED and k.shape.outer != q.shape.outer:
+        raise ValueError(f"k has batch size {k.shape.outer}, but q has {q.shape.outer}")
+    return q.shape.outer
+
+
+def lower_extents(specs: Specs, side: str, batch: int, capacity: int) -> Extents:
+    def per_sequence(name: str, entries: int) -> View | None:
+        if name not in specs:
+            return None
+        check_dtype(specs[name], INDICES)
+        check_shape(specs[name], (entries,), why=f" for {batch} sequences")
+        return View.of(specs[name], "B")
+
+    return Extents(capacity, per_sequence(f"cu_seqlens_{side}", batch + 1), per_sequence(f"seqused_{side}", batch))
+
+
+def _results(q: View, v: View, specs: Specs, options: FlashAttnOptions, dtype: torch.dtype) -> list[Spec]:
+    sizes = {"B": q.shape.outer, "N": q.shape.head, "S": q.shape.token, "D": v.channels}
+    device = specs["q"].device
+    results = [Spec.dense("out", dtype, tuple(sizes[axis] for axis in LAYOUTS[options.layout_out].axes), device)]
+    if "out" in specs:
+        check_target(specs["out"], results[0])
+    if options.return_softmax_lse:
+        axes = "NS" if q.addressing is Addressing.PACKED else "BNS"
+        results.append(Spec.dense("lse", torch.float32, tuple(sizes[axis] for axis in axes), device))
+    return results
+
+
+def _rotary_parts(q: View, k: View, specs: Specs, options: FlashAttnOptions) -> tuple[View | None, View | None]:
+    if "q_rope" not in specs and "k_rope" not in specs:
+        return None, None
+    expect(specs, "q_rope", True, "k_rope is given")
+    expect(specs, "k_rope", True, "q_rope is given")
+    check_dtype(specs["q_rope"], [q.element.dtype] if q.element.dtype in FLOATS else HALVES)
+    check_dtype(specs["k_rope"], [specs["q_rope"].dtype], ", like q_rope")
+    q_rope, k_rope = view_in(options.layout_q, specs["q_rope"]), view_in(options.layout_kv, specs["k_rope"])
+    for part, whole in ((q_rope, q), (k_rope, k)):
+        if part.shape[:3] != whole.shape[:3]:
+            raise bad_shape(
+                specs[part.name], f"that of {whole.name}, {tuple(specs[whole.name].shape)}, but for its width"
+            )
+    if k_rope.channels != q_rope.channels:
+        raise ValueError(f"k_rope has width {k_rope.channels}, but q_rope has {q_rope.channels}")
+    if not 1 <= q_rope.channels <= MAX_HEAD_SIZE - q.channels:
+        raise ValueError(f"q_rope has width {q_rope.channels}, but it must be from 1 to {MAX_HEAD_SIZE} less q's")
+    return q_rope, k_rope
+
+
+def _result_dtype(specs: Specs, options: FlashAttnOptions) -> torch.dtype:
+    q, asked = specs["q"], options.out_dtype
+    check_dtype(q, (*FLOATS, *_QUERY_CODES))
+    quantised = f", like q, or quantised as {one_of(QUANTISED_ELEMENTS)}" if q.dtype in HALVES else ", like q"
+    if not (q.dtype in HALVES and specs["k"].dtype in QUANTISED_ELEMENTS):
+        check_dtype(specs["k"], [q.dtype], quantised)
+    check_dtype(specs["v"], [specs["k"].dtype], ", like k")
+    allowed = (torch.bfloat16, torch.float16) if q.dtype in _QUERY_CODES else (q.dtype,)
+    if asked is not None and asked not in allowed:
+        raise ValueError(f"out_dtype is {one_of([asked])}, but must be {one_of(allowed)} when q is {one_of([q.dtype])}")
+    return asked or allowed[0]
+
+
+def _lower_all_scales(
+    specs: Specs, q: View, k: View, v: View, options: FlashAttnOptions, batch: int, dtype: torch.dtype
+) -> list[Quantisation | None]:
+    """For q, k and v."""
+    modes = options.k_quant_mode, options.v_quant_mode
+    if specs["q"].dtype not in _QUERY_CODES:
+        check_unquantised(specs, "q", options.q_quant_mode, "q")
+        if options.k_quant_mode == ScaleMode.BLOCK:
+            raise ValueError(f"k_quant_mode is 7, which needs a quantised q, but q is {q.element.name.lower()}")
+        return [None, *lower_scales(specs, (k, v), modes, batch, dtype)]
+    query_scales = _query_scales(specs, q, options, dtype)
+    for side, mode, cache in zip("kv", modes, (k, v), strict=True):
+        _check_scales_beside_q(specs, side, mode, cache, options.q_quant_mode)
+    return [query_scales, *lower_scales(specs, (k, v), modes, batch, dtype)]
+
+
+def _check_scales_beside_q(specs: Specs, side: str, mode: int, cache: View, q_mode: int) -> None:
+    """Beside a quantised q, keys and values have one scale, or one for each block if q has."""
+    wanted = ScaleMode.BLOCK if q_mode == ScaleMode.BLOCK else ScaleMode.CHANNEL
+    if mode != wanted:
+        raise ValueError(f"{side}_quant_mode is {mode}, but must be {wanted:d} when q is quantised in mode {q_mode}")
+    if f"{side}_offset" in specs:
+        raise ValueError(f"{side}_offset is given, but must be None when q is quantised")
+    if wanted is ScaleMode.CHANNEL:
+        check_shape(required_scale(specs, side, cache), (1,), why=" when q is quantised")
+
+
+def _query_scales(specs: Specs, q: View, options: FlashAttnOptions, dtype: torch.dtype) -> Quantisation:
+    scale, mode = required_scale(specs, "q", q), options.q_quant_mode
+    why = f" in mode {mode}"
+    check_dtype(scale, (torch.float32, dtype))
+    if mode == ScaleMode.CHANNEL:
+        return Quantisation(Varies.BY_CHANNEL, view_of_shape(scale, "1", (1,), why))
+    if mode == ScaleMode.TOKEN_HEAD:
+        view = view_of_shape(scale, LAYOUTS[options.layout_q].axes[:-1], tuple(specs["q"].shape[:-1]), why)
+        return Quantisation(Varies.BY_TOKEN, view._replace(addressing=q.addressing))
+    if mode != ScaleMode.BLOCK or q.element is not Element.FLOAT8_E4M3FN or q.addressing is Addressing.PACKED:
+        raise ValueError(f"q_quant_mode is {mode}, but must be 0 or 3, or 7 for a float8_e4m3fn q that is not TND")
+    if q.channels > _BLOCK_HEAD_SIZE:
+        raise ValueError(f"q has head size {q.channels}, but mode 7 is defined only up to {_BLOCK_HEAD_SIZE}")
+    sizes = (q.shape.outer, q.shape.head, (q.shape.token + _BLOCK_QUERIES - 1) // _BLOCK_QUERIES, 1)
+    return Quantisation(Varies.BY_TOKEN, view_of_shape(scale, "BNS1", sizes, why), tokens_per_scale=_BLOCK_QUERIES)
 
 
 def lower_key_ranges(specs: Specs, batch: int) -> View | None:
@@ -92,3 +289,20 @@ def _sinks(specs: Specs, heads: int) -> View | None:
     check_dtype(spec, [torch.float32])
     check_shape(spec, (heads,), (0,))
     return View.of(spec, "N") if spec.shape[0] else None
+
+
+def _recipe(specs: Specs, batch: int, options: FlashAttnOptions) -> View | None:
+    if (spec := specs.get("metadata")) is None:
+        return None
+    if options.batch_invariant:
+        raise ValueError(
+            "metadata is given, but must be None when batch_invariant is True: a plan depends on the batch"
+        )
+    check_dtype(spec, [torch.int64])
+    if len(spec.shape) != 1 or spec.strides[0] != 1 or spec.shape[0] < HEADER or (spec.shape[0] - HEADER) % 2:
+        raise bad_shape(spec, "the contiguous tensor of a plan")
+    if spec.shape[0] != HEADER + 2 * batch:
+        raise ValueError(
+            f"metadata was planned for {(spec.shape[0] - HEADER) // 2} sequences, but the call has {batch}"
+        )
+    return View.of(spec, "B")

@@ -1,19 +1,31 @@
-"""The arguments of `flash_attn` that are not tensors."""
+"""The names of the tensors of `flash_attn`, and its other arguments with their checks."""
 
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from attnkit.ops.checks import dtype_named, finite, flag, integer
+from attnkit.ops.dispatch import present
 from attnkit.ops.layouts import PAGED, UNPAGED, layout_name
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 
 NO_MASK, CAUSAL, BAND = 0, 3, 4
 _MASK_MODES = {"none": NO_MASK, "causal": CAUSAL, "band": BAND}
+LENGTHS = ("block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
+SCORES = ("sinks", "attn_mask", "alibi_slopes", "attn_bias", "key_ranges")
+ENCODING = ("q_scale", "k_scale", "v_scale", "k_offset", "v_offset", "q_rope", "k_rope")
+TENSORS = ("q", "k", "v", *LENGTHS, *SCORES, *ENCODING, "metadata")
+ARGUMENTS = (
+    f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in TENSORS[3:])}, "
+    "int mask_mode, SymInt win_left, SymInt win_right, str layout_q, str layout_kv, str layout_out, "
+    "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant, "
+    "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype"
+)
 
 
-class Options(NamedTuple):
+class FlashAttnOptions(NamedTuple):
     """Checked, with the defaults filled in."""
 
     mask_mode: int
@@ -32,13 +44,13 @@ class Options(NamedTuple):
     out_dtype: torch.dtype | None
 
 
-_LSE = Options._fields.index("return_softmax_lse")
+_LSE = FlashAttnOptions._fields.index("return_softmax_lse")
 
 
-def checked_options(given: tuple[Any, ...], paged: bool) -> Options:
-    """`given` holds what the caller passed for the fields of `Options`."""
-    raw = Options(*given)
-    return Options(
+def checked_options(given: tuple[Any, ...], paged: bool) -> FlashAttnOptions:
+    """`given` holds what the caller passed for the fields of `FlashAttnOptions`."""
+    raw = FlashAttnOptions(*given)
+    return FlashAttnOptions(
         *checked_mask(raw.mask_mode, raw.win_left, raw.win_right),
         *checked_layouts(raw.layout_q, raw.layout_kv, raw.layout_out, paged),
         softmax_scale=None if raw.softmax_scale is None else finite("softmax_scale", raw.softmax_scale),
@@ -50,13 +62,6 @@ def checked_options(given: tuple[Any, ...], paged: bool) -> Options:
         v_quant_mode=integer("v_quant_mode", raw.v_quant_mode, 0, 7),
         out_dtype=None if raw.out_dtype is None else dtype_named("out_dtype", raw.out_dtype),
     )
-
-
-def with_lse(options: Options) -> Options:
-    """Spelt out, as PyTorch 2.6 cannot trace `_replace`."""
-    fields: list[Any] = [*options]
-    fields[_LSE] = True
-    return Options(*fields)
 
 
 def checked_mask(mask_mode: Any, win_left: Any, win_right: Any) -> tuple[int, int, int]:
@@ -81,11 +86,23 @@ def checked_layouts(layout_q: Any, layout_kv: Any, layout_out: Any, paged: bool)
     return q, kv, out
 
 
-def row_order(layout_q: str) -> RowOrder:
-    return RowOrder.HEAD_MAJOR if layout_q == "BNSD" else RowOrder.POSITION_MAJOR
-
-
 def reaches(mask_mode: int, win_left: int, win_right: int) -> tuple[int, int]:
     """How far a query sees to the left and to the right of its diagonal."""
     left, right = (MAX_LENGTH if reach == -1 else reach for reach in (win_left, win_right))
     return left, 0 if mask_mode == CAUSAL else right
+
+
+def row_order(layout_q: str) -> RowOrder:
+    return RowOrder.HEAD_MAJOR if layout_q == "BNSD" else RowOrder.POSITION_MAJOR
+
+
+def with_lse(options: FlashAttnOptions) -> FlashAttnOptions:
+    """Spelt out, as PyTorch 2.6 cannot trace `_replace`."""
+    fields: list[Any] = [*options]
+    fields[_LSE] = True
+    return FlashAttnOptions(*fields)
+
+
+def split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ...]]:
+    """The tensors that are given, and the options."""
+    return present(TENSORS, arguments), arguments[len(TENSORS) :]

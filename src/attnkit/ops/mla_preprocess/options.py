@@ -14,7 +14,7 @@ class CacheMode(IntEnum):
     NZ = 3
 
 
-class Options(NamedTuple):
+class MlaPreprocessOptions(NamedTuple):
     eps: float
     quant_mode: int
     cache_mode: int
@@ -36,9 +36,9 @@ WEIGHTS = (*REQUIRED_WEIGHTS, *NORMS, *DESCALES, *STATIC, *CACHE_SCALES)
 SCALES = (*DESCALES, "input_scale", "q_scale", *CACHE_SCALES)
 
 
-def checked_options(eps: Any, quant_mode: Any, cache_mode: Any, return_q_latent: Any) -> Options:
+def checked_options(eps: Any, quant_mode: Any, cache_mode: Any, return_q_latent: Any) -> MlaPreprocessOptions:
     modes = _number("quant_mode", quant_mode, _QUANT_MODES), _number("cache_mode", cache_mode, _CACHE_MODES)
-    return Options(checked_epsilon("eps", eps), *modes, flag("return_q_latent", return_q_latent))
+    return MlaPreprocessOptions(checked_epsilon("eps", eps), *modes, flag("return_q_latent", return_q_latent))
 
 
 def _number(argument: str, value: Any, names: list[str]) -> int:
@@ -49,7 +49,7 @@ def _number(argument: str, value: Any, names: list[str]) -> int:
     raise ValueError(f"{argument} is {value!r}, but must be {one_of(map(repr, names))}, or its number from 0 to 3")
 
 
-def used_tensors(given: dict[str, Any], options: Options) -> dict[str, Any]:
+def used_tensors(given: dict[str, Any], options: MlaPreprocessOptions) -> dict[str, Any]:
     """Without those that are None, and those that the modes ignore."""
     ignored = [f"{norm}_bias" for norm in ("input_norm", "q_norm") if given.get(f"{norm}_weight") is None]
     if options.quant_mode != Activations.PER_TENSOR_ASYMM:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnkit.ops.checks import checked_epsilon, finite, flag, integer, one_of
 from attnkit.ops.dispatch import check_tensors
-from attnkit.ops.norm.functions import ada_layer_norm, gather_pre_rms_norm, layer_norm, rms_norm, rms_norm_backward
+from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, rms_norm, rms_norm_backward
 
 _TYPES = ("layer_norm", "rms_norm", "rms_norm_forward", "rms_norm_backward", "gather_pre_rms_norm")
 """Numbered from 1."""

@@ -1,12 +1,25 @@
-"""From the arguments of each forward norm to a `NormProblem`, and the results that the call returns."""
+"""Checking the arguments of each forward norm, and lowering them to a `NormProblem` and the results of the call."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-from attnkit.ops.checks import FLOATS, INDICES, Specs, bad_shape, check_dtype, check_one_device, check_shape
-from attnkit.ops.norm.operands import Results, check_parameter_dtype, parameter, prologue_of, shape_of
-from attnkit.ops.norm.options import SCALINGS, Options
+from attnkit.ops.checks import (
+    FLOATS,
+    INDICES,
+    Specs,
+    bad_shape,
+    check_dtype,
+    check_one_device,
+    check_shape,
+    check_target,
+    checked_epsilon,
+    finite,
+    flag,
+    integer,
+    one_of,
+)
 from attnkit.problem.norm import (
     Epilogue,
     Gather,
@@ -20,18 +33,94 @@ from attnkit.problem.norm import (
 )
 from attnkit.problem.view import Spec
 
-Lowered = tuple[NormProblem, list[Spec]]
+_SCALINGS = {"static": Scaling.STATIC, "dynamic_symmetric": Scaling.SYMMETRIC, "dynamic_asymmetric": Scaling.ASYMMETRIC}
+_MAX_DIMS = 2**16
 
 
-def lower(name: str, specs: Specs, options: Options) -> Lowered:
+_Lowered = tuple[NormProblem, list[Spec]]
+
+RESULTS = ("out", "scale_out", "offset_out", "normed_out", "sum_out", "mean", "variance", "rstd")
+"""The names of all the results that there can be, in the order in which they are returned."""
+TARGETS = ("out", "sum_out")
+"""Those that the caller may provide."""
+IN_PLACE = ("x", "residual")
+"""The inputs that a target may be."""
+
+
+class NormOptions(NamedTuple):
+    eps: float
+    begin_norm_axis: int = -1
+    zoom_scale: float = 1.0
+    quant: str | None = None
+    gemma: bool = False
+    cast_before_weight: bool = False
+    return_normed: bool = False
+    return_sum: bool = False
+    return_mean: bool = False
+    return_variance: bool = False
+    return_rstd: bool = False
+
+
+SCHEMA = "float eps, int begin_norm_axis, float zoom_scale, str? quant, " + ", ".join(
+    f"bool {name}" for name in NormOptions._fields[4:]
+)
+
+
+def checked_options(given: tuple[Any, ...]) -> NormOptions:
+    """`given` holds what the caller passed for the first fields of `NormOptions`."""
+    raw = NormOptions(*given)
+    eps = checked_epsilon("eps", raw.eps)
+    if raw.quant is not None and not (isinstance(raw.quant, str) and raw.quant in _SCALINGS):
+        raise ValueError(f"quant is {raw.quant!r}, but must be None, {one_of(map(repr, _SCALINGS))}")
+    flags = [flag(name, value) for name, value in zip(NormOptions._fields[4:], [*raw][4:], strict=True)]
+    axis = integer("begin_norm_axis", raw.begin_norm_axis, -_MAX_DIMS, _MAX_DIMS)
+    options = NormOptions(eps, axis, finite("zoom_scale", raw.zoom_scale), raw.quant, *flags)
+    if options.return_normed and options.quant is None:
+        raise ValueError("return_normed is True, but must be False when quant is None: the first result is the same")
+    return options
+
+
+def asking_for(options: NormOptions, total: bool, mean: bool, rstd: bool) -> NormOptions:
+    """With those results too. Spelt out, as PyTorch 2.6 cannot trace `_replace`."""
+    *others, return_sum, return_mean, return_variance, return_rstd = options
+    asked: list[Any] = [*others, return_sum or total, return_mean or mean, return_variance, return_rstd or rstd]
+    return NormOptions(*asked)
+
+
+class _NormResults:
+    """Makes up the results of a call, or checks those that the caller gave."""
+
+    def __init__(self, specs: Specs, shape: NormShape) -> None:
+        self._specs, self._shape, self._made = specs, shape, dict[str, Spec]()
+
+    def _add(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
+        self._made[name] = Spec.dense(name, dtype, shape, self._specs["x"].device)
+        if given := self._specs.get(name):
+            check_target(given, self._made[name])
+        return given or self._made[name]
+
+    def like_x(self, name: str, dtype: torch.dtype | None = None) -> Grid:
+        x = self._specs["x"]
+        return Grid.of(self._add(name, dtype or x.dtype, tuple(x.shape)), len(x.shape))
+
+    def per_row(self, name: str, keep_axes: bool) -> Grid:
+        rows, ones = self._shape.rows, (1,) * len(self._shape.channels)
+        self._add(name, torch.float32, rows + ones if keep_axes else rows)
+        return Grid.of(Spec.dense(name, torch.float32, rows + ones, self._specs["x"].device), len(rows + ones))
+
+    def in_order(self) -> list[Spec]:
+        return [self._made[name] for name in RESULTS if name in self._made]
+
+
+def lower(name: str, specs: Specs, options: NormOptions) -> _Lowered:
     check_one_device(specs.values())
     return _LOWERINGS[name](specs, options)
 
 
-def _plain(centred: bool) -> Callable[[Specs, Options], Lowered]:
-    def lowering(specs: Specs, options: Options) -> Lowered:
+def _plain(centred: bool) -> Callable[[Specs, NormOptions], _Lowered]:
+    def lowering(specs: Specs, options: NormOptions) -> _Lowered:
         shape = shape_of(specs["x"], options.begin_norm_axis)
-        results = Results(specs, shape)
+        results = _NormResults(specs, shape)
         total = results.like_x("sum_out") if options.return_sum or "sum_out" in specs else None
         wanted = {"mean": options.return_mean, "variance": options.return_variance, "rstd": options.return_rstd}
         moments = [results.per_row(name, keep_axes=True) if wanted[name] else None for name in wanted]
@@ -47,22 +136,24 @@ def _plain(centred: bool) -> Callable[[Specs, Options], Lowered]:
     return lowering
 
 
-def _quantised(specs: Specs, options: Options, results: Results) -> QuantisedOutput | None:
-    scaling = SCALINGS[options.quant] if options.quant else None
+def _quantised(specs: Specs, options: NormOptions, results: _NormResults) -> QuantisedOutput | None:
+    scaling = _SCALINGS[options.quant] if options.quant else None
     for name in ("quant_scale", "quant_offset"):
         if name in specs and scaling is not Scaling.STATIC:
             raise ValueError(f"{name} is given, but must be None when quant is {options.quant!r}")
     if scaling is None:
         return None
-    codes = results.like_x("out", torch.int8)
+    values = results.like_x("out", torch.int8)
     if scaling is not Scaling.STATIC:
         offset = results.per_row("offset_out", keep_axes=False) if scaling is Scaling.ASYMMETRIC else None
-        return QuantisedOutput(scaling, codes, results.per_row("scale_out", keep_axes=False), offset)
+        return QuantisedOutput(scaling, values, results.per_row("scale_out", keep_axes=False), offset)
     if "quant_scale" not in specs:
         raise ValueError("quant_scale is None, but is required when quant is 'static'")
-    scale = _one_element(specs["quant_scale"], (*FLOATS, torch.float64), len(codes.strides))
-    offset = _one_element(specs["quant_offset"], (torch.int8,), len(codes.strides)) if "quant_offset" in specs else None
-    return QuantisedOutput(scaling, codes, scale, offset)
+    scale = _one_element(specs["quant_scale"], (*FLOATS, torch.float64), len(values.strides))
+    offset = (
+        _one_element(specs["quant_offset"], (torch.int8,), len(values.strides)) if "quant_offset" in specs else None
+    )
+    return QuantisedOutput(scaling, values, scale, offset)
 
 
 def _one_element(spec: Spec, dtypes: tuple[torch.dtype, ...], axes: int) -> Grid:
@@ -72,12 +163,12 @@ def _one_element(spec: Spec, dtypes: tuple[torch.dtype, ...], axes: int) -> Grid
     return Grid.of(spec, axes)
 
 
-def _adaptive(specs: Specs, options: Options) -> Lowered:
+def _adaptive(specs: Specs, options: NormOptions) -> _Lowered:
     """The batch and the positions each become two axes, and the parameters change along only the first."""
     x, scale = specs["x"], specs["scale"]
     if len(x.shape) != 3:
         raise bad_shape(x, "(B, S, D)")
-    (batch, tokens, width), results = x.shape, Results(specs, shape_of(x, -1))
+    (batch, tokens, width), results = x.shape, _NormResults(specs, shape_of(x, -1))
     groups, parts = scale.shape[0] if scale.shape else 0, scale.shape[1] if len(scale.shape) == 3 else 1
     if (
         len(scale.shape) not in (2, 3)
@@ -93,7 +184,7 @@ def _adaptive(specs: Specs, options: Options) -> Lowered:
         return grid._replace(strides=(b * shape.rows[1], b, s * shape.rows[3], s, d))
 
     def per_part(spec: Spec) -> Grid:
-        check_parameter_dtype(spec, x)
+        _check_parameter_dtype(spec, x)
         grid = Grid.of(spec, len(spec.shape))
         return grid._replace(
             strides=(grid.strides[0], 0, grid.strides[1] if len(spec.shape) == 3 else 0, 0, grid.strides[-1])
@@ -108,7 +199,7 @@ def _divides(part: int, whole: int) -> bool:
     return whole % part == 0 if part != 0 else whole == 0
 
 
-def _gathering(specs: Specs, options: Options) -> Lowered:
+def _gathering(specs: Specs, options: NormOptions) -> _Lowered:
     x, table, indices = specs["x"], specs["residual"], specs["indices"]
     if len(x.shape) != 2:
         raise bad_shape(x, "(N, D)")
@@ -119,7 +210,7 @@ def _gathering(specs: Specs, options: Options) -> Lowered:
     check_dtype(indices, INDICES)
     check_shape(indices, (rows,))
     check_shape(specs["weight"], (width,), (1, width))
-    results, residual, by_row = Results(specs, shape), Grid.of(table, 2), Grid.of(indices, 1)
+    results, residual, by_row = _NormResults(specs, shape), Grid.of(table, 2), Grid.of(indices, 1)
     gather = Gather(by_row._replace(strides=(*by_row.strides, 0)), table.shape[0], residual.strides[0])
     residual = residual._replace(strides=(0, residual.strides[1]))
     prologue = Prologue(Grid.of(x, 2), residual, gather=gather, sum=results.like_x("sum_out"))
@@ -133,3 +224,42 @@ _LOWERINGS = {
     "ada_layer_norm": _adaptive,
     "gather_pre_rms_norm": _gathering,
 }
+
+
+def shape_of(x: Spec, begin_norm_axis: int) -> NormShape:
+    check_dtype(x, FLOATS)
+    if not -len(x.shape) <= begin_norm_axis < len(x.shape):
+        raise ValueError(f"begin_norm_axis is {begin_norm_axis}, but x has shape {tuple(x.shape)}")
+    shape = NormShape(tuple(x.shape[:begin_norm_axis]), tuple(x.shape[begin_norm_axis:]))
+    if any(size == 0 for size in shape.channels):
+        raise bad_shape(x, "a tensor whose rows have at least one element")
+    return shape
+
+
+def prologue_of(specs: Specs, zoom: float, total: Grid | None = None) -> Prologue:
+    x = Grid.of(specs["x"], len(specs["x"].shape))
+    return Prologue(x, like_x(specs, "residual"), zoom, parameter(specs, "input_bias"), sum=total)
+
+
+def like_x(specs: Specs, name: str) -> Grid | None:
+    if (spec := specs.get(name)) is None:
+        return None
+    check_dtype(spec, [specs["x"].dtype], ", like x")
+    check_shape(spec, tuple(specs["x"].shape), why=", like x")
+    return Grid.of(spec, len(spec.shape))
+
+
+def parameter(specs: Specs, name: str) -> Grid | None:
+    if (spec := specs.get(name)) is None:
+        return None
+    x, sizes = specs["x"], list(spec.shape)
+    _check_parameter_dtype(spec, x)
+    while sizes and sizes[0] == 1:
+        sizes.pop(0)
+    if len(sizes) > len(x.shape) or sizes != list(x.shape[len(x.shape) - len(sizes) :]):
+        raise bad_shape(spec, f"a trailing part of x's shape, {tuple(x.shape)}, after any leading 1s")
+    return Grid.of(spec, len(x.shape))
+
+
+def _check_parameter_dtype(spec: Spec, x: Spec) -> None:
+    check_dtype(spec, dict.fromkeys((x.dtype, torch.float32)))

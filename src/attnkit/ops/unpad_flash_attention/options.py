@@ -1,19 +1,135 @@
-"""The arguments that are neither tensors nor lengths."""
+"""The arguments of `unpad_flash_attention` that are neither tensors nor lengths, and their checks.
+
+The enums are upstream's, with its numbers. A member's name in lower case is our string for it.
+"""
 
 import math
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
-from attnkit.ops.checks import HALVES, dtype_named, finite, flag, integer, is_integer, one_of
-from attnkit.ops.unpad_flash_attention.enums import ALL_INT8, WINDOWS, Mask, Shape, Type, number_of, setting
+from attnkit.ops.checks import HALVES, dtype_named, finite, flag, integer, is_integer, number_among, one_of
 from attnkit.problem.attention import MAX_HEAD_SIZE, MAX_LENGTH
+
+
+class Type(IntEnum):
+    ND = 1
+    DYNAMIC_BATCH = 4
+    ENCODER = 10
+    ALIBI = 11
+    DECODER = 12
+    DYNAMIC_BATCH_DECODER = 13
+    RELAY = 14
+    FP32 = 2001
+    MLA = 2008
+    MLA_HIGH_PRECISION = 2010
+    PREFIX_CACHE = 2012
+    RAZOR_FUSION = 2014
+
+
+class Mask(IntEnum):
+    NONE = 0
+    NORM = 1
+    ALIBI = 2
+    LOOK_AHEAD = 3
+    SWA_NORM = 4
+    SWA_COMPRESS = 5
+    ALIBI_COMPRESS = 6
+    ALIBI_COMPRESS_SQRT = 7
+    ALIBI_COMPRESS_LEFT_ALIGN = 8
+    ALIBI_COMPRESS_128 = 9
+    CAUSAL_MASK = 10
+
+
+class Scale(IntEnum):
+    TOR = 0
+    LOGN = 1
+    LOGN_FP32 = 2
+
+
+class Quant(IntEnum):
+    UNDEFINED = 0
+    DEQUANT_FUSION = 1
+    QKV_OFFLINE = 2
+    QKV_ONLINE = 3
+
+
+class CacheType(IntEnum):
+    NORM = 0
+    CYCLE = 1
+
+
+class ShapeType(IntEnum):
+    BSND = 0
+    BNSD = 1
+
+
+DECODERS = (Type.DECODER, Type.DYNAMIC_BATCH_DECODER)
+ONE_QUERY = (*DECODERS, Type.RELAY)
+LATENT = (Type.MLA, Type.MLA_HIGH_PRECISION)
+WINDOWS = (Mask.SWA_NORM, Mask.SWA_COMPRESS)
+ALL_INT8 = (Quant.QKV_OFFLINE, Quant.QKV_ONLINE)
+
+_ENUMS: dict[str, type[IntEnum]] = {
+    "type": Type,
+    "mask_type": Mask,
+    "scale_type": Scale,
+    "quant_type": Quant,
+    "cache_type": CacheType,
+    "data_shape_type": ShapeType,
+}
+_UPSTREAM_NAMES: dict[str, dict[str, int]] = {
+    "type": {
+        "unpad_flash_attention_nd": Type.ND,
+        "unpad_dynamic_batch_flash_attention": Type.DYNAMIC_BATCH,
+        "unpad_flash_attention_encoder_nd": Type.ENCODER,
+        "unpad_alibi_flash_attention_nd": Type.ALIBI,
+        "unpad_flash_attention_decoder_nd": Type.DECODER,
+        "unpad_dynamic_batch_flash_attention_decoder": Type.DYNAMIC_BATCH_DECODER,
+        "relay_attention_decoder_nd": Type.RELAY,
+        "unpad_flash_attention_fp32_nd": Type.FP32,
+        "multi_latent_attention_combine_cache": Type.MLA,
+        "multi_latent_attention_high_precision_combine_cache": Type.MLA_HIGH_PRECISION,
+        "unpad_flash_attention_encoder_prefix_cache_nd": Type.PREFIX_CACHE,
+        "unpad_flash_attention_razor_fusion": Type.RAZOR_FUSION,
+    },
+    "mask_type": {f"mask_type_{member.name.lower()}": member for member in Mask},
+    "scale_type": {f"scale_{member.name.lower()}": member for member in Scale},
+    "quant_type": {
+        "type_quant_undefined": Quant.UNDEFINED,
+        "type_dequant_fusion": Quant.DEQUANT_FUSION,
+        "type_quant_qkv_offline": Quant.QKV_OFFLINE,
+        "type_quant_qkv_online": Quant.QKV_ONLINE,
+    },
+    "cache_type": {f"cache_type_{member.name.lower()}": member for member in CacheType},
+    "data_shape_type": {f"type_{member.name.lower()}": member for member in ShapeType},
+}
+_NUMBERS = {argument: {member.name.lower(): member.value for member in enum} for argument, enum in _ENUMS.items()}
+
+
+def number_of(argument: str, given: Any) -> int:
+    """`given` is our string, upstream's name or upstream's number."""
+    numbers = _NUMBERS[argument]
+    if isinstance(given, str):
+        if (number := numbers.get(given.lower(), _UPSTREAM_NAMES[argument].get(given.lower()))) is not None:
+            return int(number)
+    elif (number := number_among(given, numbers.values())) is not None:
+        return number
+    choices = one_of(f"{name!r} ({number})" for name, number in numbers.items())
+    raise ValueError(f"{argument} is {given!r}, but must be {choices}")
+
+
+def setting(argument: str, number: int) -> str:
+    """For a message: "type is 'relay'"."""
+    return f"{argument} is {next(name for name, value in _NUMBERS[argument].items() if value == number)!r}"
+
 
 RAZOR_TILE = 128
 _UPSTREAM_DTYPES = {1: torch.float16, 27: torch.bfloat16}
 
 
-class Options(NamedTuple):
+class UnpadOptions(NamedTuple):
     """Checked, with the defaults filled in. Enums are numbers."""
 
     type: int
@@ -44,12 +160,12 @@ class Options(NamedTuple):
     text_kv_len: int
 
 
-def checked_options(given: tuple[Any, ...], has_mask: bool) -> Options:
-    """`given` holds what the caller passed for the fields of `Options`."""
-    raw = Options(*given)
+def checked_options(given: tuple[Any, ...], has_mask: bool) -> UnpadOptions:
+    """`given` holds what the caller passed for the fields of `UnpadOptions`."""
+    raw = UnpadOptions(*given)
     kind, quant_type = number_of("type", raw.type), number_of("quant_type", raw.quant_type)
     is_clamp = flag("is_clamp", raw.is_clamp)
-    options = Options(
+    options = UnpadOptions(
         type=kind,
         mask_type=_mask_type(raw.mask_type, kind, has_mask),
         scale_type=number_of("scale_type", raw.scale_type),
@@ -78,7 +194,7 @@ def checked_options(given: tuple[Any, ...], has_mask: bool) -> Options:
         text_kv_len=integer("text_kv_len", raw.text_kv_len, 0, MAX_LENGTH),
     )
     _check_mask_options(options, has_mask)
-    if kind == Type.PREFIX_CACHE and options.data_shape_type == Shape.BNSD:
+    if kind == Type.PREFIX_CACHE and options.data_shape_type == ShapeType.BNSD:
         raise ValueError("data_shape_type is 'bnsd', but must be 'bsnd' when type is 'prefix_cache'")
     if options.clamp_min > options.clamp_max:
         raise ValueError(f"clamp_min is {options.clamp_min}, but must not be above clamp_max, {options.clamp_max}")
@@ -104,7 +220,7 @@ def _bound(name: str, given: Any, unbounded: float) -> float:
     return unbounded if isinstance(given, float) and given == unbounded else finite(name, given)
 
 
-def _check_mask_options(options: Options, has_mask: bool) -> None:
+def _check_mask_options(options: UnpadOptions, has_mask: bool) -> None:
     mask_type, when = options.mask_type, f"when {setting('mask_type', options.mask_type)}"
     if options.type == Type.RAZOR_FUSION and mask_type != Mask.NONE:
         raise ValueError(f"{setting('mask_type', mask_type)}, but must be 'none', with no mask, for 'razor_fusion'")
