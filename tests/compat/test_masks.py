@@ -11,15 +11,14 @@ from torch.utils._pytree import tree_leaves
 from transformers import LlamaConfig
 from transformers import masking_utils as masks
 
-from attnkit.compat.transformers import compact
-from attnkit.compat.transformers.mask import build_mask
+from attnkit.compat.transformers.mask import build_mask, unpack_compact
 from tests.compat.tiny_models import LENGTH, assert_agree, decoder, new_decoder, padding, relative_error, tokens
 
 CONFIG = LlamaConfig()
 
 
 def densified(mask, queries, keys):
-    ranges, hidden = compact.unpack(mask, queries, keys)
+    ranges, hidden = unpack_compact(mask, queries, keys)
     first, end = ranges.expand(-1, queries, -1)[:, None].split(1, dim=-1)
     visible = (first <= torch.arange(keys)) & (torch.arange(keys) < end)
     return visible if hidden is None else visible & ~hidden[:, None]
@@ -162,4 +161,4 @@ def test_a_function_that_is_not_known_to_make_runs_gets_the_dense_mask(function)
 def test_an_edited_compact_mask_is_refused():
     mask = build_mask(batch_size=2, q_length=LENGTH, kv_length=LENGTH, config=CONFIG, attention_mask=padding("holes"))
     with pytest.raises(NotImplementedError, match="edits its mask"):
-        compact.unpack(mask[:, :, -2:], 2, LENGTH)
+        unpack_compact(mask[:, :, -2:], 2, LENGTH)

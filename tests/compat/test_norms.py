@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from attnkit.compat.transformers import norm_table, norms
+from attnkit.compat.transformers import norms
 from attnkit.compat.transformers.mixins import mix_in
 
 WIDTH = 96
@@ -46,7 +46,7 @@ def test_results_have_the_stock_dtype_and_roundings(case):
         stock, x = make().to(of_weight), torch.randn(16, 4, WIDTH, dtype=of_x)
         for weight in stock.parameters():
             torch.nn.init.normal_(weight)
-        assert norm_table.formula(stock) is formula
+        assert norms.mixin_of(stock) is formula
         mix_in(ours := copy.deepcopy(stock), formula)
         got, wanted = ours(x), stock(x)
         assert got.dtype == wanted.dtype
@@ -57,17 +57,17 @@ def test_results_have_the_stock_dtype_and_roundings(case):
     "path", ["qwen3_next.Qwen3NextRMSNormGated", "nemotron.NemotronLayerNorm1P", "convnext.ConvNextLayerNorm"]
 )
 def test_other_formulas_are_left(path):
-    assert norm_table.formula(norm(path, WIDTH)) == "no fused equivalent"
+    assert norms.mixin_of(norm(path, WIDTH)) == "no fused equivalent"
 
 
 @pytest.mark.parametrize("wrong", [norms.PlainNorm, norms.CohereNorm])
 def test_the_probe_catches_a_wrong_entry_in_the_table(monkeypatch, wrong):
-    monkeypatch.setattr(norm_table, "_mixin_for", lambda _: wrong)
-    assert "probe" in norm_table.formula(norm("llama.LlamaRMSNorm", WIDTH))
+    monkeypatch.setattr(norms, "_mixin_for", lambda _: wrong)
+    assert "probe" in norms.mixin_of(norm("llama.LlamaRMSNorm", WIDTH))
 
 
 def test_what_the_kernels_would_refuse_or_someone_has_replaced_is_left():
-    assert "probe" in norm_table.formula(norm("llama.LlamaRMSNorm", WIDTH, eps=0.0))
+    assert "probe" in norms.mixin_of(norm("llama.LlamaRMSNorm", WIDTH, eps=0.0))
     replaced = norm("llama.LlamaRMSNorm", WIDTH)
     replaced.forward = torch.tanh
-    assert "replaced" in norm_table.formula(replaced)
+    assert "replaced" in norms.mixin_of(replaced)

@@ -86,7 +86,7 @@ def test_the_report():
 def test_every_norm_but_pytorchs_is_swapped(family):
     found = [module for name, module in decoder(family)[0].named_modules() if name.endswith(("norm", "ln_f"))]
     assert found
-    assert all(isinstance(module, norms.Norm | torch.nn.LayerNorm) for module in found)
+    assert all(isinstance(module, norms.FusedNorm | torch.nn.LayerNorm) for module in found)
 
 
 def test_patching_twice_and_unpatching():
@@ -178,7 +178,7 @@ def test_a_patched_model_is_freed_without_the_collector():
 
 def test_a_wrapper_is_looked_into_and_hooks_stay():
     model, calls = new_decoder("llama")[1], []
-    model.model.norm.register_forward_hook(lambda module, *_: calls.append(isinstance(module, norms.Norm)))
+    model.model.norm.register_forward_hook(lambda module, *_: calls.append(isinstance(module, norms.FusedNorm)))
     for change in (patch, unpatch):
         change(torch.nn.Sequential(model))
         model(tokens())

@@ -8,17 +8,30 @@ Example:
     attnkit.compat.transformers.patch(model)
 """
 
-from attnkit.compat.transformers import versions
+import warnings
+
+import transformers
+
 from attnkit.compat.transformers.report import Report
 
-if versions.is_supported():
-    from attnkit.compat.transformers import registration, released
+if (5, 27) <= tuple(map(int, transformers.__version__.split(".")[:2])) < (6, 0):
+    from attnkit.compat.transformers import registration
     from attnkit.compat.transformers.patching import patch, unpatch
 
     registration.register()
-    released.keep_loadable()
 else:
-    from attnkit.compat.transformers.versions import patch, unpatch
+
+    def patch(model: object) -> Report:
+        """Warn that this version of transformers is not supported, and leave the model as it is."""
+        reason = f"found transformers {transformers.__version__}, but patch works with 5.27 and later releases of 5.x"
+        warnings.warn(f"attnkit leaves the model as it is: {reason}", stacklevel=2)
+        report = Report()
+        report.left[f"model: {type(model).__name__} ({reason})"] += 1
+        return report
+
+    def unpatch(model: object) -> None:
+        """Do nothing, as `patch` has changed nothing."""
+
 
 __all__ = ["Report", "patch", "unpatch"]
 

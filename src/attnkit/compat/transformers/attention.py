@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.compat.transformers import compact, fallback, keywords
+from attnkit.compat.transformers import fallback, keywords
 from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
 from attnkit.compat.transformers.latent import AbsorbsLatents
+from attnkit.compat.transformers.mask import is_causal_marker, is_compact, unpack_compact
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.problem.attention import MAX_HEAD_SIZE
 
 
-class _Visibility(NamedTuple):
+class _LayerMask(NamedTuple):
     """Which keys each query sees. All parts apply."""
 
     causal: bool
@@ -37,16 +38,16 @@ def attend(
     position_bias: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """(B, N, S, D) tensors in, (B, Sq, Nq, Dv) out, with the attention weights if they are wanted."""
-    visibility = _visibility(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
-    if (texts := keywords.packed_ranges(module, query, key.shape[-2], visibility.ranges, options)) is not None:
-        ranges = visibility.ranges
-        visibility = visibility._replace(ranges=texts if ranges is None else texts.clamp(*ranges.split(1, dim=-1)))
+    """Attend over (B, N, S, D) tensors. Return (B, Sq, Nq, Dv), and the probabilities if `eager` served the call."""
+    layer_mask = _layer_mask(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
+    if (texts := keywords.packed_ranges(module, query, key.shape[-2], layer_mask.ranges, options)) is not None:
+        ranges = layer_mask.ranges
+        layer_mask = layer_mask._replace(ranges=texts if ranges is None else texts.clamp(*ranges.split(1, dim=-1)))
 
     reason, needs_eager = keywords.obstacle(module, options) or (_obstacle(query, value, dropout), False)
     if reason is None:
         try:
-            return _fused(module, query, key, value, visibility, scaling, softcap, s_aux, position_bias), None
+            return _fused(module, query, key, value, layer_mask, scaling, softcap, s_aux, position_bias), None
         except fallback.REFUSALS as refusal:  # if the call is at fault, the stock function raises in its turn
             reason = str(refusal)
 
@@ -56,24 +57,24 @@ def attend(
     stock, is_eager = fallback.stock_attention(module, bool(needs_eager or softcap or s_aux is not None))
     if isinstance(module, AbsorbsLatents):
         key, value = module.expand_now(key, value)
-    mask = _stock_mask(visibility, query, key.shape[-2], is_eager)
+    mask = _stock_mask(layer_mask, query, key.shape[-2], is_eager)
     if not is_eager:
-        options["is_causal"] = visibility.causal and mask is None
+        options["is_causal"] = layer_mask.causal and mask is None
     return stock(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
 
 
-def _visibility(module: Any, mask: Tensor | None, is_causal: bool | None, queries: int, keys: int) -> _Visibility:
+def _layer_mask(module: Any, mask: Tensor | None, is_causal: bool | None, queries: int, keys: int) -> _LayerMask:
     if mask is None:
-        return _Visibility(queries > 1 and _is_causal(module, is_causal))
-    if not compact.is_compact(mask):
-        return _Visibility(False, dense=mask)
-    if compact.is_causal(mask):
-        return _Visibility(True)
-    return _Visibility(False, *compact.unpack(mask, queries, keys))
+        return _LayerMask(queries > 1 and _is_causal(module, is_causal))
+    if not is_compact(mask):
+        return _LayerMask(False, dense=mask)
+    if is_causal_marker(mask):
+        return _LayerMask(True)
+    return _LayerMask(False, *unpack_compact(mask, queries, keys))
 
 
 def _is_causal(module: Any, given: bool | None) -> bool:
-    """For a layer that got no mask."""
+    """Whether a layer that got no mask is causal."""
     config: Any = getattr(module, "config", None)
     if getattr(module, fallback.REPLACED, None) == "eager" and mask_use(config) is MaskUse.PASSES_ON:
         return given is not False and layers_say_causal(type(config))  # `eager` goes by the mask, which was left out
@@ -96,7 +97,7 @@ def _fused(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    visibility: _Visibility,
+    layer_mask: _LayerMask,
     scaling: float | None,
     softcap: float | None,
     sinks: Tensor | None,
@@ -107,7 +108,7 @@ def _fused(
     if query.shape[0] != key.shape[0] and query.shape[0] == 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
     queries, keys = query.shape[-2], key.shape[-2]
-    causal, key_ranges, hidden, dense = visibility
+    causal, key_ranges, hidden, dense = layer_mask
     if bias is not None:
         bias = _per_pair("position_bias", bias, queries, keys)
     if dense is not None and dense.dtype == torch.bool:
@@ -140,9 +141,9 @@ def _per_pair(name: str, tensor: Tensor, queries: int, keys: int) -> Tensor:
     return padded.expand(-1, -1, -1, keys)
 
 
-def _stock_mask(visibility: _Visibility, query: Tensor, keys: int, additive: bool) -> Tensor | None:
+def _stock_mask(layer_mask: _LayerMask, query: Tensor, keys: int, additive: bool) -> Tensor | None:
     """The mask that `eager` takes if `additive`, and else that of `sdpa`, whose own `is_causal` is top left."""
-    causal, ranges, hidden_keys, mask = visibility
+    causal, ranges, hidden_keys, mask = layer_mask
     queries = query.shape[-2]
     if causal and queries > 1 and (additive or queries != keys or ranges is not None):
         mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)

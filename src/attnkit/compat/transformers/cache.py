@@ -17,7 +17,10 @@ _METHODS = ("update", "reorder_cache", "reset", "__getstate__")
 
 
 def let_grow(cache: Any, *, crops_in_place: bool = False) -> None:
-    """After a crop in place, new tokens overwrite the cropped ones: nobody else may hold the layers' tensors."""
+    """Make the cache's plain layers append in place.
+
+    After a crop in place, new tokens overwrite the cropped ones, so nobody else may hold the layers' tensors then.
+    """
     for layer in _plain_layers(cache):
         if "crop" not in vars(layer) and (buffers := _buffers_of(layer) or _adopt(layer)) and crops_in_place:
             vars(layer)["crop"] = buffers.crop
@@ -38,7 +41,7 @@ def settle(cache: Any, *, keeps_growing: bool) -> None:
 
 
 def _plain_layers(cache: Any) -> list[Any]:
-    """Subclasses of `DynamicLayer` drop or compress tokens, and an offloaded layer moves at every step."""
+    """Return the layers that can grow. Subclasses drop or compress tokens, and offloaded layers move at every step."""
     if isinstance(cache, EncoderDecoderCache):
         cache = cache.self_attention_cache  # the other is written once
     if not isinstance(cache, DynamicCache) or cache.offloading:
@@ -46,20 +49,20 @@ def _plain_layers(cache: Any) -> list[Any]:
     return [layer for layer in cache.layers if type(layer) is DynamicLayer]
 
 
-def _buffers_of(layer: DynamicLayer) -> "_Buffers | None":
+def _buffers_of(layer: DynamicLayer) -> "_GrowingKV | None":
     owner = getattr(vars(layer).get("update"), "__self__", None)
-    return owner if isinstance(owner, _Buffers) else None
+    return owner if isinstance(owner, _GrowingKV) else None
 
 
-def _adopt(layer: DynamicLayer) -> "_Buffers | None":
+def _adopt(layer: DynamicLayer) -> "_GrowingKV | None":
     if not vars(layer).keys().isdisjoint(_METHODS):  # someone else has replaced one
         return None
-    buffers = _Buffers(layer)
+    buffers = _GrowingKV(layer)
     vars(layer).update({name: getattr(buffers, name.strip("_")) for name in _METHODS})
     return buffers
 
 
-class _Buffers:
+class _GrowingKV:
     """The layer's `keys` and `values` are views of the filled part of two buffers, which double when they are full.
 
     Anyone may rebind the two, as `batch_select_indices` does: the next update then starts new buffers from them.
@@ -90,7 +93,7 @@ class _Buffers:
             self._show(layer.keys.shape[-2])
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
-        """Straight into new buffers, so that a step of beam search copies once and not twice."""
+        """Reorder straight into new buffers, so that a step of beam search copies once and not twice."""
         layer = self._layer()
         if torch.is_grad_enabled() or not self._are_in_use():
             return DynamicLayer.reorder_cache(layer, beam_idx)
@@ -106,7 +109,7 @@ class _Buffers:
         DynamicLayer.reset(self._layer())
 
     def getstate(self) -> dict[str, Any]:
-        """That of a stock layer: a copy shares no buffer, and a pickle holds no unused memory."""
+        """Return a stock layer's state, so that a copy shares no buffer and a pickle holds no unused memory."""
         state = {name: value for name, value in vars(self._layer()).items() if name not in ("crop", *_METHODS)}
         state["keys"], state["values"] = self.compacted()
         return state

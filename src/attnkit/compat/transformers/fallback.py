@@ -28,7 +28,7 @@ _warned: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
 
 
 def why_not_for(x: Tensor) -> str | None:
-    """Why no kernel takes this tensor. The operators would say so too, but `torch.compile` cannot catch that."""
+    """Say why no kernel takes this tensor. The operators would raise, but `torch.compile` cannot catch that."""
     if x.dtype not in FLOATS:
         return f"it has no kernels for {one_of([x.dtype])}"
     if not x.is_cpu and x.device.type not in _DEVICES:
@@ -51,7 +51,7 @@ def replaced_implementation(module: Any) -> str:
 
 
 def warn(module: Any, reason: str) -> None:
-    """Once for each model and reason. The layers of a model share its configuration."""
+    """Warn once for each model and reason. The layers of a model share its configuration."""
     message = f"attnkit leaves this attention to transformers: {reason}"
     if torch.compiler.is_dynamo_compiling():
         _warn_while_tracing(message)

@@ -11,22 +11,22 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 NAME = "attnkit"
-"""The attention implementation's."""
+"""The name under which transformers knows our attention."""
 
 
 class MaskUse(Enum):
     PASSES_ON = auto()
-    """Hands it to the attention function as it is."""
+    """The model hands it to the attention function as it is."""
     SLICES_ROWS = auto()
-    """Drops the queries whose logits nobody wants."""
+    """It drops the rows of the queries whose logits nobody wants."""
     READS_PADDING = auto()
-    """Mixes padded tokens into the others, so a query that sees no key must get what `eager` gives it."""
+    """It mixes padded tokens into the others, so a query that sees no key must get what `eager` gives it."""
     EDITS = auto()
-    """Computes with it, or may do so, and so needs what `sdpa` gets: a dense boolean mask, or None."""
+    """It computes with the mask, or may do so, and so needs what `sdpa` gets: a dense boolean mask, or None."""
     ADDS = auto()
-    """Adds it to a bias, and so needs the dense additive mask of `eager`."""
+    """It adds the mask to a bias, and so needs the dense additive mask of `eager`."""
     EAGER_ONLY = auto()
-    """Adds it to scores of its own, or has no attention."""
+    """It adds the mask to scores of its own, or has no attention."""
 
 
 _SPECIAL = {
@@ -36,11 +36,11 @@ _SPECIAL = {
     "recurrent_gemma": MaskUse.READS_PADDING,
     "pegasus_x": MaskUse.EAGER_ONLY,  # claims flash attention, but its encoder has attention code of its own
 }
-"""By the name of the configuration's class, or of the family's package in `transformers.models`."""
+"""The exceptions, by the name of the configuration's class, or of the family's package in `transformers.models`."""
 
 
 def obstacle(model: PreTrainedModel, under_construction: bool = False) -> str | None:
-    """Why the model must keep its attention implementation, if it must."""
+    """Say why the model must keep its attention implementation, if it must."""
     config = model.config
     if not model._can_set_attn_implementation() or mask_use(config) is MaskUse.EAGER_ONLY:
         return "it has none, or its own code"
@@ -61,7 +61,7 @@ def mask_use(config: PreTrainedConfig) -> MaskUse:
 
 @torch.compiler.assume_constant_result
 def default_implementation(config_class: type) -> str:
-    """What transformers gives a model that asks for none."""
+    """Return the implementation that transformers gives a model that asks for none."""
     return "sdpa" if _supports_sdpa(config_class) else "eager"
 
 

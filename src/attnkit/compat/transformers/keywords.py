@@ -42,7 +42,7 @@ _collected_in_training: WeakSet[Module] = WeakSet()
 
 
 def obstacle(module: Module, options: dict[str, Any]) -> tuple[str, bool] | None:
-    """Why attnkit cannot serve a call with these keywords, and whether only the layer's `eager` function can."""
+    """Say why attnkit cannot serve a call with these keywords, and whether only the layer's `eager` function can."""
     if options.get("output_attentions") or _weights_are_collected(module):
         return "output_attentions is set, and it never holds the attention weights", True
     if getattr(module, "_forward_hooks", None) and _user_hooks_see_weights(module):
@@ -97,7 +97,7 @@ def _is_model_input(name: str) -> bool:
 def packed_ranges(
     module: Module, query: Tensor, keys: int, visible: Tensor | None, options: dict[str, Any]
 ) -> Tensor | None:
-    """(B, Sq, 2), the keys of each query's own text, if the keywords say that several texts are packed.
+    """Return (B, Sq, 2), the keys of each query's own text, if the keywords say that several texts are packed.
 
     `visible` is the mask's ranges, if it has any.
     """
@@ -115,7 +115,7 @@ def packed_ranges(
 def _from_lengths(
     module: Module, query: Tensor, keys: int, visible: Tensor | None, options: dict[str, Any]
 ) -> Tensor | None:
-    """As for FlashAttention, the lengths run through the batch's rows. Any tokens after them are one more text."""
+    """Turn `cu_seq_lens_*`, which run through the batch's rows, into ranges. Tokens after them are one more text."""
     batch, queries, device = query.shape[0], query.shape[-2], query.device
     cu_seqlens_q, cu_seqlens_kv = options["cu_seq_lens_q"].to(device, torch.int64), options.get("cu_seq_lens_k")
     cu_seqlens_kv = cu_seqlens_q if cu_seqlens_kv is None else cu_seqlens_kv.to(device, torch.int64)

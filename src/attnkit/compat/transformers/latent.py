@@ -20,7 +20,7 @@ _CLASSES = {
 
 
 class AbsorbsLatents(Mixin):
-    """Puts the expansion off until `attend`, which has the queries. Weights are read afresh, so none can go stale."""
+    """A mixin that puts the expansion off until `attend`, which has the queries. It keeps no copy of a weight."""
 
     config: Any
     kv_b_proj: Linear
@@ -38,7 +38,7 @@ class AbsorbsLatents(Mixin):
     def attend_to_latents(
         self, attention: Callable[..., Tensor], query: Tensor, latents: Tensor, rotary_keys: Tensor
     ) -> Tensor:
-        """`attention` is flash_attn with its options, from (B, N, S, D) to (B, S, N, Dv)."""
+        """Attend with `attention`, which is `flash_attn` with its options, from (B, N, S, D) to (B, S, N, Dv)."""
         if not (is_plain_linear(self.kv_b_proj) and self._absorbing_is_cheaper(query, latents)):
             return attention(query, *self.expand_now(latents, rotary_keys))
         nope = self.qk_nope_head_dim

@@ -68,6 +68,6 @@ def _without_mixin(mixed: type) -> Any:
 
 @cache
 def subclass(mixin: type, stock: type) -> Any:
-    """transformers looks classes up by their names and modules, and saves the names."""
+    """Make the mixed class under the stock one's name and module, by which transformers looks it up and saves it."""
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     return type(stock.__name__, (mixin, stock), names)

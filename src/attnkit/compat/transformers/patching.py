@@ -6,12 +6,11 @@ from typing import Any
 from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from attnkit.compat.transformers import families, latent, norm_table
+from attnkit.compat.transformers import families, latent, norms
 from attnkit.compat.transformers.fallback import REPLACED
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.mixins import Mixin, mix_in, mix_out
 from attnkit.compat.transformers.model import IMPLEMENTATION, GeneratingModel, PatchedModel, configs_of
-from attnkit.compat.transformers.norms import Norm
 from attnkit.compat.transformers.report import Report
 from attnkit.ops.checks import FLOATS, one_of
 
@@ -47,7 +46,11 @@ def patch(model: object) -> Report:
 
 
 def unpatch(model: object) -> None:
-    """Undo `patch`, back to the attention implementation that the model had before."""
+    """Undo `patch`, back to the stock modules and the attention implementation that the model had before.
+
+    Args:
+        model: What was given to `patch`, or a copy of it.
+    """
     for module in (module for root in _roots(model) for module in root.modules()):
         mix_out(module)
         vars(module).pop(REPLACED, None)
@@ -116,8 +119,8 @@ def _swap(module: Module, report: Report) -> None:
         part, choice = "cache", GeneratingModel if _has_growing_layers(module, report) else "no layer can grow"
     elif latent.is_latent_attention(module):
         part, choice = "MLA", latent.obstacle(module) or latent.AbsorbsLatents
-    elif norm_table.is_norm(module):
-        part, choice = "norm", type(module) if isinstance(module, Norm) else norm_table.formula(module)
+    elif norms.is_norm(module):
+        part, choice = "norm", type(module) if isinstance(module, norms.FusedNorm) else norms.mixin_of(module)
     else:
         return
     if isinstance(choice, str):

@@ -9,13 +9,31 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicLayer, PreTrainedConfig, PreTrainedModel
 from transformers.generation import ContinuousBatchingManager
 
 from attnkit.compat.transformers import fallback, families
 from attnkit.compat.transformers.attention import attend
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.mask import build_mask
+from attnkit.compat.transformers.mixins import subclass
+from attnkit.compat.transformers.model import GeneratingModel, PatchedModel
+from attnkit.runtime.pickles import keep_loadable
+
+
+class _Pair:
+    def __new__(cls, *pair: Any) -> Any:
+        return pair
+
+
+_RELEASED = {
+    "attention.WarnsOfWeights": PatchedModel,
+    "cache.GrowingLayer": DynamicLayer,
+    "cache.GrowsItsCaches": GeneratingModel,
+    "mixins._empty": lambda mixin, stock: object.__new__(subclass(mixin, stock)),
+    "patching._Setting": _Pair,
+}
+"""What the private names in pickles of 0.1.0 load as. The mixins in `norms` and `latent` still have theirs."""
 
 
 def register() -> None:
@@ -24,6 +42,7 @@ def register() -> None:
     _wrap(PreTrainedModel, "get_correct_attn_implementation", _choose_implementation)
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _batch_on_stock_attention)
     _wrap(PreTrainedConfig, "output_attentions", _switch_to_eager)
+    keep_loadable({f"{__package__}.{path}": value for path, value in _RELEASED.items()})
 
 
 def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Report:
-    """Both fields count modules, by "part: class" and "part: class (reason)". Print it for a few lines of text."""
+    """What `patch` swapped and what it left. Print it for a few lines of text.
+
+    Attributes:
+        swapped: The number of modules, by "part: class".
+        left: The number of modules, by "part: class (reason)".
+    """
 
     swapped: Counter[str] = field(default_factory=Counter)
     left: Counter[str] = field(default_factory=Counter)
