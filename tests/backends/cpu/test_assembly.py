@@ -10,8 +10,8 @@ from attnkit.backends.cpu.attention.wide import attend_wide
 from attnkit.backends.cpu.attention.worker import run_pieces
 from attnkit.backends.cpu.isa import ARM_REGISTERS, ISAS, Isa
 from attnkit.backends.cpu.mla_preprocess.products import combine_tile, dot_tile
+from attnkit.backends.cpu.panels import pack_rows, unpack_rows
 from attnkit.backends.cpu.simd.products import Product
-from attnkit.backends.cpu.slabs import decode_rows, encode_rows
 from attnkit.problem.view import Element
 from attnkit.runtime.compiler import assembly, object_code
 from attnkit.runtime.language import Variant
@@ -87,7 +87,7 @@ def test_weight_tiles_fill_the_registers_and_spill_none(variant, product):
 @pytest.mark.parametrize("isa", [ARM, PLAIN_X86], ids=["arm", "x86"])
 def test_generic_code_calls_no_helper_library(isa):
     """Building refuses unknown symbols, such as those for float16 conversions or `fmaf`."""
-    for step, constants in ((decode_rows, (Element.FLOAT16,)), (encode_rows, (Element.FLOAT16,)), (run_pieces, ())):
+    for step, constants in ((pack_rows, (Element.FLOAT16,)), (unpack_rows, (Element.FLOAT16,)), (run_pieces, ())):
         assert object_code(Variant(step, isa, constants)).startswith(b"\x7fELF")
 
 

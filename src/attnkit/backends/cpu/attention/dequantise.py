@@ -4,15 +4,14 @@
 by channel goes to the queries or the sums, and one that varies by token goes to the scores or the weights.
 """
 
-from attnkit.backends.cpu.attention.records import Call, Partial, Scales, Workspace
+from attnkit.backends.cpu.attention.records import Call, PartialResult, QuantisationRecord, Workspace
 from attnkit.backends.cpu.attention.tokens import locate_tokens
+from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import Block
-from attnkit.backends.cpu.simd.codes import power_of_two
+from attnkit.backends.cpu.simd.convert import power_of_two
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.shuffles import lane_sum, repeat_in_lanes
-from attnkit.backends.cpu.simd.vector import LANES, fma, splat
-from attnkit.backends.cpu.slabs import pitch_of
+from attnkit.backends.cpu.simd.vector import LANES, fma, lane_sum, repeat_in_lanes, splat
 from attnkit.problem.view import GROUP_CHANNELS, Varies
 from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
@@ -75,22 +74,24 @@ def scale_weights(call: Call, block: Block, work: Workspace, row: int, width: in
 
 
 @step
-def scale_sums(call: Call, block: Block, work: Workspace, state: Partial) -> None:
+def scale_sums(call: Call, block: Block, work: Workspace, state: PartialResult) -> None:
     values, rows, held = call.v_scales, row_count(block), -1
     for row in range(rows):
         if values.varies == Varies.BY_CHANNEL and held != work.rows.head[row] // call.job.group:
             held = work.rows.head[row] // call.job.group
             _read_channels(values, held, call.v.channels, work)
         for chunk in range(ceil_div(call.v.channels, LANES)):
-            at, line = state.sums + (chunk * pitch_of(rows) + row * LANES), chunk * LANES
+            at, line = state.acc + (chunk * pitch_of(rows) + row * LANES), chunk * LANES
             if values.varies == Varies.BY_CHANNEL:
-                store(at, fma(load(work.offsets + line), state.total[row], load(at)) * load(work.scales + line))
+                store(at, fma(load(work.offsets + line), state.row_sum[row], load(at)) * load(work.scales + line))
             else:
                 store(at, load(at) + work.offset_sums[row])
 
 
 @step
-def scale_groups(scales: Scales, sequence: int, head: int, start: int, count: int, slab: Floats, pitch: int) -> None:
+def scale_groups(
+    scales: QuantisationRecord, sequence: int, head: int, start: int, count: int, slab: Floats, pitch: int
+) -> None:
     """Scales that vary both ways can go nowhere but into the decoded keys or values."""
     view = scales.scale
     for key in range(count):
@@ -115,7 +116,7 @@ def _read_line(view: Strided, address: int, channels: int, work: Workspace, line
 
 
 @step
-def _read_channels(scales: Scales, head: int, channels: int, work: Workspace) -> None:
+def _read_channels(scales: QuantisationRecord, head: int, channels: int, work: Workspace) -> None:
     """One head's scales and offsets, into `work.scales` and `work.offsets`."""
     _read_line(scales.scale, row_address(scales.scale, 0, head, 0), channels, work, work.scales)
     if scales.offset.address:
@@ -127,7 +128,7 @@ def _read_channels(scales: Scales, head: int, channels: int, work: Workspace) ->
 
 @step
 def _spread_tokens(
-    call: Call, scales: Scales, block: Block, work: Workspace, width: int, start: int, count: int
+    call: Call, scales: QuantisationRecord, block: Block, work: Workspace, width: int, start: int, count: int
 ) -> None:
     """Lay the keys' scales and offsets out like their scores, in `work.scales` and `work.offsets`."""
     addresses = work.scale_addresses

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
+from attnkit.backends.cpu.attention.records import Call, PartialResult, Workspace
 from attnkit.backends.cpu.attention.relay import carried_bytes
 from attnkit.backends.cpu.attention.stages import describe_operands, describe_segments, load_engines, narrow_rows
 from attnkit.backends.cpu.attention.worker import run_pieces
@@ -59,6 +59,6 @@ class Attention:
                 load_engines(call, job.engines, self._problem, self._isa)
                 self._engines |= job.engines
             if job.slots:
-                call.slot_bytes = Partial.size_for(job.slot_rows, call.v.channels)
+                call.slot_bytes = PartialResult.size_for(job.slot_rows, call.v.channels)
                 call.slots = buffers.of_workers["slots"].reserve(job.slots * call.slot_bytes)
             threads.launch(self._worker, self._call_address, team if job.workers > 1 else 1)

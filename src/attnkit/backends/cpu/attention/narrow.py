@@ -6,11 +6,12 @@ the softmax, and each product prefetches for the next one.
 
 from attnkit.backends.cpu.attention.lookahead import keys_due, values_due
 from attnkit.backends.cpu.attention.operands import key_chunks
-from attnkit.backends.cpu.attention.records import Call, Partial, Scales, Workspace
+from attnkit.backends.cpu.attention.records import Call, PartialResult, QuantisationRecord, Workspace
 from attnkit.backends.cpu.attention.rows import fetch_queries
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
 from attnkit.backends.cpu.attention.tokens import decode_tokens, expect_keys, keys_of, locate_tokens, values_of
+from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.prefetch import fetch, forget, take
@@ -25,16 +26,14 @@ from attnkit.backends.cpu.simd.narrow_tiles import (
     value_tile,
 )
 from attnkit.backends.cpu.simd.products import Product
-from attnkit.backends.cpu.simd.shuffles import rotate
-from attnkit.backends.cpu.simd.vector import LANES, isa
-from attnkit.backends.cpu.slabs import pitch_of
+from attnkit.backends.cpu.simd.vector import LANES, isa, rotate
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset, row_bytes
 
-_Part = tuple[Strided, Scales, Floats, Ints, Floats]
+_Part = tuple[Strided, QuantisationRecord, Floats, Ints, Floats]
 """Of the keys' channels: their view and scales, the queries, the offsets of their chunks, and where the scores go."""
 
 
@@ -46,7 +45,14 @@ def _block_bytes() -> int:
 
 @step
 def attend_narrow(
-    call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, element: Element, product: Product
+    call: Call,
+    block: Block,
+    start: int,
+    stop: int,
+    work: Workspace,
+    state: PartialResult,
+    element: Element,
+    product: Product,
 ) -> None:
     """`element` is what the products read: that of k and v, or of the slab if these go through one."""
     rows, k = row_count(block), keys_of(call, block)
@@ -77,7 +83,7 @@ def attend_narrow(
         due = keys_due(call, block, end, min(end + at_once, stop), work.ahead)
         _add_values(call, block, start, end, due, work, state, element, product)
         start = end
-    _restore_sums(call, state.sums, rows, pitch, element)
+    _restore_sums(call, state.acc, rows, pitch, element)
 
 
 @step
@@ -138,7 +144,7 @@ def _add_values(
     end: int,
     due: int,
     work: Workspace,
-    state: Partial,
+    state: PartialResult,
     element: Element,
     product: Product,
 ) -> None:
@@ -154,7 +160,7 @@ def _add_values(
             rescale, weights = work.rescale + row, work.scores + row
             while chunk < chunks:
                 breadth = chunks_per_tile(height, chunks - chunk)
-                sums, ahead = state.sums + (chunk * pitch + row * LANES), take(work.ahead, breadth * pace, turns)
+                sums, ahead = state.acc + (chunk * pitch + row * LANES), take(work.ahead, breadth * pace, turns)
                 where = (tokens, base, work.value_chunks + chunk)
                 value_tile(sums, pitch, rescale, where, breadth, weights, width, turns, height, ahead, element, product)
                 chunk += breadth
@@ -179,7 +185,7 @@ def _locate(
 def _head_of(
     call: Call,
     view: Strided,
-    scales: Scales,
+    scales: QuantisationRecord,
     block: Block,
     head: int,
     start: int,

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from attnkit.backends.cpu.attention.records import Call, Scales, Workspace
+from attnkit.backends.cpu.attention.records import Call, QuantisationRecord, Workspace
 from attnkit.backends.cpu.attention.rows import fetch_queries
 from attnkit.backends.cpu.attention.tokens import decode_tokens, keys_of, locate_tokens, values_inside_keys, values_of
+from attnkit.backends.cpu.panels import clear_rows, pitch_of, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.simd.integers import unsigned_offset
@@ -17,10 +18,8 @@ from attnkit.backends.cpu.simd.products import (
     steps_per_lane,
     store_factors,
 )
-from attnkit.backends.cpu.simd.shuffles import lane_sum
-from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.backends.cpu.simd.vector import LANES, lane_sum, splat
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
-from attnkit.backends.cpu.slabs import clear_rows, pitch_of, transpose_strips
 from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.strided import Strided
@@ -53,7 +52,7 @@ def fetch_query_strips(call: Call, block: Block, work: Workspace, product: Produ
         for row in range(rows):
             line = as_factors(work.queries + (chunk // steps * pitch + row * LANES), product)
             store_factors(line + chunk % steps * LANES, load(work.queries + (chunk * pitch + row * LANES)))
-    transpose_strips(work.queries, pitch, rows, ceil_div(chunks, steps))
+    transpose_blocks(work.queries, pitch, rows, ceil_div(chunks, steps))
 
 
 @step
@@ -84,7 +83,14 @@ def fetch_keys_and_values(
 
 @step
 def _decode(
-    call: Call, view: Strided, scales: Scales, block: Block, start: int, end: int, work: Workspace, slab: Pointer[Any]
+    call: Call,
+    view: Strided,
+    scales: QuantisationRecord,
+    block: Block,
+    start: int,
+    end: int,
+    work: Workspace,
+    slab: Pointer[Any],
 ) -> None:
     pitch, count = pitch_of(call.keys_at_once), end - start
     locate_tokens(call, view, block, start, end, work.addresses)

@@ -10,6 +10,7 @@ from typing import Annotated
 from attnkit.backends.cpu.attention.records import MAX_ROWS, Call, Options, Rows, Workspace
 from attnkit.backends.cpu.attention.scores import HIDDEN
 from attnkit.backends.cpu.attention.weights import of_head
+from attnkit.backends.cpu.panels import transpose_blocks
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import Block, Sequence
 from attnkit.backends.cpu.planner.visibility import diagonal, sequence_of
@@ -27,7 +28,6 @@ from attnkit.backends.cpu.simd.vector import (
     square_root,
     to_floats,
 )
-from attnkit.backends.cpu.slabs import transpose_strips
 from attnkit.problem.attention import Scores
 from attnkit.problem.view import Addressing, View
 from attnkit.runtime.instructions import address_of, ceil_div, floats_at, invoke, record_at, round_up
@@ -178,7 +178,7 @@ def _add_bias(scores: Floats, width: int, count: int, lines: Floats) -> None:
 def _fetch_dense(view: Strided, rows: Ints, start: int, count: int, lines: Floats) -> None:
     """One line for each key, with the strip's rows in the lanes."""
     invoke(view.stage, view, rows, LANES, start * view.channel_stride, count, lines, _SQUARE)
-    transpose_strips(lines, _SQUARE, LANES, ceil_div(count, LANES))
+    transpose_blocks(lines, _SQUARE, LANES, ceil_div(count, LANES))
 
 
 @step
@@ -190,4 +190,4 @@ def _fetch_by_distance(view: Strided, work: Workspace, row: int, start: int, cou
         if keys > 0:
             source = of_row.distance_bias + (row + lane)
             invoke(view.stage, view, source, 1, start * view.channel_stride, keys, lines, _SQUARE)
-    transpose_strips(work.dense, _SQUARE, LANES, ceil_div(count, LANES))
+    transpose_blocks(work.dense, _SQUARE, LANES, ceil_div(count, LANES))

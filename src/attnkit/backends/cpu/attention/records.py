@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
+from attnkit.backends.cpu.panels import panel_floats
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, NARROW_ROWS
 from attnkit.backends.cpu.planner.records import Job
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.slabs import slab_floats
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
 from attnkit.runtime.strided import Strided
@@ -16,17 +16,17 @@ MAX_ROWS = MAX_BLOCK_ROWS
 MAX_KEYS = 128
 """The most keys that an engine takes at a time; half as many fit a float32 slab if D + Dv passes `LARGE_HEAD`."""
 _WIDEST = MAX_HEAD_SIZE + LANES  # a rotary part starts a chunk of its own
-_ROW_SLAB = max(slab_floats(MAX_ROWS, LARGE_HEAD + LANES), slab_floats(MAX_ROWS // 2, _WIDEST))
+_ROW_SLAB = max(panel_floats(MAX_ROWS, LARGE_HEAD + LANES), panel_floats(MAX_ROWS // 2, _WIDEST))
 _KEY_SLAB = max(
-    slab_floats(MAX_KEYS, LARGE_HEAD + LANES),
-    slab_floats(MAX_KEYS // 2, _WIDEST),
-    slab_floats(MAX_KEYS, _WIDEST) // 2,  # of factors that are at most half as wide as float32
+    panel_floats(MAX_KEYS, LARGE_HEAD + LANES),
+    panel_floats(MAX_KEYS // 2, _WIDEST),
+    panel_floats(MAX_KEYS, _WIDEST) // 2,  # of factors that are at most half as wide as float32
 )
 _SCORE_FLOATS = (MAX_KEYS + LANES) * NARROW_ROWS  # no panel of the wide engine has more rows
 
 
 @record
-class Scales(Record):
+class QuantisationRecord(Record):
     """A `Quantisation`. All zeros if there is none."""
 
     varies: int
@@ -75,10 +75,10 @@ class Call(Record):
     segments: Pointer[Segment]
     q_rope: Strided
     k_rope: Strided
-    q_scales: Scales
-    k_scales: Scales
-    v_scales: Scales
-    no_scales: Scales
+    q_scales: QuantisationRecord
+    k_scales: QuantisationRecord
+    v_scales: QuantisationRecord
+    no_scales: QuantisationRecord
     dequantise: Dequantise
     out: Strided
     lse: Strided
@@ -101,21 +101,21 @@ class Call(Record):
 
 
 @record
-class Partial(Record):
+class PartialResult(Record):
     """Attention of a block's rows over some of their keys. A row that saw none has a total of 0."""
 
-    peak: Annotated[Floats, MAX_ROWS]
+    row_max: Annotated[Floats, MAX_ROWS]
     """The largest score, or the lowest finite float."""
-    total: Annotated[Floats, MAX_ROWS]
+    row_sum: Annotated[Floats, MAX_ROWS]
     """The sum of exp(score - peak)."""
     shortfall: Annotated[Floats, MAX_ROWS]
     """What the rough exponential for bfloat16 left out of the total. It is kept only for the lse."""
-    sums: Annotated[Floats, _ROW_SLAB]
+    acc: Annotated[Floats, _ROW_SLAB]
     """A slab of the values, weighted by exp(score - peak). It comes last, so that slots can be cut to size."""
 
     @classmethod
     def size_for(cls, rows: int, channels: int) -> int:
-        return cls.size - 4 * (_ROW_SLAB - slab_floats(rows, channels))
+        return cls.size - 4 * (_ROW_SLAB - panel_floats(rows, channels))
 
 
 @record
@@ -167,5 +167,5 @@ class Workspace(Record):
     queries: Annotated[Floats, _ROW_SLAB]
     keys: Annotated[Floats, _KEY_SLAB]
     values: Annotated[Floats, _KEY_SLAB]
-    result: Partial
-    part: Partial
+    result: PartialResult
+    part: PartialResult

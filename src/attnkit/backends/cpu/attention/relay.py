@@ -1,13 +1,13 @@
 """Carries each row's partial result from the pass over a shared prefix to the pass over its own keys."""
 
-from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
+from attnkit.backends.cpu.attention.records import Call, PartialResult, Workspace
 from attnkit.backends.cpu.attention.rows import is_shared
 from attnkit.backends.cpu.attention.softmax import merge, reset
+from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div
@@ -24,21 +24,21 @@ def carried_bytes(problem: AttentionProblem) -> int:
 
 
 @step
-def relay(call: Call, block: Block, work: Workspace, state: Partial) -> None:
+def relay(call: Call, block: Block, work: Workspace, state: PartialResult) -> None:
     rows, chunks = row_count(block), ceil_div(call.v.channels, LANES)
     pitch = pitch_of(rows)
     if is_shared(call, block):
         for row in range(rows):
             carried = _carried_row(call, work, row, chunks)
-            carried[_PEAK], carried[_TOTAL] = state.peak[row], state.total[row]
-            _copy_row(carried + _SUMS, LANES, state.sums + row * LANES, pitch, chunks)
+            carried[_PEAK], carried[_TOTAL] = state.row_max[row], state.row_sum[row]
+            _copy_row(carried + _SUMS, LANES, state.acc + row * LANES, pitch, chunks)
     elif call.job.sequences[block.sequence].shared_keys:
         prefix = work.part
         reset(prefix, rows, call.v.channels)
         for row in range(rows):
             carried = _carried_row(call, work, row, chunks)
-            prefix.peak[row], prefix.total[row] = carried[_PEAK], carried[_TOTAL]
-            _copy_row(prefix.sums + row * LANES, pitch, carried + _SUMS, LANES, chunks)
+            prefix.row_max[row], prefix.row_sum[row] = carried[_PEAK], carried[_TOTAL]
+            _copy_row(prefix.acc + row * LANES, pitch, carried + _SUMS, LANES, chunks)
         merge(state, prefix, rows, call.v.channels, work.factors)
 
 

@@ -7,16 +7,16 @@ from typing import Any
 from attnkit.backends.cpu.attention import dequantise
 from attnkit.backends.cpu.attention.narrow import add_rotary_scores, attend_narrow
 from attnkit.backends.cpu.attention.options import apply_options, describe_options, fill_settings
-from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Dequantise, Options, Scales, Segment
+from attnkit.backends.cpu.attention.records import MAX_KEYS, Call, Dequantise, Options, QuantisationRecord, Segment
 from attnkit.backends.cpu.attention.relay import relay
 from attnkit.backends.cpu.attention.weights import round_weights
 from attnkit.backends.cpu.attention.wide import attend_wide
 from attnkit.backends.cpu.isa import Isa
+from attnkit.backends.cpu.panels import pack_rows, pack_rows_as, unpack_rows
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD
 from attnkit.backends.cpu.planner.records import Engine
 from attnkit.backends.cpu.simd.products import Product
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.slabs import copy_rows, decode_rows, encode_rows
 from attnkit.problem.attention import AttentionProblem, Scores, Storage
 from attnkit.problem.view import Element, Quantisation, Varies, View
 from attnkit.runtime.kernel import load
@@ -27,7 +27,7 @@ from attnkit.runtime.strided import Bindings, Strided
 def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings, isa: Isa) -> None:
     storage, scores, decoded = problem.storage, problem.scores, partial(_describe_decoded, bindings, isa)
 
-    def quantised(record: Scales, scales: Quantisation | None) -> None:
+    def quantised(record: QuantisationRecord, scales: Quantisation | None) -> None:
         if scales:
             record.varies, record.token_bits = scales.varies, scales.tokens_per_scale.bit_length() - 1
             decoded(record.scale, scales.scale)
@@ -37,14 +37,14 @@ def describe_operands(call: Call, problem: AttentionProblem, bindings: Bindings,
         decoded(getattr(call, name), getattr(storage, name))
     factor = _product(problem, isa).factor_on(isa)
     if factor is not Element.FLOAT32:
-        call.k.stage = call.v.stage = call.k_rope.stage = load(copy_rows, isa, storage.k.element, factor).address
+        call.k.stage = call.v.stage = call.k_rope.stage = load(pack_rows_as, isa, storage.k.element, factor).address
     for name in ("q_scales", "k_scales", "v_scales"):
         quantised(getattr(call, name), getattr(storage, name))
     _describe_options(call.options, problem, bindings, isa)
     bindings.describe(call.sinks, scores.sinks)
     bindings.describe(call.lse, storage.lse)
     bindings.describe(call.out, storage.out)
-    call.out.stage = load(encode_rows, isa, storage.out.element).address
+    call.out.stage = load(unpack_rows, isa, storage.out.element).address
     if storage.k_scales and storage.v_scales:
         call.dequantise = _dequantise(storage.k_scales, storage.v_scales, isa)
     if problem.integers and problem.integers.prob_steps:
@@ -81,7 +81,7 @@ def describe_segments(call: Call, storage: Storage, bindings: Bindings) -> Any:
 def _describe_decoded(bindings: Bindings, isa: Isa, strided: Strided, view: View | None) -> None:
     bindings.describe(strided, view)
     if view and view.element is not Element.E8M0:
-        strided.stage = load(decode_rows, isa, view.element).address
+        strided.stage = load(pack_rows, isa, view.element).address
 
 
 def _describe_options(options: Options, problem: AttentionProblem, bindings: Bindings, isa: Isa) -> None:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from attnkit.backends.cpu.attention.records import Call, Scales, Workspace
+from attnkit.backends.cpu.attention.records import Call, QuantisationRecord, Workspace
+from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.frames import token_of
 from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.planner.sequences import entry
 from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
-from attnkit.backends.cpu.slabs import pitch_of
 from attnkit.problem.view import Varies
 from attnkit.runtime.instructions import ceil_div, invoke
 from attnkit.runtime.language import step
@@ -60,7 +60,7 @@ def locate_tokens(call: Call, view: Strided, block: Block, start: int, stop: int
 def decode_tokens(
     call: Call,
     view: Strided,
-    scales: Scales,
+    scales: QuantisationRecord,
     block: Block,
     head: int,
     start: int,
@@ -90,7 +90,9 @@ def expect_values(call: Call, block: Block, start: int, stop: int, ahead: Prefet
 
 
 @step
-def _expect_scales(call: Call, scales: Scales, block: Block, start: int, stop: int, ahead: Prefetcher) -> None:
+def _expect_scales(
+    call: Call, scales: QuantisationRecord, block: Block, start: int, stop: int, ahead: Prefetcher
+) -> None:
     if scales.varies > Varies.BY_CHANNEL and not scales.token_bits:
         _expect(call, scales.scale, block, start, stop, ahead)
         _expect(call, scales.offset, block, start, stop, ahead)

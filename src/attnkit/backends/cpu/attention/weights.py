@@ -2,7 +2,7 @@
 
 from attnkit.backends.cpu.attention.records import Call, Options, Workspace
 from attnkit.backends.cpu.planner.records import Block
-from attnkit.backends.cpu.simd.codes import ROUNDER
+from attnkit.backends.cpu.simd.convert import ROUNDER
 from attnkit.backends.cpu.simd.functions import exp
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.products import Product, fold_weights, steps_per_lane

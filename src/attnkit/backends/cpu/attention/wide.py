@@ -7,10 +7,11 @@ from typing import Any
 
 from attnkit.backends.cpu.attention.lookahead import expect_after
 from attnkit.backends.cpu.attention.operands import fetch_keys_and_values, fetch_query_strips, key_channels, key_chunks
-from attnkit.backends.cpu.attention.records import Call, Partial, Rows, Workspace
+from attnkit.backends.cpu.attention.records import Call, PartialResult, Rows, Workspace
 from attnkit.backends.cpu.attention.scores import modify_scores
 from attnkit.backends.cpu.attention.softmax import reset, weigh
 from attnkit.backends.cpu.attention.weights import encode_weights
+from attnkit.backends.cpu.panels import pitch_of, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import Block
 from attnkit.backends.cpu.planner.visibility import hull
@@ -18,7 +19,6 @@ from attnkit.backends.cpu.prefetch import fetch
 from attnkit.backends.cpu.simd.products import Product, as_factors, steps_per_lane
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP, add_values, panel_strips, score_keys
-from attnkit.backends.cpu.slabs import pitch_of, transpose_strips
 from attnkit.runtime.instructions import ceil_div, invoke, local, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import CACHE_LINE, Record, record
@@ -43,7 +43,7 @@ class _Panel(Record):
 
 @step
 def attend_wide(
-    call: Call, block: Block, start: int, stop: int, work: Workspace, state: Partial, product: Product
+    call: Call, block: Block, start: int, stop: int, work: Workspace, state: PartialResult, product: Product
 ) -> None:
     rows, panel = round_up(row_count(block), LANES), local(_Panel)
     passes, value_chunks = ceil_div(key_chunks(call), _chunks_at_once(call, product)), ceil_div(call.v.channels, LANES)
@@ -68,7 +68,7 @@ def attend_wide(
                 _add_values(call, block, panel, values, work, state, product)
             panel.row += panel.width
         start = end
-    transpose_strips(state.sums, pitch_of(rows), rows, value_chunks)
+    transpose_blocks(state.acc, pitch_of(rows), rows, value_chunks)
 
 
 @step
@@ -110,7 +110,7 @@ def _score(call: Call, block: Block, panel: _Panel, work: Workspace, product: Pr
 
 
 @step
-def _weigh(call: Call, block: Block, panel: _Panel, work: Workspace, state: Partial, product: Product) -> None:
+def _weigh(call: Call, block: Block, panel: _Panel, work: Workspace, state: PartialResult, product: Product) -> None:
     width, count = panel.width, panel.count
     for lane in range(0, width, LANES):
         row, scores = panel.row + lane, work.scores + lane
@@ -124,12 +124,12 @@ def _weigh(call: Call, block: Block, panel: _Panel, work: Workspace, state: Part
 
 @step
 def _add_values(
-    call: Call, block: Block, panel: _Panel, slab: Pointer[Any], work: Workspace, state: Partial, product: Product
+    call: Call, block: Block, panel: _Panel, slab: Pointer[Any], work: Workspace, state: PartialResult, product: Product
 ) -> None:
     pitch, key_pitch, strips = pitch_of(row_count(block)), pitch_of(call.keys_at_once), panel.width // LANES
     weights, rescale = (work.scores, work.prob_steps + panel.row), work.rescale + panel.row
     for chunk in range(ceil_div(call.v.channels, LANES)):
         fetch(work.ahead, panel.ahead)
-        sums = state.sums + (chunk * pitch + panel.row * LANES)
+        sums = state.acc + (chunk * pitch + panel.row * LANES)
         values = slab + (chunk * key_pitch + panel.skipped * LANES)
         add_values(sums, rescale, values, call.v.channels - chunk * LANES, weights, panel.count, strips, product)

@@ -1,7 +1,7 @@
 """What each thread does: its own pieces of the plan, and then any shares that others have not begun."""
 
 from attnkit.backends.cpu.attention.finish import finish, write_padding
-from attnkit.backends.cpu.attention.records import Call, Partial, Workspace
+from attnkit.backends.cpu.attention.records import Call, PartialResult, Workspace
 from attnkit.backends.cpu.attention.rows import describe_rows, is_shared
 from attnkit.backends.cpu.attention.softmax import merge
 from attnkit.backends.cpu.planner.blocks import row_count
@@ -56,7 +56,7 @@ def _run_share(call: Call, piece: Piece, share: int, work: Workspace) -> None:
 
 
 @step
-def _attend(call: Call, block: Block, piece: Piece, start: int, work: Workspace, state: Partial) -> None:
+def _attend(call: Call, block: Block, piece: Piece, start: int, work: Workspace, state: PartialResult) -> None:
     """To the part of a piece's keys that begins at `start`."""
     engine = call.wide if block.engine == Engine.WIDE else call.narrow
     invoke(engine, call, block, start, min(start + block.part_keys, piece.key_stop), work, state)
@@ -65,5 +65,5 @@ def _attend(call: Call, block: Block, piece: Piece, start: int, work: Workspace,
 
 
 @step
-def _slot(call: Call, index: int) -> Partial:
-    return record_at(call.slots + index * call.slot_bytes, Partial)
+def _slot(call: Call, index: int) -> PartialResult:
+    return record_at(call.slots + index * call.slot_bytes, PartialResult)

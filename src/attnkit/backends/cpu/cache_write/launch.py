@@ -7,8 +7,8 @@ from attnkit.backends.cpu.cache_write.places import find_places
 from attnkit.backends.cpu.cache_write.quantise import quantise_by_channel, quantise_by_token
 from attnkit.backends.cpu.cache_write.worker import RUN_TOKENS, write_places
 from attnkit.backends.cpu.isa import Isa
+from attnkit.backends.cpu.panels import pack_rows, panel_floats, unpack_rows
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.slabs import decode_rows, encode_rows, slab_floats
 from attnkit.problem.cache_write import (
     LARGEST_QUANTISED,
     CacheWriteProblem,
@@ -45,9 +45,9 @@ class CacheWrite:
         call.seen_bits = (3 * call.tokens).bit_length()
 
         channels = [transfer.tokens.channels for transfer in problem.transfers]
-        call.slab_floats = slab_floats(call.heads, max(channels))
+        call.panel_floats = panel_floats(call.heads, max(channels))
         address_lines = -(-call.heads * Element.INT64.size // CACHE_LINE)
-        call.workspace_bytes = 3 * call.slab_floats * Element.FLOAT32.size + address_lines * CACHE_LINE
+        call.workspace_bytes = 3 * call.panel_floats * Element.FLOAT32.size + address_lines * CACHE_LINE
         self._shared = call.tokens > RUN_TOKENS and call.tokens * call.heads * sum(channels) >= _LEAST_SHARED_NUMBERS
         self._find, self._write = load(find_places, Target()), load(write_places, isa)
 
@@ -71,15 +71,15 @@ def _describe(record: records.Transfer, transfer: Transfer, bindings: Bindings, 
     tokens, cache, scales, record.computes_scales = transfer
     bindings.describe(record.tokens, tokens)
     bindings.describe(record.cache, cache)
-    record.tokens.stage = load(decode_rows, isa, tokens.element).address
-    record.cache.stage = load(encode_rows, isa, cache.element).address
+    record.tokens.stage = load(pack_rows, isa, tokens.element).address
+    record.cache.stage = load(unpack_rows, isa, cache.element).address
     if scales is None:
         return
     bindings.describe(record.scales.scale, scales.scale)
     bindings.describe(record.scales.offset, scales.offset)
     record.scales.varies, record.scales.token_bits = scales.varies, scales.tokens_per_scale.bit_length() - 1
     if scales.varies is Varies.BY_CHANNEL:
-        record.scales.scale.stage = record.scales.offset.stage = load(decode_rows, isa, scales.scale.element).address
+        record.scales.scale.stage = record.scales.offset.stage = load(pack_rows, isa, scales.scale.element).address
         record.quantise = load(quantise_by_channel, isa).address
     else:
         record.largest_code = LARGEST_QUANTISED[cache.element]

@@ -1,11 +1,19 @@
 """Stages that turn a slab of one token's heads into number / scale - offset, which a store then rounds to codes."""
 
 from attnkit.backends.cpu.cache_write.records import Call, Place, Transfer
-from attnkit.backends.cpu.simd.codes import exponent_for_float4, power_of_two
+from attnkit.backends.cpu.panels import pitch_of
+from attnkit.backends.cpu.simd.convert import exponent_for_float4, power_of_two
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.shuffles import first_lane, largest_lane
-from attnkit.backends.cpu.simd.vector import LANES, Vector, larger_size, maximum, select, splat
-from attnkit.backends.cpu.slabs import pitch_of
+from attnkit.backends.cpu.simd.vector import (
+    LANES,
+    Vector,
+    first_lane,
+    larger_size,
+    largest_lane,
+    maximum,
+    select,
+    splat,
+)
 from attnkit.problem.view import Element, Varies
 from attnkit.runtime.instructions import ceil_div, floats_at, pointer
 from attnkit.runtime.language import instruction, step
@@ -17,7 +25,7 @@ from attnkit.runtime.values import Pointer
 @step
 def quantise_by_channel(call: Call, transfer: Transfer, place: Place, slab: Floats) -> None:
     """The scales and the offsets are in the next two slabs."""
-    scales, offsets, pitch = slab + call.slab_floats, slab + 2 * call.slab_floats, pitch_of(call.heads)
+    scales, offsets, pitch = slab + call.panel_floats, slab + 2 * call.panel_floats, pitch_of(call.heads)
     for chunk in range(ceil_div(transfer.tokens.channels, LANES)):
         for head in range(call.heads):
             at = chunk * pitch + head * LANES

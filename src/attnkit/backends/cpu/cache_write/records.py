@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from attnkit.backends.cpu.attention.records import Scales
+from attnkit.backends.cpu.attention.records import QuantisationRecord
 from attnkit.runtime.record import Counter, Ints, Record, record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
@@ -23,7 +23,7 @@ class Place(Record):
 class Transfer(Record):
     tokens: Strided
     cache: Strided
-    scales: Scales
+    scales: QuantisationRecord
     computes_scales: int
     largest_code: float
     heads_per_scale: int
@@ -56,7 +56,7 @@ class Call(Record):
 
     workspaces: int
     workspace_bytes: int
-    slab_floats: int
+    panel_floats: int
     """A workspace holds three slabs with a row for each head (a token, scales, offsets), then an address for each."""
     workers_arrived: Counter
     places_taken: Counter

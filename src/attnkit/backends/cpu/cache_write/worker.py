@@ -1,7 +1,7 @@
 """What each thread does: it takes a run of tokens at a time, and moves each through a slab into its slot."""
 
 from attnkit.backends.cpu.cache_write.records import Call, Transfer
-from attnkit.backends.cpu.slabs import clear_rows, pitch_of
+from attnkit.backends.cpu.panels import clear_rows, pitch_of
 from attnkit.problem.view import Varies
 from attnkit.runtime.instructions import (
     address_of,
@@ -23,7 +23,7 @@ RUN_TOKENS = 32
 def write_places(call: Call) -> None:
     mode = flush_denormals()
     slab = floats_at(call.workspaces + fetch_add(call.workers_arrived, 1) * call.workspace_bytes)
-    rows = ints_at(address_of(slab + 3 * call.slab_floats))
+    rows = ints_at(address_of(slab + 3 * call.panel_floats))
     first = fetch_add(call.places_taken, RUN_TOKENS)
     while first < call.place_count:
         for index in range(call.transfer_count):
@@ -36,11 +36,11 @@ def write_places(call: Call) -> None:
 def _write_run(call: Call, transfer: Transfer, first: int, stop: int, slab: Floats, rows: Ints) -> None:
     scales, cache, channels = transfer.scales, transfer.cache, transfer.tokens.channels
     if scales.varies == Varies.BY_CHANNEL:
-        _read_heads(call, scales.scale, 0, channels, rows, slab + call.slab_floats)
+        _read_heads(call, scales.scale, 0, channels, rows, slab + call.panel_floats)
         if scales.offset.address:
-            _read_heads(call, scales.offset, 0, channels, rows, slab + 2 * call.slab_floats)
+            _read_heads(call, scales.offset, 0, channels, rows, slab + 2 * call.panel_floats)
         else:
-            clear_rows(slab + 2 * call.slab_floats, pitch_of(call.heads), call.heads, channels)
+            clear_rows(slab + 2 * call.panel_floats, pitch_of(call.heads), call.heads, channels)
     for index in range(first, stop):
         place = call.places[index]
         _read_heads(call, transfer.tokens, place.token, channels, rows, slab)

@@ -1,12 +1,12 @@
-"""Each thread takes a block of rows at a time, and turns every part of it back into the `Partial` that it came from."""
+"""Each thread takes a block of rows at a time, and turns every state back into the partial result it came from."""
 
 import math
 from typing import Annotated
 
-from attnkit.backends.cpu.attention.records import Partial
-from attnkit.backends.cpu.attention.softmax import log_sum, merge, reset
+from attnkit.backends.cpu.attention.records import PartialResult
+from attnkit.backends.cpu.attention.softmax import logsumexp, merge, reset
+from attnkit.backends.cpu.panels import clear_rows, divide_rows, pitch_of
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.backends.cpu.slabs import clear_rows, divide_rows, pitch_of
 from attnkit.runtime.instructions import fetch_add, floats_at, flush_denormals, invoke, record_at, set_float_mode
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Counter, Floats, Ints, Record, record
@@ -43,8 +43,8 @@ class Workspace(Record):
     token: Annotated[Ints, _BLOCK_ROWS]
     addresses: Annotated[Ints, _BLOCK_ROWS]
     factors: Annotated[Floats, 2 * LANES]
-    result: Partial
-    part: Partial
+    result: PartialResult
+    part: PartialResult
 
 
 @step
@@ -75,24 +75,24 @@ def _locate(view: Strided, work: Workspace, rows: int) -> Ints:
 
 
 @step
-def _read(state: State, work: Workspace, rows: int, partial: Partial) -> None:
+def _read(state: State, work: Workspace, rows: int, partial: PartialResult) -> None:
     """With `lse` for its peak, a row's weights add up to 1 and its sums are `out`."""
     out, pitch = state.out, pitch_of(rows)
     reset(partial, rows, 0)
-    invoke(out.stage, out, _locate(out, work, rows), rows, 0, out.channels, partial.sums, pitch)
+    invoke(out.stage, out, _locate(out, work, rows), rows, 0, out.channels, partial.acc, pitch)
     lses = _locate(state.lse, work, rows)
     for row in range(rows):
         lse = floats_at(lses[row])[0]
         if lse == math.inf or lse == -math.inf:
-            clear_rows(partial.sums + row * LANES, pitch, 1, out.channels)  # a weight of 0 would not cancel NaN
+            clear_rows(partial.acc + row * LANES, pitch, 1, out.channels)  # a weight of 0 would not cancel NaN
         else:
-            partial.peak[row], partial.total[row] = lse, 1.0
+            partial.row_max[row], partial.row_sum[row] = lse, 1.0
 
 
 @step
-def _write(state: State, work: Workspace, rows: int, partial: Partial) -> None:
+def _write(state: State, work: Workspace, rows: int, partial: PartialResult) -> None:
     out, pitch, lses = state.out, pitch_of(rows), _locate(state.lse, work, rows)
     for row in range(rows):
-        floats_at(lses[row])[0] = log_sum(partial, row)
-    divide_rows(partial.sums, pitch, rows, out.channels, partial.total)
-    invoke(out.stage, out, _locate(out, work, rows), rows, partial.sums, pitch)
+        floats_at(lses[row])[0] = logsumexp(partial, row)
+    divide_rows(partial.acc, pitch, rows, out.channels, partial.row_sum)
+    invoke(out.stage, out, _locate(out, work, rows), rows, partial.acc, pitch)

@@ -5,7 +5,7 @@ import math
 
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.merge.kernel import Call, State, Workspace, merge_blocks
-from attnkit.backends.cpu.slabs import decode_rows, encode_rows
+from attnkit.backends.cpu.panels import pack_rows, unpack_rows
 from attnkit.problem.attention import MergeProblem
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
@@ -23,8 +23,8 @@ class Merge:
     def __init__(self, problem: MergeProblem, isa: Isa) -> None:
         self._call = call = Call()
         self._parts, self._bindings = (State * len(problem.partials))(), Bindings()
-        states = [(*pair, decode_rows) for pair in zip(self._parts, problem.partials, strict=True)]
-        for record, state, stage in (*states, (call.result, problem.result, encode_rows)):
+        states = [(*pair, pack_rows) for pair in zip(self._parts, problem.partials, strict=True)]
+        for record, state, stage in (*states, (call.result, problem.result, unpack_rows)):
             self._bindings.describe(record.out, state.out)
             self._bindings.describe(record.lse, state.lse)
             record.out.stage = load(stage, isa, state.out.element).address

@@ -4,8 +4,18 @@ from attnkit.backends.cpu.mla_preprocess.records import Call, Linear, Workspace
 from attnkit.backends.cpu.mla_preprocess.rows import load_within, read_number, read_row
 from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import load, load_integers, rounded_as, store
-from attnkit.backends.cpu.simd.shuffles import first_lane, lane_maximum, largest_lane
-from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, larger_size, maximum, splat, to_floats
+from attnkit.backends.cpu.simd.vector import (
+    LANES,
+    Vector,
+    first_lane,
+    fma,
+    lane_maximum,
+    larger_size,
+    largest_lane,
+    maximum,
+    splat,
+    to_floats,
+)
 from attnkit.backends.cpu.simd.weight_tiling import store_inputs
 from attnkit.problem.mla_preprocess import Activations
 from attnkit.runtime.language import instruction, step

@@ -3,10 +3,10 @@
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.mla_preprocess import records
 from attnkit.backends.cpu.mla_preprocess.products import absorb, combine_tile, dot_tile, project
+from attnkit.backends.cpu.panels import pack_rows, unpack_rows
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.simd.weight_tiles import BAND
 from attnkit.backends.cpu.simd.weight_tiling import Tiling
-from attnkit.backends.cpu.slabs import decode_rows, encode_rows
 from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, Projection
 from attnkit.problem.view import Axes, Element, View
 from attnkit.runtime.kernel import load
@@ -61,7 +61,7 @@ class Describer:
         for name in ("latent_cache", "rope_cache", "q_nope", "q_rope", "q_latent"):
             if view := getattr(problem, name):
                 self.bindings.describe(getattr(call, name), view)
-                getattr(call, name).stage = load(encode_rows, isa, view.element).address
+                getattr(call, name).stage = load(unpack_rows, isa, view.element).address
         self._linear(call.down, problem.down)
         self._linear(call.up, problem.up)
         self._matrix(call.absorbed, problem.absorbed, BAND)
@@ -81,7 +81,7 @@ class Describer:
             words = view.element.size // Element.FLOAT32.size
             view = view._replace(element=Element.FLOAT32, strides=Axes(*(words * step for step in view.strides)))
         self.bindings.describe(strided, view)
-        strided.stage = load(decode_rows, self._isa, view.element).address
+        strided.stage = load(pack_rows, self._isa, view.element).address
 
     def _matrix(self, record: records.Matrix, view: View, unit: int) -> None:
         self.bindings.describe(record.view, view)

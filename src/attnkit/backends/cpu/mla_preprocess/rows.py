@@ -4,8 +4,7 @@ import math
 
 from attnkit.backends.cpu.mla_preprocess.records import Call, RmsNorm, Workspace
 from attnkit.backends.cpu.simd.memory import load, staging, store
-from attnkit.backends.cpu.simd.shuffles import lane_sum
-from attnkit.backends.cpu.simd.vector import LANES, Vector, first_lanes, fma, select, splat
+from attnkit.backends.cpu.simd.vector import LANES, Vector, first_lanes, fma, lane_sum, select, splat
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import invoke, local, on_stack

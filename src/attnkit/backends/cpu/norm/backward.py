@@ -15,10 +15,8 @@ from attnkit.backends.cpu.norm.walk import (
     stream_in,
     whole_vectors,
 )
-from attnkit.backends.cpu.simd.memory import load, store, unmix
-from attnkit.backends.cpu.simd.shuffles import lane_sum
-from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, put
-from attnkit.backends.cpu.simd.vector import LANES, fma, splat
+from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, load, put, store, unmix
+from attnkit.backends.cpu.simd.vector import LANES, fma, lane_sum, splat
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at
 from attnkit.runtime.language import step

@@ -3,10 +3,8 @@
 from attnkit.backends.cpu.norm.prologue import distance_ahead
 from attnkit.backends.cpu.norm.records import Call, Form, Operand, Workspace
 from attnkit.backends.cpu.norm.walk import Place, address_in, buffer_of, line_of, rows_on, stream_in, whole_vectors
-from attnkit.backends.cpu.simd.memory import load, rounded_to, store
-from attnkit.backends.cpu.simd.shuffles import first_lane, largest_lane
-from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, Stream, only_first, put
-from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, larger_size, splat
+from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, Stream, load, only_first, put, rounded_to, store
+from attnkit.backends.cpu.simd.vector import LANES, Vector, first_lane, fma, larger_size, largest_lane, splat
 from attnkit.runtime.instructions import prefetch, truth
 from attnkit.runtime.language import step
 

@@ -2,10 +2,8 @@
 
 from attnkit.backends.cpu.norm.records import Call, Form, Operand, Workspace
 from attnkit.backends.cpu.norm.walk import Place, address_in, buffer_of, line_of, rows_on, stream_in, whole_vectors
-from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.shuffles import lane_sum
-from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, Stream, get, put
-from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, splat
+from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, Stream, get, load, put, store
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, lane_sum, splat
 from attnkit.runtime.instructions import prefetch
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats

@@ -4,10 +4,8 @@ from attnkit.backends.cpu.norm.epilogue import second_stream
 from attnkit.backends.cpu.norm.prologue import distance_ahead
 from attnkit.backends.cpu.norm.records import Call, Workspace
 from attnkit.backends.cpu.norm.walk import Place, address_in, stream_in, whole_vectors
-from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.shuffles import first_lane, lane_maximum
-from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, only_first, put
-from attnkit.backends.cpu.simd.vector import LANES, maximum, select, splat
+from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, load, only_first, put, store
+from attnkit.backends.cpu.simd.vector import LANES, first_lane, lane_maximum, maximum, select, splat
 from attnkit.problem.norm import Scaling
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, invoke, prefetch

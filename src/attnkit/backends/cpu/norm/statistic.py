@@ -14,10 +14,8 @@ from attnkit.backends.cpu.norm.walk import (
     next_ticket,
     slice_of,
 )
-from attnkit.backends.cpu.simd.memory import load
-from attnkit.backends.cpu.simd.shuffles import lane_sum
-from attnkit.backends.cpu.simd.streams import only_first
-from attnkit.backends.cpu.simd.vector import LANES, fma, splat
+from attnkit.backends.cpu.simd.memory import load, only_first
+from attnkit.backends.cpu.simd.vector import LANES, fma, lane_sum, splat
 from attnkit.runtime.instructions import floats_at
 from attnkit.runtime.language import step
 

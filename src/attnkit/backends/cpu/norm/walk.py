@@ -3,8 +3,7 @@
 import math
 
 from attnkit.backends.cpu.norm.records import Call, Line, Operand, Walk, Workspace
-from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.streams import PIECEMEAL, WHOLE, Stream, get
+from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, Stream, get, load, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, select, splat
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, fetch_add, invoke, record_at, round_up

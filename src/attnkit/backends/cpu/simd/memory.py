@@ -1,32 +1,29 @@
 """Loading and storing vectors. Whatever the element, a kernel sees float32."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.simd import codes
+from attnkit.backends.cpu.simd import convert
 from attnkit.backends.cpu.simd.pairs import HIGH_HALF
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, first_lanes, isa, select, to_floats
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, first_lanes, isa, read, select, to_floats
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import on_stack
-from attnkit.runtime.language import instruction
+from attnkit.runtime.instructions import address_of, on_stack, pointer, smaller
+from attnkit.runtime.language import constant, instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I8, I16, I32, Pointer, call, each_case, emit
+from attnkit.runtime.values import F32, I8, I16, I32, Int, Pointer, as_int, call, counting, each_case, emit, when
 
 _ENCODERS = {
-    Element.BFLOAT16: codes.to_bfloat16,
-    Element.FLOAT16: codes.to_float16,
-    Element.UINT8: codes.to_byte,
-    Element.INT8: codes.to_int8,
-    Element.INT16: codes.to_int16,
-    Element.INT4: codes.to_int4,
-    Element.FLOAT8_E4M3FN: codes.to_float8,
-    Element.FLOAT4: codes.to_float4,
+    Element.BFLOAT16: convert.to_bfloat16,
+    Element.FLOAT16: convert.to_float16,
+    Element.UINT8: convert.to_byte,
+    Element.INT8: convert.to_int8,
+    Element.INT16: convert.to_int16,
+    Element.INT4: convert.to_int4,
+    Element.FLOAT8_E4M3FN: convert.to_float8,
+    Element.FLOAT4: convert.to_float4,
 }
-
-
-def read(source: Pointer[Any], lane: ir.Type, lanes: int = LANES) -> Vector:
-    return Vector(source.read(ir.VectorType(lane, lanes)))
 
 
 @instruction
@@ -37,7 +34,7 @@ def load(source: Pointer[Any]) -> Vector:
         case Element.BFLOAT16:
             return (read(source, I16).converted("zext", I32) << 16).bits_as(F32)
         case Element.FLOAT16:
-            return codes.from_float16(read(source, I16))
+            return convert.from_float16(read(source, I16))
         case Element.FLOAT64:
             return read(source, ir.DoubleType()).converted("fptrunc", F32)
         case Element.INT8 | Element.UINT8:
@@ -47,11 +44,11 @@ def load(source: Pointer[Any]) -> Vector:
         case Element.INT32:
             return to_floats(read(source, I32))
         case Element.FLOAT8_E4M3FN:
-            return codes.from_float8(read(source, I8))
+            return convert.from_float8(read(source, I8))
         case Element.INT4:
-            return codes.from_int4(read(source, I32, 2))
+            return convert.from_int4(read(source, I32, 2))
         case Element.FLOAT4:
-            return codes.from_float4(read(source, I32, 2))
+            return convert.from_float4(read(source, I32, 2))
     raise TypeError(f"no vector load of {source.item!r}")
 
 
@@ -169,3 +166,78 @@ def mix(value: Vector, element: Element) -> Vector:
 @instruction
 def unmix(value: Vector, element: Element) -> Vector:
     return value.shuffled(map(_mixed_order(element).index, range(LANES)))
+
+
+# JOINED Loading and storing a run of channels at any stride.
+# JOINED
+# JOINED Vectors have their lanes in the order in which `load_mixed` gives those of the element `order`.
+
+
+Stream = tuple[int, int]
+"""The address of channel 0, and the bytes from one channel to the next."""
+WHOLE, PIECEMEAL = constant(True), constant(False)
+"""Loops are compiled twice: for whole vectors, with no register spent on anything else, and for the rest."""
+_SMALLEST_PAGE = 4096
+
+
+def _lanes(left: int) -> Iterator[int]:
+    for lane in counting(LANES):
+        with when(lane, "<", left):
+            yield lane
+
+
+def _masked(number: int, mask: int) -> Any:
+    return Int(emit().and_(as_int(number), as_int(mask)))
+
+
+def _load(source: Pointer[Any], order: Element) -> Vector:
+    return load_mixed(source) if source.item is order else mix(load(source), order)
+
+
+@instruction
+def only_first(left: int, value: Vector, otherwise: Vector, order: Element) -> Vector:
+    """`value` in the first `left` channels."""
+    return select(mix(first_lanes(left), order), value, otherwise)
+
+
+@instruction
+def get(stream: Stream, channel: int, count: int, element: Element, order: Element, whole: bool) -> Vector:
+    """16 channels from `channel` on, with zeros from `count` on."""
+    address, stride = stream
+    if whole:
+        return _load(pointer(address, element) + channel, order)
+    start, left, gathered = address + channel * stride, count - channel, staging(element)
+    source = on_stack(Element.INT64, 1)
+    source[0] = 0
+    # Reading past the end cannot fault while it stays within the page.
+    with (
+        when(stride, "==", element.size),
+        when(_masked(start, _SMALLEST_PAGE - 1), "<=", _SMALLEST_PAGE - LANES * element.size),
+    ):
+        source[0] = start
+    with when(source[0], "==", 0):
+        clear(gathered)
+        for lane in _lanes(left):
+            gathered[lane] = pointer(start + lane * stride, element)[0]
+        source[0] = address_of(gathered)
+    value = _load(pointer(source[0], element), order)
+    return only_first(left, value, value.like(0.0), order)
+
+
+@instruction
+def put(stream: Stream, channel: int, count: int, value: Vector, element: Element, order: Element, whole: bool) -> None:
+    address, stride = stream
+    rounded = pointer(address, element) + channel if whole else staging(element)
+    store_mixed(rounded, value, order)
+    if whole:
+        return
+    start, left = address + channel * stride, count - channel
+    with when(stride, "!=", element.size):
+        for lane in _lanes(left):
+            pointer(start + lane * stride, element)[0] = rounded[lane]
+    with when(stride, "==", element.size):
+        lanes = smaller(left, LANES)
+        for size in (16, 8, 4, 2, 1):  # one move for each bit of the count
+            with when(_masked(lanes, size), "!=", 0):
+                done = _masked(lanes, -2 * size)
+                (pointer(start, element) + done).write((rounded + done).read(ir.VectorType(I8, size * element.size)))

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from attnkit.backends.cpu.simd.memory import load, read
 from attnkit.backends.cpu.simd.pairs import dot_pairs, narrowed
 from attnkit.backends.cpu.simd.products import Product
-from attnkit.backends.cpu.simd.shuffles import lane_sums
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, lane_sums
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.values import F32, loop

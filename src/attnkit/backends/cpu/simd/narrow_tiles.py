@@ -10,8 +10,7 @@ from attnkit.backends.cpu.simd.memory import load, load_mixed, store
 from attnkit.backends.cpu.simd.narrow_pairs import paired_dot_products
 from attnkit.backends.cpu.simd.pairs import interleaver
 from attnkit.backends.cpu.simd.products import Product, multiply_add, steps_per_lane
-from attnkit.backends.cpu.simd.shuffles import lane_sums
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, lane_sums
 from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, on_stack, pointer, prefetch

@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.simd.codes import to_bfloat16
+from attnkit.backends.cpu.simd.convert import to_bfloat16
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, in_register, isa
 from attnkit.runtime.values import F32, I16, I32, Pointer, call
 

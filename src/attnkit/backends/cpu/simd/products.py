@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.simd.codes import ROUNDER
+from attnkit.backends.cpu.simd.convert import ROUNDER
 from attnkit.backends.cpu.simd.integers import dot_integers
 from attnkit.backends.cpu.simd.memory import load, read, store
 from attnkit.backends.cpu.simd.pairs import dot_pairs, narrowed

@@ -9,8 +9,7 @@ from attnkit.backends.cpu.simd.integers import dot_integers
 from attnkit.backends.cpu.simd.memory import load_mixed, read, store, unmix
 from attnkit.backends.cpu.simd.narrow_tiles import Ahead, keep_ahead
 from attnkit.backends.cpu.simd.pairs import dot_pairs, interleaver
-from attnkit.backends.cpu.simd.shuffles import lane_sums
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, lane_sums
 from attnkit.backends.cpu.simd.weight_tiling import Tiling, most_tokens, vectors_of_sums
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, pointer, smaller

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.simd.codes import to_int8
+from attnkit.backends.cpu.simd.convert import to_int8
 from attnkit.backends.cpu.simd.integers import unsigned_offset
 from attnkit.backends.cpu.simd.memory import mix, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, isa

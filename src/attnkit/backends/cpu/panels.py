@@ -8,8 +8,7 @@ Keys and values for products of narrower numbers are kept in those, at the same 
 from typing import Any
 
 from attnkit.backends.cpu.simd.memory import clear, copy_first, load, masks_loads, move, staging, store
-from attnkit.backends.cpu.simd.shuffles import transpose
-from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.backends.cpu.simd.vector import LANES, splat, transpose
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, on_stack, pointer, prefetch, round_up
@@ -21,7 +20,7 @@ from attnkit.runtime.values import Pointer
 _ROWS_AHEAD = 8
 
 
-def slab_floats(rows: int, channels: int) -> int:
+def panel_floats(rows: int, channels: int) -> int:
     return (-(-rows // LANES) + 1) * LANES * -(-channels // LANES) * LANES
 
 
@@ -43,7 +42,7 @@ def pitch_of(rows: int) -> int:
 
 
 @step
-def decode_rows(
+def pack_rows(
     view: Strided, rows: Ints, count: int, offset: int, channels: int, slab: Floats, pitch: int, element: Element
 ) -> None:
     """Read `channels` elements from `offset` bytes past each address in `rows`. The last chunk is filled with zeros."""
@@ -51,7 +50,7 @@ def decode_rows(
 
 
 @step
-def copy_rows(
+def pack_rows_as(
     view: Strided,
     rows: Ints,
     count: int,
@@ -62,7 +61,7 @@ def copy_rows(
     element: Element,
     factor: Element,
 ) -> None:
-    """`decode_rows`, into a slab of `factor`."""
+    """`pack_rows`, into a slab of `factor`."""
     _read_rows(view, rows, count, offset, channels, pointer(address_of(slab), factor), pitch, element)
 
 
@@ -98,7 +97,7 @@ def _gather(target: Pointer[Any], source: int, stride: int, items: int, element:
 
 
 @step
-def encode_rows(view: Strided, rows: Ints, count: int, slab: Floats, pitch: int, element: Element) -> None:
+def unpack_rows(view: Strided, rows: Ints, count: int, slab: Floats, pitch: int, element: Element) -> None:
     stride, channels, rounded = view.channel_stride, view.channels, staging(element)
     chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
     offsets = _chunk_table()
@@ -130,7 +129,7 @@ def clear_rows(slab: Pointer[Any], pitch: int, rows: int, channels: int) -> None
 
 
 @step
-def transpose_strips(slab: Floats, pitch: int, rows: int, chunks: int) -> None:
+def transpose_blocks(slab: Floats, pitch: int, rows: int, chunks: int) -> None:
     """Switch between channels in the lanes and rows in the lanes."""
     for chunk in range(chunks):
         for row in range(0, rows, LANES):
