@@ -25,7 +25,7 @@ Timed = Callable[[], object]
 
 
 def first_operator_call(adapter: Timed) -> Timed:
-    """With its arguments ready. Any further call counts against the adapter."""
+    """Return the adapter's first call of an operator, with its arguments bound. Further calls count as overhead."""
     calls = []
 
     def recorded(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -44,13 +44,13 @@ def first_operator_call(adapter: Timed) -> Timed:
 
 
 def microseconds(adapter: Timed, direct: Timed, turns: int = 40, calls: int = 10) -> tuple[float, float]:
-    """The direct call's time, and what the adapter adds."""
+    """Return the direct call's time, and what the adapter adds to it."""
     pairs = [[timeit.timeit(f, number=calls) / calls * 1e6 for f in (direct, adapter)] for _ in range(turns)]
     return statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs)
 
 
 def adapters(npu: Any) -> dict[str, Timed]:
-    """A decode step of 4 sequences."""
+    """Return a small call of each adapter, such as a decode step of 4 sequences."""
     (q, k, v, out), caches = torch.randn(4, 4, 2, 64).bfloat16(), torch.randn(2, 4, 16, 2, 64).bfloat16().unbind()
     table, slots, ones = torch.arange(4)[:, None], torch.arange(4), torch.ones(4, dtype=torch.int32)
     gamma, scales, lengths, padded = q[0, 0], torch.ones(64), ones * 9, q[:, None]

@@ -19,7 +19,7 @@ Q_HEADS, KV_HEADS, HEAD_SIZE = 4, 2, 64
 
 
 def seconds(function: Callable[[], object]) -> float:
-    """Until the last rank is done."""
+    """Time a function on every rank, until the last is done."""
     dist.barrier()
     start = time.perf_counter()
     function()

@@ -38,7 +38,7 @@ def workload(row_class: str, width: int, device: torch.device) -> Callable[[], t
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
     shape, options = (batch, keys), {}
     if row_class != "prefill":
-        pages = ShuffledPages.shuffled([keys] * batch, 128)
+        pages = ShuffledPages.allocate([keys] * batch, 128)
         shape = pages.total, pages.size
         options = {"block_table": pages.table.to(device), "seqused_kv": int32([keys] * batch).to(device)}
     q, k = normal(batch, queries, heads, width), normal(*shape, kv_heads, width)

@@ -15,7 +15,7 @@ CAUSAL = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 
 
 def forward(model: Any, tokens: list[list[int]], lengths: list[int], cache: Tensor, table: Tensor) -> Tensor:
-    """The next token of each sequence. `tokens` are the last of its `lengths`; the rest are in the cache."""
+    """Return each sequence's next token. `tokens` are the last of its `lengths`, and the rest are in the cache."""
     config, decoder = model.config, model.model
     heads, kv_heads, eps = config.num_attention_heads, config.num_key_value_heads, config.rms_norm_eps
     places = [(b, j) for b, length in enumerate(lengths) for j in range(length - len(tokens[b]), length)]

@@ -21,7 +21,7 @@ def timed(function: Callable[..., Tensor], *arguments: object) -> tuple[Tensor, 
 
 @torch.inference_mode()
 def compare(sizes: dict, steps: list[int]) -> Iterator[tuple[float, float, float]]:
-    """For each step's number of new tokens: the relative difference, transformers' seconds, and ours."""
+    """Yield the relative difference, transformers' seconds and ours, for each step's number of new tokens."""
     config = DeepseekV2Config(**sizes, attn_implementation="sdpa")
     attention, rotary, past = DeepseekV2Attention(config, 0).eval(), DeepseekV2RotaryEmbedding(config), DynamicCache()
 

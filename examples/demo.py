@@ -22,7 +22,7 @@ console = Console(highlight=False)
 
 
 def logbook(days: int) -> str:
-    """Weeks of routine, and one fact in the middle."""
+    """Return weeks of routine entries, with one fact in the middle."""
     pick = random.Random(0).choice
     weather = ["Fog lay on the bay", "The sea was calm", "A gale blew from the west", "It rained until noon"]
     ships = ["a ferry", "two trawlers", "the mail boat", "a coal barge", "no ship"]
@@ -33,7 +33,7 @@ def logbook(days: int) -> str:
 
 
 def answer(text: str) -> tuple[str, int, list[Call]]:
-    """The model's answer, the length of the prompt, and the attention calls of the first two steps."""
+    """Return the model's answer, the length of the prompt, and the attention calls of the first two steps."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="attnkit")
     chat = [{"role": "user", "content": f"Here is the log of a lighthouse.\n\n{text}\n\n{QUESTION}"}]
@@ -60,7 +60,7 @@ def seconds(attend: Callable[..., Any], calls: list[Call]) -> float:
 
 
 def errors(call: Call) -> list[float]:
-    """Each implementation's largest distance from float64. This also warms them up."""
+    """Return each implementation's largest distance from float64. This also warms them up."""
     (module, q, k, v, mask), options = call
     exact, _ = ATTENTION["PyTorch SDPA"](module, q.double(), k.double(), v.double(), mask, **options)
     return [(attend(module, q, k, v, mask, **options)[0] - exact).abs().max().item() for attend in ATTENTION.values()]

@@ -15,7 +15,7 @@ Q_HEADS, KV_HEADS, HEAD_SIZE = 8, 2, 64
 
 
 def project(positions: Tensor) -> tuple[Tensor, ...]:
-    """Stands for a model's layer: q, k and v of these tokens, which need nothing from any other token."""
+    """Stand in for a model's layer: return q, k and v of these tokens, which need nothing from any other token."""
     frequencies = torch.rand(Q_HEADS + 2 * KV_HEADS, HEAD_SIZE, generator=torch.Generator().manual_seed(0))
     return (positions[None, :, None, None] * frequencies).cos().split([Q_HEADS, KV_HEADS, KV_HEADS], dim=2)
 

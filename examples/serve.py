@@ -74,7 +74,7 @@ AttentionInterface.register("attnkit_paged", paged_attention)
 
 
 def schedule(requests: list[Request], free_pages: list[int]) -> Batch:
-    """Decodes come first, and prompts fill the room that is left."""
+    """Choose one step's tokens: decodes come first, and prompts fill the room that is left."""
     batch, room = [], STEP_TOKENS
     for request in sorted(requests, key=lambda request: not request.answer):
         if count := min(len(request.pending), room):
@@ -87,7 +87,7 @@ def schedule(requests: list[Request], free_pages: list[int]) -> Batch:
 
 @torch.inference_mode()
 def serve(model: Any, requests: list[Request], max_new_tokens: int) -> Iterator[Batch]:
-    """Answers the requests greedily, and yields each step's batch."""
+    """Answer the requests greedily, and yield each step's batch."""
     config, free_pages, running = model.config, list(range(PAGES)), list(requests)
     shape = config.num_hidden_layers, 2, PAGES, PAGE_SIZE, config.num_key_value_heads, config.head_dim
     cache = torch.empty(shape, dtype=model.dtype)

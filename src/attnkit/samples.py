@@ -1,4 +1,8 @@
-"""Arranges sequences of (tokens, heads, channels) the ways that callers hold them."""
+"""Seeded sample arguments for the operators, which the self-test and the benchmark share.
+
+Sequences start out packed, as (tokens, heads, channels), and the helpers here arrange them as callers hold them: with
+heads first, in a paged cache, or quantised. `MlaSizes` makes the arguments of `mla_preprocess`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,17 +20,26 @@ from attnkit.ops.quantisation import ScaleMode
 from attnkit.problem.view import GROUP_CHANNELS, Element
 
 DRAWS = 1_000_003
-"""Drawing every element of a cache would take longer than timing it. A prime, so that no two tokens are alike."""
+"""How many random numbers a large tensor repeats. Drawing them all would be slow; a prime keeps tokens distinct."""
+INT8_MAX = 127
+_FLOAT8_NAN = 0x7F
+_MLA_PAGE_SIZE = 128
+_INT8_SPREAD = 32  # of normal numbers that are scaled to fit int8
 
 
 def repeated(draws: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return a tensor of this shape, filled by repeating the draws."""
     size = math.prod(shape)
     return draws.repeat(-(-size // len(draws)))[:size].view(*shape)
 
 
 def spaced(rows: int, most: int) -> list[int]:
-    """Evenly spaced indices, from the first row to the last."""
+    """Return at most `most` evenly spaced indices, from the first row to the last."""
     return torch.linspace(0, rows - 1, min(rows, most)).round().int().tolist()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def int32(values: Sequence[int]) -> Tensor:
@@ -34,21 +47,35 @@ def int32(values: Sequence[int]) -> Tensor:
 
 
 def starts(lengths: Sequence[int]) -> Tensor:
-    """Where each of some sequences starts when they lie back to back, and where the last ends."""
+    """Return the cumulative lengths (`cu_seqlens`) of packed sequences, beginning with 0."""
     return int32([0, *accumulate(lengths)])
 
 
+def heads_first(tensor: Tensor) -> Tensor:
+    """Copy (outer, tokens, heads, channels) to a contiguous (outer, heads, tokens, channels)."""
+    return tensor.transpose(1, 2).contiguous()
+
+
+def moved(tensors: Any, device: torch.device) -> Any:
+    """Copy the tensors to a device, at any depth in tuples, lists and dictionaries."""
+    if isinstance(tensors, dict):
+        return {name: moved(item, device) for name, item in tensors.items()}
+    if isinstance(tensors, (list, tuple)):
+        return getattr(tensors, "_make", type(tensors))([moved(item, device) for item in tensors])
+    return tensors.to(device, copy=True) if isinstance(tensors, Tensor) else tensors
+
+
 class ShuffledPages(NamedTuple):
-    """The places of some sequences in a cache whose pages are handed out in random order."""
+    """The places of some sequences in a paged cache whose pages are handed out in random order."""
 
     size: int
     total: int
     of_sequence: tuple[Tensor, ...]
     slots: Tensor
-    """page * size + offset for each token."""
+    """Each token's slot, which is page * size + offset."""
 
     @classmethod
-    def shuffled(cls, lengths: Sequence[int], size: int) -> "ShuffledPages":
+    def allocate(cls, lengths: Sequence[int], size: int) -> "ShuffledPages":
         counts = [-(-length // size) for length in lengths]
         owned = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).split(counts)
         slots = [(pages[:, None] * size + torch.arange(size)).flatten() for pages in owned]
@@ -59,73 +86,58 @@ class ShuffledPages(NamedTuple):
         return torch.nn.utils.rnn.pad_sequence(list(self.of_sequence), batch_first=True).int()
 
     def cache(self, tokens: Tensor) -> Tensor:
-        """(pages, page size, heads, channels)"""
+        """Return a cache of (pages, page size, heads, channels) that holds these packed tokens."""
         slots = tokens.new_zeros(self.total * self.size, *tokens.shape[1:])
         return slots.index_copy_(0, self.slots.to(tokens.device), tokens).unflatten(0, (self.total, self.size))
 
 
-def heads_first(tensor: Tensor) -> Tensor:
-    """From (outer, tokens, heads, channels) to a dense (outer, heads, tokens, channels)."""
-    return tensor.transpose(1, 2).contiguous()
-
-
-def moved(tensors: Any, device: torch.device) -> Any:
-    """Copies of the tensors at any depth in tuples, lists and dictionaries."""
-    if isinstance(tensors, dict):
-        return {name: moved(item, device) for name, item in tensors.items()}
-    if isinstance(tensors, (list, tuple)):
-        return getattr(tensors, "_make", type(tensors))([moved(item, device) for item in tensors])
-    return tensors.to(device, copy=True) if isinstance(tensors, Tensor) else tensors
-
-
-_FLOAT8_NAN = 0x7F
-
-
 class QuantisedSample(NamedTuple):
-    """Both are (tokens, heads, ...), with the sequences back to back."""
+    """Quantised keys or values and their scales, both packed as (tokens, heads, ...)."""
 
-    octets: Tensor
-    """The codes as bytes, which PyTorch can move about whatever they hold."""
+    raw: Tensor
+    """The quantised values as bytes, which PyTorch can index and copy whatever their type."""
     scales: Tensor
 
 
 class CacheFormat(NamedTuple):
+    """A way to quantise a KV cache: the type of its elements, and what shares a scale."""
+
     name: str
     element: Element
     mode: ScaleMode
-    """CHANNEL, PAGED_TOKEN_HEAD or TOKEN_GROUP."""
+    """One of CHANNEL, PAGED_TOKEN_HEAD and TOKEN_GROUP."""
 
     def bytes_per_head(self, channels: int) -> int:
-        """Of one token, with its scales."""
+        """Return the bytes that one head of one token takes, with its scales."""
         scales = {ScaleMode.PAGED_TOKEN_HEAD: 4, ScaleMode.TOKEN_GROUP: channels // GROUP_CHANNELS}.get(self.mode, 0)
         return self._stored_bytes(channels) + scales
 
-    def drawn(self, tokens: int, heads: int, channels: int, seed: int) -> QuantisedSample:
-        """Random codes, with scales that take them to about 1."""
+    def draw(self, tokens: int, heads: int, channels: int, seed: int) -> QuantisedSample:
+        """Draw random quantised values, with scales that take them to about 1."""
         generator = torch.Generator().manual_seed(seed)
         shape = (tokens, heads, self._stored_bytes(channels))
-        octets = torch.randint(256, (min(math.prod(shape), DRAWS),), generator=generator, dtype=torch.uint8)
+        raw = torch.randint(256, (min(math.prod(shape), DRAWS),), generator=generator, dtype=torch.uint8)
         if self.element is Element.FLOAT8_E4M3FN:
-            octets[octets & _FLOAT8_NAN == _FLOAT8_NAN] = 0
-        spread = self._values(octets[: len(octets) // 4 * 4]).std().item()
+            raw[raw & _FLOAT8_NAN == _FLOAT8_NAN] = 0
+        spread = self._values(raw[: len(raw) // 4 * 4]).std().item()
         if self.mode is ScaleMode.TOKEN_GROUP:
             least, groups = 127 - math.ceil(math.log2(spread)), channels // GROUP_CHANNELS
             scales = torch.randint(least, least + 2, (tokens, heads, groups), generator=generator, dtype=torch.uint8)
         else:
             varying = (1, heads, channels) if self.mode is ScaleMode.CHANNEL else (tokens, heads, 1)
             scales = ((0.5 + torch.rand(varying, generator=generator)) / spread).expand(tokens, -1, -1)
-        return QuantisedSample(repeated(octets, shape), scales)
+        return QuantisedSample(repeated(raw, shape), scales)
 
-    def real(self, octets: Tensor, scales: Tensor) -> Tensor:
-        """In float64."""
+    def dequantise(self, raw: Tensor, scales: Tensor) -> Tensor:
+        """Return the numbers that a sample stands for, in float64."""
         if self.mode is ScaleMode.TOKEN_GROUP:
             scales = to_float64(scales, Element.E8M0).repeat_interleave(GROUP_CHANNELS, -1)
-        return self._values(octets) * scales
+        return self._values(raw) * scales
 
     def scale_arguments(
         self, side: str, scales: Tensor, lengths: Sequence[int], pages: ShuffledPages
     ) -> dict[str, Any]:
-        """For `flash_attn`; `side` is "k" or "v"."""
+        """Return the arguments of `flash_attn` that give the scales of one side, "k" or "v"."""
         if self.mode is ScaleMode.CHANNEL:
             scale = scales[0]
         elif self.mode is ScaleMode.PAGED_TOKEN_HEAD:
@@ -137,8 +149,8 @@ class CacheFormat(NamedTuple):
     def _stored_bytes(self, channels: int) -> int:
         return channels * self.element.size // self.element.per_item
 
-    def _values(self, octets: Tensor) -> Tensor:
-        return to_float64(octets.view(self.element.dtype), self.element)
+    def _values(self, raw: Tensor) -> Tensor:
+        return to_float64(raw.view(self.element.dtype), self.element)
 
 
 INT8_BY_CHANNEL = CacheFormat("int8 per channel", Element.INT8, ScaleMode.CHANNEL)
@@ -149,13 +161,9 @@ FLOAT4 = CacheFormat("fp4 per 32 channels", Element.FLOAT4, ScaleMode.TOKEN_GROU
 FORMATS = (INT8_BY_CHANNEL, INT8_BY_TOKEN, FLOAT8, INT4, FLOAT4)
 
 
-_PAGE_SIZE = 128
-_INT8_SPREAD = 32  # of normal numbers that are scaled to fit int8
-
-
 @dataclass(frozen=True)
 class MlaSizes:
-    """DeepSeek-V3's, by default."""
+    """The sizes of a multi-head latent attention (MLA) layer. The defaults are DeepSeek-V3's."""
 
     hidden: int = 7168
     heads: int = 128
@@ -173,7 +181,10 @@ class MlaSizes:
         }
 
     def arguments(self, tokens: int, dtype: torch.dtype, quant_mode: str) -> dict[str, Any]:
-        """For cache mode "split", and a quant mode that needs no static scales. Token t has slot t."""
+        """Return random arguments for `mla_preprocess`, scaled so that every activation is of the order of 1.
+
+        The cache mode is "split", and token t has slot t. `quant_mode` must be one that needs no static scales.
+        """
         generator = torch.Generator().manual_seed(0)
         normal, uniform = (partial(draw, generator=generator) for draw in (torch.randn, torch.rand))
         call: dict[str, Any] = {"x": normal(tokens, self.hidden).to(dtype), "quant_mode": quant_mode}
@@ -182,11 +193,11 @@ class MlaSizes:
             if name == "w_uk" or quant_mode == "none":
                 call[name] = repeated((draws * gain).to(dtype), shape)
             else:
-                call[name] = repeated((draws * _INT8_SPREAD).round().clamp(-127, 127).to(torch.int8), shape)
+                call[name] = repeated((draws * _INT8_SPREAD).round().clamp(-INT8_MAX, INT8_MAX).to(torch.int8), shape)
                 call[f"{name.removeprefix('w_')}_descale"] = (uniform(shape[0]) + 0.5) * gain / _INT8_SPREAD
         for name, width in (("input", self.hidden), ("q", self.rank), ("kv", self.latent)):
             call[f"{name}_norm_weight"] = (uniform(width) / 2 + 0.75).to(dtype)
         angles = (uniform(tokens, self.rotary // 2) * math.tau).repeat(1, 2)
         call |= {"cos": angles.cos(), "sin": angles.sin(), "slot_mapping": torch.arange(tokens)}
-        cache = partial(torch.zeros, -(-tokens // _PAGE_SIZE), _PAGE_SIZE, 1, dtype=dtype)
+        cache = partial(torch.zeros, -(-tokens // _MLA_PAGE_SIZE), _MLA_PAGE_SIZE, 1, dtype=dtype)
         return call | {"kv_cache": cache(self.latent), "rope_cache": cache(self.rotary)}

@@ -81,10 +81,10 @@ def test_an_unpad_type_computes_its_workload(workload):
 
 
 def test_speedups_are_of_d1_and_d2():
-    assert all(pair.workload.base == pair.nearest == WORKLOADS["D1"] for pair in SPEEDUPS["caches"])
+    assert all(pair.workload.base == pair.baseline == WORKLOADS["D1"] for pair in SPEEDUPS["caches"])
     threads, keys = SPEEDUPS["scaling"]
-    assert threads.workload == threads.nearest == keys.nearest == WORKLOADS["D2"]
-    assert (threads.nearest_threads, keys.workload.flops) == (1, 10 * keys.nearest.flops)
+    assert threads.workload == threads.baseline == keys.baseline == WORKLOADS["D2"]
+    assert (threads.baseline_threads, keys.workload.flops) == (1, 10 * keys.baseline.flops)
 
 
 def test_only_visible_pairs_and_distinct_bytes_are_counted():
@@ -98,11 +98,11 @@ def test_only_visible_pairs_and_distinct_bytes_are_counted():
 
 def test_a_cliff_differs_from_its_round_shape_in_one_thing():
     for cliff in (*CLIFFS["prefill"], *CLIFFS["decode"]):
-        assert len(vars(cliff.workload).items() - vars(cliff.nearest).items()) == 1, cliff.name
+        assert len(vars(cliff.workload).items() - vars(cliff.baseline).items()) == 1, cliff.name
 
 
 def test_pages_are_shuffled():
-    pages = ShuffledPages.shuffled([160, 160], 16).table.flatten().tolist()
+    pages = ShuffledPages.allocate([160, 160], 16).table.flatten().tolist()
     assert pages != sorted(pages) == list(range(20))
 
 

@@ -14,7 +14,7 @@ def test_help_lists_the_commands_and_imports_nothing_heavy():
     )
     assert all(name in run.stdout for name in ("info", "selftest", "bench"))
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "attnkit.cli.bench" in imported
+    assert {"attnkit.cli.bench", "attnkit.bench"} <= imported
     assert not imported & {"matplotlib", "numba", "onnxruntime", "openvino", "zentorch"}
 
 

@@ -27,7 +27,7 @@ def test_the_picture_is_written(command, tmp_path, lengths):
 
 def test_each_colour_covers_its_workers_share_of_the_picture():
     plan = attnkit.plan(2048, 2048, num_heads=2, sparse_mode=3, workers=3)
-    canvas = FigureCanvasAgg(plan_plot.draw(plan))
+    canvas = FigureCanvasAgg(plan_plot.draw(plan, "A title"))
     canvas.draw()
     pixels = np.asarray(canvas.buffer_rgba())
     areas = np.array([(pixels == colour).all(-1).sum() for colour in plan_plot._colours(3)(range(3), bytes=True)])

@@ -120,10 +120,10 @@ def test_each_norm_case_passes_a_right_kernel_and_fails_a_fault_in_any_result(mo
         assert share(lambda i, result, wrong=wrong: (result * 0.97).to(result.dtype) if i == wrong else result) > 1
 
 
-def test_codes_that_are_all_near_but_often_wrong_fail_the_command(command, monkeypatch):
+def test_int8_values_that_are_all_near_but_often_wrong_fail_the_command(command, monkeypatch):
     (case,) = (case for case in NORM_CASES if case.options.get("quant") == "static")
     monkeypatch.setattr(selftest, "CASES", ())
     monkeypatch.setattr(selftest, "NORM_CASES", [case])
-    stand_in_for_a_norm(monkeypatch, case, lambda _, codes: torch.where(codes > 0, codes - 1, codes))
+    stand_in_for_a_norm(monkeypatch, case, lambda _, quantised: torch.where(quantised > 0, quantised - 1, quantised))
     result = command("selftest")
     assert (result.exit_code, result.output.splitlines()[-1]) == (1, "1 of 1 calls failed")

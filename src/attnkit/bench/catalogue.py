@@ -1,4 +1,7 @@
-"""The workloads, by name."""
+"""The CPU workloads by name: single ones, pairs that are compared with each other, and the sweep.
+
+The sweep draws attention calls of real models at random, so that shapes are timed that nobody tuned for.
+"""
 
 import math
 import re
@@ -22,7 +25,7 @@ from attnkit.bench.workloads.attention import (
 )
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
 from attnkit.bench.workloads.norm import NormWorkload
-from attnkit.samples import FORMATS
+from attnkit.samples import FORMATS, dtype_name
 
 _RAGGED = (37, 1024, 211, 64, 777, 128, 5, 450, 300, 96, 1500, 18, 640, 256, 81, 333)
 _D1 = AttentionWorkload((4096,) * 16, 32, 8, 128, decode=True, page_size=128)
@@ -53,32 +56,33 @@ GROUPS = {"M1": list(_M1)}
 """Names that stand for several workloads."""
 
 LONG_PREFILL = AttentionWorkload((32768,), 2, 1, 64, causal=True)
-"""Whose memory is measured."""
+"""The workload whose memory is measured."""
 
 
 class WorkloadPair(NamedTuple):
-    """An awkward shape, and the round one nearest to it; or any workload, and the one to hold it against."""
+    """A workload and the baseline that attnkit runs it against, such as an awkward shape and the nearest round one."""
 
     name: str
-    nearest_name: str
+    baseline_name: str
     workload: Workload
-    nearest: Workload
-    nearest_threads: int | None = None
-    """If not as many as everything else has."""
+    baseline: Workload
+    baseline_threads: int | None = None
+    """The baseline's thread count, if it differs from the workload's."""
 
 
 def _cliffs(base: AttentionWorkload, kv_heads: int, like_float16: torch.dtype) -> Iterator[WorkloadPair]:
-    for size, nearest in ((72, 64), (80, 64), (96, 128)):
-        awkward, rounded = (replace(base, head_size=n) for n in (size, nearest))
-        yield WorkloadPair(f"head size {size}", f"head size {nearest}", awkward, rounded)
-    for group, nearest in ((1, 2), (3, 4), (7, 8)):
-        awkward, rounded = (replace(base, heads=n * kv_heads, kv_heads=kv_heads) for n in (group, nearest))
-        yield WorkloadPair(f"group of {group}", f"group of {nearest}", awkward, rounded)
+    """Yield awkward variants of a workload, each beside a round shape that differs from it in one thing."""
+    for size, baseline in ((72, 64), (80, 64), (96, 128)):
+        awkward, rounded = (replace(base, head_size=n) for n in (size, baseline))
+        yield WorkloadPair(f"head size {size}", f"head size {baseline}", awkward, rounded)
+    for group, baseline in ((1, 2), (3, 4), (7, 8)):
+        awkward, rounded = (replace(base, heads=n * kv_heads, kv_heads=kv_heads) for n in (group, baseline))
+        yield WorkloadPair(f"group of {group}", f"group of {baseline}", awkward, rounded)
     odd = replace(base, keys=tuple(length + 37 for length in base.keys))
     yield WorkloadPair(f"length {odd.keys[0]}", f"length {base.keys[0]}", odd, base)
     yield WorkloadPair("pages of 16", "pages of 128", replace(base, page_size=16), replace(base, page_size=128))
     awkward, rounded = (replace(base, dtype=dtype) for dtype in (torch.float16, like_float16))
-    yield WorkloadPair("float16", str(like_float16).removeprefix("torch."), awkward, rounded)
+    yield WorkloadPair("float16", dtype_name(like_float16), awkward, rounded)
 
 
 # float16 is multiplied with float32's instructions, and read at bfloat16's width.
@@ -109,15 +113,14 @@ def _unpad_types() -> Iterator[WorkloadPair]:
     yield WorkloadPair("window of 512", "causal", window, replace(window, window=None))
     prefill = AttentionWorkload((2048,), 8, 2, 128, causal=True)
     for name, offline in (("int8, online", False), ("int8, offline", True)):
-        yield WorkloadPair(
-            name, "bfloat16", Int8Prefill(**vars(prefill), offline=offline), Unpad.like(prefill, "encoder")
-        )
+        quantised = Int8Prefill(**vars(prefill), offline=offline)
+        yield WorkloadPair(name, "bfloat16", quantised, Unpad.like(prefill, "encoder"))
 
 
 SPEEDUPS = {
     "caches": [WorkloadPair(f"D1, {stored.name}", "bfloat16", QuantisedDecode(_D1, stored), _D1) for stored in FORMATS],
     "scaling": [
-        WorkloadPair("D2 on all threads", "one thread", _D2, _D2, nearest_threads=1),
+        WorkloadPair("D2 on all threads", "one thread", _D2, _D2, baseline_threads=1),
         WorkloadPair("D2 with 655360 keys", "65536 keys", replace(_D2, keys=(655360,)), _D2),
     ],
     "unpad": list(_unpad_types()),
@@ -138,13 +141,34 @@ class SweepCase(NamedTuple):
     workload: AttentionWorkload
 
 
+def sweep_names(count: int) -> list[str]:
+    return [f"S{number}" for number in range(1, count + 1)]
+
+
+def is_sweep_case(name: str) -> bool:
+    return bool(re.fullmatch("S[1-9][0-9]*", name))
+
+
+def sweep_case(name: str, seed: int) -> SweepCase:
+    """Draw the case of this name, such as "S7". It depends only on the name and the seed, so it can be run alone."""
+    index, draw = int(name[1:]) - 1, Random(f"{seed} {name}")
+    lap, place = divmod(index, len(_MODELS))
+    model, layer, phases = _MODELS[place]
+    turn = index + lap + seed  # dtypes and page sizes take turns, so that a short sweep has them all
+    layer = replace(layer, dtype=_DTYPES[turn % len(_DTYPES)], page_size=_PAGE_SIZES[turn % len(_PAGE_SIZES)])
+    while True:
+        work = draw.choice(phases)(draw, layer)
+        if _SECONDS[0] <= work.flops / _NOMINAL_FLOPS + work.streamed_bytes / _NOMINAL_BYTES <= _SECONDS[1]:
+            return SweepCase(model, work)
+
+
 def _between(draw: Random, least: int, most: int) -> int:
-    """Small numbers are as well covered as large ones."""
+    """Draw log-uniformly, so that small numbers are as well covered as large ones."""
     return round(math.exp(draw.uniform(math.log(least), math.log(most))))
 
 
 def _lengths(draw: Random, most_sequences: int, least: int, most: int) -> tuple[int, ...]:
-    """In one batch of three they are all equal."""
+    """Draw the lengths of a batch's sequences. In one batch of three they are all equal."""
     batch, longest = _between(draw, 1, most_sequences), _between(draw, least, most)
     if draw.random() < 1 / 3:
         return (longest,) * batch
@@ -161,14 +185,14 @@ def _decode(draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
 
 
 def _mixed(draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
-    """A step of a server: a chunk of one prompt, beside other sequences' next tokens."""
+    """Draw a server's step: a chunk of one prompt, beside other sequences' next tokens."""
     decode, chunk = _decode(draw, layer), _between(draw, 16, 512)
     keys = (chunk + draw.randint(0, max(decode.keys)), *decode.keys)
     return replace(decode, keys=keys, decode=False, causal=True, new_tokens=(chunk, *decode.queries))
 
 
 def _speculate(draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
-    """A few drafted tokens of each sequence are checked at once."""
+    """Draw a step of speculative decoding, which checks a few drafted tokens of each sequence at once."""
     decode = _decode(draw, layer)
     return replace(decode, decode=False, causal=True, new_tokens=(draw.randint(2, 6),) * decode.batch)
 
@@ -182,7 +206,7 @@ def _encode(tokens: int, draw: Random, layer: AttentionWorkload) -> AttentionWor
 
 
 def _cross(tokens: int, draw: Random, layer: AttentionWorkload) -> AttentionWorkload:
-    """A decoder looks at the encoder's tokens, for its next token or for a prompt."""
+    """Draw cross-attention to an encoder's tokens, from a decoder's next token or from its prompt."""
     encoded = _encode(tokens, draw, layer)
     if draw.random() < 1 / 2:
         return replace(encoded, decode=True)
@@ -222,24 +246,3 @@ _MODELS: tuple[tuple[str, AttentionWorkload, tuple[_Phase, ...]], ...] = (
     ("DeepSeek-V3", _layer(128, 1, 576, latent_size=512), (_decode,)),
 )
 SWEEP_CASES = len(_MODELS)
-
-
-def sweep_names(count: int) -> list[str]:
-    return [f"S{number}" for number in range(1, count + 1)]
-
-
-def is_sweep_case(name: str) -> bool:
-    return bool(re.fullmatch("S[1-9][0-9]*", name))
-
-
-def sweep_case(name: str, seed: int) -> SweepCase:
-    """It depends on nothing else, so it can be run alone."""
-    index, draw = int(name[1:]) - 1, Random(f"{seed} {name}")
-    lap, place = divmod(index, len(_MODELS))
-    model, layer, phases = _MODELS[place]
-    turn = index + lap + seed  # dtypes and page sizes take turns, so that a short sweep has them all
-    layer = replace(layer, dtype=_DTYPES[turn % len(_DTYPES)], page_size=_PAGE_SIZES[turn % len(_PAGE_SIZES)])
-    while True:
-        work = draw.choice(phases)(draw, layer)
-        if _SECONDS[0] <= work.flops / _NOMINAL_FLOPS + work.streamed_bytes / _NOMINAL_BYTES <= _SECONDS[1]:
-            return SweepCase(model, work)

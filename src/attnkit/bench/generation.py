@@ -1,9 +1,11 @@
-"""A whole language model after `patch`, against the stock one and against what plain PyTorch can do for it."""
+"""The benchmark of a whole language model after `patch`, against the stock one and a tuned one in plain PyTorch.
+
+This is the main process's side. The three models run in one worker, in `peers.transformers`.
+"""
 
 import math
 import statistics
 from collections.abc import Iterator
-from contextlib import closing
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -12,15 +14,19 @@ import torch
 from attnkit.bench.peers import ATTNKIT, PEERS
 from attnkit.bench.report import PairResult, Skip, Timing
 from attnkit.bench.session import Session
-from attnkit.bench.worker import Runner, Worker
+from attnkit.bench.worker import Runner, fresh_worker
+from attnkit.samples import dtype_name
 
 NAME = "smollm2"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATCHED, STOCK, PLAIN = "patch", "stock sdpa", "plain PyTorch"
+_ADAPTER = "attnkit.bench.peers.transformers"
 _SHORT_PROMPT = 20
 
 
 class GenerationWorkload(NamedTuple):
+    """A model that reads a prompt of so many tokens, and then decodes for so many steps."""
+
     model: str
     dtype: torch.dtype
     prompt: int
@@ -28,6 +34,8 @@ class GenerationWorkload(NamedTuple):
 
 
 class GenerationTurn(NamedTuple):
+    """One model's times in seconds, and its error, in one round."""
+
     first_token: float
     decode: float
     """The mean seconds of a step, so that a cache's rare copies count."""
@@ -35,19 +43,13 @@ class GenerationTurn(NamedTuple):
     """The relative L2 distance of the logits from the stock model's."""
 
 
-def workloads(isa: str) -> list[GenerationWorkload]:
-    """Without bfloat16 instructions, the linear layers would take nearly all of a bfloat16 model's time."""
-    dtype, prompt = (torch.bfloat16, 8000) if isa == "avx512bf16" else (torch.float32, 4000)
-    return [GenerationWorkload(MODEL, dtype, prompt), GenerationWorkload(MODEL, dtype, _SHORT_PROMPT)]
-
-
 def measure(session: Session) -> None:
+    """Time the first token and the decode steps, and add the speed-ups to the session's report."""
     report = session.report
     if not find_spec("transformers"):
         report.skipped.append(Skip(NAME, "transformers is not installed"))
         return
-    with closing(Worker(ATTNKIT, session.threads)) as worker:  # its own, so that the model's memory is given back
-        worker.ask(Runner.load, f"{__package__}.peers.transformers", session.threads)
+    with fresh_worker(session.threads, _ADAPTER) as worker:  # its own, so that the model's memory is given back
         for work in workloads(str(report.machine["isa"])):
             session.show(f"{NAME}: warming up")
             if reason := worker.ask(_prepare, work):
@@ -58,6 +60,15 @@ def measure(session: Session) -> None:
                 session.show(f"{NAME}, {work.prompt} tokens: round {index + 1} of {session.rounds}")
                 rounds.append(worker.ask(_round, work, bool(index % 2)))
             report.speedups.extend(_speedups(work, rounds))
+
+
+def workloads(isa: str) -> list[GenerationWorkload]:
+    """Return a long and a short prompt, in bfloat16 only where the CPU has instructions for it.
+
+    Elsewhere the linear layers would take nearly all of a bfloat16 model's time.
+    """
+    dtype, prompt = (torch.bfloat16, 8000) if isa == "avx512bf16" else (torch.float32, 4000)
+    return [GenerationWorkload(_MODEL, dtype, prompt), GenerationWorkload(_MODEL, dtype, _SHORT_PROMPT)]
 
 
 def _prepare(runner: Runner, work: GenerationWorkload) -> str | None:
@@ -76,7 +87,7 @@ def _speedups(work: GenerationWorkload, rounds: list[dict[str, GenerationTurn]])
         return Timing(library, form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate)
 
     for phase in ("first_token", "decode"):
-        shape = f"{phase.replace('_', ' ')}, {work.prompt} tokens, {str(work.dtype).removeprefix('torch.')}"
+        shape = f"{phase.replace('_', ' ')}, {work.prompt} tokens, {dtype_name(work.dtype)}"
         ours = timing(PATCHED, phase)
         for other in (timing(STOCK, phase), timing(PLAIN, phase)):
             yield PairResult(NAME, shape, other.form, ours, other, other.seconds / ours.seconds)

@@ -1,4 +1,4 @@
-"""The bench on a GPU. Contenders share this process, and are timed as replays of a CUDA graph."""
+"""The benchmark on a GPU. Contenders share this process, and are timed as replays of a CUDA graph."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -42,13 +42,8 @@ WORKLOADS: dict[str, Workload] = {
 _CEILING_SIDE = 8192
 
 
-def seconds(run: Callable[[], Any]) -> float:
-    from triton.testing import do_bench_cudagraph
-
-    return do_bench_cudagraph(run, rep=5, return_mode="median") / 1e3
-
-
 def measure(report: BenchReport, names: list[str], with_torch: bool, rounds: int, device: torch.device) -> None:
+    """Time the named workloads on the Triton backend, and on PyTorch if asked, and add the results to the report."""
     import triton
 
     from attnkit.bench.peers import attnkit as ours
@@ -87,7 +82,7 @@ def _timings(
 
 
 def _on_device(call: TimedCall, device: torch.device) -> TimedCall:
-    """Forms make their lengths and tables on the host."""
+    """Move a call's keyword tensors to the device, since forms make their lengths and tables on the host."""
     if not isinstance(run := call.run, partial):
         return call
     keywords = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in run.keywords.items()}
@@ -95,6 +90,13 @@ def _on_device(call: TimedCall, device: torch.device) -> TimedCall:
 
 
 def _ceilings(device: torch.device) -> tuple[float, float]:
-    """The FLOP/s of PyTorch's product of large matrices, and the bytes per second of its copy."""
+    """Measure the FLOP/s of a large GEMM in PyTorch, and the bytes per second of its copy."""
     a, b, c = torch.randn(3, _CEILING_SIDE, _CEILING_SIDE, dtype=torch.bfloat16, device=device)
     return 2 * _CEILING_SIDE**3 / seconds(lambda: torch.mm(a, b, out=c)), 2 * a.nbytes / seconds(lambda: c.copy_(a))
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    """Return the median time of a call, replayed in a CUDA graph."""
+    from triton.testing import do_bench_cudagraph
+
+    return do_bench_cudagraph(run, rep=5, return_mode="median") / 1e3

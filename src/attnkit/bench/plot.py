@@ -1,4 +1,7 @@
-"""A report as a picture."""
+"""A report as a picture. Only `--plot` imports this module, since it needs matplotlib.
+
+The main chart has a row for each workload, with every peer's time over attnkit's. Cliffs and speed-ups follow as bars.
+"""
 
 import json
 import math
@@ -23,16 +26,49 @@ _STYLE = {
     "text.color": _INK,
 }
 _UNDATED = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+_WIDTH, _ROW, _ABOVE, _BELOW = 9.0, 0.38, 0.3, 0.85  # inches
+_LOSS, _STRIPE = "#cf222e", "#f6f8fa"
+_NAMES_AT, _SCALE_AT, _SCALE_WIDTH, _VERDICTS_AT, _TIMES_AT = 0.02, 0.34, 0.36, 0.73, 0.98  # shares of the width
+_SLOWEST = 8  # peers beyond this are drawn at the edge
+_LEVEL = 0.02  # far less than two runs differ by
+
+_PEERS = {
+    "torch": ("PyTorch", "o", "#ee4c2c"),
+    "zentorch": ("zentorch", "s", "#1f2328"),
+    "vllm": ("vLLM", "D", "#d4a72c"),
+    "openvino": ("OpenVINO", "^", "#8250df"),
+    "onnxruntime": ("ONNX Runtime", "v", "#1a7f37"),
+    "pace": ("AMD PACE", "P", "#8c959f"),
+}
+_WORKLOADS = {
+    "P1": "Causal prefill",
+    "P2": "Ragged prefill",
+    "P3": "Non-causal attention",
+    "P4": "Sliding window",
+    "D1": "Batched decode",
+    "D2": "Long decode",
+    "D3a": "MLA decode, 128 heads",
+    "D3b": "MLA decode, 16 heads",
+    "D4": "Tiny decode",
+    "N1": "Add and RMSNorm",
+    "N2": "Add, RMSNorm and int8",
+    "N3": "RMSNorm of one row",
+    "M1": "MLA preprocessing",
+    "M2": "MLA layer",
+}
+
+_Row = tuple[str, Comparison]
+"""A row of the chart: a title and its comparison."""
 
 
 def save(report: BenchReport, path: Path) -> None:
-    """On white, so that it reads on a dark page too."""
+    """Draw a report to a file, on white, so that it reads on a dark page too."""
     with matplotlib.style.context(["default", _STYLE]):
         _draw(report).savefig(path, dpi=130, metadata=_UNDATED.get(path.suffix.lower()))
 
 
 def redraw(picture: str, *json_files: str) -> None:
-    """The named workloads of saved runs on one machine. Of several runs of a workload, the last is drawn."""
+    """Draw the named workloads of runs that one machine saved as JSON. Of several runs of one, the last is drawn."""
     runs = [json.loads(Path(name).read_text()) for name in json_files]
     if any(run["machine"] != runs[0]["machine"] for run in runs):
         raise ValueError(f"the runs differ in their machine or its settings: {[run['machine'] for run in runs]}")
@@ -44,7 +80,7 @@ def redraw(picture: str, *json_files: str) -> None:
 
 
 def _draw(report: BenchReport) -> Figure:
-    """The workloads in one chart, and then a panel for the cliffs of each phase and for each group of speed-ups."""
+    """Draw the workloads in one chart, and then a panel for the cliffs of each phase and each group of speed-ups."""
     rows = [*map(_titled, report.comparisons), *((case.model, case.comparison) for case in report.sweep)]
     panels = [
         (f"Cliffs in {phase}: share of the nearest round shape's rate", cliffs)
@@ -92,41 +128,6 @@ def _panel(figure: FigureBase, title: str, pairs: list[PairResult]) -> None:
     figure.text(0.02, 1 - margin * 0.6, title, size=10, weight="bold")
 
 
-_WIDTH, _ROW, _ABOVE, _BELOW = 9.0, 0.38, 0.3, 0.85  # inches
-_LOSS, _STRIPE = "#cf222e", "#f6f8fa"
-_NAMES_AT, _SCALE_AT, _SCALE_WIDTH, _VERDICTS_AT, _TIMES_AT = 0.02, 0.34, 0.36, 0.73, 0.98  # shares of the width
-_SLOWEST = 8  # peers beyond this are drawn at the edge
-_LEVEL = 0.02  # far less than two runs differ by
-
-_PEERS = {
-    "torch": ("PyTorch", "o", "#ee4c2c"),
-    "zentorch": ("zentorch", "s", "#1f2328"),
-    "vllm": ("vLLM", "D", "#d4a72c"),
-    "openvino": ("OpenVINO", "^", "#8250df"),
-    "onnxruntime": ("ONNX Runtime", "v", "#1a7f37"),
-    "pace": ("AMD PACE", "P", "#8c959f"),
-}
-_WORKLOADS = {
-    "P1": "Causal prefill",
-    "P2": "Ragged prefill",
-    "P3": "Non-causal attention",
-    "P4": "Sliding window",
-    "D1": "Batched decode",
-    "D2": "Long decode",
-    "D3a": "MLA decode, 128 heads",
-    "D3b": "MLA decode, 16 heads",
-    "D4": "Tiny decode",
-    "N1": "Add and RMSNorm",
-    "N2": "Add, RMSNorm and int8",
-    "N3": "RMSNorm of one row",
-    "M1": "MLA preprocessing",
-    "M2": "MLA layer",
-}
-
-_Row = tuple[str, Comparison]
-"""With its title."""
-
-
 def _titled(comparison: Comparison) -> _Row:
     return _WORKLOADS.get(comparison.workload.partition("-")[0], comparison.workload), comparison
 
@@ -136,7 +137,7 @@ def _chart_height(rows: Sequence[_Row]) -> float:
 
 
 def _draw_chart(figure: FigureBase, rows: Sequence[_Row]) -> None:
-    """The figure is `_WIDTH` by `height(rows)`."""
+    """Draw attnkit beside its peers, on a figure of `_WIDTH` by `_chart_height(rows)` inches."""
     bottom, tall = _BELOW / _chart_height(rows), len(rows) * _ROW / _chart_height(rows)
     table, scale = figure.add_axes((0, bottom, 1, tall)), figure.add_axes((_SCALE_AT, bottom, _SCALE_WIDTH, tall))
     table.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
@@ -155,7 +156,7 @@ def _draw_chart(figure: FigureBase, rows: Sequence[_Row]) -> None:
 
 
 def _lay_out(scale: Axes, comparisons: list[Comparison]) -> None:
-    """It is logarithmic, so a loss by some factor is as long as a win by the same."""
+    """Set up the axis of ratios. It is logarithmic, so a loss by some factor is as long as a win by the same."""
     ratios = [math.log2(comparison.ratio) for comparison in comparisons if comparison.ratio]
     least, most = math.floor(min([-1, *ratios])), math.ceil(max([math.log2(_SLOWEST), *ratios]))
     powers = range(least, most + 1)
@@ -178,6 +179,7 @@ def _lay_out(scale: Axes, comparisons: list[Comparison]) -> None:
 
 
 def _describe(table: Axes, place: int, title: str, comparison: Comparison) -> None:
+    """Write a row's text: the workload on the left, and the verdict and attnkit's time on the right."""
     if place % 2 == 0:
         table.axhspan(place - 0.5, place + 0.5, _NAMES_AT / 2, 1 - _NAMES_AT / 2, color=_STRIPE, linewidth=0)
     table.text(_NAMES_AT, place - 0.04, title, size=10)
@@ -185,9 +187,8 @@ def _describe(table: Axes, place: int, title: str, comparison: Comparison) -> No
     verdict, colour = _verdict(comparison)
     table.text(_VERDICTS_AT, place - 0.04, verdict, size=10, color=colour, weight="bold")
     if peer := comparison.fastest_peer:
-        table.text(
-            _VERDICTS_AT, place + 0.32, f"{_peer(peer.library)[0]}, {duration(peer.seconds)}", size=7.5, color=_GREY
-        )
+        its_time = f"{_peer(peer.library)[0]}, {duration(peer.seconds)}"
+        table.text(_VERDICTS_AT, place + 0.32, its_time, size=7.5, color=_GREY)
     table.text(_TIMES_AT, place - 0.04, duration(comparison.ours.seconds), size=10, ha="right")
 
 
@@ -202,7 +203,7 @@ def _verdict(comparison: Comparison) -> tuple[str, str]:
 
 
 def _mark(scale: Axes, place: int, comparison: Comparison) -> dict[str, Line2D]:
-    """A bar up to the fastest peer, and a marker for each."""
+    """Draw a bar up to the fastest peer and a marker for each peer, and return the markers."""
     if comparison.ratio:
         scale.barh(place, math.log2(comparison.ratio), 0.56, color=_verdict(comparison)[1], alpha=0.5, linewidth=0)
     markers = {}
@@ -218,5 +219,5 @@ def _mark(scale: Axes, place: int, comparison: Comparison) -> dict[str, Line2D]:
 
 
 def _peer(library: str) -> tuple[str, str, str]:
-    """Its name, and its marker's shape and colour."""
+    """Return a peer's printed name, and its marker's shape and colour."""
     return _PEERS.get(library, (library, "X", _GREY))

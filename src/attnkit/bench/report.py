@@ -1,4 +1,7 @@
-"""What a run of the bench finds. Written out, these records are its JSON."""
+"""What a run of the benchmark finds: the records, and then the tables that print them.
+
+The names of the records' fields are the keys of the JSON that `--json` writes, so they must not change.
+"""
 
 import math
 import statistics
@@ -15,11 +18,15 @@ from attnkit.bench.peers import ATTNKIT, PEERS
 from attnkit.bench.workloads import Workload
 
 _ALLOWED_ROUNDINGS = 3  # float32 scores cost little more than the result's own rounding; rounded scores, 4 to 10 times
-COUNTED_SECONDS, COUNTED_SHARE, SWEEP_TARGET = 1e-3, 0.8, 1.1
+_COUNTED_SECONDS, _COUNTED_SHARE, _SWEEP_TARGET = 1e-3, 0.8, 1.1
+_INACCURATE = "†"
+_CEILINGS = {"arithmetic": "FLOP", "read": "read", "read+write": "r+w"}
 
 
 @dataclass(frozen=True)
 class Timing:
+    """One contender's time and error."""
+
     library: str
     form: str
     seconds: float
@@ -31,21 +38,25 @@ class Timing:
 
 
 def judged(library: str, form: str, turns: list[float], error: float, workload: Workload, exact: Tensor) -> Timing:
+    """Return a contender's timing, which is accurate if its error is within a few roundings of the exact result."""
     accurate = error <= _ALLOWED_ROUNDINGS * distance(workload.rounded(exact), exact)
     return Timing(library, form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate)
 
 
 def distance(result: Tensor, exact: Tensor) -> float:
+    """Return the relative L2 distance of a result from the exact one."""
     return ((result - exact).norm() / exact.norm()).item()
 
 
 def fastest(timings: list[Timing]) -> Timing | None:
-    """Inaccurate results do not count."""
+    """Return the fastest of the accurate timings, if there is one."""
     return min((timing for timing in timings if timing.accurate), key=lambda timing: timing.seconds, default=None)
 
 
 @dataclass
 class Comparison:
+    """Every contender's timing of one workload, and how attnkit's best stands against the peers and the ceilings."""
+
     workload: str
     description: str
     flops: int
@@ -58,7 +69,7 @@ class Comparison:
     ratio: float | None = field(init=False)
     """The fastest peer's time over ours."""
     ratio_to_torch: float | None = field(init=False)
-    """The same for PyTorch's fastest form."""
+    """The time of PyTorch's fastest form over ours."""
     bound: str = field(init=False)
     share_of_ceiling: float = field(init=False)
 
@@ -86,18 +97,20 @@ class SweepResult:
     def __post_init__(self) -> None:
         peer, floor = self.comparison.fastest_peer, max(self.comparison.floor_seconds.values())
         self.peer_share_of_ceiling = floor / peer.seconds if peer else None
-        self.counts = bool(peer and peer.seconds > COUNTED_SECONDS and floor / peer.seconds < COUNTED_SHARE)
+        self.counts = bool(peer and peer.seconds > _COUNTED_SECONDS and floor / peer.seconds < _COUNTED_SHARE)
 
 
 @dataclass(frozen=True)
 class PairResult:
+    """attnkit's timings of a workload (`shape`) and of its baseline (`nearest`)."""
+
     phase: str
     shape: str
     nearest: str
     timing: Timing
     nearest_timing: Timing
     share: float
-    """The shape's rate over that of the nearest round one."""
+    """The workload's rate over the baseline's."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +128,8 @@ class Skip:
 
 @dataclass
 class BenchReport:
+    """Everything that one run measured, and the machine that it ran on."""
+
     machine: dict[str, str | int]
     versions: dict[str, str] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list)
@@ -132,12 +147,9 @@ class BenchReport:
         return all(timing.accurate for timing in timings if timing.library == ATTNKIT.name)
 
 
-_INACCURATE = "†"
-_CEILINGS = {"arithmetic": "FLOP", "read": "read", "read+write": "r+w"}
-
-
 def rendered(report: BenchReport) -> Iterator[RenderableType]:
-    yield Text(heading(report), style="bold")
+    """Yield the report as tables and lines of text, at most 100 columns wide."""
+    yield Text(_heading(report), style="bold")
     yield Text(" ".join(f"{library}=={version}" for library, version in report.versions.items()) + "\n")
     if report.comparisons:
         yield _contenders(report.comparisons)
@@ -157,7 +169,7 @@ def rendered(report: BenchReport) -> Iterator[RenderableType]:
         yield Text(f"Skipped {skip.library}: {skip.reason}", style="yellow")
 
 
-def heading(report: BenchReport) -> str:
+def _heading(report: BenchReport) -> str:
     if "gpu" in report.machine:
         return "{gpu}; backend triton".format(**report.machine)
     return "{cpu}; backend {backend}, ISA {isa}, threads {threads}".format(**report.machine)
@@ -215,7 +227,7 @@ def _summary(comparisons: list[Comparison]) -> Table:
 def _sweep(cases: list[SweepResult]) -> Table:
     table = _table("Sweep", ["", "Model", "Shape", "Peer"], ["Of ceiling", "attnkit", "Ratio"])
     table.caption = (
-        f"A case counts if its fastest peer takes over {duration(COUNTED_SECONDS)} and is below {COUNTED_SHARE:.0%} "
+        f"A case counts if its fastest peer takes over {duration(_COUNTED_SECONDS)} and is below {_COUNTED_SHARE:.0%} "
         f"of the ceiling. The others' ratios are in brackets"
     )
     for case in cases:
@@ -233,12 +245,13 @@ def _sweep(cases: list[SweepResult]) -> Table:
 
 
 def _verdict(cases: list[SweepResult]) -> Text:
+    """Sum up the cases of the sweep that count: how many reached the target, the median and the worst."""
     ratios = {case.comparison.workload: ratio for case in cases if case.counts and (ratio := case.comparison.ratio)}
     if not ratios:
         return Text("No case counts.\n")
-    worst, reached = min(ratios, key=ratios.__getitem__), sum(ratio >= SWEEP_TARGET for ratio in ratios.values())
+    worst, reached = min(ratios, key=ratios.__getitem__), sum(ratio >= _SWEEP_TARGET for ratio in ratios.values())
     return Text(
-        f"Counted {len(ratios)} of {len(cases)} cases, and {reached} reached {SWEEP_TARGET}. "
+        f"Counted {len(ratios)} of {len(cases)} cases, and {reached} reached {_SWEEP_TARGET}. "
         f"The median is {statistics.median(ratios.values()):.2f}, and the worst is {worst} at {ratios[worst]:.2f}.\n"
     )
 
@@ -263,9 +276,8 @@ def _speedups(pairs: list[PairResult]) -> Table:
 
 def _memory(memory: MemoryResult) -> Table:
     table = _table("Peak resident memory", ["Shape"], ["Result", "Beyond the result"])
-    table.add_row(
-        memory.description, *(f"{size / 2**20:.2f} MiB" for size in (memory.result_bytes, memory.extra_bytes))
-    )
+    sizes = memory.result_bytes, memory.extra_bytes
+    table.add_row(memory.description, *(f"{size / 2**20:.2f} MiB" for size in sizes))
     return table
 
 
@@ -278,5 +290,6 @@ def _time(timing: Timing) -> str:
 
 
 def _table(title: str, words: list[str], figures: list[str]) -> Table:
+    """Return an empty table whose columns of words are aligned left, and whose columns of figures right."""
     columns = [*map(Column, words), *(Column(header, justify="right") for header in figures)]
     return Table(*columns, title=title, box=box.SIMPLE, collapse_padding=True, pad_edge=False)

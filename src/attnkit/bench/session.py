@@ -1,4 +1,4 @@
-"""Times contenders in alternation, so that a machine whose speed drifts treats them alike."""
+"""A run of the benchmark on the CPU. Contenders take turns, so that a machine whose speed drifts treats them alike."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -20,9 +20,10 @@ from attnkit.bench.report import (
     distance,
     judged,
 )
-from attnkit.bench.worker import RequestError, Runner, Worker, WorkerDiedError
+from attnkit.bench.worker import RequestError, Runner, Worker, WorkerDiedError, fresh_worker
 from attnkit.bench.workloads import Workload
 from attnkit.bench.workloads.attention import AttentionWorkload
+from attnkit.samples import dtype_name
 
 
 class _Contender(NamedTuple):
@@ -32,7 +33,10 @@ class _Contender(NamedTuple):
 
 
 class Session:
-    """Adds measurements to a report. A peer that fails is listed there as skipped; attnkit's failures are raised."""
+    """The workers of one run, and the measurements that they add to its report.
+
+    A peer that fails is listed in the report as skipped, while a failure of attnkit is raised.
+    """
 
     def __init__(self, report: BenchReport, threads: int, rounds: int, show: Callable[[str], None]) -> None:
         self.report, self.threads, self.rounds, self.show = report, threads, rounds, show
@@ -40,6 +44,7 @@ class Session:
         self._exit = ExitStack()
 
     def start(self, peers: Sequence[BenchLibrary]) -> None:
+        """Start a worker for attnkit and for each peer that is installed."""
         for library in (ATTNKIT, *peers):
             try:
                 self.report.versions[library.name] = metadata.version(library.distribution)
@@ -61,7 +66,7 @@ class Session:
 
     def sweep(self, name: str, case: SweepCase) -> None:
         work = case.workload
-        dtype = str(work.dtype).removeprefix("torch.")
+        dtype = dtype_name(work.dtype)
         self.report.sweep.append(SweepResult(case.model, dtype, work.page_size, self._compared(name, work)))
 
     def cliff(self, phase: str, cliff: WorkloadPair) -> None:
@@ -72,8 +77,7 @@ class Session:
 
     def memory(self, workload: AttentionWorkload) -> None:
         self.show("memory")
-        with closing(Worker(ATTNKIT, self.threads)) as fresh:  # no scratch is left in it from other workloads
-            fresh.ask(Runner.load, ATTNKIT.module, self.threads)
+        with fresh_worker(self.threads) as fresh:  # no scratch is left in it from other workloads
             self.report.memory = MemoryResult(workload.description, *fresh.ask(Runner.memory, workload))
 
     @property
@@ -82,16 +86,17 @@ class Session:
 
     @contextmanager
     def _ours_on(self, threads: int | None) -> Iterator[Worker]:
+        """Yield attnkit's usual worker, or a new one if a thread count is given."""
         if threads is None:
             yield self._ours
             return
-        with closing(Worker(ATTNKIT, threads)) as worker:
-            worker.ask(Runner.load, ATTNKIT.module, threads)
+        with fresh_worker(threads) as worker:
             self._workers.append(worker)
             yield worker
             self._workers.remove(worker)
 
     def _compared(self, name: str, workload: Workload) -> Comparison:
+        """Time every form that any library offers, and measure the ceilings before and after."""
         contenders: list[_Contender] = []
         for worker in self._workers.copy():
             with self._skipping(worker, f"in {name}"):
@@ -102,16 +107,17 @@ class Session:
         floors = {ceiling: min(before[ceiling], after[ceiling]) for ceiling in before}
         return Comparison(name, workload.description, workload.flops, workload.streamed_bytes, floors, timings)
 
-    def _pair(self, phase: str, cliff: WorkloadPair, amount: Callable[[Workload], int]) -> PairResult:
-        """The rates that it compares are `amount` per second."""
-        with self._ours_on(cliff.nearest_threads) as other:
-            pair = (self._ours, cliff.workload), (other, cliff.nearest)
-            contenders = [_Contender(worker, work, worker.ask(Runner.form_names, work)[0]) for worker, work in pair]
-            timing, nearest = self._alternate(f"{phase}, {cliff.name}", contenders)
-        share = (amount(cliff.workload) / timing.seconds) / (amount(cliff.nearest) / nearest.seconds)
-        return PairResult(phase, cliff.name, cliff.nearest_name, timing, nearest, share)
+    def _pair(self, phase: str, pair: WorkloadPair, amount: Callable[[Workload], int]) -> PairResult:
+        """Time attnkit's first form of both workloads, and compare their rates in `amount` per second."""
+        with self._ours_on(pair.baseline_threads) as other:
+            sides = (self._ours, pair.workload), (other, pair.baseline)
+            contenders = [_Contender(worker, work, worker.ask(Runner.form_names, work)[0]) for worker, work in sides]
+            timing, baseline = self._alternate(f"{phase}, {pair.name}", contenders)
+        share = (amount(pair.workload) / timing.seconds) / (amount(pair.baseline) / baseline.seconds)
+        return PairResult(phase, pair.name, pair.baseline_name, timing, baseline, share)
 
     def _alternate(self, name: str, contenders: list[_Contender]) -> list[Timing]:
+        """Warm up and check each contender, and then time them in turns, in reverse order every other round."""
         workloads = {contender.workload for contender in contenders}
         exact = {workload: torch.from_numpy(self._ours.ask(Runner.exact_sample, workload)) for workload in workloads}
         errors: dict[_Contender, float] = {}
@@ -141,6 +147,7 @@ class Session:
 
     @contextmanager
     def _skipping(self, worker: Worker, when: str, drop_after: type[Exception] = WorkerDiedError) -> Iterator[None]:
+        """Record a peer's failure in the block as a skip, and stop its worker if the error is a `drop_after`."""
         try:
             yield
         except RequestError as error:

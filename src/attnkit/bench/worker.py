@@ -1,4 +1,8 @@
-"""A process for each library, so that one can neither crash the bench nor change how another runs."""
+"""A process for each library, so that one can neither crash the benchmark nor change how another runs.
+
+`Worker` is the main process's end. It pickles a method of `Runner` and its arguments down a pipe, and `serve`, in the
+worker process, calls the method and pickles the answer back.
+"""
 
 import ctypes
 import importlib
@@ -13,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,12 +26,18 @@ import numpy as np
 import torch
 
 from attnkit.backends.cpu import ceilings
-from attnkit.bench.peers import BenchLibrary
+from attnkit.bench.peers import ATTNKIT, BenchLibrary
 from attnkit.bench.workloads import Forms, TimedCall, Workload
 from attnkit.bench.workloads.attention import AttentionWorkload
 
 Answer = TypeVar("Answer")
 
+_ROTATED_BYTES = 256 << 20  # several times a last-level cache
+_TURN_SECONDS = 0.06
+_SHORTEST_SECONDS = 50e-6  # shorter calls are timed several together, or reading the clock would show
+_QUIET_SECONDS = 0.012  # longer than a scheduler tick, at which other threads' time is counted
+_PATIENCE_SECONDS = 5
+_WARM_UP_TOKENS = 512
 _ENVIRONMENT = {
     # glibc then reuses freed memory, so that a library which allocates its result pays no page faults for it.
     "MALLOC_MMAP_MAX_": "0",
@@ -41,10 +51,12 @@ class RequestError(Exception):
 
 
 class WorkerDiedError(RequestError):
-    """Nor can it do anything else."""
+    """A worker's process has ended, so it can answer no further request."""
 
 
 class Worker:
+    """The main process's handle on the process that runs one library."""
+
     def __init__(self, library: BenchLibrary, threads: int) -> None:
         self.library = library
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (open until `close`)
@@ -57,7 +69,7 @@ class Worker:
         )
 
     def ask(self, method: Callable[..., Answer], *arguments: Any) -> Answer:
-        """Calls a method of the worker's `Runner`. Its threads are asleep again when this returns."""
+        """Call a method of the worker's `Runner`. Its threads are asleep again when this returns."""
         assert self._process.stdin
         assert self._process.stdout
         try:
@@ -84,7 +96,16 @@ class Worker:
         return ": ".join([f"exited with status {status}", *last_words])
 
 
+@contextmanager
+def fresh_worker(threads: int, module: str = ATTNKIT.module) -> Iterator[Worker]:
+    """Run attnkit in a new process for the length of the block, with the adapter `module` loaded."""
+    with closing(Worker(ATTNKIT, threads)) as worker:
+        worker.ask(Runner.load, module, threads)
+        yield worker
+
+
 def serve() -> None:
+    """Answer requests from standard input until it closes. This is a worker process's main function."""
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what libraries print must not mix with the answers
     runner = Runner()
@@ -99,15 +120,9 @@ def serve() -> None:
         answers.flush()
 
 
-_ROTATED_BYTES = 256 << 20  # several times a last-level cache
-_TURN_SECONDS = 0.06
-_SHORTEST_SECONDS = 50e-6  # shorter calls are timed several together, or reading the clock would show
-_QUIET_SECONDS = 0.012  # longer than a scheduler tick, at which other threads' time is counted
-_PATIENCE_SECONDS = 5
-_WARM_UP_TOKENS = 512
-
-
 class Runner:
+    """The requests that a worker process answers, with its library's adapter and the calls that it has prepared."""
+
     def __init__(self) -> None:
         self.ready: dict[tuple[Workload, str], Iterator[TimedCall]] = {}
 
@@ -119,11 +134,11 @@ class Runner:
         return list(self._forms(workload))
 
     def exact_sample(self, workload: Workload) -> np.ndarray:
-        """Quicker here than in the main process, whose allocator maps each large temporary afresh."""
+        """Compute the exact sample here, since the main process maps each large temporary afresh and is slower."""
         return workload.exact_sample().numpy()
 
     def prepare(self, workload: Workload, form: str) -> np.ndarray:
-        """Warms a form up on enough copies of its inputs that none stays cached, and returns a sample of its result."""
+        """Warm a form up on enough copies of its inputs that none stays cached, and return a sample of its result."""
         make, read = self._forms(workload)[form], _read_bytes(workload)
         calls = [make(workload.inputs()) for _ in range(-(-_ROTATED_BYTES // read) if read else 1)]
         for call in calls:
@@ -133,7 +148,7 @@ class Runner:
         return workload.sample(checked.result(checked.run())).double().numpy()
 
     def turn(self, workload: Workload, form: str) -> float:
-        """The median seconds of a short burst of calls."""
+        """Time a short burst of calls, and return their median in seconds."""
         calls, times, together = self.ready[workload, form], [], 1
         deadline = time.perf_counter() + _TURN_SECONDS
         while True:
@@ -152,7 +167,7 @@ class Runner:
         self.ready.clear()
 
     def floors(self, workload: Workload) -> dict[str, float]:
-        """The seconds that a workload would take at each ceiling of this machine, as measured now."""
+        """Measure this machine's ceilings, and return the seconds that the workload would take at each."""
         floors = {"arithmetic": workload.flops / ceilings.arithmetic_rate(workload.arithmetic_dtype)}
         if workload.streamed_bytes:
             floors["read"] = _read_bytes(workload) / ceilings.read_rate()
@@ -161,7 +176,7 @@ class Runner:
         return floors
 
     def memory(self, workload: AttentionWorkload) -> tuple[int, int]:
-        """The bytes of the result, and by how many more the call raises the peak of resident memory."""
+        """Return the bytes of the result, and by how many more the call raises the peak of resident memory."""
         form = next(iter(self._forms(workload)))
         short = replace(workload, keys=(_WARM_UP_TOKENS,))  # compiling and starting threads are not the call's cost
         self._forms(short)[form](short.inputs()).run()
@@ -179,7 +194,7 @@ class Runner:
 
 
 def wait_until_quiet() -> None:
-    """Thread pools spin for a while after their last job, which would slow whoever is timed next."""
+    """Wait for thread pools to stop spinning after their last job, which would slow whoever is timed next."""
     for _ in range(round(_PATIENCE_SECONDS / _QUIET_SECONDS)):
         before = time.process_time()
         time.sleep(_QUIET_SECONDS)

@@ -1,4 +1,4 @@
-"""The `attnkit` command."""
+"""The `attnkit` command. `--version` and `info` are here, and each other subcommand has a module of its name."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`attnkit bench`."""
+"""`attnkit bench`: check the flags, run `attnkit.bench`, and print and save its report."""
 
 import json
 import sys
@@ -87,6 +87,7 @@ def bench(
 
 
 def _cpu_workloads(given: list[str] | None, cases: int) -> list[str]:
+    """Return the names of the workloads to time, with groups such as "M1" and "sweep" expanded."""
     known = [name for name in NAMES if name != MEMORY or sys.platform == "linux"]
     groups = catalogue.GROUPS | {catalogue.SWEEP.upper(): catalogue.sweep_names(cases)}
     names = [name for word in given or known for name in groups.get(word.upper(), [word])]
@@ -99,7 +100,7 @@ def _peers(given: str) -> list[BenchLibrary]:
 
 
 def _chosen(given: list[str], known: Iterable[str], given_as: str) -> list[str]:
-    """The known names that were given, in any case, once each."""
+    """Return the given names once each, spelt as in `known`. Case is ignored, and an unknown name is refused."""
     spellings = {name.lower(): name for name in known}
     for name in given:
         if name.strip().lower() not in spellings:

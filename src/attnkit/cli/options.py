@@ -1,4 +1,7 @@
-"""What the commands say about the machine that they run on."""
+"""What the subcommands share: where to run (the machine, an instruction set or a GPU), and which files to write.
+
+Each check is made before any work is done, and raises `typer.BadParameter` with the flag or variable at fault.
+"""
 
 import os
 import re
@@ -15,8 +18,15 @@ from attnkit.backends import DEFAULTS, DEVICES, Choice, current_choice
 from attnkit.backends.cpu import isa
 from attnkit.samples import moved
 
+PICTURES = (".png", ".svg", ".pdf")
+Device = Annotated[str, typer.Option(metavar="NAME", help="'cpu', or a GPU such as 'cuda' or 'cuda:1'.")]
+Target = str | torch.device
+"""What a self-test checks: an instruction set of the CPU backend, by name, or the Triton backend on a device."""
+
 
 class Machine(NamedTuple):
+    """What `attnkit info` and a benchmark report say about the machine and its settings."""
+
     attnkit: str
     torch: str
     cpu: str
@@ -30,29 +40,29 @@ def this_machine() -> Machine:
     if backend not in DEVICES:
         raise typer.BadParameter(f"{backend!r} is not one of {', '.join(DEVICES)}", param_hint="ATTNKIT_BACKEND")
     selected = checked_isa(current_choice().isa, "ATTNKIT_ISA")
-    return Machine(attnkit.__version__, torch.__version__, cpu_name(), backend, selected, torch.get_num_threads())
+    return Machine(attnkit.__version__, torch.__version__, _cpu_name(), backend, selected, torch.get_num_threads())
 
 
-def cpu_name() -> str:
-    """With its core's, because a virtual machine may give no more than "AMD EPYC"."""
+def _cpu_name() -> str:
+    """Return the CPU's model and microarchitecture, since a virtual machine may give no more than "AMD EPYC"."""
     core, cpuinfo = isa.cpu_name().replace("znver", "Zen "), Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.+)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
     return f"{' '.join(model[1].split())} ({core})" if model else core
 
 
 def checked_isa(name: str | None, given_as: str) -> str:
-    """The name of the ISA that `name` selects."""
+    """Return the name of the instruction set that `name` selects. `given_as` is the flag or variable that gave it."""
     try:
         return isa.select(name).name
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=given_as) from None
 
 
-Device = Annotated[str, typer.Option(metavar="NAME", help="'cpu', or a GPU such as 'cuda' or 'cuda:1'.")]
-
-
 def triton_device(name: str, or_interpreter: bool = False) -> torch.device | None:
-    """None if that is the CPU, unless `or_interpreter` allows it there and the Triton backend was asked for."""
+    """Return the device on which `--device` asks for the Triton backend, or None for the CPU backend.
+
+    With `or_interpreter`, "cpu" means Triton's interpreter if the Triton backend is the one in use.
+    """
     if name == "cpu" and not (or_interpreter and current_choice().name == "triton"):
         return None
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -71,19 +81,13 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
 
 
-Target = str | torch.device
-
-
 def run_on(target: Target, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """The arguments and the results are on the host."""
+    """Call a function on a target. Its arguments and its results are on the host."""
     if not isinstance(target, torch.device):
         with attnkit.backend("cpu", isa=target):
             return function(**arguments)
     with attnkit.backend("triton"):
         return moved(function(**moved(arguments, target)), torch.device("cpu"))
-
-
-PICTURES = (".png", ".svg", ".pdf")
 
 
 def check_writable(path: Path | None, given_as: str) -> None:
@@ -92,6 +96,7 @@ def check_writable(path: Path | None, given_as: str) -> None:
 
 
 def check_picture(path: Path, given_as: str) -> None:
+    """Check that a plot can be drawn and saved to this file."""
     check_writable(path, given_as)
     if path.suffix.lower() not in PICTURES:
         raise typer.BadParameter(f"{path} must end in one of {', '.join(PICTURES)}", param_hint=given_as)

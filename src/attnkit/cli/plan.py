@@ -1,4 +1,4 @@
-"""`attnkit plan`."""
+"""`attnkit plan`: show how the CPU backend would spread the work tiles of an attention call over its workers."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +9,12 @@ from rich import box
 from rich.table import Column, Table
 
 import attnkit
-from attnkit import Plan
 from attnkit.bench.report import duration
 from attnkit.cli.options import PICTURES, check_picture
 from attnkit.problem.recipe import MAX_SEQUENCES
 
 _LENGTHS = "N,..."
+_BAR_WIDTH = 16
 
 
 def plan(
@@ -32,7 +32,7 @@ def plan(
     ] = None,
     pre_tokens: Annotated[int | None, typer.Option(help="A band's reach to the left.", show_default="all")] = None,
     next_tokens: Annotated[int | None, typer.Option(help="Its reach to the right.", show_default="all")] = None,
-    layout_q: Annotated[str, typer.Option(help="BSND folds rows by position, and BNSD by head.")] = "BSND",
+    layout_q: Annotated[str, typer.Option(help="GQA packing is by position in BSND, and by head in BNSD.")] = "BSND",
     q_dtype: Annotated[str, typer.Option(help="Its size sets the sections.")] = "float16",
     kv_dtype: Annotated[str, typer.Option(help="Likewise.")] = "float16",
     workers: Annotated[int | None, typer.Option(help="How many share the work.", show_default="the threads")] = None,
@@ -62,15 +62,17 @@ def plan(
         )
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    rich.print(loads_table(made))
-    rich.print(summary(made))
+    rich.print(_loads_table(made))
+    summary = f"The busiest of {made.workers} workers has {made.imbalance:.3f} times the mean load."
+    rich.print(summary)
     if plot_file:
         from attnkit.cli import plan_plot
 
-        plan_plot.draw(made).savefig(plot_file, dpi=110)
+        plan_plot.draw(made, summary).savefig(plot_file, dpi=110)
 
 
 def _lengths(given: str, given_as: str) -> list[int]:
+    """Parse a list of lengths such as "300,8x4096"."""
     lengths: list[int] = []
     for entry in given.split(","):
         count, times, length = entry.strip().rpartition("x")
@@ -82,10 +84,7 @@ def _lengths(given: str, given_as: str) -> list[int]:
     return lengths
 
 
-_BAR_WIDTH = 16
-
-
-def loads_table(plan: Plan) -> Table:
+def _loads_table(plan: attnkit.Plan) -> Table:
     pieces, pairs, loads = [0] * plan.workers, [0] * plan.workers, plan.loads
     for piece in plan.pieces():
         pieces[piece.worker] += 1
@@ -97,7 +96,3 @@ def loads_table(plan: Plan) -> Table:
         counts = str(worker), f"{pieces[worker]:,}", f"{pairs[worker]:,}"
         table.add_row(*counts, duration(load), f"{load / mean:.3f}", "#" * round(_BAR_WIDTH * load / most))
     return table
-
-
-def summary(plan: Plan) -> str:
-    return f"The busiest of {plan.workers} workers has {plan.imbalance:.3f} times the mean load."

@@ -1,4 +1,4 @@
-"""`attnkit run`."""
+"""`attnkit run`: install the drop-ins, and then run a script as `python` would."""
 
 import builtins
 import importlib.util
@@ -16,7 +16,7 @@ from attnkit.compat._install import DROP_INS, install
 from attnkit.ops.checks import one_of
 
 SETTINGS = {"allow_interspersed_args": False}
-"""Whatever follows the script is its own."""
+"""Click's settings for the command, which leave every flag after the script to the script."""
 
 
 def run(

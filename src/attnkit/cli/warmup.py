@@ -1,4 +1,7 @@
-"""`attnkit warmup`."""
+"""`attnkit warmup`: fill the compile cache by making small calls that between them need every kernel of a model.
+
+Only the dtype and the shape of the heads choose a kernel, never a length, so the model's config is all that is read.
+"""
 
 import os
 import time
@@ -19,8 +22,28 @@ from attnkit.cli.options import checked_isa
 from attnkit.ops.checks import FLOATS, one_of
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime import cache
+from attnkit.samples import dtype_name
 
-_DTYPES = {one_of([dtype]): dtype for dtype in FLOATS}
+_DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
+_PREFILL_TOKENS = 80  # more rows than the decode kernel takes
+_WIDTH = 64
+
+
+class HeadShape(NamedTuple):
+    q_heads: int
+    kv_heads: int
+    size: int
+    rotary: int = 0
+    """The number of rotary channels that latent attention adds to each key."""
+
+
+class ModelShape(NamedTuple):
+    dtypes: tuple[torch.dtype, ...]
+    heads: tuple[HeadShape, ...]
+
+
+_COMMON = HeadShape(8, 2, 64)
+_ANY_MODEL = ModelShape(FLOATS, (_COMMON, HeadShape(2, 1, 512, rotary=64)))
 
 
 def warmup(
@@ -41,18 +64,18 @@ def warmup(
 ) -> None:
     """Compile a model's CPU kernels now, so that its first call does not wait for them."""
     isa, dtypes = checked_isa(current_choice().isa, "ATTNKIT_ISA"), list(map(_dtype, dict.fromkeys(dtype_names or ())))
-    model, folder = ANY_MODEL if name is None else read_model(name), _writable_cache()
+    model, folder = _ANY_MODEL if name is None else read_model(name), _writable_cache()
     dtypes = dtypes or list(model.dtypes)
-    steps = [step for dtype in dtypes for step in rehearsals(model, dtype)]
+    steps = [step for dtype in dtypes for step in _small_calls(model, dtype)]
     before, start = _kernels(folder), time.perf_counter()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     with Progress(*columns) as progress, attnkit.backend("cpu"):
         task = progress.add_task("", total=len(steps))
-        for title, rehearse in steps:
+        for title, call in steps:
             progress.update(task, description=title)
-            rehearse()
+            call()
             progress.advance(task)
-        progress.update(task, description=f"{', '.join(one_of([dtype]) for dtype in dtypes)} on {isa}")
+        progress.update(task, description=f"{', '.join(dtype_name(dtype) for dtype in dtypes)} on {isa}")
     summary = f"Compiled {len(_kernels(folder) - before)} kernels in {time.perf_counter() - start:.0f} s, into {folder}"
     rich.get_console().print(summary, markup=False, highlight=False, soft_wrap=True)
 
@@ -64,7 +87,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _writable_cache() -> Path:
-    """A call can do without one, but a warm-up would be for nothing."""
+    """Return the compile cache's folder. A call can do without it, but a warm-up would be for nothing."""
     try:
         folder = cache.create()
     except OSError as error:
@@ -76,28 +99,12 @@ def _writable_cache() -> Path:
 
 
 def _kernels(folder: Path) -> set[tuple[Path, int]]:
-    """With their times, so that a damaged file that was replaced counts as new."""
+    """Return the cached kernels with their times, so that a damaged file that was replaced counts as new."""
     return {(path, path.stat().st_mtime_ns) for path in folder.glob("*.kernel")}
 
 
-class HeadShape(NamedTuple):
-    of_queries: int
-    of_keys: int
-    size: int
-    rotary: int = 0
-    """The width of a second part of each key, which latent attention has."""
-
-
-class ModelShape(NamedTuple):
-    dtypes: tuple[torch.dtype, ...]
-    heads: tuple[HeadShape, ...]
-
-
-_COMMON = HeadShape(8, 2, 64)
-ANY_MODEL = ModelShape(FLOATS, (_COMMON, HeadShape(2, 1, 512, rotary=64)))
-
-
 def read_model(name: str) -> ModelShape:
+    """Return what decides a model's kernels, from its config alone."""
     if not find_spec("transformers"):
         why = "reading it needs transformers: pip install 'attnkit[transformers]', or leave it out to serve any model"
         raise typer.BadParameter(why, param_hint="MODEL")
@@ -107,21 +114,23 @@ def read_model(name: str) -> ModelShape:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub, the JSON parser and each configuration's checks raise classes of their own
         raise typer.BadParameter(f"cannot read the config of {name}: {error}", param_hint="MODEL") from None
-    parts = list(_parts(config))
+    parts = list(_sub_configs(config))
     dtype = next((part.dtype for part in parts if part.dtype in FLOATS), torch.float32)
     stated = [heads for part in parts for heads in _heads_in(part) if heads.size + heads.rotary <= MAX_HEAD_SIZE]
     # Some layers' heads go by other names, as in vision towers. Common heads need the same kernels as those.
     return ModelShape((dtype,), tuple(dict.fromkeys([_COMMON, *stated])))
 
 
-def _parts(config: Any) -> Iterator[Any]:
+def _sub_configs(config: Any) -> Iterator[Any]:
     yield config
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
-            yield from _parts(part)
+            yield from _sub_configs(part)
 
 
 def _heads_in(config: Any) -> Iterator[HeadShape]:
+    """Yield the shapes of the heads that one config states. Latent attention has several."""
+
     def number(name: str) -> int:
         value = vars(config).get(config.attribute_map.get(name, name))
         return value if isinstance(value, int) and value > 0 else 0
@@ -136,12 +145,8 @@ def _heads_in(config: Any) -> Iterator[HeadShape]:
                 yield HeadShape(queries, queries, expanded)
 
 
-_PREFILL_TOKENS = 80  # more rows than the narrow engine takes
-_WIDTH = 64
-
-
-def rehearsals(model: ModelShape, dtype: torch.dtype) -> list[tuple[str, Callable[[], None]]]:
-    """Each with a title."""
+def _small_calls(model: ModelShape, dtype: torch.dtype) -> list[tuple[str, Callable[[], None]]]:
+    """Return the calls that compile the kernels of a model in one dtype, each with a title."""
     steps = {
         "prefill": partial(_attend, model, dtype, _PREFILL_TOKENS),
         "decode": partial(_attend, model, dtype, 1),
@@ -150,7 +155,7 @@ def rehearsals(model: ModelShape, dtype: torch.dtype) -> list[tuple[str, Callabl
         "norms": partial(_normalise, dtype),
         "norms in float32": partial(_normalise, torch.float32),  # some models keep their residuals in it
     }
-    return [(f"{one_of([dtype])}: {title}", step) for title, step in steps.items()]
+    return [(f"{dtype_name(dtype)}: {title}", step) for title, step in steps.items()]
 
 
 def _attend(model: ModelShape, dtype: torch.dtype, queries: int, **options: Any) -> None:
@@ -159,18 +164,18 @@ def _attend(model: ModelShape, dtype: torch.dtype, queries: int, **options: Any)
 
 
 def _operands(heads: HeadShape, dtype: torch.dtype, queries: int) -> dict[str, Any]:
-    of_queries = partial(torch.zeros, 1, queries, heads.of_queries, dtype=dtype)
-    of_keys = partial(torch.zeros, 1, _PREFILL_TOKENS, heads.of_keys, dtype=dtype)
-    rotary = {"q_rope": of_queries(heads.rotary), "k_rope": of_keys(heads.rotary)} if heads.rotary else {}
-    return {"q": of_queries(heads.size), "k": of_keys(heads.size), "v": of_keys(heads.size), **rotary}
+    like_q = partial(torch.zeros, 1, queries, heads.q_heads, dtype=dtype)
+    like_k = partial(torch.zeros, 1, _PREFILL_TOKENS, heads.kv_heads, dtype=dtype)
+    rotary = {"q_rope": like_q(heads.rotary), "k_rope": like_k(heads.rotary)} if heads.rotary else {}
+    return {"q": like_q(heads.size), "k": like_k(heads.size), "v": like_k(heads.size), **rotary}
 
 
 def _modify_scores(model: ModelShape, dtype: torch.dtype) -> None:
     for_each_key = partial(torch.zeros, 1, 1, 1, _PREFILL_TOKENS)
-    for of_mask in (torch.bool, torch.int8, torch.uint8):
-        _attend(model, dtype, 1, attn_mask=for_each_key(dtype=of_mask))
-    for of_bias in (*FLOATS, torch.float64):
-        _attend(model, dtype, 1, attn_bias=for_each_key(dtype=of_bias))
+    for mask_dtype in (torch.bool, torch.int8, torch.uint8):
+        _attend(model, dtype, 1, attn_mask=for_each_key(dtype=mask_dtype))
+    for bias_dtype in (*FLOATS, torch.float64):
+        _attend(model, dtype, 1, attn_bias=for_each_key(dtype=bias_dtype))
 
 
 def _write_cache(dtype: torch.dtype) -> None:
@@ -179,8 +184,8 @@ def _write_cache(dtype: torch.dtype) -> None:
 
 
 def _normalise(dtype: torch.dtype) -> None:
-    """A weighted RMSNorm has a kernel of its own, and all other norms share one."""
+    """Call both norm kernels: a weighted RMSNorm has its own, and all other norms share one."""
     x = torch.zeros(1, _WIDTH, dtype=dtype)
     attnkit.layer_norm(x)
-    for of_weight in (dtype, torch.float32):
-        attnkit.rms_norm(x, torch.ones(_WIDTH, dtype=of_weight))
+    for weight_dtype in (dtype, torch.float32):
+        attnkit.rms_norm(x, torch.ones(_WIDTH, dtype=weight_dtype))

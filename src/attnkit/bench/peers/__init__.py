@@ -1,13 +1,15 @@
-"""How each library runs the workloads.
+"""The adapters through which each library, attnkit included, runs the workloads.
 
-A library's module is imported only in that library's worker process. It has a function for each family of workloads
-that it can run, named after the family, from a workload to its `Forms`.
+On the CPU, an adapter is imported only in its library's worker process. For each family of workloads that it can run,
+it has a function of the family's name, which takes a workload and returns its `Forms`.
 """
 
 from typing import NamedTuple
 
 
 class BenchLibrary(NamedTuple):
+    """A library's name in `--peers`, the distribution that installs it, and its adapter's module."""
+
     name: str
     distribution: str
     module: str

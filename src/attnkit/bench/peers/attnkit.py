@@ -1,4 +1,4 @@
-"""attnkit, through its public functions. Its default layout comes first."""
+"""attnkit's adapter, which calls only public functions. The first form of a workload has the default layout."""
 
 from functools import partial
 from typing import Any
@@ -31,49 +31,14 @@ def attention(work: AttentionWorkload) -> Forms:
     return {"BSND": partial(_tokens_first, work), "BNSD": partial(_heads_first, work)}
 
 
-def quantised_decode(work: QuantisedDecode) -> Forms:
-    return {"PA_BBND": partial(_quantised, work)}
-
-
-def unpad(work: Unpad) -> Forms:
-    return {work.type: partial(_unpad_type, work)}
-
-
-def shared_prefix(work: SharedPrefix) -> Forms:
-    return {"decoder" if work.copied else "relay": partial(_shared_prefix, work)}
-
-
-def razor(work: Razor) -> Forms:
-    return {"razor_fusion": partial(_razor, work)}
-
-
-def int8_prefill(work: Int8Prefill) -> Forms:
-    return {"encoder": partial(_int8_prefill, work)}
-
-
-def norm(work: NormWorkload) -> Forms:
-    if not work.residual:
-        return {"rms_norm": lambda inputs: TimedCall(partial(attnkit.rms_norm, inputs.x, inputs.weight), Normed)}
-    return {"in place": _add_norm_quantise if work.quantised else _add_norm}
-
-
-def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
-    return {"whole operator": _mla_preprocess}
-
-
-def mla_layer(work: MlaLayerWorkload) -> Forms:
-    return {"MLAAttention": partial(_mla_layer, work)}
-
-
 def _tokens_first(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
     return TimedCall(partial(attnkit.flash_attn, *map(work.batched, inputs), **_mask(work)))
 
 
 def _heads_first(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
     q, k, v = (heads_first(work.batched(tokens)) for tokens in inputs)
-    return TimedCall(
-        partial(attnkit.flash_attn, q, k, v, layout_q="BNSD", **_mask(work)), lambda out: out.transpose(1, 2)
-    )
+    run = partial(attnkit.flash_attn, q, k, v, layout_q="BNSD", **_mask(work))
+    return TimedCall(run, lambda out: out.transpose(1, 2))
 
 
 def _packed(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
@@ -82,7 +47,7 @@ def _packed(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
 
 
 def _paged(work: AttentionWorkload, page_size: int, layout: str, inputs: AttentionInputs) -> TimedCall:
-    pages = ShuffledPages.shuffled(work.keys, page_size)
+    pages = ShuffledPages.allocate(work.keys, page_size)
     cache = pages.cache if layout == "PA_BBND" else lambda tokens: heads_first(pages.cache(tokens))
     k = cache(inputs.k)
     v = k[..., : work.latent_size] if work.latent_size else cache(inputs.v)
@@ -98,21 +63,39 @@ def _paged(work: AttentionWorkload, page_size: int, layout: str, inputs: Attenti
     return TimedCall(partial(attnkit.flash_attn, q, k, v, **options))
 
 
-def _quantised(work: QuantisedDecode, inputs: QuantisedInputs) -> TimedCall:
-    base, stored = work.base, work.format
-    assert base.page_size
-    pages = ShuffledPages.shuffled(base.keys, base.page_size)
-    options: dict[str, Any] = {"block_table": pages.table, "seqused_kv": int32(base.keys)}
-    for side, (octets, scales) in (("k", inputs.k), ("v", inputs.v)):
-        options[side] = pages.cache(octets).view(stored.element.dtype)
-        options |= stored.scale_arguments(side, scales, base.keys, pages)
-    return TimedCall(partial(attnkit.flash_attn, base.batched(inputs.q), **options))
-
-
 def _mask(work: AttentionWorkload) -> dict[str, Any]:
     if work.window:
         return {"mask_mode": "band", "win_left": work.window - 1, "win_right": 0}
     return {"mask_mode": "causal"} if work.causal else {}
+
+
+def quantised_decode(work: QuantisedDecode) -> Forms:
+    return {"PA_BBND": partial(_quantised, work)}
+
+
+def _quantised(work: QuantisedDecode, inputs: QuantisedInputs) -> TimedCall:
+    base, stored = work.base, work.format
+    assert base.page_size
+    pages = ShuffledPages.allocate(base.keys, base.page_size)
+    options: dict[str, Any] = {"block_table": pages.table, "seqused_kv": int32(base.keys)}
+    for side, (raw, scales) in (("k", inputs.k), ("v", inputs.v)):
+        options[side] = pages.cache(raw).view(stored.element.dtype)
+        options |= stored.scale_arguments(side, scales, base.keys, pages)
+    return TimedCall(partial(attnkit.flash_attn, base.batched(inputs.q), **options))
+
+
+def unpad(work: Unpad) -> Forms:
+    return {work.type: partial(_unpad_type, work)}
+
+
+def _unpad_type(work: Unpad, inputs: AttentionInputs) -> TimedCall:
+    q, k, v = inputs
+    if work.latent_size:
+        return _unpad_call(work, q, k, type=work.type, head_dim_v=work.latent_size)
+    if work.page_size:
+        pages = ShuffledPages.allocate(work.keys, work.page_size)
+        return _unpad_call(work, q, pages.cache(k), pages.cache(v), type=work.type, block_table=pages.table)
+    return _unpad_call(work, q, *(work.batched(x).flatten(2) if work.decode else x for x in (k, v)), type=work.type)
 
 
 def _unpad_call(work: AttentionWorkload, *tensors: torch.Tensor, **options: Any) -> TimedCall:
@@ -121,14 +104,8 @@ def _unpad_call(work: AttentionWorkload, *tensors: torch.Tensor, **options: Any)
     return TimedCall(partial(attnkit.unpad_flash_attention, *tensors, mask_type=mask_type, **options))
 
 
-def _unpad_type(work: Unpad, inputs: AttentionInputs) -> TimedCall:
-    q, k, v = inputs
-    if work.latent_size:
-        return _unpad_call(work, q, k, type=work.type, head_dim_v=work.latent_size)
-    if work.page_size:
-        pages = ShuffledPages.shuffled(work.keys, work.page_size)
-        return _unpad_call(work, q, pages.cache(k), pages.cache(v), type=work.type, block_table=pages.table)
-    return _unpad_call(work, q, *(work.batched(x).flatten(2) if work.decode else x for x in (k, v)), type=work.type)
+def shared_prefix(work: SharedPrefix) -> Forms:
+    return {"decoder" if work.copied else "relay": partial(_shared_prefix, work)}
 
 
 def _shared_prefix(work: SharedPrefix, inputs: AttentionInputs) -> TimedCall:
@@ -141,6 +118,10 @@ def _shared_prefix(work: SharedPrefix, inputs: AttentionInputs) -> TimedCall:
     return _unpad_call(work, inputs.q, **options)
 
 
+def razor(work: Razor) -> Forms:
+    return {"razor_fusion": partial(_razor, work)}
+
+
 def _razor(work: Razor, inputs: AttentionInputs) -> TimedCall:
     text = work.keys[0] - work.frames * work.frame
     sizes = {"tile_q": work.frames, "tile_kv": work.frames, "text_q_len": text, "text_kv_len": text}
@@ -148,12 +129,22 @@ def _razor(work: Razor, inputs: AttentionInputs) -> TimedCall:
     return _unpad_call(work, *inputs, type="razor_fusion", razor_len=work.frame, **sizes, **reaches)
 
 
+def int8_prefill(work: Int8Prefill) -> Forms:
+    return {"encoder": partial(_int8_prefill, work)}
+
+
 def _int8_prefill(work: Int8Prefill, inputs: AttentionInputs) -> TimedCall:
     steps = {"qk_descale": STEPS_PER_UNIT**2, "pv_descale": STEPS_PER_UNIT, "p_scale": torch.iinfo(torch.int8).max}
     scales = {name: torch.full((work.heads,), 1 / count) for name, count in steps.items()}
-    codes = ((x * STEPS_PER_UNIT).to(torch.int8) for x in inputs)
+    quantised = ((x * STEPS_PER_UNIT).to(torch.int8) for x in inputs)
     quant_type = "qkv_offline" if work.offline else "qkv_online"
-    return _unpad_call(work, *codes, quant_type=quant_type, out_data_type=work.dtype, **scales)
+    return _unpad_call(work, *quantised, quant_type=quant_type, out_data_type=work.dtype, **scales)
+
+
+def norm(work: NormWorkload) -> Forms:
+    if not work.residual:
+        return {"rms_norm": lambda inputs: TimedCall(partial(attnkit.rms_norm, inputs.x, inputs.weight), Normed)}
+    return {"in place": _add_norm_quantise if work.quantised else _add_norm}
 
 
 def _add_norm(inputs: NormInputs) -> TimedCall:
@@ -164,11 +155,15 @@ def _add_norm(inputs: NormInputs) -> TimedCall:
 
 def _add_norm_quantise(inputs: NormInputs) -> TimedCall:
     x, residual, weight = inputs
-    codes = torch.empty_like(x, dtype=torch.int8)
+    quantised = torch.empty_like(x, dtype=torch.int8)
     run = partial(
-        attnkit.rms_norm, x, weight, residual=residual, quant="dynamic_symmetric", out=codes, sum_out=residual
+        attnkit.rms_norm, x, weight, residual=residual, quant="dynamic_symmetric", out=quantised, sum_out=residual
     )
-    return TimedCall(run, lambda results: Normed(codes, residual, results[1]))
+    return TimedCall(run, lambda results: Normed(quantised, residual, results[1]))
+
+
+def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
+    return {"whole operator": _mla_preprocess}
 
 
 def _mla_preprocess(inputs: dict[str, Any]) -> TimedCall:
@@ -176,8 +171,12 @@ def _mla_preprocess(inputs: dict[str, Any]) -> TimedCall:
     return TimedCall(partial(attnkit.mla_preprocess, **inputs), lambda q: Preprocessed(q[0], q[1], latents))
 
 
+def mla_layer(work: MlaLayerWorkload) -> Forms:
+    return {"MLAAttention": partial(_mla_layer, work)}
+
+
 def _mla_layer(work: MlaLayerWorkload, inputs: LayerInputs) -> TimedCall:
-    pages, keys = ShuffledPages.shuffled([work.keys], 128), inputs.rotary_keys
+    pages, keys = ShuffledPages.allocate([work.keys], 128), inputs.rotary_keys
     past = torch.cat([inputs.latents, keys[..., 0::2], keys[..., 1::2]], -1)[0].transpose(0, 1)
     cache = pages.cache(torch.cat([past, torch.zeros_like(past[:1])]))
     layer = attnkit.nn.MLAAttention.from_transformers(inputs.attention)

@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused attention nodes. They have no bfloat16 kernels, so inputs are widened outside the timing."""
+"""The adapter for ONNX Runtime's attention nodes. They lack bfloat16, so inputs become float32 outside the timing."""
 
 from functools import lru_cache, partial
 
@@ -30,7 +30,7 @@ def _multi_head(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
 
 
 def _grouped(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
-    """The node appends the new keys to its cache, which is not copied because past and present share it."""
+    """Run GroupQueryAttention, which appends the new keys to its cache. Past and present share it, to save a copy."""
     q, k, v = (tokens.float() for tokens in inputs)
     added = {"q": q, "k": k[work.new_keys], "v": v[work.new_keys]}
     new = {name: pad_sequence(x.flatten(1).split(work.queries), batch_first=True) for name, x in added.items()}
@@ -50,7 +50,7 @@ def _grouped(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
 
 
 def _node(kind: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor], **attributes: int) -> TimedCall:
-    """Runs one node on the tensors' own memory."""
+    """Return a call that runs one node on the tensors' own memory."""
     make = onnx.helper
 
     def declared(tensors: dict[str, Tensor]) -> list[onnx.ValueInfoProto]:

@@ -1,4 +1,7 @@
-"""OpenVINO's attention nodes: in bfloat16 if inputs and CPU have it, else in float32 with inputs widened beforehand."""
+"""The adapter for OpenVINO's attention nodes.
+
+They run in bfloat16 if the inputs and the CPU have it. Otherwise the inputs become float32 outside the timing.
+"""
 
 from functools import lru_cache, partial
 
@@ -46,9 +49,9 @@ def _sdpa(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
 
 
 def _paged(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
-    """The node writes the new keys and values into its cache."""
+    """Run PagedAttention, which also writes the new keys and values into its cache."""
     q, k, v = (tokens.to(_dtype(work)) for tokens in inputs)
-    pages = ShuffledPages.shuffled(work.keys, _PAGE_SIZE)
+    pages = ShuffledPages.allocate(work.keys, _PAGE_SIZE)
     tensors = [
         *(tokens.flatten(1).contiguous() for tokens in (q, k[work.new_keys], v[work.new_keys])),
         *(heads_first(pages.cache(tokens)) for tokens in (k, v)),
@@ -105,7 +108,7 @@ def _compiled(node: ov.Node, parameters: list[ov.Node]) -> ov.CompiledModel:
 
 
 def _request(model: ov.CompiledModel, tensors: list[Tensor]) -> TimedCall:
-    """Runs the model on the tensors' own memory."""
+    """Return a call that runs the model on the tensors' own memory."""
     request = model.create_infer_request()
     arrays = [(tensor.view(torch.float16) if tensor.dtype == torch.bfloat16 else tensor).numpy() for tensor in tensors]
     for index, (tensor, array) in enumerate(zip(tensors, arrays, strict=True)):

@@ -1,4 +1,4 @@
-"""AMD's PACE, loaded without its serving stack."""
+"""The adapter for AMD's PACE, whose kernels are loaded without its serving stack."""
 
 from functools import partial
 from importlib.metadata import distribution
@@ -30,7 +30,7 @@ def norm(work: NormWorkload) -> Forms:
 
 
 def _slab_pool(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
-    """The pool chooses its own pages, so they are not shuffled."""
+    """Attend over PACE's paged cache. The pool chooses its own pages, so they are not shuffled."""
     sequences, lengths = list(range(work.batch)), list(work.keys)
     pages = sum(length // _PAGE_SIZE + 2 for length in lengths)
     pool = torch.classes.pace.SlabPool(pages, work.kv_heads, work.head_size, _PAGE_SIZE)
@@ -54,9 +54,8 @@ def _slab_pool(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
 
 def _multi_head(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
     q, k, v = (heads_first(work.batched(tokens)) for tokens in inputs)
-    return TimedCall(
-        partial(torch.ops.pace.multi_head_attention, q, k, v, None, False), lambda out: out.transpose(1, 2)
-    )
+    run = partial(torch.ops.pace.multi_head_attention, q, k, v, None, False)
+    return TimedCall(run, lambda out: out.transpose(1, 2))
 
 
 def _norm(inputs: NormInputs) -> TimedCall:
@@ -64,5 +63,5 @@ def _norm(inputs: NormInputs) -> TimedCall:
 
 
 def _add_norm(inputs: NormInputs) -> TimedCall:
-    """It has no form that works in place."""
+    """Add and normalise into new tensors, since PACE has no form that works in place."""
     return TimedCall(partial(torch.ops.pace.fused_add_rmsnorm.default, *inputs, EPS), lambda results: Normed(*results))

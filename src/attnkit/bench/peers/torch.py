@@ -1,4 +1,7 @@
-"""PyTorch's own fused attention, its norm in eager mode, its matrix products, and transformers' MLA layer."""
+"""PyTorch's adapter: SDPA, RMSNorm in eager mode, its GEMMs, and transformers' MLA layer.
+
+`sdpa_forms` also serves the other adapters whose attention has SDPA's signature.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,85 +21,28 @@ from attnkit.bench.workloads.mla import (
     quick_dtypes,
     stock_step,
 )
-from attnkit.bench.workloads.norm import EPS, INT8_MAX, Normed, NormInputs, NormWorkload
-from attnkit.samples import heads_first
+from attnkit.bench.workloads.norm import EPS, Normed, NormInputs, NormWorkload
+from attnkit.samples import INT8_MAX, dtype_name, heads_first
 
 _grouped = partial(scaled_dot_product_attention, enable_gqa=True)
+_CHUNK_ROWS = 128
+
+Sdpa = Callable[..., Tensor]
+"""A function like `scaled_dot_product_attention`, with `is_causal` and `attn_mask`, that allows fewer KV heads."""
 
 
 def attention(work: AttentionWorkload) -> Forms:
     return sdpa_forms(_grouped, work, work.dtype) | sdpa_forms(_grouped, work, torch.float32)
 
 
-def norm(work: NormWorkload) -> Forms:
-    return {"eager": partial(_add_norm, work)} if work.residual else {"F.rms_norm": _norm}
-
-
-def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
-    forms = gemm_forms(work, "qlinear", _qlinear)
-    if torch.cpu.get_capabilities().get("avx512_vnni"):  # without it, this is a plain loop
-        forms |= gemm_forms(work, "_int_mm", _int_mm)
-    for name, dtype in quick_dtypes(work).items():
-        forms |= gemm_forms(work, f"{name} linear", partial(_dequantised, dtype))
-    return forms
-
-
-def mla_layer(work: MlaLayerWorkload) -> Forms:
-    return {"transformers": stock_step}
-
-
-def _norm(inputs: NormInputs) -> TimedCall:
-    return TimedCall(partial(rms_norm, inputs.x, tuple(inputs.weight.shape), inputs.weight, EPS), Normed)
-
-
-def _add_norm(work: NormWorkload, inputs: NormInputs) -> TimedCall:
-    """Only the sum is in place: `rms_norm` has no such form, and a copy into x would be extra work."""
-    x, residual, weight = inputs
-
-    def run() -> Normed:
-        normed = rms_norm(residual.add_(x), weight.shape, weight, EPS)
-        if not work.quantised:
-            return Normed(normed, residual)
-        scale = normed.abs().amax(-1, keepdim=True).float() / INT8_MAX
-        return Normed((normed / scale).round_().to(torch.int8), residual, scale)
-
-    return TimedCall(run)
-
-
-def _qlinear(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
-    """Unsigned codes, as signed ones take a reference kernel."""
-    (codes, scale), middle = quantise_per_token(v), INT8_MAX + 1
-    packed, zeros = torch.ops.onednn.qlinear_prepack(weight, list(v.shape)), torch.zeros(len(weight), dtype=torch.long)
-    operands = ((codes + middle).to(torch.uint8), 1.0, middle, packed, descale, zeros, None)
-    run = partial(torch.ops.onednn.qlinear_pointwise, *operands, 1.0, 0, torch.float32, "none", [], "")
-    return TimedCall(run, lambda sums: sums * scale)
-
-
-def _int_mm(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
-    codes, scale = quantise_per_token(v)
-    return TimedCall(
-        partial(torch._int_mm, codes.to(torch.int8), weight.T.contiguous()), lambda sums: sums * descale * scale
-    )
-
-
-def _dequantised(dtype: torch.dtype, v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
-    return TimedCall(partial(linear, v.to(dtype), weight.to(dtype)), lambda sums: sums * descale)
-
-
-Sdpa = Callable[..., Tensor]
-"""Takes (B, N, S, D) tensors, with fewer heads in k and v than in q, and the keywords `is_causal` and `attn_mask`."""
-
-_CHUNK_ROWS = 128
-
-
 def sdpa_forms(sdpa: Sdpa, work: AttentionWorkload, dtype: torch.dtype) -> Forms:
-    """Inputs are rearranged and converted to `dtype` outside the timing."""
+    """Return the fastest way to run a workload with `sdpa`. Inputs are converted to `dtype` outside the timing."""
     ways = {
         "SDPA": True,
         "per sequence": work.ragged,
         "folded": work.decode,
         "chunks": any(_needs_mask(work, *lengths) for lengths in work.lengths),
-        str(dtype).removeprefix("torch."): dtype != work.dtype,
+        dtype_name(dtype): dtype != work.dtype,
     }
     return {", ".join(way for way, taken in ways.items() if taken): partial(_sdpa_form, sdpa, work, dtype)}
 
@@ -116,8 +62,8 @@ def _sdpa_form(sdpa: Sdpa, work: AttentionWorkload, dtype: torch.dtype, inputs: 
         calls += _sdpa_calls(sdpa, work, q, caches[0], caches[-1])
 
     def joined(outs: list[Tensor]) -> Tensor:
-        unfolded = [out.reshape(len(out), work.heads, -1, work.head_size) for out in outs]
-        return torch.cat(unfolded, dim=2).transpose(1, 2)[..., : work.value_size]
+        unpacked = [out.reshape(len(out), work.heads, -1, work.head_size) for out in outs]
+        return torch.cat(unpacked, dim=2).transpose(1, 2)[..., : work.value_size]
 
     if len(calls) == 1:
         return TimedCall(calls[0], lambda out: joined([out]))
@@ -125,26 +71,79 @@ def _sdpa_form(sdpa: Sdpa, work: AttentionWorkload, dtype: torch.dtype, inputs: 
 
 
 def _needs_mask(work: AttentionWorkload, queries: int, keys: int) -> bool:
-    """`is_causal` has no window, and aligns the first query with the first key."""
+    """Tell whether `is_causal` falls short: it has no window, and aligns the first query with the first key."""
     return work.causal and queries > 1 and (queries < keys or work.visible(keys - 1, keys).start > 0)
 
 
 def _sdpa_calls(sdpa: Sdpa, work: AttentionWorkload, q: Tensor, k: Tensor, v: Tensor) -> list[partial[Tensor]]:
-    """One, or with a mask one for each few rows, over only the keys that those see."""
+    """Return one call, or, if a mask is needed, one for each chunk of rows, over only the keys that it sees."""
     queries, keys = q.shape[2], k.shape[2]
     if queries > 1 and not _needs_mask(work, queries, keys):
         return [partial(sdpa, q, k, v, is_causal=work.causal)]
     calls = []
-    for rows, positions in zip(
-        q.split(_CHUNK_ROWS, 2), torch.arange(keys - queries, keys).split(_CHUNK_ROWS), strict=True
-    ):
+    chunks = torch.arange(keys - queries, keys).split(_CHUNK_ROWS)
+    for rows, positions in zip(q.split(_CHUNK_ROWS, 2), chunks, strict=True):
         seen = slice(work.visible(int(positions[0]), keys).start, int(positions[-1]) + 1)
-        # The query heads of a group become rows, so that their keys are read once.
-        folds = work.heads // work.kv_heads if queries <= _CHUNK_ROWS else 1
+        # GQA packing: the query heads of a group become rows, so that their keys are read once.
+        group = work.heads // work.kv_heads if queries <= _CHUNK_ROWS else 1
         options = {}
         if queries > 1:
-            hidden = ~work.visible_pairs(positions, keys)[None, None, :, seen].repeat(1, 1, folds, 1)
+            hidden = ~work.visible_pairs(positions, keys)[None, None, :, seen].repeat(1, 1, group, 1)
             options["attn_mask"] = q.new_zeros(hidden.shape).masked_fill(hidden.to(q.device), -math.inf)
-        folded = rows.unflatten(1, (-1, folds)).flatten(2, 3)
-        calls.append(partial(sdpa, folded, k[:, :, seen], v[:, :, seen], **options))
+        packed = rows.unflatten(1, (-1, group)).flatten(2, 3)
+        calls.append(partial(sdpa, packed, k[:, :, seen], v[:, :, seen], **options))
     return calls
+
+
+def norm(work: NormWorkload) -> Forms:
+    return {"eager": partial(_add_norm, work)} if work.residual else {"F.rms_norm": _norm}
+
+
+def _norm(inputs: NormInputs) -> TimedCall:
+    return TimedCall(partial(rms_norm, inputs.x, tuple(inputs.weight.shape), inputs.weight, EPS), Normed)
+
+
+def _add_norm(work: NormWorkload, inputs: NormInputs) -> TimedCall:
+    """Add in place, but normalise into a new tensor: `rms_norm` has no `out`, and a copy would be extra work."""
+    x, residual, weight = inputs
+
+    def run() -> Normed:
+        normed = rms_norm(residual.add_(x), weight.shape, weight, EPS)
+        if not work.quantised:
+            return Normed(normed, residual)
+        scale = normed.abs().amax(-1, keepdim=True).float() / INT8_MAX
+        return Normed((normed / scale).round_().to(torch.int8), residual, scale)
+
+    return TimedCall(run)
+
+
+def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
+    forms = gemm_forms(work, "qlinear", _qlinear)
+    if torch.cpu.get_capabilities().get("avx512_vnni"):  # without it, this is a plain loop
+        forms |= gemm_forms(work, "_int_mm", _int_mm)
+    for name, dtype in quick_dtypes(work).items():
+        forms |= gemm_forms(work, f"{name} linear", partial(_dequantised, dtype))
+    return forms
+
+
+def _qlinear(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
+    """Multiply with oneDNN, on unsigned activations, since signed ones take its reference kernel."""
+    (quantised, scale), middle = quantise_per_token(v), INT8_MAX + 1
+    packed, zeros = torch.ops.onednn.qlinear_prepack(weight, list(v.shape)), torch.zeros(len(weight), dtype=torch.long)
+    operands = ((quantised + middle).to(torch.uint8), 1.0, middle, packed, descale, zeros, None)
+    run = partial(torch.ops.onednn.qlinear_pointwise, *operands, 1.0, 0, torch.float32, "none", [], "")
+    return TimedCall(run, lambda acc: acc * scale)
+
+
+def _int_mm(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
+    quantised, scale = quantise_per_token(v)
+    run = partial(torch._int_mm, quantised.to(torch.int8), weight.T.contiguous())
+    return TimedCall(run, lambda acc: acc * descale * scale)
+
+
+def _dequantised(dtype: torch.dtype, v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
+    return TimedCall(partial(linear, v.to(dtype), weight.to(dtype)), lambda acc: acc * descale)
+
+
+def mla_layer(work: MlaLayerWorkload) -> Forms:
+    return {"transformers": stock_step}

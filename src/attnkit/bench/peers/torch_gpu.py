@@ -1,4 +1,4 @@
-"""What PyTorch brings for a GPU: each fused backend of SDPA, `flex_attention`, and norms under `torch.compile`."""
+"""PyTorch's adapter on a GPU: each fused backend of SDPA, `flex_attention`, and norms under `torch.compile`."""
 
 from functools import partial
 from typing import Any

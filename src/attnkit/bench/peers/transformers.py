@@ -1,4 +1,4 @@
-"""One transformers model in three forms, which share their weights and take turns token by token."""
+"""The worker's side of `generation`: one model in three forms, which share weights and take turns token by token."""
 
 import copy
 import statistics
@@ -24,7 +24,7 @@ _TOKENS_IN_A_TURN = 160  # a shorter prompt is repeated, as one run of it would 
 
 
 def prepare(work: GenerationWorkload) -> str | None:
-    """Why the model cannot be timed, if it cannot."""
+    """Load and warm up the models. Return why they cannot be timed, or None if they can."""
     try:
         _forms(work.model, work.dtype)
     except OSError as error:
@@ -35,7 +35,7 @@ def prepare(work: GenerationWorkload) -> str | None:
 
 @torch.no_grad()
 def one_round(work: GenerationWorkload, backwards: bool) -> dict[str, GenerationTurn]:
-    """All get the same random tokens, whatever they predict."""
+    """Time each form on a prompt and its decode steps. All get the same random tokens, whatever they predict."""
     forms = _forms(work.model, work.dtype)
     vocabulary, generator = forms[STOCK].config.vocab_size, torch.Generator().manual_seed(0)
     prompt, rest = (torch.randint(vocabulary, (1, count), generator=generator) for count in (work.prompt, work.steps))
@@ -70,15 +70,15 @@ def _forms(name: str, dtype: torch.dtype) -> dict[str, Any]:
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
     patched, plain = (copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()}) for _ in range(2))
     patch(patched)
-    AttentionInterface.register("folded", _folded_attention)
-    AttentionMaskInterface.register("folded", sdpa_mask)
-    plain.set_attn_implementation("folded")
+    AttentionInterface.register("gqa_packed", _gqa_packed_attention)
+    AttentionMaskInterface.register("gqa_packed", sdpa_mask)
+    plain.set_attn_implementation("gqa_packed")
     mix_in(plain, GeneratingModel)  # which uses no kernel of ours
     return {PATCHED: patched, STOCK: stock, PLAIN: plain}
 
 
-def _folded_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
-    """In decode, a KV head's query heads become rows, so that its keys are read once."""
+def _gqa_packed_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    """Attend with GQA packing in decode: a KV head's query heads become rows, so that its keys are read once."""
     if q.shape[2] > 1 or mask is not None:
         return sdpa_attention_forward(module, q, k, v, mask, **options)
     out = scaled_dot_product_attention(q.reshape(*k.shape[:2], -1, q.shape[-1]), k, v, scale=options["scaling"])

@@ -1,4 +1,4 @@
-"""vLLM's CPU kernels, loaded without its serving stack."""
+"""The adapter for vLLM's CPU kernels, which are loaded without its serving stack."""
 
 from functools import partial
 from importlib.metadata import distribution
@@ -14,7 +14,7 @@ from attnkit.samples import ShuffledPages, int32, starts
 _PAGE_SIZE = 128
 _LATENT_PAGE_SIZE = 16  # the only size that the MLA kernel takes
 _PAGED_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
-_KEY_SPLITS = 2
+_KV_SPLITS = 2
 
 _cpu = torch.cpu.get_capabilities()
 _BUILD = "_C" if _cpu.get("avx512_bf16") else "_C_AVX512" if _cpu.get("avx512_f") else "_C_AVX2"
@@ -36,20 +36,9 @@ def attention(work: AttentionWorkload) -> Forms:
     return forms
 
 
-def norm(work: NormWorkload) -> Forms:
-    if not work.residual:
-        return {"rms_norm, out given": _norm}
-    return {"in place, two calls": _add_norm_quantise} if work.quantised else {"in place": _add_norm}
-
-
-def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
-    offered = hasattr(_ops, "int8_scaled_mm_with_quant")  # the build for AVX2 lacks it
-    return gemm_forms(work, "int8_scaled_mm", _scaled_mm) if offered else {}
-
-
 def _paged(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
     q, k, v = inputs._replace(v=inputs.k) if work.latent_size else inputs  # it needs equal head sizes
-    pages = ShuffledPages.shuffled(work.keys, _PAGE_SIZE)
+    pages = ShuffledPages.allocate(work.keys, _PAGE_SIZE)
     caches = k.new_zeros(2, pages.total, work.kv_heads, pages.size, work.head_size).unbind()
     out, lengths, query_starts, window = torch.empty_like(q), int32(work.keys), starts(work.queries), work.window or -1
     causal = work.causal or work.decode
@@ -66,18 +55,18 @@ def _paged(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
 
 
 def _latent(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
-    pages = ShuffledPages.shuffled(work.keys, _LATENT_PAGE_SIZE)
+    pages = ShuffledPages.allocate(work.keys, _LATENT_PAGE_SIZE)
     cache, out = pages.cache(inputs.k).squeeze(2), inputs.q.new_empty(work.batch, work.heads, work.value_size)
     run = partial(_ops.mla_decode_kvcache, out, inputs.q, cache, work.scale, pages.table, int32(work.keys))
     return TimedCall(run, lambda _: out)
 
 
 def _decode(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
-    pages = ShuffledPages.shuffled(work.keys, _PAGE_SIZE)
+    pages = ShuffledPages.allocate(work.keys, _PAGE_SIZE)
     k = pages.cache(inputs.k).flatten(0, 1)
     v = k[..., : work.latent_size] if work.latent_size else pages.cache(inputs.v).flatten(0, 1)
     out = inputs.q.new_empty(work.batch, work.heads, work.value_size)
-    scratch = torch.zeros(work.batch, work.heads, _KEY_SPLITS, work.value_size + 1)
+    scratch = torch.zeros(work.batch, work.heads, _KV_SPLITS, work.value_size + 1)
     run = partial(
         _ops.decode_attention_cpu,
         *(inputs.q, k, v, out, None, None, None, scratch),
@@ -103,22 +92,32 @@ def _slot_table(work: AttentionWorkload, slots: torch.Tensor) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(slots.split(work.keys), batch_first=True)
 
 
+def norm(work: NormWorkload) -> Forms:
+    if not work.residual:
+        return {"rms_norm, out given": _norm}
+    return {"in place, two calls": _add_norm_quantise} if work.quantised else {"in place": _add_norm}
+
+
 def _norm(inputs: NormInputs) -> TimedCall:
     out = torch.empty_like(inputs.x)
     return TimedCall(partial(_ops.rms_norm.default, out, inputs.x, inputs.weight, EPS), lambda _: Normed(out))
 
 
 def _add_norm(inputs: NormInputs) -> TimedCall:
-    return TimedCall(
-        partial(_ops.fused_add_rms_norm.default, *inputs, EPS), lambda _: Normed(inputs.x, inputs.residual)
-    )
+    run = partial(_ops.fused_add_rms_norm.default, *inputs, EPS)
+    return TimedCall(run, lambda _: Normed(inputs.x, inputs.residual))
 
 
 def _add_norm_quantise(inputs: NormInputs) -> TimedCall:
-    codes, scale = torch.empty_like(inputs.x, dtype=torch.int8), torch.empty(len(inputs.x), 1)
+    quantised, scale = torch.empty_like(inputs.x, dtype=torch.int8), torch.empty(len(inputs.x), 1)
     normalise = _add_norm(inputs).run
-    quantise = partial(_ops.dynamic_scaled_int8_quant.default, codes, inputs.x, scale, None)
-    return TimedCall(lambda: (normalise(), quantise()), lambda _: Normed(codes, inputs.residual, scale))
+    quantise = partial(_ops.dynamic_scaled_int8_quant.default, quantised, inputs.x, scale, None)
+    return TimedCall(lambda: (normalise(), quantise()), lambda _: Normed(quantised, inputs.residual, scale))
+
+
+def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
+    offered = hasattr(_ops, "int8_scaled_mm_with_quant")  # the build for AVX2 lacks it
+    return gemm_forms(work, "int8_scaled_mm", _scaled_mm) if offered else {}
 
 
 def _scaled_mm(v: torch.Tensor, weight: torch.Tensor, descale: torch.Tensor) -> TimedCall:

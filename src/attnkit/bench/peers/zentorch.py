@@ -1,4 +1,4 @@
-"""AMD's zentorch."""
+"""The adapter for AMD's zentorch."""
 
 from functools import partial
 from typing import Any
@@ -42,9 +42,8 @@ def _norm(inputs: NormInputs) -> TimedCall:
 
 def _add_norm(inputs: NormInputs) -> TimedCall:
     x, residual, weight = inputs
-    return TimedCall(
-        partial(_ops.zentorch_add_rms_norm_.default, x, weight, residual, EPS), lambda _: Normed(x, residual)
-    )
+    run = partial(_ops.zentorch_add_rms_norm_.default, x, weight, residual, EPS)
+    return TimedCall(run, lambda _: Normed(x, residual))
 
 
 def _qlinear(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:

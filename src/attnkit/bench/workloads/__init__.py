@@ -1,4 +1,7 @@
-"""What the bench needs of a workload, whatever its operator."""
+"""What the benchmark needs of a workload, whatever its operator, and of a library's ways to run one.
+
+A workload is a frozen dataclass of sizes, so it can be sent to a worker process, which makes the tensors itself.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +11,8 @@ from torch import Tensor
 
 
 class Workload(Protocol):
+    """An operator with its sizes, which counts its own work, makes its inputs and knows the right result."""
+
     @property
     def family(self) -> str:
         """The name of the function by which a library offers its forms of this kind of workload."""
@@ -17,14 +22,14 @@ class Workload(Protocol):
 
     @property
     def arithmetic_dtype(self) -> torch.dtype:
-        """What its products take, which sets the arithmetic ceiling."""
+        """The dtype in which it multiplies, which sets the arithmetic ceiling."""
 
     @property
     def flops(self) -> int: ...
 
     @property
     def streamed_bytes(self) -> int:
-        """What a call must read from memory and write to it: operands that real use would not find in a CPU cache."""
+        """The bytes that a call reads and writes, of operands that real use would not find in a CPU cache."""
 
     @property
     def written_bytes(self) -> int:
@@ -35,25 +40,25 @@ class Workload(Protocol):
         """Whether a call changes its inputs, so that only the first gives `exact_sample`."""
 
     def inputs(self) -> Any:
-        """The same values at new addresses each time."""
+        """Return the inputs, with the same values at new addresses each time."""
 
     def sample(self, result: Any) -> Tensor:
-        """The part of a result that is checked."""
+        """Return the part of a result that is checked."""
 
     def exact_sample(self) -> Tensor:
-        """What that part should be, in float64."""
+        """Return what `sample` should give, in float64."""
 
     def rounded(self, exact: Tensor) -> Tensor:
-        """The nearest that a result can come to an exact sample."""
+        """Return the nearest that a result can come to the exact sample, which sets the error allowed."""
 
 
 class TimedCall(NamedTuple):
-    """A form with its inputs in place."""
+    """One form of a workload, with its inputs bound and ready to run."""
 
     run: Callable[[], Any]
-    """All that is timed."""
+    """The call itself, which is all that is timed."""
     result: Callable[[Any], Any] = lambda returned: returned
-    """Turns what `run` returned into the workload's own arrangement."""
+    """The function that rearranges what `run` returned into what `Workload.sample` takes."""
 
 
 Forms = dict[str, Callable[[Any], TimedCall]]

@@ -1,4 +1,4 @@
-"""Attention as a workload."""
+"""The attention workloads: `flash_attn` on plain and quantised caches, and the types of `unpad_flash_attention`."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnkit.samples import DRAWS, CacheFormat, QuantisedSample, repeated, spaced
+from attnkit.samples import DRAWS, INT8_MAX, CacheFormat, QuantisedSample, repeated, spaced
 
 _SAMPLED_ROWS = 24
 _DRAFTED = 8  # a sequence with no more queries is being decoded
-SCORE_SPREAD = 2  # wide enough for rounded scores to show in the result
+_SCORE_SPREAD = 2  # wide enough for rounded scores to show in the result
+STEPS_PER_UNIT = 16  # of the int8 inputs of `Int8Prefill`
+_PROBS_BLOCK = 128  # keys whose int8 probabilities share a scale
+_RAZOR_TILE = 128
 
 
 class AttentionInputs(NamedTuple):
-    """Each is (tokens, heads, channels), with the sequences back to back."""
+    """The packed q, k and v of a workload, each (tokens, heads, channels)."""
 
     q: Tensor
     k: Tensor
@@ -26,24 +29,26 @@ class AttentionInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionWorkload:
+    """A batch of attention, which each library lays out in its own ways."""
+
     keys: tuple[int, ...]
     """The length of each sequence."""
     heads: int
     kv_heads: int
     head_size: int
     decode: bool = False
-    """One query for each sequence, rather than one for each key."""
+    """Whether each sequence has one query, rather than one for each key."""
     new_tokens: tuple[int, ...] | None = None
-    """Or this many for each. If causal, they are those of its last keys."""
+    """The number of queries in each sequence, if it is neither. A causal mask aligns them with the last keys."""
     causal: bool = False
     window: int | None = None
     """How many keys a causal query sees, its own among them."""
     latent_size: int | None = None
-    """As in MLA: V is the first so many channels of K."""
+    """If given, V is this many leading channels of K, as in MLA."""
     page_size: int | None = None
-    """Of attnkit's cache. None for contiguous keys."""
+    """The page size of attnkit's cache, or None for contiguous keys."""
     resident: bool = False
-    """Leave a decode's keys in the CPU's caches, to time the call itself."""
+    """Whether to leave a decode's keys in the CPU's caches, to time the call itself."""
     dtype: torch.dtype = torch.bfloat16
 
     family = "attention"
@@ -68,12 +73,12 @@ class AttentionWorkload:
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
-        """The queries and the keys of each sequence."""
+        """The number of queries and of keys in each sequence."""
         return list(zip(self.queries, self.keys, strict=True))
 
     @property
     def new_keys(self) -> Tensor:
-        """Which of all the keys a paged library has yet to write to its cache."""
+        """A mask over the packed keys, true for those that a paged library has yet to write to its cache."""
         appends = self.causal or self.decode
         return torch.cat([torch.arange(keys) >= (keys - queries if appends else 0) for queries, keys in self.lengths])
 
@@ -107,7 +112,7 @@ class AttentionWorkload:
 
     @property
     def streamed_bytes(self) -> int:
-        """The keys of sequences that are being decoded. Those of a prefill have just been made."""
+        """The bytes of K and V in the sequences being decoded. Those of a prefill have just been made."""
         if self.resident:
             return 0
         decoded = sum(len(self.visible(keys - 1, keys)) for queries, keys in self.lengths if queries <= _DRAFTED < keys)
@@ -115,25 +120,27 @@ class AttentionWorkload:
         return decoded * self.kv_heads * channels * self.dtype.itemsize
 
     def visible(self, position: int, keys: int) -> range:
+        """Return the keys that the query at this position sees, in a sequence of so many keys."""
         if not self.causal:
             return range(keys)
         return range(max(0, position + 1 - (self.window or keys)), position + 1)
 
     def visible_pairs(self, positions: Tensor, keys: int) -> Tensor:
+        """Return a (positions, keys) mask that is true where the query sees the key."""
         runs, key = [self.visible(position, keys) for position in positions.tolist()], torch.arange(keys)
         return torch.stack([(run.start <= key) & (key < run.stop) for run in runs])
 
-    def weights(self, scores: Tensor) -> Tensor:
+    def probs(self, scores: Tensor) -> Tensor:
         return scores.softmax(-1)
 
     def inputs(self) -> AttentionInputs:
         for_q, for_k, for_v = _draws(self.dtype)
-        q = repeated(for_q, (sum(self.queries), self.heads, self.head_size)) * SCORE_SPREAD
+        q = repeated(for_q, (sum(self.queries), self.heads, self.head_size)) * _SCORE_SPREAD
         k = repeated(for_k, (sum(self.keys), self.kv_heads, self.head_size))
         return AttentionInputs(q, k, k[..., : self.latent_size] if self.latent_size else repeated(for_v, k.shape))
 
     def batched(self, tokens: Tensor) -> Tensor:
-        """(sequences, tokens, heads, channels)"""
+        """View packed tokens as (sequences, tokens, heads, channels). The sequences must be equally long."""
         return tokens.unflatten(0, (self.batch, -1))
 
     def sample(self, result: Tensor) -> Tensor:
@@ -150,11 +157,12 @@ class AttentionWorkload:
         return exact.to(torch.float16 if self.dtype == torch.float32 else self.dtype)
 
     def exact_rows(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Compute attention for the sampled queries of one sequence, in the dtype of the inputs."""
         rows = spaced(len(q), _SAMPLED_ROWS)
         scores = torch.einsum("ingd,jnd->ingj", q[rows].unflatten(1, (self.kv_heads, -1)), k) * self.scale
         visible = self.visible_pairs(torch.tensor(rows) + len(k) - len(q), len(k))
         scores = scores.where(visible[:, None, None], -math.inf)
-        return torch.einsum("ingj,jnd->ingd", self.weights(scores), v).flatten(1, 2)
+        return torch.einsum("ingj,jnd->ingd", self.probs(scores), v).flatten(1, 2)
 
 
 @cache
@@ -174,8 +182,10 @@ class QuantisedInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantisedDecode:
+    """A paged decode whose cache is quantised."""
+
     base: AttentionWorkload
-    """A paged decode, which gives the sizes."""
+    """The same decode without quantisation, which gives the sizes."""
     format: CacheFormat
 
     family = "quantised_decode"
@@ -201,29 +211,25 @@ class QuantisedDecode:
     def inputs(self) -> QuantisedInputs:
         base = self.base
         q = torch.randn(base.batch, base.heads, base.head_size, generator=torch.Generator().manual_seed(0))
-        k, v = (self.format.drawn(sum(base.keys), base.kv_heads, base.head_size, seed) for seed in (1, 2))
-        return QuantisedInputs((q * SCORE_SPREAD).to(base.dtype), k, v)
+        k, v = (self.format.draw(sum(base.keys), base.kv_heads, base.head_size, seed) for seed in (1, 2))
+        return QuantisedInputs((q * _SCORE_SPREAD).to(base.dtype), k, v)
 
     def sample(self, result: Tensor) -> Tensor:
         return self.base.sample(result)
 
     def exact_sample(self) -> Tensor:
         q, *caches = self.inputs()
-        k, v = (map(self.format.real, *(part.split(self.base.keys) for part in cache)) for cache in caches)
+        k, v = (map(self.format.dequantise, *(part.split(self.base.keys) for part in cache)) for cache in caches)
         return torch.cat(list(map(self.base.exact_rows, q.double().split(1), k, v)))
 
     def rounded(self, exact: Tensor) -> Tensor:
         return self.base.rounded(exact)
 
 
-STEPS_PER_UNIT = 16
-_INT8_MAX = 127
-_PROBS_BLOCK = 128
-_RAZOR_TILE = 128
-
-
 @dataclass(frozen=True)
 class Unpad(AttentionWorkload):
+    """Attention that is run by one type of `unpad_flash_attention`."""
+
     type: str = "encoder"
 
     family = "unpad"
@@ -235,11 +241,11 @@ class Unpad(AttentionWorkload):
 
 @dataclass(frozen=True)
 class SharedPrefix(AttentionWorkload):
-    """A decode whose sequences begin with the same keys. In its inputs those come once, before all the others."""
+    """A decode whose sequences begin with the same keys. Its inputs hold those once, before all the others."""
 
     shared: int = 0
     copied: bool = False
-    """Give each sequence a copy of them, for the plain decoder."""
+    """Whether each sequence gets its own copy of the shared keys, in place of cascade attention."""
 
     family = "shared_prefix"
 
@@ -266,12 +272,12 @@ class SharedPrefix(AttentionWorkload):
 
 @dataclass(frozen=True)
 class Razor(AttentionWorkload):
-    """Frames and then text, as many of each among the queries as among the keys."""
+    """Self-attention over video frames and then text, with the block-sparse mask of "razor_fusion"."""
 
     frame: int = 0
     frames: int = 0
     reach: int = 0
-    """Both `pre_tokens` and `next_tokens`."""
+    """The value of both `pre_tokens` and `next_tokens`."""
 
     family = "razor"
 
@@ -288,25 +294,25 @@ class Razor(AttentionWorkload):
 
 @dataclass(frozen=True)
 class Int8Prefill(AttentionWorkload):
-    """The inputs are multiples of 1 / `STEPS_PER_UNIT`, so that their codes are exact."""
+    """A prefill in int8. The inputs are multiples of 1 / `STEPS_PER_UNIT`, so that quantising them is exact."""
 
     offline: bool = False
     rounds_probs: bool = False
-    """In `exact_sample`."""
+    """Whether `exact_sample` rounds the probabilities to int8, as the kernel does."""
 
     family = "int8_prefill"
 
     def inputs(self) -> AttentionInputs:
-        codes = ((x * STEPS_PER_UNIT).round().clamp(-_INT8_MAX, _INT8_MAX) for x in super().inputs())
-        return AttentionInputs(*(x / STEPS_PER_UNIT for x in codes))
+        quantised = ((x * STEPS_PER_UNIT).round().clamp(-INT8_MAX, INT8_MAX) for x in super().inputs())
+        return AttentionInputs(*(x / STEPS_PER_UNIT for x in quantised))
 
-    def weights(self, scores: Tensor) -> Tensor:
-        weights, keys = scores.softmax(-1), scores.shape[-1]
+    def probs(self, scores: Tensor) -> Tensor:
+        probs, keys = scores.softmax(-1), scores.shape[-1]
         if not self.rounds_probs:
-            return weights
-        blocks = pad(weights, (0, -keys % _PROBS_BLOCK)).unflatten(-1, (-1, _PROBS_BLOCK))
+            return probs
+        blocks = pad(probs, (0, -keys % _PROBS_BLOCK)).unflatten(-1, (-1, _PROBS_BLOCK))
         largest = blocks.amax(-1, keepdim=True)
-        step = (largest.cummax(-2).values if self.offline else largest).clamp(min=math.ulp(1)) / _INT8_MAX
+        step = (largest.cummax(-2).values if self.offline else largest).clamp(min=math.ulp(1)) / INT8_MAX
         return ((blocks / step).round() * step).flatten(-2)[..., :keys]
 
     def rounded(self, exact: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""MLA preprocessing as a workload. No peer has the operator, so peers are timed on its three products alone."""
+"""The MLA workloads: `mla_preprocess`, and a decode step of a whole DeepSeek-V2 attention layer.
+
+No peer has `mla_preprocess`, so peers are timed on its three GEMMs alone. The layer needs transformers.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,15 +14,15 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from attnkit.bench.workloads import Forms, TimedCall
-from attnkit.bench.workloads.norm import INT8_MAX
-from attnkit.samples import MlaSizes, spaced
+from attnkit.samples import INT8_MAX, MlaSizes, spaced
 
 _DTYPE = torch.bfloat16
 _EPS = 1e-6
+_V2_LITE = MlaSizes(hidden=2048, heads=16, rank=0)
 _SAMPLED_TOKENS = 4
 
 Gemm = Callable[[Tensor, Tensor, Tensor], TimedCall]
-"""From activations, int8 weights and their descales to a call whose result is the product of the three."""
+"""A peer's GEMM, which takes activations, int8 weights and their descales, and returns a call that multiplies them."""
 
 
 class Preprocessed(NamedTuple):
@@ -30,7 +33,7 @@ class Preprocessed(NamedTuple):
 
 @dataclass(frozen=True)
 class MlaPreprocessWorkload:
-    """In bfloat16, with int8 projections whose inputs have a symmetric scale for each token."""
+    """`mla_preprocess` in bfloat16, with int8 projections whose inputs have a symmetric scale for each token."""
 
     tokens: int
     sizes: MlaSizes = field(default_factory=MlaSizes)
@@ -61,7 +64,7 @@ class MlaPreprocessWorkload:
         return torch.cat([part[tokens].flatten(1).double() for part in result], 1)
 
     def exact_sample(self) -> Tensor:
-        """With activations that are neither rounded nor quantised."""
+        """Return the sample with activations that are neither rounded nor quantised."""
         return _sample(self, quantised=False)
 
     def rounded(self, exact: Tensor) -> Tensor:
@@ -70,56 +73,53 @@ class MlaPreprocessWorkload:
 
 @cache
 def _sample(work: MlaPreprocessWorkload, quantised: bool) -> Tensor:
-    def product(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
+    def gemm(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
         v = torch.mul(*quantise_per_token(v)) if quantised else v
-        sums = torch.cat([v.double() @ rows.double().T for rows in weight.split(256)], 1) * descale
-        return TimedCall(lambda: sums)
+        acc = torch.cat([v.double() @ rows.double().T for rows in weight.split(256)], 1) * descale
+        return TimedCall(lambda: acc)
 
     tokens, inputs = spaced(work.tokens, _SAMPLED_TOKENS), work.inputs()
-    call = gemms_alone(product, torch.float64, inputs | {name: inputs[name][tokens] for name in ("x", "cos", "sin")})
+    call = gemms_alone(gemm, torch.float64, inputs | {name: inputs[name][tokens] for name in ("x", "cos", "sin")})
     return replace(work, tokens=len(tokens)).sample(call.result(call.run()))
 
 
 def quantise_per_token(v: Tensor) -> tuple[Tensor, Tensor]:
-    """And their scales."""
+    """Return the rows of v rounded to int8's range, still as floats, and the scale of each."""
     scale = v.abs().amax(-1, keepdim=True) / INT8_MAX
     return (v / scale).round(), scale
 
 
-def gemms_alone(product: Gemm, absorbed_in: torch.dtype, inputs: dict[str, Any]) -> TimedCall:
-    """What lies between the products is done beforehand, and what follows them afterwards."""
+def gemms_alone(gemm: Gemm, absorbed_in: torch.dtype, inputs: dict[str, Any]) -> TimedCall:
+    """Return a call that times only the three GEMMs. The norms run beforehand, and the rotation afterwards."""
     latent, rotary, (heads, nope, _) = len(inputs["kv_norm_weight"]), inputs["cos"].shape[1], inputs["w_uk"].shape
 
     def norm(v: Tensor, name: str) -> Tensor:
         return rms_norm(v.float(), v.shape[-1:], inputs[f"{name}_norm_weight"].float(), _EPS)
 
-    down = product(norm(inputs["x"], "input"), inputs["w_down"], inputs["down_descale"])
-    up = product(norm(down.result(down.run())[:, latent + rotary :], "q"), inputs["w_uq"], inputs["uq_descale"])
+    down = gemm(norm(inputs["x"], "input"), inputs["w_down"], inputs["down_descale"])
+    up = gemm(norm(down.result(down.run())[:, latent + rotary :], "q"), inputs["w_uq"], inputs["uq_descale"])
     u = up.result(up.run()).unflatten(1, (heads, -1))[..., :nope].transpose(0, 1).to(absorbed_in).contiguous()
     w_uk = inputs["w_uk"].to(absorbed_in)
 
-    def result(products: tuple[Any, Any, Tensor]) -> Preprocessed:
-        low, high = up.result(products[1]).unflatten(1, (heads, -1))[..., nope:].chunk(2, -1)
-        q_rope = (
-            torch.cat([low, high], -1) * inputs["cos"][:, None] + torch.cat([-high, low], -1) * inputs["sin"][:, None]
-        )
-        return Preprocessed(products[2].transpose(0, 1), q_rope, norm(down.result(products[0])[:, :latent], "kv"))
+    def result(outputs: tuple[Any, Any, Tensor]) -> Preprocessed:
+        low, high = up.result(outputs[1]).unflatten(1, (heads, -1))[..., nope:].chunk(2, -1)
+        cos, sin = inputs["cos"][:, None], inputs["sin"][:, None]
+        q_rope = torch.cat([low, high], -1) * cos + torch.cat([-high, low], -1) * sin
+        return Preprocessed(outputs[2].transpose(0, 1), q_rope, norm(down.result(outputs[0])[:, :latent], "kv"))
 
     return TimedCall(lambda: (down.run(), up.run(), torch.bmm(u, w_uk)), result)
 
 
 def quick_dtypes(work: MlaPreprocessWorkload) -> dict[str, torch.dtype]:
-    """For a peer's float products. Without instructions for it, bfloat16 is quick only for one token."""
+    """Return the dtypes for a peer's float GEMMs. Emulated bfloat16 is quick only for one token."""
     native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
     return {"float32": torch.float32} | ({"bfloat16": _DTYPE} if native or work.tokens == 1 else {})
 
 
-def gemm_forms(work: MlaPreprocessWorkload, name: str, product: Gemm) -> Forms:
+def gemm_forms(work: MlaPreprocessWorkload, name: str, gemm: Gemm) -> Forms:
+    """Return the forms of a peer's int8 GEMM, one for each dtype in which `w_uk` may be multiplied."""
     dtypes = quick_dtypes(work)
-    return {f"{name}, w_uk in {kind}": partial(gemms_alone, product, dtypes[kind]) for kind in dtypes}
-
-
-_V2_LITE = MlaSizes(hidden=2048, heads=16, rank=0)
+    return {f"{name}, w_uk in {kind}": partial(gemms_alone, gemm, dtypes[kind]) for kind in dtypes}
 
 
 class LayerInputs(NamedTuple):
@@ -128,30 +128,15 @@ class LayerInputs(NamedTuple):
     angles: Tensor
     latents: Tensor
     rotary_keys: Tensor
-    """Those of the earlier tokens, as transformers caches them."""
-
-
-def stock_step(inputs: LayerInputs) -> TimedCall:
-    from transformers import DynamicCache
-
-    past = DynamicCache()
-    past.update(inputs.latents, inputs.rotary_keys, 0)
-
-    @torch.no_grad()
-    def run() -> Tensor:
-        out, _ = inputs.attention(inputs.x, None, past, inputs.angles)
-        past.crop(-1)
-        return out
-
-    return TimedCall(run)
+    """This and `latents` belong to the earlier tokens, and are laid out as transformers caches them."""
 
 
 @dataclass(frozen=True)
 class MlaLayerWorkload:
-    """In float32, without query compression. Values are as wide as the queries' plain part."""
+    """A layer's decode step in float32, without query compression. Values are as wide as a query's `nope` part."""
 
     keys: int
-    sizes: MlaSizes = field(default=_V2_LITE)
+    sizes: MlaSizes = _V2_LITE
 
     family = "mla_layer"
     arithmetic_dtype = torch.float32
@@ -191,9 +176,8 @@ class MlaLayerWorkload:
             torch.manual_seed(0)
             attention, x = v2.DeepseekV2Attention(config, 0).eval(), torch.randn(1, 1, s.hidden)
             past = [torch.randn(1, 1, self.keys - 1, width) for width in (s.latent, s.rotary)]
-        return LayerInputs(
-            attention, x, v2.DeepseekV2RotaryEmbedding(config)(x, torch.tensor([[self.keys - 1]])), *past
-        )
+        angles = v2.DeepseekV2RotaryEmbedding(config)(x, torch.tensor([[self.keys - 1]]))
+        return LayerInputs(attention, x, angles, *past)
 
     def sample(self, result: Tensor) -> Tensor:
         return result.flatten().double()
@@ -202,13 +186,28 @@ class MlaLayerWorkload:
         return _stock_sample(self, torch.float64)
 
     def rounded(self, exact: Tensor) -> Tensor:
-        """No layer comes near one rounding, so transformers' own result is the measure."""
+        """Return transformers' own float32 result, since no layer comes within one rounding of the exact one."""
         return _stock_sample(self, torch.float32)
 
 
 @cache
 def _stock_sample(work: MlaLayerWorkload, dtype: torch.dtype) -> Tensor:
     attention, x, angles, *past = work.inputs()
-    return work.sample(
-        stock_step(LayerInputs(attention.to(dtype), x.to(dtype), angles, *(t.to(dtype) for t in past))).run()
-    )
+    inputs = LayerInputs(attention.to(dtype), x.to(dtype), angles, *(t.to(dtype) for t in past))
+    return work.sample(stock_step(inputs).run())
+
+
+def stock_step(inputs: LayerInputs) -> TimedCall:
+    """Return a decode step of transformers' own layer, which leaves its cache as it found it."""
+    from transformers import DynamicCache
+
+    past = DynamicCache()
+    past.update(inputs.latents, inputs.rotary_keys, 0)
+
+    @torch.no_grad()
+    def run() -> Tensor:
+        out, _ = inputs.attention(inputs.x, None, past, inputs.angles)
+        past.crop(-1)
+        return out
+
+    return TimedCall(run)

@@ -1,4 +1,4 @@
-"""RMSNorm as a workload."""
+"""The RMSNorm workloads, with or without a residual and int8 quantisation."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.samples import DRAWS, repeated, spaced
+from attnkit.samples import DRAWS, INT8_MAX, repeated, spaced
 
 EPS = 1e-5
-"""attnkit's default, so that its smallest call needs no keyword."""
-INT8_MAX = 127
+"""The epsilon is attnkit's default, so that its smallest call needs no keyword."""
 _DTYPE = torch.bfloat16
 _SPREAD = 0.5  # the sums, checked with the normalised rows, then neither equal nor outweigh them
 _SAMPLED_ROWS, _SAMPLED_ELEMENTS = 24, 1 << 18
@@ -24,10 +23,10 @@ class NormInputs(NamedTuple):
 
 class Normed(NamedTuple):
     out: Tensor
-    """The normalised rows, or their int8 codes."""
+    """The normalised rows, which may be quantised to int8."""
     sum: Tensor | None = None
     scale: Tensor | None = None
-    """Of the codes, one for each row."""
+    """The scale of each row, if they are quantised."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,11 @@ class NormWorkload:
     rows: int
     width: int
     residual: bool = True
-    """Add a residual first. The sum replaces it, and the result replaces x unless it is quantised."""
+    """Whether to add a residual first. The sum replaces it, and the result replaces x unless it is quantised."""
     quantised: bool = False
-    """To int8, with a symmetric scale for each row. Only with a residual."""
+    """Whether the result is int8, with a symmetric scale for each row. This needs a residual."""
     resident: bool = False
-    """Leave the inputs in the CPU's caches, to time the call itself."""
+    """Whether to leave the inputs in the CPU's caches, to time the call itself."""
 
     family = "norm"
     arithmetic_dtype = torch.float32
@@ -54,7 +53,7 @@ class NormWorkload:
 
     @property
     def flops(self) -> int:
-        """A square, its sum and two products for each element; one more for a residual, and two for a code."""
+        """Each element takes a square, a sum and two multiplications; a residual adds one, and quantising two."""
         return self.rows * self.width * (4 + self.residual + 2 * self.quantised)
 
     @property
@@ -77,7 +76,7 @@ class NormWorkload:
         return NormInputs(x, residual, weight.to(_DTYPE))
 
     def sample(self, result: Normed) -> Tensor:
-        """(1 or 2, rows, width): the normalised rows, then the sums."""
+        """Return (1 or 2, rows, width): the normalised rows, and then the sums if there is a residual."""
         rows = self._sampled_rows()
         normed = result.out[rows].double()
         if result.scale is not None:
@@ -86,9 +85,9 @@ class NormWorkload:
 
     def exact_sample(self) -> Tensor:
         (x, residual, weight), rows = self.inputs(), self._sampled_rows()
-        total = x[rows].double() + residual[rows] * self.residual
-        normed = total * (total.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
-        return torch.stack([normed, total] if self.residual else [normed])
+        summed = x[rows].double() + residual[rows] * self.residual
+        normed = summed * (summed.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
+        return torch.stack([normed, summed] if self.residual else [normed])
 
     def rounded(self, exact: Tensor) -> Tensor:
         nearest = exact.to(_DTYPE).double()

@@ -1,4 +1,8 @@
-"""`attnkit selftest`."""
+"""`attnkit selftest`: run seeded calls on this machine's kernels, and compare them with the float64 reference.
+
+`attention` has the cases of `flash_attn`, and `operators` all the others. Each check returns a call's error as a share
+of the error allowed, so a call passes with at most 1.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -46,9 +50,8 @@ def selftest(
     if gpu:
         checks += [(case.name, partial(share_of_allowed_error, case)) for case in LONG_CASES]
     for name in names:
-        console.print(
-            f"{device_name(gpu) if gpu else name}: each call's error, as a share of the error allowed", style="bold"
-        )
+        where = device_name(gpu) if gpu else name
+        console.print(f"{where}: each call's error, as a share of the error allowed", style="bold")
         for title, check in checks:
             with console.status(f"{title} (a first call compiles)"):
                 share = check(name)
@@ -62,6 +65,7 @@ def selftest(
 
 
 def _expanded(given: list[str]) -> list[str]:
+    """Return the instruction sets that `--isa` names, with "native" and "all" expanded."""
     groups = {"native": isa.native_names(), "all": isa.native_names() + isa.twin_names()}
     names = (checked_isa(name, "--isa") for word in given for name in groups.get(word, [word]))
     return list(dict.fromkeys(names))

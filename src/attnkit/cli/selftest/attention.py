@@ -1,4 +1,8 @@
-"""The attention calls of the self-test. Sizes are odd, so that every loop has a tail."""
+"""The self-test of `flash_attn`. Its sizes are odd, so that every loop has a tail.
+
+A kernel is right by FlashAttention's rule: its largest error against float64 is at most twice that of plain PyTorch in
+the same dtype, plus one rounding. The lse is float32 whatever the inputs, so plain PyTorch computes it in float32 too.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,6 +25,7 @@ from attnkit.samples import (
     CacheFormat,
     QuantisedSample,
     ShuffledPages,
+    dtype_name,
     heads_first,
     int32,
     starts,
@@ -31,6 +36,8 @@ _PAGE_SIZE = 16
 
 @dataclass(frozen=True)
 class AttentionCase:
+    """One call of `flash_attn`. `queries` and `keys` hold the length of each sequence."""
+
     dtype: torch.dtype
     layout_q: str
     layout_kv: str
@@ -46,24 +53,24 @@ class AttentionCase:
 
     @property
     def name(self) -> str:
-        dtype, layouts = str(self.dtype).removeprefix("torch."), f"{self.layout_q}/{self.layout_kv}"
+        dtype, layouts = dtype_name(self.dtype), f"{self.layout_q}/{self.layout_kv}"
         sizes = f"{max(self.queries)}x{max(self.keys)} D{self.head_size}"
         features = (self.cache.name, *self.features) if self.cache else self.features
         return f"{dtype:8}  {layouts:12}  {sizes:12}  {', '.join(features)}".rstrip()
 
     def tokens(self) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v, each (tokens, heads, channels). A quantised cache is given as what it stands for, in float64."""
+        """Return packed q, k and v. A quantised k and v are returned dequantised, in float64."""
         normal = _seeded_normal(0)
         q = normal(sum(self.queries), self.heads, self.head_size) * 2
         if self.cache:
-            k, v = (self.cache.real(*quantised) for quantised in self._quantised(self.cache))
+            k, v = (self.cache.dequantise(*quantised) for quantised in self._quantised(self.cache))
             return q.to(self.dtype), k, v
         k = normal(sum(self.keys), self.kv_heads, self.head_size)
         v = normal(sum(self.keys), self.kv_heads, self.value_size)
         return q.to(self.dtype), k.to(self.dtype), v.to(self.dtype)
 
     def stored(self, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
-        """The arguments of `flash_attn` that hold these tokens."""
+        """Return the arguments of `flash_attn` that hold these tokens in the case's layouts."""
         return {
             "q": _laid_out(q, self.queries, self.layout_q),
             "k": _laid_out(k, self.keys, self.layout_kv),
@@ -73,21 +80,21 @@ class AttentionCase:
         }
 
     def quantised(self) -> dict[str, Any]:
-        """The arguments that take the place of a k and a v from `tokens`, if the cache is quantised."""
+        """Return the arguments that replace the k and v of `stored` if the cache is quantised."""
         arguments: dict[str, Any] = {}
         if cache := self.cache:
-            pages = ShuffledPages.shuffled(self.keys, _PAGE_SIZE)
-            for side, (octets, scales) in zip("kv", self._quantised(cache), strict=True):
-                arguments[side] = _laid_out(octets, self.keys, self.layout_kv).view(cache.element.dtype)
+            pages = ShuffledPages.allocate(self.keys, _PAGE_SIZE)
+            for side, (raw, scales) in zip("kv", self._quantised(cache), strict=True):
+                arguments[side] = _laid_out(raw, self.keys, self.layout_kv).view(cache.element.dtype)
                 arguments |= cache.scale_arguments(side, scales, self.keys, pages)
         return arguments
 
     def _quantised(self, cache: CacheFormat) -> list[QuantisedSample]:
         sizes = self.head_size, self.value_size
-        return [cache.drawn(sum(self.keys), self.kv_heads, size, seed) for seed, size in enumerate(sizes, 2)]
+        return [cache.draw(sum(self.keys), self.kv_heads, size, seed) for seed, size in enumerate(sizes, 2)]
 
     def options(self) -> dict[str, Any]:
-        """Its other arguments."""
+        """Return the arguments of `flash_attn` that turn the case's features on."""
         normal = _seeded_normal(1)
         pairs = (len(self.queries), self.heads, max(self.queries), max(self.keys))
         features: dict[str, dict[str, Any]] = {
@@ -112,7 +119,7 @@ def _laid_out(tokens: Tensor, lengths: tuple[int, ...], layout: str) -> Tensor:
     if layout == "TND":
         return tokens
     if layout.startswith("PA_"):
-        stored = ShuffledPages.shuffled(lengths, _PAGE_SIZE).cache(tokens)
+        stored = ShuffledPages.allocate(lengths, _PAGE_SIZE).cache(tokens)
     else:
         stored = pad_sequence(tokens.split(lengths), batch_first=True)
     if layout == "PA_NZ":
@@ -121,13 +128,14 @@ def _laid_out(tokens: Tensor, lengths: tuple[int, ...], layout: str) -> Tensor:
 
 
 def _described(side: str, lengths: tuple[int, ...], layout: str) -> dict[str, Any]:
+    """Return the arguments that give the layout and the lengths of one side, "q" or "kv"."""
     if layout == "TND":
         return {f"layout_{side}": layout, f"cu_seqlens_{side}": starts(lengths)}
-    table = {"block_table": ShuffledPages.shuffled(lengths, _PAGE_SIZE).table} if layout.startswith("PA_") else {}
+    table = {"block_table": ShuffledPages.allocate(lengths, _PAGE_SIZE).table} if layout.startswith("PA_") else {}
     return {f"layout_{side}": layout, f"seqused_{side}": int32(lengths), **table}
 
 
-_MANY_ROWS = (
+_PREFILL = (
     AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 8, 2, 128, 128),
     AttentionCase(torch.bfloat16, "TND", "PA_BBND", ("band", "sinks"), 6, 2, 72, 72),
     AttentionCase(torch.bfloat16, "BNSD", "PA_NZ", ("softcap", "ALiBi"), 2, 1, 192, 128),
@@ -142,27 +150,27 @@ _MANY_ROWS = (
     AttentionCase(torch.float16, "BSND", "PA_BNBD", ("band",), 4, 2, 72, 40, cache=INT4),
     AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 4, 2, 96, 64, cache=FLOAT4),
 )
-_FEW_ROWS = tuple(replace(case, queries=(1, 1), keys=(2099, 45)) for case in _MANY_ROWS)
+_DECODE = tuple(replace(case, queries=(1, 1), keys=(2099, 45)) for case in _PREFILL)
 _LATENT_DECODE = AttentionCase(torch.bfloat16, "BSND", "PA_BBND", (), 64, 1, 576, 512, queries=(1, 1), keys=(301, 45))
 
-CASES = (*_MANY_ROWS, *_FEW_ROWS, _LATENT_DECODE)
+CASES = (*_PREFILL, *_DECODE, _LATENT_DECODE)
 
 _LONG = (700, 300), (900, 300)
 LONG_CASES = (
     *(AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 4, 2, size, size, *_LONG) for size in (64, 128, 256)),
     AttentionCase(torch.float16, "TND", "TND", (), 2, 2, 192, 128, *_LONG),
 )
-"""For a GPU, whose tiles the others do not fill."""
+"""Further cases for a GPU, whose tiles the others do not fill."""
 
 
 def share_of_allowed_error(case: AttentionCase, target: Target) -> float:
-    """At most 1 if both `out` and `lse` are right."""
+    """Return the worse of the errors of `out` and `lse`, as a share of what the rule allows."""
     (q, k, v), options = case.tokens(), case.options()
     arguments = case.stored(q, k, v) | options
     results = run_on(target, attnkit.flash_attn, arguments | case.quantised() | {"return_softmax_lse": True})
-    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are widened, and not quantised
-        widened = {name: arguments[name].float() for name in "qkv"}
-        exact = attnkit.flash_attn(**arguments | widened, return_softmax_lse=True)
+    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are upcast, and not quantised
+        upcast = {name: arguments[name].float() for name in "qkv"}
+        exact = attnkit.flash_attn(**arguments | upcast, return_softmax_lse=True)
 
     sequences = zip(q.split(case.queries), k.split(case.keys), v.split(case.keys), strict=True)
     plain_errors = torch.stack([_plain_errors(q, k, v, b, options) for b, (q, k, v) in enumerate(sequences)]).amax(0)
@@ -174,18 +182,19 @@ def share_of_allowed_error(case: AttentionCase, target: Target) -> float:
 
 
 def _largest_error(result: Tensor, expected: Tensor) -> Tensor:
-    """Equal infinities count as right; a NaN makes it NaN."""
+    """Return the largest absolute error. Equal infinities count as right, and a NaN makes it NaN."""
     return (result.double() - expected).abs().where(result != expected, 0).max()
 
 
 def _plain_errors(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> Tensor:
+    """Return the errors that plain PyTorch makes in one sequence's `out` and `lse`."""
     dtypes = q.dtype, torch.float32, torch.float64
     (out, _), (_, lse), exact = (_plain(q.to(t), k.to(t), v.to(t), index, options) for t in dtypes)
     return torch.stack([_largest_error(*pair) for pair in zip((out, lse), exact, strict=True)])
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """`out` and `lse` of sequence `index`, with every step in the inputs' dtype."""
+    """Compute `out` and `lse` of sequence `index`, with every step in the inputs' dtype."""
     (queries, heads, head_size), keys = q.shape, len(k)
     k, v = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (k, v))
     key = torch.arange(keys)
@@ -210,5 +219,5 @@ def _plain(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any])
 
     sinks = options.get("sinks", torch.full((heads,), -math.inf)).to(q.dtype)
     scores = torch.cat([scores.masked_fill(hidden, -math.inf), sinks[:, None, None].expand(-1, queries, 1)], dim=-1)
-    weights = scores.softmax(-1)[..., :keys].nan_to_num()  # a row without keys
-    return torch.einsum("hij,jhd->ihd", weights, v), scores.logsumexp(-1)
+    probs = scores.softmax(-1)[..., :keys].nan_to_num()  # a row without keys
+    return torch.einsum("hij,jhd->ihd", probs, v), scores.logsumexp(-1)

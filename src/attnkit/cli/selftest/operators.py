@@ -1,4 +1,8 @@
-"""The norm calls of the self-test, and when they are right. Widths are odd, so that every loop has a tail."""
+"""The self-test of the norms, of `mla_preprocess`, and of short sequences of calls that cover the other operators.
+
+Each kind has its cases, and then the check that compares one with the reference backend. Widths are odd, so that every
+loop has a tail.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,24 +14,26 @@ from torch import Tensor
 
 import attnkit
 from attnkit.cli.options import Target, run_on
-from attnkit.samples import MlaSizes, ShuffledPages, int32
+from attnkit.samples import MlaSizes, ShuffledPages, dtype_name, int32
 
 _FLOAT32_ARITHMETIC = 2**-19  # of a result's largest value: what sums in float32 may add to its own rounding
-_INT8_OFF_BY_ONE = 0.01  # the share of them that may be so near a tie that they round the other way
+_INT8_OFF_BY_ONE = 0.01  # the share of int8 values that may be so near a tie that they round the other way
 
 
 @dataclass(frozen=True)
 class NormCase:
+    """One call of the norm that `function` names."""
+
     function: str
     dtype: torch.dtype
     shape: tuple[int, ...]
     tensors: tuple[str, ...]
-    """The arguments besides x."""
+    """The names of the tensor arguments besides x."""
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        dtype, sizes = str(self.dtype).removeprefix("torch."), "x".join(map(str, self.shape))
+        dtype, sizes = dtype_name(self.dtype), "x".join(map(str, self.shape))
         features = filter(None, (self.options.get("quant"), "residual" * ("residual" in self.tensors)))
         return f"{dtype:8}  {'norm':12}  {sizes:12}  {', '.join((self.function, *features))}"
 
@@ -40,7 +46,7 @@ class NormCase:
         tensors = {name: (2 * normal(shape) + 1).to(self.dtype) for name, shape in shapes.items()}
         tensors["indices"] = torch.randint(rows, (rows,), generator=generator)
         tensors["rstd"] = tensors["x"].float().square().mean(-1).rsqrt()
-        tensors["quant_scale"] = torch.tensor(0.05)  # small enough for some codes to saturate
+        tensors["quant_scale"] = torch.tensor(0.05)  # small enough for some int8 values to saturate
         return {name: tensors[name] for name in ("x", *self.tensors)}
 
 
@@ -60,10 +66,10 @@ NORM_CASES = (
 
 
 def share_of_allowed_norm_error(case: NormCase, target: Target) -> float:
-    """At most 1 if every result is right."""
+    """Return the worst error among the norm's results, as a share of the error allowed."""
     function, arguments = partial(getattr(attnkit, case.function), **case.options), case.arguments()
     results = run_on(target, function, arguments)
-    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are widened
+    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are upcast
         exact = function(**{name: t.float() if t.is_floating_point() else t for name, t in arguments.items()})
     pairs = zip(results, exact, strict=True) if isinstance(exact, tuple) else [(results, exact)]
     return torch.stack([_share(*pair) for pair in pairs]).max().item()
@@ -78,10 +84,12 @@ def _share(result: Tensor, expected: Tensor) -> Tensor:
 
 _EVEN, _ODD = MlaSizes(1664, 3, 64, 32, 128, 32), MlaSizes(333, 5, 45, 21, 77, 10)
 _ROUNDINGS = 2  # a result and the reference round alike, but for numbers so near a tie that they go either way
-_FLIPPED_ACTIVATION = 2**-7  # the same goes for an activation's code, which then moves a whole row
+_FLIPPED_ACTIVATION = 2**-7  # so may a quantised activation, which then moves a whole row
 
 
 class MlaCase(NamedTuple):
+    """One call of `mla_preprocess`."""
+
     dtype: torch.dtype
     quant_mode: str
     tokens: int
@@ -90,7 +98,7 @@ class MlaCase(NamedTuple):
     @property
     def name(self) -> str:
         shape = f"{self.tokens}x{self.sizes.hidden}"
-        return f"{str(self.dtype).removeprefix('torch.'):8}  {'MLA':12}  {shape:12}  mla_preprocess, {self.quant_mode}"
+        return f"{dtype_name(self.dtype):8}  {'MLA':12}  {shape:12}  mla_preprocess, {self.quant_mode}"
 
 
 MLA_CASES = (
@@ -102,14 +110,13 @@ MLA_CASES = (
 
 
 def share_of_allowed_mla_error(case: MlaCase, target: Target) -> float:
-    """At most 1 if the queries and both caches are right."""
+    """Return the worst error among the queries and both caches, as a share of the error allowed."""
     arguments = partial(case.sizes.arguments, case.tokens, case.dtype, case.quant_mode)
     results = run_on(target, _results, arguments())
     with attnkit.backend("reference"):
         expected = _results(**arguments())
-    allowed = _ROUNDINGS * torch.finfo(case.dtype).eps + (
-        _FLOAT32_ARITHMETIC if case.quant_mode == "none" else _FLIPPED_ACTIVATION
-    )
+    arithmetic = _FLOAT32_ARITHMETIC if case.quant_mode == "none" else _FLIPPED_ACTIVATION
+    allowed = _ROUNDINGS * torch.finfo(case.dtype).eps + arithmetic
     errors = [(result - exact).norm() / exact.norm() for result, exact in zip(results, expected, strict=True)]
     return torch.stack(errors).max().item() / allowed
 
@@ -120,13 +127,13 @@ def _results(**call: Any) -> list[Tensor]:
 
 _BF16 = torch.bfloat16
 _ALLOWED = {
-    _BF16: 2 * torch.finfo(_BF16).eps,  # a rounding of the weights, and one of each side's result
+    _BF16: 2 * torch.finfo(_BF16).eps,  # a rounding of the probabilities, and one of each side's result
     torch.float32: 4 * torch.finfo(torch.float32).eps,  # a merged lse went through two logarithms on each side
 }
 
 
 class StepCase(NamedTuple):
-    """Some calls, whose results must be near the reference's."""
+    """A function that makes a few calls, such as a decode step, and one that draws its arguments."""
 
     title: str
     function: Callable[..., tuple[Tensor, ...]]
@@ -138,6 +145,7 @@ class StepCase(NamedTuple):
 
 
 def share_of_allowed_step_error(step: StepCase, target: Target) -> float:
+    """Return the worst relative L2 error among the step's results, as a share of the error allowed."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         arguments = step.arguments()
@@ -153,8 +161,9 @@ def _normal(*shape: int) -> Tensor:
 
 
 def _serving(heads: int, kv_heads: int, size: int, stored: torch.dtype = _BF16) -> dict[str, Any]:
+    """Return the arguments of `_decode` for two sequences in a paged cache."""
     lengths = (1500, 45)
-    pages = ShuffledPages.shuffled(lengths, 128)
+    pages = ShuffledPages.allocate(lengths, 128)
     arguments = {"q": _normal(2, 1, heads, size), "new": _normal(2, kv_heads, size), "lengths": int32(lengths)}
     arguments |= {"table": pages.table, "slots": pages.slots[[lengths[0] - 1, -1]]}
     cache = pages.cache(_normal(sum(lengths), kv_heads, size) * (1 if stored == _BF16 else 16)).to(stored)
@@ -164,7 +173,7 @@ def _serving(heads: int, kv_heads: int, size: int, stored: torch.dtype = _BF16) 
 def _decode(
     q: Tensor, new: Tensor, lengths: Tensor, table: Tensor, slots: Tensor, cache: Tensor, scale: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """Writes a token and attends. On a GPU, that is captured while the lengths are 0 and replayed once they are set."""
+    """Write a token and attend. A GPU captures that while the lengths are 0, and replays it once they are set."""
     cache, used, scale = cache.clone(), lengths.clone(), None if scale is None else scale.clone()
     k_scales: dict[str, Any] = {} if scale is None else {"k_scale": scale, "k_quant_mode": 4}
     scales = k_scales | {name.replace("k", "v"): value for name, value in k_scales.items()}
@@ -214,10 +223,10 @@ def _razor() -> dict[str, Any]:
 
 
 def _int8_prefill() -> dict[str, Any]:
-    codes = {name: (_normal(50, 2, 64) * 32).clamp(-127, 127).to(torch.int8) for name in "qkv"}
+    quantised = {name: (_normal(50, 2, 64) * 32).clamp(-127, 127).to(torch.int8) for name in "qkv"}
     steps = {"qk_descale": 32**-2, "pv_descale": 1 / 32, "p_scale": 1 / 127}
     scales = {name: torch.full((2,), step) for name, step in steps.items()}
-    return {**codes, **scales, "kv_seq_len": [32, 18], "quant_type": "qkv_offline", "out_data_type": _BF16}
+    return {**quantised, **scales, "kv_seq_len": [32, 18], "quant_type": "qkv_offline", "out_data_type": _BF16}
 
 
 STEP_CASES = (
@@ -229,5 +238,5 @@ STEP_CASES = (
     StepCase("scores of 10 billion", _huge_scores, lambda: {"v": _normal(1, 40, 1, 128)}),
     StepCase("unpad_flash_attention, relay over tensor lists", _unpad, _relay),
     StepCase("unpad_flash_attention, razor_fusion", _unpad, _razor),
-    StepCase("unpad_flash_attention, int8 weights", _unpad, _int8_prefill),
+    StepCase("unpad_flash_attention, int8 prefill", _unpad, _int8_prefill),
 )
