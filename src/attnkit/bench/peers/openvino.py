@@ -104,7 +104,7 @@ def _compiled(node: ov.Node, parameters: list[ov.Node]) -> ov.CompiledModel:
         "INFERENCE_PRECISION_HINT": parameters[0].get_element_type(),
         "KV_CACHE_PRECISION": parameters[0].get_element_type(),
     }
-    return _core.compile_model(ov.ModelShape([node.output(0)], parameters), "CPU", settings)
+    return _core.compile_model(ov.Model([node.output(0)], parameters), "CPU", settings)
 
 
 def _request(model: ov.CompiledModel, tensors: list[Tensor]) -> TimedCall:
