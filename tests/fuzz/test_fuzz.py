@@ -8,7 +8,7 @@ import torch
 
 import attnkit
 from attnkit.backends import current_choice
-from attnkit.backends.cpu.merge.launch import Merge
+from attnkit.backends.cpu.merge import MergeLauncher
 from attnkit.ops.merge_attention_states import _prepare
 from tests.fuzz.supervisor import fuzz
 from tests.fuzz.trial import Trial
@@ -80,9 +80,9 @@ def unprepared_merges():
     ],
 )
 def test_a_fault_in_a_kernel_is_noticed(planted, message, monkeypatch):
-    run = Merge.run
+    run = MergeLauncher.run
     monkeypatch.setattr(
-        Merge, "run", lambda self, x, buffers: planted(functools.partial(run, self, buffers=buffers), x)
+        MergeLauncher, "run", lambda self, x, buffers: planted(functools.partial(run, self, buffers=buffers), x)
     )
     assert any(fault.startswith(message) for fault in faults_of(MERGE))
 
@@ -123,13 +123,13 @@ def test_a_read_past_a_result_is_a_crash_of_its_own_seed():
     seed = next(seed for seed in range(1000) if Trial(seed).name == MERGE and Trial(seed).run() == "accepted")
     script = """
         import ctypes, sys
-        from attnkit.backends.cpu.merge.launch import Merge
+        from attnkit.backends.cpu.merge import MergeLauncher
         from tests.fuzz.worker import work
 
         def overrun(self, operands, buffers):
             ctypes.string_at(operands["lse"].data_ptr() - 1, operands["lse"].nbytes + 2)
 
-        Merge.run = overrun
+        MergeLauncher.run = overrun
         work(*map(int, sys.argv[1:]))
     """
     crashed, next_one = fuzz(seed, seed + 2, worker=("-c", textwrap.dedent(script)))

@@ -71,9 +71,10 @@ def test_python_threads_may_call_at_once(sample):
 
 def at_each_line(handler, run):
     """Calls `handler` where a signal handler or a finaliser could run: before each line that launches a kernel."""
+    launchers = ("launch.py", "cpu/merge.py", "cpu/cache_write.py", "threads.py", "strided.py", "job.py")
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(("launch.py", "threads.py", "strided.py", "job.py")):
+        if not frame.f_code.co_filename.endswith(launchers):
             return None
         handler()
         return trace

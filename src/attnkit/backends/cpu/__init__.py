@@ -20,16 +20,16 @@ class CpuBackend:
         return reentrant(imported(f"{__name__}.attention.launch").Attention, problem, self._isa)
 
     def norm(self, problem: NormProblem) -> Run:
-        return reentrant(imported(f"{__name__}.norm.launch").Norm, problem, self._isa)
+        return reentrant(imported(f"{__name__}.norm.launch").NormLauncher, problem, self._isa)
 
     def norm_gradient(self, problem: NormGradientProblem) -> Run:
-        return reentrant(imported(f"{__name__}.norm.launch").NormGradient, problem, self._isa)
+        return reentrant(imported(f"{__name__}.norm.launch").NormGradientLauncher, problem, self._isa)
 
     def merge(self, problem: MergeProblem) -> Run:
-        return reentrant(imported(f"{__name__}.merge.launch").Merge, problem, self._isa)
+        return reentrant(imported(f"{__name__}.merge").MergeLauncher, problem, self._isa)
 
     def cache_write(self, problem: CacheWriteProblem) -> Run:
-        return reentrant(imported(f"{__name__}.cache_write.launch").CacheWrite, problem, self._isa)
+        return reentrant(imported(f"{__name__}.cache_write").CacheWriteLauncher, problem, self._isa)
 
     def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
         return reentrant(imported(f"{__name__}.mla_preprocess.launch").MlaPreprocess, problem, self._isa)

@@ -1,1 +1,1 @@
-"""The norm kernel. A row is read from memory once, into a buffer that the later passes find in the cache."""
+"""The CPU kernels of every norm operator. Start reading at `forward`."""

@@ -1,17 +1,25 @@
-"""The gradient, in two passes over a group of rows: the second finds them in the cache."""
+"""The backward kernel of every norm. With n = (s - mean) * rstd and g = dy * weight, for each row:
+
+ds       = (g - mean(g) - n * mean(g * n)) * rstd         without mean(g) for RMS
+dweight += dy * n
+
+The first pass over a group of rows finds the two means. The second finds the rows in the cache, and writes ds.
+"""
 
 import math
 
-from attnkit.backends.cpu.norm.prologue import SHORT_SUM, add_up
-from attnkit.backends.cpu.norm.records import Call, Form, Workspace
-from attnkit.backends.cpu.norm.walk import (
+from attnkit.backends.cpu.norm.forward import SHORT_SUM, prologue
+from attnkit.backends.cpu.norm.rows import (
+    NormArgs,
+    NormConfig,
+    NormWorkspace,
     Place,
     address_in,
     channels_in,
     claim_workspace,
     group_at,
-    line_of,
-    next_ticket,
+    load_parameter,
+    next_task,
     stream_in,
     whole_vectors,
 )
@@ -24,91 +32,93 @@ from attnkit.runtime.record import Floats
 
 
 @step
-def differentiate_rows(call: Call, form: Form) -> None:
-    """`call.normed` takes the gradient of s. Each ticket has its own sums for the weight, so timing changes no bit."""
-    walk, work, ticket = call.walk, claim_workspace(call), next_ticket(call, -1)
-    group_sums = work.bias.values
-    while ticket * call.rows_per_ticket < walk.rows:
-        row, stop = ticket * call.rows_per_ticket, min((ticket + 1) * call.rows_per_ticket, walk.rows)
+def differentiate_rows(args: NormArgs, cfg: NormConfig) -> None:
+    """Run on each thread, and write ds to `args.normed`. Each task has its own dweight, so timing changes no bit."""
+    nest, work, task = args.nest, claim_workspace(args), next_task(args, -1)
+    group_dweight = work.bias.values
+    while task * args.rows_per_task < nest.rows:
+        row, stop = task * args.rows_per_task, min((task + 1) * args.rows_per_task, nest.rows)
         while row < stop:
-            run, first, members = group_at(walk, row, stop)
+            run, first, members = group_at(nest, row, stop)
             for member in range(members):
-                _measure(call, work, run, first + member, member, form)
-            sums = call.grad_weights + ticket * walk.width
-            for segment in range(walk.segments):
-                count = channels_in(walk, segment)
+                _reduce_row(args, work, run, first + member, member, cfg)
+            dweight = args.dweight + task * nest.width
+            for segment in range(nest.segments):
+                count = channels_in(nest, segment)
                 for channel in range(0, count, LANES):
-                    store(group_sums + channel, splat(0.0))
+                    store(group_dweight + channel, splat(0.0))
                 for member in range(members):
-                    _emit(call, work, (run, first + member, segment), member, count, group_sums, form)
-                _add_to(sums, group_sums, count, form.element)
-                sums += count
+                    _write_gradient(args, work, (run, first + member, segment), member, count, group_dweight, cfg)
+                _accumulate(dweight, group_dweight, count, cfg.element)
+                dweight += count
             row += members
-        ticket = next_ticket(call, ticket)
+        task = next_task(args, task)
 
 
 @step
-def _measure(call: Call, work: Workspace, run: int, row: int, member: int, form: Form) -> None:
-    """mean(g) and mean(g * n)."""
-    walk, s = call.walk, work.buffer.values
-    work.rstd[member] = _statistic(address_in(walk, call.rstd, (run, row, 0)))
-    work.centre[member] = _statistic(address_in(walk, call.mean, (run, row, 0))) if call.centred else 0.0
+def _reduce_row(args: NormArgs, work: NormWorkspace, run: int, row: int, member: int, cfg: NormConfig) -> None:
+    """Leave a row's statistic, mean(g) and mean(g * n) in the workspace."""
+    nest, s = args.nest, work.buffer.values
+    work.rstd[member] = _saved_statistic(address_in(nest, args.rstd, (run, row, 0)))
+    work.centre[member] = _saved_statistic(address_in(nest, args.mean, (run, row, 0))) if args.centred else 0.0
     centre, rstd, total, projection = work.centre[member], work.rstd[member], 0.0, 0.0
-    for segment in range(walk.segments):
-        count = channels_in(walk, segment)
-        grad_out, weight = _fetch(call, work, (run, row, segment), count, form)
+    for segment in range(nest.segments):
+        count = channels_in(nest, segment)
+        dy, weight = _load_segment(args, work, (run, row, segment), count, cfg)
         for start in range(0, count, SHORT_SUM):
-            part = product = splat(0.0)
+            g_sum = g_dot_n = splat(0.0)
             for channel in range(start, min(start + SHORT_SUM, count), LANES):
-                g = (
-                    load(grad_out + channel) * load(weight + channel)
-                    if call.weight.address
-                    else load(grad_out + channel)
-                )
-                part, product = part + g, fma(g, (load(s + channel) - centre) * rstd, product)
-            total, projection = total + lane_sum(part), projection + lane_sum(product)
-    work.mean_gradient[member] = total / walk.width if call.centred else 0.0
-    work.projection[member] = projection / walk.width
+                g = load(dy + channel) * load(weight + channel) if args.weight.address else load(dy + channel)
+                g_sum, g_dot_n = g_sum + g, fma(g, (load(s + channel) - centre) * rstd, g_dot_n)
+            total, projection = total + lane_sum(g_sum), projection + lane_sum(g_dot_n)
+    work.mean_gradient[member] = total / nest.width if args.centred else 0.0
+    work.projection[member] = projection / nest.width
 
 
 @step
-def _statistic(address: int) -> float:
-    """The caller's own NaN might be one that `store_mixed` cannot round."""
+def _saved_statistic(address: int) -> float:
+    """Read a mean or an rstd. The caller's own NaN might be one that `store_mixed` cannot round."""
     value = floats_at(address)[0]
     return value if value == value else math.nan
 
 
 @step
-def _fetch(call: Call, work: Workspace, place: Place, count: int, form: Form) -> tuple[Floats, Floats]:
-    """A segment of s into the buffer. Returns those of grad_out and the weight."""
-    add_up(call, work, place, 1, count, False, form)
-    grad_out = line_of(call.walk, call.grad_out, place, count, work.grad_out)
-    return grad_out, line_of(call.walk, call.weight, place, count, work.weight)
+def _load_segment(
+    args: NormArgs, work: NormWorkspace, place: Place, count: int, cfg: NormConfig
+) -> tuple[Floats, Floats]:
+    """Recompute a segment of s into the buffer, and return the same segment of dy and of the weight."""
+    prologue(args, work, place, 1, count, False, cfg)
+    dy = load_parameter(args.nest, args.dy, place, count, work.dy)
+    return dy, load_parameter(args.nest, args.weight, place, count, work.weight)
 
 
 @step
-def _emit(call: Call, work: Workspace, place: Place, member: int, count: int, sums: Floats, form: Form) -> None:
-    s, (grad_out, weight) = work.buffer.values, _fetch(call, work, place, count, form)
-    centre, rstd, weighted = work.centre[member], work.rstd[member], call.weight.address
+def _write_gradient(
+    args: NormArgs, work: NormWorkspace, place: Place, member: int, count: int, dweight: Floats, cfg: NormConfig
+) -> None:
+    """Write a segment of ds, and add its dy * n to `dweight`."""
+    s, (dy, weight) = work.buffer.values, _load_segment(args, work, place, count, cfg)
+    centre, rstd, weighted = work.centre[member], work.rstd[member], args.weight.address
     mean_gradient, against = work.mean_gradient[member], -work.projection[member]
     for channel in range(0, count, LANES):
-        g, n = load(grad_out + channel), (load(s + channel) - centre) * rstd
-        store(sums + channel, fma(g, n, load(sums + channel)))
+        g, n = load(dy + channel), (load(s + channel) - centre) * rstd
+        store(dweight + channel, fma(g, n, load(dweight + channel)))
         if weighted:
             g *= load(weight + channel)
         store(s + channel, fma(n, against, g - mean_gradient) * rstd)
-    target, whole = stream_in(call.walk, call.normed, place), whole_vectors(call.walk, count)
+    target, whole = stream_in(args.nest, args.normed, place), whole_vectors(args.nest, count)
     for channel in range(0, whole, LANES):
-        put(target, channel, count, load(s + channel), form.element, form.element, WHOLE)
+        put(target, channel, count, load(s + channel), cfg.element, cfg.element, WHOLE)
     for channel in range(whole, count, LANES):
-        put(target, channel, count, load(s + channel), form.element, form.element, PIECEMEAL)
+        put(target, channel, count, load(s + channel), cfg.element, cfg.element, PIECEMEAL)
 
 
 @step
-def _add_to(target: Floats, line: Floats, count: int, order: Element) -> None:
+def _accumulate(target: Floats, source: Floats, count: int, order: Element) -> None:
+    """Add a buffer to `target`, with its lanes back in the order of the channels."""
     for channel in range(0, count, LANES):
-        store(line + channel, unmix(load(line + channel), order))
+        store(source + channel, unmix(load(source + channel), order))
         if channel + LANES <= count:
-            store(target + channel, load(target + channel) + load(line + channel))
+            store(target + channel, load(target + channel) + load(source + channel))
     for channel in range(count & -LANES, count):
-        target[channel] += line[channel]
+        target[channel] += source[channel]

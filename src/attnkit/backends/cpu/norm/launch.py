@@ -1,99 +1,203 @@
-"""Runs each call of a norm, or of its gradient."""
+"""Fill in the norm kernels' arguments, cut each call into tasks, and launch them."""
 
 import ctypes
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.norm.backward import differentiate_rows
-from attnkit.backends.cpu.norm.describe import Describer
-from attnkit.backends.cpu.norm.forward import normalise_rows
-from attnkit.backends.cpu.norm.records import Call, Form, Moments, Workspace
-from attnkit.backends.cpu.norm.statistic import take_moments
-from attnkit.problem.norm import NormGradientProblem, NormProblem, check_contents, reads_contents
+from attnkit.backends.cpu.norm.forward import normalise_rows, take_moments
+from attnkit.backends.cpu.norm.rows import (
+    MAX_GROUP,
+    MAX_SEGMENT,
+    NormArgs,
+    NormConfig,
+    NormOperand,
+    NormWorkspace,
+    SegmentMoments,
+    convert_segment,
+)
+from attnkit.problem.norm import (
+    Grid,
+    NormGradientProblem,
+    NormProblem,
+    Scaling,
+    check_contents,
+    grids_of,
+    reads_contents,
+)
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import Kernel, load
 from attnkit.runtime.record import pointer_to
+from attnkit.runtime.strided import Bindings
 from attnkit.runtime.threads import Buffers
 
 _LEAST_SHARED_NUMBERS = 1 << 15  # waking the team costs more than it saves below this
-_TICKET_NUMBERS = 1 << 18
-_FORWARD_GROUP_FLOATS = 2048  # a group's buffer stays in the first-level cache
-_BACKWARD_GROUP_FLOATS = 1 << 16  # a group's rows stay in the second
-_LEAST_ROWS_PER_SUM = 8  # which keeps the tickets' sums smaller than the input
+_TASK_NUMBERS = 1 << 18
+_FORWARD_GROUP_FLOATS = 2048  # a group's buffer stays in the L1 cache
+_BACKWARD_GROUP_FLOATS = 1 << 16  # a group's rows stay in L2
+_LEAST_ROWS_PER_SUM = 8  # which keeps the tasks' sums of dweight smaller than the input
 _LEAST_SLICED_SEGMENT = 256
 _LEAST_ROWS_EACH = 4  # with fewer for each thread, long rows are shared in slices
+_LONG_ROW_SEGMENT = 4096  # a row that is read again is cut finer, so that its buffers stay close
 
 
-def _form(problem: NormProblem | NormGradientProblem) -> Form:
-    x, epilogue = problem.prologue.x, problem.epilogue
-    extras = problem.prologue.input_bias, problem.statistic.centred, epilogue.bias, epilogue.round_first
-    return Form(x.element, (epilogue.normed or x).element, any(extras) or not epilogue.weight)
+class NormLauncher:
+    """Runs the calls of one norm problem."""
 
-
-def _run(kernel: Kernel, call: Call, team: int, buffers: Buffers) -> None:
-    call.workspaces, call.alone = buffers.of_workers["norm"].reserve(team * Workspace.size), team == 1
-    if team > 1:
-        call.workers_arrived[0] = call.tickets[0] = 0
-    threads.launch(kernel, ctypes.addressof(call), team)
-
-
-def _sliceable(call: Call) -> bool:
-    """A dynamic scale would take a third launch, for the range of each row, and tiny segments too much memory."""
-    return call.walk.segments > 1 and call.walk.segment_width >= _LEAST_SLICED_SEGMENT and not call.dynamic
-
-
-def _share(problem: NormProblem, isa: Isa, kernel: Kernel, call: Call, buffers: Buffers) -> None:
-    walk, team = call.walk, threads.available()
-    call.rows_per_ticket, call.slices = max(min(_TICKET_NUMBERS // walk.width, walk.rows // (2 * team)), 1), 1
-    if team > 1 and _sliceable(call) and walk.rows < _LEAST_ROWS_EACH * team:
-        call.rows_per_ticket, call.slices = 1, team
-        call.moments = pointer_to(buffers.of_call["moments"].reserve(walk.rows * walk.segments * Moments.size))
-        _run(load(take_moments, isa, _form(problem)), call, team, buffers)
-    _run(kernel, call, team, buffers)
-
-
-class Norm:
     def __init__(self, problem: NormProblem, isa: Isa) -> None:
-        call, rows = Call(), problem.shape.row_count
-        self._problem, self._isa, self._call, self._address = problem, isa, call, ctypes.addressof(call)
-        self._bindings = Describer(call, problem, isa, _FORWARD_GROUP_FLOATS).bindings
-        self._kernel, self._reads_contents = load(normalise_rows, isa, _form(problem)), reads_contents(problem)
-        self._shared = (rows > 1 or _sliceable(call)) and rows * problem.shape.width >= _LEAST_SHARED_NUMBERS
-        call.rows_per_ticket, call.slices, call.alone = rows or 1, 1, True
+        args, rows = NormArgs(), problem.shape.row_count
+        self._problem, self._isa, self._args, self._address = problem, isa, args, ctypes.addressof(args)
+        self._bindings = _NormDescriber(args, problem, isa, _FORWARD_GROUP_FLOATS).bindings
+        self._kernel, self._reads_contents = load(normalise_rows, isa, _config(problem)), reads_contents(problem)
+        self._shared = (rows > 1 or _sliceable(args)) and rows * problem.shape.width >= _LEAST_SHARED_NUMBERS
+        args.rows_per_task, args.slices, args.alone = rows or 1, 1, True
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         self._bindings.bind(operands)
         if self._reads_contents:
             check_contents(self._problem, operands)
         if self._shared:
-            _share(self._problem, self._isa, self._kernel, self._call, buffers)
+            self._run_shared(buffers)
         else:
-            self._call.workspaces = buffers.of_workers["norm"].reserve(Workspace.size)
+            self._args.workspaces = buffers.of_workers["norm"].reserve(NormWorkspace.size)
             self._kernel.run(self._address)
 
+    def _run_shared(self, buffers: Buffers) -> None:
+        """Deal the rows out to the threads or, if they are few and long, slices of each row."""
+        args, nest, team = self._args, self._args.nest, threads.available()
+        args.rows_per_task, args.slices = max(min(_TASK_NUMBERS // nest.width, nest.rows // (2 * team)), 1), 1
+        if team > 1 and _sliceable(args) and nest.rows < _LEAST_ROWS_EACH * team:
+            args.rows_per_task, args.slices = 1, team
+            size = nest.rows * nest.segments * SegmentMoments.size
+            args.moments = pointer_to(buffers.of_call["moments"].reserve(size))
+            _launch(load(take_moments, self._isa, _config(self._problem)), args, team, buffers)
+        _launch(self._kernel, args, team, buffers)
 
-class NormGradient:
+
+class NormGradientLauncher:
+    """Runs the backward pass for one problem, and adds up the tasks' partial sums of dweight."""
+
     def __init__(self, problem: NormGradientProblem, isa: Isa) -> None:
-        self._problem, self._call = problem, Call()
-        describer = Describer(self._call, problem, isa, _BACKWARD_GROUP_FLOATS)
-        describer.decoded(self._call.grad_out, problem.grad_out)
-        describer.streamed(self._call.normed, problem.grad_sum)
-        self._bindings, self._kernel = describer.bindings, load(differentiate_rows, isa, _form(problem))
+        self._problem, self._args = problem, NormArgs()
+        describer = _NormDescriber(self._args, problem, isa, _BACKWARD_GROUP_FLOATS)
+        describer.parameter(self._args.dy, problem.grad_out)
+        describer.streamed(self._args.normed, problem.grad_sum)
+        self._bindings, self._kernel = describer.bindings, load(differentiate_rows, isa, _config(problem))
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
-        call, rows, width = self._call, self._problem.shape.row_count, self._problem.shape.width
+        args, rows, width = self._args, self._problem.shape.row_count, self._problem.shape.width
         self._bindings.bind(operands)
         team = threads.available() if rows * width >= _LEAST_SHARED_NUMBERS else 1
-        tickets = max(min(4 * team, rows // _LEAST_ROWS_PER_SUM), 1)
+        tasks = max(min(4 * team, rows // _LEAST_ROWS_PER_SUM), 1)
         address = operands[self._problem.grad_weight.name].data_ptr()
         # NumPy clears and adds the sums, because PyTorch's parallel operators hang in a forked child.
         result = np.frombuffer(memoryview((ctypes.c_float * width).from_address(address)), np.float32)
-        sums = result if tickets == 1 else np.empty((tickets, width), np.float32)
+        sums = result if tasks == 1 else np.empty((tasks, width), np.float32)
         sums.fill(0)
-        call.grad_weights, call.rows_per_ticket = pointer_to(sums.ctypes.data), max(-(-rows // tickets), 1)
-        _run(self._kernel, call, team if tickets > 1 else 1, buffers)
-        if tickets > 1:
+        args.dweight, args.rows_per_task = pointer_to(sums.ctypes.data), max(-(-rows // tasks), 1)
+        _launch(self._kernel, args, team if tasks > 1 else 1, buffers)
+        if tasks > 1:
             with np.errstate(all="ignore"):
                 sums.sum(0, out=result)
+
+
+def _config(problem: NormProblem | NormGradientProblem) -> NormConfig:
+    x, epilogue = problem.prologue.x, problem.epilogue
+    extras = problem.prologue.input_bias, problem.statistic.centred, epilogue.bias, epilogue.round_first
+    return NormConfig(x.element, (epilogue.normed or x).element, any(extras) or not epilogue.weight)
+
+
+def _launch(kernel: Kernel, args: NormArgs, team: int, buffers: Buffers) -> None:
+    args.workspaces, args.alone = buffers.of_workers["norm"].reserve(team * NormWorkspace.size), team == 1
+    if team > 1:
+        args.workers_arrived[0] = args.tasks[0] = 0
+    threads.launch(kernel, ctypes.addressof(args), team)
+
+
+def _sliceable(args: NormArgs) -> bool:
+    """Tell whether threads may share a row. A dynamic scale would cost a third launch, and tiny segments memory."""
+    return args.nest.segments > 1 and args.nest.segment_width >= _LEAST_SLICED_SEGMENT and not args.dynamic
+
+
+class _NormDescriber:
+    """Fills in the arguments that all calls of one problem share."""
+
+    def __init__(self, args: NormArgs, problem: NormProblem | NormGradientProblem, isa: Isa, group_floats: int) -> None:
+        self.bindings, self._args, self._isa = Bindings(), args, isa
+        self._order = problem.prologue.x.element
+        shape, nest, grids = problem.shape, args.nest, list(grids_of(problem))
+        self._sizes, split = shape.rows + shape.channels, len(shape.rows)
+        rows = _merge_axes(range(split), self._sizes, grids)
+        channels = _merge_axes(range(split, len(self._sizes)), self._sizes, grids)
+        self._axes = rows + channels
+        for index, (size, _) in enumerate(self._axes):
+            nest.sizes[index] = size
+        nest.row_axes, nest.axes, nest.rows, nest.width = len(rows), len(self._axes), shape.row_count, shape.width
+        length = channels[-1][0]
+        nest.segment_width = length if length <= MAX_SEGMENT else _LONG_ROW_SEGMENT
+        nest.segments = shape.width // length * math.ceil(length / nest.segment_width)
+        nest.group = min(max(group_floats // shape.width, 1), MAX_GROUP) if nest.segments == 1 else 1
+        nest.contiguous = True
+        self._describe(problem)
+
+    def _describe(self, problem: NormProblem | NormGradientProblem) -> None:
+        args, prologue, statistic, epilogue = self._args, problem.prologue, problem.statistic, problem.epilogue
+        self.streamed(args.x, prologue.x)
+        self.streamed(args.sum, prologue.sum)
+        self.streamed(args.normed, epilogue.normed)
+        if gather := prologue.gather:
+            self._operand(args.indices, gather.indices)
+            args.gather_stride = gather.stride * prologue.x.element.size
+        self.streamed(args.residual, prologue.residual, (gather.rows - 1) * gather.stride if gather else 0)
+        self.parameter(args.input_bias, prologue.input_bias)
+        self.parameter(args.weight, epilogue.weight)
+        self.parameter(args.bias, epilogue.bias)
+        self._operand(args.mean, statistic.mean)
+        self._operand(args.variance, statistic.variance)
+        self._operand(args.rstd, statistic.rstd)
+        if result := epilogue.quantised:
+            args.scaling, args.dynamic = result.scaling, result.scaling is not Scaling.STATIC
+            self.streamed(args.quantised, result.values)
+            for operand, grid in ((args.scale, result.scale), (args.offset, result.offset)):
+                (self._operand if args.dynamic else self.parameter)(operand, grid)
+        args.zoom, args.eps, args.centred = prologue.zoom, statistic.eps, statistic.centred
+        args.round_first, args.weight.plus_one = epilogue.round_first, epilogue.weight_plus_one
+
+    def _operand(self, operand: NormOperand, grid: Grid | None, further: int = 0) -> None:
+        if grid is None:
+            return
+        size, row_axes = grid.element.size, self._args.nest.row_axes
+        strides = [0 if axis is None else grid.strides[axis] * size for _, axis in self._axes]
+        for index, stride in enumerate(strides):
+            operand.strides[index] = stride
+        operand.element, operand.row_stride, operand.channel_stride = grid.element, strides[row_axes - 1], strides[-1]
+        reach = 1 + further + sum((count - 1) * stride for count, stride in zip(self._sizes, grid.strides, strict=True))
+        self.bindings.watch(grid.name, operand, size, reach)
+
+    def streamed(self, operand: NormOperand, grid: Grid | None, further: int = 0) -> None:
+        """Describe an operand that the kernel's loops read or write where it lies."""
+        self._operand(operand, grid, further)
+        if grid and operand.channel_stride != grid.element.size:
+            self._args.nest.contiguous = False
+
+    def parameter(self, operand: NormOperand, grid: Grid | None) -> None:
+        """Describe an operand that is converted to float32 a segment at a time, whatever its dtype and strides."""
+        self._operand(operand, grid)
+        if grid:
+            operand.convert = load(convert_segment, self._isa, grid.element, self._order).address
+
+
+def _merge_axes(axes: Sequence[int], sizes: Sequence[int], grids: Sequence[Grid]) -> list[tuple[int, int | None]]:
+    """Merge the axes that every grid allows. Return at least one, as its size and the axis whose strides it has."""
+    merged: list[tuple[int, int | None]] = []
+    for axis in (axis for axis in axes if sizes[axis] != 1):
+        size, before = merged[-1] if merged else (1, None)
+        if before is not None and all(grid.strides[before] == grid.strides[axis] * sizes[axis] for grid in grids):
+            merged[-1] = size * sizes[axis], axis
+        else:
+            merged.append((sizes[axis], axis))
+    return merged or [(1, None)]

@@ -1,1 +1,0 @@
-"""Writing tokens into paged caches."""

@@ -1,1 +1,0 @@
-"""Merging partial results that callers hold."""
