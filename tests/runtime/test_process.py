@@ -20,10 +20,10 @@ def when_imported(module, action):
     sys.addaudithook(lambda event, args: event == "import" and args[0] == module and pending and pending.pop()())
     return pending
 """
-IN_THE_BACKEND, IN_A_LAUNCHER = "attnkit.backends.cpu.attention.wide", "attnkit.backends.cpu.merge"
+IN_THE_BACKEND, IN_A_KERNEL = "attnkit.backends.cpu.panels", "attnkit.backends.cpu.attention.softmax"
 IN_NUMBA = "numba.core.typing.templates"
 lazy_imports = pytest.mark.parametrize(
-    "module", [IN_THE_BACKEND, pytest.param(IN_A_LAUNCHER, marks=pytest.mark.large), IN_NUMBA]
+    "module", [IN_THE_BACKEND, pytest.param(IN_A_KERNEL, marks=pytest.mark.large), IN_NUMBA]
 )
 
 
