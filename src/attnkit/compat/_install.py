@@ -1,4 +1,4 @@
-"""Makes a private package of ours importable under the name of the library that it stands in for."""
+"""`install`, which makes a private package of ours importable under the name of the library that it stands in for."""
 
 import importlib
 import importlib.util
@@ -7,27 +7,36 @@ import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, get_args
 
 from attnkit.ops.checks import one_of
 
-DROP_INS = ("flash_attn", "torch_npu")
+DropIn = Literal["flash_attn", "torch_npu"]
+DROP_INS: tuple[DropIn, ...] = get_args(DropIn)
 
 
-def install(name: str, *, force: bool = False, module: Any = None, **options: Any) -> bool:
-    """Make `import <name>` give attnkit's drop-in, in this process. Returns whether it now does.
+def install(name: DropIn, *, force: bool = False, module: object = None, **options: str) -> bool:
+    """Make `import <name>` give attnkit's drop-in, in this process.
 
     Args:
         name: "flash_attn" or "torch_npu".
         force: Replace a real flash_attn too, which still gets what attnkit cannot serve. Otherwise, and always for
-            torch_npu, a real installation is left alone, and the result is False.
+            torch_npu, a real installation is left alone.
         module: A stub, which gets the drop-in's functions and keeps its other attributes. For "torch_npu", the default
             is a stub that is already in `sys.modules`.
-        options: For "flash_attn", `version` is the release of FlashAttention 2 to behave as.
+        **options: For "flash_attn", `version` is the release of FlashAttention 2 to behave as, such as "2.6.3".
+
+    Returns:
+        True if the drop-in is now installed, and False if a real installation was left alone.
+
+    Raises:
+        ValueError: If there is no such drop-in or version, or `module` is no module.
 
     Example:
+        ```python
         attnkit.compat.install("flash_attn")
         from flash_attn import flash_attn_func
+        ```
     """
     if name not in DROP_INS:
         raise ValueError(f"name is {name!r}, but must be {one_of(map(repr, DROP_INS))}")
@@ -55,12 +64,12 @@ def _loaded_stub(name: str) -> Any:
 
 
 def _is_compiled(module: Any) -> bool:
-    """A stub may be a file too, but it has no extension module."""
+    """Tell a real torch_npu, which has an extension module, from a stub, which may be a file too."""
     return isinstance(getattr(getattr(module, "_C", None), "__file__", None), str)
 
 
 def _attach(stand_in: ModuleType, stub: Any) -> None:
-    """The functions replace the stub's own. All else, such as the `__spec__` that libraries probe for, fills gaps."""
+    """Replace a stub's functions with ours, and fill in what else it lacks, such as the `__spec__` that is probed."""
     for name, value in vars(stand_in).items():
         if name in stand_in.__attnkit__.__all__ or (name != "__file__" and getattr(stub, name, None) is None):
             setattr(stub, name, value)
@@ -70,6 +79,7 @@ def _attach(stand_in: ModuleType, stub: Any) -> None:
 
 
 def _is_taken(name: str, package: ModuleType) -> bool:
+    """Tell whether `import <name>` already gives something other than our `package` or a placeholder."""
     loaded = sys.modules.get(name)
     if loaded is not None and vars(loaded).get("__attnkit__") is package:
         return False
@@ -80,13 +90,13 @@ def _is_taken(name: str, package: ModuleType) -> bool:
 
 
 def _is_empty(folder: Path) -> bool:
-    """Whether it is only a placeholder, which someone made to quieten an import check."""
+    """Tell whether a package is only a placeholder, which someone made to quieten an import check."""
     files = (file for file in folder.rglob("*") if file.is_file() and file.parent.name != "__pycache__")
     return folder.is_dir() and not any(file.stat().st_size for file in files)
 
 
 def _stand_ins(source: ModuleType, name: str) -> dict[str, ModuleType]:
-    """A module for `source` and for each public one under it, with its public names. Others raise `ImportError`."""
+    """Return, by name, a new module with only the public names of `source`, and of each public module under it."""
     folders = getattr(source, "__path__", None)
     module = importlib.util.module_from_spec(ModuleSpec(name, None, origin=source.__file__, is_package=bool(folders)))
     vars(module).update({public: getattr(source, public) for public in source.__all__})

@@ -1,4 +1,4 @@
-"""Errors and warnings in the words of the library that an adapter stands in for."""
+"""What the adapters share: errors and warnings in another library's words, and masks aligned to the top left."""
 
 import re
 import warnings
@@ -15,7 +15,7 @@ WARNED: set[str] = set()
 
 
 def refuse(**arguments: Any) -> None:
-    """For arguments that attnkit serves only at their defaults of None, False or 0."""
+    """Raise if any of these arguments, which attnkit serves only at None, False or 0, holds something else."""
     for name, given in arguments.items():
         if given is not None and (isinstance(given, Tensor) or given):
             raise unimplemented(name, given)
@@ -27,18 +27,18 @@ def unimplemented(name: str, given: Any) -> NotImplementedError:
 
 
 def renamed(error: ValueError, names: Mapping[str, str]) -> ValueError:
-    """`names` gives the adapter's name for each of an operator's arguments."""
+    """Return an operator's error with each of its arguments called by the adapter's name for it."""
     return ValueError(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)))
 
 
 def warn_once(message: str) -> None:
-    """Python's own memory of warnings is wiped whenever a library changes the filters. A graph cannot hold one."""
+    """Warn once in a process, and not while compiling. Python's own record is lost whenever the filters change."""
     if not is_compiling() and message not in WARNED:
         WARNED.add(message)
         warnings.warn(message, stacklevel=2)
 
 
 def top_left_band(queries: int, device: torch.device, before: int = MAX_LENGTH, after: int = 0) -> Tensor:
-    """The `key_ranges` with which query i sees the keys from i - before to i + after. By default that is causal."""
+    """Return the `key_ranges` that let query i see keys i - before to i + after, which by default is causal."""
     first, end = -min(before, MAX_LENGTH), min(after, MAX_LENGTH) + 1
     return torch.stack([torch.arange(edge, edge + queries, device=device) for edge in (first, end)], -1)[None]

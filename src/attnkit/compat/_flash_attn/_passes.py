@@ -27,7 +27,7 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> Results:
-    """Returns `(out, softmax_lse, empty, rng_state)`."""
+    """Run the forward pass, and return `(out, softmax_lse, empty, rng_state)`."""
     options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
     return _forward(q, k, v, options, dropout_p)
 
@@ -53,7 +53,7 @@ def _flash_attn_varlen_forward(
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> Results:
-    """The same for packed sequences, of whose keys only those from `leftpad_k` up to `seqused_k` are used."""
+    """Run the forward pass on packed sequences, using only the keys from `leftpad_k` up to `seqused_k`."""
     options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
     options |= packed_options(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table)
     if seqused_k is not None:
@@ -83,7 +83,7 @@ def _flash_attn_backward(
     deterministic: bool,
     rng_state: Tensor | None = None,
 ) -> Tensor:
-    """Fills `dq`, `dk` and `dv`, and returns rowsum(dout * out)."""
+    """Fill `dq`, `dk` and `dv`, and return rowsum(dout * out)."""
     options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
     return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options, dropout_p, rng_state)
 
@@ -113,7 +113,7 @@ def _flash_attn_varlen_backward(
     rng_state: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> Tensor:
-    """The same for packed sequences."""
+    """Fill `dq`, `dk` and `dv` for packed sequences, and return rowsum(dout * out)."""
     options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
     options |= packed_options(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, None)
     return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options, dropout_p, rng_state)
@@ -139,7 +139,11 @@ def _backward(
     dropout_p: float,
     rng_state: Tensor | None,
 ) -> Tensor:
-    """These keys hold a share exp(own lse - lse) of each row. The merge's derivative then leads into our own pass."""
+    """Differentiate attention over these keys, given an `out` and an `lse` that may cover more keys.
+
+    These keys hold the fraction exp(own_lse - lse) of each row's probability. The derivative of the merge turns `dout`
+    into gradients of their own partial result, which our backward pass takes from there.
+    """
     if dropout_p and rng_state is None:
         raise ValueError("rng_state is None, but with dropout it must be the one that the forward pass returned")
     q, k, v = (x.detach().requires_grad_() for x in inputs)
@@ -150,10 +154,10 @@ def _backward(
         if tensor is not None and tensor.shape != like.shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {tuple(like.shape)}")
     with torch.no_grad():
-        share = (own_lse - lse).exp().masked_fill(own_lse.isinf(), 0)
-        dout = dout.to(share.dtype)
+        fraction = (own_lse - lse).exp().masked_fill(own_lse.isinf(), 0)
+        dout = dout.to(fraction.dtype)
         delta, own_delta = ((dout * x).sum(-1).mT for x in (out, own_out))
-        seeds = (dout * share.mT[..., None]).to(own_out.dtype), share * (own_delta - delta)
+        seeds = (dout * fraction.mT[..., None]).to(own_out.dtype), fraction * (own_delta - delta)
         for target, gradient in zip(targets, torch.autograd.grad((own_out, own_lse), (q, k, v), seeds), strict=True):
             if target is not None:
                 target.copy_(gradient)

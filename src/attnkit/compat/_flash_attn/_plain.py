@@ -17,7 +17,7 @@ from attnkit.problem.attention import MAX_HEAD_SIZE
 
 
 def unserved(x: Tensor) -> str | None:
-    """What about this tensor no kernel takes, if anything."""
+    """Return what it is about this tensor that no kernel takes, or None."""
     if x.dtype is torch.float64:
         return "float64"
     return None if x.is_cpu or x.is_meta or _has_backend(x.device) else f"tensors on {x.device}"
@@ -38,6 +38,7 @@ def _loads(choice: Choice, device: torch.device) -> bool:
 
 
 def unserved_attention(q: Tensor, v: Tensor, dropout_p: float) -> str | None:
+    """Return what it is about this attention call that no kernel takes, or None."""
     if dropout_p:
         return "dropout"
     if q.dim() and v.dim() and max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
@@ -52,7 +53,7 @@ def announce(operation: str, what: str) -> None:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], dropout_p: float, generator: torch.Generator | None
 ) -> Any:
-    """`attnkit.flash_attn`, for the options that the drop-in gives it. Sequences of unequal lengths go one by one."""
+    """Compute `attnkit.flash_attn` for the drop-in's options. Sequences of unequal lengths go one by one."""
     packed, table = "cu_seqlens_q" in options, options.get("block_table")
     _check_rate(dropout_p)
     _check_shapes(q, k, v, ranks=(3 if packed else 4, 3 if packed and table is None else 4))
@@ -105,7 +106,7 @@ def _batch(
     dropout_p: float,
     generator: torch.Generator | None,
 ) -> tuple[Tensor, ...]:
-    """`(out,)` or `(out, lse)`, for tensors of (batch, tokens, heads, head size)."""
+    """Return `(out,)` or `(out, lse)` for tensors of (batch, tokens, heads, head size)."""
     group, queries, keys = q.shape[2] // k.shape[2], q.shape[1], k.shape[1]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if group > 1:
@@ -123,8 +124,8 @@ def _batch(
         out = functional.scaled_dot_product_attention(q, k, v, visible, dropout_p, scale=scale)
         return (out.transpose(1, 2).contiguous(),)
 
-    wide = torch.promote_types(q.dtype, torch.float32)
-    scores = (q.to(wide) @ k.to(wide).mT).to(wide) * scale
+    acc_dtype = torch.promote_types(q.dtype, torch.float32)
+    scores = (q.to(acc_dtype) @ k.to(acc_dtype).mT).to(acc_dtype) * scale
     if cap:
         scores = cap * torch.tanh(scores / cap)
     if slopes is not None:
@@ -133,11 +134,11 @@ def _batch(
     # One more column holds the sinks. Without them, it keeps a row that sees no key from being 0 / 0.
     empty = ~visible.any(-1, keepdim=True)
     last = torch.where(empty, 0.0, -math.inf) if sinks is None else sinks[:, None, None]
-    scores = torch.cat([scores, last.to(wide).expand(*scores.shape[:-1], 1)], -1)
+    scores = torch.cat([scores, last.to(acc_dtype).expand(*scores.shape[:-1], 1)], -1)
     p, lse = scores.softmax(-1)[..., :-1], scores.logsumexp(-1)
     if dropout_p:
         p = p * torch.empty_like(p).bernoulli_(1 - dropout_p, generator=generator) / (1 - dropout_p)
-    out = (p @ v.to(wide)).to(q.dtype).transpose(1, 2).contiguous()
+    out = (p @ v.to(acc_dtype)).to(q.dtype).transpose(1, 2).contiguous()
     return out, lse.masked_fill(empty[:, 0], math.inf) if sinks is None else lse
 
 
@@ -151,13 +152,13 @@ def write_kv_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots
 
 
 def norm_input(x: Tensor, x1: Tensor | None, rowscale: Tensor | None, dropout_p: float) -> tuple[Tensor, list[Any]]:
-    """dropout(x * rowscale) + dropout(x1) in float32 at least, and what each dropout kept, or None."""
+    """Return dropout(x * rowscale) + dropout(x1) in float32 at least, and each dropout's mask or None."""
     announce("norms", "dropout, a scale or a second input")
     _check_rate(dropout_p)
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    parts = [x if rowscale is None else x * rowscale.reshape(*x.shape[:-1], 1), x1]
-    masks = [torch.rand_like(x) >= dropout_p if dropout_p and part is not None else None for part in parts]
-    kept = [part if mask is None else part * mask for part, mask in zip(parts, masks, strict=True) if part is not None]
+    terms = [x if rowscale is None else x * rowscale.reshape(*x.shape[:-1], 1), x1]
+    masks = [torch.rand_like(x) >= dropout_p if dropout_p and term is not None else None for term in terms]
+    kept = [term if mask is None else term * mask for term, mask in zip(terms, masks, strict=True) if term is not None]
     return sum(kept[1:], kept[0]) / (1 - dropout_p), masks
 
 

@@ -1,4 +1,4 @@
-"""What it takes, beyond importable modules, for programs to believe that FlashAttention is installed."""
+"""Installing the flash_attn drop-in: its version and metadata, and fallbacks to a real package that it replaces."""
 
 import importlib.util
 import inspect
@@ -29,13 +29,16 @@ def set_up(modules: dict[str, ModuleType], version: str = LATEST) -> None:
     vars(modules["flash_attn"])["__version__"] = version
     if int(release[1]) < 7:
         vars(modules["flash_attn.bert_padding"])["unpad_input"] = unpad_input_before_2_7
-    Replaced().back_up(modules)
-    sys.meta_path[:] = [_Metadata(version), *(finder for finder in sys.meta_path if not isinstance(finder, _Metadata))]
+    _ReplacedPackage().back_up(modules)
+    sys.meta_path[:] = [
+        _Distribution(version),
+        *(finder for finder in sys.meta_path if not isinstance(finder, _Distribution)),
+    ]
     convince_transformers()
 
 
-class _Metadata(metadata.Distribution):
-    """The distribution `flash-attn`, and the finder that lists it."""
+class _Distribution(metadata.Distribution):
+    """This is the distribution `flash-attn` for `importlib.metadata`, and also the finder that lists it."""
 
     def __init__(self, version: str) -> None:
         self._files = {"METADATA": f"Name: flash-attn\nVersion: {version}\n", "top_level.txt": "flash_attn\n"}
@@ -54,8 +57,8 @@ class _Metadata(metadata.Distribution):
             yield self
 
 
-class Replaced:
-    """The package that `import flash_attn` would have given. Its modules are run only when they are needed."""
+class _ReplacedPackage:
+    """This is the package that `import flash_attn` would have given. Its modules run only when they are needed."""
 
     def __init__(self) -> None:
         loaded = sys.modules.get("flash_attn")
@@ -67,6 +70,7 @@ class Replaced:
         self.modules = {name: module for name, module in sys.modules.items() if name.startswith("flash_attn.")}
 
     def back_up(self, stand_ins: dict[str, ModuleType]) -> None:
+        """Let this package supply the modules, the names and the calls that the drop-in does not serve."""
         vars(stand_ins["flash_attn"])["__replaced__"] = self
         if not self.folders:
             return
@@ -77,7 +81,7 @@ class Replaced:
                 vars(module)["__getattr__"] = partial(self._attribute, name)
         interface = stand_ins["flash_attn.flash_attn_interface"]
         for name in interface.__attnkit__.__all__:
-            setattr(interface, name, self._sharing_calls(interface.__name__, getattr(interface, name)))
+            setattr(interface, name, self._with_fallback(interface.__name__, getattr(interface, name)))
             if hasattr(stand_ins["flash_attn"], name):
                 setattr(stand_ins["flash_attn"], name, getattr(interface, name))
 
@@ -95,8 +99,8 @@ class Replaced:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         return getattr(self.modules[module], name)
 
-    def _sharing_calls(self, module: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-        """What our kernels cannot serve is offered to the replaced function before it goes to plain PyTorch."""
+    def _with_fallback(self, module: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap our function, so that what no kernel serves is offered to the replaced one before plain PyTorch."""
         names = list(inspect.signature(ours).parameters)
 
         @wraps(ours)

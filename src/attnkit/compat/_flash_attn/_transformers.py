@@ -1,7 +1,7 @@
-"""Makes transformers 4 and 5 accept `attn_implementation="flash_attention_2"` on the drop-in, without a GPU.
+"""Hooks that make transformers 4 and 5 accept `attn_implementation="flash_attention_2"` on the drop-in, without a GPU.
 
 That takes their private names. Each hook reads all that it needs before it changes anything, so where a release has
-other names, `after_import` warns and the module stays as it was.
+other names, `_after_import` warns and the module stays as it was.
 """
 
 import sys
@@ -19,11 +19,11 @@ from attnkit.compat._shared import warn_once
 
 
 def convince_transformers() -> None:
-    """It is not imported here: it reads its settings from the environment, which a script may yet change."""
-    after_import("transformers.utils.import_utils", _pass_availability_checks)
-    after_import("transformers.modeling_flash_attention_utils", _adapt_loader)
-    after_import("transformers.modeling_utils", _adapt_models)
-    after_import("transformers.models.modernbert.modeling_modernbert", _adapt_modernbert)
+    """Set the hooks without importing transformers, which reads an environment that a script may yet change."""
+    _after_import("transformers.utils.import_utils", _pass_availability_checks)
+    _after_import("transformers.modeling_flash_attention_utils", _adapt_loader)
+    _after_import("transformers.modeling_utils", _adapt_models)
+    _after_import("transformers.models.modernbert.modeling_modernbert", _adapt_modernbert)
 
 
 def _available(*_: Any, **__: Any) -> bool:
@@ -41,7 +41,7 @@ def _namespaces_with(name: str) -> Iterator[dict[str, Any]]:
 
 
 def _pass_availability_checks(checks: ModuleType) -> None:
-    """Its own check also wants a GPU, and others have cached that the package is missing."""
+    """Replace the check that also wants a GPU, and clear the caches that say that the package is missing."""
     for name, function in vars(checks).items():
         if ("flash_attn" in name or "distribution" in name) and hasattr(function, "cache_clear"):
             function.cache_clear()
@@ -67,7 +67,7 @@ def _adapt_models(modeling: ModuleType) -> None:
 
 
 def _allow_cpus(base: Any) -> None:
-    """Each release's check has an argument that skips the look at the device."""
+    """Make transformers 4 skip its check of the device, for which each release has an argument."""
     if hasattr(base, "_check_and_enable_flash_attn_2"):  # before 4.54
         enable = base._check_and_enable_flash_attn_2.__func__
 
@@ -86,7 +86,7 @@ def _allow_cpus(base: Any) -> None:
 
 
 def _allow_sinks(base: Any) -> None:
-    """Models that need the sinks of FlashAttention 4 would download a GPU kernel, though the drop-in has them."""
+    """Let models with sinks use the drop-in, where they would download FlashAttention 4's GPU kernel."""
     choose = base._check_and_adjust_attn_implementation
 
     @wraps(choose)
@@ -101,13 +101,13 @@ def _allow_sinks(base: Any) -> None:
 
 @cache
 def _adapt_modernbert(modeling: ModuleType) -> None:
-    """In transformers 4 it imports from flash_attn itself, and takes it unasked, rounding float32 to bfloat16."""
+    """Stop transformers 4's ModernBERT from taking flash_attn unasked, which rounds float32 to bfloat16."""
     if not _is_version_4():
         return
     base, rotary = modeling.ModernBertPreTrainedModel, modeling.ModernBertUnpaddedRotaryEmbedding
     for preference in {"_autoset_attn_implementation", "_check_and_adjust_attn_implementation"} & vars(base).keys():
         delattr(base, preference)
-    if modeling.RotaryEmbedding is object:  # it was imported before the drop-in
+    if modeling.RotaryEmbedding is object:  # it imports from flash_attn itself, and did so before the drop-in came
         bases = rotary, RotaryEmbedding
         vars(modeling).update(
             ModernBertUnpaddedRotaryEmbedding=type(rotary.__name__, bases, {"__module__": modeling.__name__}),
@@ -116,12 +116,12 @@ def _adapt_modernbert(modeling: ModuleType) -> None:
         )
 
 
-def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
-    """An action that misses a name in the module is given up, with a warning: the import must not fail for us."""
+def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Run `action` on a module once it is imported. If it misses a name there, warn and let the import go on."""
     if sys.modules.get(name) is not None:
         _act(action, sys.modules[name])
-    elif _Watch(name, action) not in sys.meta_path:
-        sys.meta_path.insert(0, _Watch(name, action))
+    elif _ImportHook(name, action) not in sys.meta_path:
+        sys.meta_path.insert(0, _ImportHook(name, action))
 
 
 def _act(action: Callable[[ModuleType], None], module: ModuleType) -> None:
@@ -132,14 +132,16 @@ def _act(action: Callable[[ModuleType], None], module: ModuleType) -> None:
 
 
 @dataclass(frozen=True)
-class _Watch:
+class _ImportHook:
+    """This finder asks the others for one module, and runs the action after that module's code."""
+
     name: str
     action: Callable[[ModuleType], None]
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name != self.name:
             return None
-        found = (finder.find_spec(name, *_) for finder in sys.meta_path if not isinstance(finder, _Watch))
+        found = (finder.find_spec(name, *_) for finder in sys.meta_path if not isinstance(finder, _ImportHook))
         spec: Any = next(filter(None, found), None)
         if spec:
             execute = spec.loader.exec_module

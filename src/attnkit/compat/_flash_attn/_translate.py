@@ -1,4 +1,4 @@
-"""FlashAttention's arguments as those of `attnkit.flash_attn`."""
+"""Translation of FlashAttention's arguments into keywords of `attnkit.flash_attn`, and the call itself."""
 
 from typing import Any
 
@@ -13,6 +13,28 @@ Window = tuple[int, int] | Tensor
 PACKED_NAMES = {"seqused_q": "diff(cu_seqlens_q)", "seqused_kv": "diff(cu_seqlens_k)", "cu_seqlens_kv": "cu_seqlens_k"}
 
 
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    names: dict[str, str],
+    dropout_p: float = 0.0,
+    generator: torch.Generator | None = None,
+) -> Any:
+    """Run attention in our kernels, or in plain PyTorch if they cannot serve it. Errors use these `names`."""
+    if isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor):  # or the operator says what is wrong
+        if not q.dtype == k.dtype == v.dtype and torch.is_autocast_enabled(q.device.type):  # as SDPA does
+            q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+        if what := _plain.unserved_attention(q, v, dropout_p):
+            _plain.announce("attention", what)
+            return _plain.attention(q, k, v, options, dropout_p, generator)
+    try:
+        return flash_attn(q, k, v, **options)
+    except ValueError as error:
+        raise renamed(error, names) from None
+
+
 def score_options(
     softmax_scale: float | None,
     causal: bool,
@@ -21,6 +43,7 @@ def score_options(
     alibi_slopes: Tensor | None,
     s_aux: Tensor | None,
 ) -> dict[str, Any]:
+    """Return the keywords for the mask and the scores. A causal mask is a band with no keys to the right."""
     reaches = window_size.tolist() if isinstance(window_size, Tensor) else window_size
     if not isinstance(reaches, (tuple, list)) or len(reaches) != 2:
         raise ValueError(f"window_size is {window_size!r}, but must be a pair: keys to the left, and to the right")
@@ -45,6 +68,7 @@ def packed_options(
     max_seqlen_k: int,
     block_table: Tensor | None,
 ) -> dict[str, Any]:
+    """Return the keywords for the lengths of packed sequences."""
     options: dict[str, Any] = {"layout_q": "TND", "max_seqlen_q": max_seqlen_q, "max_seqlen_kv": max_seqlen_k}
     options["cu_seqlens_q"], options["seqused_q"] = _starts_and_lengths("cu_seqlens_q", cu_seqlens_q, q)
     starts, options["seqused_kv"] = _starts_and_lengths("cu_seqlens_k", cu_seqlens_k, k)
@@ -53,36 +77,15 @@ def packed_options(
 
 
 def _starts_and_lengths(name: str, starts: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens after the last sequence are allowed here, so they become its padding."""
+    """Return `cu_seqlens` and `seqused`. Tokens after the last sequence are allowed, and become its padding."""
     if not isinstance(starts, Tensor) or starts.dim() != 1 or starts.shape[0] == 0:
         raise ValueError(f"{name} is {starts!r}, but must be a tensor of shape (batch + 1,)")
     return torch.cat([starts[:-1], starts.new_full((1,), tokens.shape[0])]), starts.diff()
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: dict[str, Any],
-    names: dict[str, str],
-    dropout_p: float = 0.0,
-    generator: torch.Generator | None = None,
-) -> Any:
-    """`names` says what errors should call our arguments."""
-    if isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor):  # or the operator says what is wrong
-        if not q.dtype == k.dtype == v.dtype and torch.is_autocast_enabled(q.device.type):  # as SDPA does
-            q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-        if what := _plain.unserved_attention(q, v, dropout_p):
-            _plain.announce("attention", what)
-            return _plain.attention(q, k, v, options, dropout_p, generator)
-    try:
-        return flash_attn(q, k, v, **options)
-    except ValueError as error:
-        raise renamed(error, names) from None
-
-
-def unpacked(name: str, packed: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:
-    if packed.dim() != rank or packed.shape[-3] != parts:
-        wanted = f"({'batch, ' * (rank - 4)}tokens, {parts}, heads, head size)"
+def unpacked(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ...]:
+    """Split a kv or a qkv tensor into its two or three members."""
+    if packed.dim() != rank or packed.shape[-3] != count:
+        wanted = f"({'batch, ' * (rank - 4)}tokens, {count}, heads, head size)"
         raise ValueError(f"{name} has shape {tuple(packed.shape)}, but must be {wanted}")
     return packed.unbind(-3)

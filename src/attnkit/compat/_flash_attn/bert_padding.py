@@ -1,4 +1,4 @@
-"""Between padded and packed batches."""
+"""Conversion between padded and packed batches."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """The kept rows, their indices, where each sequence starts, the longest, and the tokens that each one uses.
+    """Return the kept rows, their indices, `cu_seqlens`, the longest length, and the tokens that each sequence uses.
 
     Tokens of `unused_mask` are kept, but not used.
     """
@@ -52,7 +52,7 @@ def unpad_input_before_2_7(hidden_states: Tensor, attention_mask: Tensor) -> tup
 def unpad_input_for_concatenated_sequences(
     hidden_states: Tensor, attention_mask_in_length: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The first four results of `unpad_input`, where each row of the mask lists the lengths of that row's sequences."""
+    """Return the first four results of `unpad_input`, where each row of the mask lists its sequences' lengths."""
     positions = torch.arange(attention_mask_in_length.shape[-1], device=attention_mask_in_length.device)
     rows, indices, *_ = unpad_input(hidden_states, positions < attention_mask_in_length.sum(-1, keepdim=True))
     lengths = attention_mask_in_length[attention_mask_in_length != 0]

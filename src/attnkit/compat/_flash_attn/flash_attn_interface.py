@@ -59,7 +59,7 @@ def flash_attn_func(
     *,
     s_aux: Tensor | None = None,
 ) -> Any:
-    """q, k and v are (batch, tokens, heads, head size)."""
+    """Attend over q, k and v of (batch, tokens, heads, head size)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
     return _attend(q, k, v, dropout_p, return_attn_probs, options)
 
@@ -84,7 +84,7 @@ def flash_attn_varlen_func(
     *,
     s_aux: Tensor | None = None,
 ) -> Any:
-    """q, k and v are (tokens, heads, head size); with a `block_table`, k and v are (pages, page size, heads, size)."""
+    """Attend over packed (tokens, heads, head size). With a `block_table`, k and v have (pages, page size) first."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
     options.update(packed_options(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table))
     return _attend(q, k, v, dropout_p, return_attn_probs, options)
@@ -107,7 +107,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    k, v = unpacked("kv", kv, parts=2, rank=5)
+    k, v = unpacked("kv", kv, count=2, rank=5)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_func(q, k, v, *tail)
 
@@ -123,7 +123,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    q, k, v = unpacked("qkv", qkv, parts=3, rank=5)
+    q, k, v = unpacked("qkv", qkv, count=3, rank=5)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_func(q, k, v, *tail)
 
@@ -144,7 +144,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    k, v = unpacked("kv", kv, parts=2, rank=4)
+    k, v = unpacked("kv", kv, count=2, rank=4)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *tail)
 
@@ -162,18 +162,9 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    q, k, v = unpacked("qkv", qkv, parts=3, rank=4)
+    q, k, v = unpacked("qkv", qkv, count=3, rank=4)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *tail)
-
-
-flash_attn_unpadded_func = flash_attn_varlen_func
-flash_attn_unpadded_kvpacked_func = flash_attn_varlen_kvpacked_func
-flash_attn_unpadded_qkvpacked_func = flash_attn_varlen_qkvpacked_func
-_wrapped_flash_attn_backward = _flash_attn_backward
-_wrapped_flash_attn_forward = _flash_attn_forward
-_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
-_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
 
 
 def flash_attn_with_kvcache(
@@ -199,12 +190,15 @@ def flash_attn_with_kvcache(
     *,
     s_aux: Tensor | None = None,
 ) -> Any:
-    """Rotate q and k, store k and v at `cache_seqlens`, which is not advanced, and attend to the cache."""
+    """Rotate q and k, store k and v at `cache_seqlens`, which is not advanced, and attend to the cache.
+
+    A cache without a block table is treated as a paged one, with a single page for each sequence.
+    """
     _check_together(k, v, rotary_cos, rotary_sin, cache_seqlens)
     for name, tensor in (("q", q), ("k_cache", k_cache), ("k", k), ("v", v)):
         if tensor is not None and (tensor.dim() != 4 or (name in "kv" and tensor.shape[0] != q.shape[0])):
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be (batch, tokens, heads, head size)")
-    table, table_name = _table(q, block_table, cache_batch_idx)
+    table, table_name = _block_table(q, block_table, cache_batch_idx)
     page_size, new = k_cache.shape[1], 0 if k is None else k.shape[1]
     held = table.shape[-1] * page_size if cache_seqlens is None else cache_seqlens
     held = held if isinstance(held, Tensor) else torch.full((q.shape[0],), held, device=q.device)
@@ -231,8 +225,8 @@ def flash_attn_with_kvcache(
         positions = held[:, None] + torch.arange(new, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             advances = options["win_left"] >= 0 or options["win_right"] >= 0
-            of_queries = held[:, None] + torch.arange(q.shape[1] if advances else 1, device=q.device)
-            q = rotated(q, rotary_cos, rotary_sin, of_queries, rotary_interleaved)
+            q_positions = held[:, None] + torch.arange(q.shape[1] if advances else 1, device=q.device)
+            q = rotated(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
             k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
         slots = _slots(table, positions, k_cache)
         if plain:
@@ -250,8 +244,8 @@ def _check_together(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> N
             raise ValueError(f"{needed} is None, but is required with {name}")
 
 
-def _table(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> tuple[Tensor, str]:
-    """And what an error should call it."""
+def _block_table(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> tuple[Tensor, str]:
+    """Return the block table, and what an error should call it."""
     if block_table is not None and cache_batch_idx is not None:
         raise ValueError("cache_batch_idx is given, but must be None with a block_table")
     if block_table is not None:
@@ -262,8 +256,17 @@ def _table(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None
 
 
 def _slots(table: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
-    """A position outside the table gets a slot outside the cache, which is refused and never wraps."""
+    """Return the slot of each position. One outside the table gets a slot outside the cache, which is refused."""
     (pages, page_size), last = cache.shape[:2], table.shape[1] - 1
     columns = positions // page_size
     slots = table.gather(1, columns.clamp(0, last)).long() * page_size + positions % page_size
     return slots.where((columns >= 0) & (columns <= last), pages * page_size).flatten()
+
+
+flash_attn_unpadded_func = flash_attn_varlen_func
+flash_attn_unpadded_kvpacked_func = flash_attn_varlen_kvpacked_func
+flash_attn_unpadded_qkvpacked_func = flash_attn_varlen_qkvpacked_func
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward

@@ -1,10 +1,10 @@
-"""ATB's attention operators, which write `out` and return nothing."""
+"""The attention operators of ATB, the Ascend Transformer Boost library. They write `out` and return nothing."""
 
 import torch
 from torch import Tensor
 
-from attnkit.compat._torch_npu._operator import Written, fill, first_rows, integers, listed, operator
-from attnkit.compat._torch_npu._translate import PACKED, ROWS_FIRST, Call
+from attnkit.compat._torch_npu._operator import Written, as_tensor, as_tuple, fill, first_rows, operator
+from attnkit.compat._torch_npu._translate import PACKED, PAGES, Keywords
 from attnkit.ops.checks import integer
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.unpad_flash_attention import unpad_flash_attention
@@ -27,7 +27,7 @@ def _npu_flash_attention(
     num_kv_heads: int,
     out: Written,
 ) -> None:
-    """Packed self-attention. A bfloat16 or bool mask hides where it is not 0, and any other is added."""
+    """Run self-attention on packed sequences. A bfloat16 or bool mask hides where it is not 0; any other is added."""
     _self_attention(query, key, value, mask, seq_len, scale_value, num_heads, num_kv_heads, out)
 
 
@@ -42,7 +42,7 @@ def _npu_flash_attention_unpad(
     num_kv_heads: int,
     out: Written,
 ) -> None:
-    """The same without a mask."""
+    """Run self-attention on packed sequences, without a mask."""
     _self_attention(query, key, value, None, seq_len, scale_value, num_heads, num_kv_heads, out)
 
 
@@ -75,7 +75,7 @@ def _npu_paged_attention(
     *,
     workspace: Tensor | None = None,
 ) -> None:
-    """One query for each sequence, over caches of (pages, page size, heads, head size)."""
+    """Run decode attention, for one query in each sequence, over caches of (pages, page size, heads, head size)."""
     _decode(query, key_cache, value_cache, (num_heads, num_kv_heads), scale_value, block_table, context_lens, out)
 
 
@@ -91,7 +91,7 @@ def _npu_paged_attention_mla(
     mla_vheadsize: int,
     out: Written,
 ) -> None:
-    """The same, where a value is the first `mla_vheadsize` channels of its key."""
+    """Run decode attention over a paged cache in which a value is the first `mla_vheadsize` channels of its key."""
     values = key_cache[..., : integer("mla_vheadsize", mla_vheadsize, 1, key_cache.shape[-1])]
     _decode(query, key_cache, values, (num_heads, num_kv_heads), scale_value, block_table, context_lens, out)
 
@@ -99,10 +99,10 @@ def _npu_paged_attention_mla(
 def _decode(
     q: Tensor, k: Tensor, v: Tensor, heads: tuple[int, int], scale: float, table: Tensor, lengths: Tensor, out: Tensor
 ) -> None:
-    q, k = PACKED.view("query", q, heads[0]), ROWS_FIRST.view("key_cache", k, heads[1] or heads[0])
-    table, starts = first_rows(table, q.shape[0]), integers(tuple(range(q.shape[0] + 1)), q)
-    lengths = lengths.to(q.device) if isinstance(lengths, Tensor) else integers(listed("context_lens", lengths), q)
-    options: Call = {"cu_seqlens_q": starts, "seqused_kv": lengths, "block_table": table, "softmax_scale": scale}
+    q, k = PACKED.view("query", q, heads[0]), PAGES.view("key_cache", k, heads[1] or heads[0])
+    table, starts = first_rows(table, q.shape[0]), as_tensor(tuple(range(q.shape[0] + 1)), q)
+    lengths = lengths.to(q.device) if isinstance(lengths, Tensor) else as_tensor(as_tuple("context_lens", lengths), q)
+    options: Keywords = {"cu_seqlens_q": starts, "seqused_kv": lengths, "block_table": table, "softmax_scale": scale}
     flash_attn(q, k, v, layout_q="TND", out=out, **options)
 
 
@@ -120,13 +120,13 @@ def _npu_paged_attention_splitfuse(
     scale_value: float,
     out: Written,
 ) -> None:
-    """Chunks of prefill over a paged cache. The mask has a row for each packed query, and is added."""
+    """Run chunked prefill over a paged cache. The mask has a row for each packed query, and is added."""
     result = unpad_flash_attention(
         PACKED.view("query", query, num_heads),
-        ROWS_FIRST.view("key_cache", key_cache, num_kv_heads or num_heads),
+        PAGES.view("key_cache", key_cache, num_kv_heads or num_heads),
         value_cache,
         type="prefix_cache",
-        block_table=first_rows(block_table, len(listed("seq_len", seq_len))),
+        block_table=first_rows(block_table, len(as_tuple("seq_len", seq_len))),
         q_seq_len=seq_len,
         kv_seq_len=context_lens,
         mask=mask.float() if mask.dtype == torch.bfloat16 else mask,  # or it would be taken for flags

@@ -1,4 +1,7 @@
-"""FusedInferAttentionScore, under its two sets of names."""
+"""torch_npu's attention operators for inference, and the merge of their partial results.
+
+FusedInferAttentionScore, under two sets of names, replaced PromptFlashAttention and IncreFlashAttention.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +13,13 @@ from attnkit.compat._torch_npu._operator import MAX, Dtype, Lengths, check_choic
 from attnkit.compat._torch_npu._translate import (
     INFERENCE,
     NAMES,
-    Call,
-    Layout,
-    inference_visibility,
+    InputLayout,
+    Keywords,
+    inference_mask_keywords,
     layout_named,
     length_names,
+    qkv_keywords,
     query_rows,
-    storage,
 )
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
@@ -85,19 +88,19 @@ def npu_fused_infer_attention_score(
     value_antiquant_mode: int = 0,
     softmax_lse_flag: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Attention over padded, packed or paged keys. Returns `(out, lse)`; the second is empty without its flag."""
+    """Attend to padded, packed or paged keys, and return `(out, lse)`. The lse is empty without its flag."""
     layout, heads = layout_named(input_layout, INFERENCE), (num_heads, num_key_value_heads)
     lengths, ropes = (actual_seq_lengths, actual_seq_lengths_kv), (query_rope, key_rope)
-    call = storage(layout.inputs, (query, key, value), heads, lengths, ropes, block_table, block_size)
-    call |= inference_visibility(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
-    add_scales(call, "k", key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
-    add_scales(call, "v", value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
+    call = qkv_keywords(layout.inputs, (query, key, value), heads, lengths, ropes, block_table, block_size)
+    call |= inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
+    _add_scales(call, "k", key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
+    _add_scales(call, "v", value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
     if antiquant_scale is not None or antiquant_offset is not None or antiquant_mode:
         if "k_scale" in call or "v_scale" in call:
             raise ValueError("antiquant_* cannot go with key_antiquant_* or value_antiquant_*")
-        add_joint_scales(call, antiquant_scale, antiquant_offset, antiquant_mode)
+        _add_joint_scales(call, antiquant_scale, antiquant_offset, antiquant_mode)
     call["softmax_scale"], call["attn_bias"] = scale, pse_shift
-    return attend(call, layout, softmax_lse_flag)
+    return _attend(call, layout, softmax_lse_flag)
 
 
 @operator("npu", names=_V2, lacks=_NOT_IN_V2)
@@ -149,27 +152,36 @@ def npu_fused_infer_attention_score_v2(
     dequant_scale_key_rope_dtype: Dtype = None,
     out_dtype: Dtype = None,
 ) -> tuple[Tensor, Tensor]:
-    """The same, with attention sinks."""
+    """Do what `npu_fused_infer_attention_score` does, under other names and with attention sinks."""
     layout, heads = layout_named(input_layout, INFERENCE), (num_query_heads, num_key_value_heads)
     lengths, ropes = (actual_seq_qlen, actual_seq_kvlen), (query_rope, key_rope)
-    call = storage(layout.inputs, (query, key, value), heads, lengths, ropes, block_table, block_size)
-    call |= inference_visibility(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
-    add_scales(call, "k", dequant_scale_key, dequant_offset_key, key_quant_mode)
-    add_scales(call, "v", dequant_scale_value, dequant_offset_value, value_quant_mode)
+    call = qkv_keywords(layout.inputs, (query, key, value), heads, lengths, ropes, block_table, block_size)
+    call |= inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
+    _add_scales(call, "k", dequant_scale_key, dequant_offset_key, key_quant_mode)
+    _add_scales(call, "v", dequant_scale_value, dequant_offset_value, value_quant_mode)
     sinks = None if learnable_sink is None else learnable_sink.float()
     call.update(softmax_scale=softmax_scale, attn_bias=pse_shift, sinks=sinks, out_dtype=out_dtype)
-    return attend(call, layout, return_softmax_lse)
+    return _attend(call, layout, return_softmax_lse)
 
 
-_OLDER_NAMES = NAMES | {"softmax_scale": "scale_value"}
-_OLDER_NAMES |= {f"{side}_{kind}": f"antiquant_{kind}" for side in "kv" for kind in ("scale", "offset")}
+def _attend(call: Keywords, layout: InputLayout, with_lse: bool) -> tuple[Tensor, Tensor]:
+    if not with_lse:
+        out = flash_attn(**call)
+        return layout.output.result(out), out.new_empty(0, dtype=torch.float32)
+    out, lse = flash_attn(**call, return_softmax_lse=with_lse)
+    lse = lse.unsqueeze(-1)
+    return layout.output.result(out), torch.permute_copy(lse, (1, 0, 2)) if lse.dim() == 3 else lse
+
+
+_OLDER = NAMES | {"softmax_scale": "scale_value"}
+_OLDER |= {f"{side}_{kind}": f"antiquant_{kind}" for side in "kv" for kind in ("scale", "offset")}
 _QUANTISED = ("quant_scale1", "quant_scale2", "quant_offset2")
 _PADDED = {name: INFERENCE[name] for name in ("BSH", "BSND", "BNSD")}
 
 
 @operator(
     "npu",
-    names=_OLDER_NAMES | length_names("actual_seq_lengths", "actual_seq_lengths_kv"),
+    names=_OLDER | length_names("actual_seq_lengths", "actual_seq_lengths_kv"),
     lacks=(*_QUANTISED, "deq_scale1", "deq_scale2"),
 )
 def npu_prompt_flash_attention(
@@ -195,16 +207,16 @@ def npu_prompt_flash_attention(
     actual_seq_lengths_kv: Lengths = None,
     sparse_mode: int = 0,
 ) -> Tensor:
-    """Prefill. Despite `next_tokens=0`, it is not causal without a mask."""
+    """Run prefill attention. Despite `next_tokens=0`, it is not causal without a mask."""
     layout, heads = layout_named(input_layout, INFERENCE), (num_heads, num_key_value_heads)
-    call = storage(layout.inputs, (query, key, value), heads, (actual_seq_lengths, actual_seq_lengths_kv))
-    call |= inference_visibility(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
+    call = qkv_keywords(layout.inputs, (query, key, value), heads, (actual_seq_lengths, actual_seq_lengths_kv))
+    call |= inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
     return layout.output.result(flash_attn(**call, softmax_scale=scale_value, attn_bias=pse_shift))
 
 
 @operator(
     "npu",
-    names=_OLDER_NAMES | {"seqused_kv": "actual_seq_lengths"},
+    names=_OLDER | {"seqused_kv": "actual_seq_lengths"},
     lacks=(*_QUANTISED, "dequant_scale1", "dequant_scale2", "kv_padding_size"),
 )
 def npu_incre_flash_attention(
@@ -232,55 +244,50 @@ def npu_incre_flash_attention(
     block_size: int = 0,
     inner_precise: int = 1,
 ) -> Tensor:
-    """Decode. `actual_seq_lengths` counts the keys."""
+    """Run decode attention, for one query in each sequence. `actual_seq_lengths` counts the keys."""
     layout, heads = layout_named(input_layout, _PADDED), (num_heads, num_key_value_heads)
     lengths = None, actual_seq_lengths
-    call = storage(layout.inputs, (query, key, value), heads, lengths, block_table=block_table, block_size=block_size)
+    call = qkv_keywords(
+        layout.inputs, (query, key, value), heads, lengths, block_table=block_table, block_size=block_size
+    )
     if query_rows(call) != 1:
         raise wrong_shape("query", query, "that of one token for each sequence")
-    call |= inference_visibility(call, 0, atten_mask, MAX, MAX)
-    add_joint_scales(call, antiquant_scale, antiquant_offset)
+    call |= inference_mask_keywords(call, 0, atten_mask, MAX, MAX)
+    _add_joint_scales(call, antiquant_scale, antiquant_offset)
     return layout.output.result(flash_attn(**call, softmax_scale=scale_value, attn_bias=pse_shift))
 
 
-def attend(call: Call, layout: Layout, with_lse: bool) -> tuple[Tensor, Tensor]:
-    if not with_lse:
-        out = flash_attn(**call)
-        return layout.output.result(out), out.new_empty(0, dtype=torch.float32)
-    out, lse = flash_attn(**call, return_softmax_lse=with_lse)
-    lse = lse.unsqueeze(-1)
-    return layout.output.result(out), torch.permute_copy(lse, (1, 0, 2)) if lse.dim() == 3 else lse
-
-
-def add_scales(call: Call, side: str, scale: Tensor | None, offset: Tensor | None, mode: int) -> None:
-    """For quantised keys or values. The modes have the same numbers in `flash_attn`."""
+def _add_scales(call: Keywords, side: str, scale: Tensor | None, offset: Tensor | None, mode: int) -> None:
+    """Add the scale and the offset of quantised keys or values. `flash_attn` numbers the modes as torch_npu does."""
     if scale is not None or offset is not None or mode:
         call |= {f"{side}_scale": scale, f"{side}_offset": offset, f"{side}_quant_mode": mode}
 
 
-def add_joint_scales(call: Call, scale: Tensor | None, offset: Tensor | None, mode: int = 0) -> None:
-    """The older way: those of the keys and of the values in one tensor."""
+def _add_joint_scales(call: Keywords, scale: Tensor | None, offset: Tensor | None, mode: int = 0) -> None:
+    """Add scales and offsets in their older form, in which one tensor holds those of the keys and of the values."""
     for name, both in (("antiquant_scale", scale), ("antiquant_offset", offset)):
         if both is not None and both.shape[:1] != (2,):
             raise wrong_shape(name, both, "(2, ...): for the keys, and for the values")
     for index, side in enumerate("kv"):
-        add_scales(call, side, None if scale is None else scale[index], None if offset is None else offset[index], mode)
-
-
-def as_merged(lse: Tensor) -> Tensor:
-    """After a merge, a row without keys has an lse of minus infinity."""
-    return lse.nan_to_num(nan=math.nan, posinf=-math.inf)
+        _add_scales(
+            call, side, None if scale is None else scale[index], None if offset is None else offset[index], mode
+        )
 
 
 @operator("npu", names={"outs": "local_out", "lses": "lse"})
 def npu_attention_update(
     lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int
 ) -> tuple[Tensor, Tensor | None]:
-    """Joins parts of (rows, D) by their lse, (rows,). The joint lse is returned too if `update_type` is 1."""
+    """Merge partial results of (rows, D) by their lse, (rows,). The merged lse is None unless `update_type` is 1."""
     check_choice("update_type", update_type, (0, 1))
-    for name, parts, axes in (("lse", lse, ("rows",)), ("local_out", local_out, ("rows", "D"))):
-        for part in parts:
-            if not isinstance(part, Tensor) or part.dim() != len(axes):
+    for name, partials, axes in (("lse", lse, ("rows",)), ("local_out", local_out, ("rows", "D"))):
+        for partial in partials:
+            if not isinstance(partial, Tensor) or partial.dim() != len(axes):
                 raise ValueError(f"{name} must hold only tensors of shape ({', '.join(axes)})")
-    out, total = merge_attention_states([part.unsqueeze(1) for part in local_out], [part.unsqueeze(0) for part in lse])
-    return out.squeeze(1), as_merged(total.squeeze(0)) if update_type else None
+    out, merged = merge_attention_states([x.unsqueeze(1) for x in local_out], [x.unsqueeze(0) for x in lse])
+    return out.squeeze(1), merged_lse(merged.squeeze(0)) if update_type else None
+
+
+def merged_lse(lse: Tensor) -> Tensor:
+    """Give rows without keys an lse of minus infinity, as torch_npu does after a merge."""
+    return lse.nan_to_num(nan=math.nan, posinf=-math.inf)

@@ -1,4 +1,7 @@
-"""The kinds of argument that many of torch_npu's operators take."""
+"""The `@operator` decorator that every torch_npu adapter wears, and the kinds of argument that many of them take.
+
+An adapter's annotations are also its schema in `torch.ops`, so `Written`, `Lengths` and `Dtype` mean something to it.
+"""
 
 import inspect
 from array import array
@@ -20,85 +23,9 @@ MAX = 2147483647
 
 Written = Annotated[Tensor, "changed in place"]
 Lengths = Sequence[int] | Tensor | None
-
-
-def listed(name: str, lengths: Lengths) -> tuple[int, ...]:
-    values: Any = lengths.tolist() if type(lengths) is Tensor else lengths
-    try:
-        return tuple(values if is_compiling() else map(index, values))
-    except TypeError:
-        raise ValueError(f"{name} is {values!r}, but must be a list, a tuple or a vector of integers") from None
-
-
-def integers(values: tuple[int, ...], like: Tensor) -> Tensor:
-    """On the device of `like`. The result may be shared, so it must not be changed."""
-    if is_compiling() or type(like) is not Tensor or not values:
-        return torch.tensor(values, dtype=torch.int64, device=like.device)
-    return _on_host(values) if like.is_cpu else _on_host(values).to(like.device)
-
-
-@lru_cache(maxsize=64)  # all layers of a step have the same lengths
-@torch.inference_mode(False)  # a later call may save them for its backward pass
-def _on_host(values: tuple[int, ...]) -> Tensor:
-    return torch.frombuffer(array("q", values), dtype=torch.int64)  # a real tensor, whatever mode is on
-
-
-def first_rows(table: Tensor, count: int) -> Tensor:
-    shape = table.shape
-    return table[:count] if shape and shape[0] > count else table
-
-
-def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
-    if given not in tuple(choices):
-        raise ValueError(f"{name} is {given!r}, but must be {checks.one_of(map(repr, choices))}")
-
-
-def wrong_shape(name: str, tensor: Tensor, wanted: object) -> ValueError:
-    return checks.bad_shape(Spec.of(name, tensor), str(wanted))
-
-
-def check_target(name: str, target: Tensor, shape: Sequence[int], like: Tensor) -> None:
-    """For a result of this shape, with the dtype and the device of `like`. A good target is spared the specs."""
-    if target.shape != shape or target.dtype != like.dtype or target.device != like.device:
-        given, result = Spec.of(name, target), Spec("the result", like.dtype, tuple(shape), (), like.device)
-        checks.check_target(given, result)
-        checks.check_one_device((result, given))
-
-
-def fill(**pairs: tuple[Tensor | None, Tensor]) -> tuple[Tensor, ...]:
-    """Copies each result to its target, if it has one, after checking all. A target may so be one of the inputs."""
-    for name, (target, result) in pairs.items():
-        if target is not None:
-            check_target(name, target, result.shape, result)
-    return tuple([result if target is None else target.copy_(result) for target, result in pairs.values()])
-
-
 Dtype = torch.dtype | int | None
-
-NPU_CODES = {"float32": 256, "float16": 257, "int8": 258, "int32": 259, "uint8": 260, "int16": 262, "int64": 265}
-NPU_CODES |= {"float64": 267, "bool": 268, "bfloat16": 283, "int4": 285, "hifloat8": 290, "float8_e5m2": 291}
-NPU_CODES |= {"float8_e4m3fn": 292, "float8_e8m0fnu": 293, "float4_e2m1fn_x2": 296}
-_TORCH_CODES = {"uint8": 0, "int8": 1, "int16": 2, "int32": 3, "int64": 4, "float16": 5, "float32": 6, "float64": 7}
-_TORCH_CODES |= {"bool": 11, "qint8": 12, "quint8": 13, "qint32": 14, "bfloat16": 15, "quint4x2": 16}
-_TORCH_CODES |= {"float8_e5m2": 23, "float8_e4m3fn": 24}
-_DTYPES = {code: vars(torch).get(name) for codes in (_TORCH_CODES, NPU_CODES) for name, code in codes.items()}
-_DTYPES[NPU_CODES["int4"]] = torch.quint4x2
-
-
-def decoded(name: str, given: Any) -> torch.dtype | None:
-    if given is None or isinstance(given, torch.dtype):
-        return given
-    if type(given) is not int or given not in _DTYPES:
-        raise ValueError(f"{name} is {given!r}, but must be a torch.dtype, or its number in PyTorch or in torch_npu")
-    if _DTYPES[given] is None:
-        raise unimplemented(name, given)
-    return _DTYPES[given]
-
-
+"""A `torch.dtype`, PyTorch's number for one, or `torch_npu.<name>`."""
 Adapter = TypeVar("Adapter", bound=Callable[..., Any])
-
-OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
-"""By namespace and name. Nothing is defined in PyTorch before the drop-in is installed."""
 
 TENSOR_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -107,14 +34,31 @@ TENSOR_TYPES: dict[Any, str] = {
     Written | None: "Tensor!?",
 }
 
+NPU_DTYPES = {"float32": 256, "float16": 257, "int8": 258, "int32": 259, "uint8": 260, "int16": 262, "int64": 265}
+NPU_DTYPES |= {"float64": 267, "bool": 268, "bfloat16": 283, "int4": 285, "hifloat8": 290, "float8_e5m2": 291}
+NPU_DTYPES |= {"float8_e4m3fn": 292, "float8_e8m0fnu": 293, "float4_e2m1fn_x2": 296}
+_TORCH_DTYPES = {"uint8": 0, "int8": 1, "int16": 2, "int32": 3, "int64": 4, "float16": 5, "float32": 6, "float64": 7}
+_TORCH_DTYPES |= {"bool": 11, "qint8": 12, "quint8": 13, "qint32": 14, "bfloat16": 15, "quint4x2": 16}
+_TORCH_DTYPES |= {"float8_e5m2": 23, "float8_e4m3fn": 24}
+_DTYPES = {number: vars(torch).get(name) for ids in (_TORCH_DTYPES, NPU_DTYPES) for name, number in ids.items()}
+_DTYPES[NPU_DTYPES["int4"]] = torch.quint4x2
+
+OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
+"""The adapters, by namespace and name. They are defined in `torch.ops` only when the drop-in is installed."""
+
 
 def operator(
     namespace: str, names: Mapping[str, str] | None = None, lacks: Iterable[str] = ()
 ) -> Callable[[Adapter], Adapter]:
-    """Lists an adapter. Errors from attnkit's operators will call their arguments by these `names`.
+    """Register an adapter in `OPERATORS`, and make its errors use torch_npu's names.
 
-    It `lacks` these keyword-only arguments. Looking among the few that a call gives is quicker than looking at each.
-    Arguments of type `Dtype`, which are all keyword-only, reach it as a `torch.dtype` or None.
+    Arguments of type `Dtype`, which are all keyword-only, reach the adapter as a `torch.dtype` or None.
+
+    Args:
+        namespace: Its namespace in `torch.ops`.
+        names: The adapter's name for each argument of the attnkit operators that it calls.
+        lacks: The keyword-only arguments that are not implemented. Looking for them among the few that a call gives
+            is quicker than having the adapter test each one.
     """
     lacking = frozenset(lacks)
 
@@ -126,7 +70,7 @@ def operator(
         @wraps(function)
         def adapter(*arguments: Any, **keywords: Any) -> Any:
             if not special.isdisjoint(keywords):
-                keywords = {name: decoded(name, x) if name in dtypes else x for name, x in keywords.items()}
+                keywords = {name: _as_dtype(name, x) if name in dtypes else x for name, x in keywords.items()}
                 given = dict(zip(positional, arguments, strict=False)) | keywords
                 refuse(**{name: x for name, x in keywords.items() if name in lacking and not _restates(name, given)})
             try:
@@ -143,8 +87,18 @@ def operator(
     return decorate
 
 
+def _as_dtype(name: str, given: Any) -> torch.dtype | None:
+    if given is None or isinstance(given, torch.dtype):
+        return given
+    if type(given) is not int or given not in _DTYPES:
+        raise ValueError(f"{name} is {given!r}, but must be a torch.dtype, or its number in PyTorch or in torch_npu")
+    if _DTYPES[given] is None:
+        raise unimplemented(name, given)
+    return _DTYPES[given]
+
+
 def _restates(name: str, given: dict[str, Any]) -> bool:
-    """`x_dtype` asks that the bytes of x be read as another dtype, which is no request if x has that one."""
+    """Tell whether `name` is an `x_dtype` that names the dtype which x has, and so asks for no reinterpretation."""
     tensor = given.get(name[: -len("_dtype")]) if name.endswith("_dtype") else None
     return isinstance(tensor, Tensor) and tensor.dtype == given[name]
 
@@ -154,3 +108,55 @@ def _check_tensors(call: inspect.BoundArguments) -> None:
         kind = TENSOR_TYPES.get(call.signature.parameters[name].annotation)
         if kind and not (given is None and kind.endswith("?")):
             check_tensors({name: given})
+
+
+def as_tuple(name: str, lengths: Lengths) -> tuple[int, ...]:
+    values: Any = lengths.tolist() if type(lengths) is Tensor else lengths
+    try:
+        return tuple(values if is_compiling() else map(index, values))
+    except TypeError:
+        raise ValueError(f"{name} is {values!r}, but must be a list, a tuple or a vector of integers") from None
+
+
+def as_tensor(values: tuple[int, ...], like: Tensor) -> Tensor:
+    """Return the integers as a tensor on the device of `like`. It may be shared, so it must not be changed."""
+    if is_compiling() or type(like) is not Tensor or not values:
+        return torch.tensor(values, dtype=torch.int64, device=like.device)
+    return _on_host(values) if like.is_cpu else _on_host(values).to(like.device)
+
+
+@lru_cache(maxsize=64)  # all layers of a step have the same lengths
+@torch.inference_mode(False)  # a later call may save them for its backward pass
+def _on_host(values: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(array("q", values), dtype=torch.int64)  # a real tensor, whatever mode is on
+
+
+def first_rows(table: Tensor, count: int) -> Tensor:
+    """Drop the rows after the first `count`, which engines preallocate for larger batches."""
+    shape = table.shape
+    return table[:count] if shape and shape[0] > count else table
+
+
+def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
+    if given not in tuple(choices):
+        raise ValueError(f"{name} is {given!r}, but must be {checks.one_of(map(repr, choices))}")
+
+
+def wrong_shape(name: str, tensor: Tensor, wanted: object) -> ValueError:
+    return checks.bad_shape(Spec.of(name, tensor), str(wanted))
+
+
+def check_target(name: str, target: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    """Check that `target` can hold a result of this shape, with the dtype and the device of `like`."""
+    if target.shape != shape or target.dtype != like.dtype or target.device != like.device:  # cheaper than specs
+        given, result = Spec.of(name, target), Spec("the result", like.dtype, tuple(shape), (), like.device)
+        checks.check_target(given, result)
+        checks.check_one_device((result, given))
+
+
+def fill(**pairs: tuple[Tensor | None, Tensor]) -> tuple[Tensor, ...]:
+    """Check all (target, result) pairs, and then copy each result to its target, which may be an input or None."""
+    for name, (target, result) in pairs.items():
+        if target is not None:
+            check_target(name, target, result.shape, result)
+    return tuple([result if target is None else target.copy_(result) for target, result in pairs.values()])

@@ -1,4 +1,4 @@
-"""What graph capture calls: the `.out` forms of attention, and the operators that make their workspaces."""
+"""What graph capture calls: the `.out` forms of attention, and the operators that make their workspaces and outputs."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ Pair = tuple[Tensor, Tensor]
 
 
 def _add_out_form(attention: Callable[..., Pair], lse_flag: str) -> None:
-    """Under `torch_npu` it takes its targets as a list, and under `torch.ops` as two keywords."""
+    """Give an operator its `.out` form, whose targets are a list under `torch_npu` and keywords under `torch.ops`."""
 
     def with_list(*tensors: Tensor, out: Sequence[Tensor], workspace: Tensor | None = None, **options: Any) -> Any:
         if not (isinstance(out, (list, tuple)) and len(out) == 2 and all(map(torch.is_tensor, out))):
@@ -43,7 +43,7 @@ def _workspace_operator(namespace: str, name: str, attention: Callable[..., Any]
     signature = inspect.signature(attention).replace(return_annotation=Tensor)
 
     def workspace(*arguments: Any, **keywords: Any) -> Tensor:
-        """Takes the operator's arguments. attnkit keeps its own scratch memory, so the workspace has no bytes."""
+        """Return an empty workspace for the operator's arguments, as attnkit keeps its own scratch memory."""
         return signature.bind(*arguments, **keywords).arguments["query"].new_empty(0, dtype=torch.uint8)
 
     workspace.__name__, vars(workspace)["__signature__"] = name, signature
@@ -75,10 +75,10 @@ def _npu_fused_infer_attention_score_infer_output(
     num_key_value_heads: int = 0,
     softmax_lse_flag: bool = False,
     query_rope: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """An unfilled `(out, lse)` for such a call."""
+) -> Pair:
+    """Return an uninitialised `(out, lse)` for the `.out` form of `npu_fused_infer_attention_score` to fill."""
     refuse(quant_scale2=quant_scale2)
-    return _unfilled(query, value, input_layout, block_table, num_heads, num_key_value_heads, softmax_lse_flag)
+    return _empty_outputs(query, value, input_layout, block_table, num_heads, num_key_value_heads, softmax_lse_flag)
 
 
 @operator("npu")
@@ -93,15 +93,17 @@ def _npu_fused_infer_attention_score_v2_infer_output(
     num_key_value_heads: int = 0,
     return_softmax_lse: bool = False,
     query_rope: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The same, with the names of v2."""
+) -> Pair:
+    """Return an uninitialised `(out, lse)` for the `.out` form of `npu_fused_infer_attention_score_v2` to fill."""
     refuse(quant_scale_out=quant_scale_out)
-    return _unfilled(query, value, input_layout, block_table, num_query_heads, num_key_value_heads, return_softmax_lse)
+    return _empty_outputs(
+        query, value, input_layout, block_table, num_query_heads, num_key_value_heads, return_softmax_lse
+    )
 
 
-def _unfilled(
+def _empty_outputs(
     query: Tensor, value: Tensor, layout: str, table: Tensor | None, heads: int, key_heads: int, with_lse: bool
-) -> tuple[Tensor, Tensor]:
+) -> Pair:
     inputs, output = layout_named(layout, INFERENCE)
     kv_axes = inputs if table is None else page_axes("value", value)
     q, v = inputs.view("query", query, heads), kv_axes.view("value", value, key_heads or heads)

@@ -1,4 +1,7 @@
-"""Rotary embedding, in PyTorch operators. Tables have the full width, and results are rounded once."""
+"""torch_npu's rotary embeddings, and the operator that normalises, rotates and caches MLA's latents and keys.
+
+The rotations are PyTorch operators. Their tables cover every channel, and their results are rounded once.
+"""
 
 import torch
 from torch import Tensor
@@ -11,33 +14,35 @@ from attnkit.ops.layouts import nz_group
 from attnkit.ops.norm import rms_norm
 from attnkit.problem.view import Spec
 
+_CACHE_MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
+
 
 @operator("npu", names={"x": "self", "cos": "r1", "sin": "r2"})
 def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
-    """x * r1 + rot(x) * r2, where rot turns the two halves, or adjacent pairs, or is a product with `rotate`."""
+    """Return x * r1 + rot(x) * r2, where rot rotates the two halves or adjacent pairs, or is x @ `rotate`."""
     check_choice("rotary_mode", rotary_mode, ("half", "interleave"))
     x = _checked(self, r1, r2, paired=rotate is None)
     if rotate is None:
-        turned = _turned(x, interleaved=rotary_mode == "interleave")
+        rotated = _rotate_half(x, interleaved=rotary_mode == "interleave")
     elif rotate.shape == (x.shape[-1],) * 2:
-        turned = x @ rotate.to(x.dtype)
+        rotated = x @ rotate.to(x.dtype)
     else:
         raise wrong_shape("rotate", rotate, (x.shape[-1],) * 2)
-    return torch.addcmul(x * r1, turned, r2).to(self.dtype)
+    return torch.addcmul(x * r1, rotated, r2).to(self.dtype)
 
 
 @operator("npu")
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Puts the even channels first and the odd ones after, and turns those halves. They stay in that order."""
-    wide = _checked(x, cos, sin, paired=True)
-    even, odd = wide[..., ::2], wide[..., 1::2]
+    """Put the even channels before the odd ones, and rotate those two halves, which stay in that order."""
+    upcast = _checked(x, cos, sin, paired=True)
+    even, odd = upcast[..., ::2], upcast[..., 1::2]
     return torch.addcmul(torch.cat([even, odd], -1) * cos, torch.cat([-odd, even], -1), sin).to(x.dtype)
 
 
 def _checked(x: Tensor, cos: Tensor, sin: Tensor, paired: bool) -> Tensor:
-    """x in float32 at least."""
+    """Check x and its tables, and return x in float32 at least."""
     if not x.is_floating_point() or not x.dim() or (paired and x.shape[-1] % 2):
         raise wrong_shape("x", x, "a float tensor with an even number of channels")
     for name, table in (("cos", cos), ("sin", sin)):
@@ -48,14 +53,11 @@ def _checked(x: Tensor, cos: Tensor, sin: Tensor, paired: bool) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _turned(x: Tensor, interleaved: bool) -> Tensor:
-    """Each pair (a, b) becomes (-b, a)."""
+def _rotate_half(x: Tensor, interleaved: bool) -> Tensor:
+    """Turn each pair of channels (a, b) into (-b, a)."""
     axis = -1 if interleaved else -2
     a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     return torch.stack([-b, a], axis).flatten(-2)
-
-
-_MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
 
 
 @operator("npu", names={"x": "kv", "weight": "gamma", "eps": "epsilon", "slots": "index"})
@@ -77,18 +79,21 @@ def npu_kv_rmsnorm_rope_cache(
     cache_mode: str = "Norm",
     is_output_kv: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns `(k_cache, ckv_cache, k_rope, c_kv)`. A cache with a scale holds int8(value * scale)."""
+    """Normalise the latent channels of `kv`, rotate the others, and store both. A scaled cache holds int8(x * scale).
+
+    The results are `(k_cache, ckv_cache, k_rope, c_kv)`.
+    """
     refuse(k_rope_offset=k_rope_offset, c_kv_offset=c_kv_offset, v=v)
-    check_choice("cache_mode", cache_mode, _MODES)
+    check_choice("cache_mode", cache_mode, _CACHE_MODES)
     if kv.dim() != 4 or kv.shape[1] != 1 or gamma.dim() != 1 or len(gamma) >= kv.shape[3]:
         raise wrong_shape(
             "kv", kv, f"(B, 1, S, latent + rotary channels), where gamma is (latent,): {tuple(gamma.shape)}"
         )
     for name, cache in (("k_cache", k_cache), ("ckv_cache", ckv_cache)):
         check_choice(f"the dtype of {name}", cache.dtype, (kv.dtype, torch.int8))
-    wide = kv.float()
-    c_kv = rms_norm(wide[..., : len(gamma)], gamma.float(), eps=epsilon)
-    k_rope = npu_interleave_rope(wide[..., len(gamma) :], cos, sin)
+    upcast = kv.float()
+    c_kv = rms_norm(upcast[..., : len(gamma)], gamma.float(), eps=epsilon)
+    k_rope = npu_interleave_rope(upcast[..., len(gamma) :], cos, sin)
 
     rope_pages = _pages("k_cache", k_cache, k_rope, cache_mode)
     latent_pages = _pages("ckv_cache", ckv_cache, c_kv, cache_mode)
@@ -103,7 +108,7 @@ def npu_kv_rmsnorm_rope_cache(
 
 
 def _pages(name: str, cache: Tensor, tokens: Tensor, mode: str) -> Tensor:
-    """The cache in layout PA_BNBD or PA_NZ. In mode "Norm" each sequence is a page."""
+    """View the cache in layout PA_BNBD or PA_NZ. In mode "Norm" each sequence is a page."""
     channels = tokens.shape[-1]
     if mode == "Norm":
         if cache.dim() != 4 or (cache.shape[0], cache.shape[1], cache.shape[3]) != (len(tokens), 1, channels):
@@ -120,6 +125,7 @@ def _pages(name: str, cache: Tensor, tokens: Tensor, mode: str) -> Tensor:
 
 
 def _slots(index: Tensor, batch: int, length: int, page_size: int, mode: str) -> Tensor:
+    """Return each token's slot. `index` holds positions ("Norm"), pages' first slots ("PA_BLK_*") or else slots."""
     by_page = mode.startswith("PA_BLK")
     entries = -(-length // page_size) if by_page else length
     if index.numel() != batch * entries or index.dtype not in INDICES:
@@ -139,7 +145,7 @@ def _slots(index: Tensor, batch: int, length: int, page_size: int, mode: str) ->
 
 
 def _scaled(name: str, scale: Tensor | None, tokens: Tensor, cache: Tensor) -> Tensor:
-    """As (tokens, 1, channels)."""
+    """Return the tokens as (tokens, 1, channels), times their scale if the cache is int8."""
     if (scale is not None) != (cache.dtype == torch.int8):
         raise ValueError(f"{name} must be given if its cache is int8, and only then, but that is {cache.dtype}")
     tokens = tokens.reshape(-1, 1, tokens.shape[-1])

@@ -1,4 +1,4 @@
-"""What it takes, beyond importable modules, to stand in for torch_npu."""
+"""Installing the torch_npu drop-in: `torch.npu`, the dtype numbers, and the adapters' entries in `torch.ops`."""
 
 import importlib.util
 import inspect
@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 import torch
 from torch import Tensor
 
-from attnkit.compat._torch_npu._operator import NPU_CODES, OPERATORS, TENSOR_TYPES, Dtype, Lengths
+from attnkit.compat._torch_npu._operator import NPU_DTYPES, OPERATORS, TENSOR_TYPES, Dtype, Lengths
 
 _TYPES: dict[Any, str] = TENSOR_TYPES | {bool: "bool", int: "int", float: "float", str: "str", None: "()"}
 _TYPES.update([(bool | None, "bool?"), (str | None, "str?"), (int | None, "int?"), (Dtype, "int?")])
@@ -21,7 +21,7 @@ _TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence
 
 def set_up(modules: dict[str, ModuleType]) -> None:
     _define_operators()
-    vars(modules["torch_npu"]).update(NPU_CODES)
+    vars(modules["torch_npu"]).update(NPU_DTYPES)
     # Programs take a successful import to mean that they may ask `torch.npu` about devices.
     no_devices = importlib.util.module_from_spec(ModuleSpec("torch.npu", None))
     vars(no_devices).update(is_available=lambda: False, device_count=lambda: 0)
@@ -30,9 +30,9 @@ def set_up(modules: dict[str, ModuleType]) -> None:
 
 @cache
 def _define_operators() -> list[torch.library.Library]:
-    """As compositions of attnkit's operators, whose rules for tracing and autograd they thus inherit.
+    """Define each adapter as a composition of attnkit's operators, whose tracing and autograd rules it inherits.
 
-    A library's definitions last as long as it does, which the cache sees to.
+    A library's definitions last only as long as the library does, so the cache keeps it.
     """
     libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace, _ in OPERATORS}
     for (namespace, name), function in OPERATORS.items():
@@ -44,6 +44,7 @@ def _define_operators() -> list[torch.library.Library]:
 
 
 def _schema(signature: inspect.Signature) -> str:
+    """Return the PyTorch schema that an adapter's annotations and defaults spell."""
     arguments = []
     for index, parameter in enumerate(signature.parameters.values()):
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in arguments:

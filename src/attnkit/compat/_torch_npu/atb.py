@@ -1,4 +1,4 @@
-"""The MLA operators of `torch_npu.atb`."""
+"""The MLA operators of `torch_npu.atb`: preprocessing, also as vllm-ascend spells it, and prefill in chunks."""
 
 import math
 from itertools import accumulate
@@ -7,19 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from attnkit.compat._shared import top_left_band, unimplemented
-from attnkit.compat._torch_npu._inference import as_merged
+from attnkit.compat._torch_npu._inference import merged_lse
 from attnkit.compat._torch_npu._operator import (
     OPERATORS,
     Lengths,
     Written,
+    as_tuple,
     check_choice,
     check_target,
     fill,
-    listed,
     operator,
     wrong_shape,
 )
-from attnkit.compat._torch_npu._translate import PACKED, query_rows, storage
+from attnkit.compat._torch_npu._translate import PACKED, qkv_keywords, query_rows
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.ops.mla_preprocess import mla_preprocess as preprocess
@@ -52,7 +52,7 @@ _NAMES |= {
     "kv_cache_scale": "ctkv_scale",
 }
 _NAMES |= {name: name for name in ("cos", "sin", "kv_cache", "q_nope_scale")}
-"""For each tensor of `attnkit.mla_preprocess` but x, its name here."""
+"""What the adapters call each tensor of `attnkit.mla_preprocess` but x."""
 
 
 @operator("atb", names=_NAMES | {"x": "input"})
@@ -89,7 +89,7 @@ def npu_mla_preprocess(
     q_out1: Written | None = None,
     kv_cache_out1: Written | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns `(q_nope, kv_cache, q_rope, kv_cache_rope)`."""
+    """Run `attnkit.mla_preprocess`, and return `(q_nope, kv_cache, q_rope, kv_cache_rope)`."""
     q_nope, q_rope = _preprocess(input, locals(), eps=1e-5, with_inner=False)
     return q_nope, kv_cache, q_rope, kv_cache_rope
 
@@ -130,13 +130,13 @@ def mla_preprocess(
     kv_cache_out1: Written,
     inner_out: Written,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The same without the first norm. `inner_out` gets the queries' latent, if enabled."""
+    """Run `attnkit.mla_preprocess` without an input norm. `inner_out` gets the queries' latent, if enabled."""
     _preprocess(hiddenState, locals(), eps=1e-6, with_inner=bool(enable_inner_out))
     return q_out0, kv_cache_out0, q_out1, kv_cache_out1, inner_out
 
 
 def _preprocess(x: Tensor, given: dict[str, Any], eps: float, with_inner: bool) -> list[Tensor]:
-    """`given` holds all of an adapter's arguments."""
+    """Return the queries, in their targets if there are any. `given` holds all of an adapter's arguments."""
     check_choice("cache_mode", given["cache_mode"], _CACHE_MODES)
     check_choice("quant_mode", given["quant_mode"], _QUANT_MODES)
     for name, cache in (("kv_cache_out0", given["kv_cache"]), ("kv_cache_out1", given["kv_cache_rope"])):
@@ -150,7 +150,7 @@ def _preprocess(x: Tensor, given: dict[str, Any], eps: float, with_inner: bool) 
 
 
 def _checked_targets(x: Tensor, given: dict[str, Any], with_inner: bool) -> list[Tensor | None]:
-    """Before the caches are written, and so before there are results to compare them with."""
+    """Check the targets against the shapes that the results will have, before the caches are written."""
     rows, latent = (*x.shape[:1], *given["wuk"].shape[:1]), given["gamma2"].numel()
     latent_page, rope_page = math.prod(given["kv_cache"].shape[1:]), math.prod(given["kv_cache_rope"].shape[1:])
     results = {
@@ -199,10 +199,12 @@ def npu_ring_mla(
     output: Written | None = None,
     softmax_lse: Written | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Packed MLA prefill over one chunk of keys, which "calc_type_default" joins with the chunks before."""
+    """Run packed MLA prefill over one chunk of keys. "calc_type_default" merges that with the earlier chunks."""
     check_choice("mask_type", mask_type, (None, "no_mask", "mask_type_triu"))
     check_choice("calc_type", calc_type, (None, "calc_type_first_ring", "calc_type_default"))
-    call = storage(PACKED, (q_nope, k_nope, value), (head_num, kv_head_num), _totals(seqlen), (q_rope, k_rope))
+    call = qkv_keywords(
+        PACKED, (q_nope, k_nope, value), (head_num, kv_head_num), _sequence_ends(seqlen), (q_rope, k_rope)
+    )
     if mask_type == "mask_type_triu" and call["cu_seqlens_q"] is call["cu_seqlens_kv"]:  # equal lengths share a tensor
         call["mask_mode"] = "causal"  # the same, and quicker to say
     elif mask_type == "mask_type_triu":
@@ -212,7 +214,7 @@ def npu_ring_mla(
         if pre_out is None or prev_lse is None:
             raise ValueError("pre_out and prev_lse are required when calc_type is 'calc_type_default'")
         out, lse = merge_attention_states([out, pre_out], [lse, prev_lse])
-        lse = as_merged(lse)
+        lse = merged_lse(lse)
     if output is not None or softmax_lse is not None:
         out, lse = fill(output=(output, out), softmax_lse=(softmax_lse, lse))
     return out, lse
@@ -221,9 +223,10 @@ def npu_ring_mla(
 OPERATORS["atb", "npu_ring_mla.out"] = npu_ring_mla
 
 
-def _totals(seqlen: Tensor) -> tuple[Lengths, Lengths]:
+def _sequence_ends(seqlen: Tensor) -> tuple[Lengths, Lengths]:
+    """Return where each sequence of queries and of keys ends."""
     if not isinstance(seqlen, Tensor) or seqlen.dim() == 1:
-        queries = keys = listed("seqlen", seqlen)
+        queries = keys = as_tuple("seqlen", seqlen)
     elif seqlen.shape[:-1] == (2,):
         queries, keys = seqlen.tolist()
     else:

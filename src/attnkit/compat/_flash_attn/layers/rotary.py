@@ -18,14 +18,14 @@ __all__ = [
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Each pair of channels (a, b) becomes (-b, a)."""
+    """Turn each pair of channels (a, b) into (-b, a)."""
     axis = -1 if interleaved else -2
     first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     return torch.stack([-second, first], axis).flatten(-2)
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """The tables have a row for each token, and may have a batch axis. Dtypes are promoted, and nothing is widened."""
+    """Rotate x by tables with a row for each token, and perhaps a batch axis, in the promoted dtype of the three."""
     pairs, axis = cos.shape[-1], -1 if interleaved else -2
     cos, sin = cos[..., None, :], sin[..., None, :]
     first, second = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
@@ -34,15 +34,15 @@ def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    """x is (..., heads, head size), and `positions` broadcasts to its leading axes."""
+    """Rotate x, of (..., heads, head size), by the tables' rows at `positions`, which broadcasts to the "..."."""
     if cos.dim() != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
         shapes = f"{tuple(cos.shape)} and {tuple(sin.shape)}"
         raise ValueError(f"cos and sin have shapes {shapes}, but must be (positions, at most {x.shape[-1] // 2})")
     if positions.is_cuda:  # a bad index would be fatal there, and looking for one would wait for the device
         positions = positions.clamp(0, cos.shape[0] - 1)
-    wide = torch.promote_types(x.dtype, torch.float32)
+    acc_dtype = torch.promote_types(x.dtype, torch.float32)
     try:
-        cos, sin = (torch.nn.functional.embedding(positions, table).to(wide) for table in (cos, sin))
+        cos, sin = (torch.nn.functional.embedding(positions, table).to(acc_dtype) for table in (cos, sin))
     except IndexError:
         reach = f"from {int(positions.min())} to {int(positions.max())}"
         raise ValueError(f"cos and sin have {cos.shape[0]} rows, but the positions run {reach}") from None
@@ -50,9 +50,9 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved:
 
 
 def _in_place(x: Tensor, change: Callable[[Tensor], Any]) -> Tensor:
-    """Autograd lets nothing write to a leaf, or to one of the views that `unbind` makes, but FlashAttention does.
+    """Apply `change` to x, even where autograd forbids it, as FlashAttention does: on a leaf, or a view from `unbind`.
 
-    Then x gets the new values behind autograd's back, and only the result knows how they came about.
+    There x gets the new values behind autograd's back, and only the returned tensor has their history.
     """
     try:
         change(x)
@@ -75,7 +75,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """x is (batch, tokens, heads, head size), or packed with `cu_seqlens`. `max_seqlen` is only a hint."""
+    """Rotate x, of (batch, tokens, heads, head size) or packed with `cu_seqlens`. `max_seqlen` is only a hint."""
     if x.dim() != (4 if cu_seqlens is None else 3):
         raise ValueError(f"x has shape {tuple(x.shape)}, but must be ([batch,] tokens, heads, head size)")
     token = torch.arange(x.shape[-3], device=x.device)
@@ -103,7 +103,7 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """qkv is (batch, tokens, 3, heads, head size), or (batch, tokens, all heads, head size) with `num_heads_q`."""
+    """Rotate q and k inside (batch, tokens, 3, heads, size), or with `num_heads_q` in (..., all heads, size)."""
     if qkv.dim() == 5:
         parts: tuple[int | slice, ...] = 0, 1
     elif num_heads_q is None:
@@ -122,13 +122,13 @@ def apply_rotary_emb_qkv_(
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
-    """kv is (batch, tokens, 2, heads, head size)."""
+    """Rotate the keys inside a kv of (batch, tokens, 2, heads, head size)."""
     keys = apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, False, seqlen_offsets)
     return _in_place(kv, lambda target: target[:, :, 0].copy_(keys))
 
 
 class RotaryEmbedding(torch.nn.Module):
-    """With a `scale_base` it is XPos. Published subclasses rely on the names of its private members."""
+    """Rotary embedding with cached tables; XPos with a `scale_base`. Published subclasses use its private names."""
 
     inv_freq: Tensor
     scale: Tensor | None
@@ -164,7 +164,7 @@ class RotaryEmbedding(torch.nn.Module):
             self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached = tables
 
     def _tables(self, seqlen: int, device: Any, dtype: torch.dtype | None) -> list[Tensor]:
-        """cos and sin for queries, and then for keys."""
+        """Return cos and sin for the queries, and then for the keys."""
         rounded = self.pos_idx_in_fp32 and self.inv_freq.dtype != torch.float32
         frequencies = self._compute_inv_freq(device) if rounded else self.inv_freq
         positions = torch.arange(seqlen, device=device, dtype=frequencies.dtype)[:, None]
@@ -183,7 +183,7 @@ class RotaryEmbedding(torch.nn.Module):
         max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Any:
-        """Rotates queries and keys in place, and returns `qkv`, or `(qkv, kv)`.
+        """Rotate queries and keys in place, and return `qkv`, or `(qkv, kv)`.
 
         `qkv` is (batch, tokens, 3, heads, head size); or (batch, tokens, all heads, head size), with `num_heads_q`; or
         just the queries, beside a `kv` of (batch, tokens, 2, heads, head size).

@@ -24,13 +24,13 @@ __all__ = [
 
 
 def get_alibi_slopes(nheads: int) -> list[float]:
-    """A geometric series for the largest power of two, and every other term of the next series for the other heads."""
+    """Return a geometric series for the largest power of two of heads, then every other term of the next series."""
     power = 2 ** int(math.log2(nheads))
     steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (nheads - power), 2)]
     return [2 ** (-4 * step / power) for step in steps]
 
 
-class _Attention(nn.Module):
+class _InnerAttention(nn.Module):
     alibi_slopes: Tensor | None
 
     def __init__(
@@ -58,7 +58,7 @@ class _Attention(nn.Module):
         }
 
 
-class FlashSelfAttention(_Attention):
+class FlashSelfAttention(_InnerAttention):
     def forward(
         self, qkv: Tensor, causal: bool | None = None, cu_seqlens: Tensor | None = None, max_seqlen: Any = None
     ) -> Tensor:
@@ -67,7 +67,7 @@ class FlashSelfAttention(_Attention):
         return interface.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen, **self._options(causal))
 
 
-class FlashCrossAttention(_Attention):
+class FlashCrossAttention(_InnerAttention):
     def forward(
         self,
         q: Tensor,
@@ -84,8 +84,8 @@ class FlashCrossAttention(_Attention):
         return interface.flash_attn_varlen_kvpacked_func(q, kv, *lengths, **self._options(causal))
 
 
-class SelfAttention(_Attention):
-    """Padded keys are False in `key_padding_mask`. If causal, their own rows of the result are 0."""
+class SelfAttention(_InnerAttention):
+    """Self-attention that hides the keys that are False in `key_padding_mask`. If causal, their own rows are 0."""
 
     def forward(self, qkv: Tensor, causal: bool | None = None, key_padding_mask: Tensor | None = None) -> Tensor:
         options = self._options(causal)
@@ -98,7 +98,7 @@ class SelfAttention(_Attention):
         return bert_padding.pad_input(out, indices, *qkv.shape[:2])
 
 
-class CrossAttention(_Attention):
+class CrossAttention(_InnerAttention):
     def forward(
         self, q: Tensor, kv: Tensor, causal: bool | None = None, key_padding_mask: Tensor | None = None
     ) -> Tensor:
@@ -181,7 +181,7 @@ class MHA(nn.Module):
         inference_params: Any = None,
         **keywords: Any,
     ) -> Any:
-        """x is (batch, tokens, embed_dim), or packed with `cu_seqlens`, which needs `use_flash_attn`."""
+        """Attend over x of (batch, tokens, embed_dim), or packed with `cu_seqlens`, which needs `use_flash_attn`."""
         given = {"key_padding_mask": key_padding_mask, "cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen}
         keywords |= {name: value for name, value in given.items() if value is not None}
         if self.cross_attn:
@@ -190,7 +190,7 @@ class MHA(nn.Module):
             qkv = self.Wqkv(x)
             q, kv = qkv[..., : self.embed_dim], qkv[..., self.embed_dim :]
         q, kv = q.unflatten(-1, (-1, self.head_dim)), kv.unflatten(-1, (2, -1, self.head_dim))
-        held = _held(inference_params, len(x))
+        held = _cached_lengths(inference_params, len(x))
         if self.rotary_emb_dim:
             longest = getattr(inference_params, "max_seqlen", None)
             q, kv = self.rotary_emb(q, kv, seqlen_offset=held, max_seqlen=longest)
@@ -222,8 +222,8 @@ class MHA(nn.Module):
         return interface.flash_attn_with_kvcache(q, *tensors, cache_seqlens=held, **options)
 
 
-def _held(state: Any, batch: int) -> int | Tensor:
-    """How many tokens each sequence has in the cache."""
+def _cached_lengths(state: Any, batch: int) -> int | Tensor:
+    """Return how many tokens each sequence has in the cache."""
     if state is None or state.seqlen_offset == 0:
         return 0
     return state.seqlen_offset if state.lengths_per_sample is None else state.lengths_per_sample[:batch]

@@ -1,4 +1,4 @@
-"""What FlashAttention's two CUDA norms share."""
+"""FlashAttention's CUDA LayerNorm, and what it shares with the CUDA RMSNorm."""
 
 from functools import partial
 from typing import Any
@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._flash_attn.ops.triton.layer_norm import layer_norm_fn
+
+__all__ = ["DropoutAddLayerNorm", "dropout_add_layer_norm", "dropout_add_layer_norm_parallel_residual", "layer_norm"]
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    return layer_norm_fn(x, weight, bias, eps=epsilon)
 
 
 def dropout_add_norm(
@@ -24,7 +30,7 @@ def dropout_add_norm(
     residual_in_fp32: bool = False,
     return_dropout_mask: bool = False,
 ) -> Any:
-    """The norm of dropout(x0 * rowscale * layerscale) + residual; then that sum, and the mask, if asked for."""
+    """Return the norm of dropout(x0 * rowscale * layerscale) + residual, and if asked for, that sum and the mask."""
     options: dict[str, Any] = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32, "is_rms_norm": is_rms_norm}
     options.update({"dropout_p": dropout_p, "rowscale": rowscale, "return_dropout_mask": return_dropout_mask})
     scaled = x0 if layerscale is None else (x0 * layerscale).to(x0.dtype)
@@ -48,13 +54,20 @@ def dropout_add_norm_parallel_residual(
     residual_in_fp32: bool = False,
     return_dropout_mask: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """Two norms of dropout(x0) + dropout(x1) + residual, the second None without `weight1`; then as above."""
+    """Return two norms of dropout(x0) + dropout(x1) + residual, and if asked for, that sum and the two masks.
+
+    The second norm is None without `weight1`.
+    """
     options: dict[str, Any] = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32, "is_rms_norm": is_rms_norm}
     tensors = x0, weight0, bias0, residual, x1, weight1, bias1
     *results, mask0, mask1 = layer_norm_fn(*tensors, epsilon, dropout_p, return_dropout_mask=True, **options)
     if weight1 is None:
         results.insert(1, None)
     return (*results, _as_bytes(mask0, x0), _as_bytes(mask1, x0)) if return_dropout_mask else tuple(results)
+
+
+dropout_add_layer_norm = partial(dropout_add_norm, False)
+dropout_add_layer_norm_parallel_residual = partial(dropout_add_norm_parallel_residual, False)
 
 
 def _as_bytes(kept: Tensor | None, like: Tensor) -> Tensor:
@@ -85,16 +98,6 @@ class DropoutAddNorm(torch.nn.Module):
             prenorm=self.prenorm,
             residual_in_fp32=self.residual_in_fp32,
         )
-
-
-__all__ = ["DropoutAddLayerNorm", "dropout_add_layer_norm", "dropout_add_layer_norm_parallel_residual", "layer_norm"]
-
-dropout_add_layer_norm = partial(dropout_add_norm, False)
-dropout_add_layer_norm_parallel_residual = partial(dropout_add_norm_parallel_residual, False)
-
-
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    return layer_norm_fn(x, weight, bias, eps=epsilon)
 
 
 class DropoutAddLayerNorm(DropoutAddNorm):

@@ -20,7 +20,7 @@ def cross_entropy_loss(
     inplace_backward: bool = False,
     process_group: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and the part of it that is lse_square_scale * lse ** 2, which has no gradient of its own.
+    """Return each row's loss, and its term lse_square_scale * lse ** 2, which has no gradient of its own.
 
     Each rank of a `process_group` holds an equal slice of the classes. `precomputed_lse` and `inplace_backward` only
     save work, and are not used.
@@ -42,10 +42,10 @@ def cross_entropy_loss(
     lse = logits.logsumexp(1)
     if ranks > 1:
         mine = torch.stack([lse, target])
-        parts = [torch.empty_like(mine) for _ in range(ranks)]
-        dist.all_gather(parts, mine.detach(), group=process_group)
-        parts[rank] = mine  # every rank has the whole loss, and differentiates it by its own slice
-        lses, targets = torch.stack(parts, 1)
+        partials = [torch.empty_like(mine) for _ in range(ranks)]
+        dist.all_gather(partials, mine.detach(), group=process_group)
+        partials[rank] = mine  # every rank has the whole loss, and differentiates it by its own slice
+        lses, targets = torch.stack(partials, 1)
         lse, target = lses.logsumexp(0), targets.sum(0)
     z_losses = (lse_square_scale * lse.square()).masked_fill(ignored, 0)
     return (lse - target + z_losses).masked_fill(ignored, 0), z_losses.detach()

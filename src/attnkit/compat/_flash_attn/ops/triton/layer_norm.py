@@ -33,7 +33,7 @@ def layer_norm_fn(
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
 ) -> Any:
-    """The norm of dropout(x * rowscale) + dropout(x1) + residual.
+    """Return the norm of dropout(x * rowscale) + dropout(x1) + residual.
 
     After it come a second norm if there is a `weight1`, the sum if `prenorm`, and the two masks if they are asked for.
     """
@@ -45,15 +45,15 @@ def layer_norm_fn(
     masks: list[Any] = [None, None]
     if dropout_p or rowscale is not None or x1 is not None:
         x, masks = _plain.norm_input(x, x1, rowscale, dropout_p)
-    normed, total = _add_and_norm(x, residual, weight, bias, eps, zero_centered_weight, is_rms_norm, out_dtype)
+    normed, summed = _add_and_norm(x, residual, weight, bias, eps, zero_centered_weight, is_rms_norm, out_dtype)
     second = []
     if weight1 is not None:
         second = [_add_and_norm(x, residual, weight1, bias1, eps, zero_centered_weight, is_rms_norm, out_dtype)[0]]
     if residual_out is not None:
-        total = residual_out.copy_(total)
+        summed = residual_out.copy_(summed)
     results: list[Tensor | None] = [normed.to(out_dtype) if out is None else out.copy_(normed)]
     results += [normed.to(out_dtype) for normed in second]
-    results += ([total.to(sum_dtype)] if prenorm else []) + (masks if return_dropout_mask else [])
+    results += ([summed.to(sum_dtype)] if prenorm else []) + (masks if return_dropout_mask else [])
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -67,14 +67,14 @@ def _add_and_norm(
     is_rms_norm: bool,
     out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The norm and the sum. Where dtypes differ, both are in float32 at least."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    weight = weight.to(wide) + 1 if zero_centered else weight
+    """Return the norm of x + residual, and that sum. Where dtypes differ, both are in float32 at least."""
+    acc_dtype = torch.promote_types(x.dtype, torch.float32)
+    weight = weight.to(acc_dtype) + 1 if zero_centered else weight
     if what := _plain.unserved(x):
         _plain.announce("norms", what)
-        total = x.to(wide) if residual is None else x.to(wide) + residual
-        return _plain.norm(total, weight, bias, eps, is_rms_norm), total
-    dtype = x.dtype if x.dtype == out_dtype and (residual is None or residual.dtype == x.dtype) else wide
+        summed = x.to(acc_dtype) if residual is None else x.to(acc_dtype) + residual
+        return _plain.norm(summed, weight, bias, eps, is_rms_norm), summed
+    dtype = x.dtype if x.dtype == out_dtype and (residual is None or residual.dtype == x.dtype) else acc_dtype
     weights = (p if p is None or p.dtype == dtype else p.float() for p in (weight, bias))
     added: dict[str, Any] = {} if residual is None else {"residual": residual.to(dtype), "return_sum": True}
     results = (rms_norm if is_rms_norm else layer_norm)(x.to(dtype), *weights, eps=eps, **added)

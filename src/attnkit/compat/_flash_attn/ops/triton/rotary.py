@@ -18,6 +18,6 @@ def apply_rotary(
     inplace: bool = False,
     conjugate: bool = False,
 ) -> Tensor:
-    """`conjugate` turns the other way, as the backward pass does."""
+    """Rotate x, or with `conjugate` rotate it back, as the backward pass does."""
     sin = -sin if conjugate else sin
     return apply_rotary_emb(x, cos, sin, interleaved, inplace, seqlen_offsets, cu_seqlens, max_seqlen)
