@@ -62,10 +62,10 @@ def test_processes_share_an_empty_cache_and_rebuild_damaged_entries(script, tmp_
     assert {path.suffix for path in tmp_path.iterdir()} == {".kernel"}
     assert outcome(start(script, tmp_path)) == "loaded"
 
-    decoder, encoder = (next(tmp_path.glob(f"{name}_rows-*")) for name in ("decode", "encode"))
-    sound = encoder.read_bytes()
-    decoder.write_bytes(sound)  # whole, but another kernel's
-    encoder.write_bytes(sound[: len(sound) // 2])
+    packer, unpacker = (next(tmp_path.glob(f"{name}_rows-*")) for name in ("pack", "unpack"))
+    sound = unpacker.read_bytes()
+    packer.write_bytes(sound)  # whole, but another kernel's
+    unpacker.write_bytes(sound[: len(sound) // 2])
     assert outcome(start(script, tmp_path)) == "compiled"
     assert outcome(start(script, tmp_path)) == "loaded"
 
