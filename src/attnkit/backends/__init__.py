@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from attnkit.literals import BackendName
 from attnkit.problem.attention import AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
@@ -69,14 +70,18 @@ def checks_contents(tensor: torch.Tensor) -> bool:
 
 
 @contextmanager
-def backend(name: str, *, isa: str | None = None) -> Iterator[None]:
-    """Run this thread's operators on the backend `name`, "cpu", "triton" or "reference", inside the `with` block.
+def backend(name: BackendName, *, isa: str | None = None) -> Iterator[None]:
+    """Run this thread's operators on the given backend, inside a `with` block.
 
-    `isa` picks the CPU backend's instruction set, as `ATTNKIT_ISA` does.
+    Args:
+        name: "cpu", "triton" or "reference".
+        isa: The CPU backend's instruction set, as for `ATTNKIT_ISA`. None keeps the present one.
 
     Example:
+        ```python
         with attnkit.backend("reference"):
             exact = attnkit.flash_attn(q, k, v)
+        ```
     """
     _check_name(name, "name")
     token = _choice.set(Choice(name, isa or current_choice().isa))

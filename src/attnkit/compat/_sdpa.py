@@ -23,7 +23,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """PyTorch's function of this name, with gradients, in float16, bfloat16 or float32.
+    """Compute what PyTorch's function of this name does, with gradients, in float16, bfloat16 or float32.
 
     Args:
         query: (..., Nq, L, E). Leading axes broadcast against those of key and value.
@@ -36,8 +36,13 @@ def scaled_dot_product_attention(
         scale: 1 / sqrt(E) if None.
         enable_gqa: Let Nq be any multiple of Nkv.
 
+    Returns:
+        A tensor of shape (..., Nq, L, Ev).
+
     Example:
+        ```python
         torch.nn.functional.scaled_dot_product_attention = attnkit.scaled_dot_product_attention
+        ```
     """
     for name, option in (("dropout_p", dropout_p), ("is_causal", is_causal), ("enable_gqa", enable_gqa)):
         if isinstance(option, (Tensor, np.ndarray)) and math.prod(option.shape) != 1:
@@ -73,6 +78,7 @@ def scaled_dot_product_attention(
 
 
 def _causal_bias(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> tuple[bool, str]:
+    """Return the `is_causal` and the `mask_mode` that a `CausalBias` stands for."""
     if is_causal:
         raise ValueError("is_causal is True, but must be False when attn_mask is a CausalBias")
     given, wanted = (bias.seq_len_q, bias.seq_len_kv), (query.shape[-2], key.shape[-2])
@@ -100,7 +106,7 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
 
 
 def _leading_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[list[int], int]:
-    """The batch axes of the result, and its heads."""
+    """Return the batch axes of the result, and its number of heads."""
     heads, kv_heads = q.shape[-3], k.shape[-3]
     if v.shape[-3] != kv_heads:
         raise NotImplementedError(f"value has {v.shape[-3]} heads, but attnkit needs as many as key has, {kv_heads}")
@@ -118,13 +124,14 @@ def _leading_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[li
 
 
 def _flat(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
-    """With one batch axis. It is copied only if several cannot be merged."""
+    """Give a tensor exactly one batch axis. It is copied only if several cannot be merged."""
     if not torch.jit.is_tracing() and tensor.dim() == 4 and tensor.shape[0] == batch[0] and tensor.shape[1] == heads:
         return tensor
     return tensor.expand(*batch, heads, -1, -1).reshape(math.prod(batch), heads, *tensor.shape[-2:])
 
 
 def _mask(given: Tensor, scores: tuple[int, ...], rank: int) -> dict[str, Any]:
+    """Return the argument of `flash_attn` that stands for PyTorch's `attn_mask`."""
     mask = _with_rank(given, len(scores))
     if given.dim() > rank or any(size != 1 and size != full for size, full in zip(mask.shape, scores, strict=True)):
         raise ValueError(f"attn_mask has shape {tuple(given.shape)}, but must broadcast to {scores[-rank:]}")

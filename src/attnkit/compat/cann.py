@@ -4,7 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from attnkit import literals as _literals
+from attnkit.ops.flash_attn import SharedKeywords as _SharedKeywords
 from attnkit.ops.flash_attn import flash_attn as _flash_attn
 from attnkit.ops.plan import flash_attn_metadata
 
@@ -17,19 +20,35 @@ def flash_attn(
     v: Tensor,
     *,
     softmax_scale: float = 1.0,
-    layout_q: str = "BSND",
-    layout_kv: str = "BSND",
-    layout_out: str = "BSND",
+    layout_q: _literals.Layout = "BSND",
+    layout_kv: _literals.KvLayout = "BSND",
+    layout_out: _literals.Layout = "BSND",
     return_softmax_lse: bool = False,
-    **others: Any,
+    **others: Unpack[_SharedKeywords],
 ) -> tuple[Tensor, Tensor]:
-    """`attnkit.flash_attn`, but the scale is 1 and each layout is BSND unless given, and the result is always a pair.
+    """Run `attnkit.flash_attn` with CANN's defaults, and always return a pair.
 
-    Without `return_softmax_lse`, its second member is a single zero.
+    Args:
+        q: Queries, as for `attnkit.flash_attn`.
+        k: Keys.
+        v: Values.
+        softmax_scale: The scale of the scores. Its default is 1, not 1 / sqrt(D).
+        layout_q: "BSND", "BNSD" or "TND".
+        layout_kv: The layout of k and v. It is "BSND" unless given, whatever `layout_q` is.
+        layout_out: The layout of the result, which is likewise "BSND" unless given.
+        return_softmax_lse: Compute the `lse`.
+        **others: The other keywords of `attnkit.flash_attn`.
+
+    Returns:
+        `(out, lse)`. Without `return_softmax_lse`, `lse` is a single zero.
 
     Example:
+        ```python
         out, _ = attnkit.compat.cann.flash_attn(q, k, v, softmax_scale=q.shape[-1] ** -0.5, mask_mode=3)
+        ```
     """
-    others.update(softmax_scale=softmax_scale, layout_q=layout_q, layout_kv=layout_kv, layout_out=layout_out)
-    result = _flash_attn(q, k, v, return_softmax_lse=return_softmax_lse, **others)
-    return result if return_softmax_lse else (result, result.new_zeros(1, dtype=torch.float32))
+    layouts: dict[str, Any] = {"layout_q": layout_q, "layout_kv": layout_kv, "layout_out": layout_out}
+    result = _flash_attn(
+        q, k, v, softmax_scale=softmax_scale, return_softmax_lse=return_softmax_lse, **layouts, **others
+    )
+    return result if isinstance(result, tuple) else (result, result.new_zeros(1, dtype=torch.float32))

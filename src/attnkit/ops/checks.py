@@ -31,6 +31,7 @@ def required(specs: Specs, name: str, why: str = "") -> Spec:
 
 
 def expect(specs: Specs, name: str, wanted: bool, reason: str) -> None:
+    """Require the tensor `name` if it is `wanted`, and refuse it otherwise."""
     if wanted:
         required(specs, name, f" when {reason}")
     elif name in specs:
@@ -52,7 +53,7 @@ def check_shape(spec: Spec, *allowed: tuple[int, ...], why: str = "") -> None:
 
 
 def check_target(given: Spec, result: Spec) -> None:
-    """A tensor that the caller provides for a result."""
+    """Check a tensor that the caller provides for a result."""
     check_dtype(given, [result.dtype], ", like the result")
     check_shape(given, tuple(result.shape), why=", like the result")
 
@@ -65,13 +66,13 @@ def check_one_device(specs: Iterable[Spec]) -> None:
 
 
 def check_stored(name: str, tensor: torch.Tensor) -> None:
-    """A tensor outlives its memory when sharded training frees it, and PyTorch's own operators may then crash."""
+    """Refuse a tensor whose memory was freed, as sharded training does. PyTorch's own operators may crash on one."""
     if has_storage(tensor) and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"{name} needs {tensor.nbytes} bytes, but its storage holds 0")
 
 
 def as_python(name: str, given: Any) -> Any:
-    """The numbers in a tensor or an array. Anything else stays as it is."""
+    """Return the numbers in a tensor or an array. Anything else stays as it is."""
     if isinstance(given, torch.Tensor):
         if given.is_meta or given.layout is not torch.strided:
             raise ValueError(
@@ -82,7 +83,7 @@ def as_python(name: str, given: Any) -> Any:
 
 
 def _untraced(value: Any) -> Any:
-    """Under `torch.jit.trace` sizes are tensors, and so is an option that is worked out from one."""
+    """Unwrap an option that was worked out from a size: under `torch.jit.trace`, sizes are tensors."""
     return value.item() if isinstance(value, torch.Tensor) and value.dim() == 0 and torch.jit.is_tracing() else value
 
 
@@ -99,7 +100,7 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
 
 
 def number_among(value: Any, numbers: Iterable[int]) -> int | None:
-    """As a constant, even if `value` is traced: Dynamo compares a traced integer with an enum wrongly."""
+    """Return the number that `value` equals, as a constant: Dynamo compares a traced integer with an enum wrongly."""
     for number in numbers if is_integer(value) else ():
         if number == value:
             return number
@@ -114,7 +115,7 @@ def dtype_named(name: str, value: object) -> torch.dtype:
 
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:
-    """A number that float32 holds."""
+    """Return `value` as a float, if it is a finite number in float32's range."""
     value = _untraced(value)
     number: Any = value if isinstance(value, (int, float, Real)) else math.nan
     if not max(least, -_LARGEST) <= number <= _LARGEST:
@@ -124,7 +125,7 @@ def finite(name: str, value: object, least: float = -math.inf) -> float:
 
 
 def checked_epsilon(name: str, value: object) -> float:
-    """Kernels may take a denormal for 0, and a row of zeros would then be divided by it."""
+    """Return a positive epsilon. A denormal is raised, as kernels may take it for 0 and then divide by it."""
     if (number := finite(name, value)) <= 0:
         raise ValueError(f"{name} is {value!r}, but must be above 0")
     return _LEAST_NORMAL if number < _LEAST_NORMAL else number

@@ -25,7 +25,10 @@ _Kind = TypeVar("_Kind")
 def direct_call(
     run: Run, specs: Specs, results: Sequence[Spec], changed: Sequence[str] = (), in_place: tuple[str, ...] = ()
 ) -> Direct:
-    """The call writes those of `results` and `changed` that the caller gave. `in_place` is as for `Targets`."""
+    """Wrap a backend's `run` so that it allocates the `results` that the caller did not give, and returns them all.
+
+    Those that the caller did give, and the `changed` arguments, are checked as `Targets`, with `in_place`.
+    """
     names = [spec.name for spec in results]
     missing = [(spec.name, _allocator(spec)) for spec in results if spec.name not in specs]
     written = [name for name in (*names, *changed) if name in specs]
@@ -60,11 +63,11 @@ class Prepared(Generic[_Kind]):
         self._recent: Any = lru_cache(_OPTION_SETS, typed=True)(lambda *key: [])
 
     def __call__(self, tensors: dict[str, Tensor], options: tuple[Any, ...]) -> _Kind:
-        """For a call that has no need of the dispatcher, or has come through it."""
+        """Return what was prepared for a call that has no need of the dispatcher, or has come through it."""
         return self.unless_watched(tensors, options) or self._by_signature(tensors, options)
 
     def unless_watched(self, tensors: dict[str, Any], options: tuple[Any, ...]) -> _Kind | None:
-        """None if the call needs the dispatcher.
+        """Return what was prepared for such a call, or None if it needs the dispatcher.
 
         Reading each tensor's attributes would take a third of a small call's time. Dynamo's guard compares them all
         with those of a recent call's tensor: class, dispatch keys, dtype, device, sizes, strides and requires_grad.

@@ -50,7 +50,7 @@ def have_addresses(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def check_tensors(tensors: Mapping[str, Any]) -> None:
-    """What the dispatcher would refuse, with a clearer message."""
+    """Refuse what the dispatcher would, with a clearer message."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise ValueError(f"{name} is of type {type(tensor).__name__}, but must be a tensor")
@@ -63,7 +63,7 @@ def check_tensors(tensors: Mapping[str, Any]) -> None:
 
 
 def check_writable(name: str, target: Tensor) -> None:
-    """What PyTorch would refuse only at the write, when other targets may have been written."""
+    """Refuse now what PyTorch would refuse only at the write, when other targets may have been written."""
     if target.is_leaf and target.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} is a leaf that requires a gradient, so it cannot be changed in place")
     if not is_dynamo_compiling() and target.is_inference() and not torch.is_inference_mode_enabled():
@@ -71,12 +71,12 @@ def check_writable(name: str, target: Tensor) -> None:
 
 
 def present(names: Sequence[str], arguments: Sequence[Any]) -> dict[str, Tensor]:
-    """The first arguments by name, without those that are None."""
+    """Return the first arguments by name, without those that are None."""
     return {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
 
 
 def signature(tensors: Operands) -> tuple[Any, ...]:
-    """The fields of each tensor's `Spec`, as plain tuples: quick to build and to hash."""
+    """Return the fields of each tensor's `Spec` as plain tuples, which are quick to build and to hash."""
     fields: tuple[Any, ...] = ()
     for name, tensor in tensors.items():
         fields += ((name, tensor.dtype, tensor.shape, tensor.stride(), tensor.device),)
@@ -106,9 +106,10 @@ def register(
 
 
 def _with_transforms(operator: Any, setup_context: Any, backward: Any) -> Callable[..., Any]:
-    """The operator, which under `torch.func.grad` and its kin becomes an autograd function with the same rule.
+    """Wrap an operator so that under `torch.func.grad` and its kin it becomes an autograd function with its rule.
 
-    Such a function sees no tensor inside a list, so there the rule gets the items of lists in their place.
+    `torch.func` cannot use the rules that `torch.library` registers. An autograd function sees no tensor inside a
+    list, so there the rule gets the items of lists in their place.
     """
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -167,7 +168,7 @@ def record_write(target: Tensor, source: Tensor) -> None:
 
 
 def after(zeros: Tensor, slots: Tensor) -> Tensor:
-    """`slots`, for a write that must wait for the check that gave `zeros`. Compilers drop unused calls."""
+    """Make `slots` depend on the check that gave `zeros`, so that a compiler keeps it, and runs it before a write."""
     return slots + zeros.sum().to(slots.dtype) if torch.compiler.is_compiling() or torch.jit.is_tracing() else slots
 
 
@@ -186,6 +187,4 @@ missing_gradient = torch.ops.attnkit._missing_gradient.default
 torch.library.register_fake(
     missing_gradient, lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype), lib=_library
 )
-
-
 _in_place_write = register("_in_place_write", "(Tensor target, Tensor source) -> Tensor", _scalar, _scalar)

@@ -14,7 +14,7 @@ class _LayoutAxes(NamedTuple):
     axes: str
     addressing: Addressing
     shape: str
-    """As the manual writes it."""
+    """The shape as the manual writes it, for messages."""
 
 
 LAYOUTS = {
@@ -36,7 +36,7 @@ def layout_name(argument: str, value: object, allowed: tuple[str, ...], why: str
 
 
 def nz_group(spec: Spec) -> int:
-    """How many channels the NZ layout keeps together."""
+    """Return how many channels the NZ layout keeps together."""
     return max(16, _NZ_GROUP_BYTES // spec.dtype.itemsize)
 
 
@@ -50,7 +50,7 @@ def view_in(layout: str, spec: Spec) -> View:
 
 
 def cache_view(layout: str, spec: Spec) -> View:
-    """Keys or values, whose integer dtypes stand for quantised elements."""
+    """View keys or values, whose integer dtypes stand for quantised elements."""
     element = QUANTISED_ELEMENTS.get(spec.dtype) or Element.of(spec.dtype)
     if layout == "PA_NZ" and element.per_item > 1:
         raise ValueError(f"{spec.name} packs {element.name.lower()}, which is not defined in layout {layout}")
@@ -75,7 +75,7 @@ def check_same_tokens(view: View, like: View, specs: Specs) -> None:
 
 
 def per_pair_view(spec: Spec, forms: tuple[str, ...], batch: int, heads: int, rows: str) -> View:
-    """A mask or a bias. Whether it covers the queries and the keys depends on the lengths of each call."""
+    """View a mask or a bias. Whether it covers the queries and the keys depends on the lengths of each call."""
     for axes in forms:
         if len(axes) == len(spec.shape):
             view = View.of(spec, axes)

@@ -1,4 +1,4 @@
-"""Attention over all keys, from attention over parts of them."""
+"""`merge_attention_states`: attention over all the keys, from partial results over disjoint sets of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice
+from attnkit.literals import Layout
 from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, register, signature, specs_of
@@ -17,32 +18,33 @@ from attnkit.problem.view import Spec, View
 
 
 def merge_attention_states(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: str | None = None, out: Tensor | None = None
+    outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: Layout | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Join results of `flash_attn` for the same queries and separate keys, weighting each by exp(lse).
+    """Merge results of `flash_attn` for the same queries and separate keys, weighting each by exp(lse).
 
     Args:
         outs: One or more results of one shape and dtype: float16, bfloat16 or float32, with any strides.
-        lses: The float32 `lse` of each: (B, N, S), or (N, T) for TND. Where it is +inf or -inf, the part is ignored.
+        lses: The float32 `lse` of each: (B, N, S), or (N, T) for TND. Where it is infinite, that result is ignored.
         layout: That of `outs`: "BSND" (the default for four axes), "BNSD" or "TND" (the default for three).
         out: A tensor to fill and return.
 
     Returns:
-        `(out, lse)`. A row that is empty in every part is 0, with an `lse` of +inf.
+        `(out, lse)`. A row that is empty in every partial result is 0, with an `lse` of +inf.
 
     Example:
+        ```python
         parts = [attnkit.flash_attn(q, k, v, return_softmax_lse=True) for k, v in (shared_prefix, own)]
         out, lse = attnkit.merge_attention_states(*zip(*parts))
+        ```
     """
     tensors = _named(outs, lses)
     if out is not None:
         tensors["out"] = out
-    if layout is not None:
-        layout = layout_name("layout", layout, UNPAGED)
-    if direct := _prepare.unless_watched(tensors, (layout,)):
+    checked = None if layout is None else layout_name("layout", layout, UNPAGED)
+    if direct := _prepare.unless_watched(tensors, (checked,)):
         return direct(tensors)
     check_tensors(tensors)
-    result, lse = _operator(list(outs), list(lses), layout)
+    result, lse = _operator(list(outs), list(lses), checked)
     return fill_targets(tensors, {"out": result})["out"], lse
 
 
@@ -58,7 +60,7 @@ def _named(outs: Any, lses: Any) -> dict[str, Tensor]:
 
 
 def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem, list[Spec]]:
-    """The problem, and the results that the call returns."""
+    """Return the problem, and the results that the call returns."""
     specs = specs_of(signature)
     check_one_device(specs.values())
     first = specs["outs[0]"]
@@ -76,10 +78,10 @@ def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem
         check_shape(lse, lse_shape, why=f" in layout {layout}")
         return AttentionState(view_in(layout, out), View.of(lse, lse_axes))
 
-    parts = tuple(state(specs[f"outs[{index}]"], specs[f"lses[{index}]"]) for index in range(len(specs) // 2))
+    partials = tuple(state(specs[f"outs[{index}]"], specs[f"lses[{index}]"]) for index in range(len(specs) // 2))
     out = specs.get("out") or Spec.dense("out", first.dtype, tuple(first.shape), first.device)
     lse = Spec.dense("lse", torch.float32, lse_shape, first.device)
-    return MergeProblem(parts, state(out, lse)), [out, lse]
+    return MergeProblem(partials, state(out, lse)), [out, lse]
 
 
 @Prepared

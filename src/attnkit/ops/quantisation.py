@@ -13,11 +13,13 @@ QUANTISED_ELEMENTS = {
     torch.float8_e4m3fn: Element.FLOAT8_E4M3FN,
     torch.uint8: Element.FLOAT4,
 }
-"""What a cache of each dtype holds."""
+"""The element that a quantised cache of each dtype holds."""
 _BLOCK_KEYS = 256
 
 
 class ScaleMode(IntEnum):
+    """What each scale covers: the values of `k_quant_mode` and its kin."""
+
     CHANNEL = 0  # or the whole tensor
     TOKEN = 1
     HEAD = 2
@@ -35,7 +37,10 @@ BY_POSITION = (ScaleMode.TOKEN, ScaleMode.TOKEN_HEAD, ScaleMode.TOKEN_GROUP, Sca
 def lower_scales(
     specs: Specs, caches: tuple[View, ...], modes: tuple[int, ...], batch: int | None, dtype: torch.dtype
 ) -> list[Quantisation | None]:
-    """For k and, if `caches` has it, v. `dtype` is that of the unquantised tensors; a `batch` of None allows any."""
+    """Describe the scales of k and, if `caches` has it, v.
+
+    `dtype` is that of the unquantised tensors, and a `batch` of None allows any.
+    """
     sides = "kv"[: len(caches)]
     if caches[0].element not in QUANTISED_ELEMENTS.values():
         for side, mode in zip(sides, modes, strict=False):

@@ -43,7 +43,7 @@ class Targets:
         ]
 
     def check_disjoint(self, operands: Operands) -> None:
-        """With shapes and strides fixed, whether two tensors meet depends on their distance alone."""
+        """Refuse a target that overlaps another operand. With strides fixed, that depends on their distance alone."""
         starts = {name: tensor.data_ptr() for name, tensor in operands.items()}
         for name, other, near, cleared in self._pairs:
             if (distance := starts[other] - starts[name]) in near and distance not in cleared:
@@ -68,7 +68,7 @@ def _alike(a: Spec, b: Spec) -> bool:
 
 
 def _reach(spec: Spec) -> int:
-    """Bytes from the start of the first element to the end of the last."""
+    """Return the bytes from the start of the first element to the end of the last."""
     last = sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
     return (last + 1) * spec.dtype.itemsize
 
@@ -81,7 +81,7 @@ def _check_apart(name: str, other: str, operands: Operands) -> None:
 
 
 def _cells(tensor: torch.Tensor) -> np.ndarray:
-    """An array at the tensor's addresses, whatever its dtype and device. It is never read."""
+    """Return an array at the tensor's addresses, whatever its dtype and device. It is never read."""
     size = tensor.element_size()
     layout = {"shape": tuple(tensor.shape), "strides": tuple(stride * size for stride in tensor.stride())}
     interface = {"version": 3, "data": (tensor.data_ptr() or size, True), "typestr": f"V{size}", **layout}
@@ -91,7 +91,7 @@ def _cells(tensor: torch.Tensor) -> np.ndarray:
 def fill_targets(
     tensors: Mapping[str, Tensor], results: Mapping[str, Tensor], in_place: tuple[str, ...] = ()
 ) -> dict[str, Tensor]:
-    """The results, of which those named in `tensors` are copied there: tracers and autograd see a copy.
+    """Copy the results that `tensors` names into those tensors, as tracers and autograd can see, and return all.
 
     It refuses what a direct call would, before it writes any. `in_place` is as for `Targets`.
     """
@@ -109,19 +109,19 @@ def fill_targets(
 
 
 def _outline(name: str, tensor: Tensor) -> Spec:
-    """Without the strides, on which a compiled graph need not depend."""
+    """Describe a tensor without its strides, on which a compiled graph need not depend."""
     return Spec(name, tensor.dtype, tensor.shape, (), tensor.device)
 
 
 def may_need_gradient(tensor: Tensor) -> bool:
-    """`torch.jit.trace` records one graph for calls with gradients and without, and checks that it gets the same."""
+    """Whether a tensor needs a gradient, or might: `torch.jit.trace` records one graph for both cases."""
     if torch.jit.is_tracing():
         return tensor.is_floating_point()
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def check_not_negated(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
-    """PyTorch resolves such a view, as of a conjugate's imaginary part, only if the operator returns what it writes."""
+    """Refuse to write a negated view: PyTorch resolves one only if the operator returns what it writes."""
     for name in () if is_dynamo_compiling() else written:
         if name in tensors and tensors[name].is_neg():
             raise ValueError(f"{name} is a negated view, so it cannot be changed in place")

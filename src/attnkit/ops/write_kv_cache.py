@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice
+from attnkit.literals import KvQuantMode, PagedLayout
 from attnkit.ops.checks import FLOATS, INDICES, Specs, check_dtype, check_one_device, check_shape, integer, required
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, check_writable, define, present, record_write, specs_of
@@ -41,13 +42,13 @@ def write_kv_cache(
     v_cache: Tensor | None,
     slots: Tensor,
     *,
-    layout_kv: str = "PA_BBND",
+    layout_kv: PagedLayout = "PA_BBND",
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     k_offset: Tensor | None = None,
     v_offset: Tensor | None = None,
-    k_quant_mode: int = 0,
-    v_quant_mode: int = 0,
+    k_quant_mode: KvQuantMode = 0,
+    v_quant_mode: KvQuantMode = 0,
     positions: Tensor | None = None,
 ) -> None:
     """Store tokens in place, so that `flash_attn` with the same layout and scale arguments reads them back.
@@ -62,22 +63,21 @@ def write_kv_cache(
         layout_kv: "PA_BBND", "PA_BNBD" or "PA_NZ".
         k_scale: For a quantised cache. Read in modes 0, 2 and 7; computed and written in the others.
         v_scale: The same for v.
-        k_offset: Likewise read or written. With it, computed scales are asymmetric.
+        k_offset: Read or written like `k_scale`. With it, computed scales are asymmetric.
         v_offset: The same for v.
-        k_quant_mode: As in `flash_attn`.
+        k_quant_mode: What each scale of k covers, as in `flash_attn`.
         v_quant_mode: The same for v.
         positions: (T, 2) int32 or int64: each token's sequence, and its position in that. For modes 1, 3, 6 and 7.
 
     Example:
+        ```python
         k_cache, v_cache = torch.empty(2, 64, 16, 8, 128)  # 64 pages of 16 tokens
         attnkit.write_kv_cache(k, v, k_cache, v_cache, slots=torch.tensor([35, 36, 512]))
+        ```
     """
     optional = present(_OPTIONAL, (v, v_cache, positions, k_scale, k_offset, v_scale, v_offset))
     tensors = {"k": k, "k_cache": k_cache, "slots": slots, **optional}
-    call(tensors, (layout_kv, k_quant_mode, v_quant_mode))
-
-
-def call(tensors: dict[str, Any], options: tuple[Any, ...]) -> None:
+    options = layout_kv, k_quant_mode, v_quant_mode
     if direct := _prepare.unless_watched(tensors, options):
         direct(tensors)
     else:
@@ -97,7 +97,7 @@ def _checked_options(layout: Any, k_mode: Any, v_mode: Any) -> tuple[str, tuple[
 
 
 def _written_names(modes: tuple[int, int]) -> list[str]:
-    """The arguments that a call changes, if it has them."""
+    """Return the names of the arguments that a call changes, if it has them."""
     return ["k_cache", "v_cache", *(name for name in _SCALES if modes["kv".index(name[0])] not in _GIVEN_SCALES)]
 
 

@@ -5,12 +5,14 @@ everything to an `AttentionProblem` (`lower.py`) and asks a backend for a kernel
 A call that a tracer or autograd watches goes through `torch.ops.attnkit.flash_attn` (and `backward.py`) instead.
 """
 
-from typing import Any
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from attnkit.backends import Choice
+from attnkit.literals import KvLayout, KvQuantMode, Layout, MaskMode, OutDtype, QueryQuantMode
 from attnkit.ops.checks import integer
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
@@ -31,6 +33,60 @@ from attnkit.ops.plan.result import Plan
 from attnkit.ops.targets import fill_targets
 
 
+class SharedKeywords(TypedDict, total=False):
+    """The keywords of `flash_attn` that `compat.cann.flash_attn` passes on, for type checkers."""
+
+    block_table: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_kv: Tensor | None
+    seqused_q: Tensor | None
+    seqused_kv: Tensor | None
+    sinks: Tensor | None
+    attn_mask: Tensor | None
+    metadata: Plan | None
+    mask_mode: MaskMode
+    win_left: int
+    win_right: int
+    max_seqlen_q: int
+    max_seqlen_kv: int
+    softcap: float
+    alibi_slopes: Tensor | None
+    attn_bias: Tensor | None
+    key_ranges: Tensor | None
+    batch_invariant: bool
+    out: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    k_offset: Tensor | None
+    v_offset: Tensor | None
+    k_quant_mode: KvQuantMode
+    v_quant_mode: KvQuantMode
+    q_scale: Tensor | None
+    q_quant_mode: QueryQuantMode
+    out_dtype: OutDtype | None
+    q_rope: Tensor | None
+    k_rope: Tensor | None
+
+
+class _Keywords(SharedKeywords, total=False):
+    softmax_scale: float | None
+    layout_q: Layout
+    layout_kv: KvLayout | None
+    layout_out: Layout | None
+
+
+@overload
+def flash_attn(
+    q: Tensor, k: Tensor, v: Tensor, *, return_softmax_lse: Literal[False] = False, **options: Unpack[_Keywords]
+) -> Tensor: ...
+@overload
+def flash_attn(
+    q: Tensor, k: Tensor, v: Tensor, *, return_softmax_lse: Literal[True], **options: Unpack[_Keywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def flash_attn(
+    q: Tensor, k: Tensor, v: Tensor, *, return_softmax_lse: bool, **options: Unpack[_Keywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def flash_attn(
     q: Tensor,
     k: Tensor,
@@ -45,14 +101,14 @@ def flash_attn(
     attn_mask: Tensor | None = None,
     metadata: Plan | None = None,
     softmax_scale: float | None = None,
-    mask_mode: int | str = 0,
+    mask_mode: MaskMode = 0,
     win_left: int = -1,
     win_right: int = -1,
     max_seqlen_q: int = -1,
     max_seqlen_kv: int = -1,
-    layout_q: str = "BSND",
-    layout_kv: str | None = None,
-    layout_out: str | None = None,
+    layout_q: Layout = "BSND",
+    layout_kv: KvLayout | None = None,
+    layout_out: Layout | None = None,
     return_softmax_lse: bool = False,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
@@ -64,15 +120,15 @@ def flash_attn(
     v_scale: Tensor | None = None,
     k_offset: Tensor | None = None,
     v_offset: Tensor | None = None,
-    k_quant_mode: int = 0,
-    v_quant_mode: int = 0,
+    k_quant_mode: KvQuantMode = 0,
+    v_quant_mode: KvQuantMode = 0,
     q_scale: Tensor | None = None,
-    q_quant_mode: int = 0,
-    out_dtype: torch.dtype | str | None = None,
+    q_quant_mode: QueryQuantMode = 0,
+    out_dtype: OutDtype | None = None,
     q_rope: Tensor | None = None,
     k_rope: Tensor | None = None,
-) -> Any:
-    """softmax(scale * q @ k^T) @ v over the keys that each query may see.
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Compute softmax(scale * q @ k^T) @ v over the keys that each query may see.
 
     Args:
         q: Queries, (B, Sq, Nq, D) by default; float16, bfloat16 or float32, with any strides.
@@ -90,9 +146,9 @@ def flash_attn(
         softmax_scale: 1 / sqrt(D) if None.
         mask_mode: 0 or "none", 3 or "causal", 4 or "band". Aligned to the bottom right.
         win_left: How many keys before its own a query sees in a band; -1 for all.
-        win_right: How many after it.
-        max_seqlen_q: A hint that never changes the result.
-        max_seqlen_kv: Likewise.
+        win_right: How many keys after its own a query sees in a band; -1 for all.
+        max_seqlen_q: The longest query length, as a hint that never changes the result.
+        max_seqlen_kv: The same for keys.
         layout_q: "BSND", "BNSD" or "TND".
         layout_kv: `layout_q`, or "PA_BBND" (the default with a `block_table`), "PA_BNBD" or "PA_NZ".
         layout_out: `layout_q`, or "BSND" for "BNSD" queries.
@@ -105,29 +161,31 @@ def flash_attn(
         out: A tensor to fill and return.
         k_scale: For a quantised k, which stands for (k + k_offset) * k_scale. Its shape depends on `k_quant_mode`.
         v_scale: The same for v.
-        k_offset: Shaped like `k_scale`; only for integer codes.
+        k_offset: Shaped like `k_scale`; only for an integer k.
         v_offset: The same for v.
         k_quant_mode: One scale for each: 0, tensor or channel; 1, token; 2, head; 3, token and head; 4, slot;
             5, slot and head; 6, token, head and 32 channels; 7, head and 256 tokens.
         v_quant_mode: The same for v.
-        q_scale: For an int8 or float8 q.
+        q_scale: The scale of an int8 or float8 q. Its shape depends on `q_quant_mode`.
         q_quant_mode: One scale for each: 0, tensor; 3, token and head; 7, head and 128 tokens.
-        out_dtype: For a quantised q: float16 or bfloat16, the default.
+        out_dtype: The result's dtype when q is quantised: float16, or by default bfloat16.
         q_rope: A second part of each query, laid out like q and never quantised.
-        k_rope: The same for keys. The parts' product is added to q @ k^T.
+        k_rope: The same for keys. q_rope @ k_rope^T is added to q @ k^T.
 
     Returns:
-        `out`, or `(out, lse)` with a float32 `lse` of shape (B, Nq, Sq), or (Nq, Tq) for TND.
+        `out`, or `(out, lse)` if `return_softmax_lse`. `lse` is float32, of shape (B, Nq, Sq), or (Nq, Tq) for TND.
 
     Example:
+        ```python
         q, k, v = torch.randn(1, 512, 8, 64), torch.randn(1, 512, 2, 64), torch.randn(1, 512, 2, 64)
         out = attnkit.flash_attn(q, k, v, mask_mode="causal")
+        ```
     """
     if type(max_seqlen_q) is not int or type(max_seqlen_kv) is not int or max_seqlen_q < -1 or max_seqlen_kv < -1:
         _check_hint("max_seqlen_q", max_seqlen_q)
         _check_hint("max_seqlen_kv", max_seqlen_kv)
     tensors = {"q": q, "k": k, "v": v}
-    # A decode step's are spelt out, and the others skipped in groups: a loop would take a tenth of a small call's time.
+    # A loop would take a tenth of a small call's time, so a decode step's tensors are spelt out, and the rest grouped.
     if block_table is not None:
         tensors["block_table"] = block_table
     if seqused_kv is not None:
@@ -144,7 +202,8 @@ def flash_attn(
         mask_mode, win_left, win_right, layout_q, layout_kv, layout_out, softmax_scale, softcap, return_softmax_lse,
         batch_invariant, q_quant_mode, k_quant_mode, v_quant_mode, out_dtype,
     )  # fmt: skip
-    return call(tensors, options)
+    direct = _prepare.unless_watched(tensors, options)
+    return direct(tensors) if direct else _run_registered(tensors, options)
 
 
 def _recipe(metadata: Any) -> Tensor:
@@ -158,12 +217,6 @@ def _check_hint(name: str, hint: Any) -> None:
         integer(name, hint, least=-1)
 
 
-def call(tensors: dict[str, Any], options: tuple[Any, ...]) -> Any:
-    """`out`, or `(out, lse)` if the options ask for it."""
-    direct = _prepare.unless_watched(tensors, options)
-    return direct(tensors) if direct else _run_registered(tensors, options)
-
-
 @Prepared
 def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direct:
     specs = specs_of(signature)
@@ -175,7 +228,7 @@ def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direc
 
 
 def _run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> Any:
-    """The registered operator changes no argument: `out` is filled by a copy that tracers and autograd can see."""
+    """Call the registered operator. It changes no argument, so `out` is filled by a copy that tracers can see."""
     check_tensors(tensors)
     checked = checked_options(options, "block_table" in tensors)
     wants_lse = checked.return_softmax_lse

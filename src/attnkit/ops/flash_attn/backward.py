@@ -35,6 +35,7 @@ _TILE_SCORES = 1 << 20  # a few such tiles stay in the last-level cache
 _MOST_POSITIONS = 128
 _LEAST_ROWS = 64
 _KNOWN_OPTIONS = ("scale", "softcap", "alibi", "bias", "hidden", "sinks")
+"""The fields of `Scores` that this pass follows. It refuses any other."""
 _ALWAYS_FOUND = ("q", "k", "v", "q_rope", "k_rope")
 _FOUND_IF_WANTED = ("sinks", "alibi_slopes", "attn_bias")
 _GRADIENTS = (*_ALWAYS_FOUND, *_FOUND_IF_WANTED)
@@ -51,7 +52,7 @@ class _Side:
 
 @dataclass(frozen=True)
 class _HeadSlice:
-    """Some KV heads of one sequence, on one side."""
+    """Some KV heads of one sequence, in a call's tensors or in their gradients."""
 
     side: _Side
     index: int
@@ -66,10 +67,10 @@ class _HeadSlice:
     def per_pair(self, view: View, rows: slice, keys: slice = slice(None)) -> Tensor:
         return self.per_query_head(view)[:, :, rows if view.shape.token > 1 else slice(None), keys]
 
-    def of_queries(self, *views: View | None) -> list[Tensor]:
+    def by_query(self, *views: View | None) -> list[Tensor]:
         return [self.per_query_head(view).narrow(2, *self.queries[:2]) for view in views if view]
 
-    def of_keys(self, *views: View | None) -> list[Tensor]:
+    def by_key(self, *views: View | None) -> list[Tensor]:
         return [self._entry(view)[self.kv_heads].narrow(1, *self.keys[:2]) for view in views if view]
 
     def _entry(self, view: View) -> Tensor:
@@ -77,7 +78,7 @@ class _HeadSlice:
 
 
 def _accumulate_gradients(values: _Side, gradients: _Side) -> None:
-    """Among the gradients, those of `out` and `lse` are given, and the others are zeros to be added to."""
+    """Add to the gradients of the inputs, which start as zeros. Those of `out` and `lse` are given."""
     problem = values.problem
     if unknown := [name for name, given in vars(problem.scores).items() if given and name not in _KNOWN_OPTIONS]:
         raise NotImplementedError(f"attention has no backward pass with {unknown[0]}")
@@ -91,14 +92,15 @@ def _accumulate_gradients(values: _Side, gradients: _Side) -> None:
 
 
 def _differentiate(given: _HeadSlice, wanted: _HeadSlice, positions: int) -> None:
+    """Find the gradients of some KV heads of one sequence, in row blocks of so many `positions`."""
     problem, (storage, targets) = given.side.problem, (x.side.problem.storage for x in (given, wanted))
     scale, cap = problem.scores.scale, problem.scores.softcap
-    q, k = _joined(given.of_queries(storage.q, storage.q_rope)), _joined(given.of_keys(storage.k, storage.k_rope))
-    v, (lse,) = _joined(given.of_keys(storage.v)), given.of_queries(storage.lse)
-    of_out, of_lse = wanted.of_queries(targets.out, targets.lse)
-    of_q, of_k, of_v = (x.new_zeros(x.shape) for x in (q, k, v))
+    q, k = _joined(given.by_query(storage.q, storage.q_rope)), _joined(given.by_key(storage.k, storage.k_rope))
+    v, (lse,) = _joined(given.by_key(storage.v)), given.by_query(storage.lse)
+    dout, dlse = wanted.by_query(targets.out, targets.lse)
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     first, end = _visible_keys(given, q.device)
-    finite_k = k.nan_to_num()  # a hidden key's NaN must not meet its gradient of 0; a visible one's is in the weights
+    finite_k = k.nan_to_num()  # a hidden key's NaN must not meet its gradient of 0; a visible one's is already in p
 
     for start in range(0, given.queries.length, positions):
         rows = slice(start, min(start + positions, given.queries.length))
@@ -111,25 +113,26 @@ def _differentiate(given: _HeadSlice, wanted: _HeadSlice, positions: int) -> Non
         _add_biases(scores, given, rows, keys)
         _hide_edges(scores, first[rows] - keys.start, end[rows] - keys.start)
 
-        weights = scores.sub_(lse[:, :, rows]).exp_()
-        sinks = (given.per_query_head(problem.scores.sinks) - lse[:, :, rows]).exp() if problem.scores.sinks else None
-        total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks)
-        share = total.reciprocal().where(total != 0, 0)
-        of_sums = of_out[:, :, rows] * share
-        of_scores = _grouped_gemm(of_sums, v[:, keys].mT).mul_(weights)
-        of_total = (of_lse[:, :, rows] - of_scores.sum(-1, keepdim=True)) * share
-        of_scores.addcmul_(weights, of_total)
+        # p stays undivided by row_sum: the division goes into dout and delta, which are much smaller.
+        p = scores.sub_(lse[:, :, rows]).exp_()
+        p_sink = (given.per_query_head(problem.scores.sinks) - lse[:, :, rows]).exp() if problem.scores.sinks else None
+        row_sum = p.sum(-1, keepdim=True) + (0 if p_sink is None else p_sink)
+        inverse = row_sum.reciprocal().where(row_sum != 0, 0)
+        dacc = dout[:, :, rows] * inverse
+        ds = _grouped_gemm(dacc, v[:, keys].mT).mul_(p)
+        delta = (dlse[:, :, rows] - ds.sum(-1, keepdim=True)) * inverse
+        ds.addcmul_(p, delta)
 
-        _add_to_options(wanted, rows, keys, of_scores, None if sinks is None else sinks * of_total)
+        _add_to_options(wanted, rows, keys, ds, None if p_sink is None else p_sink * delta)
         if cap:
-            of_scores *= 1 - capped.square_().nan_to_num_()
-        of_q[:, :, rows] = _grouped_gemm(of_scores, finite_k[:, keys])
-        of_k[:, keys] += of_scores.flatten(1, 2).mT @ q[:, :, rows].flatten(1, 2)
-        of_v[:, keys] += weights.flatten(1, 2).mT @ of_sums.flatten(1, 2)
+            ds *= 1 - capped.square_().nan_to_num_()
+        dq[:, :, rows] = _grouped_gemm(ds, finite_k[:, keys])
+        dk[:, keys] += ds.flatten(1, 2).mT @ q[:, :, rows].flatten(1, 2)
+        dv[:, keys] += p.flatten(1, 2).mT @ dacc.flatten(1, 2)
 
-    _store(of_q.mul_(scale), wanted.of_queries(targets.q, targets.q_rope))
-    _store(of_k.mul_(scale), wanted.of_keys(targets.k, targets.k_rope))
-    _store(of_v, wanted.of_keys(targets.v))
+    _store(dq.mul_(scale), wanted.by_query(targets.q, targets.q_rope))
+    _store(dk.mul_(scale), wanted.by_key(targets.k, targets.k_rope))
+    _store(dv, wanted.by_key(targets.v))
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -137,8 +140,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _store(joined: Tensor, parts: list[Tensor]) -> None:
-    for part, piece in zip(parts, joined.split([part.shape[-1] for part in parts], dim=-1), strict=True):
-        part.copy_(piece)
+    for part, columns in zip(parts, joined.split([part.shape[-1] for part in parts], dim=-1), strict=True):
+        part.copy_(columns)
 
 
 def _grouped_gemm(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
@@ -154,7 +157,7 @@ def _distances(heads: _HeadSlice, rows: slice, keys: slice, device: torch.device
 
 
 def _visible_keys(heads: _HeadSlice, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The first and the end for each query, as columns."""
+    """Return the first key that each query sees, and the end of those keys, as columns."""
     visibility, diagonal = heads.side.problem.visibility, _diagonal(heads, device)
     first, end = diagonal - visibility.left, diagonal + (visibility.right + 1)
     if visibility.key_ranges:
@@ -175,24 +178,24 @@ def _add_biases(scores: Tensor, heads: _HeadSlice, rows: slice, keys: slice) -> 
 
 
 def _hide_edges(scores: Tensor, first: Tensor, end: Tensor) -> None:
-    """Only the keys that some row does not see are looked at."""
+    """Hide the keys outside each row's [first, end), touching only the columns that some row does not see."""
     key = torch.arange(scores.shape[-1], device=scores.device)
     before, after = slice(int(first.max())), slice(max(int(end.min()), 0), None)
     scores[..., before].masked_fill_(key[before] < first, -math.inf)
     scores[..., after].masked_fill_(key[after] >= end, -math.inf)
 
 
-def _add_to_options(wanted: _HeadSlice, rows: slice, keys: slice, of_scores: Tensor, of_sinks: Tensor | None) -> None:
+def _add_to_options(wanted: _HeadSlice, rows: slice, keys: slice, ds: Tensor, dsinks: Tensor | None) -> None:
     def add(target: Tensor, gradient: Tensor) -> None:
         target += gradient.sum_to_size(target.shape)
 
     options = wanted.side.problem.scores
     if options.bias:
-        add(wanted.per_pair(options.bias, rows, keys), of_scores)
+        add(wanted.per_pair(options.bias, rows, keys), ds)
     if options.alibi:
-        add(wanted.per_query_head(options.alibi.slopes), of_scores * -_distances(wanted, rows, keys, of_scores.device))
-    if options.sinks and of_sinks is not None:
-        add(wanted.per_query_head(options.sinks), of_sinks)
+        add(wanted.per_query_head(options.alibi.slopes), ds * -_distances(wanted, rows, keys, ds.device))
+    if options.sinks and dsinks is not None:
+        add(wanted.per_query_head(options.sinks), dsinks)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -201,22 +204,22 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     ctx.save_for_backward(*inputs[: len(TENSORS)], output[1])
 
 
-def _backward(ctx: Any, of_out: Tensor | None, of_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     *inputs, lse = ctx.saved_tensors
     tensors, options = present(TENSORS, inputs), ctx.options
     wanted = [name for name, needed in zip(TENSORS, ctx.needs_input_grad, strict=False) if needed]
     if "block_table" in tensors or tensors["k"].dtype not in FLOATS:
-        what, given = "flash_attn, with a paged or quantised cache,", of_lse if of_out is None else of_out
+        what, given = "flash_attn, with a paged or quantised cache,", dlse if dout is None else dout
         found = {name: missing_gradient(given, what, tensors[name].shape, tensors[name].dtype) for name in wanted}
     else:
         if not options.return_softmax_lse:  # as in a graph that was traced without gradients
-            options, of_lse = with_lse(options), None
+            options, dlse = with_lse(options), None
             with torch.no_grad():
                 _, lse = torch.ops.attnkit.flash_attn(*inputs, *options)
-        of_out = tensors["q"].new_zeros(()).expand(ctx.out_shape) if of_out is None else of_out
-        of_lse = lse.new_zeros(()).expand_as(lse) if of_lse is None else of_lse
+        dout = tensors["q"].new_zeros(()).expand(ctx.out_shape) if dout is None else dout
+        dlse = lse.new_zeros(()).expand_as(lse) if dlse is None else dlse
         extras = [name in wanted for name in _FOUND_IF_WANTED]
-        found = dict(zip(_GRADIENTS, _backward_operator(of_out, of_lse, lse, extras, *inputs, *options), strict=True))
+        found = dict(zip(_GRADIENTS, _backward_operator(dout, dlse, lse, extras, *inputs, *options), strict=True))
     return (*(found[name] if name in wanted else None for name in TENSORS), *(None for _ in options))
 
 
@@ -225,9 +228,7 @@ def _found(tensors: dict[str, Tensor], extras: list[bool]) -> list[str]:
     return [name for name in names if name in tensors]
 
 
-def _real_backward(
-    of_out: Tensor, of_lse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any
-) -> tuple[Tensor, ...]:
+def _real_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = split(arguments)
     tensors.pop("metadata", None)
     problem = _side(tensors, lse, options).problem
@@ -237,9 +238,9 @@ def _real_backward(
         name: lse.new_zeros(tensors[name].shape, dtype=None if name in _FOUND_IF_WANTED else tensors[name].dtype)
         for name in _found(tensors, extras)
     }
-    gradients = {name: x for name, x in tensors.items() if name not in _FOUND_IF_WANTED} | found | {"out": of_out}
+    gradients = {name: x for name, x in tensors.items() if name not in _FOUND_IF_WANTED} | found | {"out": dout}
     with torch.autocast(lse.device.type, enabled=False):
-        _accumulate_gradients(_side(tensors, lse, options), _side(gradients, of_lse, options))
+        _accumulate_gradients(_side(tensors, lse, options), _side(gradients, dlse, options))
     return _padded({name: gradient.to(tensors[name].dtype) for name, gradient in found.items()}, lse)
 
 
@@ -248,9 +249,7 @@ def _side(tensors: dict[str, Tensor], lse: Tensor, options: tuple[Any, ...]) -> 
     return _Side(problem, tensors | {"lse": lse.contiguous()})
 
 
-def _fake_backward(
-    of_out: Tensor, of_lse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any
-) -> tuple[Tensor, ...]:
+def _fake_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, _ = split(arguments)
     return _padded({name: tensors[name].new_empty(tensors[name].shape) for name in _found(tensors, extras)}, lse)
 

@@ -40,7 +40,7 @@ def may_be_explicit(problem: AttentionProblem, specs: Specs) -> bool:
 
 
 def attention_by_contents(backend: Backend, problem: AttentionProblem, mask: Spec) -> Run:
-    """Runs the problem with the mask if that turns out to be explicit. The triangle keeps the kernel without a mask."""
+    """Run the problem with the mask if that turns out to be explicit. The triangle keeps the kernel without a mask."""
     masked = replace(problem, scores=replace(problem.scores, hidden=View.of(mask, "SD")))
     flag = View.of(Spec(_IS_EXPLICIT, torch.bool, (), (), mask.device), "")
     runs: dict[str, Run] = {}
@@ -80,7 +80,7 @@ def differs_from_triangle(mask: Tensor) -> Tensor:
 
 
 def _has_the_length(side: Extents, operands: Operands) -> Tensor | bool:
-    """A side's length is the one that it is padded to, or that of its longest sequence."""
+    """Whether a side is padded to 2048 tokens, or its longest sequence has that many."""
     view = side.lengths or side.starts
     if view is None or (side.capacity == _SIZE and side.starts is None):
         return True

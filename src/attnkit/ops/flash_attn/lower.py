@@ -54,13 +54,13 @@ from attnkit.problem.attention import (
 from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Addressing, Element, Quantisation, Spec, Varies, View
 
-_QUERY_CODES = (torch.int8, torch.float8_e4m3fn)
+_QUANTISED_QUERIES = (torch.int8, torch.float8_e4m3fn)
 _BLOCK_QUERIES = 128
 _BLOCK_HEAD_SIZE = 128
 
 
 def lower(signature: tuple[Any, ...], options: FlashAttnOptions) -> tuple[AttentionProblem, list[Spec]]:
-    """The problem, and the results that the call returns."""
+    """Return the problem, and the results that the call returns."""
     specs = specs_of(signature)
     # `attnkit.plan` takes no tensors, so its plans are on the host wherever the call is.
     check_one_device(spec for spec in specs.values() if not (spec.name == "metadata" and spec.device.type == "cpu"))
@@ -81,7 +81,7 @@ def lower(signature: tuple[Any, ...], options: FlashAttnOptions) -> tuple[Attent
 
 
 def _lower_storage(specs: Specs, options: FlashAttnOptions) -> tuple[int, Storage, list[Spec]]:
-    """The number of sequences, the storage, and the results that the call returns."""
+    """Return the number of sequences, the storage, and the results that the call returns."""
     dtype = _result_dtype(specs, options)
     q = view_in(options.layout_q, specs["q"])
     if options.layout_kv == "PA_BBND" and len(specs["k"].shape) == 3:
@@ -114,7 +114,7 @@ def _lower_storage(specs: Specs, options: FlashAttnOptions) -> tuple[int, Storag
 
 
 def _with_head_axes(specs: Specs, q: View) -> Specs:
-    """For pages of (P, Z, Nkv * D). The head size of q tells the number of heads."""
+    """Split the last axis of pages of (P, Z, Nkv * D). The head size of q tells the number of heads."""
     check_head_size(q)
     k, split = specs["k"], dict(specs)
     heads = k.shape[2] * (QUANTISED_ELEMENTS[k.dtype].per_item if k.dtype in QUANTISED_ELEMENTS else 1) // q.channels
@@ -195,12 +195,12 @@ def _rotary_parts(q: View, k: View, specs: Specs, options: FlashAttnOptions) -> 
 
 def _result_dtype(specs: Specs, options: FlashAttnOptions) -> torch.dtype:
     q, asked = specs["q"], options.out_dtype
-    check_dtype(q, (*FLOATS, *_QUERY_CODES))
+    check_dtype(q, (*FLOATS, *_QUANTISED_QUERIES))
     quantised = f", like q, or quantised as {one_of(QUANTISED_ELEMENTS)}" if q.dtype in HALVES else ", like q"
     if not (q.dtype in HALVES and specs["k"].dtype in QUANTISED_ELEMENTS):
         check_dtype(specs["k"], [q.dtype], quantised)
     check_dtype(specs["v"], [specs["k"].dtype], ", like k")
-    allowed = (torch.bfloat16, torch.float16) if q.dtype in _QUERY_CODES else (q.dtype,)
+    allowed = (torch.bfloat16, torch.float16) if q.dtype in _QUANTISED_QUERIES else (q.dtype,)
     if asked is not None and asked not in allowed:
         raise ValueError(f"out_dtype is {one_of([asked])}, but must be {one_of(allowed)} when q is {one_of([q.dtype])}")
     return asked or allowed[0]
@@ -209,9 +209,9 @@ def _result_dtype(specs: Specs, options: FlashAttnOptions) -> torch.dtype:
 def _lower_all_scales(
     specs: Specs, q: View, k: View, v: View, options: FlashAttnOptions, batch: int, dtype: torch.dtype
 ) -> list[Quantisation | None]:
-    """For q, k and v."""
+    """Describe the scales of q, k and v."""
     modes = options.k_quant_mode, options.v_quant_mode
-    if specs["q"].dtype not in _QUERY_CODES:
+    if specs["q"].dtype not in _QUANTISED_QUERIES:
         check_unquantised(specs, "q", options.q_quant_mode, "q")
         if options.k_quant_mode == ScaleMode.BLOCK:
             raise ValueError(f"k_quant_mode is 7, which needs a quantised q, but q is {q.element.name.lower()}")

@@ -26,7 +26,7 @@ ARGUMENTS = (
 
 
 class FlashAttnOptions(NamedTuple):
-    """Checked, with the defaults filled in."""
+    """The options of a call, checked and with the defaults filled in, in the order of the operator's schema."""
 
     mask_mode: int
     win_left: int
@@ -48,7 +48,7 @@ _LSE = FlashAttnOptions._fields.index("return_softmax_lse")
 
 
 def checked_options(given: tuple[Any, ...], paged: bool) -> FlashAttnOptions:
-    """`given` holds what the caller passed for the fields of `FlashAttnOptions`."""
+    """Check what the caller passed for the fields of `FlashAttnOptions`."""
     raw = FlashAttnOptions(*given)
     return FlashAttnOptions(
         *checked_mask(raw.mask_mode, raw.win_left, raw.win_right),
@@ -87,7 +87,7 @@ def checked_layouts(layout_q: Any, layout_kv: Any, layout_out: Any, paged: bool)
 
 
 def reaches(mask_mode: int, win_left: int, win_right: int) -> tuple[int, int]:
-    """How far a query sees to the left and to the right of its diagonal."""
+    """Return how far a query sees to the left and to the right of its diagonal."""
     left, right = (MAX_LENGTH if reach == -1 else reach for reach in (win_left, win_right))
     return left, 0 if mask_mode == CAUSAL else right
 
@@ -97,12 +97,12 @@ def row_order(layout_q: str) -> RowOrder:
 
 
 def with_lse(options: FlashAttnOptions) -> FlashAttnOptions:
-    """Spelt out, as PyTorch 2.6 cannot trace `_replace`."""
+    """Return the options with `return_softmax_lse` set. It is spelt out, as PyTorch 2.6 cannot trace `_replace`."""
     fields: list[Any] = [*options]
     fields[_LSE] = True
     return FlashAttnOptions(*fields)
 
 
 def split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ...]]:
-    """The tensors that are given, and the options."""
+    """Split the registered operator's arguments into the tensors that are given, and the options."""
     return present(TENSORS, arguments), arguments[len(TENSORS) :]

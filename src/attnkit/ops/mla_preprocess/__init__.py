@@ -1,12 +1,14 @@
 """`mla_preprocess`: all of a Multi-head Latent Attention layer that comes before the attention."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from attnkit.backends import Choice, Run
+from attnkit.literals import MlaCacheMode, MlaQuantMode
 from attnkit.ops.checks import check_stored
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import (
@@ -43,6 +45,53 @@ _SCHEMA = (
 )
 
 
+class _MlaKeywords(TypedDict, total=False):
+    """The keywords of `mla_preprocess` that do not change the type of its result."""
+
+    eps: float
+    input_norm_weight: Tensor | None
+    input_norm_bias: Tensor | None
+    q_norm_bias: Tensor | None
+    quant_mode: MlaQuantMode
+    input_scale: Tensor | None
+    input_offset: Tensor | None
+    down_descale: Tensor | None
+    down_bias: Tensor | None
+    q_scale: Tensor | None
+    q_offset: Tensor | None
+    uq_descale: Tensor | None
+    uq_bias: Tensor | None
+    kv_cache_scale: Tensor | None
+    q_nope_scale: Tensor | None
+
+
+# fmt: off
+@overload
+def mla_preprocess(
+    x: Tensor, w_down: Tensor, q_norm_weight: Tensor | None, w_uq: Tensor, kv_norm_weight: Tensor, w_uk: Tensor,
+    cos: Tensor | None, sin: Tensor | None, slot_mapping: Tensor, kv_cache: Tensor, rope_cache: Tensor | None = None,
+    *, cache_mode: Literal["combined", 0], return_q_latent: Literal[False] = False, **options: Unpack[_MlaKeywords],
+) -> Tensor: ...
+@overload
+def mla_preprocess(
+    x: Tensor, w_down: Tensor, q_norm_weight: Tensor | None, w_uq: Tensor, kv_norm_weight: Tensor, w_uk: Tensor,
+    cos: Tensor | None, sin: Tensor | None, slot_mapping: Tensor, kv_cache: Tensor, rope_cache: Tensor | None = None,
+    *, cache_mode: Literal["split", "int8_nz", "nz", 1, 2, 3] = "split", return_q_latent: Literal[False] = False,
+    **options: Unpack[_MlaKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def mla_preprocess(
+    x: Tensor, w_down: Tensor, q_norm_weight: Tensor | None, w_uq: Tensor, kv_norm_weight: Tensor, w_uk: Tensor,
+    cos: Tensor | None, sin: Tensor | None, slot_mapping: Tensor, kv_cache: Tensor, rope_cache: Tensor | None = None,
+    *, cache_mode: MlaCacheMode = "split", return_q_latent: Literal[True], **options: Unpack[_MlaKeywords],
+) -> tuple[Tensor, ...]: ...
+@overload
+def mla_preprocess(
+    x: Tensor, w_down: Tensor, q_norm_weight: Tensor | None, w_uq: Tensor, kv_norm_weight: Tensor, w_uk: Tensor,
+    cos: Tensor | None, sin: Tensor | None, slot_mapping: Tensor, kv_cache: Tensor, rope_cache: Tensor | None = None,
+    *, cache_mode: MlaCacheMode = "split", return_q_latent: bool = False, **options: Unpack[_MlaKeywords],
+) -> Tensor | tuple[Tensor, ...]: ...
+# fmt: on
 def mla_preprocess(
     x: Tensor,
     w_down: Tensor,
@@ -60,7 +109,7 @@ def mla_preprocess(
     input_norm_weight: Tensor | None = None,
     input_norm_bias: Tensor | None = None,
     q_norm_bias: Tensor | None = None,
-    quant_mode: str | int = "none",
+    quant_mode: MlaQuantMode = "none",
     input_scale: Tensor | None = None,
     input_offset: Tensor | None = None,
     down_descale: Tensor | None = None,
@@ -69,11 +118,11 @@ def mla_preprocess(
     q_offset: Tensor | None = None,
     uq_descale: Tensor | None = None,
     uq_bias: Tensor | None = None,
-    cache_mode: str | int = "split",
+    cache_mode: MlaCacheMode = "split",
     kv_cache_scale: Tensor | None = None,
     q_nope_scale: Tensor | None = None,
     return_q_latent: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """Return an MLA layer's queries with `w_uk` absorbed, and write each token's latent and rotary key to a cache.
 
     There are N tokens of size E and H heads. Lq is the queries' rank, Lkv the latent's width, and a head's query has
@@ -84,7 +133,7 @@ def mla_preprocess(
         w_down: (Lkv + R + Lq, E), plain or NZ; int8 if quantised. Its rows make the latent, the key and the query.
         q_norm_weight: (Lq,), or None without query compression: Lq is then 0, and `w_uq` has E columns.
         w_uq: (H * (Dn + R), Lq), plain or NZ; int8 if quantised.
-        kv_norm_weight: (Lkv,).
+        kv_norm_weight: (Lkv,), the weight of the latent's norm.
         w_uk: (H, Dn, Lkv), plain or NZ.
         cos: (N, R), also in float32; channel j pairs with j + R / 2. None for no rotation.
         sin: Like `cos`.
@@ -102,9 +151,9 @@ def mla_preprocess(
         down_descale: One for each row of `w_down`: float32, or its bits in an int64.
         down_bias: One int32 for each row, added in mode 0 before the descale.
         q_scale: As `input_scale`, for `w_uq`.
-        q_offset: As `input_offset`.
-        uq_descale: As `down_descale`.
-        uq_bias: As `down_bias`.
+        q_offset: As `input_offset`, for `w_uq`.
+        uq_descale: As `down_descale`, for `w_uq`.
+        uq_bias: As `down_bias`, for `w_uq`.
         cache_mode: For B blocks of S slots, "combined" (0): (B, S, 1, Lkv + R); "split" (1): (B, S, 1, Lkv) and
             (B, S, 1, R); "int8_nz" (2): (B, Lkv / 32, S, 32) in int8 and (B, R / 16, S, 16); "nz" (3):
             (B, Lkv / 16, S, 16) and (B, R / 16, S, 16).
@@ -113,10 +162,13 @@ def mla_preprocess(
         return_q_latent: Also return what `w_uq` multiplies, (N, Lq).
 
     Returns:
-        `(q_nope, q_rope)`, (N, H, Lkv) and (N, H, R); in mode "combined", the two in one tensor.
+        `(q_nope, q_rope)`, of shapes (N, H, Lkv) and (N, H, R); in mode "combined", the two in one tensor. With
+            `return_q_latent`, the query latent follows.
 
     Example:
+        ```python
         q_nope, q_rope = attnkit.mla_preprocess(x, w_down, q_norm, w_uq, kv_norm, w_uk, cos, sin, slots, latents, keys)
+        ```
     """
     given = (
         *(x, cos, sin, slot_mapping, kv_cache, rope_cache, w_down, w_uq, kv_norm_weight, w_uk),
@@ -128,7 +180,7 @@ def mla_preprocess(
 
 
 def call(tensors: dict[str, Any], options: MlaPreprocessOptions) -> Any:
-    """A tensor if there is one result, else a tuple."""
+    """Run a call whose options are checked. Return a tensor if there is one result, and else a tuple."""
     if direct := _prepare.unless_watched(tensors, (options,)):
         return direct(tensors)
     results = _run_registered(tensors, options)
@@ -145,7 +197,7 @@ def _prepare(signature: tuple[Any, ...], choice: Choice, options: MlaPreprocessO
 
 
 def _run_combined(run: Run, operands: Operands) -> None:
-    """The rotary parts lie behind the latents, in the same tensors."""
+    """Run with the rotary parts behind the latents, in the same tensors."""
     check_stored("kv_cache", operands["kv_cache"])
     latent = len(operands["kv_norm_weight"])
     run({**operands, "q_rope": operands["q"][..., latent:], "rope_cache": operands["kv_cache"][..., latent:]})

@@ -45,7 +45,7 @@ class MlaWeights(NamedTuple):
 
 
 def lower(specs: Specs, options: MlaPreprocessOptions) -> tuple[MlaPreprocessProblem, list[Spec]]:
-    """The problem, and the results that the call returns."""
+    """Return the problem, and the results that the call returns."""
     x, slots, mode = required(specs, "x"), required(specs, "slot_mapping"), CacheMode(options.cache_mode)
     check_one_device(specs.values())
     check_dtype(x, FLOATS)
@@ -120,7 +120,7 @@ def lower_weights(specs: Specs, options: MlaPreprocessOptions, dtype: torch.dtyp
 
 
 def hidden_size(specs: Specs) -> int:
-    """Where there is no x to tell it. NZ's two forms of rank 4 differ in where they have their rows."""
+    """Find the hidden size in `w_down`, where there is no x. NZ's two forms of rank 4 differ in their rows' axis."""
     shape = tuple(required(specs, "w_down").shape)
     known_rows = sum(_length(specs[name]) for name in ("kv_norm_weight", "q_norm_weight") if name in specs)
     if len(shape) == 4 and shape[0] == 1 and shape[2] > min(_NZ_ROWS, known_rows):
@@ -207,7 +207,7 @@ def _in_mode(mode: Activations) -> str:
 
 
 def _lower_caches(specs: Specs, mode: CacheMode, dtype: torch.dtype, latent: int, rotary: int) -> tuple[View, View]:
-    """For the latents and the rotary keys."""
+    """Describe the cache of the latents, and that of the rotary keys."""
     why = f" in cache mode {mode.name.lower()!r}"
     kv_cache = required(specs, "kv_cache")
     check_dtype(kv_cache, [torch.int8 if mode is CacheMode.INT8_NZ else dtype], why)
@@ -251,6 +251,6 @@ def _holds_rows(spec: Spec, width: int) -> bool:
 
 
 def _two_parts(whole: View, cut: int, name: str) -> tuple[View, View]:
-    """The channels before `cut` and the rest, which are an operand of their own, called `name`."""
+    """Split a view at channel `cut`. The second part is an operand of its own, called `name`."""
     first, second = (whole.shape._replace(channel=count) for count in (cut, whole.shape.channel - cut))
     return whole._replace(shape=first), whole._replace(name=name, shape=second)

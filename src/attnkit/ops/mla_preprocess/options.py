@@ -32,7 +32,7 @@ CACHE_SCALES = ("kv_cache_scale", "q_nope_scale")
 REQUIRED_WEIGHTS = ("w_down", "w_uq", "kv_norm_weight", "w_uk")
 NORMS = ("input_norm_weight", "input_norm_bias", "q_norm_weight", "q_norm_bias")
 WEIGHTS = (*REQUIRED_WEIGHTS, *NORMS, *DESCALES, *STATIC, *CACHE_SCALES)
-"""All that a module holds."""
+"""The tensors that do not depend on the tokens, and so that a module holds."""
 SCALES = (*DESCALES, "input_scale", "q_scale", *CACHE_SCALES)
 
 
@@ -50,7 +50,7 @@ def _number(argument: str, value: Any, names: list[str]) -> int:
 
 
 def used_tensors(given: dict[str, Any], options: MlaPreprocessOptions) -> dict[str, Any]:
-    """Without those that are None, and those that the modes ignore."""
+    """Drop the tensors that are None, and those that the modes ignore."""
     ignored = [f"{norm}_bias" for norm in ("input_norm", "q_norm") if given.get(f"{norm}_weight") is None]
     if options.quant_mode != Activations.PER_TENSOR_ASYMM:
         ignored += STATIC

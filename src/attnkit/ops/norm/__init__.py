@@ -1,16 +1,73 @@
 """The public norm functions. All the forward ones lower to one `NormProblem`, and so run one kernel."""
 
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar, overload
 
 from torch import Tensor
+from typing_extensions import TypedDict, Unpack
 
+from attnkit.literals import NormQuant
 from attnkit.ops.dispatch import check_tensors, present
 from attnkit.ops.norm.backward import differentiate
 from attnkit.ops.norm.operator import call
 
 _RARER = ("input_bias", "quant_scale", "quant_offset", "out", "sum_out")
+_DynamicQuant = Literal["dynamic_symmetric", "dynamic_asymmetric"]
+_Flag = TypeVar("_Flag")
+_SumOut = TypeVar("_SumOut")
 
 
+class _NormKeywords(TypedDict, Generic[_Flag, _SumOut], total=False):
+    """The keywords of the two plain norms, for type checkers. It is generic in those that add a result.
+
+    A norm's overloads are, in order: nothing adds a result; a flag does; a dynamic scale does; only the run can tell.
+    """
+
+    eps: float
+    begin_norm_axis: int
+    residual: Tensor | None
+    zoom_scale: float
+    input_bias: Tensor | None
+    quant_scale: Tensor | None
+    quant_offset: Tensor | None
+    return_normed: _Flag
+    return_sum: _Flag
+    return_rstd: _Flag
+    out: Tensor | None
+    sum_out: _SumOut
+
+
+class _RmsNormKeywords(_NormKeywords[_Flag, _SumOut], total=False):
+    gemma: bool
+    cast_before_weight: bool
+
+
+class _LayerNormKeywords(_NormKeywords[_Flag, _SumOut], total=False):
+    return_mean: _Flag
+    return_variance: _Flag
+
+
+# fmt: off
+@overload
+def rms_norm(  # type: ignore[overload-overlap]
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    *, quant: Literal["static"] | None = None, **options: Unpack[_RmsNormKeywords[Literal[False], None]],
+) -> Tensor: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    *, quant: Literal["static"] | None = None, **options: Unpack[_RmsNormKeywords[Literal[True], Tensor]],
+) -> tuple[Tensor, ...]: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    *, quant: _DynamicQuant, **options: Unpack[_RmsNormKeywords[bool, Tensor | None]],
+) -> tuple[Tensor, ...]: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    *, quant: NormQuant | None = None, **options: Unpack[_RmsNormKeywords[bool, Tensor | None]],
+) -> Tensor | tuple[Tensor, ...]: ...
+# fmt: on
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -23,7 +80,7 @@ def rms_norm(
     input_bias: Tensor | None = None,
     gemma: bool = False,
     cast_before_weight: bool = False,
-    quant: str | None = None,
+    quant: NormQuant | None = None,
     quant_scale: Tensor | None = None,
     quant_offset: Tensor | None = None,
     return_normed: bool = False,
@@ -31,23 +88,23 @@ def rms_norm(
     return_rstd: bool = False,
     out: Tensor | None = None,
     sum_out: Tensor | None = None,
-) -> Any:
-    """y = s / sqrt(mean(s^2) + eps) * weight + bias, where s = x + zoom_scale * residual + input_bias.
+) -> Tensor | tuple[Tensor, ...]:
+    """Compute y = s / sqrt(mean(s^2) + eps) * weight + bias, where s = x + zoom_scale * residual + input_bias.
 
     Args:
         x: float16, bfloat16 or float32, with any strides. A row is `x.shape[begin_norm_axis:]`.
         weight: Shaped like a trailing part of x, in x's dtype or float32.
-        bias: Likewise.
-        eps: Above 0.
+        bias: Like `weight`.
+        eps: Added under the square root; above 0.
         begin_norm_axis: The first axis of a row.
         residual: Like x.
         zoom_scale: Multiplies the residual.
         input_bias: Like `weight`.
         gemma: Multiply by 1 + weight.
         cast_before_weight: Round to x's dtype before the weight, as Llama does.
-        quant: Return int8 codes: "static", "dynamic_symmetric" or "dynamic_asymmetric".
-        quant_scale: One float, for "static": codes are round(y / quant_scale + quant_offset).
-        quant_offset: One int8.
+        quant: Return y quantised to int8: "static", "dynamic_symmetric" or "dynamic_asymmetric".
+        quant_scale: One float, for "static": the result is round(y / quant_scale + quant_offset).
+        quant_offset: One int8, for "static".
         return_normed: With `quant`, also return y.
         return_sum: Also return s.
         return_rstd: Also return 1 / sqrt(mean(s^2) + eps), in float32.
@@ -55,16 +112,41 @@ def rms_norm(
         sum_out: Receives s, and implies `return_sum`. It may be the residual itself.
 
     Returns:
-        Those that apply of (y or its codes, dynamic scale, dynamic offset, y, s, rstd); a bare tensor if only one does.
+        Those that apply of (y or its quantised values, dynamic scale, dynamic offset, y, s, rstd), or a bare tensor if
+            only one does.
 
     Example:
+        ```python
         hidden, residual = attnkit.rms_norm(hidden, weight, residual=residual, out=hidden, sum_out=residual)
+        ```
     """
     tensors = _given(x, weight, bias, residual, input_bias, quant_scale, quant_offset, out, sum_out)
     flags = gemma, cast_before_weight, return_normed, return_sum, False, False, return_rstd
     return call("rms_norm", tensors, (eps, begin_norm_axis, zoom_scale, quant, *flags))
 
 
+# fmt: off
+@overload
+def layer_norm(  # type: ignore[overload-overlap]
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    *, quant: Literal["static"] | None = None, **options: Unpack[_LayerNormKeywords[Literal[False], None]],
+) -> Tensor: ...
+@overload
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    *, quant: Literal["static"] | None = None, **options: Unpack[_LayerNormKeywords[Literal[True], Tensor]],
+) -> tuple[Tensor, ...]: ...
+@overload
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    *, quant: _DynamicQuant, **options: Unpack[_LayerNormKeywords[bool, Tensor | None]],
+) -> tuple[Tensor, ...]: ...
+@overload
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    *, quant: NormQuant | None = None, **options: Unpack[_LayerNormKeywords[bool, Tensor | None]],
+) -> Tensor | tuple[Tensor, ...]: ...
+# fmt: on
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -75,7 +157,7 @@ def layer_norm(
     residual: Tensor | None = None,
     zoom_scale: float = 1.0,
     input_bias: Tensor | None = None,
-    quant: str | None = None,
+    quant: NormQuant | None = None,
     quant_scale: Tensor | None = None,
     quant_offset: Tensor | None = None,
     return_normed: bool = False,
@@ -85,14 +167,37 @@ def layer_norm(
     return_rstd: bool = False,
     out: Tensor | None = None,
     sum_out: Tensor | None = None,
-) -> Any:
-    """y = (s - mean) / sqrt(variance + eps) * weight + bias, where s = x + zoom_scale * residual + input_bias.
+) -> Tensor | tuple[Tensor, ...]:
+    """Compute y = (s - mean) / sqrt(variance + eps) * weight + bias, where s = x + zoom_scale * residual + input_bias.
 
-    The arguments are those of `rms_norm`. `return_mean` and `return_variance` (without eps) add those statistics, in
-    float32, before rstd.
+    Args:
+        x: float16, bfloat16 or float32, with any strides. A row is `x.shape[begin_norm_axis:]`.
+        weight: Shaped like a trailing part of x, in x's dtype or float32.
+        bias: Like `weight`.
+        eps: Added under the square root; above 0.
+        begin_norm_axis: The first axis of a row.
+        residual: Like x.
+        zoom_scale: Multiplies the residual.
+        input_bias: Like `weight`.
+        quant: Return y quantised to int8: "static", "dynamic_symmetric" or "dynamic_asymmetric".
+        quant_scale: One float, for "static": the result is round(y / quant_scale + quant_offset).
+        quant_offset: One int8, for "static".
+        return_normed: With `quant`, also return y.
+        return_sum: Also return s.
+        return_mean: Also return the mean of each row, in float32.
+        return_variance: Also return its variance, without eps, in float32.
+        return_rstd: Also return 1 / sqrt(variance + eps), in float32.
+        out: Receives the first result. It may be x itself.
+        sum_out: Receives s, and implies `return_sum`. It may be the residual itself.
+
+    Returns:
+        Those that apply of (y or its quantised values, dynamic scale, dynamic offset, y, s, mean, variance, rstd), or
+            a bare tensor if only one does.
 
     Example:
+        ```python
         y, mean, rstd = attnkit.layer_norm(x, weight, bias, return_mean=True, return_rstd=True)
+        ```
     """
     tensors = _given(x, weight, bias, residual, input_bias, quant_scale, quant_offset, out, sum_out)
     flags = False, False, return_normed, return_sum, return_mean, return_variance, return_rstd
@@ -102,7 +207,7 @@ def layer_norm(
 def _given(
     x: Any, weight: Any, bias: Any, residual: Any, input_bias: Any, scale: Any, offset: Any, out: Any, sum_out: Any
 ) -> dict[str, Any]:
-    """Spelt out, because a loop would take a tenth of a small call's time."""
+    """Name the tensors that are given. It is spelt out, because a loop would take a tenth of a small call's time."""
     tensors = {"x": x}
     if weight is not None:
         tensors["weight"] = weight
@@ -116,13 +221,22 @@ def _given(
 
 
 def ada_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, eps: float = 1e-5) -> Tensor:
-    """LayerNorm of x, (B, S, D), times 1 + scale, plus shift.
+    """Compute adaptive LayerNorm: the LayerNorm of x, times 1 + scale, plus shift.
 
-    `scale` and `shift` are (G, D) or (G, P, D). Each B / G consecutive sequences, and each S / P consecutive positions,
-    share a row of them.
+    Args:
+        x: (B, S, D); float16, bfloat16 or float32.
+        scale: (G, D) or (G, P, D), in x's dtype or float32. Each B / G consecutive sequences, and each S / P
+            consecutive positions, share a row of it.
+        shift: Shaped like `scale`.
+        eps: Added under the square root; above 0.
+
+    Returns:
+        A tensor like x.
 
     Example:
+        ```python
         y = attnkit.ada_layer_norm(torch.randn(4, 10, 64), torch.randn(4, 64), torch.randn(4, 64))
+        ```
     """
     return call("ada_layer_norm", {"x": x, "scale": scale, "shift": shift}, (eps,))
 
@@ -130,20 +244,43 @@ def ada_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, eps: float = 1e-5
 def gather_pre_rms_norm(
     x: Tensor, residual: Tensor, indices: Tensor, weight: Tensor, *, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor]:
-    """RMSNorm of s = x + residual[indices], for x (N, D), residual (R, D) and indices (N,). Returns (y in float32, s).
+    """Compute the RMSNorm of s = x + residual[indices].
+
+    Args:
+        x: (N, D); float16, bfloat16 or float32.
+        residual: (R, D), in x's dtype.
+        indices: (N,) int32 or int64: the row of `residual` that is added to each row of x.
+        weight: (D,) or (1, D), in x's dtype or float32.
+        eps: Added under the square root; above 0.
+
+    Returns:
+        `(y, s)`, with y in float32 and s in x's dtype.
 
     Example:
+        ```python
         y, s = attnkit.gather_pre_rms_norm(x, residual, torch.tensor([2, 0, 2]), weight)
+        ```
     """
     return call("gather_pre_rms_norm", {"x": x, "residual": residual, "indices": indices, "weight": weight}, (eps,))
 
 
 def rms_norm_backward(grad_out: Tensor, x: Tensor, rstd: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of x and, in float32, of the weight, for plain `rms_norm(x, weight)` over `weight.dim()` axes.
+    """Compute the gradients of a plain `rms_norm(x, weight)` over the last `weight.dim()` axes.
+
+    Args:
+        grad_out: The gradient of the norm's result, like x.
+        x: The norm's input.
+        rstd: The float32 that `return_rstd` gave for each row.
+        weight: The norm's weight, whose shape is that of a row.
+
+    Returns:
+        `(grad_x, grad_weight)`, with `grad_weight` in float32.
 
     Example:
+        ```python
         y, rstd = attnkit.rms_norm(x, weight, return_rstd=True)
         grad_x, grad_weight = attnkit.rms_norm_backward(torch.ones_like(y), x, rstd, weight)
+        ```
     """
     tensors = {"grad_out": grad_out, "x": x, "rstd": rstd, "weight": weight}
     check_tensors(tensors)

@@ -22,13 +22,13 @@ from attnkit.problem.view import Operands, Spec
 
 _TENSORS = ("grad_out", "x", "rstd", "mean", "weight", "residual", "input_bias")
 DIFFERENTIABLE = ("x", "weight", "bias", "residual", "input_bias")
-"""The first arguments of both operators."""
+"""The arguments that have gradients. They come first in `rms_norm` and `layer_norm`."""
 
 
 def differentiate(
     tensors: Mapping[str, Tensor | None], row_axes: int, zoom: float, gemma: bool
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of x + zoom * residual + input_bias and of a weight one row wide; with a `mean`, LayerNorm's."""
+    """Return the gradients of s and of a weight one row wide: LayerNorm's if there is a `mean`, and else RMSNorm's."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     if direct := _prepare.unless_watched(given, (row_axes, zoom, gemma)):
         return direct(given)
@@ -126,23 +126,25 @@ def _backward(name: str, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | 
     else:
         tensors: dict[str, Any] = dict(zip(DIFFERENTIABLE, inputs, strict=False))
         tensors |= {"mean": mean if centred else None, "rstd": rstd}
-        wide = DIFFERENTIABLE.index("input_bias") in needed and tensors["input_bias"].dtype != tensors["x"].dtype
+        in_float32 = DIFFERENTIABLE.index("input_bias") in needed and tensors["input_bias"].dtype != tensors["x"].dtype
         # A result that was not asked for is an empty stand-in, but a tracer may still pass a gradient for it.
         asked = {"out": True, "sum_out": options.return_sum, "mean": centred, "variance": options.return_variance}
         given = {result: gradient for result, gradient in given.items() if asked.get(result, result == "rstd")}
-        formulas = _Gradients(tensors, given, options, wide)
+        formulas = _Gradients(tensors, given, options, in_float32)
         found = {index: formulas.of(DIFFERENTIABLE[index]) for index in needed}
     return tuple(found.get(index) for index in range(len(ctx.needs_input_grad)))
 
 
 class _Gradients:
-    def __init__(self, tensors: dict[str, Any], given: dict[str, Tensor], options: NormOptions, wide: bool) -> None:
-        """`wide` keeps the gradient of s in float32, for a float32 input_bias: the fused pass rounds it like x."""
+    def __init__(
+        self, tensors: dict[str, Any], given: dict[str, Tensor], options: NormOptions, in_float32: bool
+    ) -> None:
+        """`in_float32` is for a float32 input_bias, as the kernel would round the gradient of s to x's dtype."""
         x = tensors["x"]
         self._tensors, self._options, self._row = tensors, options, x.shape[options.begin_norm_axis :]
         self._grad_out = given["out"] if "out" in given else x.new_zeros(()).expand_as(x)
         arguments = {name: tensor for name, tensor in tensors.items() if name != "bias"} | {"grad_out": self._grad_out}
-        if wide:
+        if in_float32:
             arguments = {name: None if tensor is None else tensor.float() for name, tensor in arguments.items()}
         self._grad_sum, self._grad_weight_row = differentiate(
             arguments, len(self._row), options.zoom_scale, options.gemma
@@ -160,7 +162,7 @@ class _Gradients:
                 self._grad_sum = self._grad_sum + formula(given[result])
 
     def _deviations(self) -> Tensor:
-        """s - mean, in float32."""
+        """Return s - mean, in float32."""
         deviations = self._tensors["x"].float()
         for name, factor in (("residual", self._options.zoom_scale), ("input_bias", 1), ("mean", -1)):
             if self._tensors[name] is not None:

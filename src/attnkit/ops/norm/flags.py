@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.literals import NormType
 from attnkit.ops.checks import checked_epsilon, finite, flag, integer, one_of
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, rms_norm, rms_norm_backward
 
 _TYPES = ("layer_norm", "rms_norm", "rms_norm_forward", "rms_norm_backward", "gather_pre_rms_norm")
-"""Numbered from 1."""
+"""The values of `norm_type`, which upstream numbers from 1."""
 
 
 class _Row(NamedTuple):
     function: Callable[..., Any]
     inputs: str
-    """The function's names for them. One that ends in ? may be None or empty."""
+    """The function's names for the inputs. One that ends in ? may be None or empty."""
     fixed: dict[str, Any]
     takes: tuple[str, ...] = ()
     """Those of `_TUNABLE` that may differ from their defaults."""
@@ -62,13 +63,13 @@ _ROWS = {
     (4, ""): _Row(rms_norm_backward, "grad_out x rstd weight", {}),
     (5, ""): _Row(gather_pre_rms_norm, "x residual indices weight", {}),
 }
-"""By the type, and the flags that are set besides `in_gamma`."""
+"""The function for each type and each set of flags, besides `in_gamma`."""
 
 
 def norm(
     inputs: Sequence[Tensor | None],
     *,
-    norm_type: str | int,
+    norm_type: NormType,
     epsilon: float = 1e-5,
     begin_norm_axis: int = 0,
     begin_params_axis: int = 0,
@@ -87,12 +88,41 @@ def norm(
     is_dynamic_quant: bool = False,
     is_symmetric: bool = True,
 ) -> tuple[Tensor, ...]:
-    """Ascend's Norm operator, for ported code. The manual has the table of flags, inputs and results.
+    """Run Ascend's Norm operator, for ported code: its type and flags pick one of the five norm functions.
+
+    The manual's page on norms has the table of the flags that go together, with the inputs and results of each set.
+
+    Args:
+        inputs: The tensors, in the order that the table gives for these flags.
+        norm_type: "layer_norm" (1), "rms_norm" (2), "rms_norm_forward" (3), "rms_norm_backward" (4) or
+            "gather_pre_rms_norm" (5). Types 3 to 5 ignore the flags.
+        epsilon: Added under the square root; above 0.
+        begin_norm_axis: With `out_mean`, the first axis of a row.
+        begin_params_axis: With `out_mean`, it must be an axis of x. It has no effect.
+        ops_mode: 0 or 1. It has no effect.
+        zoom_scale_value: Multiplies the residual of a LayerNorm.
+        precision_mode: 1 rounds to x's dtype before the weight, as `cast_before_weight` does.
+        gemma_mode: 1 multiplies by 1 + weight.
+        in_gamma: The inputs include a weight. Types 1 and 2 need it.
+        in_beta: The inputs include a bias. Alone, it picks adaptive LayerNorm in type 1, and quantises in type 2.
+        in_res: The inputs include a residual.
+        in_norm_bias: The inputs of an RMSNorm with a residual include a bias that is added after the norm.
+        out_mean: Also return the mean. It goes with `out_variance`.
+        out_variance: Also return the variance.
+        out_res_quant: Quantise the result of a LayerNorm to int8.
+        out_res: Return a second result: the sum with the residual or, on one line of the table, the unquantised y.
+        is_dynamic_quant: Compute a scale and an offset for each row, and return them too.
+        is_symmetric: Make that quantisation symmetric. The offsets are then zeros.
+
+    Returns:
+        The results that the table gives for these flags, always as a tuple.
 
     Example:
+        ```python
         y, total = attnkit.norm(
             [x, None, residual, gamma], norm_type="rms_norm", in_gamma=True, in_beta=True, in_res=True, out_res=True
         )
+        ```
     """
     kind = _type_number(norm_type)
     flags = in_beta, in_res, in_norm_bias, out_mean, out_variance, out_res_quant, out_res, is_dynamic_quant

@@ -42,7 +42,7 @@ _Lowered = tuple[NormProblem, list[Spec]]
 RESULTS = ("out", "scale_out", "offset_out", "normed_out", "sum_out", "mean", "variance", "rstd")
 """The names of all the results that there can be, in the order in which they are returned."""
 TARGETS = ("out", "sum_out")
-"""Those that the caller may provide."""
+"""The results that the caller may provide."""
 IN_PLACE = ("x", "residual")
 """The inputs that a target may be."""
 
@@ -67,7 +67,7 @@ SCHEMA = "float eps, int begin_norm_axis, float zoom_scale, str? quant, " + ", "
 
 
 def checked_options(given: tuple[Any, ...]) -> NormOptions:
-    """`given` holds what the caller passed for the first fields of `NormOptions`."""
+    """Check what the caller passed for the first fields of `NormOptions`."""
     raw = NormOptions(*given)
     eps = checked_epsilon("eps", raw.eps)
     if raw.quant is not None and not (isinstance(raw.quant, str) and raw.quant in _SCALINGS):
@@ -81,7 +81,7 @@ def checked_options(given: tuple[Any, ...]) -> NormOptions:
 
 
 def asking_for(options: NormOptions, total: bool, mean: bool, rstd: bool) -> NormOptions:
-    """With those results too. Spelt out, as PyTorch 2.6 cannot trace `_replace`."""
+    """Return the options with those results too. It is spelt out, as PyTorch 2.6 cannot trace `_replace`."""
     *others, return_sum, return_mean, return_variance, return_rstd = options
     asked: list[Any] = [*others, return_sum or total, return_mean or mean, return_variance, return_rstd or rstd]
     return NormOptions(*asked)
@@ -164,7 +164,7 @@ def _one_element(spec: Spec, dtypes: tuple[torch.dtype, ...], axes: int) -> Grid
 
 
 def _adaptive(specs: Specs, options: NormOptions) -> _Lowered:
-    """The batch and the positions each become two axes, and the parameters change along only the first."""
+    """Lower `ada_layer_norm`. The batch and the positions each become two axes; parameters change along the first."""
     x, scale = specs["x"], specs["scale"]
     if len(x.shape) != 3:
         raise bad_shape(x, "(B, S, D)")

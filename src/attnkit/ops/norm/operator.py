@@ -1,6 +1,5 @@
 """Running a forward norm: directly, or as `torch.ops.attnkit.<name>` when a tracer or autograd watches the call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,11 +20,11 @@ _TENSORS = {
     "gather_pre_rms_norm": ("x", "residual", "indices", "weight"),
 }
 _PLAIN = ("rms_norm", "layer_norm")
-"""These have a backward pass, and need no tensor but x."""
+"""The norms that have a backward pass, and need no tensor but x."""
 
 
 def call(name: str, tensors: dict[str, Any], options: tuple[Any, ...]) -> Any:
-    """The results that were asked for: a tensor if there is one, else a tuple."""
+    """Run the norm `name`. Return a tensor if one result was asked for, and else a tuple."""
     if direct := _prepare.unless_watched(tensors, (name, *options)):
         return direct(tensors)
     results = _REGISTERED[name].call(tensors, options)
@@ -40,16 +39,11 @@ def _prepare(signature: tuple[Any, ...], choice: Choice, name: str, *options: An
     return direct_call(run, specs, results, in_place=IN_PLACE)
 
 
-def _run_directly(name: str, tensors: dict[str, Tensor], options: tuple[Any, ...]) -> Any:
-    return _prepare(tensors, (name, *options))(tensors)
-
-
 class _Registered:
     """One operator. It changes no argument, and returns all of `RESULTS`: those not asked for are empty."""
 
-    def __init__(self, name: str, run: Callable[[str, dict[str, Tensor], tuple[Any, ...]], Any]) -> None:
-        """`run` is the direct call, which adds the results to the tensors that it is given."""
-        self._name, self._inputs, self._run = name, _TENSORS[name], run
+    def __init__(self, name: str) -> None:
+        self._name, self._inputs = name, _TENSORS[name]
         kind = "Tensor?" if name in _PLAIN else "Tensor"
         others = ", ".join(f"{kind} {argument}" for argument in self._inputs[1:])
         schema = f"(Tensor x, {others}, {SCHEMA}) -> ({', '.join('Tensor' for _ in RESULTS)})"
@@ -57,7 +51,7 @@ class _Registered:
         self._operator = register(name, schema, self._real, self._fake, rule)
 
     def call(self, tensors: dict[str, Tensor], given: tuple[Any, ...]) -> list[Tensor]:
-        """The results that were asked for."""
+        """Call the registered operator, and return the results that were asked for."""
         check_tensors(tensors)
         asked = asking_for(checked_options(given), total="sum_out" in tensors, mean=False, rstd=False)
         for_backward = asking_for(asked, total=False, mean=self._name == "layer_norm", rstd=True)
@@ -69,7 +63,7 @@ class _Registered:
 
     def _real(self, *arguments: Any) -> tuple[Tensor, ...]:
         tensors, options = self._split(arguments)
-        self._run(self._name, tensors, options)
+        _prepare(tensors, (self._name, *options))(tensors)  # which adds the results to `tensors`
         return _padded(tensors["x"], tensors)
 
     def _fake(self, *arguments: Any) -> tuple[Tensor, ...]:
@@ -103,10 +97,10 @@ def _padded(x: Tensor, results: dict[str, Tensor]) -> tuple[Tensor, ...]:
 
 
 def _unaffected_by_targets(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The backward pass needs x and the residual as they were, and a target may be either."""
+    """Copy x and the residual if need be: the backward pass needs them as they were, and a target may be either."""
     if any(name in tensors for name in TARGETS) and any(may_need_gradient(tensor) for tensor in tensors.values()):
         return {name: tensor.clone() if name in IN_PLACE else tensor for name, tensor in tensors.items()}
     return tensors
 
 
-_REGISTERED = {name: _Registered(name, _run_directly) for name in _TENSORS}
+_REGISTERED = {name: _Registered(name) for name in _TENSORS}

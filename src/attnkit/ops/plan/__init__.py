@@ -14,6 +14,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from attnkit.literals import KvLayout, Layout, MaskMode, PagedLayout, PlanDtype, PlanLayout, SparseMode
 from attnkit.ops.checks import as_python, check_one_device, flag, integer, one_of
 from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
 from attnkit.ops.flash_attn.lower import lower_extents
@@ -37,16 +38,14 @@ _ROW_ORDERS = {
     if not layout.startswith("PA_")
 }
 
-Lengths = int | Sequence[int] | Tensor
-
 _TENSORS = ("seqused_q", "cu_seqlens_q", "seqused_kv", "cu_seqlens_kv")
-"""The first that is given tells the batch size."""
+"""The tensors of `flash_attn_metadata`. The first that is given tells the batch size."""
 _ASSUMED_BITS = 16
 
 
 def plan(
-    q_lens: Lengths,
-    kv_lens: Lengths,
+    q_lens: int | Sequence[int] | Tensor,
+    kv_lens: int | Sequence[int] | Tensor,
     *,
     num_heads: int,
     num_kv_heads: int | None = None,
@@ -55,13 +54,13 @@ def plan(
     batch_size: int | None = None,
     cumulative_q: bool = False,
     cumulative_kv: bool = False,
-    sparse_mode: int | None = None,
+    sparse_mode: SparseMode | None = None,
     pre_tokens: int | None = None,
     next_tokens: int | None = None,
-    layout_q: str | int = "BSND",
-    layout_kv: str | int = "BSND",
-    q_dtype: str | int | torch.dtype = "float16",
-    kv_dtype: str | int | torch.dtype = "float16",
+    layout_q: PlanLayout = "BSND",
+    layout_kv: PlanLayout | PagedLayout = "BSND",
+    q_dtype: PlanDtype = "float16",
+    kv_dtype: PlanDtype = "float16",
     workers: int | None = None,
 ) -> Plan:
     """Spread one attention call over workers.
@@ -79,16 +78,21 @@ def plan(
         sparse_mode: None or 1, no mask; 0, a band from the top left; 2, causal from the top left; 3, causal from the
             bottom right; 4, a band from the bottom right.
         pre_tokens: How far a band reaches before the diagonal; None for no bound. It may be negative.
-        next_tokens: How far after it.
-        layout_q: Rows fold position by position for BSND, BSH and TND, and head by head for BNSD, NBSD and NTD.
+        next_tokens: How far it reaches after the diagonal.
+        layout_q: GQA packing goes position by position for BSND, BSH and TND, and head by head for BNSD, NBSD and NTD.
         layout_kv: One of those, or PA_NZ, PA_BBND or PA_BNBD. It does not change the plan.
-        q_dtype: Only its size matters.
-        kv_dtype: Likewise; also "int4" or "float4".
-        workers: `torch.get_num_threads()` if None.
+        q_dtype: The dtype of q. Only its size matters.
+        kv_dtype: The dtype of k and v, which may also be "int4" or "float4".
+        workers: How many workers share the call; `torch.get_num_threads()` if None.
+
+    Returns:
+        A `Plan`, to inspect or to pass to `flash_attn` as its `metadata`.
 
     Example:
+        ```python
         plan = attnkit.plan(1, [4096, 300, 1000], num_heads=8, num_kv_heads=1, workers=4)
         print(plan.imbalance, list(plan.pieces()))
+        ```
     """
     kv_heads = num_heads if num_kv_heads is None else num_kv_heads
     heads = _checked_heads(("num_heads", "num_kv_heads"), num_heads, kv_heads, head_dim, head_dim_v)
@@ -106,7 +110,7 @@ def plan(
 
 
 def _band(sparse_mode: Any, pre_tokens: Any, next_tokens: Any) -> tuple[int, int, bool]:
-    """The last three fields of `Sizes`."""
+    """Return the left and right reaches of the mask, and whether they count from the top left."""
     given = [
         MAX_LENGTH if reach is None else min(integer(name, reach, -MAX_LENGTH), MAX_LENGTH)
         for name, reach in (("pre_tokens", pre_tokens), ("next_tokens", next_tokens))
@@ -128,7 +132,7 @@ def _look_up(argument: str, value: Any, table: Mapping[str, int], numbered: int)
 def _checked_lengths(
     q_lens: Any, kv_lens: Any, cumulative_q: Any, cumulative_kv: Any, batch_size: Any
 ) -> tuple[list[int], list[int]]:
-    """Lq of each sequence, and Lkv."""
+    """Return the query lengths and the key lengths, with an entry for each sequence."""
     cumulative = {"q_lens": flag("cumulative_q", cumulative_q), "kv_lens": flag("cumulative_kv", cumulative_kv)}
     entries = {"q_lens": _entries("q_lens", q_lens), "kv_lens": _entries("kv_lens", kv_lens)}
     # Totals that start at 0 have either a leading 0 or an empty first sequence, so they do not tell the batch size.
@@ -142,7 +146,8 @@ def _checked_lengths(
 
 
 def _entries(name: str, given: Any) -> list[int]:
-    """Counted before they are listed: a range or an expanded tensor may have any number. One may be a leading 0."""
+    """List the entries, counting them first: a range or an expanded tensor may have any number."""
+    # One entry may be the leading 0 of running totals.
     _check_sequences(name, math.prod(size or 1 for size in getattr(given, "shape", ())) - 1)
     listed = as_python(name, given)
     listed = list(islice(listed, MAX_SEQUENCES + 2)) if isinstance(listed, Sequence) else [listed]
@@ -182,21 +187,45 @@ def flash_attn_metadata(
     batch_size: int | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_kv: int | None = None,
-    mask_mode: int | str | None = None,
+    mask_mode: MaskMode | None = None,
     win_left: int | None = None,
     win_right: int | None = None,
-    layout_q: str | None = None,
-    layout_kv: str | None = None,
-    layout_out: str | None = None,
+    layout_q: Layout | None = None,
+    layout_kv: KvLayout | None = None,
+    layout_out: Layout | None = None,
 ) -> Plan:
     """Plan a call of `flash_attn`, for `torch.get_num_threads()` workers. Pass the result as its `metadata`.
 
     The arguments are those of that call, and None stands for its default. A side's lengths come from `seqused_*`, else
-    from `cu_seqlens_*`, else every sequence has `max_seqlen_*` tokens. `head_dim` includes any rotary part.
+    from `cu_seqlens_*`, else every sequence has `max_seqlen_*` tokens.
+
+    Args:
+        num_heads_q: Query heads.
+        num_heads_kv: KV heads.
+        head_dim: Head size of q and k, with any rotary part.
+        head_dim_v: Head size of v; `head_dim` if None.
+        cu_seqlens_q: (B + 1,) where each sequence's queries start.
+        cu_seqlens_kv: The same for keys.
+        seqused_q: (B,) queries in use of each sequence.
+        seqused_kv: The same for keys.
+        batch_size: The number of sequences, where no tensor tells it.
+        max_seqlen_q: The queries of every sequence, where no tensor gives them. Otherwise only a hint.
+        max_seqlen_kv: The same for keys.
+        mask_mode: 0 or "none", 3 or "causal", 4 or "band".
+        win_left: How many keys before its own a query sees in a band; -1 for all.
+        win_right: How many keys after its own a query sees in a band; -1 for all.
+        layout_q: "BSND", "BNSD" or "TND", which sets the order of GQA packing.
+        layout_kv: The layout of k and v. It is checked, but does not change the plan.
+        layout_out: The layout of the result, likewise.
+
+    Returns:
+        A `Plan` for calls with these lengths, heads and mask.
 
     Example:
+        ```python
         plan = attnkit.flash_attn_metadata(32, 8, 128, max_seqlen_q=1, seqused_kv=lengths)
         out = attnkit.flash_attn(q, k, v, seqused_kv=lengths, metadata=plan)
+        ```
     """
     heads = _checked_heads(("num_heads_q", "num_heads_kv"), num_heads_q, num_heads_kv, head_dim, head_dim_v)
     mask = checked_mask(*(_or(*pair) for pair in ((mask_mode, 0), (win_left, -1), (win_right, -1))))
@@ -214,7 +243,7 @@ def _or(value: Any, default: Any) -> Any:
 
 
 def _padded_length(side: str, longest: Any, tensors: dict[str, Tensor]) -> int:
-    """The length of every sequence if no tensor gives them. Otherwise `longest` is only a hint."""
+    """Return the capacity of a side: `longest`, unless a tensor gives the lengths and that is only a hint."""
     if f"seqused_{side}" in tensors or f"cu_seqlens_{side}" in tensors:
         if not isinstance(longest, Tensor):
             integer(f"max_seqlen_{side}", _or(longest, -1), -1)
@@ -280,7 +309,7 @@ _operator = register(
 def _checked_heads(
     names: tuple[str, str], heads: Any, kv_heads: Any, size: Any, value_size: Any
 ) -> tuple[int, int, int, int]:
-    """The first four fields of `Sizes`. `names` are the caller's for the two head counts."""
+    """Return the two head counts and the two head sizes. `names` are the caller's for the counts."""
     heads, kv_heads = (
         integer(name, count, 1, most=2**16) for name, count in zip(names, (heads, kv_heads), strict=True)
     )
@@ -295,6 +324,6 @@ def _checked_batch(batch_size: Any) -> int:
 
 
 def _check_sequences(name: str, count: int) -> None:
-    """`count` is how many sequences the argument has lengths for, at the least."""
+    """Refuse an argument that has lengths for `count` sequences, if a plan cannot have so many."""
     if count > MAX_SEQUENCES:
         raise ValueError(f"{name} has lengths for more than {MAX_SEQUENCES} sequences, the most that a plan may have")

@@ -12,6 +12,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
+from attnkit import literals
 from attnkit.backends import Choice
 from attnkit.ops.checks import check_stored, integer
 from attnkit.ops.direct import Direct, Prepared, direct_call
@@ -40,7 +41,7 @@ def unpad_flash_attention(
     k: Tensor | None = None,
     v: Tensor | None = None,
     *,
-    type: str | int = "encoder",
+    type: literals.UnpadType = "encoder",
     layer_id: int | Tensor | None = None,
     mask: Tensor | None = None,
     alibi_coeff: Tensor | None = None,
@@ -58,20 +59,20 @@ def unpad_flash_attention(
     kv_seq_len: Sequence[int] | Tensor | None = None,
     batch_run_status: Sequence[int] | Tensor | None = None,
     tor: float | None = None,
-    scale_type: str | int = "tor",
+    scale_type: literals.UnpadScaleType = "tor",
     is_clamp: bool = False,
     clamp_min: float = 0.0,
     clamp_max: float = 0.0,
-    mask_type: str | int | None = None,
+    mask_type: literals.UnpadMaskType | None = None,
     is_triu_mask: bool = False,
     is_alibi_mask_sqrt: bool = False,
     alibi_left_align: bool = False,
     window_size: int = 0,
-    cache_type: str | int = "norm",
+    cache_type: literals.UnpadCacheType = "norm",
     compress_head: bool = False,
-    data_shape_type: str | int = "bsnd",
-    quant_type: str | int = "undefined",
-    out_data_type: torch.dtype | str | int = "float16",
+    data_shape_type: literals.UnpadShapeType = "bsnd",
+    quant_type: literals.UnpadQuantType = "undefined",
+    out_data_type: literals.HalfDtype | int = "float16",
     k_tensor_list: Sequence[Tensor] | None = None,
     v_tensor_list: Sequence[Tensor] | None = None,
     k_share_tensor_list: Sequence[Tensor] | None = None,
@@ -86,7 +87,7 @@ def unpad_flash_attention(
     text_q_len: int = 0,
     text_kv_len: int = 0,
 ) -> Tensor:
-    """Forward attention over a batch of unpadded sequences. Enums take our string, or upstream's number or name.
+    """Compute attention over a batch of unpadded sequences. An enum takes our string, or upstream's number or name.
 
     Args:
         q: (T, H * D) or (T, H, D), sequences end to end; (B, H, Sq, D) for "bnsd" outside the decoder types.
@@ -113,13 +114,13 @@ def unpad_flash_attention(
         tor: The softmax scale; 1 / sqrt(D) if None.
         scale_type: "tor", or "logn" or "logn_fp32" to apply `logn`.
         is_clamp: Clamp the scaled scores, before any mask.
-        clamp_min: The lower bound.
-        clamp_max: The upper bound.
+        clamp_min: The lower bound of `is_clamp`.
+        clamp_max: Its upper bound.
         mask_type: "none", "norm", "alibi", "look_ahead", "swa_norm", "swa_compress", "alibi_compress" with its
             "_sqrt", "_left_align" and "_128" forms, or "causal_mask". By default "norm" if there is a mask.
         is_triu_mask: Hide the keys after the diagonal, which is aligned to the bottom right.
         is_alibi_mask_sqrt: With "alibi" and `alibi_coeff`, take the square root of the distance.
-        alibi_left_align: Or take the key's position.
+        alibi_left_align: With those, take the key's position in place of the distance.
         window_size: Keys in a sliding window, the query's own included.
         cache_type: "norm", or "cycle" for a ring of `window_size` slots in the decoder types.
         compress_head: Let `kv_seq_len` have an entry for each KV head of each sequence.
@@ -128,15 +129,15 @@ def unpad_flash_attention(
         out_data_type: For an int8 q: float16 or bfloat16.
         k_tensor_list: In place of a padded k, a tensor for each sequence.
         v_tensor_list: The same for v.
-        k_share_tensor_list: For "relay", the keys of each shared prefix.
+        k_share_tensor_list: For "relay" (cascade attention), the keys of each shared prefix.
         v_share_tensor_list: Their values.
         kv_share_map: The prefix of each sequence, or -1.
         kv_share_len: Keys in each prefix.
         razor_len: For "razor_fusion", tokens in an image frame.
         pre_tokens: Within frames, a query sees the tiles of 128 keys that start less than this before its own tile.
-        next_tokens: And less than this after it.
-        tile_q: Frames of queries.
-        tile_kv: Frames of keys.
+        next_tokens: It also sees the tiles that start less than this after its own.
+        tile_q: The number of frames of queries.
+        tile_kv: The number of frames of keys.
         text_q_len: Queries after the frames, which see all keys.
         text_kv_len: Keys after the frames, which all queries see.
 
@@ -144,8 +145,10 @@ def unpad_flash_attention(
         A new tensor, shaped like q but for its head size Dv. Rows without a visible key are 0.
 
     Example:
+        ```python
         q, k, v = torch.randn(30, 8, 64), torch.randn(30, 2, 64), torch.randn(30, 2, 64)
         out = attnkit.unpad_flash_attention(q, k, v, kv_seq_len=[20, 10], mask_type="causal_mask")
+        ```
     """
     optional = k, v, mask, alibi_coeff, block_table, logn, qk_descale, qk_offset, pv_descale, pv_offset, p_scale
     tensors = {"q": q, **present(_OPTIONAL, optional)}
@@ -189,12 +192,12 @@ def _prepare(
 
 @lru_cache(maxsize=8)
 def _recent(make: Callable[..., dict[str, Tensor]], *lengths: Any) -> dict[str, Tensor]:
-    """Every layer of a model comes with the same lengths. One cache serves all shapes, so that little is kept."""
+    """Remember the operands of recent lengths, which every layer of a model repeats. One small cache serves all."""
     return make(*lengths)
 
 
 def _list_items(lists: Sequence[Any]) -> dict[str, Tensor]:
-    """Each tensor of a list is an operand of its own, such as "k_tensor_list[3]"."""
+    """Make each tensor of the lists an operand of its own, with a name such as "k_tensor_list[3]"."""
     items = {}
     for name, given in zip(_LISTS, lists, strict=True):
         if given is None:
@@ -207,7 +210,7 @@ def _list_items(lists: Sequence[Any]) -> dict[str, Tensor]:
 
 
 def _without_empty(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Tensors without elements count as None. But a call without queries or keys still has the shape of its cache."""
+    """Drop the empty tensors, which count as None. A call without queries or keys keeps its cache, for the shape."""
     if all(map(Tensor.numel, tensors.values())):
         return tensors
     has_cache = "k" in tensors and tensors["k"].dim() > 1 and "k_tensor_list[0]" not in tensors
@@ -219,7 +222,7 @@ def _without_empty(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _layer(tensors: dict[str, Tensor], layer_id: Any, layers: int) -> dict[str, Tensor]:
-    """Of k and v."""
+    """Return one layer of k and v."""
     if isinstance(layer_id, Tensor) and layer_id.numel() == 1:
         check_stored("layer_id", layer_id)
         layer_id = layer_id.item()
@@ -232,7 +235,7 @@ def _layer(tensors: dict[str, Tensor], layer_id: Any, layers: int) -> dict[str, 
 def _run_registered(
     tensors: dict[str, Tensor], layer_id: Any, lists: Sequence[Any], lengths: Sequence[Any], options: tuple[Any, ...]
 ) -> Tensor:
-    """Host integers cross as tensors, so that a graph does not depend on them."""
+    """Call the registered operator. Host integers cross as tensors, so that a graph does not depend on them."""
     check_tensors(tensors)
     if layer_id is not None and not isinstance(layer_id, Tensor):
         layer_id = [layer_id]
@@ -255,7 +258,7 @@ def _as_tensor(name: str, given: Any) -> Tensor | None:
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Any, Sequence[Any], tuple[Any, ...]]:
-    """The arguments of `_run_directly`."""
+    """Turn the registered operator's arguments into those of `_run_directly`."""
     lists_at = len(_TENSORS) + len(_HOST)
     layer_id, *lengths = arguments[len(_TENSORS) : lists_at]
     tensors = present(_TENSORS, arguments) | _list_items(arguments[lists_at : lists_at + len(_LISTS)])

@@ -32,6 +32,7 @@ class LengthCounts(NamedTuple):
     queries: int | None
     keys: int | None
     long_keys: bool
+    """Whether a sequence has more than `COMPRESSED_COLUMNS` keys."""
 
 
 class HostLengths(NamedTuple):
@@ -53,7 +54,7 @@ class HostLengths(NamedTuple):
 
 
 def integers(name: str, given: Any) -> Integers | None:
-    """From a list, a tuple, an array or a tensor. One without entries counts as None."""
+    """Read a list, a tuple, an array or a tensor of integers. One without entries counts as None."""
     if given is None or is_empty(given):
         return None
     listed = as_python(name, given)
@@ -67,7 +68,7 @@ def integers(name: str, given: Any) -> Integers | None:
 
 
 def is_empty(argument: Any) -> bool:
-    """A tensor without elements counts as None."""
+    """Whether this is a tensor without elements, which counts as None."""
     return isinstance(argument, Tensor) and argument.numel() == 0
 
 
@@ -123,7 +124,7 @@ def _with_defaults(given: HostLengths, batch: int, options: UnpadOptions) -> tup
 
 
 def _checked_queries(queries: Integers, storage: Storage) -> Integers:
-    """Their starts, if they are packed."""
+    """Return the query lengths, or their starts if the queries are packed."""
     capacity = storage.queries.capacity
     if storage.queries.starts:
         return _starts("q_seq_len", queries, "q", capacity)
@@ -146,7 +147,7 @@ def _check_count(name: str, entries: Integers | None, count: int, of: str) -> In
 
 
 def _shared_keys(given: HostLengths, storage: Storage, batch: int, options: UnpadOptions) -> Integers | None:
-    """How many keys of each sequence are in a shared prefix."""
+    """Return how many keys of each sequence are in a shared prefix."""
     if not (storage.prefixes or given.kv_share_map or given.kv_share_len):
         return None
     if options.type != Type.RELAY:
@@ -199,5 +200,5 @@ def _check_coverage(scores: Scores, queries: Integers, keys: Integers, options: 
 
 
 def _is_ring(options: UnpadOptions) -> bool:
-    """A ring's slots are all inside the window, in an order that does not matter. So it is only a shorter sequence."""
+    """Whether the cache is a ring. All its slots are in the window, in any order, so it is just a short sequence."""
     return options.cache_type == CacheType.CYCLE and options.type in DECODERS and options.mask_type in WINDOWS

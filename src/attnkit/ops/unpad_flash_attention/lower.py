@@ -122,7 +122,7 @@ def _batch(specs: Specs, q: View, keys: KeyStorage, options: UnpadOptions, count
 
 
 def _on_host(name: str, *shape: int) -> View:
-    """An operand that `HostLengths` makes for each call."""
+    """Describe an operand that `length_operands` makes for each call."""
     return View.of(Spec.dense(name, torch.int64, shape, torch.device("cpu")), "BN"[: len(shape)])
 
 
@@ -155,7 +155,7 @@ def _prefixes(keys: KeyStorage, batch: int) -> Prefixes | None:
 
 
 def _mask_form(specs: Specs, options: UnpadOptions, long_keys: bool) -> Mask:
-    """The mask type that flags and shapes select. `long_keys` tells whether a sequence passes `COMPRESSED_COLUMNS`."""
+    """Return the mask type that flags and shapes select. `long_keys` is as in `LengthCounts`."""
     asked, shape = Mask(options.mask_type), specs["mask"].shape if "mask" in specs else None
     compressed = bool(long_keys and shape and shape[-1] == COMPRESSED_COLUMNS)
     if asked is Mask.ALIBI and compressed and shape and len(shape) == 3:
@@ -204,7 +204,7 @@ def _with_mask(scores: Scores, form: Mask, specs: Specs, options: UnpadOptions, 
 
 
 def _row_addressing(options: UnpadOptions) -> Addressing:
-    """Of a dense mask, and of logn."""
+    """Return how the rows of a dense mask, and the factors of logn, are addressed."""
     return Addressing.DIAGONAL if options.type == Type.PREFIX_CACHE else Addressing.PADDED
 
 
@@ -221,7 +221,7 @@ def _logn(specs: Specs, options: UnpadOptions, batch: int, out_dtype: torch.dtyp
 
 
 def _cache_scales(specs: Specs, options: UnpadOptions, gemm: str, cache: View) -> Quantisation | None:
-    """`gemm` is "qk" for the keys and "pv" for the values."""
+    """Describe the scales of an int8 cache. `gemm` is "qk" for the keys and "pv" for the values."""
     if options.quant_type != Quant.DEQUANT_FUSION:
         return None
     heads, channels = cache.shape.head, cache.channels

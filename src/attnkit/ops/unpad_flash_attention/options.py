@@ -70,7 +70,6 @@ ONE_QUERY = (*DECODERS, Type.RELAY)
 LATENT = (Type.MLA, Type.MLA_HIGH_PRECISION)
 WINDOWS = (Mask.SWA_NORM, Mask.SWA_COMPRESS)
 ALL_INT8 = (Quant.QKV_OFFLINE, Quant.QKV_ONLINE)
-
 _ENUMS: dict[str, type[IntEnum]] = {
     "type": Type,
     "mask_type": Mask,
@@ -106,31 +105,12 @@ _UPSTREAM_NAMES: dict[str, dict[str, int]] = {
     "data_shape_type": {f"type_{member.name.lower()}": member for member in ShapeType},
 }
 _NUMBERS = {argument: {member.name.lower(): member.value for member in enum} for argument, enum in _ENUMS.items()}
-
-
-def number_of(argument: str, given: Any) -> int:
-    """`given` is our string, upstream's name or upstream's number."""
-    numbers = _NUMBERS[argument]
-    if isinstance(given, str):
-        if (number := numbers.get(given.lower(), _UPSTREAM_NAMES[argument].get(given.lower()))) is not None:
-            return int(number)
-    elif (number := number_among(given, numbers.values())) is not None:
-        return number
-    choices = one_of(f"{name!r} ({number})" for name, number in numbers.items())
-    raise ValueError(f"{argument} is {given!r}, but must be {choices}")
-
-
-def setting(argument: str, number: int) -> str:
-    """For a message: "type is 'relay'"."""
-    return f"{argument} is {next(name for name, value in _NUMBERS[argument].items() if value == number)!r}"
-
-
 RAZOR_TILE = 128
 _UPSTREAM_DTYPES = {1: torch.float16, 27: torch.bfloat16}
 
 
 class UnpadOptions(NamedTuple):
-    """Checked, with the defaults filled in. Enums are numbers."""
+    """The options of a call, checked and with the defaults filled in. Enums are numbers."""
 
     type: int
     mask_type: int
@@ -161,7 +141,7 @@ class UnpadOptions(NamedTuple):
 
 
 def checked_options(given: tuple[Any, ...], has_mask: bool) -> UnpadOptions:
-    """`given` holds what the caller passed for the fields of `UnpadOptions`."""
+    """Check what the caller passed for the fields of `UnpadOptions`."""
     raw = UnpadOptions(*given)
     kind, quant_type = number_of("type", raw.type), number_of("quant_type", raw.quant_type)
     is_clamp = flag("is_clamp", raw.is_clamp)
@@ -233,3 +213,20 @@ def _check_mask_options(options: UnpadOptions, has_mask: bool) -> None:
         raise ValueError(f"window_size is {options.window_size}, but must be {wanted} {when}")
     if options.is_alibi_mask_sqrt and options.alibi_left_align:
         raise ValueError("is_alibi_mask_sqrt and alibi_left_align are both True, but at most one may be")
+
+
+def number_of(argument: str, given: Any) -> int:
+    """Return the number of an enum that is given as our string, upstream's name or upstream's number."""
+    numbers = _NUMBERS[argument]
+    if isinstance(given, str):
+        if (number := numbers.get(given.lower(), _UPSTREAM_NAMES[argument].get(given.lower()))) is not None:
+            return int(number)
+    elif (number := number_among(given, numbers.values())) is not None:
+        return number
+    choices = one_of(f"{name!r} ({number})" for name, number in numbers.items())
+    raise ValueError(f"{argument} is {given!r}, but must be {choices}")
+
+
+def setting(argument: str, number: int) -> str:
+    """Word an enum's value for a message, as in "type is 'relay'"."""
+    return f"{argument} is {next(name for name, value in _NUMBERS[argument].items() if value == number)!r}"

@@ -35,7 +35,7 @@ class KeyStorage(NamedTuple):
     listed: tuple[Segment, ...] | None
     shared: tuple[Segment, ...]
     layers: int | None
-    """If there is a layer axis. The views are then of one layer."""
+    """The size of the layer axis, if there is one. The views are then of one layer."""
 
 
 def query_view(specs: Specs, options: UnpadOptions) -> View:
@@ -95,7 +95,7 @@ class _Reader:
                 raise ValueError(f"head_dim_v is {options.head_dim_v}, but must not pass k's head size, {q.channels}")
 
     def lists(self) -> list[tuple[Segment, ...]]:
-        """The sequences' own segments, and the shared ones. A tensor such as `torch.empty(0)` holds no tokens."""
+        """Return the sequences' own segments, and the shared ones. A `torch.empty(0)` holds no tokens."""
         lists = self._names("tensor_list"), self._names("share_tensor_list")
         forms = _segment_forms(self._options)
         held = {k: self.segment(k, v, forms) for names in lists for k, v in names if self._specs[k].shape[-1:] != (0,)}
@@ -116,7 +116,7 @@ class _Reader:
         return Segment(k, v)
 
     def no_tokens(self, name: str) -> Segment:
-        """Nothing is read through it, so it may name any operand."""
+        """Return a segment of no tokens. Nothing is read through it, so it may name any operand."""
         heads, device = self._heads or self._q.shape.head, self._specs[name].device
         sizes = self._q.channels, self._value_size or self._q.channels
         return Segment(*(View.of(Spec.dense(name, self._dtype, (0, heads, size), device), "SND") for size in sizes))
@@ -166,7 +166,7 @@ def _axes_of(spec: Spec, forms: _Forms, options: UnpadOptions) -> str:
 
 
 def _view_of(spec: Spec, axes: str, heads: int, channels: int, why: str) -> View:
-    """`heads` or `channels` may be 0, for any."""
+    """View a tensor that has these `axes`. A `heads` or `channels` of 0 allows any number."""
     shape, strides, wanted = tuple(spec.shape), spec.strides, f"({', '.join(axes).replace('X', 'N * D')}) {why}"
     if "X" in axes:
         count = heads or shape[-1] // channels
