@@ -7,7 +7,7 @@ are about 1, so the bound is two roundings of the largest result, or of 1, plus 
 import torch
 
 from tests.fuzz.arena import bits
-from tests.support import codes
+from tests.support import quantisation
 
 
 def assert_close(results, references, slack):
@@ -35,7 +35,7 @@ def _far(name, actual, wanted, slack):
         rounding, wanted = torch.finfo(actual.dtype).eps, wanted.to(actual.dtype).double()
         largest = float(wanted.nan_to_num(0, 0, 0).abs().max())
         actual, allowed = actual.double(), (2 * rounding + slack) * max(largest, 1)
-    else:  # a number near a tie may take either code
+    else:  # a number near a tie may take either value
         actual, wanted, allowed = _ranks(actual), _ranks(wanted) if wanted.dtype == actual.dtype else wanted, 1
         allowed += 128 * slack
     far = ~torch.isclose(actual, wanted.double(), rtol=0, atol=allowed, equal_nan=True)
@@ -44,10 +44,12 @@ def _far(name, actual, wanted, slack):
 
 
 def _ranks(stored):
-    """Neighbouring codes differ by 1."""
+    """Neighbouring quantised values differ by 1."""
     if stored.dtype == torch.float8_e4m3fn:
         return torch.where(bits(stored) < 128, bits(stored).double(), 128 - bits(stored).double())
-    values = codes.values(stored).double()
+    values = quantisation.values(stored).double()
     return (
-        torch.bucketize(values.contiguous(), codes.FLOAT4.unique()).double() if stored.dtype == torch.uint8 else values
+        torch.bucketize(values.contiguous(), quantisation.FLOAT4.unique()).double()
+        if stored.dtype == torch.uint8
+        else values
     )

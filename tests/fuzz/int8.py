@@ -20,7 +20,7 @@ _TWO_BLOCKS = 64
 """Up to this many keys are at most two blocks, or a shared prefix and the rest."""
 
 
-def multiplies_codes(name, call):
+def multiplies_in_int8(name, call):
     quantised = call.get("w_down" if name == "mla_preprocess" else "q")
     return name in ("mla_preprocess", "unpad_flash_attention") and quantised.dtype == torch.int8
 

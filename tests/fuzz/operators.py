@@ -15,7 +15,7 @@ from tests.support import formula, norm_formula, unpad_formula
 
 _FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding
 _CANCELLING_SLACK = 1e-4  # where a row may be nearly constant, and nothing tells how nearly
-_OFFSET_SLACK = 2 * 128 * 2**-23  # an offset is the difference of two numbers of about 128 codes
+_OFFSET_SLACK = 2 * 128 * 2**-23  # an offset is the difference of two numbers of about 128 steps
 
 
 def _number(call, *names):

@@ -88,17 +88,17 @@ def test_a_fault_in_a_kernel_is_noticed(planted, message, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "codes", "error"),
+    ("name", "int8_input", "error"),
     [("unpad_flash_attention", "q", 0.005), ("mla_preprocess", "w_down", 0.005), ("flash_attn", None, 1e-5)],
 )
-def test_a_small_error_in_an_int8_path_or_in_the_lse_is_noticed(name, codes, error, monkeypatch):
+def test_a_small_error_in_an_int8_path_or_in_the_lse_is_noticed(name, int8_input, error, monkeypatch):
     operator = getattr(attnkit, name)
 
     @functools.wraps(operator)
     def planted(**call):
         results = operator(**call)
         last = results[-1] if isinstance(results, tuple) else results
-        chosen = call[codes].dtype == torch.int8 if codes else last.dtype != call["q"].dtype == torch.bfloat16
+        chosen = call[int8_input].dtype == torch.int8 if int8_input else last.dtype != call["q"].dtype == torch.bfloat16
         if chosen and current_choice().name != "reference":
             last.detach().mul_(1 + error)
         return results

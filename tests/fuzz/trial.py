@@ -126,7 +126,7 @@ class Trial:
             return operator.check_plan(returned, self._valid)
         expected = operator.formula(self._valid) if valid and operator.formula else self._on_the_reference()
         if self._comparable and (slack := operator.slack(self._call)) < math.inf:
-            coded = int8.multiplies_codes(self.name, self._call)
+            coded = int8.multiplies_in_int8(self.name, self._call)
             others = int8.references(self.name, self._on_the_reference) if coded else ()
             assert_close(results, chain([(expected, 0)], others), slack)
 

@@ -51,7 +51,7 @@ def test_parts_of_flash_attn_add_up_to_the_whole(backend):
 
 @pytest.mark.parametrize("infinity", [math.inf, -math.inf])
 @pytest.mark.each_value
-def test_an_empty_part_has_no_weight(backend, dtype, infinity):
+def test_an_empty_partial_result_counts_for_nothing(backend, dtype, infinity):
     out, lse = torch.randn(3, 2, 24).to(dtype), torch.full((2, 3), 0.3)
     spoilt, empty = torch.full_like(out, math.nan), torch.full_like(lse, infinity)
     assert_identical(merge_attention_states([out, spoilt], [lse, empty]), (out, lse))

@@ -85,7 +85,7 @@ def test_without_any_private_name():
     ids=["missing", "another signature", "matching everything"],
 )
 def test_direct_calls_without_dynamos_guards(change):
-    samples = "[SAMPLES[name] for name in ('flash_attn, narrow', 'rms_norm', 'write_kv_cache')]"
+    samples = "[SAMPLES[name] for name in ('flash_attn, decode', 'rms_norm', 'write_kv_cache')]"
     run_python(HIDDEN.format(change) + f"check_samples({samples}); assert not torch_internals.is_watched()")
 
 

@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import torch
 
-from tests.support import codes
+from tests.support import quantisation
 
 PAGED = ("PA_BBND", "PA_BNBD", "PA_NZ")
 LAYOUTS = [(q, kv) for q in ("BSND", "BNSD", "TND") for kv in (q, *PAGED)]
 EXTRAS = ("sinks", "alibi_slopes", "attn_bias", "attn_mask", "key_ranges")
 
-_CODE_SPREADS = {"int8": 74, "int4": 4.6, "fp8": 64}  # standard deviations
+_SPREADS = {"int8": 74, "int4": 4.6, "fp8": 64}  # standard deviations
 
 
 def indices(*values):
@@ -39,7 +39,7 @@ class Case:
     index_dtype: torch.dtype = torch.int32
     extras: tuple[str, ...] = ()
     """Optional tensors to make up, of `EXTRAS`. The seed picks their dtypes and the axes that they broadcast along."""
-    scheme: codes.Scheme | None = None
+    scheme: quantisation.Scheme | None = None
     """If q is quantised too, `dtype` is that of the result."""
     rope_size: int = 0
     options: dict = field(default_factory=dict)
@@ -85,17 +85,17 @@ class _Builder:
         if stored is None:
             return self.normal(*shape).to(self.case.dtype)
         if stored == "fp8":
-            return (self.normal(*shape) * _CODE_SPREADS[stored]).clamp(-448, 448).to(codes.DTYPES[stored])
+            return (self.normal(*shape) * _SPREADS[stored]).clamp(-448, 448).to(quantisation.DTYPES[stored])
         if stored == "int8":
             return self.integers(-128, 128, *shape).to(torch.int8)
-        return codes.packed(self.integers(0, 16, *shape), codes.DTYPES[stored])
+        return quantisation.packed(self.integers(0, 16, *shape), quantisation.DTYPES[stored])
 
     def scale(self, *shape):
-        """Takes codes to about 1. It differs enough from its neighbours for the wrong one to show."""
-        return 2 ** (self.normal(*shape) / 2).clamp(-1, 1) / _CODE_SPREADS[self.case.scheme.stored]
+        """Takes quantised values to about 1. It differs enough from its neighbours for the wrong one to show."""
+        return 2 ** (self.normal(*shape) / 2).clamp(-1, 1) / _SPREADS[self.case.scheme.stored]
 
     def offset(self, *shape):
-        return self.normal(*shape) * _CODE_SPREADS[self.case.scheme.stored] / 2
+        return self.normal(*shape) * _SPREADS[self.case.scheme.stored] / 2
 
     def scales(self, side, mode, channels):
         scheme, heads, lengths = self.case.scheme, self.case.kv_heads, self.case.kv_lengths
@@ -223,7 +223,7 @@ class _Builder:
 
 FEW_ROWS = Case(q_lengths=(2, 1, 3, 2), kv_lengths=(131, 19, 70, 64), kv_heads=3)
 MANY_ROWS = Case(q_lengths=(141, 37), kv_lengths=(163, 19))
-"""The CPU backend has an engine for each, and chooses by the query rows per KV head."""
+"""The CPU backend has a kernel for each, decode and prefill, and chooses by the query rows per KV head."""
 FEW_ROWS_SPLIT = Case(q_lengths=(2,), kv_lengths=(9001,), kv_heads=1, group=4, head_size=64)
 MANY_ROWS_SPLIT = Case(q_lengths=(7,), kv_lengths=(5001,), kv_heads=1, group=5, head_size=64)
 """So few rows and so many keys that threads share the keys."""

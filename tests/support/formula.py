@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support import codes
+from tests.support import quantisation
 
 
 def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
@@ -20,7 +20,7 @@ def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
     keys = SimpleNamespace(
         layout=layout_kv, starts=given("cu_seqlens_kv"), used=given("seqused_kv"), table=given("block_table")
     )
-    q, k, v = (x if x.itemsize > 1 and x.is_floating_point() else codes.values(x) for x in (q, k, v))
+    q, k, v = (x if x.itemsize > 1 and x.is_floating_point() else quantisation.values(x) for x in (q, k, v))
     value_size = v.shape[-1] * (v.shape[2] if layout_kv == "PA_NZ" else 1)
     out = torch.zeros(*q.shape[:-1], value_size, dtype=precision)
     lse = torch.full((*q.shape[:-1], 1), math.inf, dtype=precision)
@@ -90,7 +90,7 @@ def _sequence(q, k, v, b, given):
     keys = k.shape[1]
     j, diagonal = torch.arange(keys), torch.arange(rows)[:, None] + keys - rows
 
-    def of_sequence(x, columns=keys):
+    def in_sequence(x, columns=keys):
         return x[b if len(x) > 1 else 0][..., :rows, :columns]
 
     product = _product_in_order if given("in_order") else _product
@@ -102,8 +102,8 @@ def _sequence(q, k, v, b, given):
         slopes = slopes[b] if slopes.ndim == 2 else slopes
         s = s - (slopes.double()[:, None, None] * (diagonal - j).abs()).to(s.dtype)
     if (bias := given("attn_bias")) is not None:
-        s = s + of_sequence(bias).to(s.dtype)
-        hidden |= of_sequence(bias) == -math.inf
+        s = s + in_sequence(bias).to(s.dtype)
+        hidden |= in_sequence(bias) == -math.inf
 
     mode, left, right = given("mask_mode", 0), given("win_left", -1), given("win_right", -1)
     if mode in (3, "causal"):
@@ -113,9 +113,9 @@ def _sequence(q, k, v, b, given):
     if right >= 0:
         hidden |= j > diagonal + right
     if (mask := given("attn_mask")) is not None and (mode in (0, "none") or mask.shape != (2048, 2048)):
-        hidden |= of_sequence(mask[None] if mask.ndim == 2 else mask) != 0
+        hidden |= in_sequence(mask[None] if mask.ndim == 2 else mask) != 0
     if (ranges := given("key_ranges")) is not None:
-        first, end = of_sequence(ranges, 2).split(1, -1)
+        first, end = in_sequence(ranges, 2).split(1, -1)
         hidden |= (j < first) | (j >= end)
 
     sinks = given("sinks")

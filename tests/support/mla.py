@@ -35,7 +35,7 @@ def make_call(
     def normal(*shape, gain=1.0):
         return (torch.randn(shape) * gain).to(dtype)
 
-    def codes(*shape, most=128):
+    def int8s(*shape, most=128):
         return torch.randint(-most, most, shape, dtype=torch.int8)
 
     call = {"quant_mode": quant_mode, "cache_mode": cache_mode, "return_q_latent": True}
@@ -48,11 +48,11 @@ def make_call(
     for name, source, scale, (rows, depth) in zip(
         ("down", "uq"), ("input", "q"), (1 / 47.3, 1 / 37.1), shapes, strict=True
     ):
-        call[f"w_{name}"] = normal(rows, depth, gain=depth**-0.5) if quant_mode == "none" else codes(rows, depth)
+        call[f"w_{name}"] = normal(rows, depth, gain=depth**-0.5) if quant_mode == "none" else int8s(rows, depth)
         descale = (torch.rand(rows) + 0.5) * depth**-0.5 / 74
         call[f"{name}_descale"] = descale * scale if quant_mode == "per_tensor_asymm" else descale
         call[f"{name}_bias"] = torch.randint(-9999, 9999, (rows,), dtype=torch.int32)
-        call |= {f"{source}_scale": torch.tensor([scale]), f"{source}_offset": codes(1, most=20)}
+        call |= {f"{source}_scale": torch.tensor([scale]), f"{source}_offset": int8s(1, most=20)}
     call |= {"kv_cache_scale": torch.tensor([0.02]).to(dtype), "q_nope_scale": torch.rand(heads) * 30 + 30}
 
     pages = tokens // PAGE_SIZE + 2
@@ -64,7 +64,7 @@ def make_call(
     if cache_mode == "split":
         return call | {"kv_cache": latents[:, :, None], "rope_cache": keys[:, :, None]}
     return call | {
-        "kv_cache": to_nz(latents if cache_mode == "nz" else codes(*latents.shape)),
+        "kv_cache": to_nz(latents if cache_mode == "nz" else int8s(*latents.shape)),
         "rope_cache": to_nz(keys),
     }
 
@@ -161,8 +161,8 @@ def check_call(call):
 
 
 def assert_near(actual, exact, name, quant_mode):
-    """Each token is within a rounding or two. But a number so near a tie that it took the other code moves a whole
-    token, so one in eight of the quantised may be a few codes out."""
+    """Each token is within a rounding or two. But a number so near a tie that it took the other value moves a whole
+    token, so one in eight of the quantised may be a few steps out."""
     assert actual.shape == exact.shape
     errors, sizes = ((x.flatten(1).double().square().mean(1).sqrt()) for x in (actual - exact, exact))
     allowed = 0.2 if actual.dtype == torch.int8 else sizes * (torch.finfo(actual.dtype).eps + 2**-20)

@@ -1,7 +1,7 @@
 """The norms in plain PyTorch. Each returns its results by name, in their order.
 
 With `precision` left at float64 they are exact. In x's dtype they are the "plain PyTorch" of the error rule.
-Codes are returned as floats, saturated but not rounded.
+Quantised values are returned as floats, saturated but not rounded.
 """
 
 import torch
@@ -41,7 +41,7 @@ def _quantised(y, axes, quant, quant_scale=None, quant_offset=None, **_):
         scale = torch.where(scale == 0, 1, scale)
         offset = 0 if symmetric else -(high + low) / (2 * scale)
         per_row = {"scale": scale} if symmetric else {"scale": scale, "offset": offset}
-    return {"codes": (y / scale + offset).clamp(-128, 127)} | {name: x.squeeze(axes) for name, x in per_row.items()}
+    return {"quantised": (y / scale + offset).clamp(-128, 127)} | {name: x.squeeze(axes) for name, x in per_row.items()}
 
 
 def rms_norm(*tensors, **arguments):
@@ -76,4 +76,4 @@ def rms_norm_backward(grad_out, x, rstd, weight, *, precision=torch.float64):
 
 
 def dtype_of(result, x):
-    return torch.int8 if result == "codes" else x.dtype if result in ("y", "sum", "grad_x") else torch.float32
+    return torch.int8 if result == "quantised" else x.dtype if result in ("y", "sum", "grad_x") else torch.float32

@@ -48,23 +48,23 @@ def assert_as_expected(results, exact, plain, x):
     results = dict(zip(exact, results, strict=True))
     for name, result in results.items():
         assert result.dtype == norm_formula.dtype_of(name, x), name
-        if name == "codes":
-            _assert_codes(result, exact[name], plain[name])
+        if name == "quantised":
+            _assert_quantised(result, exact[name], plain[name])
         elif name == "offset":
             assert result.shape == exact[name].shape
-            assert ((result - exact[name]).abs() <= _slack_in_codes(exact[name], plain[name])).all()
+            assert ((result - exact[name]).abs() <= _slack_in_steps(exact[name], plain[name])).all()
         else:
             assert_accurate(result, exact[name], plain[name], name)
     return results
 
 
-def _assert_codes(codes, exact, plain):
+def _assert_quantised(quantised, exact, plain):
     """Each is the nearest integer to some number that the error rule allows."""
-    assert codes.shape == exact.shape
-    assert ((codes - exact).abs() <= 0.5 + _slack_in_codes(exact, plain)).all()
+    assert quantised.shape == exact.shape
+    assert ((quantised - exact).abs() <= 0.5 + _slack_in_steps(exact, plain)).all()
 
 
-def _slack_in_codes(exact, plain):
+def _slack_in_steps(exact, plain):
     """The error rule, with its one rounding taken at 128: an offset is the difference of two numbers that large."""
     return 2 * (plain - exact).abs().max() + 128 * torch.finfo(torch.float32).eps if exact.numel() else 0
 

@@ -104,10 +104,10 @@ def _flags(length):
 
 
 SAMPLES = {
-    "flash_attn, wide": Sample(attnkit.flash_attn, _prefill, True),
-    "flash_attn, narrow": Sample(attnkit.flash_attn, lambda length: _attention(1, length, 8, 4, batch=6), True),
-    "flash_attn, wide, split keys": Sample(attnkit.flash_attn, lambda length: _attention(7, 9 * length, 4, 1), True),
-    "flash_attn, narrow, split keys": Sample(attnkit.flash_attn, lambda length: _attention(1, 24 * length, 4, 1), True),
+    "flash_attn, prefill": Sample(attnkit.flash_attn, _prefill, True),
+    "flash_attn, decode": Sample(attnkit.flash_attn, lambda length: _attention(1, length, 8, 4, batch=6), True),
+    "flash_attn, prefill, split-KV": Sample(attnkit.flash_attn, lambda length: _attention(7, 9 * length, 4, 1), True),
+    "flash_attn, decode, split-KV": Sample(attnkit.flash_attn, lambda length: _attention(1, 24 * length, 4, 1), True),
     "flash_attn_metadata": Sample(_with_metadata, _ragged_decode, True),
     "plan": Sample(attnkit.flash_attn, _planned, True),
     "scaled_dot_product_attention": Sample(attnkit.scaled_dot_product_attention, _sdpa, True),

@@ -25,7 +25,7 @@ def left_out(items):
 
 
 def _chosen(name, backend, cases):
-    """The name picks the first, so that different tests take different dtypes and engines."""
+    """The name picks the first, so that different tests take different dtypes and kernels."""
     first = cases[crc32(name.encode()) % len(cases)]
     if backend == "triton" and not (first.get_closest_marker("each_value") or "path" in first.callspec.params):
         return {first}

@@ -11,9 +11,9 @@ import torch
 from hypothesis import strategies as st
 
 from tests.support.cases import EXTRAS, LAYOUTS, Case
-from tests.support.codes import SCHEMES, TYPICAL_SCHEMES
 from tests.support.memory import STRIDES
 from tests.support.process import THREAD_COUNTS
+from tests.support.quantisation import SCHEMES, TYPICAL_SCHEMES
 
 HEAD_SIZES = (1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 40, 48, 64, 64, 72, 80, 96, 128, 128, 130)
 PAGE_SIZES = (1, 2, 3, 7, 16, 16, 17, 32, 48, 100, 128, 1024)
@@ -51,7 +51,7 @@ def _many_keys(random):
 
 
 def tiny(random):
-    """Too few numbers for the error rule, but enough for either engine."""
+    """Too few numbers for the error rule, but enough for either kernel."""
     q_lengths = [random.choice([0, 1, 1, 2, 3, _length(random, 35)]) for _ in range(random.choice([1, 1, 2, 3]))]
     kv_lengths = [_length(random, random.choice([20, 70, 140])) for _ in q_lengths]
     return q_lengths, kv_lengths, random.randint(1, 3), random.choice([1, 1, 2, 3, 4, 7])

@@ -145,7 +145,7 @@ def _padded(tokens, length):
 
 
 def batch_of(kind, many_rows=True, **changes):
-    """A small ragged batch that the type accepts, for one engine or the other."""
+    """A small ragged batch that the type accepts, for one kernel or the other."""
     if kind in ONE_QUERY:
         shared = {"prefixes": (19, 0, 35), "chosen": (2, -1, 2)} if kind == "relay" else {}
         return replace(Batch(kind, (1, 1, 1), (70, 9, 35), group=24 if many_rows else 2, **shared), **changes)

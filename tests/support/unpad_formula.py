@@ -14,7 +14,7 @@ LATENT = ("mla", "mla_high_precision")
 
 
 def unpad_flash_attention(precision=torch.float64, block=128, **arguments):
-    """Every step is in `precision`. Offline int8 weights are rounded in blocks of `block` keys."""
+    """Every step is in `precision`. Offline int8 probabilities are rounded in blocks of `block` keys."""
     bound = inspect.signature(attnkit.unpad_flash_attention).bind(**arguments)
     bound.apply_defaults()
     a = SimpleNamespace(**bound.arguments)
@@ -30,7 +30,7 @@ def unpad_flash_attention(precision=torch.float64, block=128, **arguments):
             if len(k) and (a.batch_run_status is None or a.batch_run_status[b]):
                 q_rows = queries[: a.q_seq_len[b], h]
                 scores = _scores(a, b, h, q_rows.to(precision), k.to(precision))
-                out[: len(q_rows)] = _weights(a, h, scores, block) @ v.to(precision)
+                out[: len(q_rows)] = _probabilities(a, h, scores, block) @ v.to(precision)
             heads.append(out)
         results.append(torch.stack(heads, dim=1))
     out = torch.stack(results).transpose(1, 2) if q.ndim == 4 else torch.cat(results)
@@ -126,12 +126,12 @@ def _scores(a, b, h, q, k):
     return (x + bias.to(x.dtype)).masked_fill(hidden | bias.isneginf(), -math.inf)
 
 
-def _weights(a, h, scores, block):
-    weights = scores.softmax(-1)
+def _probabilities(a, h, scores, block):
+    probs = scores.softmax(-1)
     if a.quant_type == "qkv_offline":
         for stop in range(block, scores.shape[1] + block, block):
-            peak = scores[:, :stop].amax(-1, keepdim=True)
-            codes = ((scores[:, stop - block : stop] - peak).exp() / a.p_scale[h]).round().clamp(max=127)
-            weights[:, stop - block : stop] = codes * a.p_scale[h] * (peak - scores.logsumexp(-1, True)).exp()
-    weights = weights.masked_fill(scores.isneginf(), 0)
-    return weights if a.q.is_floating_point() else weights * a.pv_descale[h]
+            row_max = scores[:, :stop].amax(-1, keepdim=True)
+            steps = ((scores[:, stop - block : stop] - row_max).exp() / a.p_scale[h]).round().clamp(max=127)
+            probs[:, stop - block : stop] = steps * a.p_scale[h] * (row_max - scores.logsumexp(-1, True)).exp()
+    probs = probs.masked_fill(scores.isneginf(), 0)
+    return probs if a.q.is_floating_point() else probs * a.pv_descale[h]

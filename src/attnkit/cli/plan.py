@@ -1,7 +1,7 @@
 """`attnkit plan`: show how the CPU backend would spread the work tiles of an attention call over its workers."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import rich
 import typer
@@ -44,6 +44,12 @@ def plan(
     if plot_file:
         check_picture(plot_file, "--plot")
     keys = _lengths(kv_lens, "--kv-lens")
+    unchecked: dict[str, Any] = {
+        "sparse_mode": sparse_mode,
+        "layout_q": layout_q,
+        "q_dtype": q_dtype,
+        "kv_dtype": kv_dtype,
+    }
     try:
         made = attnkit.plan(
             keys if q_lens is None else _lengths(q_lens, "--q-lens"),
@@ -52,13 +58,10 @@ def plan(
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
             head_dim_v=head_dim_v,
-            sparse_mode=sparse_mode,
             pre_tokens=pre_tokens,
             next_tokens=next_tokens,
-            layout_q=layout_q,
-            q_dtype=q_dtype,
-            kv_dtype=kv_dtype,
             workers=workers,
+            **unchecked,
         )
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from attnkit.distributed._collectives import Facts, agreement, check_carried, content, form
 from attnkit.distributed._sharding import Sharding
+from attnkit.literals import Layout
 from attnkit.ops.checks import FLOATS, bad_shape, check_dtype
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn
@@ -174,7 +175,7 @@ def _rehearse(empty: Options, layout: str, sharding: Sharding, options: Options)
         starts = torch.zeros_like(sharding._starts, device=empty["q"].device)
         lengths |= {"cu_seqlens_q": starts, "cu_seqlens_kv": starts}
     with torch.no_grad():
-        flash_attn(**empty | options | lengths, layout_q=layout)
+        flash_attn(**empty | options | lengths, layout_q=cast(Layout, layout))
 
 
 def _sight_along_axis(sharding: Sharding, batch: int, options: Options) -> tuple[Sight, Tensor]:

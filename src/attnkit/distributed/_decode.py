@@ -1,6 +1,6 @@
 """Decode over a cache whose keys are spread across ranks: each attends to its own, and all merge the results."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from attnkit.distributed._arguments import (
     within_shard,
 )
 from attnkit.distributed._collectives import agreement, broadcast_all, check_carried, checked_group, content
+from attnkit.literals import Layout
 from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn
@@ -75,7 +76,7 @@ def decode_attention(
     if options["sinks"] is not None and len(options["sinks"]):
         outs.append(torch.zeros_like(out))
         lses.append(sink_lse(options["sinks"], live))
-    out, lse = merge_attention_states(outs, lses, layout=layout_out)  # all at once, so that it rounds only once
+    out, lse = merge_attention_states(outs, lses, layout=cast(Layout, layout_out))  # all at once, to round only once
     return (out, lse) if options["return_softmax_lse"] else out
 
 

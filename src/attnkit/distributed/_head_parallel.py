@@ -83,7 +83,8 @@ def _options_of(heads: _Heads, options: Options) -> Options:
 
 def _attend(tensors: list[Tensor], options: Options, sharding: Sharding) -> tuple[Tensor, Tensor]:
     if not sharding._packed:
-        return flash_attn(*tensors, **options)
+        out, lse = flash_attn(*tensors, **options)
+        return out, lse
     starts = sharding._starts.to(tensors[0].device)
     out, lse = flash_attn(
         *(x[0] for x in tensors), layout_q="TND", cu_seqlens_q=starts, cu_seqlens_kv=starts, **options

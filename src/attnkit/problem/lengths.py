@@ -1,9 +1,13 @@
 """The rules for the contents of lengths and block tables, with the error for each."""
 
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents, Scores, Storage
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Addressing, Operands, Varies, View
 
@@ -54,6 +58,17 @@ def spans_of(extents: Extents, batch: int, operands: Operands, head: int = 0) ->
             given = next((view.name for view in (extents.lengths, extents.starts) if view), "the shape of q or k")
             raise ValueError(f"by {given}, sequence {b} has {span.length} tokens, but the limit is {MAX_LENGTH}")
     return spans
+
+
+def checked_lengths(extents: Extents, batch: int, operands: Operands) -> ArrayLike:
+    """Return the lengths of one side, checked all at once. `spans_of` is many times slower, but words the error."""
+    starts, used = (view and operands[view.name].numpy(force=True) for view in (extents.starts, extents.lengths))
+    room = np.full(batch, extents.capacity) if starts is None else np.diff(starts)
+    lengths = room if used is None else used
+    from_zero = starts is None or starts[0] == starts.min() == 0
+    if from_zero and ((lengths >= 0) & (lengths <= np.minimum(room, MAX_LENGTH))).all():
+        return lengths
+    return [span.length for span in spans_of(extents, batch, operands)]
 
 
 def _checked_starts(view: View, tokens: int, operands: Operands) -> list[int]:
@@ -121,3 +136,53 @@ def _check_plan(recipe: View, words: list[int], problem: AttentionProblem, spans
                 f"{recipe.name} was planned for {planned[0]} queries and {planned[1]} keys in sequence {b}, "
                 f"but the call has {queries.length} and {keys.length}"
             )
+
+
+# Lengths that an operator gets as lists on the host, in the argument `name`. It checks them on every device.
+
+
+def starts_of_listed(name: str, lengths: Sequence[int], packed: View) -> list[int]:
+    """Return where each sequence starts in a packed tensor, and then the total, which must be its token count."""
+    starts, tokens = list(accumulate(lengths, initial=0)), packed.shape.token
+    if starts[-1] != tokens:
+        raise ValueError(f"{name}, given or by default, adds up to {starts[-1]} tokens, but {packed.name} has {tokens}")
+    return starts
+
+
+def check_listed_queries(name: str, queries: Sequence[int], q: View) -> None:
+    """Check that a padded q has room for the queries."""
+    if (longest := max(queries, default=0)) > q.shape.token:
+        raise ValueError(f"{name}[{queries.index(longest)}] is {longest}, but q has room for {q.shape.token} tokens")
+
+
+def check_listed_keys(
+    name: str, keys: Sequence[int], heads: int, shared: Sequence[int] | None, storage: Storage
+) -> None:
+    """Check that each sequence, which has `heads` lengths, has room for its keys after the `shared` ones."""
+    if not (storage.listed or shared) and max(keys, default=0) <= storage.keys.capacity:
+        return
+    for index, length in enumerate(keys):
+        k = storage.listed[index // heads].k if storage.listed else storage.k
+        least = shared[index // heads] if shared else 0
+        room = storage.keys.capacity if storage.block_table else k.shape.token
+        if length < least:
+            raise ValueError(f"{name}[{index}] is {length}, but must count the {least} shared keys")
+        if length > least + room:
+            held = f"{(storage.block_table or k).name} has room for {room}{f' after {least} shared' if least else ''}"
+            raise ValueError(f"{name}[{index}] needs {length} keys, but {held}")
+
+
+def check_listed_coverage(scores: Scores, queries: Sequence[int], keys: Sequence[int], factor_per_row: bool) -> None:
+    """Check that the tensors of the score options have an entry for every query and key."""
+    dense, table, factors = scores.bias or scores.hidden, scores.distance_bias, scores.factors
+    if not (dense or table or factors):
+        return
+    longest = max(keys, default=0)
+    rows = {Addressing.PADDED: max(queries, default=0), Addressing.PACKED: sum(queries), Addressing.DIAGONAL: longest}
+    if dense and (dense.shape.token < rows[dense.addressing] or dense.channels < longest):
+        held = f"{dense.shape.token} rows of {dense.channels} keys"
+        raise ValueError(f"{dense.name} has {held}, but the lengths need {rows[dense.addressing]} of {longest}")
+    if table and table.shape.token < longest:
+        raise ValueError(f"{table.name} has {table.shape.token} rows, but a sequence has {longest} keys")
+    if factors and factor_per_row and factors.shape.token < (needed := rows[factors.addressing]):
+        raise ValueError(f"{factors.name} has {factors.shape.token} factors, but the lengths need {needed}")

@@ -16,7 +16,7 @@ from attnkit.runtime import kernel
 from attnkit.runtime.instructions import flush_denormals, pointer, set_float_mode
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Record, record
-from tests.support import codes
+from tests.support import quantisation
 
 WEIGHTS = {"quick_exp": Product.FLOAT32, "paired_exp": Product.BFLOAT16}
 
@@ -83,10 +83,12 @@ def test_every_float8_and_int8_widens_exactly(mapped):
         assert_same(mapped("copy", every), every.float())
 
 
-@pytest.mark.parametrize(("element", "values"), [(Element.INT4, codes.INT4), (Element.FLOAT4, codes.FLOAT4)])
+@pytest.mark.parametrize(
+    ("element", "values"), [(Element.INT4, quantisation.INT4), (Element.FLOAT4, quantisation.FLOAT4)]
+)
 def test_every_nibble_widens_exactly_in_every_lane(mapped, element, values):
     nibbles = ((torch.arange(16)[:, None] + torch.arange(LANES)) % 16).flatten()
-    assert_same(mapped("copy", codes.packed(nibbles, element.dtype), element=element), values[nibbles])
+    assert_same(mapped("copy", quantisation.packed(nibbles, element.dtype), element=element), values[nibbles])
 
 
 def test_exp_is_accurate(mapped):

@@ -9,8 +9,8 @@ from tests.support import mla
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cache_writes import INT8, assert_same_bits, copied, make_call
 from tests.support.cases import Case
-from tests.support.codes import Scheme
 from tests.support.memory import guarded, map_tensors
+from tests.support.quantisation import Scheme
 
 WILD = [-(2**63), -(2**31), -1, 999, 2**31 + 1, 2**63 - 1]
 sides = pytest.mark.parametrize("side", ["start", "end"])

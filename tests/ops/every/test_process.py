@@ -43,7 +43,7 @@ def test_a_threaded_call_gives_the_same_bits_1000_times(sample, monkeypatch):
     assert_repeats(lambda: sample.run(call), monkeypatch)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(130, 130), (7, 3000), (1, 30_000)], ids=["rows", "split keys", "parts"])
+@pytest.mark.parametrize(("queries", "keys"), [(130, 130), (7, 3000), (1, 30_000)], ids=["rows", "split-KV", "parts"])
 def test_bfloat16_attention_gives_the_same_bits_1000_times(queries, keys, monkeypatch):
     """Some ISAs have products of their own for it, and idle threads take parts of a long decode."""
     q, k, v = (torch.randn(1, *sizes, 32).bfloat16() for sizes in ((queries, 4), (keys, 1), (keys, 1)))

@@ -7,7 +7,7 @@ from tests.support.accuracy import assert_identical, attend, check_attention
 from tests.support.cases import Case
 from tests.support.process import THREAD_COUNTS, threads
 
-# Short and long sequences for both engines, so that a choice made for the whole batch suits none of them.
+# Short and long sequences for both kernels, so that a choice made for the whole batch suits none of them.
 MIXED = Case(
     q_lengths=(1, 70, 3, 9, 1),
     kv_lengths=(5000, 200, 33, 3000, 300),

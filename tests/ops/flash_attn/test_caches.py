@@ -58,7 +58,7 @@ def test_k_and_v_may_be_halves_of_one_tensor(case, layout, axis):
 def test_lengths_and_tables_may_change_in_place(group):
     call = paged_call(group, table=[[2, 0, 1], [1, 3, 0]], lengths=[5, 35]) | {"seqused_q": indices(1, 3)}
     check_attention(call)
-    # Through NumPy, as an engine's own code might: PyTorch's version counters do not see it.
+    # Through NumPy, as a server's own code might: PyTorch's version counters do not see it.
     for name, values in {"seqused_kv": [48, 2], "block_table": [[3, 1, 0], [2, -1, -1]], "seqused_q": [3, 0]}.items():
         call[name].numpy()[:] = values
         check_attention(call)

@@ -10,7 +10,7 @@ from torch import zeros
 
 import attnkit
 from tests.support.cases import Case, indices
-from tests.support.codes import Scheme
+from tests.support.quantisation import Scheme
 
 _CASE = Case(q_lengths=(3, 3), kv_lengths=(40, 40), kv_heads=2, group=2, head_size=32)
 PADDED = _CASE.call()

@@ -65,8 +65,8 @@ def test_causal_queries_before_the_first_key_are_empty(group):
 @pytest.mark.parametrize(
     "mask", [{}, CAUSAL, band(0, 0), band(15, 0), band(16, 17), band(64, 1), band(97, -1)], ids=str
 )
-def test_exactly_the_visible_keys_have_weight(case, dtype, mask):
-    """v is the identity, so the result is the weights, and one wrong key shows even in 16 bits."""
+def test_exactly_the_visible_keys_have_a_probability(case, dtype, mask):
+    """v is the identity, so the result is the probabilities, and one wrong key shows even in 16 bits."""
     keys = max(case.kv_lengths)
     call = case.call(dtype=dtype, value_size=keys, padding=0.0) | mask
     call["v"][:] = torch.eye(keys)[:, None]

@@ -29,7 +29,7 @@ def test_scores_may_exceed_the_range_of_float16(group, dtype, sign):
 
 @sixteen_bits
 def test_large_scores_are_never_rounded_to_16_bits(case, dtype):
-    """Plain PyTorch does round them, so the bound is instead a rounding of the weights and one of the result."""
+    """Plain PyTorch does round them, so the bound is instead a rounding of the probabilities and one of the result."""
     call = case.call(dtype=dtype, padding=0.0)
     call["q"] *= 100
     error = attend(call)[0] - formula.flash_attn(**call)[0]

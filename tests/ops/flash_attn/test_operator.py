@@ -9,8 +9,8 @@ import attnkit
 from tests.support import tracing
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cases import EXTRAS, FEW_ROWS, Case, indices
-from tests.support.codes import Scheme
 from tests.support.memory import STRIDES, map_tensors
+from tests.support.quantisation import Scheme
 
 OPERATOR = torch.ops.attnkit.flash_attn.default
 pytestmark = pytest.mark.usefixtures("compile_only_once")

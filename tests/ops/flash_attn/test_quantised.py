@@ -5,17 +5,17 @@ import math
 import pytest
 import torch
 
-from tests.support import codes, formula
+from tests.support import formula, quantisation
 from tests.support.accuracy import assert_identical, assert_lse_accurate, assert_stays_inside, attend, check_attention
 from tests.support.cases import EXTRAS, LAYOUTS, Case
-from tests.support.codes import SCHEMES, Scheme
 from tests.support.memory import STRIDES, map_tensors
 from tests.support.process import threads
+from tests.support.quantisation import SCHEMES, Scheme
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 PAGED_HALVES = {"dtype": torch.float16, "layout_kv": "PA_BBND"}  # every scheme is defined for these
-BOTH_ENGINES = Case(q_lengths=(1, 19, 0, 2, 1), kv_lengths=(150, 133, 5, 21, 0), spare=1, value_size=64)
+BOTH_KERNELS = Case(q_lengths=(1, 19, 0, 2, 1), kv_lengths=(150, 133, 5, 21, 0), spare=1, value_size=64)
 
 
 def check_closely(call):
@@ -35,7 +35,7 @@ def test_every_scheme_in_every_layout(scheme):
         if scheme.allows(layout_q, layout_kv):
             dtype = (torch.float16, torch.bfloat16)[seed % 3 % 2]
             check_closely(
-                BOTH_ENGINES.call(scheme=scheme, layout_q=layout_q, layout_kv=layout_kv, dtype=dtype, seed=seed)
+                BOTH_KERNELS.call(scheme=scheme, layout_q=layout_q, layout_kv=layout_kv, dtype=dtype, seed=seed)
             )
 
 
@@ -64,19 +64,19 @@ def test_unused_storage_and_scales_never_affect_the_result(case, scheme):
 
 
 @pytest.mark.parametrize("strides", STRIDES)
-def test_codes_and_scales_may_have_any_strides(scheme, strides):
-    check_closely(map_tensors(STRIDES[strides], BOTH_ENGINES.call(scheme=scheme, **PAGED_HALVES)))
+def test_quantised_values_and_scales_may_have_any_strides(scheme, strides):
+    check_closely(map_tensors(STRIDES[strides], BOTH_KERNELS.call(scheme=scheme, **PAGED_HALVES)))
 
 
 def test_scales_may_be_expanded(scheme):
-    call = BOTH_ENGINES.call(scheme=scheme, **PAGED_HALVES)
+    call = BOTH_KERNELS.call(scheme=scheme, **PAGED_HALVES)
     for name in {"q_scale", "k_scale", "v_scale", "k_offset", "v_offset"} & call.keys():
         call[name] = call[name].flatten().nan_to_num(1e9).min().expand_as(call[name])
     check_closely(call)
 
 
 def test_scales_may_change_in_place(scheme):
-    call = BOTH_ENGINES.call(scheme=scheme, **PAGED_HALVES)
+    call = BOTH_KERNELS.call(scheme=scheme, **PAGED_HALVES)
     attend(call)
     for name in ("k_scale", "v_scale"):
         call[name].copy_(call[name] - 1 if scheme.stored == "fp4" else call[name] / 2)
@@ -96,7 +96,7 @@ def test_no_access_outside_the_tensors_at_odd_sizes(scheme, group, side):
 
 @pytest.mark.parametrize("heads", [4, 32])
 def test_v_may_be_a_view_of_a_quantised_k(scheme, heads):
-    """With scales of its own, although the codes are read once."""
+    """With scales of its own, although the quantised values are read once."""
     latent = 128 if scheme.q_mode == 7 else 512
     case = Case((1, 2), (300, 45), 1, heads, value_size=latent, scheme=scheme, **PAGED_HALVES)
     joined = case.call(head_size=latent + 64) if latent == 512 else case.call(head_size=latent)
@@ -112,7 +112,7 @@ def test_nan_in_a_scale_of_k_reaches_only_the_rows_that_see_its_key(group):
 
 
 def test_the_result_of_quantised_queries_is_bfloat16_by_default():
-    call = BOTH_ENGINES.call(scheme=Scheme("int8", 0, 0, per_tensor=True, q_mode=0), dtype=torch.bfloat16)
+    call = BOTH_KERNELS.call(scheme=Scheme("int8", 0, 0, per_tensor=True, q_mode=0), dtype=torch.bfloat16)
     assert_identical(attend(call, out_dtype=None), attend(call))
     check_closely(call | {name: call[name].float() for name in ("k_scale", "v_scale")} | {"out_dtype": "float16"})
 
@@ -122,15 +122,17 @@ def test_there_may_be_no_keys_or_no_queries(scheme):
         check_closely(Case(q_lengths, kv_lengths, scheme=scheme, **PAGED_HALVES).call())
 
 
-@pytest.mark.parametrize("stored", codes.DTYPES)
+@pytest.mark.parametrize("stored", quantisation.DTYPES)
 @pytest.mark.large
-def test_every_code_is_decoded_exactly(stored, group):
+def test_every_value_is_dequantised_exactly(stored, group):
     """Each sequence has one key. Its value is the result, and q picks one of its channels to be `lse`."""
     count = 16 if stored in ("int4", "fp4") else 256
-    every = (torch.arange(count)[:, None] + torch.arange(32)) % count  # each code in each lane
-    dtype = codes.DTYPES[stored]
-    v = (codes.packed(every, dtype) if count == 16 else every.to(torch.uint8).view(dtype))[:, None, None]
-    expected = {"int4": codes.INT4, "fp4": codes.FLOAT4}[stored][every] if count == 16 else v[:, 0, 0].float()
+    every = (torch.arange(count)[:, None] + torch.arange(32)) % count  # each value in each lane
+    dtype = quantisation.DTYPES[stored]
+    v = (quantisation.packed(every, dtype) if count == 16 else every.to(torch.uint8).view(dtype))[:, None, None]
+    expected = (
+        {"int4": quantisation.INT4, "fp4": quantisation.FLOAT4}[stored][every] if count == 16 else v[:, 0, 0].float()
+    )
     k = v if count == 16 else every[:, :1].repeat(1, 32).to(torch.uint8).view(dtype)[:, None, None]
     q = torch.zeros(count, 1, group, 32, dtype=torch.float16).index_fill(3, torch.tensor(0), 1)
     one, mode = (torch.full((1, count, 1, 1, 1), 127, dtype=torch.uint8), 6) if stored == "fp4" else (torch.ones(1), 0)
@@ -145,7 +147,7 @@ def test_every_code_is_decoded_exactly(stored, group):
 @pytest.mark.large
 def test_every_normal_exponent_of_a_group_is_exact(group):
     exponents = torch.arange(1, 255, dtype=torch.uint8).view(1, -1, 1, 1, 1)
-    ones = codes.packed(torch.full((254, 1, 1, 32), 2), torch.uint8)
+    ones = quantisation.packed(torch.full((254, 1, 1, 32), 2), torch.uint8)
     call = {"q": torch.zeros(254, 1, group, 32, dtype=torch.bfloat16), "k": ones, "v": ones}
     out, _ = attend(call, k_scale=torch.full_like(exponents, 127), v_scale=exponents, k_quant_mode=6, v_quant_mode=6)
     assert_identical(out[:, 0, -1, -1].double(), 2 ** torch.arange(-126, 128).double())

@@ -5,9 +5,9 @@ import torch
 
 from tests.support.accuracy import assert_stays_inside, check_attention
 from tests.support.cases import LAYOUTS, Case
-from tests.support.codes import Scheme
 from tests.support.memory import STRIDES, map_tensors
 from tests.support.process import threads
+from tests.support.quantisation import Scheme
 
 pytestmark = pytest.mark.usefixtures("backend")
 

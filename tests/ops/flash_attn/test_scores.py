@@ -24,8 +24,8 @@ def test_softcap_is_accurate_near_zero_and_in_saturation(case, cap):
 
 def test_alibi_measures_from_the_bottom_right_diagonal_both_ways(group):
     out, _ = attend(probe(2, 3, group), alibi_slopes=torch.full((group,), math.log(2)))
-    weights = torch.tensor([[1 / 2, 1, 1 / 2], [1 / 4, 1 / 2, 1]])
-    means = weights @ torch.arange(3.0) / weights.sum(-1)
+    probs = torch.tensor([[1 / 2, 1, 1 / 2], [1 / 4, 1 / 2, 1]])
+    means = probs @ torch.arange(3.0) / probs.sum(-1)
     torch.testing.assert_close(out, means[None, :, None, None].expand_as(out))
 
 
@@ -43,9 +43,9 @@ def test_a_bias_has_a_dtype_of_its_own(case, bias_dtype):
 def test_a_sink_is_an_unscaled_logit_without_a_value(group, dtype):
     sinks = torch.linspace(1, 3, group)
     out, lse = attend(probe(2, 5, group, dtype), sinks=sinks, softmax_scale=0.25)
-    total = 5 + sinks.exp()[:, None]
-    torch.testing.assert_close(out, (sum(range(5)) / total).to(dtype).expand_as(out))
-    torch.testing.assert_close(lse, total.log().expand_as(lse), rtol=0, atol=1e-6)
+    row_sum = 5 + sinks.exp()[:, None]
+    torch.testing.assert_close(out, (sum(range(5)) / row_sum).to(dtype).expand_as(out))
+    torch.testing.assert_close(lse, row_sum.log().expand_as(lse), rtol=0, atol=1e-6)
 
 
 def test_a_sink_counts_once_when_threads_share_the_keys(long_case):

@@ -10,7 +10,7 @@ from tests.support.accuracy import assert_identical
 from tests.support.mla import QUANT_MODES, check_call, copied, make_call, outcome
 
 
-def bare_products(x, weights, **changes):
+def bare_gemm(x, weights, **changes):
     """x @ weights.T as the rotary queries: without query compression or rotation, they come straight from w_uq."""
     (tokens, hidden), rows = x.shape, len(weights)
     call = make_call("per_tensor_asymm", dtype=x.dtype, tokens=tokens, hidden=hidden, heads=1, rank=0, rotary=rows)
@@ -24,27 +24,27 @@ def bare_products(x, weights, **changes):
 def test_int8_sums_do_not_saturate(backend, tokens):
     extremes = torch.tensor([[-128.0], [127.0]]).expand(2, 1024)
     x = extremes.repeat(tokens // 2, 1)
-    assert_identical(bare_products(x, extremes), x @ extremes.T)
+    assert_identical(bare_gemm(x, extremes), x @ extremes.T)
 
 
 def test_int8_sums_are_exact_beyond_float32(backend):
     x, weights = torch.randint(100, 128, (1, 8192)), torch.randint(100, 128, (6, 8192))
     bias = torch.cat([torch.zeros(16), torch.arange(6)]).long()
     bias[16:] -= (x @ weights.T)[0]
-    assert_identical(bare_products(x.float(), weights, uq_bias=bias.int())[0], torch.arange(6.0))
+    assert_identical(bare_gemm(x.float(), weights, uq_bias=bias.int())[0], torch.arange(6.0))
 
 
-@pytest.mark.parametrize(("code", "bias"), [(127, 2**31 - 1), (-128, -(2**31))])
-def test_a_sum_and_its_bias_may_pass_int32(backend, code, bias):
-    x, weights = torch.full((1, 64), float(code)), torch.full((2, 64), 127)
-    out = bare_products(x, weights, uq_bias=torch.full((18,), bias, dtype=torch.int32))
-    assert_identical(out, torch.full((1, 2), float(64 * code * 127 + bias)))
+@pytest.mark.parametrize(("value", "bias"), [(127, 2**31 - 1), (-128, -(2**31))])
+def test_a_sum_and_its_bias_may_pass_int32(backend, value, bias):
+    x, weights = torch.full((1, 64), float(value)), torch.full((2, 64), 127)
+    out = bare_gemm(x, weights, uq_bias=torch.full((18,), bias, dtype=torch.int32))
+    assert_identical(out, torch.full((1, 2), float(64 * value * 127 + bias)))
 
 
-def test_codes_round_to_even_and_saturate(backend):
+def test_quantised_values_round_to_even_and_saturate(backend):
     x = torch.tensor([[0.5, 1.5, 2.5, -0.5, -1.5, 0.75, -0.75, 127.5, 1000, -1000]])
-    codes = torch.tensor([[0.0, 2, 2, 0, -2, 1, -1, 127, 127, -128]])
-    assert_identical(bare_products(x, torch.eye(10)), codes)
+    quantised = torch.tensor([[0.0, 2, 2, 0, -2, 1, -1, 127, 127, -128]])
+    assert_identical(bare_gemm(x, torch.eye(10)), quantised)
 
 
 def test_each_token_has_its_own_scale(backend):
@@ -60,12 +60,12 @@ def test_int8_results_saturate(backend):
     }
     call["kv_cache"].zero_()
     q_nope, *_, cache, _ = outcome(copied(call))
-    for codes in (q_nope, cache[cache != 0]):
-        assert ((codes == 127) | (codes == -128)).float().mean() > 0.8
+    for quantised in (q_nope, cache[cache != 0]):
+        assert ((quantised == 127) | (quantised == -128)).float().mean() > 0.8
     check_call(call)
 
 
-def test_activations_are_rounded_before_a_product(backend):
+def test_activations_are_rounded_before_a_gemm(backend):
     """The bias is under half of bfloat16's last place, so it vanishes, and the two channels cancel."""
     call = make_call(tokens=1, hidden=2, heads=1, rank=0, rotary=2) | {"cos": None, "sin": None, "eps": 1e-30}
     call |= {"x": torch.ones(1, 2), "input_norm_weight": torch.ones(2), "input_norm_bias": torch.tensor([2**-9, 0])}

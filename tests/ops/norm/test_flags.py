@@ -60,8 +60,8 @@ def test_a_mode_is_passed_on_or_refused(row, mode):
 @pytest.mark.parametrize("row", ["LN dynamic", "RMS dynamic"])
 def test_symmetric_is_the_default_and_has_offsets_of_0(row):
     row, tensors = ROWS[row], ROWS[row].tensors()
-    codes, scale = getattr(attnkit, row.function)(**tensors, quant="dynamic_symmetric")
-    assert_equal(norm(row, tensors), (codes, scale, torch.zeros(40)))
+    quantised, scale = getattr(attnkit, row.function)(**tensors, quant="dynamic_symmetric")
+    assert_equal(norm(row, tensors), (quantised, scale, torch.zeros(40)))
 
 
 @pytest.mark.parametrize("absent", [None, torch.empty(0)], ids=["None", "empty"])

@@ -102,12 +102,12 @@ def test_no_temporary_is_as_large_as_the_input():
         def peak():
             return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-        def calls(x, residual, codes):
+        def calls(x, residual, quantised):
             weight, rows = torch.ones_like(x[0]), torch.zeros(len(x), dtype=torch.int64)
             rstd, leaf = torch.ones(len(x)), x[None].detach().requires_grad_()
             in_place = {"residual": residual, "sum_out": residual}
             yield 0, lambda: attnkit.rms_norm(x, weight, out=x, **in_place)
-            yield 0, lambda: attnkit.layer_norm(x, weight, quant="dynamic_asymmetric", out=codes, **in_place)
+            yield 0, lambda: attnkit.layer_norm(x, weight, quant="dynamic_asymmetric", out=quantised, **in_place)
             yield 0, lambda: attnkit.layer_norm(x[:, ::2], begin_norm_axis=0, out=x[:, ::2])
             yield 1, lambda: attnkit.ada_layer_norm(x[None], weight[None], weight[None])
             yield 3, lambda: attnkit.gather_pre_rms_norm(x, residual, rows, weight)

@@ -24,26 +24,26 @@ def int8(*values):
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1.0, 0), (-0.25, 3)])
-def test_static_codes_round_ties_to_even_after_the_offset(name, scale, offset):
+def test_static_values_round_ties_to_even_after_the_offset(name, scale, offset):
     ties = torch.arange(-128, 127) + 0.5
     options = {"quant": "static", "quant_scale": torch.tensor(scale), "quant_offset": int8(offset)}
-    (codes,) = run(name, giving((ties - offset) * scale) | options)
-    assert codes.tolist() == [round(tie) for tie in ties.tolist()]
+    (quantised,) = run(name, giving((ties - offset) * scale) | options)
+    assert quantised.tolist() == [round(tie) for tie in ties.tolist()]
 
 
 @pytest.mark.parametrize(("quant", "least"), [("dynamic_symmetric", -127), ("dynamic_asymmetric", -128)])
-def test_dynamic_codes_round_ties_to_even(name, quant, least):
+def test_dynamic_values_round_ties_to_even(name, quant, least):
     y = [least, 127, *(n + 0.5 for n in range(-20, 20))]
-    codes, scale, *_ = run(name, giving(y), quant=quant)
+    quantised, scale, *_ = run(name, giving(y), quant=quant)
     offset = -(least + 127) / 2
     assert scale == 1
-    assert codes.tolist() == [min(round(value + offset), 127) for value in y]
+    assert quantised.tolist() == [min(round(value + offset), 127) for value in y]
 
 
-def test_codes_saturate_at_minus_128_and_127(name):
+def test_quantised_values_saturate_at_minus_128_and_127(name):
     y = [-math.inf, -1e30, -1000, -128.6, -128, -127.4, 127, 127.5, 1000, 1e30, math.inf] * 3
-    (codes,) = run(name, giving(y), quant="static", quant_scale=torch.ones(1))
-    assert codes.tolist() == ([-128] * 5 + [-127] + [127] * 5) * 3
+    (quantised,) = run(name, giving(y), quant="static", quant_scale=torch.ones(1))
+    assert quantised.tolist() == ([-128] * 5 + [-127] + [127] * 5) * 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -56,11 +56,11 @@ def test_results_round_ties_to_even(name, dtype):
 
 @pytest.mark.parametrize("quant", QUANTS[1:])
 @pytest.mark.each_value
-def test_a_zero_row_has_codes_of_0_and_a_scale_of_1(name, dtype, quant):
+def test_a_zero_row_has_values_of_0_and_a_scale_of_1(name, dtype, quant):
     x = torch.randn(3, 40).to(dtype).index_fill(0, torch.tensor(1), 0)
-    codes, scale, *rest = run(name, {"x": x}, eps=1e-12, quant=quant, return_normed=True)
+    quantised, scale, *rest = run(name, {"x": x}, eps=1e-12, quant=quant, return_normed=True)
     assert scale[1] == 1
-    assert all(not result[1].any() and result[0].any() for result in (codes, *rest))
+    assert all(not result[1].any() and result[0].any() for result in (quantised, *rest))
 
 
 @pytest.mark.parametrize("eps", [1e-40, 1e-300])
@@ -70,8 +70,8 @@ def test_an_eps_below_float32_counts_as_its_least_normal_number(name, eps):
 
 
 def test_a_constant_row_has_an_asymmetric_scale_of_1(name):
-    codes, scale, offset = run(name, giving([3.0] * 21), quant="dynamic_asymmetric")
-    assert (codes.tolist(), scale.item(), offset.item()) == ([0] * 21, 1, -3)
+    quantised, scale, offset = run(name, giving([3.0] * 21), quant="dynamic_asymmetric")
+    assert (quantised.tolist(), scale.item(), offset.item()) == ([0] * 21, 1, -3)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

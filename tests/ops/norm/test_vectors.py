@@ -19,7 +19,7 @@ def test_the_formula_of_these_tests_matches_upstream(path):
 
     def operator(**call):
         return tuple(
-            (values.round() if name == "codes" else values).to(norm_formula.dtype_of(name, call["x"]))
+            (values.round() if name == "quantised" else values).to(norm_formula.dtype_of(name, call["x"]))
             for name, values in formula(**call).items()
         )
 

@@ -8,7 +8,7 @@ from attnkit.runtime import threads
 
 @pytest.fixture(params=[False, True], ids=["few rows", "many rows"])
 def many_rows(request):
-    """Takes `batch_of` to each engine."""
+    """Takes `batch_of` to each kernel."""
     return request.param
 
 

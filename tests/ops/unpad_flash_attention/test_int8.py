@@ -14,7 +14,7 @@ KINDS = ["encoder", "decoder", "relay", "mla", "prefix_cache"]
 
 
 def check_within_rounding(call):
-    """The bound is that of independent errors, of a step of 1/127 or `p_scale`, in weights whose largest is 1."""
+    """The bound is that of independent errors, of a step of 1/127 or `p_scale`, in probabilities whose largest is 1."""
     out = attnkit.unpad_flash_attention(**call)
     exact, rounded = (
         unpad_formula.unpad_flash_attention(block=2**20, **call | changes)
@@ -38,7 +38,7 @@ def test_an_int8_cache_under_a_float_q(backend, kind, many_rows, offsets):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_errors_are_those_of_seven_bit_weights(backend, kind, many_rows, mode):
+def test_errors_are_those_of_seven_bit_probabilities(backend, kind, many_rows, mode):
     batch = batch_of(kind, many_rows, dtype=torch.int8, keys=(150, 9, 40), size=72, value_size=40)
     check_within_rounding(batch.call() | batch.int8(mode) | batch.mask("norm") | batch.logn())
 
@@ -51,7 +51,7 @@ def test_int8_in_frames(backend, mode):
 
 @pytest.mark.parametrize("p_scale", [0.4, 0.03, 0.002], ids=["coarse, with a tie", "fine", "saturating"])
 @pytest.mark.parametrize("kind", ["encoder", "decoder", "mla"])
-def test_offline_weights_are_rounded_to_their_step(backend, kind, many_rows, p_scale):
+def test_offline_probabilities_are_rounded_to_their_step(backend, kind, many_rows, p_scale):
     """With at most 32 keys there is one block, whatever its size."""
     batch = batch_of(kind, many_rows, dtype=torch.int8, keys=(32, 9, 21))
     call = batch.call() | batch.int8("qkv_offline", p_scale) | {"mask_type": "causal_mask"}
@@ -59,13 +59,13 @@ def test_offline_weights_are_rounded_to_their_step(backend, kind, many_rows, p_s
     torch.testing.assert_close(attnkit.unpad_flash_attention(**call), exact.half(), atol=1e-4, rtol=2**-10)
 
 
-@pytest.mark.parametrize("code", [-128, 126])
+@pytest.mark.parametrize("extreme", [-128, 126])
 @pytest.mark.parametrize("size", [1, 17, 1024])
-def test_extreme_codes_neither_saturate_nor_lose_a_unit(backend, many_rows, size, code):
+def test_extreme_values_neither_saturate_nor_lose_a_unit(backend, many_rows, size, extreme):
     """Two keys whose products with q differ by 1, beside up to 16 million."""
     rows = 40 if many_rows else 1
-    q, k = (torch.full((tokens, 1, size), code, dtype=torch.int8) for tokens in (rows, 2))
-    q[..., 0], k[1, :, 0] = 1, code + 1
+    q, k = (torch.full((tokens, 1, size), extreme, dtype=torch.int8) for tokens in (rows, 2))
+    q[..., 0], k[1, :, 0] = 1, extreme + 1
     v = torch.tensor([-128, 127], dtype=torch.int8).view(2, 1, 1)
     scales = dict.fromkeys(("qk_descale", "pv_descale"), torch.ones(1)) | {"p_scale": torch.tensor([1 / 127])}
     call = {"q_seq_len": [rows], "kv_seq_len": [2], "tor": 1.0, "quant_type": "qkv_offline", **scales}
@@ -90,7 +90,7 @@ def test_a_huge_finite_mask_is_only_added(backend):
     torch.testing.assert_close(out, call["pv_descale"][:, None].expand(3, 4, 16).half())
 
 
-def test_online_weights_have_a_step_for_each_block():
+def test_online_probabilities_have_a_step_for_each_block():
     """One key outweighs each of 4000 others 400 times, so a fixed step of 1/127 would drop them all."""
     k = torch.zeros(4001, 1, 1, dtype=torch.int8)
     k[0] = 6

@@ -1,4 +1,4 @@
-"""Codes are the nearest, computed scales the tightest, and `flash_attn` reads both back."""
+"""Quantised values are the nearest, computed scales the tightest, and `flash_attn` reads both back."""
 
 import math
 
@@ -53,7 +53,7 @@ def read_back(call, side, token):
 
 @pytest.mark.parametrize(("stored", "mode", "offsets"), RECIPES, ids=str)
 @pytest.mark.each_value
-def test_codes_are_the_nearest(backend, stored, mode, offsets):
+def test_quantised_values_are_the_nearest(backend, stored, mode, offsets):
     layout = "PA_NZ" if stored == FP8 else ("PA_BBND", "PA_BNBD")[mode % 2]
     call = make_call(stored, mode, layout=layout, offsets=offsets, size={INT8: 45, INT4: 40}.get(stored, 64))
     write_kv_cache(**call)
@@ -82,14 +82,14 @@ def test_computed_scales_span_their_numbers(backend, stored, mode, offsets):
             if offsets:
                 scale_of_token(expected, f"{side}_offset", token).copy_(low / size - grid[0])
         torch.testing.assert_close(call[f"{side}_scale"], expected[f"{side}_scale"], rtol=2 * EPSILON, atol=0)
-        if offsets:  # a difference of numbers as large as the count of codes
+        if offsets:  # a difference of numbers as large as the count of quantised values
             torch.testing.assert_close(
                 call[f"{side}_offset"], expected[f"{side}_offset"], rtol=0, atol=2 * EPSILON * len(grid)
             )
 
 
 @pytest.mark.parametrize("stored", GRIDS, ids=str)
-def test_ties_go_to_even_and_codes_saturate(backend, stored):
+def test_ties_go_to_even_and_quantised_values_saturate(backend, stored):
     grid = GRIDS[stored]
     ties = ((grid[1:] + grid[:-1]) / 2).float()
     even = (torch.arange(len(grid)) - (grid < 0).sum()) % 2 == 0

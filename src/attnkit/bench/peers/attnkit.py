@@ -99,9 +99,9 @@ def _unpad_type(work: Unpad, inputs: AttentionInputs) -> TimedCall:
 
 
 def _unpad_call(work: AttentionWorkload, *tensors: torch.Tensor, **options: Any) -> TimedCall:
-    mask_type = "swa_norm" if work.window else "causal_mask" if work.causal else "none"
+    options["mask_type"] = "swa_norm" if work.window else "causal_mask" if work.causal else "none"
     options |= {"q_seq_len": list(work.queries), "kv_seq_len": list(work.keys), "window_size": work.window or 0}
-    return TimedCall(partial(attnkit.unpad_flash_attention, *tensors, mask_type=mask_type, **options))
+    return TimedCall(partial(attnkit.unpad_flash_attention, *tensors, **options))
 
 
 def shared_prefix(work: SharedPrefix) -> Forms:

@@ -17,6 +17,7 @@ from attnkit.compat._torch_npu._operator import (
     operator,
     wrong_shape,
 )
+from attnkit.literals import PagedLayout
 from attnkit.ops.checks import INDICES
 from attnkit.ops.write_kv_cache import write_kv_cache
 
@@ -75,7 +76,7 @@ def _check_dtypes(key: Tensor, value: Tensor | None, key_cache: Tensor, value_ca
             raise ValueError(f"{name} is {tokens.dtype}, but must already be quantised, like its cache: {cache.dtype}")
 
 
-def store(k: Tensor, v: Any, k_cache: Tensor, v_cache: Any, slots: Tensor, layout: str) -> None:
+def store(k: Tensor, v: Any, k_cache: Tensor, v_cache: Any, slots: Tensor, layout: PagedLayout) -> None:
     """Call `write_kv_cache` without scales, so that a quantised cache gets the numbers, rounded. v may be None."""
     if v is not None and v_cache.dtype != k_cache.dtype:
         return _store_apart(k, v, k_cache, v_cache, slots, layout)
@@ -86,7 +87,7 @@ def store(k: Tensor, v: Any, k_cache: Tensor, v_cache: Any, slots: Tensor, layou
     write_kv_cache(k.float(), v, k_cache, v_cache, slots, layout_kv=layout, k_scale=one, v_scale=v_scale)
 
 
-def _store_apart(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, layout: str) -> None:
+def _store_apart(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, layout: PagedLayout) -> None:
     """Write caches of two dtypes in a launch each, and make the second launch's checks before the first writes."""
     rows = slice(1, 2) if layout == "PA_BBND" else slice(-2, -1)
     if v.shape[:1] != k.shape[:1]:

@@ -147,7 +147,8 @@ def npu_add_rms_norm_dynamic_quant(
             weights = (x if x is None else x.float() for x in affine)
             y, summed = rms_norm(x1.float(), *weights, residual=x2.float(), eps=epsilon, return_sum=True)
             return *npu_dynamic_quant(y, dst_type=y_dtype), summed.to(x1.dtype)
-        return rms_norm(x1, *affine, residual=x2, eps=epsilon, quant="dynamic_symmetric", return_sum=True)
+        y, scale, summed = rms_norm(x1, *affine, residual=x2, eps=epsilon, quant="dynamic_symmetric", return_sum=True)
+        return y, scale, summed
 
     first = quantised("smooth_scale1", smooth_scale1) if wanted[0] else None
     second = quantised("smooth_scale2", smooth_scale2) if wanted[1] else None

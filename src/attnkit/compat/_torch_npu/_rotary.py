@@ -102,8 +102,7 @@ def npu_kv_rmsnorm_rope_cache(
     slots = _slots(index, kv.shape[0], kv.shape[2], rope_pages.shape[-2], cache_mode)
     keys = _scaled("k_rope_scale", k_rope_scale, k_rope, k_cache)
     latents = _scaled("c_kv_scale", c_kv_scale, c_kv, ckv_cache)
-    layout = "PA_NZ" if cache_mode.endswith("NZ") else "PA_BNBD"
-    store(keys, latents, rope_pages, latent_pages, slots, layout)
+    store(keys, latents, rope_pages, latent_pages, slots, "PA_NZ" if cache_mode.endswith("NZ") else "PA_BNBD")
     return k_cache, ckv_cache, k_rope.to(kv.dtype), c_kv.to(kv.dtype)
 
 

@@ -143,9 +143,9 @@ def _preprocess(x: Tensor, given: dict[str, Any], eps: float, with_inner: bool) 
         if given[name] is not None and given[name] is not cache and not given[name].is_set_to(cache):
             raise unimplemented(name, "not the cache itself")
     targets = _checked_targets(x, given, with_inner)
-    call = {ours: given.get(theirs) for ours, theirs in _NAMES.items()}
-    modes = {"cache_mode": _CACHE_MODES[given["cache_mode"]], "quant_mode": _QUANT_MODES[given["quant_mode"]]}
-    results = preprocess(x, **call, **modes, eps=eps, return_q_latent=with_inner)  # type: ignore[arg-type]
+    call: dict[str, Any] = {ours: given.get(theirs) for ours, theirs in _NAMES.items()}
+    call |= {"cache_mode": _CACHE_MODES[given["cache_mode"]], "quant_mode": _QUANT_MODES[given["quant_mode"]]}
+    results = preprocess(x, **call, eps=eps, return_q_latent=with_inner)
     return [result if target is None else target.copy_(result) for target, result in zip(targets, results, strict=True)]
 
 

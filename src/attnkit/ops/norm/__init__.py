@@ -11,15 +11,22 @@ from attnkit.ops.norm.backward import differentiate
 from attnkit.ops.norm.operator import call
 
 _RARER = ("input_bias", "quant_scale", "quant_offset", "out", "sum_out")
-_DynamicQuant = Literal["dynamic_symmetric", "dynamic_asymmetric"]
-_Flag = TypeVar("_Flag")
+
+_Yes = Literal[True]
+_No = Literal[False]
+_NewScale = Literal["dynamic_symmetric", "dynamic_asymmetric"]
+_NoNewScale = Literal["static"] | None
+_Sum = TypeVar("_Sum")
 _SumOut = TypeVar("_SumOut")
+_Rstd = TypeVar("_Rstd")
+_Other = TypeVar("_Other")
 
 
-class _NormKeywords(TypedDict, Generic[_Flag, _SumOut], total=False):
+class _NormKeywords(TypedDict, Generic[_Sum, _SumOut, _Rstd, _Other], total=False):
     """The keywords of the two plain norms, for type checkers. It is generic in those that add a result.
 
-    A norm's overloads are, in order: nothing adds a result; a flag does; a dynamic scale does; only the run can tell.
+    A norm's overloads are, in order, for: y alone; y and s; y and rstd; any other flags; a dynamic scale; and flags
+    whose values only the run can tell.
     """
 
     eps: float
@@ -29,43 +36,53 @@ class _NormKeywords(TypedDict, Generic[_Flag, _SumOut], total=False):
     input_bias: Tensor | None
     quant_scale: Tensor | None
     quant_offset: Tensor | None
-    return_normed: _Flag
-    return_sum: _Flag
-    return_rstd: _Flag
+    return_normed: _Other
+    return_sum: _Sum
+    return_rstd: _Rstd
     out: Tensor | None
     sum_out: _SumOut
 
 
-class _RmsNormKeywords(_NormKeywords[_Flag, _SumOut], total=False):
+class _RmsNormKeywords(_NormKeywords[_Sum, _SumOut, _Rstd, _Other], total=False):
     gemma: bool
     cast_before_weight: bool
 
 
-class _LayerNormKeywords(_NormKeywords[_Flag, _SumOut], total=False):
-    return_mean: _Flag
-    return_variance: _Flag
+class _LayerNormKeywords(_NormKeywords[_Sum, _SumOut, _Rstd, _Other], total=False):
+    return_mean: _Other
+    return_variance: _Other
 
 
 # fmt: off
 @overload
-def rms_norm(  # type: ignore[overload-overlap]
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    *, quant: Literal["static"] | None = None, **options: Unpack[_RmsNormKeywords[Literal[False], None]],
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NoNewScale = None,
+    **options: Unpack[_RmsNormKeywords[_No, None, _No, _No]],
 ) -> Tensor: ...
 @overload
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    *, quant: Literal["static"] | None = None, **options: Unpack[_RmsNormKeywords[Literal[True], Tensor]],
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NoNewScale = None,
+    **options: Unpack[_RmsNormKeywords[_Yes, Tensor, _No, _No]],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NoNewScale = None,
+    **options: Unpack[_RmsNormKeywords[_No, None, _Yes, _No]],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NoNewScale = None,
+    **options: Unpack[_RmsNormKeywords[_Yes, Tensor, _Yes, _Yes]],
 ) -> tuple[Tensor, ...]: ...
 @overload
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    *, quant: _DynamicQuant, **options: Unpack[_RmsNormKeywords[bool, Tensor | None]],
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NewScale,
+    **options: Unpack[_RmsNormKeywords[bool, Tensor | None, bool, bool]],
 ) -> tuple[Tensor, ...]: ...
 @overload
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    *, quant: NormQuant | None = None, **options: Unpack[_RmsNormKeywords[bool, Tensor | None]],
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: NormQuant | None = None,
+    **options: Unpack[_RmsNormKeywords[bool, Tensor | None, bool, bool]],
 ) -> Tensor | tuple[Tensor, ...]: ...
 # fmt: on
 def rms_norm(
@@ -127,24 +144,34 @@ def rms_norm(
 
 # fmt: off
 @overload
-def layer_norm(  # type: ignore[overload-overlap]
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    *, quant: Literal["static"] | None = None, **options: Unpack[_LayerNormKeywords[Literal[False], None]],
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NoNewScale = None,
+    **options: Unpack[_LayerNormKeywords[_No, None, _No, _No]],
 ) -> Tensor: ...
 @overload
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    *, quant: Literal["static"] | None = None, **options: Unpack[_LayerNormKeywords[Literal[True], Tensor]],
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NoNewScale = None,
+    **options: Unpack[_LayerNormKeywords[_Yes, Tensor, _No, _No]],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NoNewScale = None,
+    **options: Unpack[_LayerNormKeywords[_No, None, _Yes, _No]],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NoNewScale = None,
+    **options: Unpack[_LayerNormKeywords[_Yes, Tensor, _Yes, _Yes]],
 ) -> tuple[Tensor, ...]: ...
 @overload
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    *, quant: _DynamicQuant, **options: Unpack[_LayerNormKeywords[bool, Tensor | None]],
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: _NewScale,
+    **options: Unpack[_LayerNormKeywords[bool, Tensor | None, bool, bool]],
 ) -> tuple[Tensor, ...]: ...
 @overload
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    *, quant: NormQuant | None = None, **options: Unpack[_LayerNormKeywords[bool, Tensor | None]],
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, quant: NormQuant | None = None,
+    **options: Unpack[_LayerNormKeywords[bool, Tensor | None, bool, bool]],
 ) -> Tensor | tuple[Tensor, ...]: ...
 # fmt: on
 def layer_norm(

@@ -9,9 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from attnkit.literals import KvLayout, Layout, MaskMode, PagedLayout, PlanDtype, PlanLayout, SparseMode
@@ -20,8 +18,8 @@ from attnkit.ops.dispatch import check_tensors, present, register, signature, sp
 from attnkit.ops.flash_attn.lower import lower_extents
 from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reaches, row_order
 from attnkit.ops.plan.result import Plan, check_size
-from attnkit.problem.attention import MAX_HEAD_SIZE, MAX_LENGTH, Extents, RowOrder
-from attnkit.problem.lengths import spans_of
+from attnkit.problem.attention import MAX_HEAD_SIZE, MAX_LENGTH, RowOrder
+from attnkit.problem.lengths import checked_lengths
 from attnkit.problem.recipe import HEADER, MAX_SEQUENCES, MAX_WORKERS, Sizes, Tuning, write_recipe
 from attnkit.runtime import threads
 
@@ -104,7 +102,7 @@ def plan(
         _look_up("q_dtype", q_dtype, _BITS, _NUMBERED_DTYPES),
         _look_up("kv_dtype", kv_dtype, _BITS, _NUMBERED_DTYPES),
     )
-    lengths = _checked_lengths(q_lens, kv_lens, cumulative_q, cumulative_kv, batch_size)
+    lengths = _both_sides(q_lens, kv_lens, cumulative_q, cumulative_kv, batch_size)
     check_size(sizes, *lengths)
     return Plan(write_recipe(sizes, tuning, *lengths))
 
@@ -129,7 +127,7 @@ def _look_up(argument: str, value: Any, table: Mapping[str, int], numbered: int)
     raise ValueError(f"{argument} is {value!r}, but must be {one_of(table)}, or a number below {numbered}")
 
 
-def _checked_lengths(
+def _both_sides(
     q_lens: Any, kv_lens: Any, cumulative_q: Any, cumulative_kv: Any, batch_size: Any
 ) -> tuple[list[int], list[int]]:
     """Return the query lengths and the key lengths, with an entry for each sequence."""
@@ -272,20 +270,9 @@ def _real(*arguments: Any) -> Tensor:
         extents = lower_extents(specs, side, batch, capacity)
         if extents.starts:
             extents = lower_extents(specs, side, batch, int(tensors[extents.starts.name][-1]))
-        sides.append(_lengths(extents, batch, tensors))
+        sides.append(checked_lengths(extents, batch, tensors))
     tuning = Tuning(threads.available(), order, _ASSUMED_BITS, _ASSUMED_BITS)
     return write_recipe(Sizes(*sizes), tuning, *sides).to(_device(tensors))
-
-
-def _lengths(extents: Extents, batch: int, tensors: dict[str, Tensor]) -> ArrayLike:
-    """Checked all at once. `spans_of` is many times slower, but words the error."""
-    starts, used = (view and tensors[view.name].numpy(force=True) for view in (extents.starts, extents.lengths))
-    room = np.full(batch, extents.capacity) if starts is None else np.diff(starts)
-    lengths = room if used is None else used
-    from_zero = starts is None or starts[0] == starts.min() == 0
-    if from_zero and ((lengths >= 0) & (lengths <= np.minimum(room, MAX_LENGTH))).all():
-        return lengths
-    return [span.length for span in spans_of(extents, batch, tensors)]
 
 
 def _fake(*arguments: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""The `Plan` that users see."""
+"""The `Plan` that users see. It holds only a recipe, and runs the CPU's planner when asked for its work tiles."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,17 @@ _MAX_BLOCKS = 2**22  # their tables take about a gigabyte
 
 
 class Piece(NamedTuple):
-    """Rows of one KV head, with its query heads folded in, by a run of keys. Ranges are half-open."""
+    """A work tile: some rows of one KV head by a run of keys. Ranges are half-open.
+
+    Attributes:
+        worker: The worker that computes it.
+        sequence: Its sequence in the batch.
+        kv_head: Its KV head.
+        row_start: The first row. With GQA packing, a KV head has a row for each query of each of its query heads.
+        row_stop: The end of the rows.
+        key_start: The first key.
+        key_stop: The end of the keys.
+    """
 
     worker: int
     sequence: int
@@ -43,12 +53,25 @@ class _Schedule(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """Which worker does which rows and keys of an attention call. Made by `plan` or `flash_attn_metadata`."""
+    """Says which worker does which rows and keys of an attention call.
+
+    `plan` and `flash_attn_metadata` make one, and `flash_attn` takes it as its `metadata`. It can be pickled.
+
+    Example:
+        ```python
+        plan = attnkit.plan(1, [4096, 300, 1000], num_heads=8, num_kv_heads=1, workers=4)
+        print(plan.imbalance, plan.loads, list(plan.pieces()))
+        ```
+    """
 
     _recipe: torch.Tensor
 
     def pieces(self) -> Iterator[Piece]:
-        """Every visible pair of a query and a key is in exactly one piece."""
+        """Iterate over the work tiles. Every visible pair of a query and a key is in exactly one.
+
+        Yields:
+            A named tuple of `worker`, `sequence`, `kv_head`, `row_start`, `row_stop`, `key_start` and `key_stop`.
+        """
         blocks, pieces, _ = self._schedule
         for piece in pieces:
             block = blocks[piece.block]
@@ -69,22 +92,27 @@ class Plan:
 
     @property
     def workers(self) -> int:
+        """The number of workers that share the call."""
         return self._header[1].workers
 
     @property
     def num_heads(self) -> int:
+        """The number of query heads."""
         return self._header[0].num_heads
 
     @property
     def num_kv_heads(self) -> int:
+        """The number of KV heads."""
         return self._header[0].num_kv_heads
 
     @property
     def q_lens(self) -> tuple[int, ...]:
+        """The number of queries in each sequence."""
         return tuple(self._recipe[HEADER::2].tolist())
 
     @property
     def kv_lens(self) -> tuple[int, ...]:
+        """The number of keys in each sequence."""
         return tuple(self._recipe[HEADER + 1 :: 2].tolist())
 
     def __repr__(self) -> str:
@@ -99,7 +127,7 @@ class Plan:
 
     @property
     def _schedule(self) -> _Schedule:
-        """Not a `cached_property`, which before Python 3.12 holds a lock that a forked child could inherit."""
+        """The planner's result, cached by hand: before Python 3.12 a fork could inherit `cached_property`'s lock."""
         if "_made" not in vars(self):
             vars(self)["_made"] = self._make_schedule()
         return vars(self)["_made"]
@@ -125,7 +153,7 @@ class Plan:
 
 
 def check_size(sizes: Sizes, q_lens: Sequence[int], kv_lens: Sequence[int]) -> None:
-    """Refuses work whose pieces would fill the memory, or whose cost would overflow."""
+    """Refuse work whose work tiles would fill the memory, or whose cost would overflow."""
     reach = max(sizes.left_reach + sizes.right_reach, 0) + MAX_BLOCK_ROWS
     pairs = sum(queries * min(keys, reach) for queries, keys in zip(q_lens, kv_lens, strict=True))
     if pairs * sizes.num_heads * (sizes.head_dim + sizes.head_dim_v) > _MAX_PRODUCTS:
@@ -140,6 +168,6 @@ def check_size(sizes: Sizes, q_lens: Sequence[int], kv_lens: Sequence[int]) -> N
 
 
 def _copied(item: Any, count: int, address: Any) -> Any:
-    """An array that outlives the scratch memory."""
+    """Copy an array out of the scratch memory."""
     array = item * count
     return array.from_buffer_copy(array.from_address(address))

@@ -1,8 +1,10 @@
-"""The lengths of `unpad_flash_attention`, which are lists on the host: their checks, and the operands made of them."""
+"""The lengths of `unpad_flash_attention`, which are lists on the host, and the operands that are made of them.
+
+The rules of the attention types are here. Whether the lengths fit the tensors is for `problem.lengths` to say.
+"""
 
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +20,8 @@ from attnkit.ops.unpad_flash_attention.options import (
     UnpadOptions,
     setting,
 )
-from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Scores, Storage
-from attnkit.problem.view import Addressing
+from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Storage
+from attnkit.problem.lengths import check_listed_coverage, check_listed_keys, check_listed_queries, starts_of_listed
 
 Integers = Sequence[int]
 COMPRESSED_COLUMNS = 128
@@ -78,20 +80,26 @@ def razor_lengths(options: UnpadOptions) -> tuple[int, int]:
 
 
 def length_operands(problem: AttentionProblem, options: UnpadOptions, given: HostLengths) -> dict[str, Tensor]:
+    """Check the lengths of a call against its problem, and return the operands that hold them."""
     batch, storage = problem.batch, problem.storage
     queries, keys = _with_defaults(given, batch, options)
     heads = len(keys) // batch if batch else 1
-    operands = {"q_starts" if storage.queries.starts else "q_seq_len": _checked_queries(queries, storage)}
+    operands: dict[str, Integers] = {}
+    if storage.queries.starts:
+        operands["q_starts"] = starts_of_listed("q_seq_len", queries, storage.q)
+    else:
+        check_listed_queries("q_seq_len", queries, storage.q)
+        operands["q_seq_len"] = queries
     shared = _shared_keys(given, storage, batch, options)
     if _is_ring(options):
         keys = [min(length, options.window_size) for length in keys]
     if storage.keys.starts:
-        operands["kv_starts"] = _starts("kv_seq_len", keys, "k", storage.keys.capacity)
+        operands["kv_starts"] = starts_of_listed("kv_seq_len", keys, storage.k)
     else:
-        _check_room(keys, heads, shared, storage)
+        check_listed_keys("kv_seq_len", keys, heads, shared, storage)
     if options.type == Type.PREFIX_CACHE:
         _check_new_tokens(queries, keys, heads)
-    _check_coverage(problem.scores, queries, keys, options)
+    check_listed_coverage(problem.scores, queries, keys, factor_per_row=options.type not in ONE_QUERY)
 
     chosen = given.kv_share_map
     if (status := given.batch_run_status) is not None:
@@ -123,23 +131,6 @@ def _with_defaults(given: HostLengths, batch: int, options: UnpadOptions) -> tup
     return (keys if queries is None else queries) or (), keys or ()
 
 
-def _checked_queries(queries: Integers, storage: Storage) -> Integers:
-    """Return the query lengths, or their starts if the queries are packed."""
-    capacity = storage.queries.capacity
-    if storage.queries.starts:
-        return _starts("q_seq_len", queries, "q", capacity)
-    if (longest := max(queries, default=0)) > capacity:
-        raise ValueError(f"q_seq_len[{queries.index(longest)}] is {longest}, but q has room for {capacity} tokens")
-    return queries
-
-
-def _starts(name: str, lengths: Integers, tensor: str, tokens: int) -> Integers:
-    starts = list(accumulate(lengths, initial=0))
-    if starts[-1] != tokens:
-        raise ValueError(f"{name}, given or by default, adds up to {starts[-1]} tokens, but {tensor} has {tokens}")
-    return starts
-
-
 def _check_count(name: str, entries: Integers | None, count: int, of: str) -> Integers:
     if len(entries or ()) != count:
         raise ValueError(f"{name} has {len(entries or ())} entries, but must have one for each of the {count} {of}")
@@ -164,39 +155,10 @@ def _shared_keys(given: HostLengths, storage: Storage, batch: int, options: Unpa
     return [lengths[prefix] if prefix >= 0 else 0 for prefix in chosen]
 
 
-def _check_room(keys: Integers, heads: int, shared: Integers | None, storage: Storage) -> None:
-    if not (storage.listed or shared) and max(keys, default=0) <= storage.keys.capacity:
-        return
-    for index, length in enumerate(keys):
-        k = storage.listed[index // heads].k if storage.listed else storage.k
-        least = shared[index // heads] if shared else 0
-        room = storage.keys.capacity if storage.block_table else k.shape.token
-        if length < least:
-            raise ValueError(f"kv_seq_len[{index}] is {length}, but must count the {least} shared keys")
-        if length > least + room:
-            held = f"{(storage.block_table or k).name} has room for {room}{f' after {least} shared' if least else ''}"
-            raise ValueError(f"kv_seq_len[{index}] needs {length} keys, but {held}")
-
-
 def _check_new_tokens(queries: Integers, keys: Integers, heads: int) -> None:
     for index, length in enumerate(keys):
         if (new := queries[index // heads]) > length:
             raise ValueError(f"q_seq_len[{index // heads}] is {new}, but must not pass kv_seq_len[{index}], {length}")
-
-
-def _check_coverage(scores: Scores, queries: Integers, keys: Integers, options: UnpadOptions) -> None:
-    dense = scores.bias or scores.hidden
-    if not (dense or scores.distance_bias or scores.factors):
-        return
-    longest = max(keys, default=0)
-    rows = {Addressing.PADDED: max(queries, default=0), Addressing.PACKED: sum(queries), Addressing.DIAGONAL: longest}
-    if dense and (dense.shape.token < rows[dense.addressing] or dense.channels < longest):
-        held = f"{dense.shape.token} rows of {dense.channels} keys"
-        raise ValueError(f"mask has {held}, but the lengths need {rows[dense.addressing]} of {longest}")
-    if scores.distance_bias and scores.distance_bias.shape.token < longest:
-        raise ValueError(f"mask has {scores.distance_bias.shape.token} rows, but a sequence has {longest} keys")
-    if (logn := scores.factors) and options.type not in ONE_QUERY and logn.shape.token < rows[logn.addressing]:
-        raise ValueError(f"logn has {logn.shape.token} factors, but the lengths need {rows[logn.addressing]}")
 
 
 def _is_ring(options: UnpadOptions) -> bool:
