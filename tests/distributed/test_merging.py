@@ -7,7 +7,7 @@ from tests.support import formula
 from tests.support.accuracy import assert_accurate, attend
 
 
-def test_512_parts_meet_the_error_rule(dtype):
+def test_512_partial_results_meet_the_error_rule(dtype):
     q, (k, v) = torch.randn(1, 3, 2, 32).to(dtype), torch.randn(2, 1, 2048, 2, 32).to(dtype)
     state = torch.zeros(q.shape), torch.full((1, 2, 3), torch.inf, dtype=torch.float64)
     for keys, values in zip(k.chunk(512, 1), v.chunk(512, 1), strict=True):

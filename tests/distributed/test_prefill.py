@@ -80,7 +80,7 @@ def test_16_bit_inputs(world, function, dtype):
 
 
 def test_a_ring_rounds_its_running_result_only_at_the_end(worlds):
-    """Each part is exact in bfloat16, and their mean is 1 + 5/4 ulp. Rounding on the way gives 1 + 2 ulp on rank 3."""
+    """Partial results are exact in bfloat16, with a mean of 1 + 5/4 ulp. Early rounding gives 1 + 2 ulp on rank 3."""
     ulp = torch.finfo(torch.bfloat16).eps
     v = (1 + ulp * torch.tensor([0, 2, 2, 1])).bfloat16().view(1, 4, 1, 1)
     for out, _ in worlds[4].run(on_shards, ring_attention, balanced=False, q=v * 0, k=v, v=v):

@@ -75,8 +75,8 @@ def test_every_mix_of_dtypes_gives_pytorchs_result(name, autocast):
         inputs = [torch.randn(5, 40, dtype=dtype, requires_grad=True) for dtype in (of_x, of_residual) if dtype]
         with torch.autocast("cpu", enabled=autocast):
             results = ours(*inputs) if of_residual else (ours(*inputs),)
-            total = sum(inputs)
-            assert [x.dtype for x in results] == [theirs(total).dtype, total.dtype][: len(results)]
+            summed = sum(inputs)
+            assert [x.dtype for x in results] == [theirs(summed).dtype, summed.dtype][: len(results)]
         exact = theirs(sum(x.float() for x in inputs))
         expected = exact, *torch.autograd.grad(exact.sum(), [*inputs, *theirs.parameters()])
         found = results[0], *torch.autograd.grad(results[0].sum(), [*inputs, *ours.parameters()])

@@ -1,4 +1,8 @@
-"""The process group, and which devices it can carry tensors from."""
+"""All that passes between ranks: the agreement on a call, and the three ways that tensors move.
+
+Ranks compare their calls before any data moves, as messages of the wrong size would hang or abort them. Tensors then
+go round a ring (`Shift`), from every rank to every other (`exchange`), or whole to all (`all_gather`).
+"""
 
 import hashlib
 import math
@@ -14,6 +18,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+Facts = dict[str, str]
+"""Descriptions of the arguments that must be the same on every rank, by name."""
+
+_FAILURE = "failure"
+_transfers: WeakKeyDictionary[ProcessGroup, Iterator[int]] = WeakKeyDictionary()
+
 
 def checked_group(group: ProcessGroup | None) -> ProcessGroup:
     if not dist.is_initialized():
@@ -24,14 +34,15 @@ def checked_group(group: ProcessGroup | None) -> ProcessGroup:
     return group
 
 
-def check_carried(name: str, device: torch.device, group: ProcessGroup) -> None:
+def check_sendable(name: str, device: torch.device, group: ProcessGroup) -> None:
+    """Check that the group has a backend that can send tensors from this device."""
     backend = _backends(group).get(device.type)
     if backend is None or (backend == "gloo" and device.type != "cpu"):  # whose sends take only host memory
         raise ValueError(f"{name} is on {device}, which the group cannot send: use Gloo for CPUs and NCCL for GPUs")
 
 
 def control_device(group: ProcessGroup) -> torch.device:
-    """Where the small messages go that the host reads. On the CPU they need not wait for a GPU's queue."""
+    """Return the device for small messages that the host reads. On the CPU they need not wait for a GPU's queue."""
     backends = _backends(group)
     return torch.device("cpu" if "cpu" in backends else next(iter(backends)))
 
@@ -40,16 +51,9 @@ def _backends(group: ProcessGroup) -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
-Facts = dict[str, str]
-"""What every rank must say alike, by the name of the argument."""
-
-_FAILURE = "failure"
-_transfers: WeakKeyDictionary[ProcessGroup, Iterator[int]] = WeakKeyDictionary()
-
-
 @contextmanager
 def agreement(call: str, group: ProcessGroup) -> Iterator[Facts]:
-    """The body checks this rank's arguments and notes the facts. If it raises or they differ, every rank raises."""
+    """Let the body check this rank's arguments and note the facts. If it raises or they differ, every rank raises."""
     facts = {"the call": call}
     try:
         yield facts
@@ -66,26 +70,27 @@ def agree_on_call(call: str, group: ProcessGroup) -> None:
 
 
 def backward_of(name: str, group: ProcessGroup) -> str:
-    """To be asked in the forward pass. Its number tells it from calls of the same shape, whose messages would fit."""
+    """Name a call's backward pass during its forward pass. A number tells it from others whose messages would fit."""
     return f"the backward pass of {name} (transfer {next(_transfers.setdefault(group, count(1)))} of the group)"
 
 
-def form(tensor: Tensor, ragged_axis: int | None = None) -> str:
-    """All about a tensor but its values, and the size that is each rank's own."""
+def describe_type(tensor: Tensor, ragged_axis: int | None = None) -> str:
+    """Describe a tensor without its values, and without the size on `ragged_axis`, which is each rank's own."""
     sizes = ", ".join("*" if axis == ragged_axis else str(size) for axis, size in enumerate(tensor.shape))
     gradient = " that needs a gradient" if tensor.requires_grad and torch.is_grad_enabled() else ""
     return f"a {tensor.device.type} tensor ({sizes}) of {tensor.dtype}{gradient}"
 
 
-def content(value: Any) -> str:
+def describe_value(value: Any) -> str:
+    """Describe any value, and a tensor's contents by a checksum."""
     if not isinstance(value, Tensor):
         return repr(value)
     dense = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
-    return f"{form(value)} with checksum {zlib.crc32(dense.view(torch.uint8).numpy().data):08x}"
+    return f"{describe_type(value)} with checksum {zlib.crc32(dense.view(torch.uint8).numpy().data):08x}"
 
 
 def _compare(facts: Facts, group: ProcessGroup) -> list[Any]:
-    """Every rank's facts if they differ, or else nothing."""
+    """Return every rank's facts if they differ, or else an empty list."""
     digest = int.from_bytes(hashlib.sha256(repr(sorted(facts.items())).encode()).digest()[:7], "little")
     ours = torch.full((group.size(),), digest, device=control_device(group))
     theirs = torch.empty_like(ours)
@@ -132,7 +137,7 @@ class Shift:
 def exchange(
     name: str, sent: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Sequence[int]]], group: ProcessGroup
 ) -> list[list[Tensor]]:
-    """Sends the tensors `sent[r]` to rank r, and returns those from each rank r, of `shapes[r]`. Differentiable."""
+    """Send the tensors `sent[r]` to rank r, and return those of `shapes[r]` from each rank r, differentiably."""
     sizes = [[math.prod(shape) for shape in of_rank] for of_rank in shapes]
     counts = [sum(tensor.numel() for tensor in tensors) for tensors in sent], [sum(of_rank) for of_rank in sizes]
     received = _AllToAll.apply(torch.cat([x.flatten() for tensors in sent for x in tensors]), *counts, name, group)
@@ -144,10 +149,10 @@ def exchange(
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sent: Tensor, to: list[int], of: list[int], name: str, group: ProcessGroup) -> Tensor:
-        ctx.way_back, ctx.name, ctx.group = (of, to), backward_of(name, group), group
-        received = sent.new_empty(sum(of))
-        dist.all_to_all_single(received, sent.contiguous(), of, to, group=group)
+    def forward(ctx: Any, sent: Tensor, sends: list[int], gets: list[int], name: str, group: ProcessGroup) -> Tensor:
+        ctx.way_back, ctx.name, ctx.group = (gets, sends), backward_of(name, group), group
+        received = sent.new_empty(sum(gets))
+        dist.all_to_all_single(received, sent.contiguous(), gets, sends, group=group)
         return received
 
     @staticmethod
@@ -156,8 +161,8 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradient, *ctx.way_back, ctx.name, ctx.group), None, None, None, None
 
 
-def broadcast_all(tensors: Sequence[Tensor], group: ProcessGroup) -> list[list[Tensor]]:
-    """Every rank's copy of each tensor. They travel as one message, whatever their dtypes."""
+def all_gather(tensors: Sequence[Tensor], group: ProcessGroup) -> list[list[Tensor]]:
+    """Return every rank's copy of each tensor. They travel as one message, whatever their dtypes."""
     raw = [tensor.flatten().view(torch.uint8) for tensor in tensors]
     message = torch.cat(raw)
     received = message.new_empty(group.size(), len(message))

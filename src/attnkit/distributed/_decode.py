@@ -1,27 +1,28 @@
-"""Decode over a cache whose keys are spread across ranks: each attends to its own, and all merge the results."""
+"""Split-KV decode across ranks: each attends to the keys that it holds, and all merge the partial results."""
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnkit.distributed._arguments import (
+    CACHE_OPTIONS,
     DECODE,
     HINTS,
     MASKS,
-    OF_THE_CACHE,
-    Options,
-    Sight,
+    Keywords,
+    ShardedDecodeOptions,
+    VisibleKeys,
+    accepted_options,
     facts_of,
     layouts_of,
     lengths_in_use,
-    sight,
     sink_lse,
-    taken,
+    visible_keys,
     within_shard,
 )
-from attnkit.distributed._collectives import agreement, broadcast_all, check_carried, checked_group, content
+from attnkit.distributed._collectives import agreement, all_gather, check_sendable, checked_group, describe_value
 from attnkit.literals import Layout
 from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape
 from attnkit.ops.dispatch import check_tensors
@@ -31,7 +32,27 @@ from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.view import Spec
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+# fmt: off
+@overload
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, key_positions: Tensor, *, seqused_kv: Tensor, group: ProcessGroup | None = None,
+    return_softmax_lse: Literal[False] = False, **options: "Unpack[ShardedDecodeOptions]",
+) -> Tensor: ...
+@overload
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, key_positions: Tensor, *, seqused_kv: Tensor, group: ProcessGroup | None = None,
+    return_softmax_lse: Literal[True], **options: "Unpack[ShardedDecodeOptions]",
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, key_positions: Tensor, *, seqused_kv: Tensor, group: ProcessGroup | None = None,
+    return_softmax_lse: bool, **options: "Unpack[ShardedDecodeOptions]",
+) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
 def decode_attention(
     q: Tensor,
     k: Tensor,
@@ -41,37 +62,44 @@ def decode_attention(
     seqused_kv: Tensor,
     group: ProcessGroup | None = None,
     **options: Any,
-) -> Any:
-    """`flash_attn` of a few queries over a cache that is sharded by keys. All ranks must call it.
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Return `flash_attn` of a few queries over a cache that is sharded by keys. All ranks must call it.
 
     Args:
         q: The queries, the same on every rank.
-        k: This rank's part of the cache, in any layout and encoding that `flash_attn` takes.
-        v: The same for values.
+        k: This rank's shard of the keys, in any layout and quantisation that `flash_attn` takes.
+        v: Their values.
         key_positions: (slots,) or (B, slots), rising: where each of this rank's keys is in its whole sequence.
             A slot at or beyond the sequence's length is not read.
         seqused_kv: (B,) the lengths of the whole sequences.
-        group: The default group if None.
-        options: Keywords of `flash_attn`. Tensors that describe the cache are this rank's own. The rest is about
-            the whole sequences, and is the same on every rank. One that is not supported raises, naming itself.
+        group: The process group, or None for the default one.
+        **options: Keywords of `flash_attn`. Tensors that describe the cache are this rank's own. The rest is about
+            the whole sequences, and is the same on every rank.
 
     Returns:
         `out`, or `(out, lse)` with `return_softmax_lse`, whole and on every rank.
 
+    Raises:
+        NotImplementedError: For an option that is not supported, or a tensor that requires a gradient.
+        ValueError: If this rank's arguments are wrong, the ranks disagree, or a key is missing or held twice.
+        RuntimeError: If another rank's arguments are wrong.
+
     Example:
+        ```python
         out = decode_attention(q, k, v, torch.arange(rank, 4096, ranks), seqused_kv=torch.tensor([3000]))
+        ```
     """
     group = checked_group(group)
     with agreement("decode_attention", group) as facts:
-        options = taken("decode_attention", options | {"seqused_kv": seqused_kv}, DECODE)
+        options = accepted_options("decode_attention", options | {"seqused_kv": seqused_kv}, DECODE)
         _check_tensors({"q": q, "k": k, "v": v, "key_positions": key_positions, "seqused_kv": seqused_kv}, options)
-        check_carried("q", q.device, group)
+        check_sendable("q", q.device, group)
         layout_q, _, layout_out = layouts_of(options)
-        runs, live = _sight(q, layout_q, options)
+        runs, live = _visible_keys(q, layout_q, options)
         out, lse, found = _attend_own(q, k, v, key_positions, runs, options)
-        facts |= {"q": content(q), "v's head size": str(out.shape[-1])} | facts_of(options, own=OF_THE_CACHE)
+        facts |= {"q": describe_value(q), "v's head size": str(out.shape[-1])} | facts_of(options, own=CACHE_OPTIONS)
 
-    outs, lses, counts = broadcast_all([out, lse, found], group)
+    outs, lses, counts = all_gather([out, lse, found], group)
     _check_all_found(torch.stack(counts).sum(0).cpu(), runs)
     if options["sinks"] is not None and len(options["sinks"]):
         outs.append(torch.zeros_like(out))
@@ -80,7 +108,7 @@ def decode_attention(
     return (out, lse) if options["return_softmax_lse"] else out
 
 
-def _check_tensors(required: dict[str, Tensor], options: Options) -> None:
+def _check_tensors(required: dict[str, Tensor], options: Keywords) -> None:
     check_tensors(required)
     tensors = required | {name: x for name, x in options.items() if isinstance(x, Tensor) and name not in HINTS}
     check_one_device([Spec.of(name, x) for name, x in tensors.items()])
@@ -91,8 +119,8 @@ def _check_tensors(required: dict[str, Tensor], options: Options) -> None:
             raise NotImplementedError(f"{name} requires a gradient, but decode_attention has no backward pass")
 
 
-def _sight(q: Tensor, layout: str, options: Options) -> Sight:
-    """The runs are (B, rows, 2), and `live` is laid out like the lse without its heads."""
+def _visible_keys(q: Tensor, layout: str, options: Keywords) -> VisibleKeys:
+    """Return what each query sees. The runs are (B, rows, 2), and `live` is laid out like the lse without heads."""
     batch, heads, rows, *_ = view_in(layout, Spec.of("q", q)).shape
     capacity = torch.full((batch,), rows)
     if layout == "TND":
@@ -108,12 +136,12 @@ def _sight(q: Tensor, layout: str, options: Options) -> Sight:
     queries = lengths_in_use("seqused_q", options["seqused_q"], capacity)
     keys = lengths_in_use("seqused_kv", options["seqused_kv"], torch.full_like(capacity, MAX_LENGTH))
     position = torch.arange(max(capacity.tolist(), default=0))
-    runs, live = sight(torch.arange(len(capacity))[:, None], position, queries, keys, options)
-    return Sight(runs, live[position < capacity[:, None]] if layout == "TND" else live)
+    runs, live = visible_keys(torch.arange(len(capacity))[:, None], position, queries, keys, options)
+    return VisibleKeys(runs, live[position < capacity[:, None]] if layout == "TND" else live)
 
 
-def _attend_own(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, runs: Tensor, options: Options) -> list[Tensor]:
-    """This rank's part of the result, and for each query the count and the sum of the positions that it found."""
+def _attend_own(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, runs: Tensor, options: Keywords) -> list[Tensor]:
+    """Return this rank's `out` and lse, and for each query the count and the sum of the positions that it found."""
     if positions.ndim == 0 or positions.shape[:-1] not in ((), (len(runs),)):
         raise bad_shape(Spec.of("key_positions", positions), f"(slots,) or ({len(runs)}, slots)")
     if (positions[..., 1:] < positions[..., :-1]).any():
@@ -129,6 +157,7 @@ def _attend_own(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, runs: Tensor
 
 
 def _check_all_found(found: Tensor, runs: Tensor) -> None:
+    """Check, by the count and the sum of their positions, that the ranks hold each visible key once between them."""
     wanted = torch.cat([runs.diff(), (runs * (runs - 1) // 2).diff()], -1)
     for sequence, row, _ in (found != wanted).nonzero()[:1].tolist():
         (first, end), count = runs[sequence, row].tolist(), int(found[sequence, row, 0])

@@ -1,4 +1,4 @@
-"""Which rank holds which tokens."""
+"""`Sharding`, which says which rank holds which tokens."""
 
 from collections.abc import Sequence
 
@@ -6,26 +6,35 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from attnkit.distributed._collectives import agreement, check_carried, checked_group, content, exchange, form
+from attnkit.distributed._collectives import (
+    agreement,
+    check_sendable,
+    checked_group,
+    describe_type,
+    describe_value,
+    exchange,
+)
 from attnkit.ops.checks import INDICES, check_dtype, flag, integer
 from attnkit.ops.dispatch import check_tensors
 from attnkit.problem.view import Spec
 
 
 class Sharding:
-    """Deals the tokens of a batch out to the ranks of a group. Making one sends nothing.
+    """An assignment of the tokens of a batch to the ranks of a group. Making one sends nothing.
 
     Args:
         length: The padded length of the sequences, for layouts BSND and BNSD.
-        cu_seqlens: Instead, (B + 1,) where each sequence of the whole packed batch starts, for layout TND.
+        cu_seqlens: In place of `length`, for layout TND: (B + 1,) where each sequence of the whole packed batch starts.
         balanced: Cut each sequence into two chunks for each rank, and give a rank one from either end, which
             evens out the work under a causal mask. If False, each rank has one run of the token axis.
-        group: The default group if None.
+        group: The process group, or None for the default one.
 
     Example:
+        ```python
         sharding = Sharding(4096)
         q, k, v = (sharding.shard(x) for x in (q, k, v))
         out = sharding.gather(ring_attention(q, k, v, sharding, mask_mode="causal"))
+        ```
     """
 
     def __init__(
@@ -39,34 +48,46 @@ class Sharding:
         if (length is None) == (cu_seqlens is None):
             raise ValueError("exactly one of length and cu_seqlens must be given")
         self._group, self._packed = checked_group(group), cu_seqlens is not None
-        self._starts = torch.tensor([0, integer("length", length, 0)]) if cu_seqlens is None else _checked(cu_seqlens)
+        self._starts = (
+            torch.tensor([0, integer("length", length, 0)]) if cu_seqlens is None else _checked_starts(cu_seqlens)
+        )
         self._length = int(self._starts[-1])
-        self._chunks = Chunks(self._starts, self._group.size(), flag("balanced", balanced))
-        tokens = f"packed by {content(self._starts)}" if self._packed else f"of length {self._length}"
+        self._chunks = _Chunks(self._starts, self._group.size(), flag("balanced", balanced))
+        tokens = f"packed by {describe_value(self._starts)}" if self._packed else f"of length {self._length}"
         self._description = f"{'balanced' if balanced else 'contiguous'}, {tokens}"
 
     @property
     def positions(self) -> Tensor:
-        """(tokens of this rank,) each one's position in its own sequence, as a rotary embedding needs it."""
+        """The position of each of this rank's tokens in its own sequence, as a rotary embedding needs it."""
         return self._places()[1]
 
     def shard(self, whole: Tensor, dim: int | None = None) -> Tensor:
-        """A copy of this rank's tokens. `dim` is the token axis: by default 1, or 0 in a packed batch."""
+        """Return a copy of this rank's tokens.
+
+        Args:
+            whole: A tensor that holds all the tokens.
+            dim: Its token axis: by default 1, or 0 in a packed batch.
+        """
         axis = self._token_axis("whole", whole, dim, self._length)
         return whole.index_select(axis, self._chunks.tokens_of(self._group.rank()).to(whole.device))
 
     def gather(self, shard: Tensor, dim: int | None = None) -> Tensor:
-        """The whole tensor, on every rank. All ranks must call it."""
+        """Return the whole tensor, on every rank. All ranks must call it.
+
+        Args:
+            shard: This rank's tokens.
+            dim: Their axis: by default 1, or 0 in a packed batch.
+        """
         with agreement("gather", self._group) as facts:
             axis = self._token_axis("shard", shard, dim, self._chunks.counts[self._group.rank()])
-            check_carried("shard", shard.device, self._group)
-            facts |= {"sharding": self._description, "shard": form(shard, axis)}
+            check_sendable("shard", shard.device, self._group)
+            facts |= {"sharding": self._description, "shard": describe_type(shard, axis)}
         shapes = [[(*shard.shape[:axis], count, *shard.shape[axis + 1 :])] for count in self._chunks.counts]
         received = exchange("gather", [[shard]] * len(shapes), shapes, self._group)
-        return self._joined([part for (part,) in received], axis)
+        return self._joined([x for (x,) in received], axis)
 
     def _places(self) -> tuple[Tensor, Tensor]:
-        """The sequence and the position of each of this rank's tokens."""
+        """Return the sequence and the position of each of this rank's tokens."""
         tokens = self._chunks.tokens_of(self._group.rank())
         sequences = torch.searchsorted(self._starts, tokens, right=True) - 1
         return sequences, tokens - self._starts[sequences]
@@ -86,7 +107,7 @@ class Sharding:
         return axis
 
 
-def _checked(cu_seqlens: Tensor) -> Tensor:
+def _checked_starts(cu_seqlens: Tensor) -> Tensor:
     check_tensors({"cu_seqlens": cu_seqlens})
     check_dtype(Spec.of("cu_seqlens", cu_seqlens), INDICES)
     starts = cu_seqlens.to("cpu", torch.int64, copy=True)
@@ -95,8 +116,11 @@ def _checked(cu_seqlens: Tensor) -> Tensor:
     return starts
 
 
-class Chunks:
-    """A rank keeps its tokens in their order, so any run of the whole axis is a run of its shard too."""
+class _Chunks:
+    """The token axis is cut into chunks, and each has a rank that owns it.
+
+    A rank keeps its tokens in their order, so its tokens in any run of the whole axis are a run of its shard.
+    """
 
     def __init__(self, starts: Tensor, ranks: int, balanced: bool) -> None:
         owners = torch.arange(ranks)
@@ -117,11 +141,11 @@ class Chunks:
         return torch.arange(self.counts[rank]) + (firsts - (sizes.cumsum(0) - sizes)).repeat_interleave(sizes)
 
     def order(self) -> Tensor:
-        """The tokens of all ranks, one rank after another."""
+        """Return the tokens of all ranks, one rank after another."""
         return self._owners.repeat_interleave(self._sizes).argsort(stable=True)
 
     def owners_within(self, runs: Tensor) -> Tensor:
-        """The ranks that hold a token of any of these (..., 2) runs of [first, end)."""
+        """Return the ranks that hold a token of any of these (..., 2) runs of [first, end)."""
         first, end = runs[runs[..., 0] < runs[..., 1]].T.contiguous()
         opened = torch.searchsorted(self._firsts, first, right=True) - 1
         closed = torch.searchsorted(self._firsts, end)

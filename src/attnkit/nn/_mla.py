@@ -1,12 +1,13 @@
-"""`mla_preprocess` as a module that holds its weights."""
+"""Multi-head Latent Attention (MLA) as modules: its preprocessing, and a whole layer over a paged cache of latents."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from attnkit.backends import checks_contents
+from attnkit.literals import MlaCacheMode, MlaQuantMode
 from attnkit.ops.checks import (
     FLOATS,
     INDICES,
@@ -37,17 +38,27 @@ from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Spec
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MODEL_TYPES = ("deepseek_v2", "deepseek_v3")
 
 
 class MLAPreprocess(torch.nn.Module):
-    """Takes the weights and options of `attnkit.mla_preprocess` by keyword, and is called with its other arguments.
+    """`attnkit.mla_preprocess` as a module, which holds that function's weights and options.
 
     It checks the weights, and keeps copies in the layout that the kernels read fastest: plain and contiguous. These
     are buffers, under the arguments' names. Casting the module leaves the dtypes of scales as they are.
 
+    Args:
+        eps: The epsilon of all the RMS norms.
+        quant_mode: How both projections quantise their input.
+        cache_mode: The layout of the caches.
+        return_q_latent: Also return the queries' latent.
+        **weights: The weights, biases, scales and offsets, by their names in `attnkit.mla_preprocess`.
+
     Example:
+        ```python
         module = attnkit.nn.MLAPreprocess(w_down=w_down, w_uq=w_uq, kv_norm_weight=weight, w_uk=w_uk)
         q_nope, q_rope = module(x, cos, sin, slot_mapping, kv_cache, rope_cache)
+        ```
     """
 
     w_down: Tensor
@@ -58,8 +69,8 @@ class MLAPreprocess(torch.nn.Module):
         self,
         *,
         eps: float = 1e-6,
-        quant_mode: str | int = "none",
-        cache_mode: str | int = "split",
+        quant_mode: MlaQuantMode = "none",
+        cache_mode: MlaCacheMode = "split",
         return_q_latent: bool = False,
         **weights: Tensor | None,
     ) -> None:
@@ -89,19 +100,23 @@ class MLAPreprocess(torch.nn.Module):
         slot_mapping: Tensor,
         kv_cache: Tensor,
         rope_cache: Tensor | None = None,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, ...]:
+        """Cache the tokens and return their queries, with the arguments and results of `attnkit.mla_preprocess`."""
         given = present((*PER_TOKEN, *CACHES), (x, cos, sin, slot_mapping, kv_cache, rope_cache))
         return call({**given, **{name: getattr(self, name) for name in self._names}}, self._options)
 
+    if TYPE_CHECKING:
+        __call__ = forward
+
     def __getstate__(self) -> dict[str, Any]:
-        """A saved module names no private class."""
+        """Save the options as a plain tuple, so that a pickle names no private class."""
         return super().__getstate__() | {"_options": tuple(self._options)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_options": MlaPreprocessOptions(*state["_options"])})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MLAPreprocess":
-        """Casts pass integers by, so scales go as their bits."""
+        """Keep the scales' dtypes in a cast, by showing them to it as integers, which it leaves alone."""
         scales = [getattr(self, name) for name in self._names if name in SCALES]
 
         def apply(tensor: Tensor) -> Tensor:
@@ -112,22 +127,21 @@ class MLAPreprocess(torch.nn.Module):
         return super()._apply(apply, recurse)
 
 
-_Angles = tuple[Tensor, Tensor] | Tensor | None
-
-
 class MLAAttention(torch.nn.Module):
-    """Preprocessing, causal attention on the cached latents, and the value and output projections. For inference.
+    """An MLA layer for inference: preprocessing, causal attention on the cached latents, and both projections.
 
     Args:
-        preprocess: In cache mode "combined". Its weights may be quantised.
+        preprocess: The preprocessing, in cache mode "combined". Its weights may be quantised.
         w_uv: (H, Dv, Lkv), from each head's latent to its value.
-        w_out: (E, H * Dv).
-        softmax_scale: The model's own, which is based on Dn + R.
+        w_out: (E, H * Dv), the output projection.
+        softmax_scale: The model's own scale, which is based on Dn + R.
 
     Example:
+        ```python
         layer = attnkit.nn.MLAAttention.from_transformers(model.model.layers[0].self_attn)
         cache = layer.new_cache(pages=64, page_size=16)
         out = layer(x, rotary(x, positions), slots, cache, block_table=table, seqused_kv=lengths)
+        ```
     """
 
     w_uv: Tensor
@@ -135,7 +149,8 @@ class MLAAttention(torch.nn.Module):
 
     def __init__(self, preprocess: MLAPreprocess, w_uv: Tensor, w_out: Tensor, softmax_scale: float) -> None:
         super().__init__()
-        if not isinstance(preprocess, MLAPreprocess) or not _returns_one_query(preprocess._options):
+        options = preprocess._options if isinstance(preprocess, MLAPreprocess) else None
+        if options is None or options.cache_mode != CacheMode.COMBINED or options.return_q_latent:
             raise ValueError("preprocess must be an MLAPreprocess with cache_mode='combined' and no return_q_latent")
         weights = {"w_uv": w_uv, "w_out": w_out}
         check_tensors(weights)
@@ -150,17 +165,17 @@ class MLAAttention(torch.nn.Module):
 
     @classmethod
     def from_transformers(cls, attention: torch.nn.Module) -> "MLAAttention":
-        """From a `DeepseekV2Attention` or a `DeepseekV3Attention`, whose weights are copied."""
-        return cls(**layer_arguments(attention))
+        """Make a layer with copies of the weights of a `DeepseekV2Attention` or a `DeepseekV3Attention`."""
+        return cls(**_deepseek_arguments(attention))
 
     def new_cache(self, pages: int, page_size: int) -> Tensor:
-        """(pages, page_size, 1, Lkv + R), in zeros."""
+        """Return a cache of (pages, page_size, 1, Lkv + R) zeros, with the layer's dtype and device."""
         return self.w_uv.new_zeros(integer("pages", pages, 1), integer("page_size", page_size, 1), 1, self._width)
 
     def forward(
         self,
         x: Tensor,
-        position_embeddings: _Angles,
+        position_embeddings: tuple[Tensor, Tensor] | Tensor | None,
         slot_mapping: Tensor,
         cache: Tensor,
         *,
@@ -176,11 +191,14 @@ class MLAAttention(torch.nn.Module):
             position_embeddings: What the model's rotary embedding returns for these tokens: `(cos, sin)`, or
                 DeepSeek-V2's complex tensor. None for no rotation.
             slot_mapping: (B, S) or (T,): page * page size + offset. A negative slot writes nothing.
-            cache: From `new_cache`. It is changed in place.
+            cache: What `new_cache` returned. It is changed in place.
             block_table: (B, W) pages of each sequence.
             seqused_kv: (B,) tokens of each sequence, the new ones included.
             cu_seqlens_q: (B + 1,) where each sequence starts in x.
             first_keys: (B,) the first key that each sequence sees, to hide left padding.
+
+        Returns:
+            (B, S, E) or (T, E), like x.
         """
         tensors = {"x": x, "slot_mapping": slot_mapping, "cache": cache}
         tensors.update({"block_table": block_table, "seqused_kv": seqused_kv})
@@ -196,16 +214,19 @@ class MLAAttention(torch.nn.Module):
 
         latent = self.w_uv.shape[-1]
         cos, sin = _tables(position_embeddings, x, self._width - latent)
-        q = self.preprocess(x.flatten(0, -2), cos, sin, slot_mapping.flatten(), cache)
+        q: Any = self.preprocess(x.flatten(0, -2), cos, sin, slot_mapping.flatten(), cache)
         q = q.unflatten(0, x.shape[:-1])
-        mixed = flash_attn(
+        attended = flash_attn(
             q, cache, cache[..., :latent], softmax_scale=self.softmax_scale, mask_mode="causal", **lengths
         )
-        values = torch.bmm(mixed.flatten(0, -3).transpose(0, 1), self.w_uv.mT).transpose(0, 1)
+        values = torch.bmm(attended.flatten(0, -3).transpose(0, 1), self.w_uv.mT).transpose(0, 1)
         return torch.nn.functional.linear(values.reshape(*x.shape[:-1], self.w_out.shape[1]), self.w_out)
 
+    if TYPE_CHECKING:
+        __call__ = forward
+
     def _check(self, tensors: dict[str, Tensor]) -> None:
-        """What the operators would refuse under other names, or only after the cache is written."""
+        """Check what the operators would refuse under other names, or only after the cache is written."""
         check_tensors(tensors)
         specs = {name: Spec.of(name, tensor) for name, tensor in tensors.items()}
         x, cache, table, starts = specs["x"], specs["cache"], specs["block_table"], specs.get("cu_seqlens_q")
@@ -228,10 +249,6 @@ class MLAAttention(torch.nn.Module):
             check_dtype(spec, INDICES)
 
 
-def _returns_one_query(options: MlaPreprocessOptions) -> bool:
-    return options.cache_mode == CacheMode.COMBINED and not options.return_q_latent
-
-
 def _check_projections(w_uk: Spec, w_uv: Spec, w_out: Spec) -> None:
     heads, _, latent = w_uk.shape
     check_one_device((w_uk, w_uv, w_out))
@@ -243,8 +260,8 @@ def _check_projections(w_uk: Spec, w_uv: Spec, w_out: Spec) -> None:
         raise bad_shape(w_out, f"(E, {heads * w_uv.shape[1]})")
 
 
-def _tables(angles: _Angles, x: Tensor, rotary: int) -> list[Tensor | None]:
-    """cos and sin, with a row for each token. transformers gives one sequence's rows if the batch shares them."""
+def _tables(angles: tuple[Tensor, Tensor] | Tensor | None, x: Tensor, rotary: int) -> list[Tensor | None]:
+    """Return cos and sin with a row for each token. transformers gives one sequence's if the batch shares them."""
     if angles is None:
         return [None, None]
     if isinstance(angles, Tensor) and angles.is_complex() and angles.dim():
@@ -259,11 +276,9 @@ def _tables(angles: _Angles, x: Tensor, rotary: int) -> list[Tensor | None]:
     return [table.expand(x.shape[0] if x.ndim == 3 else 1, -1, -1).flatten(0, 1) for table in angles]
 
 
-_MODEL_TYPES = ("deepseek_v2", "deepseek_v3")
-
-
 @torch.no_grad()
-def layer_arguments(attention: Any) -> dict[str, Any]:
+def _deepseek_arguments(attention: Any) -> dict[str, Any]:
+    """Return the arguments of `MLAAttention` for one of transformers' DeepSeek attention layers."""
     config: Any = getattr(attention, "config", None)
     if getattr(config, "model_type", None) not in _MODEL_TYPES or not hasattr(attention, "scaling"):
         wanted = "transformers' DeepseekV2Attention or DeepseekV3Attention"
@@ -273,8 +288,8 @@ def layer_arguments(attention: Any) -> dict[str, Any]:
     eps = attention.kv_a_layernorm.variance_epsilon
     if compressed and attention.q_a_layernorm.variance_epsilon != eps:
         raise ValueError(f"attention.q_a_layernorm must have the epsilon of attention.kv_a_layernorm, {eps}")
-    for name, part in attention.named_children():
-        if part._forward_hooks or part._forward_pre_hooks:
+    for name, child in attention.named_children():
+        if child._forward_hooks or child._forward_pre_hooks:
             raise ValueError(f"attention.{name} has a hook, which the layer would not run")
     w_down = _weight(attention, "kv_a_proj_with_mqa")
     w_uq = _weight(attention, "q_b_proj" if compressed else "q_proj").unflatten(0, (heads, -1))
@@ -295,7 +310,7 @@ def layer_arguments(attention: Any) -> dict[str, Any]:
 
 
 def _weight(attention: Any, name: str) -> Tensor:
-    """A subclass may be quantised, or carry an adapter, and its weight would not say all that it does."""
+    """Return a plain linear layer's weight. A subclass may be quantised or adapted, which the weight hides."""
     linear = getattr(attention, name)
     if type(linear) is not torch.nn.Linear:
         raise ValueError(f"attention.{name} is a {type(linear).__name__}, but must be a torch.nn.Linear")
@@ -305,6 +320,6 @@ def _weight(attention: Any, name: str) -> Tensor:
 
 
 def _paired_by_halves(weight: Tensor, rotary: int) -> Tensor:
-    """Its last rows rotate in adjacent pairs. Queries and keys are reordered alike, so no score changes."""
+    """Reorder the rotary rows from adjacent pairs to halves. That is done to q and k alike, so no score changes."""
     plain, pairs = weight[..., :-rotary, :], weight[..., -rotary:, :]
     return torch.cat([plain, pairs[..., 0::2, :], pairs[..., 1::2, :]], dim=-2)

@@ -1,7 +1,7 @@
 """PyTorch's norm modules, with the fused kernels in their forward passes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
@@ -11,22 +11,49 @@ from attnkit.ops.norm import layer_norm, rms_norm
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """Takes the arguments of `torch.nn.RMSNorm`, and loads its state dict.
+    """`torch.nn.RMSNorm` on the fused kernel, with the same arguments and state dict, and an optional residual.
 
-    `module(x, residual)` normalises x + residual, and returns that sum too, as a pre-norm block needs it.
+    Example:
+        ```python
+        norm = attnkit.nn.RMSNorm(1024)
+        y, residual = norm(x, residual)
+        ```
     """
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    @overload
+    def forward(self, x: Tensor, residual: None = None) -> Tensor: ...
+    @overload
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """Return the norm of `x`, or with a `residual`, the norm of their sum and that sum."""
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps  # PyTorch's, for sums in float32
         return _normalise(rms_norm, torch.rms_norm, self.normalized_shape, x, residual, self.weight, None, eps)
 
+    if TYPE_CHECKING:
+        __call__ = forward
+
 
 class LayerNorm(torch.nn.LayerNorm):
-    """Takes the arguments of `torch.nn.LayerNorm`, and loads its state dict. `residual` is as for `RMSNorm`."""
+    """`torch.nn.LayerNorm` on the fused kernel, with the same arguments and state dict, and an optional residual.
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+    Example:
+        ```python
+        norm = attnkit.nn.LayerNorm(1024)
+        y, residual = norm(x, residual)
+        ```
+    """
+
+    @overload
+    def forward(self, input: Tensor, residual: None = None) -> Tensor: ...
+    @overload
+    def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """Return the norm of `input`, or with a `residual`, the norm of their sum and that sum."""
         row = self.normalized_shape
         return _normalise(layer_norm, torch.layer_norm, row, input, residual, self.weight, self.bias, self.eps)
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
 
 def _normalise(
@@ -38,8 +65,8 @@ def _normalise(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-) -> Any:
-    """With the dtypes that PyTorch's sum and `stock` would give."""
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Run our norm, and return the dtypes that PyTorch's sum and its `stock` norm would give."""
     if x.shape[-len(row) :] != row:
         raise ValueError(f"x has shape {tuple(x.shape)}, but must end in the module's normalized_shape, {row}")
     dtype = sum_dtype = x.dtype
@@ -55,5 +82,5 @@ def _normalise(
         bias = bias.float()
     if residual is None:
         return ours(x, weight, bias, eps=eps, begin_norm_axis=-len(row))
-    y, total = ours(x, weight, bias, eps=eps, begin_norm_axis=-len(row), residual=residual, return_sum=True)
-    return y, total if dtype == sum_dtype else total.to(sum_dtype)
+    y, summed = ours(x, weight, bias, eps=eps, begin_norm_axis=-len(row), residual=residual, return_sum=True)
+    return y, summed if dtype == sum_dtype else summed.to(sum_dtype)

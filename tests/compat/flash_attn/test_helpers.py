@@ -73,15 +73,15 @@ def test_rotation_in_place_has_gradients_whatever_it_writes_to(parts, kind):
     leaf, (cos, sin) = torch.randn(2, 5, parts, 2, 8, requires_grad=True), tables(7, 3)
     turned = max(parts - 1, 1)
     wanted = torch.stack([rotate(x, torch.arange(2, 7)) if i < turned else x for i, x in enumerate(leaf.unbind(2))], 2)
-    weights = torch.randn(leaf.shape)
-    (gradient,) = torch.autograd.grad(wanted, leaf, weights)
+    dout = torch.randn(leaf.shape)
+    (gradient,) = torch.autograd.grad(wanted, leaf, dout)
     x = {"leaf": leaf, "unbound": leaf.clone()[None].unbind()[0], "inner": leaf.clone()}[kind]
     if parts == 1:
         result = apply_rotary_emb(x[:, :, 0], cos, sin, inplace=True, seqlen_offsets=2)[:, :, None]
     else:
         result = (rotary.apply_rotary_emb_kv_, rotary.apply_rotary_emb_qkv_)[parts - 2](x, cos, sin, seqlen_offsets=2)
     torch.testing.assert_close((result, x), (wanted, wanted))
-    torch.testing.assert_close(torch.autograd.grad(result, leaf, weights)[0], gradient)
+    torch.testing.assert_close(torch.autograd.grad(result, leaf, dout)[0], gradient)
 
 
 def test_the_rotary_module_takes_three_packings_and_has_gradients():
@@ -135,9 +135,9 @@ def test_plain_norms():
 def test_the_sum_keeps_the_dtype_of_the_residual(residual_dtype, in_fp32):
     x, weight = torch.randn(3, 16).bfloat16(), torch.randn(16).bfloat16()
     residual = residual_dtype and torch.randn(3, 16).to(residual_dtype)
-    total = x.float() + (0 if residual is None else residual)
+    summed = x.float() + (0 if residual is None else residual)
     sum_dtype = residual_dtype or (torch.float32 if in_fp32 else torch.bfloat16)
-    wanted = functional.rms_norm(total, (16,), weight.float(), 1e-6).bfloat16(), total.to(sum_dtype)
+    wanted = functional.rms_norm(summed, (16,), weight.float(), 1e-6).bfloat16(), summed.to(sum_dtype)
     options = {"prenorm": True, "residual_in_fp32": in_fp32}
     torch.testing.assert_close(rms_norm.dropout_add_rms_norm(x, residual, weight, None, 0.0, 1e-6, **options), wanted)
     targets = [torch.empty_like(tensor) for tensor in wanted]

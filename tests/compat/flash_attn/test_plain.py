@@ -115,9 +115,9 @@ def test_a_norm_with_dropout_and_scales(dtype):
     *results, kept = rms_norm.dropout_add_rms_norm(
         x, residual, weight, None, 0.25, 0.1, rows, channels, True, False, True
     )
-    total = x * rows[..., None] * channels * kept / 0.75 + residual
-    wanted = functional.rms_norm(total, (64,), weight, 0.1)
-    torch.testing.assert_close(results, [wanted, total])
+    summed = x * rows[..., None] * channels * kept / 0.75 + residual
+    wanted = functional.rms_norm(summed, (64,), weight, 0.1)
+    torch.testing.assert_close(results, [wanted, summed])
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (results[0], wanted)))
     assert kept.float().mean().item() == pytest.approx(0.75, abs=0.04)
 
@@ -127,9 +127,9 @@ def test_two_norms_of_two_inputs():
     *results, kept0, kept1 = layer_norm.dropout_add_layer_norm_parallel_residual(
         x0, x1, residual, w0, b0, w1, b1, 0.5, 0.1, prenorm=True, return_dropout_mask=True
     )
-    total = 2 * (x0 * kept0 + x1 * kept1) + residual
+    summed = 2 * (x0 * kept0 + x1 * kept1) + residual
     torch.testing.assert_close(
-        results, [*(functional.layer_norm(total, (16,), *p, 0.1) for p in [(w0, b0), (w1, b1)]), total]
+        results, [*(functional.layer_norm(summed, (16,), *p, 0.1) for p in [(w0, b0), (w1, b1)]), summed]
     )
     assert not kept0.equal(kept1)
     wanted = functional.layer_norm(x0 + x1, (16,), w0, b0, 1e-6)

@@ -26,7 +26,7 @@ def close(actual, expected, dtype=torch.float32):
     torch.testing.assert_close(actual.double(), expected.double(), atol=tolerance, rtol=tolerance)
 
 
-def same_codes(actual, unrounded, largest=127):
+def same_quantised(actual, unrounded, largest=127):
     """Each is the nearest code, unless float32 cannot tell which that is."""
     assert actual.dtype == torch.int8
     assert actual.shape == unrounded.shape
@@ -58,12 +58,12 @@ def sequences(lengths, heads, channels, dtype=torch.float32):
     return [torch.randn(length, heads, channels).to(dtype) for length in lengths]
 
 
-def totals(parts):
-    return list(accumulate(map(len, parts)))
+def totals(batch):
+    return list(accumulate(map(len, batch)))
 
 
-def lengths_of(parts):
-    return torch.tensor([len(part) for part in parts], dtype=torch.int32)
+def lengths_of(batch):
+    return torch.tensor([len(sequence) for sequence in batch], dtype=torch.int32)
 
 
 def joined(results):
@@ -76,10 +76,13 @@ def laid_out(x, layout):
     return x.flatten(-2) if "H" in layout else x
 
 
-def paged(parts, page_size=4):
+def paged(batch, page_size=4):
     """A cache of (pages, page size, N, D) whose pages are in reverse order, and its table, with a spare row."""
-    width = -(-max(map(len, parts)) // page_size)
-    rows = [torch.cat([part, part.new_ones(width * page_size - len(part), *part.shape[1:])]) for part in parts]
+    width = -(-max(map(len, batch)) // page_size)
+    rows = [
+        torch.cat([sequence, sequence.new_ones(width * page_size - len(sequence), *sequence.shape[1:])])
+        for sequence in batch
+    ]
     cache = torch.cat(rows).unflatten(0, (-1, page_size)).flip(0)
     table = torch.arange(len(cache), dtype=torch.int32).flip(0).view(-1, width)
     return cache, torch.cat([table, -table[:1]])

@@ -66,13 +66,13 @@ def test_attention_update_takes_plus_infinity_for_an_empty_part(update_type):
     lse, outs = torch.randn(5, 3), torch.randn(5, 3, 8)
     lse[0, 1] = lse[1] = math.inf
     arguments = {"lse": lse.unbind(1), "local_out": list(outs.unbind(1)), "update_type": update_type}
-    out, total = f.both_ways(npu.npu_attention_update, arguments)
+    out, merged_lse = f.both_ways(npu.npu_attention_update, arguments)
     lse = lse.masked_fill(lse == math.inf, -math.inf)
     f.close(out, (lse.softmax(1).nan_to_num(0)[..., None] * outs).sum(1))
     if update_type:
-        f.close(total, lse.logsumexp(1))
+        f.close(merged_lse, lse.logsumexp(1))
     else:
-        assert total is None
+        assert merged_lse is None
 
 
 @pytest.mark.parametrize("first_keys", [[3, 2], [5, 1]])

@@ -10,7 +10,7 @@ from tests.compat.torch_npu import formulas as f
 from tests.support.accuracy import assert_identical
 
 
-def codes(*shape, dtype):
+def random_values(*shape, dtype):
     return torch.randint(-128, 128, shape).to(dtype)
 
 
@@ -19,10 +19,10 @@ def codes(*shape, dtype):
 @pytest.mark.parametrize("mode", ["reshape", "Norm", None, "default"])
 def test_scatter(mode, size, dtype):
     tokens, slots = (
-        [codes(3, 4, width, dtype=dtype) for width in (size, 64)],
+        [random_values(3, 4, width, dtype=dtype) for width in (size, 64)],
         torch.tensor([9, -1, 2], dtype=torch.int32),
     )
-    plain = [codes(3, 4, 4, width, dtype=dtype) for width in (size, 64)]
+    plain = [random_values(3, 4, 4, width, dtype=dtype) for width in (size, 64)]
     stored = f.nz if mode == "default" else torch.clone
     caches = list(map(stored, plain))
     arguments = dict(zip(("key", "value", "key_cache", "value_cache"), tokens + caches, strict=True))
@@ -40,7 +40,7 @@ def test_scatter(mode, size, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.float8_e4m3fn])
 def test_gather(seq_lens, cumsum, dtype):
     caches, targets = (
-        [codes(5, 4, 2, size, dtype=dtype) for size in (8, 3)],
+        [random_values(5, 4, 2, size, dtype=dtype) for size in (8, 3)],
         [torch.ones(12, 2, size).to(dtype) for size in (8, 3)],
     )
     arguments = {"key_cache": caches[0], "value_cache": caches[1]}
@@ -78,7 +78,7 @@ def test_kv_rmsnorm_rope_cache(mode, quantised):
         rows[slots[slots >= 0]] = tokens.flatten(0, 2)[slots >= 0] * (1 if scale is None else scale)
         if "NZ" in mode:
             rows = rows.view(4, 4, -1, 16 if scale is None else 32).transpose(1, 2)
-        (f.close if scale is None else f.same_codes)(cache, rows.reshape(cache.shape))
+        (f.close if scale is None else f.same_quantised)(cache, rows.reshape(cache.shape))
 
 
 def test_format_cast_returns_its_tensor():
@@ -88,7 +88,7 @@ def test_format_cast_returns_its_tensor():
 
 
 def test_float_values_are_refused_by_a_quantised_cache():
-    key, cache = codes(1, 4, 32, dtype=torch.int8), torch.zeros(2, 4, 4, 32, dtype=torch.int8)
+    key, cache = random_values(1, 4, 32, dtype=torch.int8), torch.zeros(2, 4, 4, 32, dtype=torch.int8)
     with pytest.raises(ValueError, match=r"value is torch\.float32"):
         npu._npu_reshape_and_cache(key, key.float(), cache, cache.clone(), torch.tensor([0]))
 
@@ -96,7 +96,7 @@ def test_float_values_are_refused_by_a_quantised_cache():
 @pytest.mark.parametrize("dtypes", [(torch.int8, torch.bfloat16), (torch.float16, torch.int8)])
 @pytest.mark.parametrize("mode", ["reshape", "Norm", "PA_NZ"])
 def test_keys_and_values_of_different_dtypes(mode, dtypes):
-    tokens, plain = ([codes(*shape, 4, 32, dtype=dtype) for dtype in dtypes] for shape in [(2,), (3, 4)])
+    tokens, plain = ([random_values(*shape, 4, 32, dtype=dtype) for dtype in dtypes] for shape in [(2,), (3, 4)])
     stored = f.nz if mode == "PA_NZ" else torch.clone
     scatter = partial(npu.npu_scatter_pa_kv_cache, cache_mode=mode)
     write, slots = npu._npu_reshape_and_cache if mode == "reshape" else scatter, torch.tensor([9, 2])

@@ -21,8 +21,11 @@ def fuse(q, k, v, layout, **options):
 
 def statistics(scores):
     """The maximum and the sum of each row, 8 times over."""
-    peak = scores.amax(-1, keepdim=True)
-    return [x.expand(*x.shape[:-1], 8) for x in (peak, (scores - peak).exp().nan_to_num(0).sum(-1, keepdim=True))]
+    expected_max = scores.amax(-1, keepdim=True)
+    return [
+        x.expand(*x.shape[:-1], 8)
+        for x in (expected_max, (scores - expected_max).exp().nan_to_num(0).sum(-1, keepdim=True))
+    ]
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -75,9 +78,11 @@ def test_gradients():
 def test_row_statistics_of_large_bfloat16_scores():
     q, k, v = (torch.randn(3, 1, 70, 4, 16) * 30).bfloat16()
     _, row_max, row_sum, *_ = fuse(q, k, v, "BSND")
-    peak, total = statistics(f.scores(q[0], k[0]))
-    f.close(row_max[0], peak)
-    torch.testing.assert_close(row_sum[0].double(), total, atol=0, rtol=peak.max().item() * 2**-21)  # both are float32
+    expected_max, expected_sum = statistics(f.scores(q[0], k[0]))
+    f.close(row_max[0], expected_max)
+    torch.testing.assert_close(
+        row_sum[0].double(), expected_sum, atol=0, rtol=expected_max.max().item() * 2**-21
+    )  # both are float32
 
 
 def test_lengths_that_were_first_seen_in_inference_mode_serve_a_backward_pass():

@@ -170,11 +170,11 @@ def test_pages_with_rope_and_sinks(rank):
 
 
 def test_an_int8_cache_by_separate_and_by_joint_scales():
-    q, codes = torch.randn(2, 1, 4, 32).bfloat16(), torch.randint(-128, 128, (2, 2, 8, 2, 32), dtype=torch.int8)
+    q, quantised = torch.randn(2, 1, 4, 32).bfloat16(), torch.randint(-128, 128, (2, 2, 8, 2, 32), dtype=torch.int8)
     scales, offsets = (torch.rand(2, 2, 1, 32) / 100).bfloat16(), torch.randn(2, 2, 1, 32).bfloat16() * 9
-    k, v = (codes + offsets.double().view(2, 1, 1, 2, 32)) * scales.view(2, 1, 1, 2, 32)
+    k, v = (quantised + offsets.double().view(2, 1, 1, 2, 32)) * scales.view(2, 1, 1, 2, 32)
     expected = each(q, k[:, :7], v[:, :7], scale=[0.2] * 2)[0]
-    (k_cache, table), (v_cache, _) = f.paged(codes[0]), f.paged(codes[1])
+    (k_cache, table), (v_cache, _) = f.paged(quantised[0]), f.paged(quantised[1])
     tensors, options = (q, in_rank(k_cache, 5), in_rank(v_cache, 5)), {"input_layout": "BSND", "block_table": table}
     separate = {"key_antiquant_scale": scales[0], "value_antiquant_scale": scales[1]}
     separate |= {"key_antiquant_offset": offsets[0], "value_antiquant_offset": offsets[1]}

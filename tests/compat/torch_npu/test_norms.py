@@ -27,8 +27,8 @@ def test_norms(axes, epsilon, dtype):
         results = f.both_ways(operator, {name: x1, "gamma": gamma} | epsilon)
         list(map(f.close, results, (n * weight, rstd), (dtype, torch.float32)))
         assert len(results) == 2
-    total = x1.double() + x2
-    n, rstd = f.normed(total, axes, **epsilon)
+    summed = x1.double() + x2
+    n, rstd = f.normed(summed, axes, **epsilon)
     for operator, bias in (
         (npu.npu_add_rms_norm, {}),
         (OPERATORS["_C_ascend", "npu_add_rms_norm_bias"], {"beta": beta}),
@@ -47,13 +47,13 @@ def test_add_rms_norm_quant(with_beta, div_mode):
     zero_points = torch.randint(-20, 20, (32,), dtype=torch.int32)
     arguments = {"x1": x1, "x2": x2, "gamma": gamma, "scales1": scales[0], "zero_points1": None}
     arguments |= {"beta": beta if with_beta else None, "scales2": scales[1], "zero_points2": zero_points}
-    *codes, total = f.both_ways(npu.npu_add_rms_norm_quant, arguments, **{} if div_mode else {"div_mode": False})
+    *quantised, summed = f.both_ways(npu.npu_add_rms_norm_quant, arguments, **{} if div_mode else {"div_mode": False})
     y = f.normed(x1.double() + x2)[0] * gamma + beta * with_beta
-    for actual, scale, shift in zip(codes, scales, (0, zero_points), strict=True):
-        f.same_codes(actual, (y / scale if div_mode else y * scale) + shift)
-    assert torch.equal(total, x1 + x2)
+    for actual, scale, shift in zip(quantised, scales, (0, zero_points), strict=True):
+        f.same_quantised(actual, (y / scale if div_mode else y * scale) + shift)
+    assert torch.equal(summed, x1 + x2)
     unscaled = npu.npu_add_rms_norm_quant(x1, x2, 20 * gamma, scales[0], zero_points, div_mode=div_mode)[1]
-    f.same_codes(unscaled, f.normed(x1.double() + x2)[0] * (20 * gamma))
+    f.same_quantised(unscaled, f.normed(x1.double() + x2)[0] * (20 * gamma))
 
 
 @pytest.mark.parametrize(
@@ -65,13 +65,13 @@ def test_add_rms_norm_dynamic_quant(smooth, mask, wanted):
     keywords = {f"smooth_scale{k + 1}": factors[k] for k in range(smooth)} | {"beta": beta, "output_mask": mask}
     results = f.both_ways(npu.npu_add_rms_norm_dynamic_quant, {"x1": x1, "x2": x2, "gamma": gamma}, **keywords)
     assert torch.equal(results[2], x1 + x2)
-    for k, (codes, scale) in enumerate(zip(results[:2], results[3:], strict=True)):
+    for k, (quantised, scale) in enumerate(zip(results[:2], results[3:], strict=True)):
         z = (f.normed(x1.double() + x2)[0] * gamma + beta) * (factors[k] if k < smooth else 1)
         if wanted[k]:
             f.close(scale, z.abs().amax(-1) / 127)
-            f.same_codes(codes, z / scale[..., None])
+            f.same_quantised(quantised, z / scale[..., None])
         else:
-            assert_identical((codes, scale), (torch.tensor(0, dtype=torch.int8), torch.tensor(0.0)))
+            assert_identical((quantised, scale), (torch.tensor(0, dtype=torch.int8), torch.tensor(0.0)))
 
 
 @pytest.mark.parametrize(("dst_type", "largest"), [(None, 127), (torch.quint4x2, 7)])
@@ -87,22 +87,24 @@ def test_dynamic_quant(groups, dst_type, largest):
             smooth[[0, 0, 2, 2, 2, 2]].view(x.shape),
         ),
     }[groups]
-    codes, scale = f.both_ways(npu.npu_dynamic_quant, {"input": x}, dst_type=dst_type, **keywords)
+    quantised, scale = f.both_ways(npu.npu_dynamic_quant, {"input": x}, dst_type=dst_type, **keywords)
     z = x.double() * factors
     expected = z.abs().amax(-1) / largest
     expected[0, 1] = 1
     f.close(scale, expected)
     if dst_type:
-        assert codes.dtype == torch.int32
-        codes = (codes[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(-2).to(torch.int8)
-    f.same_codes(codes, z / expected[..., None], largest)
+        assert quantised.dtype == torch.int32
+        quantised = (
+            (quantised[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(-2).to(torch.int8)
+        )
+    f.same_quantised(quantised, z / expected[..., None], largest)
 
 
 def test_add_rms_norm_dynamic_quant_to_int4():
     (x1, x2), gamma = small(), torch.randn(32)
-    codes, _, total, scale, _ = npu.npu_add_rms_norm_dynamic_quant(x1, x2, gamma, y_dtype=torch.quint4x2)
+    quantised, _, summed, scale, _ = npu.npu_add_rms_norm_dynamic_quant(x1, x2, gamma, y_dtype=torch.quint4x2)
     wanted = npu.npu_dynamic_quant(npu.npu_add_rms_norm(x1, x2, gamma)[0], dst_type=torch.quint4x2)
-    assert_identical((codes, scale, total), (*wanted, x1 + x2))
+    assert_identical((quantised, scale, summed), (*wanted, x1 + x2))
 
 
 @pytest.mark.parametrize(("dtype", "numbers"), [(torch.int8, (1, 258)), (torch.quint4x2, (16, 285))])
@@ -127,14 +129,14 @@ def test_dynamic_quant_rounds_ties_to_even():
 
 def test_rotary(dtype):
     x, (cos, sin), matrix = torch.randn(2, 3, 5, 8).to(dtype), torch.randn(2, 2, 1, 5, 8).to(dtype), torch.randn(8, 8)
-    wide, pairs = x.double(), f.half_turned(x.unflatten(-1, (4, 2))).flatten(-2)
+    exact, pairs = x.double(), f.half_turned(x.unflatten(-1, (4, 2))).flatten(-2)
     for rest, turned in (
         ({}, f.half_turned(x)),
         ({"rotary_mode": "interleave"}, pairs),
-        ({"rotary_mode": "half", "rotate": matrix}, wide @ matrix.double()),
+        ({"rotary_mode": "half", "rotate": matrix}, exact @ matrix.double()),
     ):
         actual = f.both_ways(npu.npu_rotary_mul, {"self": x, "r1": cos, "r2": sin} | rest)
-        f.close(actual, wide * cos + turned.double() * sin, dtype)
+        f.close(actual, exact * cos + turned.double() * sin, dtype)
     f.close(
         f.both_ways(npu.npu_interleave_rope, {"x": x, "cos": cos, "sin": sin}), f.interleave_rope(x, cos, sin), dtype
     )

@@ -38,7 +38,7 @@ def set_up(modules: dict[str, ModuleType], version: str = LATEST) -> None:
 
 
 class _Distribution(metadata.Distribution):
-    """This is the distribution `flash-attn` for `importlib.metadata`, and also the finder that lists it."""
+    """The distribution `flash-attn` for `importlib.metadata`, and also the finder that lists it."""
 
     def __init__(self, version: str) -> None:
         self._files = {"METADATA": f"Name: flash-attn\nVersion: {version}\n", "top_level.txt": "flash_attn\n"}
@@ -58,7 +58,7 @@ class _Distribution(metadata.Distribution):
 
 
 class _ReplacedPackage:
-    """This is the package that `import flash_attn` would have given. Its modules run only when they are needed."""
+    """The package that `import flash_attn` would have given. Its modules run only when they are needed."""
 
     def __init__(self) -> None:
         loaded = sys.modules.get("flash_attn")

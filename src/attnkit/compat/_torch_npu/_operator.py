@@ -1,6 +1,6 @@
-"""The `@operator` decorator that every torch_npu adapter wears, and the kinds of argument that many of them take.
+"""The `@operator` decorator of torch_npu's adapters, and the kinds of argument that many of them take.
 
-An adapter's annotations are also its schema in `torch.ops`, so `Written`, `Lengths` and `Dtype` mean something to it.
+An adapter's annotations are also its schema in `torch.ops`, where `Written` marks a tensor that it changes.
 """
 
 import inspect
