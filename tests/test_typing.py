@@ -25,6 +25,7 @@ from typing_extensions import assert_type
 
 import attnkit
 from attnkit.compat import cann
+from attnkit.distributed import Sharding, decode_attention, head_parallel_attention, ring_attention
 from attnkit.literals import MaskMode, NormQuant
 
 Pair = tuple[Tensor, Tensor]
@@ -63,6 +64,14 @@ def good(x: Tensor, flag: bool, number: int, mode: MaskMode, quant: NormQuant | 
     assert_type(attnkit.mla_preprocess(*layer, x, return_q_latent=True), Several)
     assert_type(attnkit.mla_preprocess(*layer, x, cache_mode=number), Tensor | Several)
 
+    assert_type(attnkit.nn.RMSNorm(8)(x), Tensor)
+    assert_type(attnkit.nn.LayerNorm(8)(x, x), Pair)
+    q_nope, q_rope = attnkit.nn.MLAPreprocess(w_uk=x, cache_mode="nz")(x, x, x, x, x, x)
+    assert_type(ring_attention(x, x, x, Sharding(8), mask_mode="causal"), Tensor)
+    assert_type(head_parallel_attention(x, x, x, Sharding(8), attn_bias=x, return_softmax_lse=True), Pair)
+    assert_type(decode_attention(x, x, x, x, seqused_kv=x, block_table=x, return_softmax_lse=flag), Tensor | Pair)
+    assert_type(attnkit.compat.install("flash_attn", version="2.6.3"), bool)
+
 
 def bad(x: Tensor) -> None:
     attnkit.flash_attn(x, x, x, mask_mode="casual")  # refused
@@ -82,6 +91,10 @@ def bad(x: Tensor) -> None:
     attnkit.norm([x], norm_type="rmsnorm")  # refused
     attnkit.mla_preprocess(x, x, x, x, x, x, x, x, x, x, cache_mode="joined")  # refused
     attnkit.backend("cuda")  # refused
+    attnkit.nn.MLAPreprocess(cache_mode="joined")  # refused
+    ring_attention(x, x, x, Sharding(8), mask_mode="casual")  # refused
+    ring_attention(x, x, x, Sharding(8), attn_bias=x)  # refused
+    attnkit.compat.install("flash-attn")  # refused
 """
 
 

@@ -105,7 +105,7 @@ class MLAPreprocess(torch.nn.Module):
         given = present((*PER_TOKEN, *CACHES), (x, cos, sin, slot_mapping, kv_cache, rope_cache))
         return call({**given, **{name: getattr(self, name) for name in self._names}}, self._options)
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # PyTorch's own `__call__` returns Any
         __call__ = forward
 
     def __getstate__(self) -> dict[str, Any]:
@@ -222,7 +222,7 @@ class MLAAttention(torch.nn.Module):
         values = torch.bmm(attended.flatten(0, -3).transpose(0, 1), self.w_uv.mT).transpose(0, 1)
         return torch.nn.functional.linear(values.reshape(*x.shape[:-1], self.w_out.shape[1]), self.w_out)
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # PyTorch's own `__call__` returns Any
         __call__ = forward
 
     def _check(self, tensors: dict[str, Tensor]) -> None:

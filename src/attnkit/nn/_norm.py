@@ -29,7 +29,7 @@ class RMSNorm(torch.nn.RMSNorm):
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps  # PyTorch's, for sums in float32
         return _normalise(rms_norm, torch.rms_norm, self.normalized_shape, x, residual, self.weight, None, eps)
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # PyTorch's own `__call__` returns Any
         __call__ = forward
 
 
@@ -52,7 +52,7 @@ class LayerNorm(torch.nn.LayerNorm):
         row = self.normalized_shape
         return _normalise(layer_norm, torch.layer_norm, row, input, residual, self.weight, self.bias, self.eps)
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # PyTorch's own `__call__` returns Any
         __call__ = forward
 
 
