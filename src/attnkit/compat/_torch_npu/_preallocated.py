@@ -78,7 +78,7 @@ def _npu_fused_infer_attention_score_infer_output(
 ) -> Pair:
     """Return an uninitialised `(out, lse)` for the `.out` form of `npu_fused_infer_attention_score` to fill."""
     refuse(quant_scale2=quant_scale2)
-    return _empty_outputs(query, value, input_layout, block_table, num_heads, num_key_value_heads, softmax_lse_flag)
+    return _allocate(query, value, input_layout, block_table, num_heads, num_key_value_heads, softmax_lse_flag)
 
 
 @operator("npu")
@@ -96,12 +96,10 @@ def _npu_fused_infer_attention_score_v2_infer_output(
 ) -> Pair:
     """Return an uninitialised `(out, lse)` for the `.out` form of `npu_fused_infer_attention_score_v2` to fill."""
     refuse(quant_scale_out=quant_scale_out)
-    return _empty_outputs(
-        query, value, input_layout, block_table, num_query_heads, num_key_value_heads, return_softmax_lse
-    )
+    return _allocate(query, value, input_layout, block_table, num_query_heads, num_key_value_heads, return_softmax_lse)
 
 
-def _empty_outputs(
+def _allocate(
     query: Tensor, value: Tensor, layout: str, table: Tensor | None, heads: int, key_heads: int, with_lse: bool
 ) -> Pair:
     inputs, output = layout_named(layout, INFERENCE)

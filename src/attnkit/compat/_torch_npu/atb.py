@@ -30,27 +30,11 @@ __all__ = ["npu_mla_preprocess", "npu_ring_mla"]
 _CACHE_MODES = {None: "split", "krope_ctkv": "split", "nzcache": "nz", "int8_nzcache": "int8_nz"}
 _QUANT_MODES = {None: "per_token_symm", "per_token_quant_symm": "per_token_symm"}
 _QUANT_MODES |= {"per_tensor_quant_asymm": "per_tensor_asymm", "no_quant": "none"}
-_NAMES = {
-    "w_down": "wdqkv",
-    "w_uq": "wuq",
-    "w_uk": "wuk",
-    "slot_mapping": "slotmapping",
-    "kv_norm_weight": "gamma2",
-}
-_NAMES |= {
-    "input_norm_weight": "gamma0",
-    "input_norm_bias": "beta0",
-    "q_norm_weight": "gamma1",
-    "q_norm_bias": "beta1",
-}
+_NAMES = {"w_down": "wdqkv", "w_uq": "wuq", "w_uk": "wuk", "slot_mapping": "slotmapping", "kv_norm_weight": "gamma2"}
+_NAMES |= {"input_norm_weight": "gamma0", "input_norm_bias": "beta0", "q_norm_weight": "gamma1", "q_norm_bias": "beta1"}
 _NAMES |= {"input_scale": "quant_scale0", "input_offset": "quant_offset0", "down_descale": "descale0"}
 _NAMES |= {"q_scale": "quant_scale1", "q_offset": "quant_offset1", "uq_descale": "descale1"}
-_NAMES |= {
-    "down_bias": "bias0",
-    "uq_bias": "bias1",
-    "rope_cache": "kv_cache_rope",
-    "kv_cache_scale": "ctkv_scale",
-}
+_NAMES |= {"down_bias": "bias0", "uq_bias": "bias1", "rope_cache": "kv_cache_rope", "kv_cache_scale": "ctkv_scale"}
 _NAMES |= {name: name for name in ("cos", "sin", "kv_cache", "q_nope_scale")}
 """What the adapters call each tensor of `attnkit.mla_preprocess` but x."""
 
@@ -165,14 +149,7 @@ def _checked_targets(x: Tensor, given: dict[str, Any], with_inner: bool) -> list
     return [given[name] for name in results]
 
 
-_RING = {
-    "q": "q_nope",
-    "query": "q_nope",
-    "k": "k_nope",
-    "key": "k_nope",
-    "v": "value",
-    "softmax_scale": "qk_scale",
-}
+_RING = {"q": "q_nope", "query": "q_nope", "k": "k_nope", "key": "k_nope", "v": "value", "softmax_scale": "qk_scale"}
 _RING |= {"query_rope": "q_rope", "key_rope": "k_rope", "outs": "(result, pre_out)", "lses": "(lse, prev_lse)"}
 _RING |= {"cu_seqlens_q": "[0, *accumulate(seqlen)]", "cu_seqlens_kv": "[0, *accumulate(seqlen)]"}
 
