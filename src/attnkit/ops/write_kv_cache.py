@@ -22,8 +22,6 @@ _GIVEN_SCALES = (ScaleMode.CHANNEL.value, ScaleMode.HEAD.value, ScaleMode.BLOCK.
 """Modes in which a scale covers other tokens too, so that it cannot be chosen for this one."""
 
 _OPTIONAL = ("v", "v_cache", "positions", *_SCALES)
-
-
 _LAST_MODE = int(max(ScaleMode))
 # Whether a scale changes depends on its mode, which a schema cannot say, so it has an argument for either case.
 _READ = ("k", "v", "slots", "positions", *_SCALES)

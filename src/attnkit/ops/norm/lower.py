@@ -36,7 +36,6 @@ from attnkit.problem.view import Spec
 _SCALINGS = {"static": Scaling.STATIC, "dynamic_symmetric": Scaling.SYMMETRIC, "dynamic_asymmetric": Scaling.ASYMMETRIC}
 _MAX_DIMS = 2**16
 
-
 _Lowered = tuple[NormProblem, list[Spec]]
 
 RESULTS = ("out", "scale_out", "offset_out", "normed_out", "sum_out", "mean", "variance", "rstd")
