@@ -20,8 +20,8 @@ from attnkit.ops.flash_attn import _prepare
 from attnkit.samples import ShuffledPages, int32
 
 CHOICES = {
-    "keys": (32, 64, 128),
-    "rows": (16, 32, 64, 128),
+    "block_n": (32, 64, 128),
+    "block_m": (16, 32, 64, 128),
     "warps": (4, 8),
     "stages": (2, 3, 4),
     "tma": (False, True),
@@ -47,7 +47,7 @@ def workload(row_class: str, width: int, device: torch.device) -> Callable[[], t
 
 def neighbours(tiles: Tiles, field: str, most_rows: float) -> Iterator[Tiles]:
     changed = (tiles._replace(**{field: value}) for value in CHOICES[field])
-    return (other for other in changed if other != tiles and other.rows <= most_rows)
+    return (other for other in changed if other != tiles and other.block_m <= most_rows)
 
 
 def tune(row_class: str, width: int, device: torch.device) -> None:

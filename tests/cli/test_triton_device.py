@@ -74,7 +74,7 @@ def test_the_bench_judges_every_contender(command, monkeypatch, tmp_path):
 def test_tuning_finds_the_fastest_tiles(monkeypatch, capsys):
     table = tiles.INTERPRETER.attention
     monkeypatch.setitem(table, "decode", table["decode"])
-    monkeypatch.setattr(gpu, "seconds", lambda run: abs(table["decode"][0].keys - 64) + 1 / table["decode"][0].warps)
+    monkeypatch.setattr(gpu, "seconds", lambda run: abs(table["decode"][0].block_n - 64) + 1 / table["decode"][0].warps)
     script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "tune_tiles.py"))
     script["SIZES"]["decode"] = (1, 1, 20)
     del script["CHOICES"]["fill"], script["CHOICES"]["stages"]

@@ -10,7 +10,6 @@ import torch
 
 from attnkit.backends import Choice
 from attnkit.backends.triton import gpu, tiles
-from attnkit.backends.triton.limits import LIMITS
 from tests.support.process import run_python
 
 CUDA = torch.device("cuda:1")
@@ -23,7 +22,7 @@ def stand_in(monkeypatch, major, minor):
 
 def test_the_manual_lists_every_limit():
     manual = (Path(__file__).parents[3] / "docs" / "gpu.md").read_text("utf-8")
-    assert [limit for limit in LIMITS.values() if f"- {limit}" not in manual] == []
+    assert [limit for limit in gpu.LIMITS.values() if f"- {limit}" not in manual] == []
 
 
 def test_a_gpu_without_triton_names_the_extra(monkeypatch):

@@ -36,7 +36,7 @@ def check_kernels(calls, capability):
         assert kernels, call
         for kernel in kernels:
             assert kernel["shared_bytes"] <= SHARED_BYTES[capability], call
-            if kernel["name"] in ("attention_kernel", "linear_kernel") and "float32" not in call:
+            if kernel["name"] in ("attention_kernel", "gemm_kernel") and "float32" not in call:
                 assert uses(kernel, ("mma.", "wgmma.mma")), call
 
 

@@ -6,8 +6,8 @@ from triton import OutOfResources
 
 import attnkit
 from attnkit.backends.triton import tiles
-from attnkit.backends.triton.attention import launch
-from attnkit.backends.triton.launch import Launch
+from attnkit.backends.triton.attention import launcher
+from attnkit.backends.triton.gpu import Launch
 from tests.support.accuracy import assert_identical, attend, check_attention
 from tests.support.cache_writes import FP8, assert_same_bits, copied, make_call
 from tests.support.cases import Case
@@ -24,7 +24,7 @@ def launches(monkeypatch):
         seen.append((grid, *arguments))
         return Launch(gpu, kernel, grid, *arguments, **options)
 
-    monkeypatch.setattr(launch, "Launch", spy)
+    monkeypatch.setattr(launcher, "Launch", spy)
     return seen
 
 
@@ -34,7 +34,7 @@ def test_each_architectures_tiles(change_gpu, launches, capability):
     case = Case((150, 9), (600, 20), 1, 1, head_size=128, dtype=torch.bfloat16, options={"mask_mode": "causal"})
     check_attention(case.call(layout_q="TND"))
     check_attention(case.call(q_lengths=(1, 1), group=4, layout_kv="PA_BBND", page_size=64))
-    (_, _, k_descriptor, _), ((_, splits), *_) = launches
+    (*_, k_descriptor, _), ((_, splits), *_) = launches
     assert (k_descriptor is not None, splits) == (capability == (9, 0), 2)
 
 
@@ -49,11 +49,11 @@ def test_the_tensor_memory_accelerator_changes_no_bit(change_gpu, launches, layo
     assert [v_descriptor is None for *_, v_descriptor in launches] == [False, True]
 
 
-def test_v_is_taken_from_the_tile_of_k_only_if_it_starts_there(triton_backend, launches):
+def test_v_is_taken_from_the_block_of_k_only_if_it_starts_there(triton_backend, launches):
     call = LATENT.call()
     for first in (0, 64):
         check_attention(call, v=call["k"][..., first : first + 512])
-    assert [bool(record.cache.v_in_k) for _, record, *_ in launches] == [True, False]
+    assert [bool(kv.v_in_k) for _, _, _, kv, *_ in launches] == [True, False]
 
 
 def test_float8_without_its_instructions(change_gpu):
@@ -71,14 +71,14 @@ def test_float8_without_its_instructions(change_gpu):
 
 @pytest.mark.parametrize("most_keys", [32, 0])
 def test_tiles_shrink_until_they_fit(monkeypatch, triton_backend, most_keys):
-    def refusing(gpu, kernel, grid, record, *descriptors, **options):
+    def refusing(gpu, kernel, grid, batch, queries, kv, *arguments, **options):
         def refuse(operands):
             raise OutOfResources(2, 1, "shared memory")
 
-        fits = record.cache.tile_keys <= most_keys
-        return Launch(gpu, kernel, grid, record, *descriptors, **options) if fits else refuse
+        fits = most_keys >= kv.BLOCK_N.value
+        return Launch(gpu, kernel, grid, batch, queries, kv, *arguments, **options) if fits else refuse
 
-    monkeypatch.setattr(launch, "Launch", refusing)
+    monkeypatch.setattr(launcher, "Launch", refusing)
     if most_keys:
         check_attention(LATENT.call())
     else:
@@ -86,7 +86,7 @@ def test_tiles_shrink_until_they_fit(monkeypatch, triton_backend, most_keys):
             attend(LATENT.call())
 
 
-def test_splits_keep_their_totals_beside_huge_scores(triton_backend, launches):
+def test_splits_keep_their_row_sums_beside_huge_scores(triton_backend, launches):
     call = Case((1,), (700,), 1, 1, head_size=128, dtype=torch.float16).call()
     call["q"].fill_(2048), call["k"].fill_(2048)
     out, _ = attend(call, softmax_scale=2.0)
@@ -94,7 +94,7 @@ def test_splits_keep_their_totals_beside_huge_scores(triton_backend, launches):
     assert launches[0][0] == (1, 2)
 
 
-def test_more_parts_than_one_kernel_takes(triton_backend):
+def test_more_states_than_one_kernel_takes(triton_backend):
     outs, lses = list(torch.randn(35, 3, 2, 8)), list(torch.randn(35, 2, 3))
     with attnkit.backend("reference"):
         expected = attnkit.merge_attention_states(outs, lses)

@@ -1,28 +1,34 @@
 """The GPU backend: Triton kernels. The host never reads what a GPU holds, so grids depend on shapes alone."""
 
+from typing import Any
+
 import torch
+import triton
+import triton.language as tl
+from triton.compiler.code_generator import ASTFunction
 
 from attnkit.backends import Run
-from attnkit.backends.triton import backport
-from attnkit.backends.triton.attention.launch import Attention
-from attnkit.backends.triton.cache_write.launch import cache_write
+from attnkit.backends.triton.attention.launcher import TritonAttention
+from attnkit.backends.triton.cache_write import cache_write
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.merge import merge
-from attnkit.backends.triton.mla_preprocess.launch import MlaPreprocess
-from attnkit.backends.triton.norm.launch import norm, norm_gradient
+from attnkit.backends.triton.mla_preprocess import TritonMlaPreprocess
+from attnkit.backends.triton.norm import norm, norm_gradient
 from attnkit.problem.attention import AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 
+_deserialize = ASTFunction.deserialize
+
 
 class TritonBackend:
     def __init__(self, device: torch.device) -> None:
-        backport.apply()
+        _repair_triton_3_6()
         self._gpu = Gpu.of(device)
 
     def attention(self, problem: AttentionProblem) -> Run:
-        return Attention(problem, self._gpu)
+        return TritonAttention(problem, self._gpu)
 
     def norm(self, problem: NormProblem) -> Run:
         return norm(problem, self._gpu)
@@ -37,4 +43,23 @@ class TritonBackend:
         return cache_write(problem, self._gpu)
 
     def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
-        return MlaPreprocess(problem, self._gpu)
+        return TritonMlaPreprocess(problem, self._gpu)
+
+
+def _repair_triton_3_6() -> None:
+    """Repair two faults in Triton 3.6's handling of named tuples, which 3.7 lacks. No code that compiles changes."""
+    if triton.__version__.startswith("3.6."):
+        tl.core._type_for_tuple_values = _type_of_record
+        ASTFunction.deserialize = lambda prototype, function: _retyped(_deserialize(prototype, function))
+
+
+def _type_of_record(values: list[Any], fields: list[str] | None = None) -> Any:
+    """Type a tuple. Triton's own function fails on a field that is None or a string, as in `record is None`."""
+    return tl.tuple_type([(x if isinstance(x, tl.core.base_value) else tl.constexpr(x)).type for x in values], fields)
+
+
+def _retyped(value: Any) -> Any:
+    """Type a tuple again. Triton types it before the tuples inside it are filled, whose fields then become None."""
+    if isinstance(value, tl.tuple):
+        value.type = _type_of_record([_retyped(field) for field in value.values], value.type.fields)
+    return value

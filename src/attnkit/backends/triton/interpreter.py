@@ -30,8 +30,8 @@ def _cast(source: TensorHandle, wanted: tl.dtype, rounding: Any = None) -> Tenso
     return InterpreterBuilder.cast_impl(interpreter_builder, source, wanted)
 
 
-def _dot(a: TensorHandle, b: TensorHandle, total: TensorHandle, *precision: Any) -> TensorHandle:
-    return TensorHandle(_cast(a, total.dtype).data @ _cast(b, total.dtype).data + total.data, total.dtype.scalar)
+def _dot(a: TensorHandle, b: TensorHandle, acc: TensorHandle, *precision: Any) -> TensorHandle:
+    return TensorHandle(_cast(a, acc.dtype).data @ _cast(b, acc.dtype).data + acc.data, acc.dtype.scalar)
 
 
 def _call(function: InterpretedFunction, *arguments: Any, **keywords: Any) -> Any:

@@ -1,4 +1,10 @@
-"""Joining partial results by the softmax of their `lse`: the caller's parts, and attention's own splits."""
+"""Merging attention states, each an `out` and an `lse` over some of the keys, into the state over all of them.
+
+    lse = log(sum(exp(lse_i)))
+    out = sum(exp(lse_i - lse) * out_i)
+
+That is an online softmax whose scores are the lse_i. It serves `merge_attention_states`, and attention's KV splits.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,113 +14,112 @@ import triton
 import triton.language as tl
 
 from attnkit.backends import Run
-from attnkit.backends.triton.gpu import Gpu
-from attnkit.backends.triton.launch import Launch, ceil_div, power_of_two
-from attnkit.backends.triton.numbers import INFINITY, larger, largest
-from attnkit.backends.triton.strided import Strided, address, channel_offset, strided, wide
+from attnkit.backends.triton.gpu import Gpu, Launch, ceil_div, power_of_two
+from attnkit.backends.triton.numerics import INFINITY, larger, largest
+from attnkit.backends.triton.strided import TensorRef, address, channel_offset, int64, strided
 from attnkit.problem.attention import AttentionState, MergeProblem
 from attnkit.problem.view import Operands, Spec, View
 
-_PARTS_AT_ONCE = 16  # a kernel's arguments must fit in 4 KB
-_LAYERS_AT_ONCE = 16
+_STATES_AT_ONCE = 16  # a kernel's arguments must fit in 4 KB
+_SPLITS_AT_ONCE = 16
 
 
-class Stack(NamedTuple):
-    """Partial results, with the layers one after another on the outer axis."""
+class StateParams(NamedTuple):
+    """An attention state. With split-KV, the splits lie one after another on the outer axis."""
 
-    out: Strided
-    lse: Strided | None
-    in_two: tl.constexpr
-    """Whether `lse` holds a peak and then a total. One float32 would round the total away beside a large peak."""
-
-
-def stack_of(out: View, lse: View | None) -> Stack:
-    return Stack(strided(out), strided(lse), tl.constexpr(lse is not None and lse.channels == 2))
+    out: TensorRef
+    lse: TensorRef | None
+    max_and_sum: tl.constexpr
+    """Whether `lse` holds `row_max` and then `row_sum`. One float32 would round the sum away beside a large maximum."""
 
 
-class Sizes(NamedTuple):
+def state_params(out: View, lse: View | None) -> StateParams:
+    return StateParams(strided(out), strided(lse), tl.constexpr(lse is not None and lse.channels == 2))
+
+
+class MergeParams(NamedTuple):
     outer: int
     heads: int
     tokens: int
-    layers: int
+    splits: int
     channels: tl.constexpr
-    tile_layers: tl.constexpr
-    tile_rows: tl.constexpr
-    tile_channels: tl.constexpr
+    BLOCK_SPLITS: tl.constexpr
+    BLOCK_M: tl.constexpr
+    BLOCK_D: tl.constexpr
 
 
 @triton.jit
-def merge_kernel(parts: tl.tuple, result: Stack, sizes: Sizes) -> None:
-    """A tile is (layers, rows, channels)."""
-    row = wide(tl.program_id(0)) * sizes.tile_rows + tl.arange(0, sizes.tile_rows)
-    head, token, outer = row % sizes.heads, row // sizes.heads % sizes.tokens, row // sizes.heads // sizes.tokens
-    channel = tl.arange(0, sizes.tile_channels)
-    is_row, is_channel = outer < sizes.outer, channel < sizes.channels
+def merge_kernel(states: tl.tuple, result: StateParams, args: MergeParams) -> None:
+    """Merge BLOCK_M rows of every split of every state. A tile is (splits, rows, channels)."""
+    row = int64(tl.program_id(0)) * args.BLOCK_M + tl.arange(0, args.BLOCK_M)
+    head, token, outer = row % args.heads, row // args.heads % args.tokens, row // args.heads // args.tokens
+    channel = tl.arange(0, args.BLOCK_D)
+    is_row, is_channel = outer < args.outer, channel < args.channels
 
-    peak = tl.full((1, sizes.tile_rows, 1), -INFINITY, tl.float32)
-    total = tl.zeros((1, sizes.tile_rows, 1), tl.float32)
-    sums = tl.zeros((1, sizes.tile_rows, sizes.tile_channels), tl.float32)
-    for index in tl.static_range(len(parts)):
-        lses = address(parts[index].lse, outer, head, token)[:, None]
-        outs = address(parts[index].out, outer, head, token)[:, None] + channel_offset(parts[index].out, channel)
-        for first in range(0, sizes.layers, sizes.tile_layers):
-            layer = wide(first + tl.arange(0, sizes.tile_layers))[:, None, None]
-            exists = (layer < sizes.layers) & is_row[:, None]
-            layer_lses = lses + layer * sizes.outer * parts[index].lse.outer
-            lse = tl.load(layer_lses, exists, INFINITY)
-            out = tl.load(outs + layer * sizes.outer * parts[index].out.outer, exists & is_channel)
+    row_max = tl.full((1, args.BLOCK_M, 1), -INFINITY, tl.float32)
+    row_sum = tl.zeros((1, args.BLOCK_M, 1), tl.float32)
+    acc = tl.zeros((1, args.BLOCK_M, args.BLOCK_D), tl.float32)
+    for index in tl.static_range(len(states)):
+        lses = address(states[index].lse, outer, head, token)[:, None]
+        outs = address(states[index].out, outer, head, token)[:, None] + channel_offset(states[index].out, channel)
+        for first in range(0, args.splits, args.BLOCK_SPLITS):
+            split = int64(first + tl.arange(0, args.BLOCK_SPLITS))[:, None, None]
+            exists = (split < args.splits) & is_row[:, None]
+            split_lses = lses + split * args.outer * states[index].lse.outer
+            lse = tl.load(split_lses, exists, INFINITY)
+            out = tl.load(outs + split * args.outer * states[index].out.outer, exists & is_channel)
             empty = tl.abs(lse) == INFINITY
-            new_peak = larger(peak, largest(tl.where(empty, -INFINITY, lse), 0))
-            decay = tl.where(peak == -INFINITY, 0.0, tl.exp(peak - new_peak))
-            weight = tl.where(empty, 0.0, tl.exp(lse - new_peak))
-            if parts[index].in_two:
-                weight *= tl.load(layer_lses + 1, exists, 0.0)
-            total = total * decay + tl.sum(weight, 0, keep_dims=True)
-            sums = sums * decay + tl.sum(tl.where(empty, 0.0, weight * out.to(tl.float32)), 0, keep_dims=True)
-            peak = new_peak
+            new_max = larger(row_max, largest(tl.where(empty, -INFINITY, lse), 0))
+            rescale = tl.where(row_max == -INFINITY, 0.0, tl.exp(row_max - new_max))
+            p = tl.where(empty, 0.0, tl.exp(lse - new_max))
+            if states[index].max_and_sum:
+                p *= tl.load(split_lses + 1, exists, 0.0)
+            row_sum = row_sum * rescale + tl.sum(p, 0, keep_dims=True)
+            acc = acc * rescale + tl.sum(tl.where(empty, 0.0, p * out.to(tl.float32)), 0, keep_dims=True)
+            row_max = new_max
 
     outs = address(result.out, outer, head, token)[None, :, None] + channel_offset(result.out, channel)
-    tl.store(outs, tl.where(total == 0, 0.0, sums / total), is_row[None, :, None] & is_channel)
+    tl.store(outs, tl.where(row_sum == 0, 0.0, acc / row_sum), is_row[None, :, None] & is_channel)
     if result.lse is not None:
         lses = address(result.lse, outer, head, token)[None, :, None]
-        tl.store(lses, tl.where(total == 0, INFINITY, peak + tl.log(total)), is_row[None, :, None])
+        tl.store(lses, tl.where(row_sum == 0, INFINITY, row_max + tl.log(row_sum)), is_row[None, :, None])
 
 
-def merging(parts: list[AttentionState], layers: int, out: View, lse: View | None, gpu: Gpu) -> Launch:
-    tile_channels, rows = power_of_two(out.channels), math.prod(out.shape[:3])
-    tile_layers = min(power_of_two(layers), _LAYERS_AT_ONCE)
-    tile_rows = max(gpu.tiles.elements // (tile_layers * tile_channels), 1)
-    sizes = Sizes(*out.shape[:3], layers, *map(tl.constexpr, (out.channels, tile_layers, tile_rows, tile_channels)))
-    stacks, result = tuple(stack_of(*part) for part in parts), stack_of(out, lse)
-    return Launch(gpu, merge_kernel, (ceil_div(rows, tile_rows),), stacks, result, sizes, warps=4)
+def merge(problem: MergeProblem, gpu: Gpu) -> Run:
+    states, result = list(problem.partials), problem.result
+    if len(states) <= _STATES_AT_ONCE:
+        return merge_launch(states, 1, *result, gpu)
+    buffers = StateBuffers(f"first of {len(states)}", result.out, 1, gpu)
+    first = merge_launch(states[:_STATES_AT_ONCE], 1, *buffers.state, gpu)
+    rest = merge(MergeProblem((*states[_STATES_AT_ONCE:], buffers.state), result), gpu)
+
+    def run(operands: Operands) -> None:
+        operands = {**operands, **buffers.allocate()}
+        first(operands)
+        rest(operands)
+
+    return run
 
 
-class Workspace:
-    """Room for layers of float32 partial results like `out`."""
+def merge_launch(states: list[AttentionState], splits: int, out: View, lse: View | None, gpu: Gpu) -> Launch:
+    block_d, rows = power_of_two(out.channels), math.prod(out.shape[:3])
+    block_splits = min(power_of_two(splits), _SPLITS_AT_ONCE)
+    block_m = max(gpu.tiles.elements // (block_splits * block_d), 1)
+    args = MergeParams(*out.shape[:3], splits, *map(tl.constexpr, (out.channels, block_splits, block_m, block_d)))
+    inputs, result = tuple(state_params(*state) for state in states), state_params(out, lse)
+    return Launch(gpu, merge_kernel, (ceil_div(rows, block_m),), inputs, result, args, warps=4)
 
-    def __init__(self, name: str, out: View, layers: int, gpu: Gpu) -> None:
-        rows = (layers * out.shape.outer, out.shape.token, out.shape.head)
+
+class StateBuffers:
+    """The shapes of temporary float32 states like `out`, one for each split. Each call allocates its own."""
+
+    def __init__(self, name: str, out: View, splits: int, gpu: Gpu) -> None:
+        rows = (splits * out.shape.outer, out.shape.token, out.shape.head)
         self._specs = [
             Spec.dense(f"{name} {field}", torch.float32, (*rows, channels), gpu.device)
-            for field, channels in (("out", out.channels), ("lse", 2 if layers > 1 else 1))
+            for field, channels in (("out", out.channels), ("lse", 2 if splits > 1 else 1))
         ]
         self.state = AttentionState(*(View.of(spec, "BSND") for spec in self._specs))
 
     def allocate(self) -> Operands:
         return {spec.name: torch.empty(spec.shape, dtype=spec.dtype, device=spec.device) for spec in self._specs}
-
-
-def merge(problem: MergeProblem, gpu: Gpu) -> Run:
-    parts, result = list(problem.partials), problem.result
-    if len(parts) <= _PARTS_AT_ONCE:
-        return merging(parts, 1, *result, gpu)
-    workspace = Workspace(f"first of {len(parts)}", result.out, 1, gpu)
-    first = merging(parts[:_PARTS_AT_ONCE], 1, *workspace.state, gpu)
-    rest = merge(MergeProblem((*parts[_PARTS_AT_ONCE:], workspace.state), result), gpu)
-
-    def run(operands: Operands) -> None:
-        operands = {**operands, **workspace.allocate()}
-        first(operands)
-        rest(operands)
-
-    return run

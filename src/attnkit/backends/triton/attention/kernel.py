@@ -1,131 +1,199 @@
-"""The attention kernel. A program takes a block of rows over its share of their keys, for prefill and decode alike."""
+"""The attention kernel: FlashAttention's forward pass, for prefill and decode alike.
 
+A program owns a block of BLOCK_M rows. By GQA packing, those are one sequence's queries in all the query heads that
+share a KV head. It takes the keys that they see BLOCK_N at a time, with an online softmax:
+
+    scores  = mask(options(q @ k.T))
+    new_max = max(row_max, max(scores))
+    p       = exp(scores - new_max)
+    rescale = exp(row_max - new_max)
+    row_sum = row_sum * rescale + sum(p)
+    acc     = acc * rescale + p @ v
+
+At the end, out = acc / row_sum and lse = row_max + log(row_sum).
+
+Split-KV: the programs along the grid's second axis divide a row block's keys among them. Each then stores a partial
+result, and the merge kernel joins those.
+"""
+
+import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from attnkit.backends.triton.attention.cache import Cache, Run, fetch, place_of, read_tokens, segment_run, source_of
-from attnkit.backends.triton.attention.queries import Held, Queries, hold_queries, query_products
-from attnkit.backends.triton.attention.results import Results, finish
-from attnkit.backends.triton.attention.rows import Batch, Rows, rows_of_program
-from attnkit.backends.triton.attention.scores import Options, RowOptions, modified, row_options
-from attnkit.backends.triton.attention.softmax import Partial, no_keys, weigh
-from attnkit.backends.triton.attention.values import Values, add_values
-from attnkit.backends.triton.attention.visibility import Seen, Sweep, Visibility, in_frame, seen_keys, sweep_of, within
-from attnkit.backends.triton.numbers import INFINITY
-from attnkit.backends.triton.strided import Strided, address
+from attnkit.backends.triton.attention.gemms import QueryParams, dequantise_out, load_q, pv_gemm, qk_gemm
+from attnkit.backends.triton.attention.mask import (
+    KeyRange,
+    MaskParams,
+    apply_mask,
+    in_frame,
+    key_blocks,
+    visible_keys,
+    within,
+)
+from attnkit.backends.triton.attention.paged_kv import (
+    KVParams,
+    KVSource,
+    load_block,
+    locate_keys,
+    own_source,
+    segment_source,
+    shared_prefix,
+)
+from attnkit.backends.triton.attention.row_block import BatchParams, ProgramRows, per_head, program_rows, token_address
+from attnkit.backends.triton.attention.scores import ScoreParams, apply_options, load_row_options
+from attnkit.backends.triton.merge import StateParams
+from attnkit.backends.triton.numerics import INFINITY, divide, larger
+from attnkit.backends.triton.strided import TensorRef, channel_offset
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class Call(NamedTuple):
-    batch: Batch
-    queries: Queries
-    cache: Cache
-    visibility: Visibility
-    options: Options | None
-    pending_scale: float | None
-    """In place of `options`, if a positive scale is the only one."""
-    weighting: Values
-    results: Results
-    only_if: Strided | None
-
-
-class Descriptors(NamedTuple):
-    k: tl.tensor_descriptor | None
-    v: tl.tensor_descriptor | None
-
-
-class Block(NamedTuple):
-    rows: Rows
-    held: Held
-    options: RowOptions
+class OutputParams(NamedTuple):
+    state: StateParams
+    """The call's `out` and `lse`; with split-KV, a workspace for the partial results."""
+    split_size: int
+    """The entries of the outer axis that each KV split takes in that workspace."""
+    packed: tl.constexpr
+    sinks: TensorRef | None
 
 
 @triton.jit
-def attention_kernel(call: Call, k_descriptor: tl.tensor_descriptor, v_descriptor: tl.tensor_descriptor) -> None:
-    rows, has_rows = rows_of_program(call.batch)
-    if call.only_if is not None:
-        has_rows &= tl.load(call.only_if.pointer) != 0
+def attention_kernel(
+    batch: BatchParams,
+    queries: QueryParams,
+    kv: KVParams,
+    mask: MaskParams,
+    score_options: ScoreParams | None,
+    fused_scale: float | None,  # in place of `score_options`, if a positive scale is the only one
+    output: OutputParams,
+    only_if: TensorRef | None,  # a flag: where it is false, the launch writes nothing
+    k_descriptor: tl.tensor_descriptor,  # None, unless whole key blocks can be loaded by TMA
+    v_descriptor: tl.tensor_descriptor,
+) -> None:
+    rows, has_rows = program_rows(batch)
+    if only_if is not None:
+        has_rows &= tl.load(only_if.pointer) != 0
     if has_rows:
-        block = Block(rows, hold_queries(call.queries, call.cache, rows), row_options(call.options, call.batch, rows))
-        partial = _over_runs(call, Descriptors(k_descriptor, v_descriptor), block)
-        finish(call.results, call.weighting, call.cache, rows, partial, call.pending_scale)
+        q = load_q(queries, kv, rows)
+        row_options = load_row_options(score_options, batch, rows)
+        all_visible = visible_keys(mask, batch, rows)
+
+        row_max = tl.full((batch.BLOCK_M, 1), -INFINITY, tl.float32)
+        row_sum = tl.zeros((batch.BLOCK_M, 1), tl.float32)
+        acc = tl.zeros((batch.BLOCK_M, kv.BLOCK_DV), tl.float32)
+
+        own, prefix = own_source(kv, rows), shared_prefix(kv, rows)
+        for run in range(_run_count(kv, mask)):  # nearly always one, and then the compiler removes this loop
+            source, visible = _key_run(batch, kv, mask, rows, own, prefix, all_visible, run)
+            needed, bounds = key_blocks(visible, rows, kv.BLOCK_N)
+            # Three loops are compiled: over the masked blocks at the left edge, if there is one; over the blocks that
+            # every row sees whole; and over the masked blocks at the right edge. No other block is read.
+            for phase in tl.static_range(0 if mask.has_left_edge else 1, 3):
+                # From 0, as Triton forgets the alignment of all addresses in a loop whose start an earlier loop gave.
+                for i in range(bounds[phase + 1] - bounds[phase]):
+                    masked: tl.constexpr = phase != 1
+                    keys, token = locate_keys(kv, rows, source, needed, (bounds[phase] + i) * kv.BLOCK_N, masked)
+
+                    k = load_block(kv.k, source.k, k_descriptor, rows, keys, token, kv.BLOCK_D, masked)
+                    scores = qk_gemm(queries, q, kv, rows, source, keys, k)
+                    if score_options is not None:
+                        scores = apply_options(scores, score_options, row_options, rows, keys)
+                    if masked:
+                        scores = apply_mask(scores, mask, visible, keys)
+
+                    row_max, row_sum, p, rescale = _online_softmax(scores, row_max, row_sum, fused_scale)
+
+                    if kv.v_in_k:
+                        v = k
+                    else:
+                        v = load_block(kv.v, source.v, v_descriptor, rows, keys, token, kv.BLOCK_DV, masked)
+                    acc = pv_gemm(kv, rows, keys, p, v, acc, rescale)
+
+        _epilogue(output, kv, rows, row_max if fused_scale is None else row_max * fused_scale, row_sum, acc)
 
 
 @triton.jit
-def _over_runs(call: Call, descriptors: Descriptors, block: Block) -> Partial:
-    rows = block.rows
-    seen, partial = seen_keys(call.visibility, call.batch, rows), no_keys(call.batch.tile_rows, call.weighting.width)
-    if call.cache.segments is None:
-        run = Run(source_of(call.cache.k, rows), source_of(call.cache.v, rows), rows.keys.start)
-    else:
-        run = segment_run(call.cache, rows, rows.sequence, 0)
+def _online_softmax(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, fused_scale: tl.tensor) -> tl.tuple:
+    """Return the new `row_max` and `row_sum`, the probabilities, and the factor that rescales what came before.
 
-    if call.cache.prefixes is not None:
-        chosen = tl.load(address(call.cache.prefixes.chosen, rows.sequence, 0, 0))
-        shared = tl.load(address(call.cache.prefixes.lengths, chosen, 0, 0), chosen >= 0, 0).to(tl.int32)
-        for own in range(2):
-            first, end = own * shared, tl.where(own == 1, rows.keys.length, shared)
-            run = segment_run(call.cache, rows, tl.where(own == 1, rows.sequence, call.batch.size + chosen), -first)
-            partial = _over_run(call, descriptors, block, run, within(seen, first, end), partial)
-    elif call.visibility.frames is not None:
-        for frame in range(call.visibility.frames.key_frames + 1):
-            partial = _over_run(
-                call, descriptors, block, run, in_frame(seen, call.visibility.frames, rows, frame), partial
-            )
-    else:
-        partial = _over_run(call, descriptors, block, run, seen, partial)
-    return partial
+    A positive scale costs nothing here, as it joins log2(e). That would not do with a bias, which it could overflow.
+    """
+    new_max = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True))  # skips NaN, which reaches row_sum instead
+    base = tl.where(new_max == -INFINITY, 0.0, new_max)
+    factor = _LOG2_E if fused_scale is None else fused_scale * _LOG2_E
+    # Not scores * factor - base * factor: as an FMA, that leaves a large maximum's rounding error in the exponent.
+    p, rescale = tl.exp2((scores - base) * factor), tl.exp2((row_max - base) * factor)
+    return new_max, row_sum * rescale + tl.sum(p, 1, keep_dims=True), p, rescale
 
 
 @triton.jit
-def _over_run(call: Call, descriptors: Descriptors, block: Block, run: Run, seen: Seen, partial: Partial) -> Partial:
-    """Tiles that no row sees are skipped, and only those at the edges are masked."""
-    sweep = sweep_of(seen, block.rows, call.cache.tile_keys)
-    # Each loop counts from 0. Triton forgets the alignment of all addresses in one whose start an earlier loop gave.
-    if call.visibility.has_left_edge:
-        for i in range(sweep.inner_start - sweep.start):
-            partial = _over_tile(call, descriptors, block, run, seen, sweep, sweep.start + i, partial, edge=True)
-    for i in range(sweep.inner_stop - sweep.inner_start):
-        partial = _over_tile(call, descriptors, block, run, seen, sweep, sweep.inner_start + i, partial, edge=False)
-    for i in range(sweep.stop - sweep.inner_stop):
-        partial = _over_tile(call, descriptors, block, run, seen, sweep, sweep.inner_stop + i, partial, edge=True)
-    return partial
+def _epilogue(
+    output: OutputParams, kv: KVParams, rows: ProgramRows, row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor
+) -> None:
+    """Normalise `acc`, and store it with the lse. A row that saw no key gets zeros, and an lse of +inf."""
+    row_sum = tl.where(rows.used[:, None], row_sum, 0.0)
+    has_keys = row_sum != 0
+    out = dequantise_out(kv, rows, acc * divide(1.0, row_sum))
+    if output.sinks is not None:
+        counts = rows.used & (rows.kv_span.length > 0) & (tl.program_id(1) == 0)  # in the first KV split only
+        sink = tl.where(counts, per_head(output.sinks, rows), -INFINITY)[:, None]
+        row_max, row_sum, kept = _add_sink(tl.where(has_keys, row_max, -INFINITY), row_sum, sink)
+        out *= kept
+
+    outer = tl.program_id(1) * output.split_size + (0 if output.packed else rows.sequence)
+    channel, stored = tl.arange(0, kv.BLOCK_DV), rows.stored[:, None]
+    pointers = token_address(output.state.out, rows, outer)[:, None] + channel_offset(output.state.out, channel)
+    tl.store(pointers, tl.where(has_keys, out, 0.0), stored & (channel < kv.v.channels))
+    if output.state.lse is not None:
+        pointers = token_address(output.state.lse, rows, outer)[:, None]
+        if output.state.max_and_sum:
+            tl.store(pointers, tl.where(row_sum == 0, INFINITY, tl.where(row_sum == row_sum, row_max, row_sum)), stored)
+            tl.store(pointers + 1, row_sum, stored)
+        else:
+            tl.store(pointers, tl.where(row_sum == 0, INFINITY, row_max + tl.log(row_sum)), stored)
 
 
 @triton.jit
-def _over_tile(
-    call: Call,
-    descriptors: Descriptors,
-    block: Block,
-    run: Run,
-    seen: Seen,
-    sweep: Sweep,
-    tile: tl.tensor,
-    partial: Partial,
-    edge: tl.constexpr,
-) -> Partial:
-    rows = block.rows
-    place, token = place_of(call.cache, rows, run, sweep, tile * call.cache.tile_keys, edge)
-    if edge or descriptors.k is None:
-        k = read_tokens(call.cache.k, run.k, place, 0, call.queries.lead)
-    else:
-        k = fetch(descriptors.k, rows, place, token)
+def _add_sink(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """Add a score that has no value. Return the new `row_max` and `row_sum`, and the fraction that the keys keep."""
+    new_max = larger(row_max, sink)
+    base = tl.where(new_max == -INFINITY, 0.0, new_max)
+    keys_sum = row_sum * tl.exp(row_max - base)
+    row_sum = keys_sum + tl.exp(sink - base)
+    return new_max, row_sum, divide(keys_sum, row_sum)
 
-    scores = query_products(call.queries, block.held, call.cache, rows, run, place, k)
-    if call.options is not None:
-        scores = modified(scores, call.options, block.options, rows, place)
-    if edge:
-        visible = place.position < seen.end[:, None]
-        if call.visibility.has_left_edge:
-            visible &= place.position >= seen.first[:, None]
-        scores = tl.where(visible, scores, -INFINITY)
-    peak, total, weights, decay = weigh(partial, scores, call.pending_scale)
 
-    if call.cache.v_in_k:
-        v = k
-    elif edge or descriptors.v is None:
-        v = read_tokens(call.cache.v, run.v, place, 0, call.weighting.width)
+@triton.jit
+def _run_count(kv: KVParams, mask: MaskParams) -> tl.tensor:
+    """Count the runs of consecutive keys: a shared prefix and the rest; one for each frame and the rest; or one."""
+    if kv.prefix_lengths is not None:
+        runs = 2
+    elif mask.frames is not None:
+        runs = mask.frames.key_frames + 1
     else:
-        v = fetch(descriptors.v, rows, place, token)
-    return Partial(peak, total, add_values(call.weighting, call.cache, rows, place, weights, v, partial.sums, decay))
+        runs = 1
+    return runs
+
+
+@triton.jit
+def _key_run(
+    batch: BatchParams,
+    kv: KVParams,
+    mask: MaskParams,
+    rows: ProgramRows,
+    source: KVSource,
+    prefix: tl.tuple,
+    visible: KeyRange,
+    run: tl.tensor,
+) -> tl.tuple:
+    """Return where one run of keys is stored, and which of its keys each row sees."""
+    if kv.prefix_lengths is not None:
+        chosen, shared = prefix
+        first, end = run * shared, tl.where(run == 1, rows.kv_span.length, shared)
+        source = segment_source(kv, rows, tl.where(run == 1, rows.sequence, batch.size + chosen), -first)
+        visible = within(visible, first, end)
+    elif mask.frames is not None:
+        visible = in_frame(visible, mask.frames, rows, run)
+    return source, visible

@@ -1,4 +1,7 @@
-"""What happens to q.k before the softmax. The rest of the backend knows no option by name."""
+"""The score options: what happens to q.k before the softmax. No other file of the backend applies one.
+
+`apply_options` follows the order that `Scores` in problem/attention.py states. Sinks wait for the kernel's epilogue.
+"""
 
 from typing import NamedTuple
 
@@ -6,101 +9,115 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.triton.attention.rows import Batch, PerRow, Rows, per_head, per_row, row_address
-from attnkit.backends.triton.numbers import INFINITY, soft_capped
-from attnkit.backends.triton.scales import Place
-from attnkit.backends.triton.strided import Strided, address, channel_offset, strided, wide
+from attnkit.backends.triton.attention.row_block import BatchParams, PerRow, ProgramRows, per_head, per_row, row_address
+from attnkit.backends.triton.numerics import INFINITY
+from attnkit.backends.triton.strided import TensorRef, TokenIndex, address, channel_offset, int64, strided
 from attnkit.problem.attention import AttentionProblem
 
 
-class Alibi(NamedTuple):
-    slopes: Strided
-    sign: float
-    root: tl.constexpr
+class ScoreParams(NamedTuple):
+    """A problem's `Scores`, with None for each option that is off."""
 
-
-class Options(NamedTuple):
     scale: float
-    head_factors: Strided | None
+    head_factors: TensorRef | None
+    """The scales of int8 scores, one for each head."""
     factors: PerRow | None
     clamp: tuple[float, float] | None
     softcap: tuple[float, float] | None
     """The cap and its inverse."""
-    alibi: Alibi | None
-    distance_bias: Strided | None
+    alibi_slopes: TensorRef | None
+    alibi_sign: float | None
+    alibi_root: tl.constexpr
+    distance_bias: TensorRef | None
     bias: PerRow | None
     hidden: PerRow | None
 
 
-def options_of(problem: AttentionProblem) -> Options:
+def score_params(problem: AttentionProblem) -> ScoreParams:
     scores, alibi = problem.scores, problem.scores.alibi
-    return Options(
-        scores.scale,
-        strided(problem.integers.score_scales) if problem.integers else None,
-        per_row(scores.factors),
-        scores.clamp,
-        (scores.softcap, min(1 / scores.softcap, torch.finfo(torch.float32).max)) if scores.softcap else None,
-        Alibi(strided(alibi.slopes), float(alibi.sign), tl.constexpr(alibi.root)) if alibi else None,
-        strided(scores.distance_bias),
-        per_row(scores.bias),
-        per_row(scores.hidden),
+    return ScoreParams(
+        scale=scores.scale,
+        head_factors=strided(problem.integers.score_scales) if problem.integers else None,
+        factors=per_row(scores.factors),
+        clamp=scores.clamp,
+        softcap=(scores.softcap, min(1 / scores.softcap, torch.finfo(torch.float32).max)) if scores.softcap else None,
+        alibi_slopes=strided(alibi.slopes) if alibi else None,
+        alibi_sign=float(alibi.sign) if alibi else None,
+        alibi_root=tl.constexpr(alibi.root if alibi else False),
+        distance_bias=strided(scores.distance_bias),
+        bias=per_row(scores.bias),
+        hidden=per_row(scores.hidden),
     )
 
 
-class RowOptions(NamedTuple):
-    """What is looked up once for each row. Fields that the options do not need hold anything."""
+class LoadedOptions(NamedTuple):
+    """What is looked up once for each row, before the loop. A field whose option is off holds anything."""
 
     scale: tl.tensor
     slope: tl.tensor
-    bias: tl.tensor
-    hidden: tl.tensor
+    bias_pointer: tl.tensor
+    hidden_pointer: tl.tensor
 
 
 @triton.jit
-def row_options(options: Options, batch: Batch, rows: Rows) -> RowOptions:
+def load_row_options(options: ScoreParams, batch: BatchParams, rows: ProgramRows) -> LoadedOptions:
     scale, slope, bias, hidden = 1.0, 0.0, 0, 0
     if options is not None:
-        scale = tl.full((batch.tile_rows, 1), options.scale, tl.float32)
+        scale = tl.full((batch.BLOCK_M, 1), options.scale, tl.float32)
         if options.head_factors is not None:
             scale *= per_head(options.head_factors, rows)[:, None]
         if options.factors is not None:
             scale *= tl.load(row_address(options.factors, batch, rows), rows.used, 0).to(tl.float32)[:, None]
-        if options.alibi is not None:
-            slope = options.alibi.sign * per_head(options.alibi.slopes, rows)[:, None]
+        if options.alibi_slopes is not None:
+            slope = options.alibi_sign * per_head(options.alibi_slopes, rows)[:, None]
         if options.bias is not None:
             bias = row_address(options.bias, batch, rows)[:, None]
         if options.hidden is not None:
             hidden = row_address(options.hidden, batch, rows)[:, None]
-    return RowOptions(scale, slope, bias, hidden)
+    return LoadedOptions(scale, slope, bias, hidden)
 
 
 @triton.jit
-def modified(scores: tl.tensor, options: Options, of_row: RowOptions, rows: Rows, place: Place) -> tl.tensor:
-    scores *= of_row.scale
+def apply_options(
+    scores: tl.tensor, options: ScoreParams, row: LoadedOptions, rows: ProgramRows, keys: TokenIndex
+) -> tl.tensor:
+    scores *= row.scale
     if options.clamp is not None:
-        scores = tl.where(scores < options.clamp[0], options.clamp[0], scores)  # which keeps NaN
+        scores = tl.where(scores < options.clamp[0], options.clamp[0], scores)  # unlike tl.maximum, this keeps NaN
         scores = tl.where(scores > options.clamp[1], options.clamp[1], scores)
     if options.softcap is not None:
-        scores = soft_capped(scores, options.softcap[0], options.softcap[1])
-    distance, exists = rows.diagonal[:, None] - place.position, rows.used[:, None] & place.exists
-    if options.alibi is not None:
+        scores = _softcap(scores, options.softcap[0], options.softcap[1])
+    distance, exists = rows.diagonal[:, None] - keys.position, rows.used[:, None] & keys.exists
+    if options.alibi_slopes is not None:
         reach = tl.abs(distance).to(tl.float32)
-        scores += of_row.slope * (tl.sqrt_rn(reach) if options.alibi.root else reach)
+        scores += row.slope * (tl.sqrt_rn(reach) if options.alibi_root else reach)
     if options.distance_bias is not None:
         table = address(options.distance_bias, rows.sequence, rows.head, 0)[:, None]
-        scores = _biased(
-            scores, tl.load(table + wide(distance) * options.distance_bias.token, exists & (distance >= 0), 0)
-        )
+        bias = tl.load(table + int64(distance) * options.distance_bias.token, exists & (distance >= 0), 0)
+        scores = _add_bias(scores, bias)
     if options.bias is not None:
-        scores = _biased(scores, tl.load(of_row.bias + channel_offset(options.bias.at, place.position), exists, 0))
+        bias = tl.load(row.bias_pointer + channel_offset(options.bias.at, keys.position), exists, 0)
+        scores = _add_bias(scores, bias)
     if options.hidden is not None:
-        flags = tl.load(of_row.hidden + channel_offset(options.hidden.at, place.position), exists, 0)
+        flags = tl.load(row.hidden_pointer + channel_offset(options.hidden.at, keys.position), exists, 0)
         scores = tl.where((flags.to(tl.float32) if flags.dtype.is_floating() else flags) != 0, -INFINITY, scores)
     return scores
 
 
 @triton.jit
-def _biased(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """A bias of -inf hides even a NaN."""
+def _softcap(x: tl.tensor, cap: tl.tensor, inverse_cap: tl.tensor) -> tl.tensor:
+    """Return cap * tanh(x / cap), as x or the cap less a correction. The GPU's own tanh has only 11 good bits."""
+    size = tl.abs(x * inverse_cap)
+    square, tail = size * size, tl.exp(-2 * size)
+    near = size < 0.75  # the exponential would cancel there, and a Padé approximant is exact
+    lead = tl.where(near, x, tl.where(x < 0, -cap, cap))
+    above = tl.where(near, square * (315 + 14 * square), 2 * tail)
+    below = tl.where(near, 945 + square * (420 + 15 * square), 1 + tail)
+    return lead - lead * (above / below)
+
+
+@triton.jit
+def _add_bias(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """Add a bias, in which -inf hides even a NaN."""
     bias = bias.to(tl.float32)
     return tl.where(bias == -INFINITY, -INFINITY, scores + bias)

@@ -1,1 +1,0 @@
-"""The norms and their gradient."""
