@@ -1,4 +1,4 @@
-"""Fits the planner's cost model to the CPU kernels on this machine, and prints the table for `planner/costs.py`.
+"""Fits the planner's cost model to the CPU kernels on this machine, and prints the table for `planner.COSTS`.
 
 Run it on an idle machine. `ATTNKIT_ISA` picks the kernels.
 """
@@ -6,6 +6,7 @@ Run it on an idle machine. `ATTNKIT_ISA` picks the kernels.
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import combinations, product
 from typing import NamedTuple
 from unittest import mock
@@ -14,13 +15,14 @@ import numpy as np
 import torch
 
 import attnkit
-from attnkit.backends.cpu.attention import launch
-from attnkit.backends.cpu.planner.blocks import NARROW_ROWS
-from attnkit.backends.cpu.planner.costs import COSTS
-from attnkit.backends.cpu.planner.records import Costs, Engine
+from attnkit.backends import current_choice
+from attnkit.backends.cpu import isa
+from attnkit.backends.cpu.planner import COSTS
+from attnkit.backends.cpu.planner.blocks import MAX_DECODE_ROWS
+from attnkit.backends.cpu.planner.records import Costs, KernelKind
 from attnkit.ops.flash_attn import _prepare
 
-ROWS = {Engine.WIDE: (16, 32, 64, 128, 256), Engine.NARROW: (1, 2, 4, 8, 16, 32, NARROW_ROWS)}
+ROWS = {KernelKind.PREFILL: (16, 32, 64, 128, 256), KernelKind.DECODE: (1, 2, 4, 8, 16, 32, MAX_DECODE_ROWS)}
 HEAD_SIZES = (32, 64, 128, 256)
 KEYS = (16, 128, 1024, 4096)
 TIMINGS = 5
@@ -54,14 +56,14 @@ class ColdMemory:
         return self._buffer[start : self._start].view(shape)
 
 
-def timer(engine: Engine, shape: Shape, memory: ColdMemory) -> Callable[[], float]:
+def timer(kernel: KernelKind, shape: Shape, memory: ColdMemory) -> Callable[[], float]:
     """A function that times one KV head of one sequence. A decode reads cold memory; a prefill's keys are shared."""
     rows, size, keys = shape
-    kv_heads = min(NARROW_ROWS // rows, 4) if engine is Engine.NARROW else 1
+    kv_heads = min(MAX_DECODE_ROWS // rows, 4) if kernel is KernelKind.DECODE else 1
     guess = attnkit.plan(1, keys, num_heads=rows * kv_heads, num_kv_heads=kv_heads, head_dim=size, workers=1).loads[0]
     batch = math.ceil(CALL_SECONDS / guess)
     q = torch.randn(1, 1, rows * kv_heads, size).bfloat16().repeat(batch, 1, 1, 1)
-    out, distinct = torch.empty_like(q), batch if rows <= NARROW_ROWS else 1
+    out, distinct = torch.empty_like(q), batch if rows <= MAX_DECODE_ROWS else 1
 
     def seconds() -> float:
         k, v = (memory.take(distinct, keys, kv_heads, size).expand(batch, -1, -1, -1) for _ in "kv")
@@ -69,9 +71,10 @@ def timer(engine: Engine, shape: Shape, memory: ColdMemory) -> Callable[[], floa
         attnkit.flash_attn(q, k, v, out=out)
         return (time.thread_time() - start) / (batch * kv_heads)
 
-    others = {other: PROHIBITIVE for other in Engine if other is not engine}
-    with mock.patch.dict(COSTS, others), mock.patch.object(launch, "narrow_rows", return_value=0):
-        seconds()  # the first call of a shape settles its engine
+    others = {other: PROHIBITIVE for other in KernelKind if other is not kernel}
+    by_costs_alone = replace(isa.select(current_choice().isa), decode_rows=0)
+    with mock.patch.dict(COSTS, others), mock.patch.object(isa, "select", return_value=by_costs_alone):
+        seconds()  # the first call of a shape settles its kernel
     return seconds
 
 
@@ -86,11 +89,11 @@ def non_negative_fit(terms: np.ndarray) -> np.ndarray:
     return min((fit for fit in fits if fit.min() >= 0), key=lambda fit: np.linalg.norm(terms @ fit - 1))
 
 
-def fit(engine: Engine, memory: ColdMemory) -> tuple[np.ndarray, dict[Shape, float]]:
+def fit(kernel: KernelKind, memory: ColdMemory) -> tuple[np.ndarray, dict[Shape, float]]:
     """The coefficients, and their relative error on each shape."""
-    _prepare.cache_clear()  # a shape that both engines time must be lowered again
-    shapes = [Shape(*numbers) for numbers in product(ROWS[engine], HEAD_SIZES, KEYS)]
-    timers = [timer(engine, shape, memory) for shape in shapes]
+    _prepare.cache_clear()  # a shape that both kernels time must be lowered again
+    shapes = [Shape(*numbers) for numbers in product(ROWS[kernel], HEAD_SIZES, KEYS)]
+    timers = [timer(kernel, shape, memory) for shape in shapes]
     # In rounds, so that a burst of noise spoils one timing of many shapes rather than all of one.
     seconds = np.min([[timed() for timed in timers] for _ in range(TIMINGS)], axis=0)
     terms = np.array([shape.terms() for shape in shapes]) * FEMTOSECOND / seconds[:, None]
@@ -101,15 +104,15 @@ def fit(engine: Engine, memory: ColdMemory) -> tuple[np.ndarray, dict[Shape, flo
 def main() -> None:
     torch.set_num_threads(1)
     memory = ColdMemory()
-    fits = {engine: fit(engine, memory) for engine in Engine}
+    fits = {kernel: fit(kernel, memory) for kernel in KernelKind}
     print("COSTS = {")
-    for engine, (coefficients, _) in fits.items():
+    for kernel, (coefficients, _) in fits.items():
         fields = (f"{name}={int(float(f'{x:.3g}')):_}" for name, x in zip(Costs.fields, coefficients, strict=True))
-        print(f"    Engine.{engine.name}: Costs({', '.join(fields)}),")
+        print(f"    KernelKind.{kernel.name}: Costs({', '.join(fields)}),")
     print("}")
-    for engine, (_, errors) in fits.items():
+    for kernel, (_, errors) in fits.items():
         worst, median = max(errors, key=errors.__getitem__), np.median(list(errors.values()))
-        print(f"# {engine.name}: median error {median:.0%}, and at most {errors[worst]:.0%}, for {worst}")
+        print(f"# {kernel.name}: median error {median:.0%}, and at most {errors[worst]:.0%}, for {worst}")
 
 
 if __name__ == "__main__":

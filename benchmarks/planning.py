@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import attnkit
-from attnkit.backends.cpu.attention.launch import Attention
+from attnkit.backends.cpu.attention.launch import AttentionLauncher
 from attnkit.ops.flash_attn import _prepare
 
 
@@ -20,12 +20,12 @@ def best(function: Callable[[], object], repeat: int = 30) -> float:
 def planning_and_whole(call: dict[str, Any]) -> tuple[float, float]:
     """The seconds of a call's native planning, with its checks of lengths and tables, and of the whole call."""
     whole = best(partial(attnkit.flash_attn, **call), repeat=10)
-    with mock.patch.object(Attention, "run", autospec=True, side_effect=Attention.run) as run:
+    with mock.patch.object(AttentionLauncher, "run", autospec=True, side_effect=AttentionLauncher.run) as run:
         _prepare.cache_clear()
         attnkit.flash_attn(**call)
     _prepare.cache_clear()
     launch = run.call_args.args[0]
-    return best(partial(launch._passes[0].run, launch._job_address)), whole
+    return best(partial(launch._planners[0].run, launch._plan_address)), whole
 
 
 def decode(batch: int, keys: int, size: int, page_size: int = 0) -> dict[str, Any]:

@@ -1,4 +1,9 @@
-"""The rules for the contents of lengths and block tables, with the error for each."""
+"""The rules for the contents of lengths and block tables, with the error for each.
+
+The first three functions are the rules, and the CPU's planner compiles them for its own fast check, so they keep to the
+subset of Python that kernels use. It takes its limits from `query_limits` and `key_limits` too. The rest applies the
+rules in Python: for the other backends, and to word the error when the planner's check fails.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -12,6 +17,20 @@ from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Addressing, Operands, Varies, View
 
 
+def start_is_valid(start: int, before: int, index: int, batch: int, tokens: int) -> bool:
+    """The starts of packed sequences begin at 0, never fall, and end at the token count."""
+    return before <= start and (index > 0 or start == 0) and (index < batch or start == tokens)
+
+
+def length_is_valid(length: int, room: int) -> bool:
+    return 0 <= length <= room
+
+
+def page_margin(page: int, pages: int) -> int:
+    """Return a number that is negative unless the page exists. A whole row of them can be joined with `|`."""
+    return page | (pages - 1 - page)
+
+
 class Span(NamedTuple):
     """The tokens of one sequence."""
 
@@ -21,7 +40,7 @@ class Span(NamedTuple):
 
 
 def checked_spans(problem: AttentionProblem, operands: Operands, head: int = 0) -> list[tuple[Span, Span]]:
-    """The queries and the keys of each sequence; if KV heads have lengths of their own, for that `head`."""
+    """Return the queries and the keys of each sequence; if KV heads have lengths of their own, for that `head`."""
     storage = problem.storage
     queries = spans_of(storage.queries, problem.batch, operands)
     keys = spans_of(storage.keys, problem.batch, operands, head)
@@ -36,7 +55,7 @@ def checked_spans(problem: AttentionProblem, operands: Operands, head: int = 0) 
 
 
 def checked_spans_by_head(problem: AttentionProblem, operands: Operands) -> list[list[tuple[Span, Span]]]:
-    """One entry, unless KV heads have lengths of their own."""
+    """Return `checked_spans` for each KV head if they have lengths of their own, and otherwise once."""
     lengths = problem.storage.keys.lengths
     return [checked_spans(problem, operands, head) for head in range(lengths.shape.head if lengths else 1)]
 
@@ -49,7 +68,7 @@ def spans_of(extents: Extents, batch: int, operands: Operands, head: int = 0) ->
         spans = [Span(start, stop - start, stop - start) for start, stop in pairwise(starts)]
     if extents.lengths is not None:
         for b, length in enumerate(extents.lengths.on(operands)[:, head].flatten().tolist()):
-            if not 0 <= length <= spans[b].capacity:
+            if not length_is_valid(length, spans[b].capacity):
                 room = f"the {spans[b].capacity} tokens that the sequence has room for"
                 raise ValueError(f"{extents.lengths.name}[{b}] is {length}, but must be from 0 to {room}")
             spans[b] = spans[b]._replace(length=length)
@@ -73,13 +92,10 @@ def checked_lengths(extents: Extents, batch: int, operands: Operands) -> ArrayLi
 
 def _checked_starts(view: View, tokens: int, operands: Operands) -> list[int]:
     starts = view.on(operands).flatten().tolist()
-    if starts[0] != 0:
-        raise ValueError(f"{view.name}[0] is {starts[0]}, but must be 0")
-    for b, (before, start) in enumerate(pairwise(starts), 1):
-        if start < before:
-            raise ValueError(f"{view.name}[{b}] is {start}, but must not be below the {before} before it")
-    if starts[-1] != tokens:
-        raise ValueError(f"{view.name}[{len(starts) - 1}] is {starts[-1]}, but must end at the token count, {tokens}")
+    for b, (before, start) in enumerate(pairwise([0, *starts])):
+        if not start_is_valid(start, before, b, len(starts) - 1, tokens):
+            rule = f"not be below the {before} before it" if start < before else f"end at the token count, {tokens}"
+            raise ValueError(f"{view.name}[{b}] is {start}, but must {'be 0' if b == 0 and start else rule}")
     return starts
 
 
@@ -87,7 +103,7 @@ def _check_pages(table: View, cache: View, keys: list[Span], operands: Operands)
     pages, page_size = cache.shape.outer, cache.shape.token
     for b, (row, span) in enumerate(zip(table.on(operands), keys, strict=True)):
         for column, page in enumerate(row.flatten()[: -(-span.length // page_size)].tolist()):
-            if not 0 <= page < pages:
+            if page_margin(page, pages) < 0:
                 raise ValueError(f"{table.name}[{b}, {column}] is {page}, but the cache has {pages} pages")
 
 
@@ -113,7 +129,7 @@ def key_limits(problem: AttentionProblem) -> list[Limit]:
 
 
 def check_lengths_in_shapes(problem: AttentionProblem) -> None:
-    """What can be checked without reading a tensor: the sides whose sequences all fill their capacity."""
+    """Check what can be checked without reading a tensor: the sides whose sequences all fill their capacity."""
     storage = problem.storage
     for extents, limits, tokens in ((storage.queries, query_limits, "queries"), (storage.keys, key_limits, "keys")):
         if extents.starts is None and extents.lengths is None:

@@ -238,7 +238,7 @@ def _type_of(result: Any) -> types.Type:
         return types.int64
     if isinstance(result, Value):
         return types.float32 if isinstance(result, Float) else _StagedType(result)
-    return _ConstantType(result)
+    return typeof_impl(result, None) if isinstance(result, Step | Instruction) else _ConstantType(result)
 
 
 def _staged(numba_type: types.Type, value: Any) -> Any:

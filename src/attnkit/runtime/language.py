@@ -6,6 +6,7 @@ Marking a function compiles nothing and does not import Numba: that waits until 
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import llvmlite.binding as llvm
@@ -48,6 +49,10 @@ class Step(_Routine):
 class Instruction(_Routine):
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
+
+    def __get__(self, owner: Any, _: type) -> "Instruction":
+        """Bind it as a method, which steps can call on a compile-time constant."""
+        return self if owner is None else Instruction(MethodType(self.function, owner))
 
 
 @dataclass(frozen=True)

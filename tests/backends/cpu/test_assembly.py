@@ -5,20 +5,25 @@ from functools import cache
 
 import pytest
 
-from attnkit.backends.cpu.attention.narrow import attend_narrow
-from attnkit.backends.cpu.attention.wide import attend_wide
-from attnkit.backends.cpu.attention.worker import run_pieces
-from attnkit.backends.cpu.isa import ARM_REGISTERS, ISAS, Isa
-from attnkit.backends.cpu.mla_preprocess.products import combine_tile, dot_tile
+from attnkit.backends.cpu.attention.decode import decode
+from attnkit.backends.cpu.attention.prefill import prefill
+from attnkit.backends.cpu.attention.worker import run_work_tiles
+from attnkit.backends.cpu.gemm import run_nn, run_nt
+from attnkit.backends.cpu.isa import ISAS
+from attnkit.backends.cpu.isa.generic import ARM_REGISTERS, Isa
 from attnkit.backends.cpu.panels import pack_rows, unpack_rows
-from attnkit.backends.cpu.simd.products import Product
 from attnkit.problem.view import Element
 from attnkit.runtime.compiler import assembly, object_code
 from attnkit.runtime.language import Variant
 
-ARM = Isa(triple="aarch64-unknown-linux-gnu", registers=ARM_REGISTERS)
-PLAIN_X86 = Isa(triple="x86_64-unknown-linux-gnu", registers=16)
+ARM = Isa(triple="aarch64-unknown-linux-gnu", registers=ARM_REGISTERS, exp_unroll=4)
+PLAIN_X86 = Isa(triple="x86_64-unknown-linux-gnu", registers=16, exp_unroll=2)
 SPILL = r"[xyz]mm\d+, -?\d*\(%r[sb]p\)|st[rp]\tq\d+.*\[sp"
+
+
+def variant_of(step, isa, element):
+    microkernels = {prefill: isa.prefill, decode: isa.decode}.get(step, isa.gemm)
+    return Variant(step, isa, (microkernels(element),))
 
 
 @cache
@@ -35,29 +40,29 @@ def inner_loops(variant):
 @pytest.mark.parametrize(
     ("variant", "product", "least"),
     [
-        (Variant(attend_wide, ISAS["avx512bf16"], (Product.BFLOAT16,)), r"vdpbf16ps\t.*zmm", 32),
-        (Variant(attend_wide, ISAS["avx512"], (Product.FLOAT32,)), r"vfmadd231ps\t.*zmm", 64),
-        (Variant(attend_wide, ISAS["avx2"], (Product.FLOAT32,)), r"vfmadd231ps\t.*ymm", 40),
-        (Variant(attend_wide, ARM, (Product.FLOAT32,)), r"fmla\tv\d+\.4s", 64),
-        (Variant(attend_wide, ISAS["avx512bf16"], (Product.INT8,)), r"vpdpbusd\t.*zmm", 16),
-        (Variant(attend_wide, ISAS["avx2"], (Product.INT8,)), r"vpmaddwd\t.*ymm", 20),
-        (Variant(attend_narrow, ISAS["avx512bf16"], (Element.BFLOAT16, Product.BFLOAT16)), r"vdpbf16ps\t.*zmm", 16),
-        (Variant(attend_narrow, ISAS["avx512"], (Element.BFLOAT16, Product.FLOAT32)), r"vfmadd231ps\t.*zmm", 16),
-        (Variant(attend_narrow, ISAS["avx2"], (Element.BFLOAT16, Product.FLOAT32)), r"vfmadd231ps\t.*ymm", 8),
+        (variant_of(prefill, ISAS["avx512bf16"], Element.BFLOAT16), r"vdpbf16ps\t.*zmm", 32),
+        (variant_of(prefill, ISAS["avx512"], Element.FLOAT32), r"vfmadd231ps\t.*zmm", 64),
+        (variant_of(prefill, ISAS["avx2"], Element.FLOAT32), r"vfmadd231ps\t.*ymm", 40),
+        (variant_of(prefill, ARM, Element.FLOAT32), r"fmla\tv\d+\.4s", 64),
+        (variant_of(prefill, ISAS["avx512bf16"], Element.INT8), r"vpdpbusd\t.*zmm", 16),
+        (variant_of(prefill, ISAS["avx2"], Element.INT8), r"vpmaddwd\t.*ymm", 20),
+        (variant_of(decode, ISAS["avx512bf16"], Element.BFLOAT16), r"vdpbf16ps\t.*zmm", 16),
+        (variant_of(decode, ISAS["avx512"], Element.BFLOAT16), r"vfmadd231ps\t.*zmm", 16),
+        (variant_of(decode, ISAS["avx2"], Element.BFLOAT16), r"vfmadd231ps\t.*ymm", 8),
     ],
     ids=[
-        "wide-avx512bf16",
-        "wide-avx512",
-        "wide-avx2",
-        "wide-arm",
+        "prefill-avx512bf16",
+        "prefill-avx512",
+        "prefill-avx2",
+        "prefill-arm",
         "int8-vnni",
         "int8-avx2",
-        "narrow-avx512bf16",
-        "narrow-avx512",
-        "narrow-avx2",
+        "decode-avx512bf16",
+        "decode-avx512",
+        "decode-avx2",
     ],
 )
-def test_products_use_full_vectors_and_spill_none(variant, product, least):
+def test_microkernels_use_full_vectors_and_spill_none(variant, product, least):
     loops = [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= least and "max" not in loop]
     assert len(loops) >= 2, "one for the scores and one for the values"
     for loop in loops:
@@ -67,18 +72,18 @@ def test_products_use_full_vectors_and_spill_none(variant, product, least):
 @pytest.mark.parametrize(
     ("variant", "product"),
     [
-        (Variant(dot_tile, ISAS["avx512bf16"], (Element.INT8,)), r"vpdpbusd\t.*zmm"),
-        (Variant(dot_tile, ISAS["avx512bf16"], (Element.BFLOAT16,)), r"vdpbf16ps\t.*zmm"),
-        (Variant(dot_tile, ISAS["avx512"], (Element.INT8,)), r"vpmaddwd\t.*zmm"),
-        (Variant(dot_tile, ISAS["avx2"].with_vnni(), (Element.INT8,)), r"vpdpbusd\t.*ymm"),
-        (Variant(dot_tile, ISAS["avx2"], (Element.INT8,)), r"vpmaddwd\t.*ymm"),
-        (Variant(dot_tile, ISAS["avx2"], (Element.BFLOAT16,)), r"vfmadd231ps\t.*ymm"),
-        (Variant(combine_tile, ISAS["avx512"], (Element.BFLOAT16, False)), r"vfmadd231ps\t.*zmm"),
-        (Variant(combine_tile, ISAS["avx512bf16"], (Element.BFLOAT16, True)), r"vdpbf16ps\t.*zmm"),
+        (variant_of(run_nt, ISAS["avx512bf16"], Element.INT8), r"vpdpbusd\t.*zmm"),
+        (variant_of(run_nt, ISAS["avx512bf16"], Element.BFLOAT16), r"vdpbf16ps\t.*zmm"),
+        (variant_of(run_nt, ISAS["avx512"], Element.INT8), r"vpmaddwd\t.*zmm"),
+        (variant_of(run_nt, ISAS["avx2"].extended()[0], Element.INT8), r"vpdpbusd\t.*ymm"),
+        (variant_of(run_nt, ISAS["avx2"], Element.INT8), r"vpmaddwd\t.*ymm"),
+        (variant_of(run_nt, ISAS["avx2"], Element.BFLOAT16), r"vfmadd231ps\t.*ymm"),
+        (variant_of(run_nn, ISAS["avx512"], Element.BFLOAT16), r"vfmadd231ps\t.*zmm"),
+        (variant_of(run_nn, ISAS["avx512bf16"], Element.BFLOAT16), r"vdpbf16ps\t.*zmm"),
     ],
     ids=lambda value: value if isinstance(value, str) else f"{value.name}-{value.target.name}",
 )
-def test_weight_tiles_fill_the_registers_and_spill_none(variant, product):
+def test_gemm_microkernels_fill_the_registers_and_spill_none(variant, product):
     loop = max(inner_loops(variant), key=lambda loop: len(re.findall(product, loop)))
     assert len(re.findall(product, loop)) >= variant.target.registers * 3 // 4
     assert not re.findall(SPILL, loop)
@@ -87,12 +92,12 @@ def test_weight_tiles_fill_the_registers_and_spill_none(variant, product):
 @pytest.mark.parametrize("isa", [ARM, PLAIN_X86], ids=["arm", "x86"])
 def test_generic_code_calls_no_helper_library(isa):
     """Building refuses unknown symbols, such as those for float16 conversions or `fmaf`."""
-    for step, constants in ((pack_rows, (Element.FLOAT16,)), (unpack_rows, (Element.FLOAT16,)), (run_pieces, ())):
+    for step, constants in ((pack_rows, (Element.FLOAT16,)), (unpack_rows, (Element.FLOAT16,)), (run_work_tiles, ())):
         assert object_code(Variant(step, isa, constants)).startswith(b"\x7fELF")
 
 
 def test_constants_are_reached_wherever_the_loader_puts_them():
     """A 32-bit displacement aborts the process when a large tensor lies between the code and its constants."""
-    code = assembly(Variant(run_pieces, ISAS["avx2"]))
+    code = assembly(Variant(run_work_tiles, ISAS["avx2"]))
     assert re.search(r"movabsq\t\$\.LCPI", code)
     assert "(%rip)" not in code

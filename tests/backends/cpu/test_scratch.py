@@ -1,4 +1,4 @@
-"""Tiles overrun into scratch memory that nobody wrote. What they find there must never reach a result."""
+"""Micro-tiles overrun into scratch memory that nobody wrote. What they find there must never reach a result."""
 
 import ctypes
 
@@ -14,9 +14,9 @@ from tests.support.process import threads
 from tests.support.unpad import Batch
 
 _ZERO, _NAN = 0x00, 0xFF
-_KEYS = (3, 131)  # the short sequence first, or the other would fill the slabs with numbers
+_KEYS = (3, 131)  # the short sequence first, or the other would fill the panels with numbers
 heads = pytest.mark.parametrize(
-    ("kv_heads", "group"), [(3, 3), (4, 16), (1, 130)], ids=["ragged tiles", "most narrow rows", "wide"]
+    ("kv_heads", "group"), [(3, 3), (4, 16), (1, 130)], ids=["ragged tiles", "most decode rows", "prefill"]
 )
 strides = pytest.mark.parametrize("strides", ["contiguous", "every other element"])
 
@@ -43,13 +43,13 @@ def test_the_widest_bfloat16_heads(assert_ignores_scratch, kv_heads, group, stri
 
 @heads
 @strides
-def test_the_widest_int8_products(assert_ignores_scratch, kv_heads, group, strides):
+def test_the_widest_int8_gemms(assert_ignores_scratch, kv_heads, group, strides):
     batch = Batch("encoder", (1, 1), _KEYS, group, kv_heads, 1001, 1023, torch.int8)
     call = batch.call() | batch.int8("qkv_offline")
     call |= {name: STRIDES[strides](call[name]) for name in "kv"}
     assert_ignores_scratch(lambda: attnkit.unpad_flash_attention(**call))
 
 
-def test_a_decode_in_parts(assert_ignores_scratch):
+def test_a_decode_in_kv_splits(assert_ignores_scratch):
     call = Case((1,), (9001,), 1, 7, 72, dtype=torch.bfloat16).call()
     assert_ignores_scratch(lambda: attend(call), count=3)

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from attnkit.backends.cpu import isa as isas
-from attnkit.backends.cpu.simd.functions import exp, quick_exp_for, soft_cap
+from attnkit.backends.cpu.simd.exp import exp, soft_cap
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.products import Product
-from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.simd.vector import LANES, isa
 from attnkit.problem.view import Element
 from attnkit.runtime import kernel
 from attnkit.runtime.instructions import flush_denormals, pointer, set_float_mode
@@ -18,7 +17,7 @@ from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Record, record
 from tests.support import quantisation
 
-WEIGHTS = {"quick_exp": Product.FLOAT32, "paired_exp": Product.BFLOAT16}
+ROUGH = {"quick_exp": False, "rough_exp": True}
 
 
 @record
@@ -31,8 +30,8 @@ class Arrays(Record):
 
 @instruction
 def apply(name, x):
-    if name in WEIGHTS:
-        return quick_exp_for(WEIGHTS[name])(x)
+    if name in ROUGH:
+        return isa().softmax_exp(ROUGH[name])(x)
     return {"exp": exp, "tanh": lambda x: soft_cap(x, x.like(1.0)), "copy": lambda x: x}[name](x)
 
 
@@ -99,12 +98,12 @@ def test_exp_is_accurate(mapped):
     assert (quick_error <= 2.5e-7 + (log2_e_error + product_error) * x.abs()).all()
 
 
-def test_exp_for_bfloat16_weights_is_far_finer_than_they_are(mapped):
+def test_exp_for_bfloat16_probabilities_is_far_finer_than_they_are(mapped):
     x = -torch.logspace(-8, math.log10(80), 100_000)
-    assert (mapped("paired_exp", x).double() / x.double().exp() - 1).abs().max() <= 1e-4
+    assert (mapped("rough_exp", x).double() / x.double().exp() - 1).abs().max() <= 1e-4
 
 
-@pytest.mark.parametrize("function", ["exp", *WEIGHTS])
+@pytest.mark.parametrize("function", ["exp", *ROUGH])
 def test_exp_at_the_edges(mapped, function):
     x = torch.tensor([0.0, -88.0, -1e4, -3.4e38, -math.inf, math.nan])
     assert_same(mapped(function, x), torch.tensor([1.0, 0, 0, 0, 0, math.nan]))

@@ -1,8 +1,8 @@
 import pytest
 
 import attnkit
-from attnkit.backends.cpu.attention.records import Call
-from attnkit.backends.cpu.planner.records import Block
+from attnkit.backends.cpu.attention.records import AttentionArgs
+from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.runtime import threads
 
 
@@ -18,8 +18,8 @@ def planned_pairs(monkeypatch):
     blocks, launch = [], threads.launch
 
     def recording(kernel, address, count):
-        job = Call.from_address(address).job
-        for block in (Block * job.block_count).from_address(job.blocks):
+        planned = AttentionArgs.from_address(address).plan
+        for block in (RowBlock * planned.block_count).from_address(planned.blocks):
             blocks.extend([(block.row_stop - block.row_start, block.key_stop - block.key_start)] * block.heads)
         launch(kernel, address, count)
 

@@ -1,7 +1,6 @@
 """The CPU backend: Numba kernels with explicit SIMD."""
 
 from attnkit.backends import Run
-from attnkit.backends.cpu.isa import select
 from attnkit.problem.attention import AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
@@ -11,13 +10,13 @@ from attnkit.runtime.threads import reentrant
 
 
 class CpuBackend:
-    """Kernels are imported on demand, to keep a first call short."""
+    """Imports its kernels and instruction sets on demand, to keep `import attnkit` and a first call short."""
 
     def __init__(self, isa: str | None) -> None:
-        self._isa = select(isa)
+        self._isa = imported(f"{__name__}.isa").select(isa)
 
     def attention(self, problem: AttentionProblem) -> Run:
-        return reentrant(imported(f"{__name__}.attention.launch").Attention, problem, self._isa)
+        return reentrant(imported(f"{__name__}.attention.launch").AttentionLauncher, problem, self._isa)
 
     def norm(self, problem: NormProblem) -> Run:
         return reentrant(imported(f"{__name__}.norm.launch").NormLauncher, problem, self._isa)
@@ -32,4 +31,4 @@ class CpuBackend:
         return reentrant(imported(f"{__name__}.cache_write").CacheWriteLauncher, problem, self._isa)
 
     def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
-        return reentrant(imported(f"{__name__}.mla_preprocess.launch").MlaPreprocess, problem, self._isa)
+        return reentrant(imported(f"{__name__}.mla_preprocess.launch").MlaPreprocessLauncher, problem, self._isa)

@@ -9,16 +9,17 @@ import torch
 
 from attnkit.backends import current_choice
 from attnkit.backends.cpu.isa import select
+from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.peak import multiply_in_registers
-from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.backends.cpu.simd.vector import LANES, isa, read, splat
 from attnkit.problem.view import Element
 from attnkit.runtime import kernel, threads
 from attnkit.runtime.instructions import address_of, fetch_add, prefetch
-from attnkit.runtime.language import step
+from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Record, pointer_to, record
+from attnkit.runtime.values import F32, I32, loop
 
-_TURNS = 2_000_000
+_ITERATIONS = 2_000_000
 _READ_BYTES = 1 << 30  # far more than any cache holds
 _PREFETCH_BYTES = 4096
 _SHARE_FLOATS = 1024  # of memory for each thread's accumulators
@@ -33,10 +34,21 @@ class _Trial(Record):
     work_done: Counter
 
 
+@instruction
+def _multiply_in_registers(memory: Floats, iterations: int, dot: Dot) -> int:
+    """Keep three quarters of the registers accumulating, and return the number of operations."""
+    vectors = isa().registers * 3 // 4 * isa().register_lanes // LANES
+    factor, *starts = (read(memory + index * LANES, I32 if dot.is_integer else F32) for index in range(1 + vectors))
+    results = loop(iterations, starts, lambda _, acc: [dot.multiply_add(x, factor, x) for x in acc])
+    for index, result in enumerate(results):
+        store(memory + (1 + index) * LANES, result)
+    return iterations * vectors * LANES * 2 * dot.depth
+
+
 @step
-def _multiply(trial: _Trial, factors: Element) -> None:
+def _multiply(trial: _Trial, dot: Dot) -> None:
     memory = trial.memory + fetch_add(trial.threads_arrived, 1) * trial.share
-    fetch_add(trial.work_done, multiply_in_registers(memory, _TURNS, factors))
+    fetch_add(trial.work_done, _multiply_in_registers(memory, _ITERATIONS, dot))
 
 
 @step
@@ -62,7 +74,7 @@ def _update(trial: _Trial) -> None:
     fetch_add(trial.work_done, half // LANES * 4 * CACHE_LINE)
 
 
-def _best_rate(trial_step: Any, constants: tuple[Element, ...], share: int, fill: float) -> float:
+def _best_rate(trial_step: Any, constants: tuple[Dot, ...], share: int, fill: float) -> float:
     team = threads.available()
     code = kernel.load(trial_step, select(current_choice().isa), *constants)
     memory = np.full(team * share, fill, dtype=np.float32)
@@ -76,19 +88,18 @@ def _best_rate(trial_step: Any, constants: tuple[Element, ...], share: int, fill
 
 
 def arithmetic_rate(dtype: torch.dtype) -> float:
-    """FLOP/s of the instruction that multiplies inputs of this dtype."""
-    paired = dtype is torch.bfloat16 and select(current_choice().isa).multiplies_pairs
-    factors = Element.of(dtype) if paired or dtype is torch.int8 else Element.FLOAT32
-    return _best_rate(_multiply, (factors,), _SHARE_FLOATS, fill=0.0)
+    """Return the FLOP/s of the instruction that multiplies inputs of this dtype."""
+    dot = select(current_choice().isa).dot(Element.of(dtype))
+    return _best_rate(_multiply, (dot,), _SHARE_FLOATS, fill=0.0)
 
 
 def read_rate() -> float:
-    """Bytes per second from main memory."""
+    """Return the bytes read per second from main memory."""
     return _memory_rate(_read)
 
 
 def update_rate() -> float:
-    """Bytes read plus bytes written per second, when main memory is changed in place."""
+    """Return the bytes read and written per second, when main memory is changed in place."""
     return _memory_rate(_update)
 
 

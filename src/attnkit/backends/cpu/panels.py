@@ -1,14 +1,18 @@
-"""Slabs, the form in which kernels keep matrices, and the stages that move rows between tensors and slabs.
+"""Packed panels, the form in which kernels keep matrices, and the stages that pack and unpack a tensor's rows.
 
-A slab holds float32 in chunks of 16 channels: channel d of row r is at `d // 16 * pitch + r * 16 + d % 16`. A tile
-reaches all its operands at constant offsets, and 16 rows of a chunk are a square that can be transposed in place.
-Keys and values for products of narrower numbers are kept in those, at the same indices.
+A panel holds its channels in chunks of 16, which lie `pitch` elements apart:
+
+    panel[d // 16 * pitch + row * 16 + d % 16] = matrix[row, d]
+
+So a microkernel reaches all its operands at constant offsets, whatever the head size and the caller's strides, and 16
+rows of a chunk are a square block that can be transposed in place. Panels hold float32, except that keys and values may
+be kept in the narrower element that an instruction multiplies.
 """
 
 from typing import Any
 
-from attnkit.backends.cpu.simd.memory import clear, copy_first, load, masks_loads, move, staging, store
-from attnkit.backends.cpu.simd.vector import LANES, splat, transpose
+from attnkit.backends.cpu.simd.memory import clear, copy_first, load, move, staging, store
+from attnkit.backends.cpu.simd.vector import LANES, isa, splat, transpose
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, on_stack, pointer, prefetch, round_up
@@ -17,6 +21,10 @@ from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
 from attnkit.runtime.values import Pointer
 
+SQUARE = LANES * LANES
+"""The elements in 16 rows of a chunk."""
+Matrix = tuple[Pointer[Any], int]
+"""The start of a matrix, and its pitch: the elements from one chunk to the next in a panel, or else one row."""
 _ROWS_AHEAD = 8
 
 
@@ -37,16 +45,16 @@ def _find_chunks(view: Strided, chunks: int, offsets: Ints) -> None:
 
 @step
 def pitch_of(rows: int) -> int:
-    """The spare strip is for tiles to overrun into, and keeps chunks off each other's cache sets."""
+    """Return a panel's pitch. Its 16 spare rows are for micro-tiles to overrun into, and spread the cache sets."""
     return (round_up(rows, LANES) + LANES) * LANES
 
 
 @step
 def pack_rows(
-    view: Strided, rows: Ints, count: int, offset: int, channels: int, slab: Floats, pitch: int, element: Element
+    view: Strided, rows: Ints, count: int, offset: int, channels: int, panel: Floats, pitch: int, element: Element
 ) -> None:
-    """Read `channels` elements from `offset` bytes past each address in `rows`. The last chunk is filled with zeros."""
-    _read_rows(view, rows, count, offset, channels, slab, pitch, element)
+    """Pack `channels` elements from `offset` bytes past each address in `rows`, and fill the last chunk with zeros."""
+    _read_rows(view, rows, count, offset, channels, panel, pitch, element)
 
 
 @step
@@ -56,18 +64,18 @@ def pack_rows_as(
     count: int,
     offset: int,
     channels: int,
-    slab: Floats,
+    panel: Floats,
     pitch: int,
     element: Element,
-    factor: Element,
+    packed: Element,
 ) -> None:
-    """`pack_rows`, into a slab of `factor`."""
-    _read_rows(view, rows, count, offset, channels, pointer(address_of(slab), factor), pitch, element)
+    """Do as `pack_rows` does, but into a panel of the element `packed`."""
+    _read_rows(view, rows, count, offset, channels, pointer(address_of(panel), packed), pitch, element)
 
 
 @step
 def _read_rows(
-    view: Strided, rows: Ints, count: int, offset: int, channels: int, slab: Pointer[Any], pitch: int, element: Element
+    view: Strided, rows: Ints, count: int, offset: int, channels: int, panel: Pointer[Any], pitch: int, element: Element
 ) -> None:
     stride, gathered = view.channel_stride, staging(element)
     chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
@@ -75,7 +83,7 @@ def _read_rows(
     _find_chunks(view, chunks, offsets)
     for row in range(count):
         source, later = rows[row] + offset, rows[min(row + _ROWS_AHEAD, count - 1)] + offset
-        target = slab + row * LANES
+        target = panel + row * LANES
         for chunk in range(whole):
             prefetch(later + offsets[chunk])
             move(target + chunk * pitch, pointer(source + offsets[chunk], element))
@@ -88,7 +96,7 @@ def _read_rows(
 @step
 def _gather(target: Pointer[Any], source: int, stride: int, items: int, element: Element) -> None:
     """Fill a chunk with so many items, and then zeros."""
-    if masks_loads() and stride == element.size:
+    if isa().masks_loads and stride == element.size:
         copy_first(target, pointer(source, element), items)
         return
     clear(target)
@@ -97,13 +105,14 @@ def _gather(target: Pointer[Any], source: int, stride: int, items: int, element:
 
 
 @step
-def unpack_rows(view: Strided, rows: Ints, count: int, slab: Floats, pitch: int, element: Element) -> None:
+def unpack_rows(view: Strided, rows: Ints, count: int, panel: Floats, pitch: int, element: Element) -> None:
+    """Round each row of a panel to `element`, and store it at its address in `rows`."""
     stride, channels, rounded = view.channel_stride, view.channels, staging(element)
     chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
     offsets = _chunk_table()
     _find_chunks(view, chunks, offsets)
     for row in range(count):
-        source, target = slab + row * LANES, rows[row]
+        source, target = panel + row * LANES, rows[row]
         for chunk in range(whole):
             store(pointer(target + offsets[chunk], element), load(source + chunk * pitch))
         for chunk in range(whole, chunks):
@@ -113,24 +122,24 @@ def unpack_rows(view: Strided, rows: Ints, count: int, slab: Floats, pitch: int,
 
 
 @step
-def divide_rows(slab: Floats, pitch: int, rows: int, channels: int, divisors: Floats) -> None:
-    """A divisor of 0 makes its row 0, whatever it held."""
+def divide_rows(panel: Floats, pitch: int, rows: int, channels: int, divisors: Floats) -> None:
+    """Divide each row by its divisor. A divisor of 0 makes its row 0, whatever it held."""
     for row in range(rows):
         for chunk in range(ceil_div(channels, LANES)):
-            at = slab + (chunk * pitch + row * LANES)
+            at = panel + (chunk * pitch + row * LANES)
             store(at, load(at) / divisors[row] if divisors[row] != 0 else splat(0.0))
 
 
 @step
-def clear_rows(slab: Pointer[Any], pitch: int, rows: int, channels: int) -> None:
+def clear_rows(panel: Pointer[Any], pitch: int, rows: int, channels: int) -> None:
     for chunk in range(ceil_div(channels, LANES)):
         for row in range(rows):
-            clear(slab + (chunk * pitch + row * LANES))
+            clear(panel + (chunk * pitch + row * LANES))
 
 
 @step
-def transpose_blocks(slab: Floats, pitch: int, rows: int, chunks: int) -> None:
-    """Switch between channels in the lanes and rows in the lanes."""
+def transpose_blocks(panel: Floats, pitch: int, rows: int, chunks: int) -> None:
+    """Transpose each 16 x 16 block, to switch between channels in the lanes and rows in the lanes."""
     for chunk in range(chunks):
         for row in range(0, rows, LANES):
-            transpose(slab + (chunk * pitch + row * LANES))
+            transpose(panel + (chunk * pitch + row * LANES))

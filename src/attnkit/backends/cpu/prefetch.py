@@ -1,11 +1,19 @@
-"""Fetches memory ahead of its use, in address order and a little at a time, so that it overlaps with arithmetic."""
+"""Software prefetching, in address order and a little at a time, so that it overlaps with arithmetic.
+
+A kernel queues what it will read with `expect`. It then works the queue off in bursts between microkernels, with
+`fetch`, or hands a stretch of it to a microkernel's loop, with `take` and `prefetch_along`.
+"""
 
 from typing import Annotated
 
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, prefetch, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import CACHE_LINE, Ints, Record, record
 
+Ahead = tuple[int, int]
+"""An address to prefetch from, and how far it moves in each iteration of a microkernel's loop."""
 _MAX_RUNS = 1024
 
 
@@ -15,7 +23,7 @@ class Prefetcher(Record):
 
     cursor: int
     limit: int
-    """What is left of the current run."""
+    """From `cursor` to here is what is left of the current run."""
     next_run: int
     runs: int
     queued: int
@@ -34,7 +42,7 @@ def forget(ahead: Prefetcher) -> None:
 
 @step
 def keep_unfetched(ahead: Prefetcher) -> int:
-    """Forget only what has been fetched. Returns the bytes that are left."""
+    """Forget only what has been fetched, and return the bytes that are left."""
     first, stop = ahead.next_run, ahead.runs
     ahead.next_run, ahead.runs, ahead.queued = 0, 0, max(ahead.limit - ahead.cursor, 0)
     for run in range(first, stop):
@@ -63,13 +71,13 @@ def expect_strided(ahead: Prefetcher, address: int, size: int, stride: int, repe
 
 @step
 def _whole_lines(address: int, size: int) -> int:
-    """The bytes of the cache lines that a run touches."""
+    """Return the bytes of the cache lines that a run touches."""
     return round_up(address + size, CACHE_LINE) - (address & -CACHE_LINE)
 
 
 @step
 def _has_more(ahead: Prefetcher) -> bool:
-    """Moves on to the next run if this one is used up."""
+    """Return whether anything is queued, after moving on to the next run if this one is used up."""
     run = ahead.next_run
     if ahead.cursor >= ahead.limit and run < ahead.runs:
         ahead.cursor = ahead.starts[run] & -CACHE_LINE
@@ -93,14 +101,22 @@ def fetch(ahead: Prefetcher, size: int) -> None:
 
 
 @step
-def take(ahead: Prefetcher, stride: int, turns: int) -> tuple[int, int]:
-    """An address and a stride for a loop to prefetch along. A steady trickle gets half as much again as bursts.
+def take(ahead: Prefetcher, stride: int, iterations: int) -> tuple[int, int]:
+    """Return an address and a stride for a loop to prefetch along. A trickle reads half as much again as bursts do.
 
     If the next bytes are not in one run they are fetched now, and the loop gets an address that costs nothing.
     """
-    size = stride * turns
+    size = stride * iterations
     if _has_more(ahead) and ahead.cursor + size <= ahead.limit:
         ahead.cursor += size
         return ahead.cursor - size, stride
     fetch(ahead, size)
     return address_of(ahead.starts), 0
+
+
+def prefetch_along(ahead: Ahead, iteration: int, chunks_read: range, element: Element) -> None:
+    """In a microkernel's loop, prefetch a cache line for each cache line's worth of chunks that it reads."""
+    address, stride = ahead
+    for offset in (chunk * LANES * element.size // element.per_item for chunk in chunks_read):
+        if offset % CACHE_LINE == 0:
+            prefetch(address + iteration * stride + offset)

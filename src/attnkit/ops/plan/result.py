@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnkit.backends.cpu.planner import records
+from attnkit.backends.cpu.planner import PlanTables, describe_sizes, plan_blocks, records, tune
 from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
-from attnkit.backends.cpu.planner.job import Tables, describe_sizes, plan, tune
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.recipe import HEADER, Sizes, Tuning, read_header
 from attnkit.problem.view import Spec, View
@@ -46,8 +45,8 @@ class Piece(NamedTuple):
 
 
 class _Schedule(NamedTuple):
-    blocks: ctypes.Array[records.Block]
-    pieces: ctypes.Array[records.Piece]
+    blocks: ctypes.Array[records.RowBlock]
+    pieces: ctypes.Array[records.WorkTile]
     loads: list[int]
 
 
@@ -133,7 +132,7 @@ class Plan:
         return vars(self)["_made"]
 
     def _make_schedule(self) -> _Schedule:
-        job, bindings, scratch, (sizes, tuning) = records.Job(), Bindings(), Scratch(), self._header
+        job, bindings, scratch, (sizes, tuning) = records.PlannerArgs(), Bindings(), Scratch(), self._header
         check_size(sizes, self.q_lens, self.kv_lens)
         recipe = self._recipe.cpu()
         lengths = {"queries": recipe[HEADER::2], "keys": recipe[HEADER + 1 :: 2]}
@@ -144,12 +143,12 @@ class Plan:
             extents.capacity = extents.limit = MAX_LENGTH
             bindings.describe(extents.lengths, View.of(Spec.of(name, tensor), "B"))
         bindings.bind(lengths)
-        Tables(job, int(lengths["queries"].sum())).attach(job, scratch)
-        load(plan, Target()).run(ctypes.addressof(job))
+        PlanTables(job, int(lengths["queries"].sum())).attach(job, scratch)
+        load(plan_blocks, Target()).run(ctypes.addressof(job))
 
         loads = list(_copied(ctypes.c_int64, job.workers, job.loads)) + [0] * (tuning.workers - job.workers)
-        blocks = _copied(records.Block, job.block_count, job.blocks)
-        return _Schedule(blocks, _copied(records.Piece, job.piece_count, job.pieces), loads)
+        blocks = _copied(records.RowBlock, job.block_count, job.blocks)
+        return _Schedule(blocks, _copied(records.WorkTile, job.tile_count, job.tiles), loads)
 
 
 def check_size(sizes: Sizes, q_lens: Sequence[int], kv_lens: Sequence[int]) -> None:
@@ -158,9 +157,9 @@ def check_size(sizes: Sizes, q_lens: Sequence[int], kv_lens: Sequence[int]) -> N
     pairs = sum(queries * min(keys, reach) for queries, keys in zip(q_lens, kv_lens, strict=True))
     if pairs * sizes.num_heads * (sizes.head_dim + sizes.head_dim_v) > _MAX_PRODUCTS:
         raise ValueError(f"q_lens and kv_lens give {pairs:.1e} pairs for each head: too many to count their cost")
-    job = records.Job()
+    job = records.PlannerArgs()
     describe_sizes(job, len(q_lens), sizes)
-    if (blocks := Tables(job, sum(q_lens)).most_blocks) > _MAX_BLOCKS:
+    if (blocks := PlanTables(job, sum(q_lens)).most_blocks) > _MAX_BLOCKS:
         raise ValueError(
             f"a batch_size of {len(q_lens)}, with {sum(q_lens)} queries in q_lens and num_heads {sizes.num_heads}, "
             f"gives up to {blocks} blocks of rows, but a plan may have {_MAX_BLOCKS}"

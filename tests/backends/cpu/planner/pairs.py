@@ -27,7 +27,7 @@ def random_request(random):
 
 
 def visible(request, sequence):
-    """(folded rows, keys) of booleans."""
+    """(packed rows, keys) of booleans."""
     queries, keys = request["q_lens"][sequence], request["kv_lens"][sequence]
     mode, group = request.get("sparse_mode"), request["num_heads"] // request["num_kv_heads"]
     ahead = np.arange(keys) - np.arange(queries)[:, None] - (keys - queries if mode in (3, 4) else 0)

@@ -17,7 +17,7 @@ def test_every_visible_pair_is_in_one_piece(seed):
 
 
 def test_sections_lose_no_pair(monkeypatch):
-    monkeypatch.setattr("attnkit.backends.cpu.planner.job._SECTION_BYTES", 1)
+    monkeypatch.setattr("attnkit.backends.cpu.planner._SECTION_BYTES", 1)
     random, sectioned = Random(0), 0
     for _ in range(30):
         request = random_request(random) | {"num_heads": 48, "num_kv_heads": 16}

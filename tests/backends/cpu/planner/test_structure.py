@@ -1,4 +1,4 @@
-"""Engines, sections, costs, and the memory that a plan needs."""
+"""Kernels, sections, costs, and the memory that a plan needs."""
 
 from itertools import pairwise
 from random import Random
@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import attnkit
-from attnkit.backends.cpu.attention.records import Call
-from attnkit.backends.cpu.planner.job import Tables, describe_sizes
-from attnkit.backends.cpu.planner.records import Engine, Job
+from attnkit.backends.cpu.attention.records import AttentionArgs
+from attnkit.backends.cpu.planner import PlanTables, describe_sizes
+from attnkit.backends.cpu.planner.records import KernelKind, PlannerArgs
 from attnkit.runtime import threads as team
 from tests.backends.cpu.planner.pairs import random_request
 from tests.support.process import threads
 
-SLOTS_EACH = 26  # 16 whole parts, a short one for each of up to 8 blocks, and 2 where a block is split
+PARTIALS_EACH = 26  # 16 whole KV splits, a short one for each of up to 8 blocks, and 2 where a block is split
 LLAMA = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}
 
 
@@ -55,10 +55,13 @@ def test_heads_of_more_than_4_gib_get_a_section_each():
     assert len(sections(attnkit.plan(8192, 2**23, num_heads=3, head_dim=128, workers=2))) == 3
 
 
-def test_each_sequence_of_a_mixed_batch_gets_its_own_engine():
-    q_lens, engines = [1, 512, 1, 2, 100], [Engine.NARROW, Engine.WIDE, Engine.NARROW, Engine.NARROW, Engine.WIDE]
+def test_each_sequence_of_a_mixed_batch_gets_its_own_kernel():
+    q_lens, kernels = (
+        [1, 512, 1, 2, 100],
+        [KernelKind.DECODE, KernelKind.PREFILL, KernelKind.DECODE, KernelKind.DECODE, KernelKind.PREFILL],
+    )
     blocks, pieces, _ = attnkit.plan(q_lens, 4096, num_heads=8, num_kv_heads=4, sparse_mode=3, workers=5)._schedule
-    assert {(blocks[piece.block].sequence, blocks[piece.block].engine) for piece in pieces} == set(enumerate(engines))
+    assert {(blocks[piece.block].sequence, blocks[piece.block].kernel) for piece in pieces} == set(enumerate(kernels))
 
 
 def test_cost_multiplies_rows_by_keys_and_counts_only_visible_ones():
@@ -77,27 +80,27 @@ def test_loads_count_the_keys_of_each_piece():
         assert plan.loads[piece.worker] == alone.loads[0]
 
 
-def test_tables_and_slots_keep_their_bounds():
+def test_tables_and_partials_keep_their_bounds():
     random = Random(0)
     for _ in range(400):
         request, workers = random_request(random), random.randint(1, 132)
         edges = [random.choice([1, 127, 128, 129, 255, 256, 257, 513]) for _ in request["q_lens"]]
         request["q_lens"] = random.choice([request["q_lens"], edges])
         request["kv_lens"] = [n * random.choice([1, 1000]) for n in request["kv_lens"]]
-        plan, job = attnkit.plan(**request, workers=workers), Job()
+        plan, job = attnkit.plan(**request, workers=workers), PlannerArgs()
         describe_sizes(job, len(plan.q_lens), plan._header[0])
         blocks, pieces, _ = plan._schedule
-        assert len(blocks) <= Tables(job, sum(plan.q_lens)).most_blocks
+        assert len(blocks) <= PlanTables(job, sum(plan.q_lens)).most_blocks
         assert len(pieces) < len(blocks) + workers
-        assert sum(block.slots for block in blocks) <= SLOTS_EACH * workers
+        assert sum(block.partials for block in blocks) <= PARTIALS_EACH * workers
 
 
-@pytest.mark.parametrize(("batch_invariant", "slots_each"), [(False, SLOTS_EACH), (True, 32)])
-def test_split_scratch_does_not_grow_with_the_keys(monkeypatch, batch_invariant, slots_each):
-    slots, launch = [], team.launch
+@pytest.mark.parametrize(("batch_invariant", "partials_each"), [(False, PARTIALS_EACH), (True, 32)])
+def test_split_scratch_does_not_grow_with_the_keys(monkeypatch, batch_invariant, partials_each):
+    partials, launch = [], team.launch
 
     def count_and_launch(kernel, address, count):
-        slots.append(Call.from_address(address).job.slots)
+        partials.append(AttentionArgs.from_address(address).plan.partials)
         launch(kernel, address, count)
 
     monkeypatch.setattr(team, "launch", count_and_launch)
@@ -105,5 +108,5 @@ def test_split_scratch_does_not_grow_with_the_keys(monkeypatch, batch_invariant,
         for keys in (65_536, 655_360):
             cache = torch.randn(16).expand(2, keys, 1, 16)
             attnkit.flash_attn(torch.randn(2, 1, 2, 16), cache, cache, batch_invariant=batch_invariant)
-    fewer, more = sorted(slots)
-    assert 0 < fewer <= more <= slots_each * (3 - batch_invariant)
+    fewer, more = sorted(partials)
+    assert 0 < fewer <= more <= partials_each * (3 - batch_invariant)

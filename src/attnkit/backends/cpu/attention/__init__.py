@@ -1,1 +1,17 @@
-"""The attention kernel: two engines that share their score options, their softmax and their last stage."""
+"""FlashAttention on the CPU. Start with `prefill`.
+
+    launch          plans each call, loads the stages that it needs, and starts the threads
+    worker          each thread's loop over work tiles: split-KV, the merge, and the final division
+    prefill         the kernel for many query rows
+    decode          the kernel for a few
+    rows            GQA packing, and the mask
+    softmax         the online softmax, and the merge of partial results
+    score_options   softcap, ALiBi, biases and explicit masks
+    operands        finds q, k and v in any storage, paged or not, and packs them
+    quantisation    scales and offsets of a quantised cache, and int8 probabilities
+    cascade         shared prefixes
+    records         the arguments, and each thread's workspace
+
+A stage is a step that is compiled apart, and called by its address with `invoke`. So variants add up rather than
+multiply, and a call compiles only the stages that it uses.
+"""

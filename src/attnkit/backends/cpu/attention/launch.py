@@ -1,64 +1,156 @@
-"""Plans and runs each call of a problem."""
+"""Describes an attention problem to the kernel once, and then plans and runs each call of it."""
 
 import ctypes
+from typing import Any
 
-from attnkit.backends.cpu.attention.records import Call, PartialResult, Workspace
-from attnkit.backends.cpu.attention.relay import carried_bytes
-from attnkit.backends.cpu.attention.stages import describe_operands, describe_segments, load_engines, narrow_rows
-from attnkit.backends.cpu.attention.worker import run_pieces
-from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.planner.job import Tables, describe, passes, tune
-from attnkit.problem.attention import AttentionProblem
+from attnkit.backends.cpu.attention import quantisation
+from attnkit.backends.cpu.attention.cascade import carry_prefix
+from attnkit.backends.cpu.attention.decode import decode
+from attnkit.backends.cpu.attention.decode import add_rotary_scores
+from attnkit.backends.cpu.attention.prefill import prefill
+from attnkit.backends.cpu.attention.records import MAX_BLOCK_KEYS, AttentionArgs, AttentionWorkspace, SegmentRecord
+from attnkit.backends.cpu.attention.cascade import carried_bytes
+from attnkit.backends.cpu.attention.score_options import apply_score_options, describe_scores, look_up_rows
+from attnkit.backends.cpu.attention.softmax import PartialResult
+from attnkit.backends.cpu.attention.worker import run_work_tiles
+from attnkit.backends.cpu.isa.generic import Isa
+from attnkit.backends.cpu.panels import pack_rows, pack_rows_as, unpack_rows
+from attnkit.backends.cpu.planner import PlanTables, describe_plan, planners, tune
+from attnkit.backends.cpu.planner.blocks import LARGE_HEAD
+from attnkit.backends.cpu.planner.records import KernelKind
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.problem.attention import AttentionProblem, Scores
 from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
-from attnkit.problem.view import Operands
+from attnkit.problem.view import Element, Operands, View
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
-from attnkit.runtime.strided import Bindings
+from attnkit.runtime.strided import Bindings, Strided
 from attnkit.runtime.threads import Buffers
 
 _Header = ctypes.c_int64 * HEADER
 
 
-class Attention:
-    """A `Call` record, filled in but for what changes between calls."""
+class AttentionLauncher:
+    """Holds an `AttentionArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
         self._problem, self._isa, self._bindings = problem, isa, Bindings()
-        self._call = Call()
-        self._job = self._call.job
-        self._call_address, self._job_address = ctypes.addressof(self._call), ctypes.addressof(self._job)
-        describe(self._job, problem, self._bindings)
-        self._job.narrow_rows = narrow_rows(isa)
-        describe_operands(self._call, problem, self._bindings, isa)
-        self._segments = describe_segments(self._call, problem.storage, self._bindings)
-        self._carried_bytes = carried_bytes(problem) if problem.storage.prefixes else 0
-        queries = problem.storage.queries
-        self._tables = Tables(self._job, queries.capacity * (1 if queries.starts else problem.batch))
-        self._passes, self._worker = passes(problem), load(run_pieces, isa)
-        self._engines = 0
+        self._args = AttentionArgs()
+        self._plan = self._args.plan
+        self._args_address, self._plan_address = ctypes.addressof(self._args), ctypes.addressof(self._plan)
+        storage = problem.storage
+        widened = storage.k.element is Element.INT8 and not problem.integers  # an int8 cache, for float queries
+        self._multiplied = Element.FLOAT32 if widened else storage.k.element
+        self._packed = isa.dot(self._multiplied).element
+        describe_plan(self._plan, problem, self._bindings)
+        self._plan.decode_rows = isa.decode_rows
+        self._describe_operands()
+        self._describe_scores()
+        self._choose_layout()
+        self._describe_segments()
+        self._carried_bytes = carried_bytes(problem) if storage.prefixes else 0
+        queries = storage.queries
+        self._tables = PlanTables(self._plan, queries.capacity * (1 if queries.starts else problem.batch))
+        self._planners, self._worker = planners(problem), load(run_work_tiles, isa)
+        self._kernels = 0
         self._recipe, self._sizes = problem.schedule.recipe, Sizes.of(problem)
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
-        call, job, team = self._call, self._job, threads.available()
+        args, plan, team = self._args, self._plan, threads.available()
         self._bindings.bind(operands)
         if self._carried_bytes:
-            call.carried = pointer_to(buffers.of_call["carried"].reserve(self._carried_bytes))
-        call.workspaces = buffers.of_workers["attention"].reserve(team * Workspace.size)
-        for planner in self._passes:
-            job.workers = team
+            args.carried = pointer_to(buffers.of_call["carried"].reserve(self._carried_bytes))
+        args.workspaces = buffers.of_workers["attention"].reserve(team * AttentionWorkspace.size)
+        for planner in self._planners:
+            plan.workers = team
             if self._recipe:
-                tune(job, checked_tuning(self._recipe.name, _Header.from_address(job.recipe.address)[:], self._sizes))
-            self._tables.attach(job, buffers.of_call["tables"])
-            planner.run(self._job_address)
-            if not job.valid:
-                checked_spans_by_head(self._problem, operands)
+                tune(plan, checked_tuning(self._recipe.name, _Header.from_address(plan.recipe.address)[:], self._sizes))
+            self._tables.attach(plan, buffers.of_call["tables"])
+            planner.run(self._plan_address)
+            if not plan.valid:
+                checked_spans_by_head(self._problem, operands)  # it raises the error for the rule that is broken
                 raise RuntimeError("the lengths or the block table changed during the call")
-            if job.engines & ~self._engines:
-                load_engines(call, job.engines, self._problem, self._isa)
-                self._engines |= job.engines
-            if job.slots:
-                call.slot_bytes = PartialResult.size_for(job.slot_rows, call.v.channels)
-                call.slots = buffers.of_workers["slots"].reserve(job.slots * call.slot_bytes)
-            threads.launch(self._worker, self._call_address, team if job.workers > 1 else 1)
+            if plan.kernels & ~self._kernels:
+                self._load_kernels(plan.kernels)
+            if plan.partials:
+                args.partial_bytes = PartialResult.size_for(plan.partial_rows, args.v.channels)
+                args.partials = buffers.of_workers["partials"].reserve(plan.partials * args.partial_bytes)
+            threads.launch(self._worker, self._args_address, team if plan.workers > 1 else 1)
+
+    def _load_kernels(self, kernels: int) -> None:
+        """Load the prefill or the decode kernel only once a plan needs it: each takes seconds to compile."""
+        args, isa, storage = self._args, self._isa, self._problem.storage
+        if kernels & KernelKind.PREFILL:
+            args.prefill = self._stage(prefill, isa.prefill(self._multiplied))
+        if kernels & KernelKind.DECODE:
+            args.decode = self._stage(decode, isa.decode(storage.k.element if args.k.in_place else self._packed))
+            if storage.k_rope:
+                args.decode_rotary = self._stage(add_rotary_scores, isa.decode(self._packed))
+        self._kernels |= kernels
+
+    def _stage(self, stage: Any, *constants: Any) -> int:
+        return load(stage, self._isa, *constants).address
+
+    def _describe_packed(self, strided: Strided, view: View | None) -> None:
+        """Describe a tensor of any dtype, whose rows the kernel packs as float32."""
+        self._bindings.describe(strided, view)
+        if view and view.element is not Element.E8M0:
+            strided.stage = self._stage(pack_rows, view.element)
+
+    def _describe_operands(self) -> None:
+        args, storage = self._args, self._problem.storage
+        for name in ("q", "k", "v", "q_rope", "k_rope"):
+            self._describe_packed(getattr(args, name), getattr(storage, name))
+        if self._packed is not Element.FLOAT32:
+            args.k.stage = args.v.stage = args.k_rope.stage = self._stage(pack_rows_as, storage.k.element, self._packed)
+        for name in ("q_scales", "k_scales", "v_scales"):
+            if scales := getattr(storage, name):
+                record = getattr(args, name)
+                record.varies, record.token_bits = scales.varies, scales.tokens_per_scale.bit_length() - 1
+                self._describe_packed(record.scale, scales.scale)
+                self._describe_packed(record.offset, scales.offset)
+        if storage.k_scales and storage.v_scales:
+            for name, stage in quantisation.stages_for(storage.k_scales, storage.v_scales).items():
+                setattr(args.dequantise, name, self._stage(stage))
+        self._bindings.describe(args.lse, storage.lse)
+        self._bindings.describe(args.out, storage.out)
+        args.out.stage = self._stage(unpack_rows, storage.out.element)
+        if storage.prefixes:
+            args.cascade = self._stage(carry_prefix)
+
+    def _describe_scores(self) -> None:
+        args, scores, integers = self._args, self._problem.scores, self._problem.integers
+        args.scale = scores.scale
+        self._bindings.describe(args.sinks, scores.sinks)
+        if integers or scores != Scores(scores.scale, sinks=scores.sinks):
+            args.scores.look_up, args.scores.apply = self._stage(look_up_rows), self._stage(apply_score_options)
+            describe_scores(args.scores, scores, integers, self._bindings, self._describe_packed)
+        if integers and integers.prob_steps:
+            args.dequantise.probs = self._stage(quantisation.round_probs)
+
+    def _choose_layout(self) -> None:
+        """Choose the size of a key block, and whether the decode kernel may read k and v where they lie."""
+        args, storage = self._args, self._problem.storage
+        k, v = storage.k, storage.v
+        large = self._packed is Element.FLOAT32 and storage.key_channels + v.channels > LARGE_HEAD
+        args.block_keys = MAX_BLOCK_KEYS // (2 if large else 1)  # to stay in L2
+        # A list's k and v have no tokens, and stand for all its segments.
+        segments = storage.segments if storage.listed else ((k, v), *storage.segments)
+        unscaled = not args.dequantise.groups
+        args.values_follow_keys = (
+            unscaled and v.channels <= k.channels and all(x.strides == y.strides for x, y in segments)
+        )
+        args.k.in_place = args.v.in_place = unscaled and all(
+            x.strides.channel == 1 and x.channels >= LANES for segment in segments for x in segment
+        )
+
+    def _describe_segments(self) -> None:
+        args, segments = self._args, self._problem.storage.segments
+        self._segments = (SegmentRecord * len(segments))()
+        for record, segment in zip(self._segments, segments, strict=True):
+            for strided, view, like in zip((record.k, record.v), segment, (args.k, args.v), strict=True):
+                self._bindings.describe(strided, view)
+                strided.stage, strided.in_place = like.stage, like.in_place
+        args.segments = pointer_to(ctypes.addressof(self._segments))

@@ -1,98 +1,186 @@
-"""Puts queries, keys and values into the slabs that the wide engine's products read."""
+"""Finds a row block's queries, keys and values in any storage, packs them, and queues them for prefetching.
+
+    padded or packed    key j of sequence b is at [b, start[b] + j]
+    paged KV            it is at [block_table[b, j // page_size], j % page_size]
+    listed, a prefix    it is in the tensor of the sequence's segment
+
+`_stretch` alone knows the difference. The kernels get a list of addresses from `locate_tokens`.
+"""
 
 from typing import Any
 
-from attnkit.backends.cpu.attention.records import Call, QuantisationRecord, Workspace
-from attnkit.backends.cpu.attention.rows import fetch_queries
-from attnkit.backends.cpu.attention.tokens import decode_tokens, keys_of, locate_tokens, values_inside_keys, values_of
-from attnkit.backends.cpu.panels import clear_rows, pitch_of, transpose_blocks
-from attnkit.backends.cpu.planner.blocks import row_count
-from attnkit.backends.cpu.planner.records import Block
-from attnkit.backends.cpu.simd.integers import unsigned_offset
-from attnkit.backends.cpu.simd.memory import load
-from attnkit.backends.cpu.simd.products import (
-    Product,
-    as_factors,
-    interleave_rows,
-    make_unsigned,
-    steps_per_lane,
-    store_factors,
-)
-from attnkit.backends.cpu.simd.vector import LANES, lane_sum, splat
-from attnkit.backends.cpu.simd.wide_tiles import KEY_STEP
-from attnkit.runtime.instructions import ceil_div, round_up
+from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
+from attnkit.backends.cpu.attention.rows import locate_rows
+from attnkit.backends.cpu.panels import pitch_of
+from attnkit.backends.cpu.planner.blocks import token_of
+from attnkit.backends.cpu.planner.records import RowBlock
+from attnkit.backends.cpu.planner.sequences import entry, unpack_row
+from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.problem.attention import RowOrder
+from attnkit.problem.view import Varies
+from attnkit.runtime.instructions import ceil_div, invoke, round_up
 from attnkit.runtime.language import step
-from attnkit.runtime.strided import Strided
+from attnkit.runtime.record import Ints
+from attnkit.runtime.strided import Strided, row_address, row_bytes
 from attnkit.runtime.values import Pointer
 
 
 @step
-def key_channels(call: Call) -> int:
-    """In a slab, where a rotary part starts a chunk of its own."""
-    return round_up(call.k.channels, LANES) + call.k_rope.channels if call.k_rope.channels else call.k.channels
+def pack_queries(args: AttentionArgs, block: RowBlock, work: AttentionWorkspace, count: int, pitch: int) -> None:
+    """Pack the block's queries into `work.q` as float32, with any rotary part in the chunks after the rest."""
+    locate_rows(args.plan, args.q, work.rows, count, work.addresses)
+    invoke(args.q.stage, args.q, work.addresses, count, 0, args.q.channels, work.q, pitch)
+    if args.dequantise.queries:
+        invoke(args.dequantise.queries, args, block, work, count, pitch)
+    if args.q_rope.address:
+        locate_rows(args.plan, args.q_rope, work.rows, count, work.addresses)
+        rotary = work.q + ceil_div(args.q.channels, LANES) * pitch
+        invoke(args.q_rope.stage, args.q_rope, work.addresses, count, 0, args.q_rope.channels, rotary, pitch)
 
 
 @step
-def key_chunks(call: Call) -> int:
-    return ceil_div(key_channels(call), LANES)
+def key_channels(args: AttentionArgs) -> int:
+    """Return the channels of a packed query or key, in which a rotary part starts a chunk of its own."""
+    return round_up(args.k.channels, LANES) + args.k_rope.channels if args.k_rope.channels else args.k.channels
 
 
 @step
-def fetch_query_strips(call: Call, block: Block, work: Workspace, product: Product) -> None:
-    """With rows in the lanes, and as many neighbouring channels in each as the product takes at once."""
-    rows, chunks, steps = round_up(row_count(block), LANES), key_chunks(call), steps_per_lane(product)
-    pitch = pitch_of(rows)
-    fetch_queries(call, block, work, rows, pitch)
-    for row in range(rows if product.is_integer and unsigned_offset() else 0):
-        total = splat(0.0)
-        for chunk in range(chunks):
-            total += load(work.queries + (chunk * pitch + row * LANES))
-        work.offset_terms[row] = lane_sum(total) * unsigned_offset()
-    for chunk in range(chunks if steps > 1 else 0):
-        for row in range(rows):
-            line = as_factors(work.queries + (chunk // steps * pitch + row * LANES), product)
-            store_factors(line + chunk % steps * LANES, load(work.queries + (chunk * pitch + row * LANES)))
-    transpose_blocks(work.queries, pitch, rows, ceil_div(chunks, steps))
+def key_chunks(args: AttentionArgs) -> int:
+    return ceil_div(key_channels(args), LANES)
 
 
 @step
-def fetch_keys_and_values(
-    call: Call, block: Block, start: int, end: int, work: Workspace, product: Product
-) -> Pointer[Any]:
-    """Returns the slab of the values, which may be that of the keys."""
-    pitch, count, steps = pitch_of(call.keys_at_once), round_up(end - start, KEY_STEP), steps_per_lane(product)
-    keys, values = as_factors(work.keys, product), as_factors(work.values, product)
-    _decode(call, keys_of(call, block), call.k_scales, block, start, end, work, keys)
-    if call.k_rope.address:
-        rotary = keys + ceil_div(call.k.channels, LANES) * pitch
-        _decode(call, call.k_rope, call.no_scales, block, start, end, work, rotary)
-    rows_of_values = keys
-    if not values_inside_keys(call, block):
-        rows_of_values = values
-        _decode(call, values_of(call, block), call.v_scales, block, start, end, work, values)
-    if steps == 1:
-        return rows_of_values
-    for chunk in range(ceil_div(call.v.channels, LANES)):
-        for at in range(chunk * pitch, chunk * pitch + count * LANES, steps * LANES):
-            interleave_rows(values + at, rows_of_values + at)
-    for chunk in range(key_chunks(call) if product.is_integer and unsigned_offset() else 0):
-        for at in range(chunk * pitch, chunk * pitch + count * LANES, steps * LANES):
-            make_unsigned(keys + at)
-    return values
+def keys_of(args: AttentionArgs, block: RowBlock) -> Strided:
+    segment = args.plan.sequences[block.sequence].segment
+    return args.k if segment < 0 else args.segments[segment].k
 
 
 @step
-def _decode(
-    call: Call,
+def values_of(args: AttentionArgs, block: RowBlock) -> Strided:
+    segment = args.plan.sequences[block.sequence].segment
+    return args.v if segment < 0 else args.segments[segment].v
+
+
+@step
+def values_inside_keys(args: AttentionArgs, block: RowBlock) -> bool:
+    """Return whether V is the first channels of K, as in MLA, where one read of the cache serves both."""
+    return args.values_follow_keys != 0 and values_of(args, block).address == keys_of(args, block).address
+
+
+@step
+def _stretch(args: AttentionArgs, view: Strided, block: RowBlock, key: int, stop: int) -> tuple[int, int]:
+    """Return the address of `key` in the block's first head, and how many keys before `stop` follow at one stride."""
+    if not view.page_size:
+        token, count = token_of(args.plan.frames, block, key, stop)
+        first = args.plan.sequences[block.sequence].keys.start
+        return row_address(view, block.sequence, block.head, first + token), count
+    page, slot = entry(args.plan.block_table, block.sequence, key // view.page_size), key % view.page_size
+    return row_address(view, page, block.head, slot), min(stop - key, view.page_size - slot)
+
+
+@step
+def locate_tokens(args: AttentionArgs, view: Strided, block: RowBlock, start: int, stop: int, addresses: Ints) -> None:
+    key, stride = start, view.token_stride
+    while key < stop:
+        address, count = _stretch(args, view, block, key, stop)
+        for token in range(count):
+            addresses[key - start + token] = address + token * stride
+        key += count
+
+
+@step
+def pack_tokens(
+    args: AttentionArgs,
     view: Strided,
     scales: QuantisationRecord,
-    block: Block,
+    block: RowBlock,
+    head: int,
     start: int,
-    end: int,
-    work: Workspace,
-    slab: Pointer[Any],
+    count: int,
+    work: AttentionWorkspace,
+    panel: Pointer[Any],
 ) -> None:
-    pitch, count = pitch_of(call.keys_at_once), end - start
-    locate_tokens(call, view, block, start, end, work.addresses)
-    decode_tokens(call, view, scales, block, 0, start, count, work, slab)
-    clear_rows(slab + count * LANES, pitch, round_up(count, KEY_STEP) - count, view.channels)  # 0 * NaN is NaN
+    """Pack one of the block's heads, for the tokens that were located in `work.addresses`."""
+    pitch = pitch_of(args.block_keys)
+    invoke(view.stage, view, work.addresses, count, head * view.head_stride, view.channels, panel, pitch)
+    if scales.varies == Varies.BY_GROUP:
+        invoke(args.dequantise.groups, scales, block.sequence, block.head + head, start, count, panel, pitch)
+
+
+# Queueing them for the prefetcher.
+
+
+@step
+def expect_queries(args: AttentionArgs, block: RowBlock, ahead: Prefetcher) -> None:
+    """Queue the block's rows, rounded out to a rectangle of heads and positions."""
+    plan, sequence = args.plan, args.plan.sequences[block.sequence]
+    position, member = unpack_row(plan, sequence, block.row_start)
+    last_position, last_member = unpack_row(plan, sequence, block.row_stop - 1)
+    if plan.row_order == RowOrder.POSITION_MAJOR and position < last_position:
+        member, last_member = 0, plan.group - 1
+    elif plan.row_order == RowOrder.HEAD_MAJOR and member < last_member:
+        position, last_position = 0, sequence.queries.length - 1
+    address = row_address(args.q, block.sequence, block.head * plan.group + member, sequence.queries.start + position)
+    _expect_rows(args.q, address, last_member + 1 - member, last_position + 1 - position, ahead)
+
+
+@step
+def expect_keys(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
+    _expect_scales(args, args.k_scales, block, start, stop, ahead)
+    _expect(args, keys_of(args, block), block, start, stop, ahead)
+    _expect(args, args.k_rope, block, start, stop, ahead)
+
+
+@step
+def expect_values(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
+    _expect_scales(args, args.v_scales, block, start, stop, ahead)
+    if not values_inside_keys(args, block):
+        _expect(args, values_of(args, block), block, start, stop, ahead)
+
+
+@step
+def _expect_scales(
+    args: AttentionArgs, scales: QuantisationRecord, block: RowBlock, start: int, stop: int, ahead: Prefetcher
+) -> None:
+    if scales.varies > Varies.BY_CHANNEL and not scales.token_bits:
+        _expect(args, scales.scale, block, start, stop, ahead)
+        _expect(args, scales.offset, block, start, stop, ahead)
+
+
+@step
+def _expect(args: AttentionArgs, view: Strided, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
+    """Queue the tokens from `start` to `stop`, of all the block's heads, for prefetching."""
+    together = 1 if is_head_major(view) else block.heads
+    for head in range(0, block.heads if view.address else 0, together):
+        key = start
+        while key < stop:
+            address, count = _stretch(args, view, block, key, stop)
+            _expect_rows(view, address + head * view.head_stride, together, count, ahead)
+            key += count
+
+
+@step
+def is_head_major(view: Strided) -> bool:
+    """Return whether a head's tokens follow each other in memory."""
+    return view.token_stride == row_bytes(view)
+
+
+@step
+def _expect_rows(view: Strided, address: int, heads: int, tokens: int, ahead: Prefetcher) -> None:
+    if view.channel_stride > view.item_size:
+        return
+    width = min(view.channels, 1 << view.group_bits)
+    size, groups = (width >> view.pack_bits) * view.item_size, ceil_div(view.channels, width)
+    if view.head_stride == size:
+        heads, size = 1, size * heads
+    if view.token_stride == size:
+        tokens, size = 1, size * tokens
+    if tokens > 1 and heads * groups == 1:
+        expect_strided(ahead, address, size, view.token_stride, tokens)
+        return
+    for token in range(tokens):
+        for head in range(heads):
+            for group in range(groups):
+                offset = token * view.token_stride + head * view.head_stride + group * view.group_stride
+                expect(ahead, address + offset, size)

@@ -2,32 +2,32 @@
 
 from typing import Annotated
 
+from attnkit.backends.cpu.attention.rows import RowTable
+from attnkit.backends.cpu.attention.score_options import ScoresRecord, ScoresWorkspace
+from attnkit.backends.cpu.attention.softmax import ROW_PANEL, WIDEST, PartialResult
 from attnkit.backends.cpu.panels import panel_floats
-from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, NARROW_ROWS
-from attnkit.backends.cpu.planner.records import Job
+from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, MAX_DECODE_ROWS
+from attnkit.backends.cpu.planner.records import PlannerArgs
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import MAX_HEAD_SIZE
-from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
+from attnkit.runtime.record import Floats, Ints, Record, record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
-MAX_ROWS = MAX_BLOCK_ROWS
-MAX_KEYS = 128
-"""The most keys that an engine takes at a time; half as many fit a float32 slab if D + Dv passes `LARGE_HEAD`."""
-_WIDEST = MAX_HEAD_SIZE + LANES  # a rotary part starts a chunk of its own
-_ROW_SLAB = max(panel_floats(MAX_ROWS, LARGE_HEAD + LANES), panel_floats(MAX_ROWS // 2, _WIDEST))
-_KEY_SLAB = max(
-    panel_floats(MAX_KEYS, LARGE_HEAD + LANES),
-    panel_floats(MAX_KEYS // 2, _WIDEST),
-    panel_floats(MAX_KEYS, _WIDEST) // 2,  # of factors that are at most half as wide as float32
+MAX_BLOCK_KEYS = 128
+"""The most keys in a key block. Half as many fit a float32 panel if D + Dv passes `LARGE_HEAD`."""
+_KEY_PANEL = max(
+    panel_floats(MAX_BLOCK_KEYS, LARGE_HEAD + LANES),
+    panel_floats(MAX_BLOCK_KEYS // 2, WIDEST),
+    panel_floats(MAX_BLOCK_KEYS, WIDEST) // 2,  # of elements that are at most half as wide as float32
 )
-_SCORE_FLOATS = (MAX_KEYS + LANES) * NARROW_ROWS  # no panel of the wide engine has more rows
+_SCORE_FLOATS = (MAX_BLOCK_KEYS + LANES) * MAX_DECODE_ROWS  # no micro-panel of the prefill kernel has more rows
 
 
 @record
 class QuantisationRecord(Record):
-    """A `Quantisation`. All zeros if there is none."""
+    """A `Quantisation`, as kernels see it. It is all zeros if there is none."""
 
     varies: int
     scale: Strided
@@ -36,136 +36,89 @@ class QuantisationRecord(Record):
 
 
 @record
-class Dequantise(Record):
-    """The addresses of the stages in `dequantise`, or 0 for those that the call does not need."""
+class DequantiseStages(Record):
+    """The addresses of the stages in `quantisation`, or 0 for those that the call does not need."""
 
     queries: int
     scores: int
-    weights: int
-    sums: int
+    probs: int
+    acc: int
     groups: int
 
 
 @record
-class Segment(Record):
+class SegmentRecord(Record):
     k: Strided
     v: Strided
 
 
 @record
-class Options(Record):
-    """The `Scores` beyond their scale, and the scales of `Int8Gemms`."""
-
-    settings: Annotated[Ints, 192]
-    """Room for `options.Settings`, so that no other module need know them."""
-    score_scales: Strided
-    value_scales: Strided
-    prob_steps: Strided
-    describe: int
-    apply: int
-    """The addresses of the stages in `options`, or 0 if there is nothing for them to do."""
-
-
-@record
-class Call(Record):
-    job: Job
+class AttentionArgs(Record):
+    plan: PlannerArgs
+    """It holds the lengths, the mask and the block table too."""
     q: Strided
     k: Strided
     v: Strided
-    segments: Pointer[Segment]
+    segments: Pointer[SegmentRecord]
     q_rope: Strided
     k_rope: Strided
     q_scales: QuantisationRecord
     k_scales: QuantisationRecord
     v_scales: QuantisationRecord
     no_scales: QuantisationRecord
-    dequantise: Dequantise
+    dequantise: DequantiseStages
     out: Strided
     lse: Strided
     sinks: Strided
     scale: float
-    options: Options
-    keys_at_once: int
+    scores: ScoresRecord
+    block_keys: int
+    """The most keys in a key block."""
     values_follow_keys: int
     """Whether v is laid out as the first channels of k would be. Its address then tells if it is."""
-    wide: int
-    narrow: int
-    narrow_rotary: int
-    """The addresses of the engines."""
-    relay: int
-    """Of the stage that links the passes over shared prefixes and own keys."""
+    prefill: int
+    decode: int
+    decode_rotary: int
+    cascade: int
+    """The addresses of those stages, or 0."""
     carried: Floats
+    """Each row's partial result over its shared prefix."""
     workspaces: int
-    slots: int
-    slot_bytes: int
+    partials: int
+    partial_bytes: int
+    """The address of the KV splits' `PartialResult`s, and the size of each."""
 
 
 @record
-class PartialResult(Record):
-    """Attention of a block's rows over some of their keys. A row that saw none has a total of 0."""
+class AttentionWorkspace(Record):
+    """One worker's memory. Every array is a whole number of cache lines, and unneeded pages stay untouched."""
 
-    row_max: Annotated[Floats, MAX_ROWS]
-    """The largest score, or the lowest finite float."""
-    row_sum: Annotated[Floats, MAX_ROWS]
-    """The sum of exp(score - peak)."""
-    shortfall: Annotated[Floats, MAX_ROWS]
-    """What the rough exponential for bfloat16 left out of the total. It is kept only for the lse."""
-    acc: Annotated[Floats, _ROW_SLAB]
-    """A slab of the values, weighted by exp(score - peak). It comes last, so that slots can be cut to size."""
-
-    @classmethod
-    def size_for(cls, rows: int, channels: int) -> int:
-        return cls.size - 4 * (_ROW_SLAB - panel_floats(rows, channels))
-
-
-@record
-class Rows(Record):
-    """What is known of each row of a block. The last row is repeated to the end of its strip."""
-
-    sequence: Annotated[Ints, MAX_ROWS]
-    head: Annotated[Ints, MAX_ROWS]
-    position: Annotated[Ints, MAX_ROWS]
-    first_key: Annotated[Int32s, MAX_ROWS]
-    end_key: Annotated[Int32s, MAX_ROWS]
-    codes_per_weight: Annotated[Floats, MAX_ROWS]
-    options: Annotated[Ints, 8 * MAX_ROWS]
-    """Room for `options.RowOptions`."""
-    some_first: Annotated[Ints, MAX_ROWS // LANES]
-    some_end: Annotated[Ints, MAX_ROWS // LANES]
-    """For each strip, the keys that some row of it sees."""
-    all_first: Annotated[Ints, MAX_ROWS // LANES]
-    all_end: Annotated[Ints, MAX_ROWS // LANES]
-    """And those that all its rows see."""
-
-
-@record
-class Workspace(Record):
-    """Every array is a whole number of cache lines. Pages that a call does not need are never touched."""
-
-    rows: Rows
-    addresses: Annotated[Ints, MAX_ROWS]
+    rows: RowTable
+    addresses: Annotated[Ints, MAX_BLOCK_ROWS]
+    """Of the rows or the tokens that were located last."""
     key_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
     value_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
     rotary_chunks: Annotated[Ints, MAX_HEAD_SIZE // LANES]
-    slab_tokens: Annotated[Ints, MAX_KEYS]
-    rescale: Annotated[Floats, MAX_ROWS]
-    prob_steps: Annotated[Floats, MAX_ROWS]
-    """What a code of the latest int8 weights is worth."""
-    factors: Annotated[Floats, MAX_ROWS]
-    """For the stages after an engine."""
-    dense: Annotated[Floats, MAX_KEYS * LANES]
-    """A strip of a bias or a mask."""
-    scores: Annotated[Floats, _SCORE_FLOATS]
-    """[key, row]"""
+    packed_tokens: Annotated[Ints, MAX_BLOCK_KEYS]
+    """Where the decode kernel finds each chunk within a token, and each token that it has packed."""
+    rescale: Annotated[Floats, MAX_BLOCK_ROWS]
+    prob_steps: Annotated[Floats, MAX_BLOCK_ROWS]
+    """What 1 stands for in the latest int8 probabilities."""
+    factors: Annotated[Floats, MAX_BLOCK_ROWS]
+    """Room for the merge and the epilogue."""
+    scores: ScoresWorkspace
+    s: Annotated[Floats, _SCORE_FLOATS]
+    """The scores and then the probabilities, as [key][row]."""
     scales: Annotated[Floats, _SCORE_FLOATS]
     offsets: Annotated[Floats, _SCORE_FLOATS]
-    scale_addresses: Annotated[Ints, MAX_KEYS]
-    offset_terms: Annotated[Floats, MAX_ROWS]
-    offset_sums: Annotated[Floats, MAX_ROWS]
-    rotary_scores: Annotated[Floats, _SCORE_FLOATS]
+    scale_addresses: Annotated[Ints, MAX_BLOCK_KEYS]
+    offset_terms: Annotated[Floats, MAX_BLOCK_ROWS]
+    offset_sums: Annotated[Floats, MAX_BLOCK_ROWS]
+    """These five are for quantised keys and values."""
+    rotary_s: Annotated[Floats, _SCORE_FLOATS]
     ahead: Prefetcher
-    queries: Annotated[Floats, _ROW_SLAB]
-    keys: Annotated[Floats, _KEY_SLAB]
-    values: Annotated[Floats, _KEY_SLAB]
+    q: Annotated[Floats, ROW_PANEL]
+    k: Annotated[Floats, _KEY_PANEL]
+    v: Annotated[Floats, _KEY_PANEL]
     result: PartialResult
-    part: PartialResult
+    split: PartialResult

@@ -1,69 +1,92 @@
-"""Working out which queries the rows of a block are."""
+"""GQA packing and the mask: which query each row of a row block is, and which keys it sees.
 
-from attnkit.backends.cpu.attention.records import Call, Rows, Workspace
-from attnkit.backends.cpu.planner.blocks import row_count
-from attnkit.backends.cpu.planner.records import Block
-from attnkit.backends.cpu.planner.visibility import hull, sequence_of, unfold, visible_keys
+The G query heads of a KV head and the Lq positions are packed into G * Lq rows, in the `RowOrder` that follows q's
+layout. Each row sees one run of keys, [first_key, end_key), which covers causal, sliding-window and `key_ranges` masks.
+"""
+
+from typing import Annotated
+
+from attnkit.backends.cpu.attention.softmax import HIDDEN
+from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS, row_count
+from attnkit.backends.cpu.planner.records import PlannerArgs, RowBlock
+from attnkit.backends.cpu.planner.sequences import hull, sequence_of, unpack_row, visible_keys
+from attnkit.backends.cpu.simd.memory import keep_lanes, load_integers
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import MAX_LENGTH
-from attnkit.runtime.instructions import ceil_div, invoke, round_up
+from attnkit.runtime.instructions import round_up
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Ints
+from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
 from attnkit.runtime.strided import Strided, row_address
 
+_VECTORS = MAX_BLOCK_ROWS // LANES
+
+
+@record
+class RowTable(Record):
+    """What is known of each row of a block. The last row is repeated to the end of its vector of 16."""
+
+    sequence: Annotated[Ints, MAX_BLOCK_ROWS]
+    head: Annotated[Ints, MAX_BLOCK_ROWS]
+    position: Annotated[Ints, MAX_BLOCK_ROWS]
+    first_key: Annotated[Int32s, MAX_BLOCK_ROWS]
+    end_key: Annotated[Int32s, MAX_BLOCK_ROWS]
+    some_first: Annotated[Ints, _VECTORS]
+    some_end: Annotated[Ints, _VECTORS]
+    """For each vector of rows, the keys that some row sees. The prefill kernel skips the others."""
+    all_first: Annotated[Ints, _VECTORS]
+    all_end: Annotated[Ints, _VECTORS]
+    """The keys that all its rows see, which need no mask."""
+
 
 @step
-def is_shared(call: Call, block: Block) -> bool:
-    """Whether its keys are a shared prefix, and its rows come from several sequences."""
-    return block.sequence >= call.job.batch
-
-
-@step
-def describe_rows(call: Call, block: Block, rows: Rows) -> None:
-    job, count = call.job, row_count(block)
-    owner, kv_head, folded = job.sequences[block.sequence], block.head, block.row_start
+def describe_rows(plan: PlannerArgs, block: RowBlock, rows: RowTable) -> None:
+    count, owner, kv_head, packed = row_count(block), plan.sequences[block.sequence], block.head, block.row_start
     for row in range(round_up(count, LANES)):
-        index, (position, member) = block.sequence, unfold(job, owner, folded)
-        if is_shared(call, block):
-            index, position = job.members[owner.queries.start + position], 0
-        rows.sequence[row], rows.head[row], rows.position[row] = index, kv_head * job.group + member, position
-        rows.first_key[row], rows.end_key[row] = visible_keys(job, sequence_of(job, index, kv_head), position)
+        index, (position, member) = block.sequence, unpack_row(plan, owner, packed)
+        if is_prefix(plan, block):
+            index, position = plan.members[owner.queries.start + position], 0
+        rows.sequence[row], rows.head[row], rows.position[row] = index, kv_head * plan.group + member, position
+        rows.first_key[row], rows.end_key[row] = visible_keys(plan, sequence_of(plan, index, kv_head), position)
         if row + 1 < count:
-            folded += 1
-            if folded == block.row_stop:
-                kv_head, folded = kv_head + 1, block.row_start
+            packed += 1
+            if packed == block.row_stop:
+                kv_head, packed = kv_head + 1, block.row_start
     for first_row in range(0, count, LANES):
-        _bound_strip(rows, first_row)
+        _bound_vector(rows, first_row)
 
 
 @step
-def _bound_strip(rows: Rows, first_row: int) -> None:
+def _bound_vector(rows: RowTable, first_row: int) -> None:
     some_first, some_end, all_first, all_end = 0, 0, 0, MAX_LENGTH
     for row in range(first_row, first_row + LANES):
         first, end = rows.first_key[row], rows.end_key[row]
         some_first, some_end = hull(some_first, some_end, first, end)
         all_first, all_end = max(all_first, first), min(all_end, end)
-    strip = first_row // LANES
-    rows.some_first[strip], rows.some_end[strip] = some_first, some_end
-    rows.all_first[strip], rows.all_end[strip] = all_first, all_end
+    vector = first_row // LANES
+    rows.some_first[vector], rows.some_end[vector] = some_first, some_end
+    rows.all_first[vector], rows.all_end[vector] = all_first, all_end
 
 
 @step
-def locate_rows(call: Call, view: Strided, rows: Rows, count: int, addresses: Ints) -> None:
-    """Where the rows are in a tensor that has one for each query."""
+def apply_mask(rows: RowTable, row: int, s: Floats, stride: int, start: int, keys: int) -> None:
+    """Hide what 16 rows from `row` on do not see. `s` has their scores for the keys from `start` on, `stride` apart."""
+    first, end = load_integers(rows.first_key + row) - start, load_integers(rows.end_key + row) - start
+    common_first = min(max(rows.all_first[row // LANES] - start, 0), keys)
+    common_end = max(rows.all_end[row // LANES] - start, common_first)
+    for edge_first, edge_end in ((0, common_first), (common_end, keys)):  # every row sees the keys between
+        for key in range(edge_first, edge_end):
+            keep_lanes(s + key * stride, (first <= key) & (end > key), HIDDEN)
+
+
+@step
+def locate_rows(plan: PlannerArgs, view: Strided, rows: RowTable, count: int, addresses: Ints) -> None:
+    """Find the rows' addresses in a tensor that has one row for each query, such as q or out."""
     for row in range(count):
-        token = call.job.sequences[rows.sequence[row]].queries.start + rows.position[row]
+        token = plan.sequences[rows.sequence[row]].queries.start + rows.position[row]
         addresses[row] = row_address(view, rows.sequence[row], rows.head[row], token)
 
 
 @step
-def fetch_queries(call: Call, block: Block, work: Workspace, count: int, pitch: int) -> None:
-    """Into `work.queries`, with any rotary part in the chunks after the rest."""
-    locate_rows(call, call.q, work.rows, count, work.addresses)
-    invoke(call.q.stage, call.q, work.addresses, count, 0, call.q.channels, work.queries, pitch)
-    if call.dequantise.queries:
-        invoke(call.dequantise.queries, call, block, work, count, pitch)
-    if call.q_rope.address:
-        locate_rows(call, call.q_rope, work.rows, count, work.addresses)
-        rotary = work.queries + ceil_div(call.q.channels, LANES) * pitch
-        invoke(call.q_rope.stage, call.q_rope, work.addresses, count, 0, call.q_rope.channels, rotary, pitch)
+def is_prefix(plan: PlannerArgs, block: RowBlock) -> bool:
+    """Return whether the block's keys are a shared prefix, so that its rows come from several sequences."""
+    return block.sequence >= plan.batch

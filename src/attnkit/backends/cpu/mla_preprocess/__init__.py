@@ -1,1 +1,1 @@
-"""MLA preprocessing: norms, three products on weights that are read where they lie, rotation and a cache write."""
+"""MLA preprocessing: from hidden states to queries and the latent cache."""

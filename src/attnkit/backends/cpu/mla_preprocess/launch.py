@@ -1,16 +1,18 @@
-"""Runs each call of an MLA preprocessing, a batch of tokens at a time."""
+"""Describes an MLA preprocessing to its kernel once, and then runs each call, a batch of tokens at a time."""
 
 import ctypes
 
-from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.mla_preprocess.describe import Describer, padded, pitch_for
-from attnkit.backends.cpu.mla_preprocess.records import Call, Phase, Workspace
-from attnkit.backends.cpu.mla_preprocess.worker import run_phase
-from attnkit.problem.mla_preprocess import MlaPreprocessProblem, check_contents
-from attnkit.problem.view import Element, Operands
+from attnkit.backends.cpu.gemm import describe_gemm, describe_gemm_nn, padded, padded_tokens, pitch_for, workspace_bytes
+from attnkit.backends.cpu.isa.generic import Isa
+from attnkit.backends.cpu.mla_preprocess.kernel import MlaPreprocessArgs, MlaPreprocessWorkspace, Phase, run_phase
+from attnkit.backends.cpu.panels import pack_rows, unpack_rows
+from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, check_contents
+from attnkit.problem.view import Axes, Element, Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import CACHE_LINE, Record, pointer_to
+from attnkit.runtime.strided import Bindings
 from attnkit.runtime.threads import Buffers, Scratch
 
 _MOST_BATCH_TOKENS = 96  # it bounds the scratch memory. Each batch reads the weights again, behind its arithmetic
@@ -21,44 +23,83 @@ _Buffer = tuple[Record, str, int]
 """A record, its field that points at the buffer, and the buffer's bytes."""
 
 
-class MlaPreprocess:
-    """A `Call` record, filled in but for what changes between calls."""
+class MlaPreprocessLauncher:
+    """Holds an `MlaPreprocessArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: MlaPreprocessProblem, isa: Isa) -> None:
-        self._problem, self._call = problem, Call()
-        self._bindings, self._kernel = Describer(self._call, problem, isa).bindings, load(run_phase, isa)
+        self._problem, self._isa, self._args, self._bindings = problem, isa, MlaPreprocessArgs(), Bindings()
+        self._describe_operands()
+        self._describe_gemms()
+        self._kernel, down = load(run_phase, isa), self._args.down.gemm
         batches = -(-problem.tokens // _MOST_BATCH_TOKENS)
-        self._batch = padded(-(-problem.tokens // batches), self._call.tile_tokens)
-        self._blocks, self._heads = -(-problem.down.rows // self._call.down.block_rows), problem.q_nope.shape.head
-        self._most_tickets = max(self._batch, self._blocks, self._heads)
+        self._batch = padded(-(-problem.tokens // batches), down.tile_tokens)
+        self._blocks, self._heads = -(-down.rows // down.block_rows), problem.q_nope.shape.head
+        self._most_tasks = max(self._batch, self._blocks, self._heads)
         weights = sum(linear.rows * linear.weight.channels for linear in (problem.down, problem.up))
         self._shared = problem.tokens * weights >= _LEAST_SHARED_PRODUCTS
         self._team = self._address = 0
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
-        call, team = self._call, threads.available() if self._shared else 1
+        args, team = self._args, threads.available() if self._shared else 1
         self._bindings.bind(operands)
         check_contents(self._problem, operands)
         self._find_memory(team, buffers.of_workers["mla"])
-        for call.first_token in range(0, self._problem.tokens, self._batch):
-            call.tokens = tokens = min(self._batch, self._problem.tokens - call.first_token)
+        for args.first_token in range(0, self._problem.tokens, self._batch):
+            args.tokens = tokens = min(self._batch, self._problem.tokens - args.first_token)
             for_tokens = team if tokens >= _LEAST_SHARED_TOKENS else 1
             self._run(Phase.INPUTS, tokens, for_tokens)
             self._run(Phase.DOWN, self._blocks, team)
             self._run(Phase.LATENTS, tokens, for_tokens)
             self._run(Phase.HEADS, self._heads, team)
 
-    def _run(self, phase: Phase, tickets: int, workers: int) -> None:
-        call = self._call
-        call.phase, call.tickets, call.workers, call.workers_arrived[0] = phase, tickets, workers, 0
-        ctypes.memset(call.claims, 0, tickets * Element.INT64.size)  # type: ignore[arg-type]
-        threads.launch(self._kernel, ctypes.addressof(call), workers)
+    def _run(self, phase: Phase, tasks: int, workers: int) -> None:
+        args = self._args
+        args.phase, args.tasks, args.workers, args.workers_arrived[0] = phase, tasks, workers, 0
+        ctypes.memset(args.claims, 0, tasks * Element.INT64.size)  # type: ignore[arg-type]
+        threads.launch(self._kernel, ctypes.addressof(args), workers)
+
+    def _describe_operands(self) -> None:
+        args, problem = self._args, self._problem
+        args.activations, args.eps, args.capacity = problem.activations, problem.eps, problem.capacity
+        self._bindings.describe(args.slots, problem.slots)
+        self._describe_inputs(args, problem, "x", "latent_scale", "q_nope_scale")
+        self._describe_inputs(args, problem.rotation, "cos", "sin")
+        for name in ("input_norm", "q_norm", "kv_norm"):
+            self._describe_inputs(getattr(args, name), getattr(problem, name), "weight", "bias")
+        for name in ("latent_cache", "rope_cache", "q_nope", "q_rope", "q_latent"):
+            if view := getattr(problem, name):
+                self._bindings.describe(getattr(args, name), view)
+                getattr(args, name).stage = load(unpack_rows, self._isa, view.element).address
+
+    def _describe_inputs(self, record: Record, owner: object, *names: str) -> None:
+        """Describe the owner's tensors of these names, whose rows the kernel reads as float32. Any may be absent."""
+        for name in names if owner else ():
+            if view := getattr(owner, name):
+                if view.element in (Element.INT32, Element.INT64):  # their low words are copied as they are
+                    words = view.element.size // _FLOAT
+                    view = view._replace(element=Element.FLOAT32, strides=Axes(*(words * x for x in view.strides)))
+                self._bindings.describe(getattr(record, name), view)
+                getattr(record, name).stage = load(pack_rows, self._isa, view.element).address
+
+    def _describe_gemms(self) -> None:
+        args, problem = self._args, self._problem
+        asymmetric = problem.activations is Activations.PER_TOKEN_ASYMM
+        for record, linear in ((args.down, problem.down), (args.up, problem.up)):
+            describe_gemm(record.gemm, linear.weight, self._bindings, self._isa, sums_weights=asymmetric)
+            self._describe_inputs(record, linear, "descale", "bias", "scale", "offset")
+        absorbed, down = args.absorbed, args.down.gemm
+        describe_gemm_nn(absorbed, problem.absorbed, self._bindings, self._isa, tile_tokens=down.tile_tokens)
+        head_rows = absorbed.rows + args.q_rope.channels
+        args.packed_at = padded(head_rows, LANES) if absorbed.a_item_size < _FLOAT else 0
+        args.acc_pitch = pitch_for(max(down.block_rows, head_rows, args.packed_at + absorbed.rows // 2))
+        args.projected_pitch, args.angle_pitch = pitch_for(down.rows), pitch_for(args.q_rope.channels)
+        args.q_nope_pitch = pitch_for(args.q_nope.channels)
 
     def _find_memory(self, team: int, scratch: Scratch) -> None:
-        """The buffers are cut from the scratch memory again only if that has moved, or the team has changed."""
+        """Cut the buffers from the scratch memory, but only if that has moved or the team has changed."""
         if team != self._team:
-            self._team, self._address, self._workspaces = team, 0, (Workspace * team)()
-            self._call.workspaces = pointer_to(ctypes.addressof(self._workspaces))
+            self._team, self._address, self._workspaces = team, 0, (MlaPreprocessWorkspace * team)()
+            self._args.workspaces = pointer_to(ctypes.addressof(self._workspaces))
             self._buffers = [(record, field, padded(size, CACHE_LINE)) for record, field, size in self._needed()]
             self._size = sum(size for *_, size in self._buffers)
         if (address := scratch.reserve(self._size)) != self._address:
@@ -68,21 +109,20 @@ class MlaPreprocess:
                 address += size
 
     def _needed(self) -> list[_Buffer]:
-        call, linears = self._call, (self._call.down, self._call.up)
-        tokens = self._batch + call.tile_tokens  # for the token of ones, and the rest of its tile
+        args = self._args
+        tokens = padded_tokens(args.down.gemm, self._batch)
         buffers: list[_Buffer] = [
-            (call, "claims", self._most_tickets * Element.INT64.size),
-            (call, "projected", tokens * call.projected_pitch * _FLOAT),
-            (call, "angles", 2 * tokens * call.angle_pitch * _FLOAT),
+            (args, "claims", self._most_tasks * Element.INT64.size),
+            (args, "projected", tokens * args.projected_pitch * _FLOAT),
+            (args, "angles", 2 * tokens * args.angle_pitch * _FLOAT),
         ]
-        for linear in linears:
-            buffers += [(linear, "inputs", tokens * linear.input_stride)]
+        for linear in (args.down, args.up):
+            buffers += [(linear.gemm, "a", tokens * linear.gemm.a_stride)]
             buffers += [(linear, field, tokens * _FLOAT) for field in ("token_scales", "token_offsets")]
-        widest = max(pitch_for(call.x.channels), call.projected_pitch, call.sum_pitch)
-        blocks = [(linear.weight, linear.block_rows) for linear in linears] + [(call.absorbed, call.absorbed.rows)]
-        copied = max(0 if matrix.view.in_place else rows * matrix.padded_bytes for matrix, rows in blocks)
+        widest = max(pitch_for(args.x.channels), args.projected_pitch, args.acc_pitch)
+        for_gemms = max(map(workspace_bytes, (args.down.gemm, args.up.gemm, args.absorbed)))
         for work in self._workspaces:
             buffers += [(work, field, widest * _FLOAT) for field in ("row", "weights", "biases")]
-            buffers += [(work, "sums", tokens * call.sum_pitch * _FLOAT), (work, "copied_rows", copied)]
-            buffers += [(work, "q_nope", call.tile_tokens * call.q_nope_pitch * _FLOAT)]
+            buffers += [(work, "acc", tokens * args.acc_pitch * _FLOAT), (work, "gemm", for_gemms)]
+            buffers += [(work, "q_nope", args.absorbed.tile_tokens * args.q_nope_pitch * _FLOAT)]
         return buffers

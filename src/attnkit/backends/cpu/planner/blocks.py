@@ -1,136 +1,243 @@
-"""Cuts the rows of each sequence into blocks, and gives each its keys, its engine and its cost."""
+"""Cuts the rows of each sequence into row blocks, and gives each its keys, its kernel and its cost.
 
-from attnkit.backends.cpu.planner.records import Block, Costs, Engine, Job, Sequence
-from attnkit.backends.cpu.planner.visibility import keys_of_rows, sequence_of
+There are three ways to cut: `cut_blocks` for most calls, `cut_frames` for the mask of `Frames`, and `cut_prefixes` for
+the first pass of cascade attention.
+"""
+
+from attnkit.backends.cpu.planner.records import Costs, FramesRecord, KernelKind, PlannerArgs, RowBlock, SequenceRecord
+from attnkit.backends.cpu.planner.sequences import entry, hull, keys_of_rows, sequence_of, visible_keys
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
 
-STRIP = 16
-"""Rows that the wide engine handles as one."""
+_ROW_GRAIN = 16
+"""The prefill kernel takes rows in multiples of this."""
 MAX_BLOCK_ROWS = 256
 LARGE_HEAD = 256
 """Blocks of larger heads have half as many rows."""
-NARROW_ROWS = 64
-"""The most rows, over all its heads, in a block of the narrow engine."""
+MAX_DECODE_ROWS = 64
+"""The most rows, over all its heads, in a block of the decode kernel."""
 KEY_GRAIN = 16
 """Keys are split at multiples of this, counted from a block's first key."""
-MOST_PARTS = 32
-"""Of a block's keys, as one thread merges them all."""
-PART_GRAIN = 8 * KEY_GRAIN
-"""A part has a multiple of this many keys."""
-_LEAST_INVARIANT_PART = 1024
+MOST_SPLITS = 32
+"""The most KV splits of a block, as one thread merges them all."""
+SPLIT_GRAIN = 8 * KEY_GRAIN
+"""A KV split has a multiple of this many keys."""
+_LEAST_INVARIANT_SPLIT = 1024
 
 
 @step
-def cut_blocks(job: Job) -> None:
-    for index in range(job.batch):
-        if has_blocks(job, job.sequences[index]):
-            first = job.block_count
-            per_run = cut_sequence(job, index)
-            for at in range(first, job.block_count):
+def cut_blocks(plan: PlannerArgs) -> None:
+    for index in range(plan.batch):
+        if has_blocks(plan, plan.sequences[index]):
+            first = plan.block_count
+            per_run = _cut_sequence(plan, index)
+            for at in range(first, plan.block_count):
                 # Every run holds the same positions, and finding their keys may read a range for each.
-                if at < first + per_run or job.head_step:
-                    _find_keys(job, job.blocks[at])
+                if at < first + per_run or plan.head_step:
+                    _find_keys(plan, plan.blocks[at])
                 else:
-                    _copy_keys(job.blocks[at], job.blocks[at - per_run])
+                    _copy_keys(plan.blocks[at], plan.blocks[at - per_run])
 
 
 @step
-def has_blocks(job: Job, sequence: Sequence) -> bool:
-    return sequence.queries.length > 0 and (sequence.keys.length > 0 or job.head_step > 0)
+def has_blocks(plan: PlannerArgs, sequence: SequenceRecord) -> bool:
+    return sequence.queries.length > 0 and (sequence.keys.length > 0 or plan.head_step > 0)
 
 
 @step
-def cut_sequence(job: Job, index: int) -> int:
-    """Add its blocks, without their keys. They come in runs that cover all its positions: returns the length of one."""
-    length, first = job.sequences[index].queries.length, job.block_count
-    rows = length * job.group
-    cheaper = _key_cost(job, job.narrow, rows) < _key_cost(job, job.wide, round_up(rows, STRIP))
-    if rows <= (NARROW_ROWS if cheaper else job.narrow_rows):
-        _add_narrow_blocks(job, index, rows)
+def _cut_sequence(plan: PlannerArgs, index: int) -> int:
+    """Add a sequence's blocks, without their keys. Return how many of them cover all its positions once."""
+    length, first = plan.sequences[index].queries.length, plan.block_count
+    rows = length * plan.group
+    cheaper = _key_cost(plan, plan.decode, rows) < _key_cost(plan, plan.prefill, round_up(rows, _ROW_GRAIN))
+    if rows <= (MAX_DECODE_ROWS if cheaper else plan.decode_rows):
+        _add_decode_blocks(plan, index, rows)
         return 1
     # A block that ran from the end of one head into the start of the next would need the keys of both ends.
-    run = length if job.row_order == RowOrder.HEAD_MAJOR and length >= job.block_rows else rows
-    for head in range(job.kv_heads):
+    run = length if plan.row_order == RowOrder.HEAD_MAJOR and length >= plan.block_rows else rows
+    for head in range(plan.kv_heads):
         for run_start in range(0, rows, run):
-            add_wide_blocks(job, index, head, run_start, run_start + run)
-    return (job.block_count - first) // (job.kv_heads * (rows // run))
+            _add_prefill_blocks(plan, index, head, run_start, run_start + run)
+    return (plan.block_count - first) // (plan.kv_heads * (rows // run))
 
 
 @step
-def _add_narrow_blocks(job: Job, index: int, rows: int) -> None:
-    """A block has all the rows of as many heads as fit."""
-    heads = job.kv_heads if job.kv_heads * rows <= NARROW_ROWS else _even_share(job.kv_heads, NARROW_ROWS // rows)
-    if job.head_step:
+def _add_decode_blocks(plan: PlannerArgs, index: int, rows: int) -> None:
+    """Add blocks that have all the rows of as many KV heads as fit."""
+    heads = (
+        plan.kv_heads
+        if plan.kv_heads * rows <= MAX_DECODE_ROWS
+        else _even_share(plan.kv_heads, MAX_DECODE_ROWS // rows)
+    )
+    if plan.head_step:
         heads = 1
-    elif job.keys_in_order:  # then heads are all that workers can share
-        heads = min(heads, ceil_div(job.kv_heads * job.batch, job.workers))
+    elif plan.keys_in_order:  # then heads are all that workers can share
+        heads = min(heads, ceil_div(plan.kv_heads * plan.batch, plan.workers))
     head = 0
-    while head < job.kv_heads:
-        _add_block(job, index, Engine.NARROW.value, head, min(heads, job.kv_heads - head), 0, rows)
+    while head < plan.kv_heads:
+        _add_block(plan, index, KernelKind.DECODE.value, head, min(heads, plan.kv_heads - head), 0, rows)
         head += heads
 
 
 @step
-def add_wide_blocks(job: Job, index: int, head: int, row_start: int, row_stop: int) -> None:
-    block_rows = round_up(_even_share(row_stop - row_start, job.block_rows), STRIP)
+def _add_prefill_blocks(plan: PlannerArgs, index: int, head: int, row_start: int, row_stop: int) -> None:
+    block_rows = round_up(_even_share(row_stop - row_start, plan.block_rows), _ROW_GRAIN)
     for row in range(row_start, row_stop, block_rows):
-        _add_block(job, index, Engine.WIDE.value, head, 1, row, min(row + block_rows, row_stop))
+        _add_block(plan, index, KernelKind.PREFILL.value, head, 1, row, min(row + block_rows, row_stop))
 
 
 @step
-def _add_block(job: Job, index: int, engine: int, head: int, heads: int, row_start: int, row_stop: int) -> None:
-    block = job.blocks[job.block_count]
-    block.sequence, block.engine, block.head, block.heads = index, engine, head, heads
+def _add_block(
+    plan: PlannerArgs, index: int, kernel: int, head: int, heads: int, row_start: int, row_stop: int
+) -> None:
+    block = plan.blocks[plan.block_count]
+    block.sequence, block.kernel, block.head, block.heads = index, kernel, head, heads
     block.row_start, block.row_stop = row_start, row_stop
-    block.part_keys, block.unseen_in_frame = MAX_LENGTH, 0
-    _price(job, block)
-    job.block_count += 1
-    job.engines |= engine
+    block.split_keys, block.unseen_in_frame = MAX_LENGTH, 0
+    _price(plan, block)
+    plan.block_count += 1
+    plan.kernels |= kernel
 
 
 @step
 def _even_share(total: int, most: int) -> int:
-    """The size of the fewest equal shares of `total` that are at most `most`."""
+    """Return the size of the fewest equal shares of `total` that are at most `most`."""
     return ceil_div(total, ceil_div(total, most))
 
 
 @step
-def _find_keys(job: Job, block: Block) -> None:
-    sequence = sequence_of(job, block.sequence, block.head)
-    first, end = keys_of_rows(job, sequence, block.row_start, block.row_stop)
+def _find_keys(plan: PlannerArgs, block: RowBlock) -> None:
+    sequence = sequence_of(plan, block.sequence, block.head)
+    first, end = keys_of_rows(plan, sequence, block.row_start, block.row_stop)
     block.key_start, block.key_stop = max(first, sequence.shared_keys), max(end, sequence.shared_keys)
-    if job.batch_invariant and sequence.queries.length * job.group <= job.block_rows:
-        part_keys = ceil_div(block.key_stop - block.key_start, MOST_PARTS)
-        block.part_keys = round_up(max(part_keys, _LEAST_INVARIANT_PART), PART_GRAIN)
+    if plan.batch_invariant and sequence.queries.length * plan.group <= plan.block_rows:
+        split_keys = ceil_div(block.key_stop - block.key_start, MOST_SPLITS)
+        block.split_keys = round_up(max(split_keys, _LEAST_INVARIANT_SPLIT), SPLIT_GRAIN)
 
 
 @step
-def _copy_keys(block: Block, twin: Block) -> None:
-    block.key_start, block.key_stop, block.part_keys = twin.key_start, twin.key_stop, twin.part_keys
+def _copy_keys(block: RowBlock, twin: RowBlock) -> None:
+    block.key_start, block.key_stop, block.split_keys = twin.key_start, twin.key_stop, twin.split_keys
 
 
 @step
-def _price(job: Job, block: Block) -> None:
-    costs, rows = job.narrow, block.row_stop - block.row_start
-    if block.engine == Engine.WIDE:
-        costs, rows = job.wide, round_up(rows, STRIP)
-    block.fixed_cost = block.heads * (costs.call + rows * job.channels * costs.row) // 1000
-    block.key_cost = block.heads * _key_cost(job, costs, rows) // 1000
+def _price(plan: PlannerArgs, block: RowBlock) -> None:
+    costs, rows = plan.decode, block.row_stop - block.row_start
+    if block.kernel == KernelKind.PREFILL:
+        costs, rows = plan.prefill, round_up(rows, _ROW_GRAIN)
+    block.fixed_cost = block.heads * (costs.call + rows * plan.channels * costs.row) // 1000
+    block.key_cost = block.heads * _key_cost(plan, costs, rows) // 1000
 
 
 @step
-def _key_cost(job: Job, costs: Costs, rows: int) -> int:
-    return rows * (job.channels * costs.product + costs.score) + job.channels * costs.fetch
+def _key_cost(plan: PlannerArgs, costs: Costs, rows: int) -> int:
+    return rows * (plan.channels * costs.product + costs.score) + plan.channels * costs.fetch
 
 
 @step
-def row_count(block: Block) -> int:
+def row_count(block: RowBlock) -> int:
     return block.heads * (block.row_stop - block.row_start)
 
 
 @step
-def cost_of(block: Block, keys: int) -> int:
-    """In picoseconds."""
+def cost_of(block: RowBlock, keys: int) -> int:
+    """Return the picoseconds that a block takes over so many keys."""
     return block.fixed_cost + keys * block.key_cost
+
+
+@step
+def cut_frames(plan: PlannerArgs) -> None:
+    """Cut blocks whose rows all see the same part of each frame, and number their keys without the rest.
+
+    The kernels then see one unbroken run of keys, and mask nothing.
+    """
+    frames = plan.frames
+    for index in range(plan.batch):
+        sequence = plan.sequences[index]
+        for head in range(plan.kv_heads if has_blocks(plan, sequence) else 0):
+            start = 0
+            while start < sequence.queries.length:
+                stop, first_block = _end_of_run(frames, start, sequence.queries.length), plan.block_count
+                _add_prefill_blocks(plan, index, head, start * plan.group, stop * plan.group)
+                first, unseen = _view_of_frames(frames, start)
+                for at in range(first_block, plan.block_count):
+                    block = plan.blocks[at]
+                    block.first_in_frame, block.unseen_in_frame = first, unseen
+                    block.key_start, block.key_stop = 0, sequence.keys.length - frames.key_frames * unseen
+                start = stop
+
+
+@step
+def token_of(frames: FramesRecord, block: RowBlock, key: int, stop: int) -> tuple[int, int]:
+    """Return which token a key of the block is, and how many keys before `stop` follow it without a gap."""
+    seen = frames.length - block.unseen_in_frame
+    if not block.unseen_in_frame or key >= frames.key_frames * seen:
+        return key + frames.key_frames * block.unseen_in_frame, stop - key
+    return key // seen * frames.length + block.first_in_frame + key % seen, min(stop - key, seen - key % seen)
+
+
+@step
+def _view_of_frames(frames: FramesRecord, position: int) -> tuple[int, int]:
+    """Return the first key that a query sees in each frame, and how many it does not see."""
+    if position >= frames.query_frames * frames.length:
+        return 0, 0
+    tile = position % frames.length // frames.tile
+    first = max(tile - frames.before, 0) * frames.tile
+    end = min((tile + frames.after + 1) * frames.tile, frames.length)
+    return first, frames.length - max(end - first, 0)
+
+
+@step
+def _end_of_run(frames: FramesRecord, start: int, length: int) -> int:
+    """Return the first position after `start` that sees other keys."""
+    (first, unseen), position = _view_of_frames(frames, start), start
+    while position < frames.query_frames * frames.length:
+        position += min(frames.tile, frames.length - position % frames.length)
+        next_first, next_unseen = _view_of_frames(frames, position)
+        if next_first != first or next_unseen != unseen:
+            return position
+    return length
+
+
+@step
+def cut_prefixes(plan: PlannerArgs) -> None:
+    """Cut each shared prefix as a sequence whose queries are those of all who chose it, so that it is read once."""
+    _gather_members(plan)
+    for index in range(plan.batch, plan.batch + plan.prefixes):
+        first_block = plan.block_count
+        if plan.sequences[index].queries.length:
+            _cut_sequence(plan, index)
+        for at in range(first_block, plan.block_count):
+            _find_prefix_keys(plan, plan.blocks[at])
+
+
+@step
+def _gather_members(plan: PlannerArgs) -> None:
+    """Sort the sequences by their prefix, with a counting sort."""
+    prefixes, start = plan.sequences + plan.batch, 0
+    for index in range(plan.prefixes):
+        prefix = prefixes[index]
+        prefix.segment, prefix.keys.length = plan.listed + index, entry(plan.prefix_lengths, index, 0)
+        prefix.keys.start = prefix.queries.length = 0
+    for index in range(plan.batch):
+        if plan.sequences[index].shared_keys:
+            prefixes[entry(plan.chosen_prefix, index, 0)].queries.length += 1
+    for index in range(plan.prefixes):
+        start += prefixes[index].queries.length
+        prefixes[index].queries.start = start
+    for index in range(plan.batch - 1, -1, -1):
+        if plan.sequences[index].shared_keys:
+            members = prefixes[entry(plan.chosen_prefix, index, 0)].queries
+            members.start -= 1
+            plan.members[members.start] = index
+
+
+@step
+def _find_prefix_keys(plan: PlannerArgs, block: RowBlock) -> None:
+    prefix, first, end = plan.sequences[block.sequence], 0, 0
+    for position in range(block.row_start // plan.group, (block.row_stop - 1) // plan.group + 1):
+        member = sequence_of(plan, plan.members[prefix.queries.start + position], block.head)
+        seen_first, seen_end = visible_keys(plan, member, 0)
+        first, end = hull(first, end, seen_first, seen_end)
+    block.key_start, block.key_stop = min(first, prefix.keys.length), min(end, prefix.keys.length)

@@ -1,4 +1,4 @@
-"""What the planner reads and what it writes."""
+"""What the planner reads and what it writes. The attention kernel reads the same records."""
 
 from enum import IntEnum
 
@@ -7,15 +7,17 @@ from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
 
-class Engine(IntEnum):
-    """The values are bits, so that a set of engines is one number."""
+class KernelKind(IntEnum):
+    """The attention kernel that a row block gets. The values are bits, so that a set of kernels is one number."""
 
-    WIDE = 1
-    NARROW = 2
+    PREFILL = 1
+    DECODE = 2
 
 
 @record
-class Extents(Record):
+class ExtentsRecord(Record):
+    """The problem's `Extents`, as compiled code sees them."""
+
     capacity: int
     starts: Strided
     lengths: Strided
@@ -24,27 +26,31 @@ class Extents(Record):
 
 
 @record
-class Span(Record):
+class SpanRecord(Record):
+    """The tokens of one sequence."""
+
     start: int
     length: int
     capacity: int
 
 
 @record
-class Sequence(Record):
+class SequenceRecord(Record):
     index: int
-    queries: Span
-    keys: Span
+    queries: SpanRecord
+    keys: SpanRecord
     queries_before: int
-    """In the sequences before this one."""
+    """The number of queries in the sequences before this one."""
     shared_keys: int
-    """Its first keys, which a prefix holds. The start of `keys` is that much before its own storage."""
+    """How many of its first keys a prefix holds. The start of `keys` is that much before its own storage."""
     segment: int
     """Which of `Storage.segments` holds its keys, or -1."""
 
 
 @record
-class Frames(Record):
+class FramesRecord(Record):
+    """The problem's `Frames`, as compiled code sees them."""
+
     length: int
     tile: int
     before: int
@@ -54,8 +60,8 @@ class Frames(Record):
 
 
 @record
-class Block(Record):
-    """Rows that share their keys: folded rows of one KV head, or all the few rows of several."""
+class RowBlock(Record):
+    """Query rows that share their keys: some packed rows of one KV head, or all the few rows of several."""
 
     sequence: int
     head: int
@@ -66,36 +72,39 @@ class Block(Record):
     key_stop: int
     first_in_frame: int
     unseen_in_frame: int
-    """See `planner.frames`."""
-    engine: int
+    """Of each frame of keys, the rows see a run that starts at `first_in_frame` and leaves out this many."""
+    kernel: int
     fixed_cost: int
     key_cost: int
-    part_keys: int
-    """Keys are attended to in parts of this many, whoever does them, and the parts are merged in order."""
-    first_slot: int
-    slots: int
+    split_keys: int
+    """The keys in a KV split. Whichever threads compute the splits, they are merged in order."""
+    first_partial: int
+    partials: int
     """How many partial results the block leaves in shared memory: none if one thread must do it all."""
-    filled_slots: Counter
+    partials_done: Counter
 
 
 @record
-class Piece(Record):
-    """A run of a block's keys, for one worker."""
+class WorkTile(Record):
+    """A row block by a run of its keys, which one worker owns."""
 
     block: int
     worker: int
     key_start: int
     key_stop: int
-    slot: int
-    shares: int
-    """How many threads may work on it: one for each part if its block has slots, else one."""
+    first_partial: int
+    tasks: int
+    """How many threads may work on it: one for each KV split if its block has `partials`, else one."""
     claims: Counter
 
 
 @record
 class Costs(Record):
-    """The model of one engine. A block of r rows (of each head), k keys and c = D + Dv channels takes, in
-    femtoseconds, heads * (call + r * c * row + k * (r * (c * product + score) + c * fetch))."""
+    """The cost model of one kernel.
+
+    A block of r rows (of each head), k keys and c = D + Dv channels takes, in femtoseconds,
+    heads * (call + r * c * row + k * (r * (c * product + score) + c * fetch)).
+    """
 
     call: int
     row: int
@@ -105,7 +114,9 @@ class Costs(Record):
 
 
 @record
-class Job(Record):
+class PlannerArgs(Record):
+    """The problem's sizes, mask and lengths; then the tuning; then the plan that is made from them."""
+
     batch: int
     kv_heads: int
     group: int
@@ -120,10 +131,11 @@ class Job(Record):
     left: int
     right: int
     top_left: int
+    """The mask: a query sees `left` keys before its diagonal and `right` after it. See `visible_keys`."""
     key_ranges: Strided
-    frames: Frames
-    queries: Extents
-    keys: Extents
+    frames: FramesRecord
+    queries: ExtentsRecord
+    keys: ExtentsRecord
     block_table: Strided
     pages: int
     page_size: int
@@ -142,25 +154,25 @@ class Job(Record):
     least_shared_cost: int
     section_bytes: int
     block_rows: int
-    narrow_rows: int
-    """Sequences of so few rows get the narrow engine, whatever the costs say."""
-    wide: Costs
-    narrow: Costs
+    decode_rows: int
+    """A KV head with so few rows gets the decode kernel, whatever the costs say."""
+    prefill: Costs
+    decode: Costs
 
-    sequences: Pointer[Sequence]
+    sequences: Pointer[SequenceRecord]
     """Those of the batch, and then one for each prefix."""
     members: Ints
     """The sequences that share prefixes, in order of prefix."""
-    blocks: Pointer[Block]
-    pieces: Pointer[Piece]
+    blocks: Pointer[RowBlock]
+    tiles: Pointer[WorkTile]
     loads: Ints
     valid: int
     """Whether lengths and tables passed their checks. If not, nothing below is set."""
     block_count: int
-    piece_count: int
-    engines: int
-    slots: int
-    slot_rows: int
-    """The most rows of any block that has slots."""
+    tile_count: int
+    kernels: int
+    partials: int
+    partial_rows: int
+    """The most rows of any block that has `partials`."""
     workers_arrived: Counter
     sequences_padded: Counter

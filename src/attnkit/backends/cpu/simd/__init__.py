@@ -1,1 +1,1 @@
-"""Vectors, their conversions and the tile products: the only code that emits vector IR."""
+"""Portable vectors of 16 lanes. Only this package and `cpu.isa` emit vector IR."""

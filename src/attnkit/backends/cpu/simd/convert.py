@@ -1,4 +1,4 @@
-"""The elements that take bit arithmetic to become float32, or to be made from it."""
+"""Conversions between float32 and the elements that need bit arithmetic for it."""
 
 from typing import Any
 
@@ -14,15 +14,15 @@ _FLOAT16_REBIAS = (127 - 15) << 23
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
-def from_float8(codes: Vector) -> Vector:
-    """E4M3. Its fields, moved into float16's, are 256 times too small."""
-    shifted = codes.converted("sext", I16) << 7
+def from_float8(values: Vector) -> Vector:
+    """Widen E4M3. Its fields, moved into float16's, give a number that is 256 times too small."""
+    shifted = values.converted("sext", I16) << 7
     # Bit 14 is a copy of the sign. It should be set for NaN alone, whose seven ones carry into it.
     return from_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0
 
 
 def _nibbles_on_top(words: Vector) -> Vector:
-    """Lane i has nibble i of two words in its highest bits."""
+    """Return a vector whose lane i has nibble i of two words in its highest bits."""
     shifts = ir.VectorType(I32, LANES)([28 - 4 * (lane % 8) for lane in range(LANES)])
     return words.shuffled(lane // 8 for lane in range(LANES)) << Vector(shifts)
 
@@ -33,7 +33,7 @@ def from_int4(words: Vector) -> Vector:
 
 
 def from_float4(words: Vector) -> Vector:
-    """E2M1. Read as normal numbers, its two subnormals would be 0.5 and 0.75."""
+    """Widen E2M1. Read as normal numbers, its two subnormals would be 0.5 and 0.75."""
     nibbles = _nibbles_on_top(words)
     normal = (((nibbles >> 6) & (7 << 22)) + (126 << 23)).bits_as(F32)
     size = select(normal < 1.0, fma(normal, 2.0, -1.0), normal)
@@ -42,13 +42,13 @@ def from_float4(words: Vector) -> Vector:
 
 @instruction
 def power_of_two(biased_exponent: Any) -> Vector:
-    """E8M0, in every lane."""
+    """Return the number that an E8M0 stands for, in every lane."""
     return (filled(biased_exponent, I32) << 23).bits_as(F32)
 
 
 @instruction
 def exponent_for_float4(size: Vector) -> Any:
-    """The least E8M0 that brings the first lane within float4's 1.5 * 2**2. It is 255 unless that lane is finite."""
+    """Return the least E8M0 that brings the first lane within float4's 1.5 * 2**2, or 255 if it is not finite."""
     bits = size.bits_as(I32)
     least = maximum(((bits + 0x3FFFFF) >> 23) - 2, bits.like(1))  # 2**-127 is a denormal, which workers take for 0
     return Int(emit().zext(emit().extract_element(select(bits >= 0x7F800000, 255, least).ir, I32(0)), I64))
@@ -65,7 +65,7 @@ def to_bfloat16(x: Vector) -> Vector:
 
 
 def _small_float(size: Vector, mantissa_bits: int, bias: int) -> Vector:
-    """The exponent and mantissa fields nearest to a magnitude that is in their range, ties to even."""
+    """Return the exponent and mantissa fields nearest to a magnitude that is in their range, ties to even."""
     bits, dropped = size.bits_as(I32), 23 - mantissa_bits
     normal = (bits - ((127 - bias) << 23) + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
     rounder = filled(2.0 ** (1 - bias + dropped))  # its last place is that of the subnormals
@@ -73,7 +73,7 @@ def _small_float(size: Vector, mantissa_bits: int, bias: int) -> Vector:
 
 
 def _saturated(x: Vector, element: Element, further_below: int = 0) -> Vector:
-    """Within the range of the element's codes, and 0 for NaN."""
+    """Clamp to the range of a quantised element, with 0 for NaN."""
     x, largest = select(_is_nan(x), 0.0, x), LARGEST_QUANTISED[element]
     return maximum(select(x > largest, largest, x), x.like(-largest - further_below))
 
@@ -84,12 +84,12 @@ def _packed(nibbles: Vector) -> Vector:
 
 
 def to_byte(x: Vector) -> Vector:
-    """It wraps, so it is for numbers that are known to fit."""
+    """Round numbers that are known to fit a byte. Others wrap."""
     return (x + ROUNDER).bits_as(I32).converted("trunc", I8)
 
 
 def to_int16(x: Vector) -> Vector:
-    """It wraps too."""
+    """Round numbers that are known to fit int16. Others wrap."""
     return (x + ROUNDER).bits_as(I32).converted("trunc", I16)
 
 

@@ -1,4 +1,9 @@
-"""Loading and storing vectors. Whatever the element, a kernel sees float32."""
+"""Loads and stores of vectors. Whatever the element in memory, a kernel sees float32.
+
+`load` and `store` take 16 contiguous elements. `load_mixed` and `store_mixed` do so faster, with the lanes in an order
+of the instruction set's choice. `get` and `put` take a row of any length and stride, in the mixed order of the element
+`order`.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +11,6 @@ from typing import Any
 from llvmlite import ir
 
 from attnkit.backends.cpu.simd import convert
-from attnkit.backends.cpu.simd.pairs import HIGH_HALF
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, first_lanes, isa, read, select, to_floats
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, on_stack, pointer, smaller
@@ -14,7 +18,9 @@ from attnkit.runtime.language import constant, instruction
 from attnkit.runtime.record import Floats
 from attnkit.runtime.values import F32, I8, I16, I32, Int, Pointer, as_int, call, counting, each_case, emit, when
 
-_ENCODERS = {
+HIGH_HALF = -0x10000
+"""The bits of a float32 that a bfloat16 has."""
+_CONVERTERS = {
     Element.BFLOAT16: convert.to_bfloat16,
     Element.FLOAT16: convert.to_float16,
     Element.UINT8: convert.to_byte,
@@ -59,13 +65,13 @@ def load_integers(source: Pointer[Any]) -> Vector:
 
 @instruction
 def store(target: Pointer[Any], value: Vector) -> None:
-    """Rounds to nearest, ties to even. Quantised elements saturate, and those that have no NaN store 0 for it."""
-    target.write(_encoded(value, target.item).ir)
+    """Store with rounding to nearest, ties to even. Quantised elements saturate, and store 0 for a NaN they lack."""
+    target.write(_converted(value, target.item).ir)
 
 
 @instruction
 def move(target: Pointer[Any], source: Pointer[Any]) -> None:
-    """`store(target, load(source))`, without float32 in between where that is needless."""
+    """Do `store(target, load(source))`, without float32 in between where that is needless."""
     if target.item is source.item:
         target.write(read(source, ir.IntType(8 * source.item.size)).ir)
     elif (source.item, target.item) == (Element.INT8, Element.INT16):
@@ -76,13 +82,16 @@ def move(target: Pointer[Any], source: Pointer[Any]) -> None:
 
 @instruction
 def keep_lanes(target: Floats, kept: Vector, otherwise: float) -> None:
-    """The fence stops LLVM from making this a masked store, which takes Zen 3 ten times as long."""
+    """Overwrite the lanes in memory that are not `kept`.
+
+    The fence stops LLVM from making this a masked store, which takes Zen 3 ten times as long.
+    """
     value = select(kept, load(target), filled(otherwise)).ir
     target.write(call(f"llvm.arithmetic.fence.v{LANES}f32", value.type, value))
 
 
-def _encoded(value: Vector, element: Element) -> Vector:
-    return value if element is Element.FLOAT32 else _ENCODERS[element](value)
+def _converted(value: Vector, element: Element) -> Vector:
+    return value if element is Element.FLOAT32 else _CONVERTERS[element](value)
 
 
 @instruction
@@ -94,7 +103,7 @@ def rounded_to(value: Vector, element: Element) -> Vector:
 
 @instruction
 def rounded_as(value: Vector, element: int) -> Vector:
-    """For a float element that is known only at run time, and lanes that may hold any NaN."""
+    """Round to a float element that is known only at run time. The lanes may hold any NaN."""
     result = staging(Element.FLOAT32)
     store(result, value)
     for half in each_case(element, (Element.FLOAT16, Element.BFLOAT16)):
@@ -106,7 +115,7 @@ def rounded_as(value: Vector, element: int) -> Vector:
 
 @instruction
 def staging(element: Element) -> Pointer[Any]:
-    """Room on the stack for one vector, for elements that cannot be loaded or stored where they lie."""
+    """Return room on the stack for one vector, for elements that cannot be loaded or stored where they lie."""
     return on_stack(element, LANES)
 
 
@@ -116,26 +125,20 @@ def clear(target: Pointer[Any]) -> None:
 
 
 @instruction
-def masks_loads() -> int:
-    """Whether `copy_first` is one load, whatever the element."""
-    return isa().register_lanes == LANES
-
-
-@instruction
 def copy_first(target: Pointer[Any], source: Pointer[Any], items: int) -> None:
-    """Of 16 items; the others become 0, and are not read."""
+    """Copy the first few of 16 items. The others become 0, and are not read."""
     bits = 8 * source.item.size
     zeros, mask = filled(0, ir.IntType(bits)).ir, first_lanes(items).ir
     target.write(call(f"llvm.masked.load.v{LANES}i{bits}.p0", zeros.type, source.ir, I32(1), mask, zeros))
 
 
 def _splits_pairs(element: Element) -> bool:
-    """Two registers of float32 are one shift and one mask away from one register of bfloat16."""
-    return element is Element.BFLOAT16 and isa().register_lanes < LANES
+    """Return whether this element is widened as its even and then its odd channels."""
+    return element is Element.BFLOAT16 and isa().splits_bfloat16
 
 
 def load_mixed(source: Pointer[Any]) -> Vector:
-    """`mix(load(source))`, which takes fewer instructions than `load`."""
+    """Return `mix(load(source))`, which takes fewer instructions than `load`."""
     if not _splits_pairs(source.item):
         return load(source)
     pairs = read(source, I32, LANES // 2)
@@ -143,9 +146,9 @@ def load_mixed(source: Pointer[Any]) -> Vector:
 
 
 def store_mixed(target: Pointer[Any], value: Vector, order: Element) -> None:
-    """`store(target, unmix(value, order))`, in fewer instructions. For bfloat16, a NaN must have a low half of 0."""
+    """Do `store(target, unmix(value, order))` in fewer instructions. For bfloat16, a NaN's low half must be 0."""
     if not (target.item is order and _splits_pairs(order)):
-        target.write(unmix(_encoded(value, target.item), order).ir)
+        target.write(unmix(_converted(value, target.item), order).ir)
         return
     even, odd = (value.bits_as(I32).shuffled(range(first, first + LANES // 2)) for first in (0, LANES // 2))
     high, low = (x.bits_as(I16, LANES) for x in ((even >> 16) | (odd & HIGH_HALF), (even & 0xFFFF) | (odd << 16)))
@@ -166,11 +169,6 @@ def mix(value: Vector, element: Element) -> Vector:
 @instruction
 def unmix(value: Vector, element: Element) -> Vector:
     return value.shuffled(map(_mixed_order(element).index, range(LANES)))
-
-
-# JOINED Loading and storing a run of channels at any stride.
-# JOINED
-# JOINED Vectors have their lanes in the order in which `load_mixed` gives those of the element `order`.
 
 
 Stream = tuple[int, int]
@@ -196,13 +194,13 @@ def _load(source: Pointer[Any], order: Element) -> Vector:
 
 @instruction
 def only_first(left: int, value: Vector, otherwise: Vector, order: Element) -> Vector:
-    """`value` in the first `left` channels."""
+    """Return `value` in the first `left` channels, and `otherwise` in the rest."""
     return select(mix(first_lanes(left), order), value, otherwise)
 
 
 @instruction
 def get(stream: Stream, channel: int, count: int, element: Element, order: Element, whole: bool) -> Vector:
-    """16 channels from `channel` on, with zeros from `count` on."""
+    """Load 16 channels from `channel` on, with zeros from `count` on."""
     address, stride = stream
     if whole:
         return _load(pointer(address, element) + channel, order)
@@ -226,6 +224,7 @@ def get(stream: Stream, channel: int, count: int, element: Element, order: Eleme
 
 @instruction
 def put(stream: Stream, channel: int, count: int, value: Vector, element: Element, order: Element, whole: bool) -> None:
+    """Store 16 channels from `channel` on, but none from `count` on."""
     address, stride = stream
     rounded = pointer(address, element) + channel if whole else staging(element)
     store_mixed(rounded, value, order)

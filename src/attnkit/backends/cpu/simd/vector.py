@@ -1,11 +1,13 @@
-"""The vector type. Kernels see 16 lanes on every ISA, and LLVM spreads them over as many registers as that takes."""
+"""The vector type, its arithmetic, and its shuffles between lanes.
+
+Kernels see 16 lanes on every instruction set, and LLVM spreads them over as many registers as that takes.
+"""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.isa import Isa
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, on_stack
 from attnkit.runtime.language import instruction
@@ -26,13 +28,16 @@ from attnkit.runtime.values import (
     when,
 )
 
+if TYPE_CHECKING:
+    from attnkit.backends.cpu.isa.generic import Isa
+
 LANES = 16
 
 
-def isa() -> Isa:
-    target = current_target()
-    assert isinstance(target, Isa)
-    return target
+@instruction
+def isa() -> "Isa":
+    """Return the instruction set that is being compiled for."""
+    return cast("Isa", current_target())
 
 
 def _operation(on_floats: str | None, on_integers: str | None) -> Callable[["Vector", Any], "Vector"]:
@@ -72,7 +77,7 @@ class Vector(Value):
         return self.ir.type.element == F32
 
     def like(self, other: Any) -> "Vector":
-        """`other`, broadcast to this vector's type, or repeated to its length."""
+        """Return `other`, broadcast to this vector's type, or repeated to its length."""
         if not isinstance(other, Vector):
             return filled(other, self.ir.type.element, self.lanes)
         return other if other.lanes == self.lanes else other.shuffled(lane % other.lanes for lane in range(self.lanes))
@@ -81,11 +86,11 @@ class Vector(Value):
         return Vector(emit().bitcast(self.ir, ir.VectorType(lane, lanes or self.lanes)))
 
     def converted(self, how: str, lane: ir.Type) -> "Vector":
-        """`how` is one of LLVM's casts, such as "zext"."""
+        """Convert every lane with one of LLVM's casts, such as "zext"."""
         return Vector(getattr(emit(), how)(self.ir, ir.VectorType(lane, self.lanes)))
 
     def shuffled(self, order: Iterable[int], other: "Vector | None" = None) -> "Vector":
-        """Lanes picked from this vector and, counting on, from `other`."""
+        """Return the lanes picked from this vector and, counting on, from `other`."""
         picks = list(order)
         return Vector(emit().shuffle_vector(self.ir, (other or self).ir, ir.VectorType(I32, len(picks))(picks)))
 
@@ -95,7 +100,7 @@ class Vector(Value):
 
 
 def joined(parts: list[Vector]) -> Vector:
-    """The inverse of `Vector.registers`."""
+    """Join registers into one vector. It is the inverse of `Vector.registers`."""
     while len(parts) > 1:
         parts = [low.shuffled(range(2 * low.lanes), high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
@@ -113,14 +118,6 @@ def read(source: Pointer[Any], lane: ir.Type, lanes: int = LANES) -> Vector:
     return Vector(source.read(ir.VectorType(lane, lanes)))
 
 
-def in_register(value: Vector) -> Vector:
-    """Hides where an x86 register came from, so that LLVM neither loads it again nor regroups sums through it."""
-    if isa().emulated:
-        return value
-    kind = value.ir.type
-    return Vector(emit().asm(ir.FunctionType(kind, [kind]), "", "=v,0", [value.ir], side_effect=True))
-
-
 @instruction
 def splat(scalar: float) -> Vector:
     return filled(scalar)
@@ -128,7 +125,7 @@ def splat(scalar: float) -> Vector:
 
 @instruction
 def first_lanes(count: int) -> Vector:
-    """True in the lanes below `count`."""
+    """Return a mask that is true in the lanes below `count`."""
     return Vector(ir.VectorType(I32, LANES)(list(range(LANES)))) < count
 
 
@@ -139,19 +136,19 @@ def select(condition: Vector, if_true: Any, if_false: Vector) -> Vector:
 
 @instruction
 def maximum(a: Vector, b: Vector) -> Vector:
-    """`b` where either is NaN."""
+    """Return the larger in each lane, or `b` where either is NaN."""
     return select(a > b, a, b)
 
 
 @instruction
 def minimum(a: Vector, b: Vector) -> Vector:
-    """`b` where either is NaN."""
+    """Return the smaller in each lane, or `b` where either is NaN."""
     return select(a < b, a, b)
 
 
 @instruction
 def fma(a: Vector, b: Any, c: Any) -> Vector:
-    """a * b + c, with one rounding where the CPU can."""
+    """Return a * b + c, with one rounding where the CPU can."""
     return Vector(call(f"llvm.fmuladd.v{a.lanes}f32", a.ir.type, a.ir, a.like(b).ir, a.like(c).ir))
 
 
@@ -162,7 +159,7 @@ def magnitude(x: Vector) -> Vector:
 
 @instruction
 def is_zero(x: Vector) -> Vector:
-    """False for NaN and for denormals too."""
+    """Return a mask of the zeros. Denormals do not count, even where the CPU flushes them."""
     return magnitude(x).bits_as(I32).equals(0)
 
 
@@ -173,16 +170,13 @@ def square_root(x: Vector) -> Vector:
 
 @instruction
 def larger_size(size: Vector, x: Vector) -> Vector:
-    """The larger of a magnitude and that of `x`; NaN where either is."""
+    """Return the larger of the magnitude `size` and that of `x`, or NaN where either is."""
     return maximum(size.bits_as(I32), magnitude(x).bits_as(I32)).bits_as(F32)
 
 
 @instruction
 def to_floats(integers: Vector) -> Vector:
     return integers.converted("sitofp", F32)
-
-
-# JOINED Moving numbers between lanes.
 
 
 def _distances(lanes: int) -> list[int]:
@@ -205,24 +199,24 @@ def _transposed(rows: list[Vector]) -> list[Vector]:
 
 
 @instruction
-def transpose(tile: Floats) -> None:
-    """Transpose 16 x 16 numbers in place, in squares as wide as a register."""
+def transpose(block: Floats) -> None:
+    """Transpose 16 x 16 numbers in place, in blocks as wide as a register."""
     width = isa().register_lanes
     for top in range(0, LANES, width):
         for left in range(top, LANES, width):
             squares = {
                 (column, row): _transposed(
-                    [read(tile + ((row + i) * LANES + column), F32, width) for i in range(width)]
+                    [read(block + ((row + i) * LANES + column), F32, width) for i in range(width)]
                 )
                 for row, column in ((top, left), (left, top))[: 1 + (top != left)]
             }
             for (row, column), square in squares.items():
                 for i, line in enumerate(square):
-                    (tile + ((row + i) * LANES + column)).write(line.ir)
+                    (block + ((row + i) * LANES + column)).write(line.ir)
 
 
 def lane_sums(vectors: list[Vector], run: int | None = None) -> Vector:
-    """Lane i of the result is the sum of the lanes of vector i: in each `run` of lanes, if that is given.
+    """Return a vector whose lane i is the sum of the lanes of vector i: in each `run` of lanes, if that is given.
 
     There are at most as many vectors as lanes in a run.
     """
@@ -236,7 +230,7 @@ def lane_sums(vectors: list[Vector], run: int | None = None) -> Vector:
 
 @instruction
 def rotate(value: Vector, first: int) -> Vector:
-    """The lanes from `first` on, and then those before it."""
+    """Return the lanes from `first` on, and then those before it."""
     twice = on_stack(Element.FLOAT32, 2 * LANES)
     twice.write(value.shuffled(range(2 * LANES)).ir)
     return read(twice + first, F32)
@@ -251,7 +245,7 @@ def lane_sum(vector: Vector) -> Any:
 
 @instruction
 def repeat_in_lanes(lines: Floats, stride: int, addresses: Ints, offset: int, count: int, most: int) -> int:
-    """Fill the first lanes of line i with the float at `addresses[i] + offset`. Returns how many, up to `most`."""
+    """Fill the first lanes of vector i with the float at `addresses[i] + offset`. Return how many, up to `most`."""
     done = on_stack(Element.INT64, 1)
     for lanes in (1, 4, LANES):
         with when(most, ">=", lanes):
@@ -280,5 +274,5 @@ def lane_maximum(vector: Vector) -> Vector:
 
 @instruction
 def largest_lane(sizes: Vector) -> Vector:
-    """The largest of these magnitudes, or NaN if there is one."""
+    """Return in every lane the largest of these magnitudes, or NaN if there is one."""
     return _in_every_lane(sizes, larger_size)

@@ -1,0 +1,255 @@
+"""The prefill kernel: FlashAttention's forward pass for one row block, over a run of its keys.
+
+    row_max, row_sum, acc = -inf, 0, 0
+    for each key block:                                64 or 128 keys, packed once for all the rows
+        for each micro-panel of rows:                  16 to 64 rows
+            S       = scale * Q K^T                    then the score options, and -inf where the mask hides a key
+            new_max = max(row_max, max over keys of S)
+            P       = exp(S - new_max)
+            rescale = exp(row_max - new_max)
+            row_sum = rescale * row_sum + sum over keys of P
+            acc     = rescale * acc + P V
+            row_max = new_max
+
+The result is partial, and not yet divided. With split-KV, several calls take different keys of one row block. `worker`
+merges their results, and only then writes out = acc / row_sum.
+
+GQA packing: a row is one query head at one position. The rows of a row block, up to 256, belong to the query heads of
+one KV head, so they share each key that is packed. That is why MLA's decode, with its many heads, comes here too.
+
+Layouts: a vector has 16 lanes, and here they hold 16 rows, so the softmax needs no sum across lanes. A chunk is 16
+channels, and a panel is a packed matrix whose chunks lie `pitch` elements apart (see `cpu.panels`).
+
+    Q, acc    panels [chunk][vector of rows][channel][row]; acc is transposed back at the end
+    K, V      panels [chunk][key][channel], whose numbers the microkernels broadcast
+    S, P      [key][row], for one micro-panel. P overwrites S
+
+All are float32, unless the instruction set multiplies bfloat16 or int8. Then Q, K, V and P are packed as those, and
+`dot.depth` neighbouring channels (for Q K^T) or keys (for P V) share a lane.
+"""
+
+from typing import Any
+
+from attnkit.backends.cpu.attention.operands import expect_queries, key_channels, key_chunks, pack_queries, pack_tokens
+from attnkit.backends.cpu.attention.quantisation import quantise_probs
+from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
+from attnkit.backends.cpu.attention.rows import RowTable, apply_mask, is_prefix
+from attnkit.backends.cpu.attention.softmax import PartialResult, online_softmax, reset
+from attnkit.backends.cpu.attention.operands import expect_keys
+from attnkit.backends.cpu.attention.operands import expect_values
+from attnkit.backends.cpu.attention.operands import keys_of
+from attnkit.backends.cpu.attention.operands import locate_tokens
+from attnkit.backends.cpu.attention.operands import values_inside_keys
+from attnkit.backends.cpu.attention.operands import values_of
+from attnkit.backends.cpu.isa.dot import Dot
+from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
+from attnkit.backends.cpu.panels import clear_rows, pitch_of, transpose_blocks
+from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.records import RowBlock
+from attnkit.backends.cpu.planner.sequences import hull
+from attnkit.backends.cpu.prefetch import Prefetcher, fetch, forget
+from attnkit.backends.cpu.simd.vector import LANES, isa
+from attnkit.runtime.instructions import address_of, ceil_div, invoke, local, record_at, round_up
+from attnkit.runtime.language import step
+from attnkit.runtime.record import CACHE_LINE, Record, record
+from attnkit.runtime.strided import Strided
+from attnkit.runtime.values import Pointer
+
+_CHUNKS_AT_ONCE = 8  # of packed queries. Longer sums lose accuracy, and their queries leave the first-level cache
+
+
+@record
+class _ScoreTile(Record):
+    """The part of S in hand: a micro-panel of `rows` rows from `row` on, by `keys` keys from `key` on."""
+
+    row: int
+    rows: int
+    key: int
+    keys: int
+    skipped: int
+    """How many keys of the key block come before `key`. The mask hides them from all these rows."""
+    prefetch_bytes: int
+    """How much of the next key block to prefetch before each call of a microkernel."""
+
+
+@step
+def prefill(
+    args: AttentionArgs,
+    block: RowBlock,
+    start: int,
+    stop: int,
+    work: AttentionWorkspace,
+    state: PartialResult,
+    micro: PrefillMicrokernels,
+) -> None:
+    """Leave in `state` the attention of the block's rows over the keys from `start` to `stop`."""
+    rows, tile = round_up(row_count(block), LANES), local(_ScoreTile)
+    pitch = pitch_of(rows)
+    pack_queries(args, block, work, rows, pitch)
+    micro.pack_q(work.q, pitch, rows, key_chunks(args), work.offset_terms, micro.dot)
+    reset(state, rows, args.v.channels)
+
+    while start < stop:
+        end = min(start + args.block_keys, stop)
+        v = _pack_key_block(args, block, start, end, work, micro)
+        _expect_next_key_block(args, block, end, stop, work.ahead)
+        tile.row, tile.rows = 0, isa().prefill_rows
+        prefetch_share = ceil_div(work.ahead.queued, ceil_div(rows, tile.rows))
+        while tile.row < rows:
+            while tile.row + tile.rows > rows:  # the last micro-panels are narrower
+                tile.rows //= 2
+            _skip_hidden_keys(tile, work.rows, start, end, micro.dot)
+            if tile.keys > 0:
+                _pace_prefetch(args, tile, prefetch_share, micro.dot)
+                _qk(args, block, tile, work, micro)  # S = scale * Q K^T
+                _softmax(args, block, tile, work, state, micro.dot)  # the mask; P, row_max, row_sum and rescale
+                _pv(args, block, tile, v, work, state, micro)  # acc = rescale * acc + P V
+            tile.row += tile.rows
+        start = end
+    transpose_blocks(state.acc, pitch, rows, ceil_div(args.v.channels, LANES))
+
+
+@step
+def _skip_hidden_keys(tile: _ScoreTile, rows: RowTable, start: int, end: int, dot: Dot) -> None:
+    """Narrow the key block, `start` to `end`, to the keys that some row sees. A causal mask so halves the work."""
+    first, last = 0, 0
+    for vector in range(tile.row // LANES, (tile.row + tile.rows) // LANES):
+        first, last = hull(first, last, rows.some_first[vector], rows.some_end[vector])
+    tile.skipped = max(first - start, 0) & -dot.key_step
+    tile.key = start + tile.skipped
+    tile.keys = min(last, end) - tile.key
+
+
+@step
+def _qk(
+    args: AttentionArgs, block: RowBlock, tile: _ScoreTile, work: AttentionWorkspace, micro: PrefillMicrokernels
+) -> None:
+    """Compute S = scale * Q K^T into `work.s`, for a few chunks of the channels and 16 keys at a time."""
+    q_pitch, k_pitch, dot = pitch_of(row_count(block)), pitch_of(args.block_keys), micro.dot
+    chunk, chunks = 0, key_chunks(args)
+    # A quantised cache's scales apply after these chunks, and before those of a rotary part, which has none.
+    quantised = ceil_div(args.k.channels, LANES) if args.dequantise.scores else 0
+    while chunk < chunks:
+        taken = min((quantised if chunk < quantised else chunks) - chunk, _chunks_at_once(args, dot))
+        channels, adding = min(taken * LANES, key_channels(args) - chunk * LANES), chunk
+        q, surplus = (work.q + (chunk // dot.depth * q_pitch + tile.row * LANES), q_pitch), work.offset_terms + tile.row
+        keys = dot.packed(work.k) + (chunk * k_pitch + tile.skipped * LANES)
+        for key in range(0, tile.keys, LANES):
+            fetch(work.ahead, tile.prefetch_bytes)
+            s, k = (work.s + key * tile.rows, tile.rows), (keys + key * LANES, k_pitch)
+            micro.qk(s, adding, q, surplus, k, tile.keys - key, channels, args.scale)
+        chunk += taken
+        if chunk == quantised:
+            invoke(args.dequantise.scores, args, block, work, tile.row, tile.rows, tile.key, tile.keys)
+
+
+@step
+def _softmax(
+    args: AttentionArgs, block: RowBlock, tile: _ScoreTile, work: AttentionWorkspace, state: PartialResult, dot: Dot
+) -> None:
+    """Turn S into P in place, 16 rows at a time. Update `row_max` and `row_sum`, and leave `work.rescale` for P V."""
+    stride, keys = tile.rows, tile.keys
+    for lane in range(0, tile.rows, LANES):
+        row, s = tile.row + lane, work.s + lane
+        if args.scores.apply:
+            invoke(args.scores.apply, args.scores, work.scores, row, s, stride, tile.key, keys)
+        apply_mask(work.rows, row, s, stride, tile.key, keys)
+        largest = online_softmax(state, row, s, stride, keys, work.rescale, args.lse.address, dot)
+        if dot.is_integer:
+            quantise_probs(args, work, row, s, stride, keys, largest, dot)
+    if args.dequantise.probs and not dot.is_integer:  # V's scales go into P, if they vary by token
+        invoke(args.dequantise.probs, args, block, work, tile.row, stride, tile.key, keys)
+
+
+@step
+def _pv(
+    args: AttentionArgs,
+    block: RowBlock,
+    tile: _ScoreTile,
+    v: Pointer[Any],
+    work: AttentionWorkspace,
+    state: PartialResult,
+    micro: PrefillMicrokernels,
+) -> None:
+    """Compute acc = rescale * acc + P V, for one chunk of V's channels at a time."""
+    acc_pitch, v_pitch = pitch_of(row_count(block)), pitch_of(args.block_keys)
+    p, p_steps, rescale = (work.s, tile.rows), work.prob_steps + tile.row, work.rescale + tile.row
+    for chunk in range(ceil_div(args.v.channels, LANES)):
+        fetch(work.ahead, tile.prefetch_bytes)
+        acc, values = state.acc + (chunk * acc_pitch + tile.row * LANES), v + (chunk * v_pitch + tile.skipped * LANES)
+        micro.pv(acc, rescale, p, p_steps, values, tile.keys, args.v.channels - chunk * LANES)
+
+
+@step
+def _chunks_at_once(args: AttentionArgs, dot: Dot) -> int:
+    return key_chunks(args) if dot.is_integer else _CHUNKS_AT_ONCE * dot.depth
+
+
+# Packing. K and V are always copied, so that one microkernel serves every dtype, layout and page size.
+
+
+@step
+def _pack_key_block(
+    args: AttentionArgs, block: RowBlock, start: int, end: int, work: AttentionWorkspace, micro: PrefillMicrokernels
+) -> Pointer[Any]:
+    """Pack K into `work.k`, and return the panel of V. In MLA, V is K's first channels, and is read only once."""
+    pitch, dot = pitch_of(args.block_keys), micro.dot
+    k, room, keys = dot.packed(work.k), dot.packed(work.v), round_up(end - start, dot.key_step)
+    _pack(args, keys_of(args, block), args.k_scales, block, start, end, keys, work, k)
+    if args.k_rope.address:
+        rotary = k + ceil_div(args.k.channels, LANES) * pitch
+        _pack(args, args.k_rope, args.no_scales, block, start, end, keys, work, rotary)
+    v = k
+    if not values_inside_keys(args, block):
+        v = room
+        _pack(args, values_of(args, block), args.v_scales, block, start, end, keys, work, v)
+    v = micro.pack_v(v, room, pitch, keys, ceil_div(args.v.channels, LANES), dot)
+    micro.pack_k(k, pitch, keys, key_chunks(args), dot)
+    return v
+
+
+@step
+def _pack(
+    args: AttentionArgs,
+    view: Strided,
+    scales: QuantisationRecord,
+    block: RowBlock,
+    start: int,
+    end: int,
+    padded: int,
+    work: AttentionWorkspace,
+    panel: Pointer[Any],
+) -> None:
+    """Pack the tokens from `start` to `end`, and then zeros up to `padded` rows: P is 0 there, but 0 * NaN is NaN."""
+    count = end - start
+    locate_tokens(args, view, block, start, end, work.addresses)
+    pack_tokens(args, view, scales, block, 0, start, count, work, panel)
+    clear_rows(panel + count * LANES, pitch_of(args.block_keys), padded - count, view.channels)
+
+
+# Prefetching. What will be packed next is fetched a little at a time, between the microkernels. It changes no result.
+
+
+@step
+def _expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
+    """Queue the key block that begins at `start`. After the last one, most likely, comes the plan's next row block."""
+    forget(ahead)
+    if start >= stop:
+        following = address_of(block) + RowBlock.size
+        if following >= address_of(args.plan.blocks + args.plan.block_count):
+            return
+        block = record_at(following, RowBlock)
+        if block.heads != 1 or is_prefix(args.plan, block):
+            return
+        expect_queries(args, block, ahead)
+        start, stop = block.key_start, block.key_stop
+    end = min(start + args.block_keys, stop)
+    expect_keys(args, block, start, end, ahead)
+    expect_values(args, block, start, end, ahead)
+
+
+@step
+def _pace_prefetch(args: AttentionArgs, tile: _ScoreTile, share: int, dot: Dot) -> None:
+    """Spread a micro-panel's share of the queued bytes over its calls of the two microkernels."""
+    qk_calls = ceil_div(tile.keys, LANES) * ceil_div(key_chunks(args), _chunks_at_once(args, dot))
+    tile.prefetch_bytes = round_up(ceil_div(share, qk_calls + ceil_div(args.v.channels, LANES)), CACHE_LINE)

@@ -1,0 +1,197 @@
+"""The score options, as two stages that a call without any never compiles.
+
+`apply_score_options` follows the order that `problem.attention.Scores` states. The rest of the backend knows no option
+by name: `describe_scores` runs once for a problem, `look_up_rows` once for a work tile, and `apply_score_options` for
+each 16 rows of each key block.
+"""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from attnkit.backends.cpu.attention.rows import RowTable
+from attnkit.backends.cpu.attention.softmax import HIDDEN
+from attnkit.backends.cpu.panels import SQUARE, transpose_blocks
+from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
+from attnkit.backends.cpu.planner.records import PlannerArgs, SequenceRecord
+from attnkit.backends.cpu.planner.sequences import diagonal, sequence_of
+from attnkit.backends.cpu.simd.exp import soft_cap
+from attnkit.backends.cpu.simd.memory import keep_lanes, load, load_integers, store
+from attnkit.backends.cpu.simd.vector import (
+    LANES,
+    fma,
+    is_zero,
+    magnitude,
+    maximum,
+    minimum,
+    select,
+    splat,
+    square_root,
+    to_floats,
+)
+from attnkit.problem.attention import Int8Gemms, Scores
+from attnkit.problem.view import Addressing, View
+from attnkit.runtime.instructions import ceil_div, floats_at, invoke, round_up
+from attnkit.runtime.language import step
+from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
+from attnkit.runtime.strided import Bindings, Strided, row_address
+
+_LEAST_CAP = 2.0**-126  # workers take anything smaller for 0, and they divide by the cap
+
+
+@record
+class ScoresRecord(Record):
+    """The `Scores` beyond their scale and sinks, and the scales of `Int8Gemms`. An absent option is all zeros."""
+
+    look_up: int
+    apply: int
+    """The addresses of the two stages, or 0 if there is nothing for them to do."""
+    factors: Strided
+    clamps: int
+    least: float
+    most: float
+    softcap: float
+    alibi_slopes: Strided
+    alibi_sign: float
+    alibi_root: int
+    distance_bias: Strided
+    """Its channels are the keys, so their stride is the opposite of that of its tokens."""
+    bias: Strided
+    hidden: Strided
+    score_scales: Strided
+    value_scales: Strided
+    prob_steps: Strided
+
+
+@record
+class ScoresWorkspace(Record):
+    """What is looked up once for each row of a block."""
+
+    diagonal: Annotated[Int32s, MAX_BLOCK_ROWS]
+    factor: Annotated[Floats, MAX_BLOCK_ROWS]
+    prob_factor: Annotated[Floats, MAX_BLOCK_ROWS]
+    slope: Annotated[Floats, MAX_BLOCK_ROWS]
+    factors: Annotated[Ints, MAX_BLOCK_ROWS]
+    distance_bias: Annotated[Ints, MAX_BLOCK_ROWS]
+    bias: Annotated[Ints, MAX_BLOCK_ROWS]
+    hidden: Annotated[Ints, MAX_BLOCK_ROWS]
+    """The addresses of the row's entries in those four tensors."""
+    dense: Annotated[Floats, MAX_BLOCK_ROWS * LANES]
+    """Room for a vector for each row, or for each key of a key block, which has fewer."""
+
+
+def describe_scores(
+    options: ScoresRecord,
+    scores: Scores,
+    integers: Int8Gemms | None,
+    bindings: Bindings,
+    describe_packed: Callable[[Strided, View | None], None],
+) -> None:
+    """Fill in the record. `describe_packed` is for a tensor of any dtype, whose rows the kernel packs as float32."""
+    for name in ("factors", "distance_bias", "bias", "hidden"):
+        describe_packed(getattr(options, name), getattr(scores, name))
+    options.distance_bias.channel_stride = -options.distance_bias.token_stride
+    options.softcap = scores.softcap and min(max(scores.softcap, _LEAST_CAP), 1 / _LEAST_CAP)
+    if scores.clamp:
+        options.clamps, options.least, options.most = True, *scores.clamp
+    if scores.alibi:
+        bindings.describe(options.alibi_slopes, scores.alibi.slopes)
+        options.alibi_sign, options.alibi_root = scores.alibi.sign, scores.alibi.root
+    for name, view in integers._asdict().items() if integers else ():
+        bindings.describe(getattr(options, name), view)
+
+
+@step
+def look_up_rows(options: ScoresRecord, work: ScoresWorkspace, plan: PlannerArgs, rows: RowTable, count: int) -> None:
+    """Look up what the options need of each of a block's rows."""
+    count = round_up(count, LANES)
+    for row in range(count):
+        head, position = rows.head[row], rows.position[row]
+        sequence = sequence_of(plan, rows.sequence[row], head // plan.group)
+        work.diagonal[row] = diagonal(sequence, position)
+        work.factor[row] = of_head(options.score_scales, head)
+        work.prob_factor[row] = 1 / abs(of_head(options.prob_steps, head))
+        if options.alibi_slopes.address:
+            slope = floats_at(row_address(options.alibi_slopes, sequence.index, head, 0))[0]
+            work.slope[row] = options.alibi_sign * slope
+        work.distance_bias[row] = row_address(options.distance_bias, sequence.index, head, work.diagonal[row])
+        work.bias[row] = _row_of(options.bias, sequence, head, position)
+        work.hidden[row] = _row_of(options.hidden, sequence, head, position)
+        work.factors[row] = _row_of(options.factors, sequence, head, position)
+    if options.factors.address:
+        invoke(options.factors.stage, options.factors, work.factors, count, 0, 1, work.dense, 0)
+        for row in range(count):
+            work.factor[row] *= work.dense[row * LANES]
+
+
+@step
+def of_head(view: Strided, head: int) -> float:
+    """Return a head's entry in a float32 tensor, or 1 if the tensor is absent."""
+    return floats_at(row_address(view, 0, head, 0))[0] if view.address else 1.0
+
+
+@step
+def _row_of(view: Strided, sequence: SequenceRecord, head: int, position: int) -> int:
+    if view.addressing == Addressing.PACKED:
+        position += sequence.queries_before
+    elif view.addressing == Addressing.DIAGONAL:
+        position = max(diagonal(sequence, position), 0)  # a head without keys has rows all the same
+    return row_address(view, sequence.index, head, position)
+
+
+@step
+def apply_score_options(
+    options: ScoresRecord, work: ScoresWorkspace, row: int, s: Floats, stride: int, start: int, count: int
+) -> None:
+    """Modify the scores of 16 rows from `row` on, for `count` keys from `start` on, which lie `stride` apart."""
+    if options.factors.address or options.score_scales.address:
+        factor = load(work.factor + row)
+        for key in range(count):
+            store(s + key * stride, load(s + key * stride) * factor)
+    if options.clamps:
+        least, most = splat(options.least), splat(options.most)
+        for key in range(count):
+            store(s + key * stride, minimum(most, maximum(least, load(s + key * stride))))
+    if options.softcap > 0:
+        cap = splat(options.softcap)
+        for key in range(count):
+            store(s + key * stride, soft_cap(load(s + key * stride), cap))
+    if options.alibi_slopes.address:
+        slope, diagonals, root = load(work.slope + row), load_integers(work.diagonal + row), options.alibi_root
+        for key in range(count):
+            at, distance = s + key * stride, magnitude(to_floats(diagonals - (start + key)))
+            store(at, fma(square_root(distance) if root else distance, slope, load(at)))
+    if options.distance_bias.address:
+        _fetch_by_distance(options.distance_bias, work, row, start, count)
+        _add_bias(s, stride, count, work.dense)
+    if options.bias.address:
+        _fetch_dense(options.bias, work.bias + row, start, count, work.dense)
+        _add_bias(s, stride, count, work.dense)
+    if options.hidden.address:
+        _fetch_dense(options.hidden, work.hidden + row, start, count, work.dense)
+        for key in range(count):
+            keep_lanes(s + key * stride, is_zero(load(work.dense + key * LANES)), HIDDEN)
+
+
+@step
+def _add_bias(s: Floats, stride: int, count: int, dense: Floats) -> None:
+    for key in range(count):
+        at, bias = s + key * stride, load(dense + key * LANES)
+        store(at, select(bias <= HIDDEN, bias, load(at) + bias))
+
+
+@step
+def _fetch_dense(view: Strided, rows: Ints, start: int, count: int, dense: Floats) -> None:
+    """Read a bias or a mask as the scores are laid out: a vector for each key, with 16 rows in the lanes."""
+    invoke(view.stage, view, rows, LANES, start * view.channel_stride, count, dense, SQUARE)
+    transpose_blocks(dense, SQUARE, LANES, ceil_div(count, LANES))
+
+
+@step
+def _fetch_by_distance(view: Strided, work: ScoresWorkspace, row: int, start: int, count: int) -> None:
+    """Read likewise from a table that ends at each row's diagonal. Later keys get anything, and will be hidden."""
+    for lane in range(LANES):
+        keys, dense = min(work.diagonal[row + lane] + 1 - start, count), work.dense + lane * LANES
+        if keys > 0:
+            source = work.distance_bias + (row + lane)
+            invoke(view.stage, view, source, 1, start * view.channel_stride, keys, dense, SQUARE)
+    transpose_blocks(work.dense, SQUARE, LANES, ceil_div(count, LANES))

@@ -1,0 +1,65 @@
+"""The instruction sets that kernels are built for, and which of them this CPU runs.
+
+All that an instruction set owns lies behind `generic.Isa`, and no code outside this package asks which one it has. To
+add one, write a file with a subclass of `Isa`, and list it in `ISAS`. The subclass changes only what differs:
+
+    to change                                     override
+    features, registers, tuning constants         the fields of `Isa`
+    a multiply instruction, and its packing       `Isa.dot`, to return a subclass of `Dot`
+    the structure of a microkernel                `Isa.prefill`, `Isa.decode` or `Isa.gemm`, to return a subclass too
+    the softmax's exponential                     `Isa.softmax_exp`
+
+Every instruction set has a twin, with the same packing and tiling, which any CPU can run and so test. For that, a
+special instruction is also spelt out in portable operations, which it uses if `Isa.emulated` is set.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from attnkit.backends.cpu.isa.avx2 import Avx2
+from attnkit.backends.cpu.isa.avx512 import Avx512
+from attnkit.backends.cpu.isa.avx512bf16 import Avx512Bf16
+from attnkit.backends.cpu.isa.generic import Isa
+from attnkit.runtime.process import undisturbed
+
+ISAS = {isa.name: isa for isa in (Avx512Bf16(), Avx512(), Avx2(), Isa())}
+"""The best comes first."""
+_TWIN = "-twin"
+
+
+def select(name: str | None) -> Isa:
+    """Return the instruction set of that name, or the best one that this CPU runs.
+
+    Only the best takes its optional extensions, so that the others can test their absence.
+    """
+    native = native_names()
+    best = ISAS[native[0]]
+    if name in (None, best.name):
+        return next(filter(_runs_here, best.extended()), best)
+    if name in native:
+        return ISAS[name]
+    if name.endswith(_TWIN) and (real := ISAS.get(name.removesuffix(_TWIN))):
+        machine = {field: getattr(best, field) for field in ("cpu", "features", "triple", "converts_float16")}
+        return replace(real, name=name, emulated=True, **machine)
+    choices = ", ".join(native + twin_names())
+    raise ValueError(f"the ISA (ATTNKIT_ISA, or isa=) is {name!r}, but this CPU runs {choices}")
+
+
+def native_names() -> list[str]:
+    return [name for name, isa in ISAS.items() if _runs_here(isa)]
+
+
+def twin_names() -> list[str]:
+    return [name + _TWIN for name in ISAS if name not in native_names()]
+
+
+def cpu_name() -> str:
+    return undisturbed(llvm.get_host_cpu_name)
+
+
+@cache
+def _runs_here(isa: Isa) -> bool:
+    features = undisturbed(llvm.get_host_cpu_features)  # it takes llvmlite's lock
+    return all(features.get(feature) for feature in isa.needs)

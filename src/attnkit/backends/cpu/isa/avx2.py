@@ -1,0 +1,69 @@
+"""AVX2, with or without VNNI, and x86's integer instructions, which AVX-512 shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from llvmlite import ir
+
+from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
+from attnkit.backends.cpu.isa.generic import X86, Isa
+from attnkit.backends.cpu.simd.vector import Vector, isa
+from attnkit.problem.view import Element
+from attnkit.runtime.values import I16, call, emit
+
+
+@dataclass(frozen=True)
+class Avx2(Isa):
+    name: str = "avx2"
+    triple: str = X86
+    cpu: str = "x86-64-v3"
+    needs: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+    register_lanes: int = 8
+    registers: int = 16
+    converts_float16: bool = True
+    exp_unroll: int = 2
+    vnni: bool = False
+    vnni_feature: ClassVar[str] = "avxvnni"
+
+    def extended(self) -> Sequence[Isa]:
+        if self.vnni:
+            return ()
+        features = f"{self.features},+{self.vnni_feature}".lstrip(",")
+        return [replace(self, features=features, needs=(*self.needs, self.vnni_feature), vnni=True)]
+
+    def dot(self, element: Element) -> Dot:
+        if element is Element.INT8:
+            return _VnniDot() if self.vnni else _WordDot()
+        return super().dot(element)
+
+
+class _WordDot(IntegerDot):
+    """`vpmaddwd` multiplies pairs of int16. The instruction for bytes, `vpmaddubsw`, would saturate."""
+
+    def _add_register(self, a: Vector, b: Vector, acc: Vector) -> Vector:
+        if isa().emulated:
+            return super()._add_register(a, b, acc)
+        name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[a.lanes]
+        products = Vector(call(name, acc.ir.type, *(x.bits_as(I16, 2 * x.lanes).ir for x in (a, b))))
+        return in_register(acc + products)  # regrouped, the sums would hold more products than there are registers
+
+
+class _VnniDot(IntegerDot):
+    """`vpdpbusd` multiplies four unsigned bytes by four signed ones."""
+
+    element = Element.INT8
+    unsigned_offset = 128
+
+    def _add_register(self, a: Vector, b: Vector, acc: Vector) -> Vector:
+        if isa().emulated:
+            return super()._add_register(a, b, acc)
+        return Vector(call(f"llvm.x86.avx512.vpdpbusd.{32 * a.lanes}", acc.ir.type, acc.ir, a.ir, b.ir))
+
+
+def in_register(value: Vector) -> Vector:
+    """Hide where an x86 register came from, so that LLVM neither loads it again nor regroups sums through it."""
+    if isa().emulated:
+        return value
+    kind = value.ir.type
+    return Vector(emit().asm(ir.FunctionType(kind, [kind]), "", "=v,0", [value.ir], side_effect=True))

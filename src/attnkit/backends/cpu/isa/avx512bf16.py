@@ -1,0 +1,146 @@
+"""AVX-512 with BF16 and VNNI. `vdpbf16ps` multiplies pairs of bfloat16, at twice the rate of float32."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from attnkit.backends.cpu.isa.avx2 import in_register
+from attnkit.backends.cpu.isa.avx512 import Avx512
+from attnkit.backends.cpu.isa.dot import Dot
+from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels, Tokens
+from attnkit.backends.cpu.panels import Matrix
+from attnkit.backends.cpu.prefetch import Ahead, prefetch_along
+from attnkit.backends.cpu.simd.convert import to_bfloat16
+from attnkit.backends.cpu.simd.memory import HIGH_HALF, load
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, lane_sums, read
+from attnkit.problem.view import Element
+from attnkit.runtime.instructions import floats_at
+from attnkit.runtime.language import instruction
+from attnkit.runtime.record import Floats
+from attnkit.runtime.values import F32, I16, I32, Pointer, call, each_case, loop
+
+_QUARTER = LANES // 4
+"""The lanes in a quarter of a vector. They hold 8 channels, which is half a chunk."""
+
+
+@dataclass(frozen=True)
+class Avx512Bf16(Avx512):
+    name: str = "avx512bf16"
+    features: str = Avx512.features + ",+avx512bf16,+avx512vnni"
+    needs: tuple[str, ...] = (*Avx512.needs, "avx512bf16", "avx512vnni")
+    vnni: bool = True
+
+    def dot(self, element: Element) -> Dot:
+        return _PairDot() if element is Element.BFLOAT16 else super().dot(element)
+
+    def decode(self, element: Element) -> DecodeMicrokernels:
+        return _PairDecode(_PairDot(), element) if element is Element.BFLOAT16 else super().decode(element)
+
+
+class _PairDot(Dot):
+    element = Element.BFLOAT16
+    rounds_probs = True
+
+    def multiply_add(self, a: Vector, b: Vector, acc: Vector) -> Vector:
+        if not isa().emulated:
+            operands = (x.bits_as(_BFloat(), 2 * LANES).ir for x in (a, b))
+            return Vector(call("llvm.x86.avx512bf16.dpbf16ps.512", acc.ir.type, acc.ir, *operands))
+        a, b = a.bits_as(I32), b.bits_as(I32)
+        acc = fma((a & HIGH_HALF).bits_as(F32), (b & HIGH_HALF).bits_as(F32), acc)
+        return fma((a << 16).bits_as(F32), (b << 16).bits_as(F32), acc)
+
+    @instruction
+    def store(self, target: Pointer[Any], value: Vector) -> None:
+        target.write(_truncated(value).ir)
+
+    def load_weights(self, row: Pointer[Any], index: int) -> Vector:
+        return read(row + index * 2 * LANES, I32)
+
+    def row_loader(self) -> Callable[..., Vector]:
+        picks = [lane // 2 + lane % 2 * 2 * LANES for lane in range(2 * LANES)]
+        order = in_register(Vector(ir.VectorType(I16, 2 * LANES)(picks)))  # or LLVM would spend two more shuffles
+
+        def interleaved(*rows: Pointer[Any]) -> Vector:
+            lows, highs = (half.shuffled(range(2 * LANES), half.like(0)) for half in (read(row, I16) for row in rows))
+            if isa().emulated:
+                return lows.shuffled(picks, highs).bits_as(F32, LANES)
+            both = call("llvm.x86.avx512.vpermi2var.hi.512", order.ir.type, lows.ir, order.ir, highs.ir)
+            return Vector(both).bits_as(F32, LANES)
+
+        return interleaved
+
+    def pack_probs(self, probs: list[Vector]) -> list[Vector]:
+        return [_pair(low, high) for low, high in zip(probs[::2], probs[1::2], strict=True)]
+
+
+class _PairDecode(DecodeMicrokernels):
+    """For Q K^T, each quarter of a vector holds 8 channels of one of 4 query rows, and a key's 8 go to all four.
+
+    A row's sum is then left in 4 lanes rather than 16, and costs little to gather.
+    """
+
+    @instruction
+    def pack_query(self, chunk: Floats, pitch: int, row: int) -> None:
+        pairs = _truncated(load(chunk + row * LANES)).bits_as(F32, LANES // 2)
+        for half in range(2):
+            quarter = pairs.shuffled(range(half * _QUARTER, (half + 1) * _QUARTER))
+            (_half_of(chunk, pitch, half) + row * _QUARTER).write(quarter.ir)
+
+    @instruction
+    def qk(self, s: Matrix, q: Matrix, row: int, rows: int, k: Tokens, chunks: int, scale: float, ahead: Ahead) -> None:
+        (scores, width), (queries, pitch), (tokens, base, offsets) = s, q, k
+        keys = [floats_at(tokens[key] + base) for key in range(self.tile_keys)]
+        queries, ahead = queries + row * _QUARTER, (ahead[0], self.tile_keys * ahead[1])
+
+        def add_chunk(chunk: int, acc: list[Vector]) -> list[Vector]:
+            prefetch_along(ahead, chunk, range(self.tile_keys), self.element)
+            for half in range(2):
+                four_rows = load(_half_of(queries + chunk * pitch, pitch, half))
+                starts = (key.plus_bytes(offsets[chunk]) + half * _QUARTER for key in keys)
+                spread = (read(at, F32, _QUARTER).shuffled(lane % _QUARTER for lane in range(LANES)) for at in starts)
+                acc = [self.dot.multiply_add(key, four_rows, cell) for key, cell in zip(spread, acc, strict=True)]
+            return acc
+
+        acc = loop(chunks, [filled(0.0)] * len(keys), add_chunk)
+        # Each 4 keys give one vector, with lane 4 * row + key. Rows that do not exist hold anything.
+        sums = [lane_sums(acc[first : first + _QUARTER], _QUARTER) for first in range(0, len(keys), _QUARTER)]
+        sums = [four_keys * scale for four_keys in sums]
+        for height in each_case(rows, self.heights):
+            for key in range(self.tile_keys):
+                lanes = range(key % _QUARTER, _QUARTER * height, _QUARTER)
+                (scores + key * width).write(sums[key // _QUARTER].shuffled(lanes).ir)
+
+
+def _half_of(chunk: Floats, pitch: int, half: int) -> Floats:
+    """Return where a chunk keeps its rows' first 8 channels, over earlier rows, or their last 8, in its spare rows."""
+    return chunk + half * (pitch - LANES * LANES)
+
+
+def _truncated(x: Vector) -> Vector:
+    """Return the bfloat16 that these float32 were widened from."""
+    return x.bits_as(I16, 2 * LANES).shuffled(range(1, 2 * LANES, 2))
+
+
+def _pair(low: Vector, high: Vector) -> Vector:
+    """Round two vectors to bfloat16, ties to even, and put one number of each in every lane."""
+    if isa().emulated:
+        halves = to_bfloat16(low).shuffled(range(2 * LANES), to_bfloat16(high))
+    else:
+        both = call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFloat(), 2 * LANES), high.ir, low.ir)
+        halves = Vector(both).bits_as(I16)
+    return halves.shuffled(lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)).bits_as(F32, LANES)
+
+
+class _BFloat(ir.Type):
+    """LLVM's `bfloat`, which llvmlite does not name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)

@@ -1,0 +1,73 @@
+"""The interface of an instruction set. As it stands it is the generic one, which runs on any CPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
+from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
+from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
+from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
+from attnkit.backends.cpu.simd.exp import quick_exp
+from attnkit.backends.cpu.simd.vector import LANES, Vector
+from attnkit.problem.view import Element
+from attnkit.runtime.language import Target
+
+X86 = "x86_64-" + Target.triple.partition("-")[2]
+ARM_REGISTERS = 28  # of 32: LLVM loads broadcast operands early on Arm, and needs the rest for them
+
+
+@dataclass(frozen=True)
+class Isa(Target):
+    """What kernels may ask of an instruction set. A launcher is given it, and compiled code calls `isa()`."""
+
+    name: str = "generic"
+    needs: tuple[str, ...] = ()
+    """The CPU features that it needs, as LLVM names them."""
+    emulated: bool = False
+    """Whether this is a twin, which spells out its special instructions."""
+    register_lanes: int = 4
+    """The float32 in one vector register."""
+    registers: int = 16 if Target.triple == X86 else ARM_REGISTERS
+
+    converts_float16: bool = False
+    """Whether one instruction converts between float16 and float32."""
+    masks_loads: bool = False
+    """Whether one instruction loads the first few items of a vector, whatever their type."""
+    splits_bfloat16: bool = True
+    """Whether bfloat16 widens fastest as its even and then its odd channels, by one shift and one mask."""
+
+    prefill_rows: int = LANES
+    """The most query rows in a micro-panel of the prefill kernel: 16, 32 or 64."""
+    decode_rows: int = 0
+    """A KV head with at most this many rows gets the decode kernel, whatever the planner's costs say."""
+    decode_block_bytes: int = 32 << 10
+    """The size of the decode kernel's key block. As many bytes of values are being prefetched meanwhile."""
+    exp_unroll: int = 2 if registers <= 16 else 4
+    """How many registers the softmax exponentiates together, to hide their latency: 2 or 4."""
+
+    def extended(self) -> Sequence["Isa"]:
+        """Return this instruction set with optional extensions that a CPU may have, the best first."""
+        return ()
+
+    def dot(self, element: Element) -> Dot:
+        """Return the instruction that multiplies two matrices of this element."""
+        return IntegerDot() if element is Element.INT8 else Dot()
+
+    def prefill(self, element: Element) -> PrefillMicrokernels:
+        """Return the prefill kernel's microkernels for q, k and v of this element."""
+        return PrefillMicrokernels(self.dot(element))
+
+    def decode(self, element: Element) -> DecodeMicrokernels:
+        """Return the decode kernel's microkernels, which read keys and values of this element."""
+        return DecodeMicrokernels(Dot(), element)
+
+    def gemm(self, weights: Element) -> GemmMicrokernels:
+        """Return the GEMM's microkernels, which read weights of this element."""
+        return GemmMicrokernels.fitting(self, weights)
+
+    def softmax_exp(self, rough: bool) -> Callable[[Vector], Vector]:
+        """Return a function like `quick_exp`. Call this outside the loop, as it may put constants in registers.
+
+        If `rough`, the results will be rounded to bfloat16, and may be wrong by 1e-4.
+        """
+        return quick_exp
