@@ -17,16 +17,20 @@ Layouts: the lanes of a vector hold 16 channels, a chunk, except in the softmax,
     S, P      [key][row], as in `prefill`. P overwrites S
 """
 
-from attnkit.backends.cpu.attention.operands import key_chunks, pack_queries, pack_tokens
+from attnkit.backends.cpu.attention.operands import (
+    expect_keys,
+    expect_values,
+    is_head_major,
+    key_chunks,
+    keys_of,
+    locate_tokens,
+    pack_queries,
+    pack_tokens,
+    values_of,
+)
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
 from attnkit.backends.cpu.attention.rows import apply_mask
 from attnkit.backends.cpu.attention.softmax import PartialResult, online_softmax, reset
-from attnkit.backends.cpu.attention.operands import expect_keys
-from attnkit.backends.cpu.attention.operands import expect_values
-from attnkit.backends.cpu.attention.operands import is_head_major
-from attnkit.backends.cpu.attention.operands import keys_of
-from attnkit.backends.cpu.attention.operands import locate_tokens
-from attnkit.backends.cpu.attention.operands import values_of
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
 from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import row_count

@@ -4,12 +4,10 @@ import ctypes
 from typing import Any
 
 from attnkit.backends.cpu.attention import quantisation
-from attnkit.backends.cpu.attention.cascade import carry_prefix
-from attnkit.backends.cpu.attention.decode import decode
-from attnkit.backends.cpu.attention.decode import add_rotary_scores
+from attnkit.backends.cpu.attention.cascade import carried_bytes, carry_prefix
+from attnkit.backends.cpu.attention.decode import add_rotary_scores, decode
 from attnkit.backends.cpu.attention.prefill import prefill
 from attnkit.backends.cpu.attention.records import MAX_BLOCK_KEYS, AttentionArgs, AttentionWorkspace, SegmentRecord
-from attnkit.backends.cpu.attention.cascade import carried_bytes
 from attnkit.backends.cpu.attention.score_options import apply_score_options, describe_scores, look_up_rows
 from attnkit.backends.cpu.attention.softmax import PartialResult
 from attnkit.backends.cpu.attention.worker import run_work_tiles

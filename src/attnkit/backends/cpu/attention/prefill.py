@@ -30,17 +30,23 @@ All are float32, unless the instruction set multiplies bfloat16 or int8. Then Q,
 
 from typing import Any
 
-from attnkit.backends.cpu.attention.operands import expect_queries, key_channels, key_chunks, pack_queries, pack_tokens
+from attnkit.backends.cpu.attention.operands import (
+    expect_keys,
+    expect_queries,
+    expect_values,
+    key_channels,
+    key_chunks,
+    keys_of,
+    locate_tokens,
+    pack_queries,
+    pack_tokens,
+    values_inside_keys,
+    values_of,
+)
 from attnkit.backends.cpu.attention.quantisation import quantise_probs
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
 from attnkit.backends.cpu.attention.rows import RowTable, apply_mask, is_prefix
 from attnkit.backends.cpu.attention.softmax import PartialResult, online_softmax, reset
-from attnkit.backends.cpu.attention.operands import expect_keys
-from attnkit.backends.cpu.attention.operands import expect_values
-from attnkit.backends.cpu.attention.operands import keys_of
-from attnkit.backends.cpu.attention.operands import locate_tokens
-from attnkit.backends.cpu.attention.operands import values_inside_keys
-from attnkit.backends.cpu.attention.operands import values_of
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.panels import clear_rows, pitch_of, transpose_blocks

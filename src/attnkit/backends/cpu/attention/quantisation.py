@@ -11,9 +11,9 @@ fewest numbers to multiply:
 
 from typing import Any
 
+from attnkit.backends.cpu.attention.operands import locate_tokens
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
 from attnkit.backends.cpu.attention.softmax import PartialResult
-from attnkit.backends.cpu.attention.operands import locate_tokens
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import row_count

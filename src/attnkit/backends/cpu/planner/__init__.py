@@ -101,24 +101,24 @@ def describe_plan(plan: PlannerArgs, problem: AttentionProblem, bindings: Bindin
     plan.batch_invariant = schedule.batch_invariant
     plan.keys_in_order = bool(problem.integers and problem.integers.prob_steps)
     plan.frames = FramesRecord(*problem.visibility.frames or ())
-    bindings.describe_plan(plan.recipe, schedule.recipe)
-    bindings.describe_plan(plan.key_ranges, problem.visibility.key_ranges)
+    bindings.describe(plan.recipe, schedule.recipe)
+    bindings.describe(plan.key_ranges, problem.visibility.key_ranges)
     for extents, given, limits in (
         (plan.queries, storage.queries, query_limits),
         (plan.keys, storage.keys, key_limits),
     ):
         extents.capacity = given.capacity
         extents.limit = min([MAX_LENGTH, *(limit.tokens for limit in limits(problem))])
-        bindings.describe_plan(extents.starts, given.starts)
-        bindings.describe_plan(extents.lengths, given.lengths)
+        bindings.describe(extents.starts, given.starts)
+        bindings.describe(extents.lengths, given.lengths)
     if storage.block_table:
-        bindings.describe_plan(plan.block_table, storage.block_table)
+        bindings.describe(plan.block_table, storage.block_table)
         plan.pages, plan.page_size = storage.k.shape.outer, storage.k.shape.token
     plan.listed = len(storage.listed)
     if storage.prefixes:
         plan.prefixes = len(storage.prefixes.segments)
-        bindings.describe_plan(plan.prefix_lengths, storage.prefixes.lengths)
-        bindings.describe_plan(plan.chosen_prefix, storage.prefixes.chosen)
+        bindings.describe(plan.prefix_lengths, storage.prefixes.lengths)
+        bindings.describe(plan.chosen_prefix, storage.prefixes.chosen)
     if storage.keys.lengths and storage.keys.lengths.shape.head > 1:
         plan.head_step = plan.batch + plan.prefixes
 
@@ -134,9 +134,9 @@ class PlanTables:
         self.most_blocks = blocks = plan.kv_heads * (runs + 2 * (queries * plan.group // plan.block_rows))
         members_at = (plan.batch + plan.prefixes) * (plan.kv_heads if plan.head_step else 1) * SequenceRecord.size
         blocks_at = members_at + plan.batch * _INT_BYTES
-        pieces_at = blocks_at + blocks * RowBlock.size
-        self._offsets = {"sequences": 0, "members": members_at, "blocks": blocks_at, "pieces": pieces_at}
-        self._bytes = pieces_at + blocks * WorkTile.size
+        tiles_at = blocks_at + blocks * RowBlock.size
+        self._offsets = {"sequences": 0, "members": members_at, "blocks": blocks_at, "tiles": tiles_at}
+        self._bytes = tiles_at + blocks * WorkTile.size
         self._attached = 0, 0
 
     def attach(self, plan: PlannerArgs, scratch: Scratch) -> None:
