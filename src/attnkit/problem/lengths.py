@@ -2,7 +2,7 @@
 
 The first three functions are the rules, and the CPU's planner compiles them for its own fast check, so they keep to the
 subset of Python that kernels use. It takes its limits from `query_limits` and `key_limits` too. The rest applies the
-rules in Python: for the other backends, and to word the error when the planner's check fails.
+rules in Python: for the other backends and the operators, and to word the error when the planner's check fails.
 """
 
 from collections.abc import Sequence

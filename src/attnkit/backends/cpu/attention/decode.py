@@ -60,12 +60,12 @@ def decode(
     micro: DecodeMicrokernels,
 ) -> None:
     """Leave in `state` the attention of the block's rows over the keys from `start` to `stop`."""
-    rows, k, v = row_count(block), keys_of(args, block), values_of(args, block)
+    rows, k = row_count(block), keys_of(args, block)
     pitch, stride = pitch_of(rows), round_up(rows, LANES)
     pack_queries(args, block, work, rows, pitch)
     _arrange_queries(args, work, rows, pitch, micro)
     _find_chunks(args, k, work.key_chunks, micro.element)
-    _find_chunks(args, v, work.value_chunks, micro.element)
+    _find_chunks(args, values_of(args, block), work.value_chunks, micro.element)
     reset(state, rows, args.v.channels)
     block_keys = _block_keys(args, block)
 
@@ -76,9 +76,7 @@ def decode(
         keys = end - start
 
         # S = scale * Q K^T, while this key block's values are prefetched
-        left = keep_unfetched(work.ahead)
-        expect_values(args, block, start, end, work.ahead)
-        due = _bytes_due(v, keys, left, work.ahead)
+        due = _values_due(args, block, start, end, work.ahead)
         _qk(args, block, (k, args.k_scales, work.q, work.key_chunks, work.s), start, end, due, work, micro)
         if args.dequantise.scores:
             invoke(args.dequantise.scores, args, block, work, 0, stride, start, keys)
@@ -95,9 +93,8 @@ def decode(
             invoke(args.dequantise.probs, args, block, work, 0, stride, start, keys)
 
         # acc = rescale * acc + P V, while the next key block's keys are prefetched
-        left, next_end = keep_unfetched(work.ahead), min(end + block_keys, stop)
-        expect_keys(args, block, end, next_end, work.ahead)
-        _pv(args, block, start, end, _bytes_due(k, next_end - end, left, work.ahead), work, state, micro)
+        due = _keys_due(args, block, end, min(end + block_keys, stop), work.ahead)
+        _pv(args, block, start, end, due, work, state, micro)
         start = end
     _restore_acc(args, state.acc, rows, pitch, micro.element)
 
@@ -131,8 +128,8 @@ def _qk(
         for row in range(head * per_head, (head + 1) * per_head, micro.tile_rows):
             height = min(micro.tile_rows, (head + 1) * per_head - row)
             for key in range(0, count, micro.tile_keys):
-                s, k = (scores + (key * stride + row), stride), (tokens + key, base, offsets)
-                micro.qk(s, q, row, height, k, chunks, args.scale, take(work.ahead, pace, micro.tile_keys * chunks))
+                s, ahead = scores + (key * stride + row), take(work.ahead, pace, micro.tile_keys * chunks)
+                micro.qk((s, stride), q, row, height, (tokens + key, base, offsets), chunks, args.scale, ahead)
 
 
 @step
@@ -172,8 +169,9 @@ def _pv(
             rescale, p = work.rescale + row, (work.s + row, stride)
             while chunk < chunks:
                 breadth = micro.pv_chunks(height, chunks - chunk)
-                acc, v = (state.acc + (chunk * pitch + row * LANES), pitch), (tokens, base, work.value_chunks + chunk)
-                micro.pv(acc, rescale, p, height, v, breadth, steps, take(work.ahead, breadth * pace, steps))
+                acc, ahead = state.acc + (chunk * pitch + row * LANES), take(work.ahead, breadth * pace, steps)
+                v = tokens, base, work.value_chunks + chunk
+                micro.pv((acc, pitch), rescale, p, height, v, breadth, steps, ahead)
                 chunk += breadth
 
 
@@ -181,11 +179,23 @@ def _pv(
 
 
 @step
-def _bytes_due(view: Strided, tokens: int, left: int, ahead: Prefetcher) -> int:
-    """Return how much of the queue to fetch during one GEMM, given the `tokens` of the next and the bytes `left` over.
+def _keys_due(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> int:
+    """Queue the keys that the next GEMM reads, and return how many bytes to fetch during the one before it."""
+    left = keep_unfetched(ahead)
+    expect_keys(args, block, start, stop, ahead)
+    return _bytes_due(keys_of(args, block), stop - start, left, ahead)
 
-    Heads that lie apart are read one by one, and a lead of about one head reads a sixth faster than a longer one.
-    """
+
+@step
+def _values_due(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> int:
+    left = keep_unfetched(ahead)
+    expect_values(args, block, start, stop, ahead)
+    return _bytes_due(values_of(args, block), stop - start, left, ahead)
+
+
+@step
+def _bytes_due(view: Strided, tokens: int, left: int, ahead: Prefetcher) -> int:
+    """Keep about one head ahead where heads lie apart, which reads a sixth faster than a longer lead."""
     if is_head_major(view):
         return min(ahead.queued, left + tokens * view.token_stride + _LEAD_BYTES)
     return ahead.queued
