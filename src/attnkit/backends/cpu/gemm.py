@@ -23,7 +23,7 @@ quantisation needs that, and so may the instruction set: the other tokens' resul
 
 from dataclasses import replace
 
-from attnkit.backends.cpu.isa.generic import Isa
+from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.prefetch import Prefetcher, expect, forget, take

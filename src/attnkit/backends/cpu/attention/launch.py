@@ -11,7 +11,7 @@ from attnkit.backends.cpu.attention.records import MAX_BLOCK_KEYS, AttentionArgs
 from attnkit.backends.cpu.attention.score_options import apply_score_options, describe_scores, look_up_rows
 from attnkit.backends.cpu.attention.softmax import PartialResult
 from attnkit.backends.cpu.attention.worker import run_work_tiles
-from attnkit.backends.cpu.isa.generic import Isa
+from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.panels import pack_rows, pack_rows_as, unpack_rows
 from attnkit.backends.cpu.planner import PlanTables, describe_plan, planners, tune
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD

@@ -26,6 +26,9 @@ channels, and a panel is a packed matrix whose chunks lie `pitch` elements apart
 
 All are float32, unless the instruction set multiplies bfloat16 or int8. Then Q, K, V and P are packed as those, and
 `dot.depth` neighbouring channels (for Q K^T) or keys (for P V) share a lane.
+
+A `@step` is compiled code. `args` describes the call, `work` is this thread's scratch memory, and `micro` holds the
+instruction set's microkernels, which multiply in registers. `invoke` calls an optional stage by its address.
 """
 
 from typing import Any

@@ -3,7 +3,7 @@
 import ctypes
 
 from attnkit.backends.cpu.gemm import describe_gemm, describe_gemm_nn, padded, padded_tokens, pitch_for, workspace_bytes
-from attnkit.backends.cpu.isa.generic import Isa
+from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.mla_preprocess.kernel import MlaPreprocessArgs, MlaPreprocessWorkspace, Phase, run_phase
 from attnkit.backends.cpu.panels import pack_rows, unpack_rows
 from attnkit.backends.cpu.simd.vector import LANES

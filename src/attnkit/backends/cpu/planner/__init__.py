@@ -2,12 +2,12 @@
 
     read_sequences    reads and checks the call's lengths and block table                          (sequences.py)
     cut_blocks        packs each KV head's query heads into rows, and cuts those into row blocks   (blocks.py)
-    assign            gives each worker work tiles: a row block by a run of its keys               (assign.py)
+    assign_tiles      gives each worker work tiles: a row block by a run of its keys               (assign.py)
 
 Callers change lengths in place, so it runs for every call, as compiled code.
 """
 
-from attnkit.backends.cpu.planner.assign import assign
+from attnkit.backends.cpu.planner.assign import assign_tiles
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks, cut_frames, cut_prefixes
 from attnkit.backends.cpu.planner.records import (
     Costs,
@@ -30,11 +30,9 @@ from attnkit.runtime.threads import Scratch
 
 # As `benchmarks/fit_costs.py` printed them on Zen 3 with AVX2.
 COSTS = {
-    KernelKind.PREFILL: Costs(call=1_050_000_000, row=701_000, product=24_700, score=552_000, fetch=295_000),
-    KernelKind.DECODE: Costs(call=1_010_000_000, row=991_000, product=32_500, score=2_960_000, fetch=201_000),
+    KernelKind.PREFILL: Costs(call=1_050_000_000, row=701_000, gemm=24_700, score=552_000, fetch=295_000),
+    KernelKind.DECODE: Costs(call=1_010_000_000, row=991_000, gemm=32_500, score=2_960_000, fetch=201_000),
 }
-
-
 _INT_BYTES = Element.INT64.size
 _WORKER_BYTES = WorkTile.size + _INT_BYTES
 _LEAST_SHARED_COST = 30_000_000  # picoseconds; waking the team costs more than it saves below this
@@ -48,28 +46,28 @@ def _begin(plan: PlannerArgs) -> bool:
     return plan.valid != 0
 
 
-# Three kernels, so that a call compiles only the way of cutting that it needs.
+# Three planners, so that a call compiles only the way of cutting that it needs.
 
 
 @step
 def plan_blocks(plan: PlannerArgs) -> None:
     if _begin(plan):
         cut_blocks(plan)
-        assign(plan)
+        assign_tiles(plan)
 
 
 @step
 def _plan_frames(plan: PlannerArgs) -> None:
     if _begin(plan):
         cut_frames(plan)
-        assign(plan)
+        assign_tiles(plan)
 
 
 @step
 def _plan_prefixes(plan: PlannerArgs) -> None:
     if _begin(plan):
         cut_prefixes(plan)
-        assign(plan)
+        assign_tiles(plan)
         plan.sequences_padded[0] = plan.batch  # the next pass does that
 
 
@@ -103,10 +101,8 @@ def describe_plan(plan: PlannerArgs, problem: AttentionProblem, bindings: Bindin
     plan.frames = FramesRecord(*problem.visibility.frames or ())
     bindings.describe(plan.recipe, schedule.recipe)
     bindings.describe(plan.key_ranges, problem.visibility.key_ranges)
-    for extents, given, limits in (
-        (plan.queries, storage.queries, query_limits),
-        (plan.keys, storage.keys, key_limits),
-    ):
+    for side, limits in (("queries", query_limits), ("keys", key_limits)):
+        extents, given = getattr(plan, side), getattr(storage, side)
         extents.capacity = given.capacity
         extents.limit = min([MAX_LENGTH, *(limit.tokens for limit in limits(problem))])
         bindings.describe(extents.starts, given.starts)

@@ -16,7 +16,7 @@ _NO_ROOM = -1  # not 0: a block whose rows see no key must still be written, and
 
 
 @step
-def assign(plan: PlannerArgs) -> None:
+def assign_tiles(plan: PlannerArgs) -> None:
     total, dearest = 0, 0
     for index in range(plan.block_count):
         block = plan.blocks[index]

@@ -132,7 +132,7 @@ def _price(plan: PlannerArgs, block: RowBlock) -> None:
 
 @step
 def _key_cost(plan: PlannerArgs, costs: Costs, rows: int) -> int:
-    return rows * (plan.channels * costs.product + costs.score) + plan.channels * costs.fetch
+    return rows * (plan.channels * costs.gemm + costs.score) + plan.channels * costs.fetch
 
 
 @step

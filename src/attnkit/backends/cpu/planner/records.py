@@ -103,12 +103,12 @@ class Costs(Record):
     """The cost model of one kernel.
 
     A block of r rows (of each head), k keys and c = D + Dv channels takes, in femtoseconds,
-    heads * (call + r * c * row + k * (r * (c * product + score) + c * fetch)).
+    heads * (call + r * c * row + k * (r * (c * gemm + score) + c * fetch)).
     """
 
     call: int
     row: int
-    product: int
+    gemm: int
     score: int
     fetch: int
 
@@ -150,7 +150,7 @@ class PlannerArgs(Record):
     """If given, the lengths must be its own."""
 
     workers: int
-    """The planner lowers it to 1 for a job that costs less than `least_shared_cost`."""
+    """The planner lowers it to 1 for a call that costs less than `least_shared_cost`."""
     least_shared_cost: int
     section_bytes: int
     block_rows: int
