@@ -208,7 +208,8 @@ def quantise_probs(
         factor = splat(1.0) / prob_step
     store(work.prob_steps + row, prob_step)
     for index in range(round_up(keys, dot.key_step) // dot.depth):
-        store(p + index * stride, dot.quantise_probs(p + index * dot.depth * stride, stride, factor, LARGEST_PROB))
+        packed = dot.quantise_probs(p + index * dot.depth * stride, stride, factor, LARGEST_PROB)
+        store(p + index * stride, packed)
 
 
 @step

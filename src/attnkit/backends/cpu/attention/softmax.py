@@ -147,8 +147,8 @@ def merge(state: PartialResult, part: PartialResult, rows: int, channels: int, f
         for chunk in range(ceil_div(channels, LANES)):
             for lane in range(min(LANES, rows - first)):
                 at = chunk * pitch + (first + lane) * LANES
-                added = load(part.acc + at) * factors[LANES + lane]
-                store(state.acc + at, fma(load(state.acc + at), factors[lane], added))
+                merged = fma(load(state.acc + at), factors[lane], load(part.acc + at) * factors[LANES + lane])
+                store(state.acc + at, merged)
 
 
 @step
