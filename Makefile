@@ -5,7 +5,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE
 WITHOUT_TRANSFORMERS := tests/backends tests/distributed tests/fuzz tests/ops tests/runtime
 TRANSFORMERS_4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 
-.PHONY: demo test test-oldest fuzz lint bench
+.PHONY: demo test test-oldest fuzz lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,9 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed
+	$(BIN)/mkdocs build --strict
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/attnkit bench $(ARGS)

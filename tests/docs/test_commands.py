@@ -2,7 +2,7 @@
 
 Quick ones are run. Those that need a GPU, a network, several machines or minutes are only parsed, by the program's own
 parser, and the scripts that they name must load. What they do is tested at a smaller size in `tests/cli`,
-`tests/examples`, `tests/distributed` and the tests of the drop-ins.
+`tests/bench`, `tests/examples`, `tests/distributed` and the tests of the drop-ins.
 """
 
 import os
@@ -23,12 +23,13 @@ from tests.docs.pages import PAGES, ROOT, blocks, prose
 
 
 def check_attnkit(name, *arguments):
-    command = typer.main.get_command(app).commands[name]
-    if name == "info" or (name == "plan" and arguments):
+    if name in ("info", "--version") or (name == "plan" and arguments):
         result = CliRunner().invoke(app, [name, *arguments], catch_exceptions=False)
         assert result.exit_code == 0, result.output
     elif arguments:  # without any, the text only names the command
-        command.make_context(name, list(arguments))
+        typer.main.get_command(app).commands[name].make_context(name, list(arguments))
+    else:
+        assert name in typer.main.get_command(app).commands
     for script in filter(lambda word: word.startswith("examples/"), arguments):
         assert (ROOT / script).is_file()
 
