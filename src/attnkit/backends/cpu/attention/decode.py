@@ -1,6 +1,6 @@
 """The decode kernel: FlashAttention's forward pass for a handful of query rows, over a run of their keys.
 
-    row_max, row_sum, acc = -inf, 0, 0
+    row_max, row_sum, acc = lowest float, 0, 0
     for each key block:
         S = scale * Q K^T, for each KV head           then the score options, and the mask
         P, rescale, row_max, row_sum = the online softmax of S, for all the heads' rows together

@@ -1,6 +1,6 @@
 """The prefill kernel: FlashAttention's forward pass for one row block, over a run of its keys.
 
-    row_max, row_sum, acc = -inf, 0, 0
+    row_max, row_sum, acc = lowest float, 0, 0         finite, so that a row with no visible key gives no NaN
     for each key block:                                64 or 128 keys, packed once for all the rows
         for each micro-panel of rows:                  16 to 64 rows
             S       = scale * Q K^T                    then the score options, and -inf where the mask hides a key
@@ -11,24 +11,30 @@
             acc     = rescale * acc + P V
             row_max = new_max
 
-The result is partial, and not yet divided. With split-KV, several calls take different keys of one row block. `worker`
-merges their results, and only then writes out = acc / row_sum.
+The mask gives each row one run of keys: causal, a window, or `key_ranges`. The score options are all else that changes
+S, such as softcap, ALiBi, a bias or a dense mask.
 
-GQA packing: a row is one query head at one position. The rows of a row block, up to 256, belong to the query heads of
-one KV head, so they share each key that is packed. That is why MLA's decode, with its many heads, comes here too.
+The result is partial, and not yet divided. With split-KV, several calls take different keys of one row block. `worker`
+merges their results, adds any sink, and only then writes out = acc / row_sum and the log-sum-exp, lse.
+
+GQA packing: a row is one query head at one position, in the order of q's layout. Here a row block's rows, up to 256,
+belong to one KV head, so they share each key that is packed. That is why the decode of DeepSeek's MLA, with its many
+heads, comes here too. Its key is a latent part, which is also the value, and a rotary part.
 
 Layouts: a vector has 16 lanes, and here they hold 16 rows, so the softmax needs no sum across lanes. A chunk is 16
 channels, and a panel is a packed matrix whose chunks lie `pitch` elements apart (see `cpu.panels`).
 
-    Q, acc    panels [chunk][vector of rows][channel][row]; acc is transposed back at the end
+    Q, acc    panels [chunk][vector of rows][channel][row]; acc ends as [chunk][row][channel]
     K, V      panels [chunk][key][channel], whose numbers the microkernels broadcast
     S, P      [key][row], for one micro-panel. P overwrites S
 
 All are float32, unless the instruction set multiplies bfloat16 or int8. Then Q, K, V and P are packed as those, and
-`dot.depth` neighbouring channels (for Q K^T) or keys (for P V) share a lane.
+`dot.depth` neighbouring channels (for Q K^T) or keys (for P V) share a lane. So Q's panel, which is addressed in lanes,
+has that many times fewer chunks. P V takes keys in multiples of `dot.key_step`.
 
 A `@step` is compiled code. `args` describes the call, `work` is this thread's scratch memory, and `micro` holds the
-instruction set's microkernels, which multiply in registers. `invoke` calls an optional stage by its address.
+instruction set's microkernels, which multiply in registers and take a matrix as (pointer, stride). `invoke` calls an
+optional stage by its address, `local` puts a record on the stack, and `dot.packed` is a pointer cast.
 """
 
 from typing import Any
@@ -64,7 +70,7 @@ from attnkit.runtime.record import CACHE_LINE, Record, record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
-_CHUNKS_AT_ONCE = 8  # of packed queries. Longer sums lose accuracy, and their queries leave the first-level cache
+_CHUNKS_AT_ONCE = 8  # of packed Q. Longer float sums lose accuracy, and their Q leaves the first-level cache
 
 
 @record
@@ -119,14 +125,15 @@ def prefill(
 
 
 @step
-def _skip_hidden_keys(tile: _ScoreTile, rows: RowTable, start: int, end: int, dot: Dot) -> None:
+def _skip_hidden_keys(tile: _ScoreTile, table: RowTable, start: int, end: int, dot: Dot) -> None:
     """Narrow the key block, `start` to `end`, to the keys that some row sees. A causal mask so halves the work."""
-    first, last = 0, 0
+    visible_start, visible_end = 0, 0
     for vector in range(tile.row // LANES, (tile.row + tile.rows) // LANES):
-        first, last = hull(first, last, rows.some_first[vector], rows.some_end[vector])
-    tile.skipped = max(first - start, 0) & -dot.key_step
+        # The table has the span of the keys that any of these 16 rows sees. `hull` is the span of two spans.
+        visible_start, visible_end = hull(visible_start, visible_end, table.some_first[vector], table.some_end[vector])
+    tile.skipped = max(visible_start - start, 0) & -dot.key_step  # rounded down to a multiple
     tile.key = start + tile.skipped
-    tile.keys = min(last, end) - tile.key
+    tile.keys = min(visible_end, end) - tile.key
 
 
 @step
@@ -136,19 +143,21 @@ def _qk(
     """Compute S = scale * Q K^T into `work.s`, for a few chunks of the channels and 16 keys at a time."""
     q_pitch, k_pitch, dot = pitch_of(row_count(block)), pitch_of(args.block_keys), micro.dot
     chunk, chunks = 0, key_chunks(args)
-    # A quantised cache's scales apply after these chunks, and before those of a rotary part, which has none.
-    quantised = ceil_div(args.k.channels, LANES) if args.dequantise.scores else 0
+    # A quantised K is multiplied as it is stored, and S is dequantised before the rotary part is added.
+    quantised_chunks = ceil_div(args.k.channels, LANES) if args.dequantise.scores else 0
     while chunk < chunks:
-        taken = min((quantised if chunk < quantised else chunks) - chunk, _chunks_at_once(args, dot))
-        channels, adding = min(taken * LANES, key_channels(args) - chunk * LANES), chunk
-        q, surplus = (work.q + (chunk // dot.depth * q_pitch + tile.row * LANES), q_pitch), work.offset_terms + tile.row
+        taken = min((quantised_chunks if chunk < quantised_chunks else chunks) - chunk, _chunks_at_once(args, dot))
+        channels = min(taken * LANES, key_channels(args) - chunk * LANES)
+        accumulate = chunk  # a flag: all chunks but the first add to S
+        q = (work.q + (chunk // dot.depth * q_pitch + tile.row * LANES), q_pitch)
+        offset_terms = work.offset_terms + tile.row  # what making int8 keys unsigned adds to each row's scores
         keys = dot.packed(work.k) + (chunk * k_pitch + tile.skipped * LANES)
         for key in range(0, tile.keys, LANES):
             fetch(work.ahead, tile.prefetch_bytes)
             s, k = (work.s + key * tile.rows, tile.rows), (keys + key * LANES, k_pitch)
-            micro.qk(s, adding, q, surplus, k, tile.keys - key, channels, args.scale)
+            micro.qk(s, accumulate, q, offset_terms, k, tile.keys - key, channels, args.scale)
         chunk += taken
-        if chunk == quantised:
+        if chunk == quantised_chunks:
             invoke(args.dequantise.scores, args, block, work, tile.row, tile.rows, tile.key, tile.keys)
 
 
@@ -163,9 +172,12 @@ def _softmax(
         if args.scores.apply:
             invoke(args.scores.apply, args.scores, work.scores, row, s, stride, tile.key, keys)
         apply_mask(work.rows, row, s, stride, tile.key, keys)
-        largest = online_softmax(state, row, s, stride, keys, work.rescale, args.lse.address, dot)
+        wants_lse = args.lse.address  # a flag: an lse needs a finer `row_sum` than bfloat16's rough exponential gives
+        log_max_prob = online_softmax(state, row, s, stride, keys, work.rescale, wants_lse, dot)
         if dot.is_integer:
-            quantise_probs(args, work, row, s, stride, keys, largest, dot)
+            quantise_probs(
+                args, work, row, s, stride, keys, log_max_prob, dot
+            )  # leaves each row's unit in `prob_steps`
     if args.dequantise.probs and not dot.is_integer:  # V's scales go into P, if they vary by token
         invoke(args.dequantise.probs, args, block, work, tile.row, stride, tile.key, keys)
 
@@ -201,18 +213,21 @@ def _chunks_at_once(args: AttentionArgs, dot: Dot) -> int:
 def _pack_key_block(
     args: AttentionArgs, block: RowBlock, start: int, end: int, work: AttentionWorkspace, micro: PrefillMicrokernels
 ) -> Pointer[Any]:
-    """Pack K into `work.k`, and return the panel of V. In MLA, V is K's first channels, and is read only once."""
+    """Pack K into `work.k`, and return the panel of V. In MLA, V is K's first channels, and is read only once.
+
+    `_pack` gathers the tokens. The microkernels may then rearrange them: V first, as it may lie inside K.
+    """
     pitch, dot = pitch_of(args.block_keys), micro.dot
-    k, room, keys = dot.packed(work.k), dot.packed(work.v), round_up(end - start, dot.key_step)
+    k, v_buffer, keys = dot.packed(work.k), dot.packed(work.v), round_up(end - start, dot.key_step)
     _pack(args, keys_of(args, block), args.k_scales, block, start, end, keys, work, k)
     if args.k_rope.address:
         rotary = k + ceil_div(args.k.channels, LANES) * pitch
         _pack(args, args.k_rope, args.no_scales, block, start, end, keys, work, rotary)
     v = k
     if not values_inside_keys(args, block):
-        v = room
+        v = v_buffer
         _pack(args, values_of(args, block), args.v_scales, block, start, end, keys, work, v)
-    v = micro.pack_v(v, room, pitch, keys, ceil_div(args.v.channels, LANES), dot)
+    v = micro.pack_v(v, v_buffer, pitch, keys, ceil_div(args.v.channels, LANES), dot)
     micro.pack_k(k, pitch, keys, key_chunks(args), dot)
     return v
 
@@ -232,7 +247,7 @@ def _pack(
     """Pack the tokens from `start` to `end`, and then zeros up to `padded` rows: P is 0 there, but 0 * NaN is NaN."""
     count = end - start
     locate_tokens(args, view, block, start, end, work.addresses)
-    pack_tokens(args, view, scales, block, 0, start, count, work, panel)
+    pack_tokens(args, view, scales, block, 0, start, count, work, panel)  # the block's KV head 0, its only one
     clear_rows(panel + count * LANES, pitch_of(args.block_keys), padded - count, view.channels)
 
 
@@ -248,7 +263,7 @@ def _expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, sto
         if following >= address_of(args.plan.blocks + args.plan.block_count):
             return
         block = record_at(following, RowBlock)
-        if block.heads != 1 or is_prefix(args.plan, block):
+        if block.heads != 1 or is_prefix(args.plan, block):  # a decode block or a shared prefix, packed otherwise
             return
         expect_queries(args, block, ahead)
         start, stop = block.key_start, block.key_stop
