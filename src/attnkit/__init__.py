@@ -8,7 +8,7 @@ from attnkit.compat._sdpa import scaled_dot_product_attention
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.ops.mla_preprocess import mla_preprocess
-from attnkit.ops.mla_preprocess.options import MlaPreprocessOptions as _MlaPreprocessOptions
+from attnkit.ops.mla_preprocess.lower import MlaPreprocessOptions as _MlaPreprocessOptions
 from attnkit.ops.norm import ada_layer_norm, gather_pre_rms_norm, layer_norm, rms_norm, rms_norm_backward
 from attnkit.ops.norm.flags import norm
 from attnkit.ops.plan import flash_attn_metadata, plan

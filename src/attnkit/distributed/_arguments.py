@@ -26,8 +26,6 @@ Keywords = dict[str, Any]
 
 _DEFAULTS: Keywords = flash_attn.__kwdefaults__ or {}
 HINTS = ("max_seqlen_q", "max_seqlen_kv")
-MASKS = ("mask_mode", "win_left", "win_right", "key_ranges")
-CACHE_OPTIONS = ("block_table", "cu_seqlens_kv", "k_rope", "k_scale", "v_scale", "k_offset", "v_offset")
 _PER_PAIR = ("attn_mask", "attn_bias")
 _LAYOUTS = ("layout_q", "layout_kv", "layout_out")
 _ROTARY, _USED = ("q_rope", "k_rope"), ("seqused_q", "seqused_kv")

@@ -1,56 +1,43 @@
 """Split-KV decode across ranks: each attends to the keys that it holds, and all merge the partial results."""
 
-from typing import TYPE_CHECKING, Any, Literal, cast, overload
+from typing import Any, Literal, cast, overload
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from typing_extensions import Unpack
 
-from attnkit.distributed._arguments import (
-    CACHE_OPTIONS,
-    DECODE,
-    HINTS,
-    MASKS,
-    Keywords,
-    ShardedDecodeOptions,
-    VisibleKeys,
-    accepted_options,
-    facts_of,
-    layouts_of,
-    lengths_in_use,
-    sink_lse,
-    visible_keys,
-    within_shard,
-)
+from attnkit.distributed import _arguments as arguments
+from attnkit.distributed._arguments import Keywords, ShardedDecodeOptions, VisibleKeys
 from attnkit.distributed._collectives import agreement, all_gather, check_sendable, checked_group, describe_value
 from attnkit.literals import Layout
 from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_one_device, check_shape
-from attnkit.ops.dispatch import check_tensors
+from attnkit.ops.dispatch import check_no_gradient, check_tensors, specs_of
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.layouts import view_in
 from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.view import Spec
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+_MASKS = ("mask_mode", "win_left", "win_right", "key_ranges")
+_CACHE_OPTIONS = ("block_table", "cu_seqlens_kv", "k_rope", "k_scale", "v_scale", "k_offset", "v_offset")
 
 
 # fmt: off
 @overload
 def decode_attention(
     q: Tensor, k: Tensor, v: Tensor, key_positions: Tensor, *, seqused_kv: Tensor, group: ProcessGroup | None = None,
-    return_softmax_lse: Literal[False] = False, **options: "Unpack[ShardedDecodeOptions]",
+    return_softmax_lse: Literal[False] = False, **options: Unpack[ShardedDecodeOptions],
 ) -> Tensor: ...
 @overload
 def decode_attention(
     q: Tensor, k: Tensor, v: Tensor, key_positions: Tensor, *, seqused_kv: Tensor, group: ProcessGroup | None = None,
-    return_softmax_lse: Literal[True], **options: "Unpack[ShardedDecodeOptions]",
+    return_softmax_lse: Literal[True], **options: Unpack[ShardedDecodeOptions],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def decode_attention(
     q: Tensor, k: Tensor, v: Tensor, key_positions: Tensor, *, seqused_kv: Tensor, group: ProcessGroup | None = None,
-    return_softmax_lse: bool, **options: "Unpack[ShardedDecodeOptions]",
+    return_softmax_lse: bool, **options: Unpack[ShardedDecodeOptions],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 # fmt: on
 def decode_attention(
@@ -91,32 +78,35 @@ def decode_attention(
     """
     group = checked_group(group)
     with agreement("decode_attention", group) as facts:
-        options = accepted_options("decode_attention", options | {"seqused_kv": seqused_kv}, DECODE)
+        options = arguments.accepted_options("decode_attention", options | {"seqused_kv": seqused_kv}, arguments.DECODE)
         _check_tensors({"q": q, "k": k, "v": v, "key_positions": key_positions, "seqused_kv": seqused_kv}, options)
         check_sendable("q", q.device, group)
-        layout_q, _, layout_out = layouts_of(options)
+        layout_q, _, layout_out = arguments.layouts_of(options)
         runs, live = _visible_keys(q, layout_q, options)
         out, lse, found = _attend_own(q, k, v, key_positions, runs, options)
-        facts |= {"q": describe_value(q), "v's head size": str(out.shape[-1])} | facts_of(options, own=CACHE_OPTIONS)
+        facts |= {"q": describe_value(q), "v's head size": str(out.shape[-1])} | arguments.facts_of(
+            options, own=_CACHE_OPTIONS
+        )
 
     outs, lses, counts = all_gather([out, lse, found], group)
     _check_all_found(torch.stack(counts).sum(0).cpu(), runs)
     if options["sinks"] is not None and len(options["sinks"]):
         outs.append(torch.zeros_like(out))
-        lses.append(sink_lse(options["sinks"], live))
+        lses.append(arguments.sink_lse(options["sinks"], live))
     out, lse = merge_attention_states(outs, lses, layout=cast(Layout, layout_out))  # all at once, to round only once
     return (out, lse) if options["return_softmax_lse"] else out
 
 
 def _check_tensors(required: dict[str, Tensor], options: Keywords) -> None:
     check_tensors(required)
-    tensors = required | {name: x for name, x in options.items() if isinstance(x, Tensor) and name not in HINTS}
-    check_one_device([Spec.of(name, x) for name, x in tensors.items()])
+    tensors = required | {
+        name: x for name, x in options.items() if isinstance(x, Tensor) and name not in arguments.HINTS
+    }
+    check_one_device(specs_of(tensors).values())
     for name, tensor in tensors.items():
         if name in ("key_positions", "seqused_kv", "seqused_q", "cu_seqlens_q"):
             check_dtype(Spec.of(name, tensor), INDICES)
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(f"{name} requires a gradient, but decode_attention has no backward pass")
+    check_no_gradient(tensors, "but decode_attention has no backward pass")
 
 
 def _visible_keys(q: Tensor, layout: str, options: Keywords) -> VisibleKeys:
@@ -133,10 +123,10 @@ def _visible_keys(q: Tensor, layout: str, options: Keywords) -> VisibleKeys:
     if options["sinks"] is not None:
         check_shape(sinks := Spec.of("sinks", options["sinks"]), (heads,), (0,))
         check_dtype(sinks, [torch.float32])
-    queries = lengths_in_use("seqused_q", options["seqused_q"], capacity)
-    keys = lengths_in_use("seqused_kv", options["seqused_kv"], torch.full_like(capacity, MAX_LENGTH))
+    queries = arguments.lengths_in_use("seqused_q", options["seqused_q"], capacity)
+    keys = arguments.lengths_in_use("seqused_kv", options["seqused_kv"], torch.full_like(capacity, MAX_LENGTH))
     position = torch.arange(max(capacity.tolist(), default=0))
-    runs, live = visible_keys(torch.arange(len(capacity))[:, None], position, queries, keys, options)
+    runs, live = arguments.visible_keys(torch.arange(len(capacity))[:, None], position, queries, keys, options)
     return VisibleKeys(runs, live[position < capacity[:, None]] if layout == "TND" else live)
 
 
@@ -147,9 +137,9 @@ def _attend_own(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, runs: Tensor
     if (positions[..., 1:] < positions[..., :-1]).any():
         raise ValueError("key_positions decreases, but a rank must hold its keys in the order of their positions")
     positions = positions.contiguous()
-    ranges = within_shard(runs, positions)
-    held = within_shard(options["seqused_kv"][:, None], positions)[:, 0]
-    local = {name: value for name, value in options.items() if name not in (*MASKS, "sinks")}
+    ranges = arguments.within_shard(runs, positions)
+    held = arguments.within_shard(options["seqused_kv"][:, None], positions)[:, 0]
+    local = {name: value for name, value in options.items() if name not in (*_MASKS, "sinks")}
     local |= {"key_ranges": ranges, "seqused_kv": held, "return_softmax_lse": True}
     sums_before = torch.nn.functional.pad(positions.cumsum(-1), (1, 0)).expand(len(ranges), -1)
     sums = sums_before.gather(1, ranges.flatten(1).long()).view(ranges.shape)

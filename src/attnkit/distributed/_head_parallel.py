@@ -1,35 +1,33 @@
 """Head-parallel attention (Ulysses): ranks trade their tokens of all heads for all tokens of some heads, and back."""
 
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from attnkit.distributed._arguments import HEAD_PARALLEL, HeadParallelOptions, Keywords, agreed_prefill
 from attnkit.distributed._collectives import exchange
 from attnkit.distributed._sharding import Sharding
 from attnkit.ops.flash_attn import flash_attn
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 
 # fmt: off
 @overload
 def head_parallel_attention(
     q: Tensor, k: Tensor, v: Tensor, sharding: Sharding,
-    *, return_softmax_lse: Literal[False] = False, **options: "Unpack[HeadParallelOptions]",
+    *, return_softmax_lse: Literal[False] = False, **options: Unpack[HeadParallelOptions],
 ) -> Tensor: ...
 @overload
 def head_parallel_attention(
     q: Tensor, k: Tensor, v: Tensor, sharding: Sharding,
-    *, return_softmax_lse: Literal[True], **options: "Unpack[HeadParallelOptions]",
+    *, return_softmax_lse: Literal[True], **options: Unpack[HeadParallelOptions],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def head_parallel_attention(
     q: Tensor, k: Tensor, v: Tensor, sharding: Sharding,
-    *, return_softmax_lse: bool, **options: "Unpack[HeadParallelOptions]",
+    *, return_softmax_lse: bool, **options: Unpack[HeadParallelOptions],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 # fmt: on
 def head_parallel_attention(

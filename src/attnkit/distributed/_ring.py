@@ -9,21 +9,19 @@ The next block travels while this one is used.
 """
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from typing_extensions import Unpack
 
 from attnkit.distributed._arguments import RING, RingOptions, agreed_prefill, sink_lse, within_shard
 from attnkit.distributed._collectives import Shift, agree_on_call, backward_of, control_device
 from attnkit.distributed._sharding import Sharding
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 AttentionState = tuple[Tensor, Tensor]
 """A float32 BSND result with its lse, or the gradients of the two."""
@@ -33,17 +31,17 @@ AttentionState = tuple[Tensor, Tensor]
 @overload
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, sharding: Sharding,
-    *, return_softmax_lse: Literal[False] = False, **options: "Unpack[RingOptions]",
+    *, return_softmax_lse: Literal[False] = False, **options: Unpack[RingOptions],
 ) -> Tensor: ...
 @overload
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, sharding: Sharding,
-    *, return_softmax_lse: Literal[True], **options: "Unpack[RingOptions]",
+    *, return_softmax_lse: Literal[True], **options: Unpack[RingOptions],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, sharding: Sharding,
-    *, return_softmax_lse: bool, **options: "Unpack[RingOptions]",
+    *, return_softmax_lse: bool, **options: Unpack[RingOptions],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 # fmt: on
 def ring_attention(

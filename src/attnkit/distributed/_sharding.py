@@ -6,14 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from attnkit.distributed._collectives import (
-    agreement,
-    check_sendable,
-    checked_group,
-    describe_type,
-    describe_value,
-    exchange,
-)
+from attnkit.distributed import _collectives as collectives
 from attnkit.ops.checks import INDICES, check_dtype, flag, integer
 from attnkit.ops.dispatch import check_tensors
 from attnkit.problem.view import Spec
@@ -47,13 +40,15 @@ class Sharding:
     ) -> None:
         if (length is None) == (cu_seqlens is None):
             raise ValueError("exactly one of length and cu_seqlens must be given")
-        self._group, self._packed = checked_group(group), cu_seqlens is not None
+        self._group, self._packed = collectives.checked_group(group), cu_seqlens is not None
         self._starts = (
             torch.tensor([0, integer("length", length, 0)]) if cu_seqlens is None else _checked_starts(cu_seqlens)
         )
         self._length = int(self._starts[-1])
         self._chunks = _Chunks(self._starts, self._group.size(), flag("balanced", balanced))
-        tokens = f"packed by {describe_value(self._starts)}" if self._packed else f"of length {self._length}"
+        tokens = (
+            f"packed by {collectives.describe_value(self._starts)}" if self._packed else f"of length {self._length}"
+        )
         self._description = f"{'balanced' if balanced else 'contiguous'}, {tokens}"
 
     @property
@@ -78,12 +73,12 @@ class Sharding:
             shard: This rank's tokens.
             dim: Their axis: by default 1, or 0 in a packed batch.
         """
-        with agreement("gather", self._group) as facts:
+        with collectives.agreement("gather", self._group) as facts:
             axis = self._token_axis("shard", shard, dim, self._chunks.counts[self._group.rank()])
-            check_sendable("shard", shard.device, self._group)
-            facts |= {"sharding": self._description, "shard": describe_type(shard, axis)}
+            collectives.check_sendable("shard", shard.device, self._group)
+            facts |= {"sharding": self._description, "shard": collectives.describe_type(shard, axis)}
         shapes = [[(*shard.shape[:axis], count, *shard.shape[axis + 1 :])] for count in self._chunks.counts]
-        received = exchange("gather", [[shard]] * len(shapes), shapes, self._group)
+        received = collectives.exchange("gather", [[shard]] * len(shapes), shapes, self._group)
         return self._joined([x for (x,) in received], axis)
 
     def _places(self) -> tuple[Tensor, Tensor]:

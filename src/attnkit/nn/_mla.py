@@ -8,31 +8,18 @@ from torch import Tensor
 
 from attnkit.backends import checks_contents
 from attnkit.literals import MlaCacheMode, MlaQuantMode
-from attnkit.ops.checks import (
-    FLOATS,
-    INDICES,
-    bad_shape,
-    check_dtype,
-    check_one_device,
-    check_shape,
-    finite,
-    integer,
-    required,
-)
-from attnkit.ops.dispatch import after, check_tensors, present
+from attnkit.ops import checks
+from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_one_device, check_shape
+from attnkit.ops.dispatch import after, check_tensors, present, specs_of
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.layouts import block_table_view, view_in
-from attnkit.ops.mla_preprocess import call
-from attnkit.ops.mla_preprocess.lower import hidden_size, lower_weights
-from attnkit.ops.mla_preprocess.options import (
-    CACHES,
-    PER_TOKEN,
-    SCALES,
-    WEIGHTS,
+from attnkit.ops.mla_preprocess import CACHES, PER_TOKEN, SCALES, WEIGHTS, call, used_tensors
+from attnkit.ops.mla_preprocess.lower import (
     CacheMode,
     MlaPreprocessOptions,
     checked_options,
-    used_tensors,
+    hidden_size,
+    lower_weights,
 )
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Spec
@@ -80,8 +67,8 @@ class MLAPreprocess(torch.nn.Module):
         self._options = checked_options(eps, quant_mode, cache_mode, return_q_latent)
         tensors = used_tensors(weights, self._options)
         check_tensors(tensors)
-        specs = {name: Spec.of(name, tensor) for name, tensor in tensors.items()}
-        like_x = required(specs, "kv_norm_weight")
+        specs = specs_of(tensors)
+        like_x = checks.required(specs, "kv_norm_weight")
         check_dtype(like_x, FLOATS)
         check_one_device(specs.values())
         lowered = lower_weights(specs, self._options, like_x.dtype, hidden_size(specs))
@@ -155,7 +142,7 @@ class MLAAttention(torch.nn.Module):
         weights = {"w_uv": w_uv, "w_out": w_out}
         check_tensors(weights)
         _check_projections(Spec.of("w_uk", preprocess.w_uk), *map(Spec.of, weights, weights.values()))
-        self.preprocess, self.softmax_scale = preprocess, finite("softmax_scale", softmax_scale)
+        self.preprocess, self.softmax_scale = preprocess, checks.finite("softmax_scale", softmax_scale)
         heads, nope, latent = preprocess.w_uk.shape
         self._width = latent + len(preprocess.w_uq) // heads - nope
         if self._width > MAX_HEAD_SIZE:
@@ -170,7 +157,9 @@ class MLAAttention(torch.nn.Module):
 
     def new_cache(self, pages: int, page_size: int) -> Tensor:
         """Return a cache of (pages, page_size, 1, Lkv + R) zeros, with the layer's dtype and device."""
-        return self.w_uv.new_zeros(integer("pages", pages, 1), integer("page_size", page_size, 1), 1, self._width)
+        return self.w_uv.new_zeros(
+            checks.integer("pages", pages, 1), checks.integer("page_size", page_size, 1), 1, self._width
+        )
 
     def forward(
         self,
@@ -228,7 +217,7 @@ class MLAAttention(torch.nn.Module):
     def _check(self, tensors: dict[str, Tensor]) -> None:
         """Check what the operators would refuse under other names, or only after the cache is written."""
         check_tensors(tensors)
-        specs = {name: Spec.of(name, tensor) for name, tensor in tensors.items()}
+        specs = specs_of(tensors)
         x, cache, table, starts = specs["x"], specs["cache"], specs["block_table"], specs.get("cu_seqlens_q")
         hidden = self.preprocess.w_down.shape[1]
         check_one_device([Spec.of("the layer", self.w_uv), *specs.values()])

@@ -1,22 +1,20 @@
 """Argument checks that operators share. Each error names the argument, what it held and what would do."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from attnkit.problem.view import Spec
+from attnkit.problem.view import Spec, Specs, View
 from attnkit.runtime.torch_internals import has_storage
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
 _LEAST_NORMAL, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
-
-Specs = Mapping[str, Spec]
 
 
 def one_of(choices: Iterable[object]) -> str:
@@ -52,10 +50,20 @@ def check_shape(spec: Spec, *allowed: tuple[int, ...], why: str = "") -> None:
         raise bad_shape(spec, one_of(allowed) + why)
 
 
-def check_target(given: Spec, result: Spec) -> None:
-    """Check a tensor that the caller provides for a result."""
-    check_dtype(given, [result.dtype], ", like the result")
-    check_shape(given, tuple(result.shape), why=", like the result")
+def check_like(spec: Spec, other: Spec, called: str = "") -> None:
+    """Require the dtype and the shape of `other`."""
+    why = f", like {called or other.name}"
+    check_dtype(spec, [other.dtype], why)
+    check_shape(spec, tuple(other.shape), why=why)
+
+
+def checked_view(
+    spec: Spec, axes: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...], why: str = ""
+) -> View:
+    """View a tensor that must have one of these dtypes and shapes. A shape with fewer axes lacks the first ones."""
+    check_dtype(spec, dtypes)
+    check_shape(spec, *shapes, why=why)
+    return View.of(spec, axes[-len(spec.shape) :])
 
 
 def check_one_device(specs: Iterable[Spec]) -> None:

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from attnkit.backends import Run, current_choice
-from attnkit.ops.checks import Specs
-from attnkit.ops.dispatch import needs_dispatcher, signature
+from attnkit.ops.dispatch import needs_dispatcher
 from attnkit.ops.targets import Targets
-from attnkit.problem.view import Spec
+from attnkit.problem.view import Spec, Specs
 from attnkit.runtime.torch_internals import empty_strided_cpu, guard_of, is_watched, matches_guard
 
 Direct = Callable[[dict[str, Tensor]], Any]
@@ -56,10 +55,13 @@ def _allocator(spec: Spec) -> Callable[[], Tensor]:
 
 
 class Prepared(Generic[_Kind]):
-    """Caches a function of (signature, backend choice, *options). Options differ if their types do, as 1 and 1.0."""
+    """Caches a function of (specs, backend choice, *options). Options differ if their types do, as 1 and 1.0."""
 
     def __init__(self, prepare: Callable[..., _Kind]) -> None:
-        self._prepare = lru_cache(_KINDS, typed=True)(prepare)
+        def from_signature(signature: tuple[Any, ...], *others: Any) -> _Kind:
+            return prepare({fields[0]: Spec(*fields) for fields in signature}, *others)
+
+        self._prepare = lru_cache(_KINDS, typed=True)(from_signature)
         self._recent: Any = lru_cache(_OPTION_SETS, typed=True)(lambda *key: [])
 
     def __call__(self, tensors: dict[str, Tensor], options: tuple[Any, ...]) -> _Kind:
@@ -90,7 +92,10 @@ class Prepared(Generic[_Kind]):
         return kind
 
     def _by_signature(self, tensors: dict[str, Tensor], options: tuple[Any, ...]) -> _Kind:
-        key = signature(tensors), current_choice(), *options
+        signature: tuple[Any, ...] = ()  # each `Spec` as a plain tuple, which is quicker to build
+        for name, tensor in tensors.items():
+            signature += ((name, tensor.dtype, tensor.shape, tensor.stride(), tensor.device),)
+        key = signature, current_choice(), *options
         try:
             return self._prepare(*key)
         except TypeError:  # an option cannot be hashed, and the checks will name it

@@ -5,7 +5,7 @@ This registers `torch.ops.attnkit.*` with their fake kernels and gradient rules.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, strided
@@ -24,10 +24,8 @@ from attnkit.runtime.torch_internals import (
 _library = torch.library.Library("attnkit", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-
-class GradientRule(NamedTuple):
-    setup_context: Callable[..., None]
-    backward: Callable[..., tuple[Any, ...]]
+GradientRule = tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]
+"""An operator's `setup_context` and `backward`."""
 
 
 def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
@@ -70,21 +68,28 @@ def check_writable(name: str, target: Tensor) -> None:
         raise ValueError(f"{name} is an inference tensor, so it cannot be changed outside inference mode")
 
 
+def check_no_gradient(tensors: Operands, why: str) -> None:
+    for name, tensor in tensors.items():
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(f"{name} requires a gradient, {why}")
+
+
 def present(names: Sequence[str], arguments: Sequence[Any]) -> dict[str, Tensor]:
     """Return the first arguments by name, without those that are None."""
     return {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
 
 
-def signature(tensors: Operands) -> tuple[Any, ...]:
-    """Return the fields of each tensor's `Spec` as plain tuples, which are quick to build and to hash."""
-    fields: tuple[Any, ...] = ()
-    for name, tensor in tensors.items():
-        fields += ((name, tensor.dtype, tensor.shape, tensor.stride(), tensor.device),)
-    return fields
+def split(names: Sequence[str], arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ...]]:
+    """Split a registered operator's arguments into the tensors that are given, and the options that follow them."""
+    return present(names, arguments), arguments[len(names) :]
 
 
-def specs_of(signature: tuple[Any, ...]) -> dict[str, Spec]:
-    return {fields[0]: Spec(*fields) for fields in signature}
+def specs_of(tensors: Operands) -> dict[str, Spec]:
+    return {name: Spec.of(name, tensor) for name, tensor in tensors.items()}
+
+
+def fake_results(like: Tensor, results: Sequence[Spec]) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(spec.shape, dtype=spec.dtype) for spec in results)
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -150,7 +155,7 @@ def _refusing_rule(name: str) -> GradientRule:
 
         return tuple(map(missing, ctx.needs_input_grad, ctx.inputs))
 
-    return GradientRule(remember_inputs, backward)
+    return remember_inputs, backward
 
 
 def _shape_and_dtype(argument: Any) -> Any:

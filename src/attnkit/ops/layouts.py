@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from attnkit.ops.checks import INDICES, Specs, bad_shape, check_dtype, one_of
+from attnkit.ops.checks import INDICES, bad_shape, check_dtype, one_of
 from attnkit.ops.quantisation import QUANTISED_ELEMENTS
 from attnkit.problem.attention import MAX_HEAD_SIZE
-from attnkit.problem.view import Addressing, Element, Spec, View
+from attnkit.problem.view import Addressing, Element, Spec, Specs, View
 
 _NZ_GROUP_BYTES = 32
 
@@ -60,6 +60,12 @@ def cache_view(layout: str, spec: Spec) -> View:
 def check_head_size(view: View) -> None:
     if not 1 <= view.channels <= MAX_HEAD_SIZE:
         raise ValueError(f"{view.name} has head size {view.channels}, but it must be from 1 to {MAX_HEAD_SIZE}")
+
+
+def check_rotary_width(rotary: View, plain: View) -> None:
+    if not 1 <= rotary.channels <= MAX_HEAD_SIZE - plain.channels:
+        wanted = f"from 1 to {MAX_HEAD_SIZE} less {plain.name}'s"
+        raise ValueError(f"{rotary.name} has width {rotary.channels}, but it must be {wanted}")
 
 
 def check_heads(view: View, spec: Spec) -> None:

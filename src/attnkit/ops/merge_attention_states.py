@@ -8,13 +8,13 @@ from torch import Tensor
 
 from attnkit.backends import Choice
 from attnkit.literals import Layout
-from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape
+from attnkit.ops.checks import FLOATS, check_dtype, check_like, check_one_device, checked_view
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, register, signature, specs_of
+from attnkit.ops.dispatch import check_tensors, fake_results, register, specs_of
 from attnkit.ops.layouts import UNPAGED, check_head_size, layout_name, view_in
 from attnkit.ops.targets import fill_targets
 from attnkit.problem.attention import AttentionState, MergeProblem
-from attnkit.problem.view import Spec, View
+from attnkit.problem.view import Spec, Specs
 
 
 def merge_attention_states(
@@ -59,9 +59,8 @@ def _named(outs: Any, lses: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem, list[Spec]]:
+def _lower(specs: Specs, layout: str | None) -> tuple[MergeProblem, list[Spec]]:
     """Return the problem, and the results that the call returns."""
-    specs = specs_of(signature)
     check_one_device(specs.values())
     first = specs["outs[0]"]
     check_dtype(first, FLOATS)
@@ -69,14 +68,12 @@ def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem
     view = view_in(layout, first)
     check_head_size(view)
     batch, heads, tokens, *_ = view.shape
-    lse_axes, lse_shape = ("NS", (heads, tokens)) if layout == "TND" else ("BNS", (batch, heads, tokens))
+    lse_shape = (heads, tokens) if layout == "TND" else (batch, heads, tokens)
 
     def state(out: Spec, lse: Spec) -> AttentionState:
-        check_dtype(out, [first.dtype], f", like {first.name}")
-        check_shape(out, tuple(first.shape), why=f", like {first.name}")
-        check_dtype(lse, [torch.float32])
-        check_shape(lse, lse_shape, why=f" in layout {layout}")
-        return AttentionState(view_in(layout, out), View.of(lse, lse_axes))
+        check_like(out, first)
+        lse_view = checked_view(lse, "BNS", [torch.float32], lse_shape, why=f" in layout {layout}")
+        return AttentionState(view_in(layout, out), lse_view)
 
     partials = tuple(state(specs[f"outs[{index}]"], specs[f"lses[{index}]"]) for index in range(len(specs) // 2))
     out = specs.get("out") or Spec.dense("out", first.dtype, tuple(first.shape), first.device)
@@ -85,9 +82,9 @@ def _lower(signature: tuple[Any, ...], layout: str | None) -> tuple[MergeProblem
 
 
 @Prepared
-def _prepare(signature: tuple[Any, ...], choice: Choice, layout: str | None) -> Direct:
-    problem, results = _lower(signature, layout)
-    return direct_call(choice.load(results[0].device).merge(problem), specs_of(signature), results)
+def _prepare(specs: Specs, choice: Choice, layout: str | None) -> Direct:
+    problem, results = _lower(specs, layout)
+    return direct_call(choice.load(results[0].device).merge(problem), specs, results)
 
 
 def _real(outs: list[Tensor], lses: list[Tensor], layout: str | None) -> tuple[Tensor, Tensor]:
@@ -96,8 +93,7 @@ def _real(outs: list[Tensor], lses: list[Tensor], layout: str | None) -> tuple[T
 
 
 def _fake(outs: list[Tensor], lses: list[Tensor], layout: str | None) -> tuple[Tensor, ...]:
-    _, results = _lower(signature(_named(outs, lses)), layout)
-    return tuple(outs[0].new_empty(spec.shape, dtype=spec.dtype) for spec in results)
+    return fake_results(outs[0], _lower(specs_of(_named(outs, lses)), layout)[1])
 
 
 _operator = register(

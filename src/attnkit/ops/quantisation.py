@@ -4,8 +4,8 @@ from enum import IntEnum
 
 import torch
 
-from attnkit.ops.checks import Specs, bad_shape, check_dtype, check_shape, one_of, required
-from attnkit.problem.view import GROUP_CHANNELS, Addressing, Element, Quantisation, Spec, Varies, View
+from attnkit.ops.checks import bad_shape, check_dtype, check_like, one_of, required
+from attnkit.problem.view import GROUP_CHANNELS, Addressing, Element, Quantisation, Spec, Specs, Varies, View
 
 QUANTISED_ELEMENTS = {
     torch.int8: Element.INT8,
@@ -82,8 +82,7 @@ def _lower(
             raise ValueError(
                 f"{offset.name} is given, but must be None as {cache.name} is {cache.element.name.lower()}"
             )
-        check_dtype(offset, [scale.dtype], f", like {scale.name}")
-        check_shape(offset, tuple(scale.shape), why=f", like {scale.name}")
+        check_like(offset, scale)
     varies = Varies.BY_CHANNEL if constant else Varies.BY_GROUP if mode is ScaleMode.TOKEN_GROUP else Varies.BY_TOKEN
     offset_view = _view(offset, cache, mode, batch) if offset else None
     return Quantisation(varies, scale_view, offset_view, _BLOCK_KEYS if mode is ScaleMode.BLOCK else 1)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from attnkit.ops.checks import Specs, check_one_device, check_stored, check_target
-from attnkit.ops.dispatch import check_writable, have_addresses, signature, specs_of
-from attnkit.problem.view import Operands, Spec
+from attnkit.ops.checks import check_like, check_one_device, check_stored
+from attnkit.ops.dispatch import check_writable, have_addresses, specs_of
+from attnkit.problem.view import Operands, Spec, Specs
 
 _MOST_CLEARED = 256  # distances that are remembered for a pair of tensors
 
@@ -98,10 +98,10 @@ def fill_targets(
     first, names = next(iter(tensors)), [name for name in results if name in tensors]
     for name in names:
         check_one_device((_outline(first, tensors[first]), _outline(name, tensors[name])))
-        check_target(_outline(name, tensors[name]), _outline(name, results[name]))
+        check_like(_outline(name, tensors[name]), _outline(name, results[name]), "the result")
         check_writable(name, tensors[name])
     if names and have_addresses(tensors):
-        Targets(names, specs_of(signature(tensors)), in_place).check_disjoint(tensors)
+        Targets(names, specs_of(tensors), in_place).check_disjoint(tensors)
     for name, other in combinations(names, 2):  # without addresses, only their identities are left
         if tensors[name] is tensors[other]:
             raise ValueError(f"{name} shares memory with {other}, but must not overlap any other argument")

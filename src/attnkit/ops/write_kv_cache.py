@@ -7,14 +7,14 @@ from torch import Tensor
 
 from attnkit.backends import Choice
 from attnkit.literals import KvQuantMode, PagedLayout
-from attnkit.ops.checks import FLOATS, INDICES, Specs, check_dtype, check_one_device, check_shape, integer, required
+from attnkit.ops import checks, dispatch
+from attnkit.ops.checks import FLOATS, INDICES, check_dtype, check_one_device, check_shape, checked_view
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, check_writable, define, present, record_write, specs_of
 from attnkit.ops.layouts import PAGED, cache_view, check_heads, check_same_tokens, layout_name, view_in
 from attnkit.ops.quantisation import BY_POSITION, QUANTISED_ELEMENTS, ScaleMode, lower_scales
 from attnkit.ops.targets import check_not_negated, may_need_gradient
 from attnkit.problem.cache_write import CacheWriteProblem, Transfer
-from attnkit.problem.view import Spec, View
+from attnkit.problem.view import Specs, View
 from attnkit.runtime.torch_internals import pin_offset
 
 _SCALES = ("k_scale", "k_offset", "v_scale", "v_offset")
@@ -73,7 +73,7 @@ def write_kv_cache(
         attnkit.write_kv_cache(k, v, k_cache, v_cache, slots=torch.tensor([35, 36, 512]))
         ```
     """
-    optional = present(_OPTIONAL, (v, v_cache, positions, k_scale, k_offset, v_scale, v_offset))
+    optional = dispatch.present(_OPTIONAL, (v, v_cache, positions, k_scale, k_offset, v_scale, v_offset))
     tensors = {"k": k, "k_cache": k_cache, "slots": slots, **optional}
     options = layout_kv, k_quant_mode, v_quant_mode
     if direct := _prepare.unless_watched(tensors, options):
@@ -83,14 +83,14 @@ def write_kv_cache(
 
 
 @Prepared
-def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direct:
-    specs, (layout, modes) = specs_of(signature), _checked_options(*options)
+def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
+    layout, modes = _checked_options(*options)
     problem = _lower(specs, layout, modes)
     return direct_call(choice.load(specs["k"].device).cache_write(problem), specs, [], _written_names(modes))
 
 
 def _checked_options(layout: Any, k_mode: Any, v_mode: Any) -> tuple[str, tuple[int, int]]:
-    modes = integer("k_quant_mode", k_mode, 0, _LAST_MODE), integer("v_quant_mode", v_mode, 0, _LAST_MODE)
+    modes = checks.integer("k_quant_mode", k_mode, 0, _LAST_MODE), checks.integer("v_quant_mode", v_mode, 0, _LAST_MODE)
     return layout_name("layout_kv", layout, PAGED), modes
 
 
@@ -116,15 +116,15 @@ def _lower(specs: Specs, layout: str, modes: tuple[int, int]) -> CacheWriteProbl
         check_shape(specs[side], (count, cache.shape.head, cache.channels), why=f" for k's tokens and {cache.name}")
     scales = lower_scales(specs, caches, modes, None, specs["k"].dtype)
     computed = [mode not in _GIVEN_SCALES for mode in modes]
-    check_dtype(specs["slots"], INDICES)
-    check_shape(specs["slots"], (count,), why=", one for each token")
-    transfers = tuple(map(Transfer, tokens, caches, scales, computed))
-    return CacheWriteProblem(transfers, View.of(specs["slots"], "S"), _positions(specs, modes, count))
+    slots = checked_view(specs["slots"], "S", INDICES, (count,), why=", one for each token")
+    return CacheWriteProblem(
+        tuple(map(Transfer, tokens, caches, scales, computed)), slots, _positions(specs, modes, count)
+    )
 
 
 def _sides(specs: Specs, modes: tuple[int, int]) -> str:
     if "v" in specs:
-        required(specs, "v_cache", " with v")
+        checks.required(specs, "v_cache", " with v")
         return "kv"
     for name in ("v_cache", "v_scale", "v_offset"):
         if name in specs:
@@ -138,29 +138,24 @@ def _positions(specs: Specs, modes: tuple[int, int], count: int) -> View | None:
     spec, needing = specs.get("positions"), [mode for mode in modes if mode in BY_POSITION]
     if spec is None:
         if needing:
-            raise ValueError(f"positions is None, but is required as scales go by position in mode {needing[0]}")
+            raise ValueError(f"positions is None, but is checks.required as scales go by position in mode {needing[0]}")
         return None
     if not needing:
         raise ValueError(f"positions is a tensor of shape {tuple(spec.shape)}, but must be None in mode {modes[0]}")
-    check_dtype(spec, INDICES)
-    check_shape(spec, (count, 2), why=", a sequence and a position for each token")
-    return View.of(spec, "SD")
+    return checked_view(spec, "SD", INDICES, (count, 2), why=", a sequence and a position for each token")
 
 
 def _run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, int]) -> None:
-    check_tensors(tensors)
-    tracked = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
-    if tracked and tensors["k_cache"].dtype in QUANTISED_ELEMENTS:
-        raise NotImplementedError(
-            f"{tracked[0]} requires a gradient, which a quantised cache cannot carry: use torch.no_grad(), or detach it"
-        )
+    dispatch.check_tensors(tensors)
+    if tensors["k_cache"].dtype in QUANTISED_ELEMENTS:
+        dispatch.check_no_gradient(tensors, "which a quantised cache cannot carry: use torch.no_grad(), or detach it")
     sides = [
         side for side in "kv" if f"{side}_cache" in tensors and tensors[f"{side}_cache"].dtype not in QUANTISED_ELEMENTS
     ]
     sources = [name for name, tensor in tensors.items() if may_need_gradient(tensor)]
     recorded = [side for side in sides if side in sources or f"{side}_cache" in sources]
     for side in recorded:
-        check_writable(f"{side}_cache", tensors[f"{side}_cache"])
+        dispatch.check_writable(f"{side}_cache", tensors[f"{side}_cache"])
     written = _written_names(modes)
     check_not_negated(tensors, written)
     with torch.no_grad():
@@ -171,26 +166,20 @@ def _run_registered(tensors: dict[str, Tensor], layout: str, modes: tuple[int, i
             *modes,
         )
     for side in recorded:
-        record_write(tensors[f"{side}_cache"], tensors[side])
-
-
-def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], str, tuple[int, int]]:
-    *given, layout, k_mode, v_mode = arguments
-    tensors = {name: tensor for name, tensor in zip((*_READ, *_WRITTEN), given, strict=True) if tensor is not None}
-    return tensors, layout, (k_mode, v_mode)
+        dispatch.record_write(tensors[f"{side}_cache"], tensors[side])
 
 
 def _real(*arguments: Any) -> None:
-    tensors, layout, modes = _split(arguments)
-    _prepare(tensors, (layout, *modes))(tensors)
+    tensors, options = dispatch.split((*_READ, *_WRITTEN), arguments)
+    _prepare(tensors, options)(tensors)
 
 
 def _fake(*arguments: Any) -> None:
-    tensors, layout, modes = _split(arguments)
-    _lower({name: Spec.of(name, tensor) for name, tensor in tensors.items()}, layout, modes)
-    for name in _written_names(modes):
+    tensors, (layout, k_mode, v_mode) = dispatch.split((*_READ, *_WRITTEN), arguments)
+    _lower(dispatch.specs_of(tensors), layout, (k_mode, v_mode))
+    for name in _written_names((k_mode, v_mode)):
         if name in tensors:
             pin_offset(tensors[name])
 
 
-_operator = define("write_kv_cache", _SCHEMA, _real, _fake)
+_operator = dispatch.define("write_kv_cache", _SCHEMA, _real, _fake)

@@ -81,6 +81,9 @@ class Spec(NamedTuple):
         return Spec(name, dtype, shape, tuple(strides), device)
 
 
+Specs = Mapping[str, Spec]
+
+
 class Addressing(IntEnum):
     """How token j of sequence b is found on the outer and token axes."""
 

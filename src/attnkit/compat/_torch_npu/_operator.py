@@ -150,7 +150,7 @@ def check_target(name: str, target: Tensor, shape: Sequence[int], like: Tensor) 
     """Check that `target` can hold a result of this shape, with the dtype and the device of `like`."""
     if target.shape != shape or target.dtype != like.dtype or target.device != like.device:  # cheaper than specs
         given, result = Spec.of(name, target), Spec("the result", like.dtype, tuple(shape), (), like.device)
-        checks.check_target(given, result)
+        checks.check_like(given, result)
         checks.check_one_device((result, given))
 
 

@@ -15,22 +15,14 @@ from attnkit.backends import Choice
 from attnkit.literals import KvLayout, KvQuantMode, Layout, MaskMode, OutDtype, QueryQuantMode
 from attnkit.ops.checks import integer
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
+from attnkit.ops.dispatch import check_tensors, fake_results, present, register, specs_of, split
 from attnkit.ops.flash_attn.backward import RULE
 from attnkit.ops.flash_attn.compressed_mask import attention_by_contents, may_be_explicit
 from attnkit.ops.flash_attn.lower import lower
-from attnkit.ops.flash_attn.options import (
-    ARGUMENTS,
-    ENCODING,
-    LENGTHS,
-    SCORES,
-    TENSORS,
-    checked_options,
-    split,
-    with_lse,
-)
+from attnkit.ops.flash_attn.options import ARGUMENTS, ENCODING, LENGTHS, SCORES, TENSORS, checked_options, with_lse
 from attnkit.ops.plan.result import Plan
 from attnkit.ops.targets import fill_targets
+from attnkit.problem.view import Specs
 
 
 class SharedKeywords(TypedDict, total=False):
@@ -197,7 +189,9 @@ def flash_attn(
     if not (q_scale is k_scale is v_scale is k_offset is v_offset is q_rope is k_rope is None):
         tensors.update(present(ENCODING, (q_scale, k_scale, v_scale, k_offset, v_offset, q_rope, k_rope)))
     if metadata is not None:
-        tensors["metadata"] = _recipe(metadata)
+        if not isinstance(metadata, Plan):
+            raise ValueError(f"metadata is of type {type(metadata).__name__}, but must be an attnkit.Plan")
+        tensors["metadata"] = metadata._recipe
     options = (
         mask_mode, win_left, win_right, layout_q, layout_kv, layout_out, softmax_scale, softcap, return_softmax_lse,
         batch_invariant, q_quant_mode, k_quant_mode, v_quant_mode, out_dtype,
@@ -206,21 +200,14 @@ def flash_attn(
     return direct(tensors) if direct else _run_registered(tensors, options)
 
 
-def _recipe(metadata: Any) -> Tensor:
-    if not isinstance(metadata, Plan):
-        raise ValueError(f"metadata is of type {type(metadata).__name__}, but must be an attnkit.Plan")
-    return metadata._recipe
-
-
 def _check_hint(name: str, hint: Any) -> None:
     if not isinstance(hint, Tensor):  # as from `lengths.max()`: reading it would wait for the device, and for nothing
         integer(name, hint, least=-1)
 
 
 @Prepared
-def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direct:
-    specs = specs_of(signature)
-    problem, results = lower(signature, checked_options(options, "block_table" in specs))
+def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
+    problem, results = lower(specs, checked_options(options, "block_table" in specs))
     backend = choice.load(specs["q"].device)
     if may_be_explicit(problem, specs):
         return direct_call(attention_by_contents(backend, problem, specs["attn_mask"]), specs, results)
@@ -242,15 +229,15 @@ def _run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> Any
 
 
 def _real(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = split(arguments)
+    tensors, options = split(TENSORS, arguments)
     results = _prepare(tensors, options)(tensors)
     return results if isinstance(results, tuple) else (results, _no_lse(results))
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = split(arguments)
-    _, results = lower(signature(tensors), checked_options(options, "block_table" in tensors))
-    out, *lse = (tensors["q"].new_empty(spec.shape, dtype=spec.dtype) for spec in results)
+    tensors, options = split(TENSORS, arguments)
+    _, results = lower(specs_of(tensors), checked_options(options, "block_table" in tensors))
+    out, *lse = fake_results(tensors["q"], results)
     return out, lse[0] if lse else _no_lse(out)
 
 

@@ -23,10 +23,10 @@ import torch
 from torch import Tensor
 
 from attnkit.ops.checks import FLOATS
-from attnkit.ops.dispatch import GradientRule, missing_gradient, present, register, signature, specs_of
+from attnkit.ops.dispatch import missing_gradient, present, register, specs_of, split
 from attnkit.ops.flash_attn.compressed_mask import is_explicit, may_be_explicit
 from attnkit.ops.flash_attn.lower import lower
-from attnkit.ops.flash_attn.options import ARGUMENTS, TENSORS, FlashAttnOptions, split, with_lse
+from attnkit.ops.flash_attn.options import ARGUMENTS, TENSORS, FlashAttnOptions, with_lse
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.lengths import Span, checked_spans
 from attnkit.problem.view import Operands, View
@@ -41,27 +41,23 @@ _FOUND_IF_WANTED = ("sinks", "alibi_slopes", "attn_bias")
 _GRADIENTS = (*_ALWAYS_FOUND, *_FOUND_IF_WANTED)
 """The results of the backward operator. Those not found are empty, as `vmap` cannot take a list."""
 
-
-@dataclass(frozen=True)
-class _Side:
-    """A call's tensors; or, with the same names and shapes, their gradients. Those that nobody wants are absent."""
-
-    problem: AttentionProblem
-    operands: Operands
+_Side = tuple[AttentionProblem, Operands]
+"""A call's tensors; or, with the same names and shapes, their gradients. Those that nobody wants are absent."""
 
 
 @dataclass(frozen=True)
 class _HeadSlice:
     """Some KV heads of one sequence, in a call's tensors or in their gradients."""
 
-    side: _Side
+    problem: AttentionProblem
+    operands: Operands
     index: int
     queries: Span
     keys: Span
     kv_heads: slice
 
     def per_query_head(self, view: View) -> Tensor:
-        entry, group = self._entry(view), self.side.problem.group
+        entry, group = self._entry(view), self.problem.group
         return entry[None] if view.shape.head == 1 else entry.unflatten(0, (-1, group))[self.kv_heads]
 
     def per_pair(self, view: View, rows: slice, keys: slice = slice(None)) -> Tensor:
@@ -74,26 +70,27 @@ class _HeadSlice:
         return [self._entry(view)[self.kv_heads].narrow(1, *self.keys[:2]) for view in views if view]
 
     def _entry(self, view: View) -> Tensor:
-        return view.on(self.side.operands)[self.index if view.shape.outer > 1 else 0, :, :, 0]
+        return view.on(self.operands)[self.index if view.shape.outer > 1 else 0, :, :, 0]
 
 
 def _accumulate_gradients(values: _Side, gradients: _Side) -> None:
     """Add to the gradients of the inputs, which start as zeros. Those of `out` and `lse` are given."""
-    problem = values.problem
+    problem, operands = values
     if unknown := [name for name, given in vars(problem.scores).items() if given and name not in _KNOWN_OPTIONS]:
         raise NotImplementedError(f"attention has no backward pass with {unknown[0]}")
-    for index, (queries, keys) in enumerate(checked_spans(problem, values.operands)):
+    for index, (queries, keys) in enumerate(checked_spans(problem, operands)):
         per_position = max(problem.group * keys.length, 1)
         positions = min(max(_TILE_SCORES // per_position, -(-_LEAST_ROWS // problem.group)), _MOST_POSITIONS)
         together = max(_TILE_SCORES // (per_position * min(positions, queries.length or 1)), 1)
         for head in range(0, problem.storage.k.shape.head if queries.length and keys.length else 0, together):
-            place = index, queries, keys, slice(head, head + together)
-            _differentiate(_HeadSlice(values, *place), _HeadSlice(gradients, *place), positions)
+            kv_heads = slice(head, head + together)
+            given, wanted = (_HeadSlice(*side, index, queries, keys, kv_heads) for side in (values, gradients))
+            _differentiate(given, wanted, positions)
 
 
 def _differentiate(given: _HeadSlice, wanted: _HeadSlice, positions: int) -> None:
     """Find the gradients of some KV heads of one sequence, in row blocks of so many `positions`."""
-    problem, (storage, targets) = given.side.problem, (x.side.problem.storage for x in (given, wanted))
+    problem, storage, targets = given.problem, given.problem.storage, wanted.problem.storage
     scale, cap = problem.scores.scale, problem.scores.softcap
     q, k = _joined(given.by_query(storage.q, storage.q_rope)), _joined(given.by_key(storage.k, storage.k_rope))
     v, (lse,) = _joined(given.by_key(storage.v)), given.by_query(storage.lse)
@@ -158,7 +155,7 @@ def _distances(heads: _HeadSlice, rows: slice, keys: slice, device: torch.device
 
 def _visible_keys(heads: _HeadSlice, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the first key that each query sees, and the end of those keys, as columns."""
-    visibility, diagonal = heads.side.problem.visibility, _diagonal(heads, device)
+    visibility, diagonal = heads.problem.visibility, _diagonal(heads, device)
     first, end = diagonal - visibility.left, diagonal + (visibility.right + 1)
     if visibility.key_ranges:
         ranges = heads.per_pair(visibility.key_ranges, slice(heads.queries.length))[0, 0]
@@ -167,7 +164,7 @@ def _visible_keys(heads: _HeadSlice, device: torch.device) -> tuple[Tensor, Tens
 
 
 def _add_biases(scores: Tensor, heads: _HeadSlice, rows: slice, keys: slice) -> None:
-    options = heads.side.problem.scores
+    options = heads.problem.scores
     if options.alibi:
         scores -= heads.per_query_head(options.alibi.slopes) * _distances(heads, rows, keys, scores.device)
     if options.bias:
@@ -189,7 +186,7 @@ def _add_to_options(wanted: _HeadSlice, rows: slice, keys: slice, ds: Tensor, ds
     def add(target: Tensor, gradient: Tensor) -> None:
         target += gradient.sum_to_size(target.shape)
 
-    options = wanted.side.problem.scores
+    options = wanted.problem.scores
     if options.bias:
         add(wanted.per_pair(options.bias, rows, keys), ds)
     if options.alibi:
@@ -229,10 +226,10 @@ def _found(tensors: dict[str, Tensor], extras: list[bool]) -> list[str]:
 
 
 def _real_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options = split(arguments)
+    tensors, options = split(TENSORS, arguments)
     tensors.pop("metadata", None)
-    problem = _side(tensors, lse, options).problem
-    if may_be_explicit(problem, specs_of(signature(tensors))) and is_explicit(problem, tensors):
+    problem, _ = _side(tensors, lse, options)
+    if may_be_explicit(problem, specs_of(tensors)) and is_explicit(problem, tensors):
         tensors["attn_mask"] = tensors["attn_mask"][None]
     found = {
         name: lse.new_zeros(tensors[name].shape, dtype=None if name in _FOUND_IF_WANTED else tensors[name].dtype)
@@ -245,12 +242,12 @@ def _real_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], 
 
 
 def _side(tensors: dict[str, Tensor], lse: Tensor, options: tuple[Any, ...]) -> _Side:
-    problem, _ = lower(signature(tensors), FlashAttnOptions(*options))
-    return _Side(problem, tensors | {"lse": lse.contiguous()})
+    problem, _ = lower(specs_of(tensors), FlashAttnOptions(*options))
+    return problem, tensors | {"lse": lse.contiguous()}
 
 
 def _fake_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
-    tensors, _ = split(arguments)
+    tensors, _ = split(TENSORS, arguments)
     return _padded({name: tensors[name].new_empty(tensors[name].shape) for name in _found(tensors, extras)}, lse)
 
 
@@ -261,4 +258,4 @@ def _padded(found: dict[str, Tensor], lse: Tensor) -> tuple[Tensor, ...]:
 _RESULTS = ", ".join("Tensor" for _ in _GRADIENTS)
 _BACKWARD_SCHEMA = f"(Tensor of_out, Tensor of_lse, Tensor lse, bool[] extras, {ARGUMENTS}) -> ({_RESULTS})"
 _backward_operator = register("_flash_attn_backward", _BACKWARD_SCHEMA, _real_backward, _fake_backward)
-RULE = GradientRule(_remember, _backward)
+RULE = _remember, _backward

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Backend, Run, checks_contents
-from attnkit.ops.checks import Specs, check_stored
+from attnkit.ops.checks import check_stored
 from attnkit.ops.flash_attn.options import NO_MASK
 from attnkit.problem.attention import AttentionProblem, Extents
-from attnkit.problem.view import Operands, Spec, View
+from attnkit.problem.view import Operands, Spec, Specs, View
 
 _SIZE = 2048
 COMPRESSED_MASK = (_SIZE, _SIZE)

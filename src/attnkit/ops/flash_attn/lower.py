@@ -3,79 +3,31 @@
 Only dtypes, shapes and strides are looked at here. The contents of lengths and block tables are for `problem.lengths`.
 """
 
-from typing import Any
-
 import torch
 
-from attnkit.ops.checks import (
-    FLOATS,
-    HALVES,
-    INDICES,
-    Specs,
-    bad_shape,
-    check_dtype,
-    check_one_device,
-    check_shape,
-    check_target,
-    expect,
-    one_of,
-)
-from attnkit.ops.dispatch import specs_of
+from attnkit.ops import checks, layouts, quantisation
+from attnkit.ops.checks import FLOATS, HALVES, INDICES, bad_shape, check_dtype, checked_view, expect, one_of
 from attnkit.ops.flash_attn.compressed_mask import has_compressed_shape
 from attnkit.ops.flash_attn.options import FlashAttnOptions, reaches, row_order
-from attnkit.ops.layouts import (
-    LAYOUTS,
-    block_table_view,
-    cache_view,
-    check_head_size,
-    check_heads,
-    check_same_tokens,
-    per_pair_view,
-    view_in,
-)
-from attnkit.ops.quantisation import (
-    QUANTISED_ELEMENTS,
-    ScaleMode,
-    check_unquantised,
-    lower_scales,
-    required_scale,
-    view_of_shape,
-)
-from attnkit.problem.attention import (
-    MAX_HEAD_SIZE,
-    Alibi,
-    AttentionProblem,
-    Extents,
-    Schedule,
-    Scores,
-    Storage,
-    Visibility,
-)
+from attnkit.ops.quantisation import QUANTISED_ELEMENTS, ScaleMode
+from attnkit.problem.attention import Alibi, AttentionProblem, Extents, Schedule, Scores, Storage, Visibility
 from attnkit.problem.recipe import HEADER
-from attnkit.problem.view import Addressing, Element, Quantisation, Spec, Varies, View
+from attnkit.problem.view import Addressing, Element, Quantisation, Spec, Specs, Varies, View
 
 _QUANTISED_QUERIES = (torch.int8, torch.float8_e4m3fn)
 _BLOCK_QUERIES = 128
 _BLOCK_HEAD_SIZE = 128
 
 
-def lower(signature: tuple[Any, ...], options: FlashAttnOptions) -> tuple[AttentionProblem, list[Spec]]:
+def lower(specs: Specs, options: FlashAttnOptions) -> tuple[AttentionProblem, list[Spec]]:
     """Return the problem, and the results that the call returns."""
-    specs = specs_of(signature)
     # `attnkit.plan` takes no tensors, so its plans are on the host wherever the call is.
-    check_one_device(spec for spec in specs.values() if not (spec.name == "metadata" and spec.device.type == "cpu"))
+    on_device = [spec for spec in specs.values() if not (spec.name == "metadata" and spec.device.type == "cpu")]
+    checks.check_one_device(on_device)
     batch, storage, results = _lower_storage(specs, options)
-    heads = storage.q.shape.head
     left, right = reaches(options.mask_mode, options.win_left, options.win_right)
     visibility = Visibility(left, right, lower_key_ranges(specs, batch))
-    scores = Scores(
-        scale=storage.key_channels**-0.5 if options.softmax_scale is None else options.softmax_scale,
-        softcap=options.softcap,
-        alibi=_alibi(specs, batch, heads),
-        bias=_bias(specs, batch, heads),
-        hidden=_explicit_mask(specs, batch, heads, options.mask_mode),
-        sinks=_sinks(specs, heads),
-    )
+    scores = _lower_scores(specs, options, batch, storage)
     schedule = Schedule(row_order(options.layout_q), options.batch_invariant, _recipe(specs, batch, options))
     return AttentionProblem(batch, storage, visibility, scores, schedule), results
 
@@ -83,10 +35,10 @@ def lower(signature: tuple[Any, ...], options: FlashAttnOptions) -> tuple[Attent
 def _lower_storage(specs: Specs, options: FlashAttnOptions) -> tuple[int, Storage, list[Spec]]:
     """Return the number of sequences, the storage, and the results that the call returns."""
     dtype = _result_dtype(specs, options)
-    q = view_in(options.layout_q, specs["q"])
+    q = layouts.view_in(options.layout_q, specs["q"])
     if options.layout_kv == "PA_BBND" and len(specs["k"].shape) == 3:
         specs = _with_head_axes(specs, q)
-    k, v = (cache_view(options.layout_kv, specs[name]) for name in "kv")
+    k, v = (layouts.cache_view(options.layout_kv, specs[name]) for name in "kv")
     _check_together(q, k, v, specs)
 
     paged = k.addressing is Addressing.PAGED
@@ -97,25 +49,22 @@ def _lower_storage(specs: Specs, options: FlashAttnOptions) -> tuple[int, Storag
     table = None
     if paged:
         expect(specs, "seqused_kv", True, f"layout_kv is {options.layout_kv}")
-        table = block_table_view(specs["block_table"], specs["k"], k, batch)
+        table = layouts.block_table_view(specs["block_table"], specs["k"], k, batch)
     queries = lower_extents(specs, "q", batch, q.shape.token)
     keys = lower_extents(specs, "kv", batch, k.shape.token * (table.shape.token if table else 1))
 
     results = _results(q, v, specs, options, dtype)
-    out = view_in(options.layout_out, specs.get("out", results[0]))
+    out = layouts.view_in(options.layout_out, specs.get("out", results[0]))
     lse = View.of(results[1], "BNS"[-len(results[1].shape) :], q.addressing) if options.return_softmax_lse else None
     q_scales, k_scales, v_scales = _lower_all_scales(specs, q, k, v, options, batch, dtype)
     q_rope, k_rope = _rotary_parts(q, k, specs, options)
-    return (
-        batch,
-        Storage(q, k, v, out, lse, queries, keys, table, q_scales, k_scales, v_scales, q_rope, k_rope),
-        results,
-    )
+    storage = Storage(q, k, v, out, lse, queries, keys, table, q_scales, k_scales, v_scales, q_rope, k_rope)
+    return batch, storage, results
 
 
 def _with_head_axes(specs: Specs, q: View) -> Specs:
     """Split the last axis of pages of (P, Z, Nkv * D). The head size of q tells the number of heads."""
-    check_head_size(q)
+    layouts.check_head_size(q)
     k, split = specs["k"], dict(specs)
     heads = k.shape[2] * (QUANTISED_ELEMENTS[k.dtype].per_item if k.dtype in QUANTISED_ELEMENTS else 1) // q.channels
     for spec in (specs[name] for name in ("k", "v", "k_rope") if name in specs):
@@ -131,10 +80,10 @@ def _with_head_axes(specs: Specs, q: View) -> Specs:
 
 def _check_together(q: View, k: View, v: View, specs: Specs) -> None:
     for view in (q, k, v):
-        check_heads(view, specs[view.name])
+        layouts.check_heads(view, specs[view.name])
     if k.channels != q.channels:
         raise ValueError(f"k has head size {k.channels}, but q has {q.channels}")
-    check_same_tokens(v, k, specs)
+    layouts.check_same_tokens(v, k, specs)
     if q.shape.head % k.shape.head:
         raise ValueError(f"q has {q.shape.head} heads, but must have a multiple of the {k.shape.head} heads of k")
 
@@ -152,21 +101,18 @@ def _batch(q: View, k: View, specs: Specs) -> int:
 
 def lower_extents(specs: Specs, side: str, batch: int, capacity: int) -> Extents:
     def per_sequence(name: str, entries: int) -> View | None:
-        if name not in specs:
-            return None
-        check_dtype(specs[name], INDICES)
-        check_shape(specs[name], (entries,), why=f" for {batch} sequences")
-        return View.of(specs[name], "B")
+        why = f" for {batch} sequences"
+        return checked_view(specs[name], "B", INDICES, (entries,), why=why) if name in specs else None
 
     return Extents(capacity, per_sequence(f"cu_seqlens_{side}", batch + 1), per_sequence(f"seqused_{side}", batch))
 
 
 def _results(q: View, v: View, specs: Specs, options: FlashAttnOptions, dtype: torch.dtype) -> list[Spec]:
     sizes = {"B": q.shape.outer, "N": q.shape.head, "S": q.shape.token, "D": v.channels}
-    device = specs["q"].device
-    results = [Spec.dense("out", dtype, tuple(sizes[axis] for axis in LAYOUTS[options.layout_out].axes), device)]
+    axes, device = layouts.LAYOUTS[options.layout_out].axes, specs["q"].device
+    results = [Spec.dense("out", dtype, tuple(sizes[axis] for axis in axes), device)]
     if "out" in specs:
-        check_target(specs["out"], results[0])
+        checks.check_like(specs["out"], results[0], "the result")
     if options.return_softmax_lse:
         axes = "NS" if q.addressing is Addressing.PACKED else "BNS"
         results.append(Spec.dense("lse", torch.float32, tuple(sizes[axis] for axis in axes), device))
@@ -180,16 +126,15 @@ def _rotary_parts(q: View, k: View, specs: Specs, options: FlashAttnOptions) -> 
     expect(specs, "k_rope", True, "q_rope is given")
     check_dtype(specs["q_rope"], [q.element.dtype] if q.element.dtype in FLOATS else HALVES)
     check_dtype(specs["k_rope"], [specs["q_rope"].dtype], ", like q_rope")
-    q_rope, k_rope = view_in(options.layout_q, specs["q_rope"]), view_in(options.layout_kv, specs["k_rope"])
+    q_rope = layouts.view_in(options.layout_q, specs["q_rope"])
+    k_rope = layouts.view_in(options.layout_kv, specs["k_rope"])
     for part, whole in ((q_rope, q), (k_rope, k)):
         if part.shape[:3] != whole.shape[:3]:
-            raise bad_shape(
-                specs[part.name], f"that of {whole.name}, {tuple(specs[whole.name].shape)}, but for its width"
-            )
+            shape = tuple(specs[whole.name].shape)
+            raise bad_shape(specs[part.name], f"that of {whole.name}, {shape}, but for its width")
     if k_rope.channels != q_rope.channels:
         raise ValueError(f"k_rope has width {k_rope.channels}, but q_rope has {q_rope.channels}")
-    if not 1 <= q_rope.channels <= MAX_HEAD_SIZE - q.channels:
-        raise ValueError(f"q_rope has width {q_rope.channels}, but it must be from 1 to {MAX_HEAD_SIZE} less q's")
+    layouts.check_rotary_width(q_rope, q)
     return q_rope, k_rope
 
 
@@ -212,14 +157,14 @@ def _lower_all_scales(
     """Describe the scales of q, k and v."""
     modes = options.k_quant_mode, options.v_quant_mode
     if specs["q"].dtype not in _QUANTISED_QUERIES:
-        check_unquantised(specs, "q", options.q_quant_mode, "q")
+        quantisation.check_unquantised(specs, "q", options.q_quant_mode, "q")
         if options.k_quant_mode == ScaleMode.BLOCK:
             raise ValueError(f"k_quant_mode is 7, which needs a quantised q, but q is {q.element.name.lower()}")
-        return [None, *lower_scales(specs, (k, v), modes, batch, dtype)]
+        return [None, *quantisation.lower_scales(specs, (k, v), modes, batch, dtype)]
     query_scales = _query_scales(specs, q, options, dtype)
     for side, mode, cache in zip("kv", modes, (k, v), strict=True):
         _check_scales_beside_q(specs, side, mode, cache, options.q_quant_mode)
-    return [query_scales, *lower_scales(specs, (k, v), modes, batch, dtype)]
+    return [query_scales, *quantisation.lower_scales(specs, (k, v), modes, batch, dtype)]
 
 
 def _check_scales_beside_q(specs: Specs, side: str, mode: int, cache: View, q_mode: int) -> None:
@@ -230,24 +175,26 @@ def _check_scales_beside_q(specs: Specs, side: str, mode: int, cache: View, q_mo
     if f"{side}_offset" in specs:
         raise ValueError(f"{side}_offset is given, but must be None when q is quantised")
     if wanted is ScaleMode.CHANNEL:
-        check_shape(required_scale(specs, side, cache), (1,), why=" when q is quantised")
+        checks.check_shape(quantisation.required_scale(specs, side, cache), (1,), why=" when q is quantised")
 
 
 def _query_scales(specs: Specs, q: View, options: FlashAttnOptions, dtype: torch.dtype) -> Quantisation:
-    scale, mode = required_scale(specs, "q", q), options.q_quant_mode
+    scale, mode = quantisation.required_scale(specs, "q", q), options.q_quant_mode
     why = f" in mode {mode}"
     check_dtype(scale, (torch.float32, dtype))
     if mode == ScaleMode.CHANNEL:
-        return Quantisation(Varies.BY_CHANNEL, view_of_shape(scale, "1", (1,), why))
+        return Quantisation(Varies.BY_CHANNEL, quantisation.view_of_shape(scale, "1", (1,), why))
     if mode == ScaleMode.TOKEN_HEAD:
-        view = view_of_shape(scale, LAYOUTS[options.layout_q].axes[:-1], tuple(specs["q"].shape[:-1]), why)
+        axes = layouts.LAYOUTS[options.layout_q].axes[:-1]
+        view = quantisation.view_of_shape(scale, axes, tuple(specs["q"].shape[:-1]), why)
         return Quantisation(Varies.BY_TOKEN, view._replace(addressing=q.addressing))
     if mode != ScaleMode.BLOCK or q.element is not Element.FLOAT8_E4M3FN or q.addressing is Addressing.PACKED:
         raise ValueError(f"q_quant_mode is {mode}, but must be 0 or 3, or 7 for a float8_e4m3fn q that is not TND")
     if q.channels > _BLOCK_HEAD_SIZE:
         raise ValueError(f"q has head size {q.channels}, but mode 7 is defined only up to {_BLOCK_HEAD_SIZE}")
     sizes = (q.shape.outer, q.shape.head, (q.shape.token + _BLOCK_QUERIES - 1) // _BLOCK_QUERIES, 1)
-    return Quantisation(Varies.BY_TOKEN, view_of_shape(scale, "BNS1", sizes, why), tokens_per_scale=_BLOCK_QUERIES)
+    view = quantisation.view_of_shape(scale, "BNS1", sizes, why)
+    return Quantisation(Varies.BY_TOKEN, view, tokens_per_scale=_BLOCK_QUERIES)
 
 
 def lower_key_ranges(specs: Specs, batch: int) -> View | None:
@@ -259,36 +206,23 @@ def lower_key_ranges(specs: Specs, batch: int) -> View | None:
     return View.of(spec, "BSD")
 
 
-def _alibi(specs: Specs, batch: int, heads: int) -> Alibi | None:
-    if (spec := specs.get("alibi_slopes")) is None:
-        return None
-    check_dtype(spec, [torch.float32])
-    check_shape(spec, (heads,), (batch, heads))
-    return Alibi(View.of(spec, "BN"[-len(spec.shape) :]))
-
-
-def _bias(specs: Specs, batch: int, heads: int) -> View | None:
-    if (spec := specs.get("attn_bias")) is None:
-        return None
-    check_dtype(spec, (*FLOATS, torch.float64))
-    return per_pair_view(spec, ("BNSD",), batch, heads, "queries or 1")
-
-
-def _explicit_mask(specs: Specs, batch: int, heads: int, mask_mode: int) -> View | None:
-    if (spec := specs.get("attn_mask")) is None:
-        return None
-    check_dtype(spec, (torch.bool, torch.int8, torch.uint8))
-    if has_compressed_shape(spec, mask_mode):
-        return None
-    return per_pair_view(spec, ("SD", "BSD", "BNSD"), batch, heads, "queries or 1")
-
-
-def _sinks(specs: Specs, heads: int) -> View | None:
-    if (spec := specs.get("sinks")) is None:
-        return None
-    check_dtype(spec, [torch.float32])
-    check_shape(spec, (heads,), (0,))
-    return View.of(spec, "N") if spec.shape[0] else None
+def _lower_scores(specs: Specs, options: FlashAttnOptions, batch: int, storage: Storage) -> Scores:
+    heads = storage.q.shape.head
+    alibi = bias = hidden = sinks = None
+    if spec := specs.get("alibi_slopes"):
+        alibi = Alibi(checked_view(spec, "BN", [torch.float32], (heads,), (batch, heads)))
+    if spec := specs.get("attn_bias"):
+        check_dtype(spec, (*FLOATS, torch.float64))
+        bias = layouts.per_pair_view(spec, ("BNSD",), batch, heads, "queries or 1")
+    if spec := specs.get("attn_mask"):
+        check_dtype(spec, (torch.bool, torch.int8, torch.uint8))
+        if not has_compressed_shape(spec, options.mask_mode):
+            hidden = layouts.per_pair_view(spec, ("SD", "BSD", "BNSD"), batch, heads, "queries or 1")
+    if spec := specs.get("sinks"):
+        view = checked_view(spec, "N", [torch.float32], (heads,), (0,))
+        sinks = view if spec.shape[0] else None
+    scale = storage.key_channels**-0.5 if options.softmax_scale is None else options.softmax_scale
+    return Scores(scale, softcap=options.softcap, alibi=alibi, bias=bias, hidden=hidden, sinks=sinks)
 
 
 def _recipe(specs: Specs, batch: int, options: FlashAttnOptions) -> View | None:
@@ -301,8 +235,6 @@ def _recipe(specs: Specs, batch: int, options: FlashAttnOptions) -> View | None:
     check_dtype(spec, [torch.int64])
     if len(spec.shape) != 1 or spec.strides[0] != 1 or spec.shape[0] < HEADER or (spec.shape[0] - HEADER) % 2:
         raise bad_shape(spec, "the contiguous tensor of a plan")
-    if spec.shape[0] != HEADER + 2 * batch:
-        raise ValueError(
-            f"metadata was planned for {(spec.shape[0] - HEADER) // 2} sequences, but the call has {batch}"
-        )
+    if (planned := (spec.shape[0] - HEADER) // 2) != batch:
+        raise ValueError(f"metadata was planned for {planned} sequences, but the call has {batch}")
     return View.of(spec, "B")

@@ -4,10 +4,8 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from attnkit.ops.checks import dtype_named, finite, flag, integer
-from attnkit.ops.dispatch import present
 from attnkit.ops.layouts import PAGED, UNPAGED, layout_name
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 
@@ -101,8 +99,3 @@ def with_lse(options: FlashAttnOptions) -> FlashAttnOptions:
     fields: list[Any] = [*options]
     fields[_LSE] = True
     return FlashAttnOptions(*fields)
-
-
-def split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ...]]:
-    """Split the registered operator's arguments into the tensors that are given, and the options."""
-    return present(TENSORS, arguments), arguments[len(TENSORS) :]

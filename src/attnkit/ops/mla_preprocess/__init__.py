@@ -9,39 +9,32 @@ from typing_extensions import Unpack
 
 from attnkit.backends import Choice, Run
 from attnkit.literals import MlaCacheMode, MlaQuantMode
+from attnkit.ops import dispatch
 from attnkit.ops.checks import check_stored
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import (
-    check_tensors,
-    check_writable,
-    define,
-    present,
-    record_write,
-    specs_of,
-)
-from attnkit.ops.mla_preprocess.lower import lower
-from attnkit.ops.mla_preprocess.options import (
-    CACHES,
-    PER_TOKEN,
-    SCHEMA,
-    WEIGHTS,
-    CacheMode,
-    MlaPreprocessOptions,
-    checked_options,
-    used_tensors,
-)
+from attnkit.ops.mla_preprocess.lower import CacheMode, MlaPreprocessOptions, checked_options, lower
 from attnkit.ops.targets import check_not_negated, may_need_gradient
-from attnkit.problem.view import Operands, Spec
+from attnkit.problem.mla_preprocess import Activations
+from attnkit.problem.view import Operands, Specs
 from attnkit.runtime.torch_internals import pin_offset
 
+PER_TOKEN = ("x", "cos", "sin", "slot_mapping")
+CACHES = ("kv_cache", "rope_cache")
+_DESCALES = ("down_descale", "uq_descale")
+_STATIC = ("input_scale", "input_offset", "down_bias", "q_scale", "q_offset", "uq_bias")
+_CACHE_SCALES = ("kv_cache_scale", "q_nope_scale")
+_NORMS = ("input_norm_weight", "input_norm_bias", "q_norm_weight", "q_norm_bias")
+WEIGHTS = ("w_down", "w_uq", "kv_norm_weight", "w_uk", *_NORMS, *_DESCALES, *_STATIC, *_CACHE_SCALES)
+"""The tensors that do not depend on the tokens, and so that a module holds."""
+SCALES = (*_DESCALES, "input_scale", "q_scale", *_CACHE_SCALES)
 _NAMES = (*PER_TOKEN, *CACHES, *WEIGHTS)
 _READ = (*PER_TOKEN, *WEIGHTS)
 _TENSORS = (*_READ, *CACHES)
 # An operator that changes its arguments cannot return a list, so the results that a call lacks are empty tensors.
 _MOST_RESULTS = 3
 _SCHEMA = (
-    f"({', '.join(f'Tensor? {name}' for name in _READ)}, Tensor(a!)? kv_cache, Tensor(b!)? rope_cache, {SCHEMA})"
-    f" -> ({', '.join(['Tensor'] * _MOST_RESULTS)})"
+    f"({', '.join(f'Tensor? {name}' for name in _READ)}, Tensor(a!)? kv_cache, Tensor(b!)? rope_cache, "
+    f"float eps, int quant_mode, int cache_mode, bool return_q_latent) -> ({', '.join(['Tensor'] * _MOST_RESULTS)})"
 )
 
 
@@ -179,6 +172,18 @@ def mla_preprocess(
     return call(used_tensors(dict(zip(_NAMES, given, strict=True)), options), options)
 
 
+def used_tensors(given: dict[str, Any], options: MlaPreprocessOptions) -> dict[str, Any]:
+    """Drop the tensors that are None, and those that the modes ignore."""
+    ignored = [f"{norm}_bias" for norm in ("input_norm", "q_norm") if given.get(f"{norm}_weight") is None]
+    if options.quant_mode != Activations.PER_TENSOR_ASYMM:
+        ignored += _STATIC
+    if options.quant_mode == Activations.NONE:
+        ignored += _DESCALES
+    if options.cache_mode != CacheMode.INT8_NZ:
+        ignored += _CACHE_SCALES
+    return {name: tensor for name, tensor in given.items() if tensor is not None and name not in ignored}
+
+
 def call(tensors: dict[str, Any], options: MlaPreprocessOptions) -> Any:
     """Run a call whose options are checked. Return a tensor if there is one result, and else a tuple."""
     if direct := _prepare.unless_watched(tensors, (options,)):
@@ -188,8 +193,7 @@ def call(tensors: dict[str, Any], options: MlaPreprocessOptions) -> Any:
 
 
 @Prepared
-def _prepare(signature: tuple[Any, ...], choice: Choice, options: MlaPreprocessOptions) -> Direct:
-    specs = specs_of(signature)
+def _prepare(specs: Specs, choice: Choice, options: MlaPreprocessOptions) -> Direct:
     problem, results = lower(specs, options)
     run = choice.load(specs["x"].device).mla_preprocess(problem) if problem.tokens else lambda operands: None
     combined = options.cache_mode == CacheMode.COMBINED
@@ -204,48 +208,40 @@ def _run_combined(run: Run, operands: Operands) -> None:
 
 
 def _run_registered(tensors: dict[str, Tensor], options: MlaPreprocessOptions) -> list[Tensor]:
-    check_tensors(tensors)
+    dispatch.check_tensors(tensors)
     check_not_negated(tensors, CACHES)
-    tracked = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
-    quantised = options.cache_mode == CacheMode.INT8_NZ
-    if tracked and quantised:
-        raise NotImplementedError(
-            f"{tracked[0]} requires a gradient, which int8 results cannot carry: use torch.no_grad(), or detach it"
-        )
+    if quantised := options.cache_mode == CacheMode.INT8_NZ:
+        dispatch.check_no_gradient(tensors, "which int8 results cannot carry: use torch.no_grad(), or detach it")
     sources = [name for name, tensor in tensors.items() if may_need_gradient(tensor) and not quantised]
     caches = [name for name in CACHES if sources and name in tensors]
     for name in caches:
-        check_writable(name, tensors[name])
+        dispatch.check_writable(name, tensors[name])
     with torch.no_grad():
         results = _operator(*[tensors.get(name) for name in _TENSORS], *options)
     results = list(results[: 1 + (options.cache_mode != CacheMode.COMBINED) + options.return_q_latent])
     for target in (*results, *[tensors[name] for name in caches]):
         for name in sources:
-            record_write(target, tensors[name])
+            dispatch.record_write(target, tensors[name])
     return results
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], MlaPreprocessOptions]:
-    return present(_TENSORS, arguments), MlaPreprocessOptions(*arguments[len(_TENSORS) :])
-
-
-def _padded(results: list[Tensor]) -> tuple[Tensor, ...]:
+def _padded(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return (*results, *(results[0].new_empty(0) for _ in range(_MOST_RESULTS - len(results))))
 
 
 def _real(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options = _split(arguments)
-    results = _prepare(tensors, (options,))(tensors)
-    return _padded(list(results) if isinstance(results, tuple) else [results])
+    tensors, options = dispatch.split(_TENSORS, arguments)
+    results = _prepare(tensors, (MlaPreprocessOptions(*options),))(tensors)
+    return _padded(results if isinstance(results, tuple) else (results,))
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options = _split(arguments)
-    _, results = lower({name: Spec.of(name, tensor) for name, tensor in tensors.items()}, options)
+    tensors, options = dispatch.split(_TENSORS, arguments)
+    _, results = lower(dispatch.specs_of(tensors), MlaPreprocessOptions(*options))
     for name in CACHES:
         if name in tensors:
             pin_offset(tensors[name])
-    return _padded([tensors["x"].new_empty(spec.shape, dtype=spec.dtype) for spec in results])
+    return _padded(dispatch.fake_results(tensors["x"], results))
 
 
-_operator = define("mla_preprocess", _SCHEMA, _real, _fake)
+_operator = dispatch.define("mla_preprocess", _SCHEMA, _real, _fake)

@@ -1,30 +1,55 @@
-"""Checking the weights and caches of `mla_preprocess`, and lowering a call to an `MlaPreprocessProblem`.
+"""Checking the options, weights and caches of `mla_preprocess`, and lowering a call to an `MlaPreprocessProblem`.
 
 No argument states the layer's sizes: they are read off the weights' shapes.
 """
 
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import torch
 
-from attnkit.ops.checks import (
-    FLOATS,
-    INDICES,
-    Specs,
-    bad_shape,
-    check_dtype,
-    check_one_device,
-    check_shape,
-    expect,
-    required,
-)
+from attnkit.ops import checks
+from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, checked_view, required
 from attnkit.ops.layouts import nz_group
-from attnkit.ops.mla_preprocess.options import CacheMode, MlaPreprocessOptions
 from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, NormWeights, Projection, Rotation
-from attnkit.problem.view import Addressing, Spec, View
+from attnkit.problem.view import Addressing, Spec, Specs, View
 
 _NZ_ROWS = 16
 _DEEPEST_INT8 = 2**17 - 1  # products of -128 by -128 then add up to less than 2**31
+
+
+class CacheMode(IntEnum):
+    COMBINED = 0
+    SPLIT = 1
+    INT8_NZ = 2
+    NZ = 3
+
+
+class MlaPreprocessOptions(NamedTuple):
+    eps: float
+    quant_mode: int
+    cache_mode: int
+    return_q_latent: bool
+
+
+_QUANT_MODES, _CACHE_MODES = ([mode.name.lower() for mode in modes] for modes in (Activations, CacheMode))
+
+
+def checked_options(eps: Any, quant_mode: Any, cache_mode: Any, return_q_latent: Any) -> MlaPreprocessOptions:
+    modes = _number("quant_mode", quant_mode, _QUANT_MODES), _number("cache_mode", cache_mode, _CACHE_MODES)
+    return MlaPreprocessOptions(
+        checks.checked_epsilon("eps", eps), *modes, checks.flag("return_q_latent", return_q_latent)
+    )
+
+
+def _number(argument: str, value: Any, names: list[str]) -> int:
+    if isinstance(value, str) and value in names:
+        return names.index(value)
+    if not isinstance(value, bool) and (number := checks.number_among(value, range(len(names)))) is not None:
+        return number
+    raise ValueError(
+        f"{argument} is {value!r}, but must be {checks.one_of(map(repr, names))}, or its number from 0 to 3"
+    )
 
 
 class MlaWeights(NamedTuple):
@@ -39,23 +64,19 @@ class MlaWeights(NamedTuple):
     latent_scale: View | None
     q_nope_scale: View | None
 
-    @property
-    def rotary(self) -> int:
-        return self.up.rows // self.absorbed.shape.head - self.absorbed.shape.token
-
 
 def lower(specs: Specs, options: MlaPreprocessOptions) -> tuple[MlaPreprocessProblem, list[Spec]]:
     """Return the problem, and the results that the call returns."""
     x, slots, mode = required(specs, "x"), required(specs, "slot_mapping"), CacheMode(options.cache_mode)
-    check_one_device(specs.values())
+    checks.check_one_device(specs.values())
     check_dtype(x, FLOATS)
     if len(x.shape) != 2 or x.shape[1] == 0:
         raise bad_shape(x, "(tokens, hidden size)")
     tokens, hidden = x.shape
-    check_dtype(slots, INDICES)
-    check_shape(slots, (tokens,), why=", one for each token")
+    slot_view = checked_view(slots, "S", INDICES, (tokens,), why=", one for each token")
     weights = lower_weights(specs, options, x.dtype, hidden)
-    heads, latent, rotary = weights.absorbed.shape.head, weights.absorbed.channels, weights.rotary
+    heads, latent = weights.absorbed.shape.head, weights.absorbed.channels
+    rotary = weights.up.rows // heads - weights.absorbed.shape.token
     latent_cache, rope_cache = _lower_caches(specs, mode, x.dtype, latent, rotary)
 
     if mode is CacheMode.COMBINED:
@@ -74,7 +95,7 @@ def lower(specs: Specs, options: MlaPreprocessOptions) -> tuple[MlaPreprocessPro
         rotation=_rotation(specs, tokens, rotary),
         activations=Activations(options.quant_mode),
         eps=options.eps,
-        slots=View.of(slots, "S"),
+        slots=slot_view,
         latent_cache=latent_cache,
         rope_cache=rope_cache,
         q_nope=q_nope,
@@ -89,10 +110,8 @@ def _rotation(specs: Specs, tokens: int, rotary: int) -> Rotation | None:
     if "cos" not in specs and "sin" not in specs:
         return None
     tables = required(specs, "cos", " with sin"), required(specs, "sin", " with cos")
-    for table in tables:
-        check_dtype(table, dict.fromkeys((specs["x"].dtype, torch.float32)))
-        check_shape(table, (tokens, rotary), why=", a row of R for each token")
-    return Rotation(*(View.of(table, "SD") for table in tables))
+    dtypes, why = dict.fromkeys((specs["x"].dtype, torch.float32)), ", a row of R for each token"
+    return Rotation(*(checked_view(table, "SD", dtypes, (tokens, rotary), why=why) for table in tables))
 
 
 def lower_weights(specs: Specs, options: MlaPreprocessOptions, dtype: torch.dtype, hidden: int) -> MlaWeights:
@@ -112,8 +131,8 @@ def lower_weights(specs: Specs, options: MlaPreprocessOptions, dtype: torch.dtyp
     latent_scale = q_nope_scale = None
     if options.cache_mode == CacheMode.INT8_NZ:
         why = " in cache mode 'int8_nz'"
-        latent_scale = _vector(required(specs, "kv_cache_scale", why), FLOATS, 1)
-        q_nope_scale = _vector(required(specs, "q_nope_scale", why), FLOATS, heads, 1, axis="N")
+        latent_scale = checked_view(required(specs, "kv_cache_scale", why), "D", FLOATS, (1,))
+        q_nope_scale = checked_view(required(specs, "q_nope_scale", why), "N", FLOATS, (heads,), (1,))
     input_norm = _norm(specs, "input_norm", dtype, hidden) if "input_norm_weight" in specs else None
     q_norm, kv_norm = _norm(specs, "q_norm", dtype, rank) if rank else None, _norm(specs, "kv_norm", dtype, latent)
     return MlaWeights(input_norm, down, q_norm, up, absorbed, kv_norm, latent_scale, q_nope_scale)
@@ -170,20 +189,18 @@ def _projection(specs: Specs, weight: View, source: str, mode: Activations) -> P
     if mode is Activations.NONE:
         return Projection(weight)
     name, rows, why = weight.name.removeprefix("w_"), weight.shape.token, _in_mode(mode)
-    descale = _vector(required(specs, f"{name}_descale", why), (torch.float32, torch.int64), rows)
+    descale = checked_view(required(specs, f"{name}_descale", why), "D", (torch.float32, torch.int64), (rows,))
     if mode is not Activations.PER_TENSOR_ASYMM:
         return Projection(weight, descale)
-    bias, offset = (
-        _optional(specs, f"{name}_bias", torch.int32, rows),
-        _optional(specs, f"{source}_offset", torch.int8, 1),
-    )
-    return Projection(weight, descale, bias, _vector(required(specs, f"{source}_scale", why), FLOATS, 1), offset)
+    bias = _optional(specs, f"{name}_bias", torch.int32, rows)
+    offset = _optional(specs, f"{source}_offset", torch.int8, 1)
+    scale = checked_view(required(specs, f"{source}_scale", why), "D", FLOATS, (1,))
+    return Projection(weight, descale, bias, scale, offset)
 
 
 def _norm(specs: Specs, name: str, dtype: torch.dtype, width: int) -> NormWeights:
-    return NormWeights(
-        _vector(specs[f"{name}_weight"], (dtype,), width), _optional(specs, f"{name}_bias", dtype, width)
-    )
+    weight = checked_view(specs[f"{name}_weight"], "D", [dtype], (width,))
+    return NormWeights(weight, _optional(specs, f"{name}_bias", dtype, width))
 
 
 def _length(spec: Spec) -> int:
@@ -192,14 +209,8 @@ def _length(spec: Spec) -> int:
     return spec.shape[0]
 
 
-def _vector(spec: Spec, dtypes: tuple[torch.dtype, ...], *lengths: int, axis: str = "D") -> View:
-    check_dtype(spec, dtypes)
-    check_shape(spec, *((length,) for length in lengths))
-    return View.of(spec, axis)
-
-
 def _optional(specs: Specs, name: str, dtype: torch.dtype, length: int) -> View | None:
-    return _vector(specs[name], (dtype,), length) if name in specs else None
+    return checked_view(specs[name], "D", [dtype], (length,)) if name in specs else None
 
 
 def _in_mode(mode: Activations) -> str:
@@ -211,7 +222,7 @@ def _lower_caches(specs: Specs, mode: CacheMode, dtype: torch.dtype, latent: int
     why = f" in cache mode {mode.name.lower()!r}"
     kv_cache = required(specs, "kv_cache")
     check_dtype(kv_cache, [torch.int8 if mode is CacheMode.INT8_NZ else dtype], why)
-    expect(specs, "rope_cache", mode is not CacheMode.COMBINED, f"cache_mode is {mode.name.lower()!r}")
+    checks.expect(specs, "rope_cache", mode is not CacheMode.COMBINED, f"cache_mode is {mode.name.lower()!r}")
     if mode is CacheMode.COMBINED:
         return _two_parts(_plain(kv_cache, latent + rotary, why), latent, "rope_cache")
     rope_cache = specs["rope_cache"]

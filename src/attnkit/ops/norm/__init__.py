@@ -1,15 +1,29 @@
 """The public norm functions. All the forward ones lower to one `NormProblem`, and so run one kernel."""
 
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
+from attnkit.backends import Choice
 from attnkit.literals import NormQuant
-from attnkit.ops.dispatch import check_tensors, present
-from attnkit.ops.norm.backward import differentiate
-from attnkit.ops.norm.operator import call
+from attnkit.ops.direct import Direct, Prepared, direct_call
+from attnkit.ops.dispatch import check_tensors, present, register, specs_of, split
+from attnkit.ops.norm.backward import DIFFERENTIABLE, differentiate, gradient_rule
+from attnkit.ops.norm.lower import PLAIN, RESULTS, NormOptions, asking_for, checked_options, lower
+from attnkit.ops.targets import fill_targets, may_need_gradient
+from attnkit.problem.view import Specs
 
+_TENSORS = {
+    "rms_norm": (*DIFFERENTIABLE, "quant_scale", "quant_offset"),
+    "layer_norm": (*DIFFERENTIABLE, "quant_scale", "quant_offset"),
+    "ada_layer_norm": ("x", "scale", "shift"),
+    "gather_pre_rms_norm": ("x", "residual", "indices", "weight"),
+}
+_IN_PLACE = ("x", "residual")
+"""The inputs that `out` or `sum_out` may be."""
 _RARER = ("input_bias", "quant_scale", "quant_offset", "out", "sum_out")
 
 _Yes = Literal[True]
@@ -139,7 +153,7 @@ def rms_norm(
     """
     tensors = _given(x, weight, bias, residual, input_bias, quant_scale, quant_offset, out, sum_out)
     flags = gemma, cast_before_weight, return_normed, return_sum, False, False, return_rstd
-    return call("rms_norm", tensors, (eps, begin_norm_axis, zoom_scale, quant, *flags))
+    return _call("rms_norm", tensors, (eps, begin_norm_axis, zoom_scale, quant, *flags))
 
 
 # fmt: off
@@ -228,7 +242,7 @@ def layer_norm(
     """
     tensors = _given(x, weight, bias, residual, input_bias, quant_scale, quant_offset, out, sum_out)
     flags = False, False, return_normed, return_sum, return_mean, return_variance, return_rstd
-    return call("layer_norm", tensors, (eps, begin_norm_axis, zoom_scale, quant, *flags))
+    return _call("layer_norm", tensors, (eps, begin_norm_axis, zoom_scale, quant, *flags))
 
 
 def _given(
@@ -265,7 +279,7 @@ def ada_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, eps: float = 1e-5
         y = attnkit.ada_layer_norm(torch.randn(4, 10, 64), torch.randn(4, 64), torch.randn(4, 64))
         ```
     """
-    return call("ada_layer_norm", {"x": x, "scale": scale, "shift": shift}, (eps,))
+    return _call("ada_layer_norm", {"x": x, "scale": scale, "shift": shift}, (eps,))
 
 
 def gather_pre_rms_norm(
@@ -288,7 +302,7 @@ def gather_pre_rms_norm(
         y, s = attnkit.gather_pre_rms_norm(x, residual, torch.tensor([2, 0, 2]), weight)
         ```
     """
-    return call("gather_pre_rms_norm", {"x": x, "residual": residual, "indices": indices, "weight": weight}, (eps,))
+    return _call("gather_pre_rms_norm", {"x": x, "residual": residual, "indices": indices, "weight": weight}, (eps,))
 
 
 def rms_norm_backward(grad_out: Tensor, x: Tensor, rstd: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -316,3 +330,77 @@ def rms_norm_backward(grad_out: Tensor, x: Tensor, rstd: Tensor, weight: Tensor)
             f"weight has shape {tuple(weight.shape)}, but must be a trailing part of x's, {tuple(x.shape)}"
         )
     return differentiate(tensors, weight.dim(), zoom=1.0, gemma=False)
+
+
+def _call(name: str, tensors: dict[str, Any], options: tuple[Any, ...]) -> Any:
+    """Run the norm `name`. Return a tensor if one result was asked for, and else a tuple."""
+    if direct := _prepare.unless_watched(tensors, (name, *options)):
+        return direct(tensors)
+    results = _run_registered(name, tensors, options)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@Prepared
+def _prepare(specs: Specs, choice: Choice, name: str, *options: Any) -> Direct:
+    problem, results = lower(name, specs, checked_options(options))
+    run = choice.load(specs["x"].device).norm(problem) if problem.shape.row_count else lambda operands: None
+    return direct_call(run, specs, results, in_place=_IN_PLACE)
+
+
+def _run_registered(name: str, tensors: dict[str, Tensor], given: tuple[Any, ...]) -> list[Tensor]:
+    """Call `torch.ops.attnkit.<name>`, and return the results that were asked for."""
+    check_tensors(tensors)
+    asked = asking_for(checked_options(given), total="sum_out" in tensors, mean=False, rstd=False)
+    for_backward = asking_for(asked, total=False, mean=name == "layer_norm", rstd=True)
+    inputs = tensors
+    if ("out" in tensors or "sum_out" in tensors) and any(may_need_gradient(x) for x in tensors.values()):
+        # The backward pass needs the inputs as they were.
+        inputs = {key: x.clone() if key in _IN_PLACE else x for key, x in tensors.items()}
+    outputs = _OPERATORS[name](*[inputs.get(key) for key in _TENSORS[name]], *for_backward)
+    results = fill_targets(tensors, dict(zip(RESULTS, outputs, strict=True)), _IN_PLACE)
+    return [results[key] for key in _returned(name, asked)]
+
+
+def _returned(name: str, options: NormOptions) -> list[str]:
+    if name not in PLAIN:
+        return ["out", "sum_out"] if name == "gather_pre_rms_norm" else ["out"]
+    wanted = {
+        "out": True,
+        "scale_out": options.quant in ("dynamic_symmetric", "dynamic_asymmetric"),
+        "offset_out": options.quant == "dynamic_asymmetric",
+        "normed_out": options.return_normed,
+        "sum_out": options.return_sum,
+        "mean": options.return_mean,
+        "variance": options.return_variance,
+        "rstd": options.return_rstd,
+    }
+    return [result for result in RESULTS if wanted[result]]
+
+
+def _real(name: str, *arguments: Any) -> tuple[Tensor, ...]:
+    tensors, options = split(_TENSORS[name], arguments)
+    _prepare(tensors, (name, *options))(tensors)  # which adds the results to `tensors`
+    return _padded(tensors["x"], tensors)
+
+
+def _fake(name: str, *arguments: Any) -> tuple[Tensor, ...]:
+    tensors, options = split(_TENSORS[name], arguments)
+    x, (_, results) = tensors["x"], lower(name, specs_of(tensors), checked_options(options))
+    return _padded(x, {spec.name: x.new_empty(spec.shape, dtype=spec.dtype) for spec in results})
+
+
+def _padded(x: Tensor, results: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    return tuple(results[name] if name in results else x.new_empty(0, dtype=torch.float32) for name in RESULTS)
+
+
+def _register(name: str) -> Any:
+    """Register a norm. It changes no argument, and returns all of `RESULTS`: those not asked for are empty."""
+    others = ", ".join(f"{'Tensor?' if name in PLAIN else 'Tensor'} {tensor}" for tensor in _TENSORS[name][1:])
+    flags = ", ".join(f"bool {flag}" for flag in NormOptions._fields[4:])
+    arguments = f"Tensor x, {others}, float eps, int begin_norm_axis, float zoom_scale, str? quant, {flags}"
+    schema = f"({arguments}) -> ({', '.join('Tensor' for _ in RESULTS)})"
+    rule = gradient_rule(name, len(_TENSORS[name])) if name in PLAIN else None
+    return register(name, schema, partial(_real, name), partial(_fake, name), rule)
+
+
+_OPERATORS = {name: _register(name) for name in _TENSORS}

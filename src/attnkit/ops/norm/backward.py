@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice, Run
+from attnkit.ops import dispatch
 from attnkit.ops.checks import bad_shape, check_dtype, check_one_device
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import GradientRule, check_tensors, missing_gradient, present, register, signature, specs_of
 from attnkit.ops.norm.lower import RESULTS, NormOptions, like_x, parameter, prologue_of, shape_of
 from attnkit.problem.norm import Epilogue, Grid, NormGradientProblem, NormShape, Statistic
-from attnkit.problem.view import Operands, Spec
+from attnkit.problem.view import Operands, Spec, Specs
 
 _TENSORS = ("grad_out", "x", "rstd", "mean", "weight", "residual", "input_bias")
 DIFFERENTIABLE = ("x", "weight", "bias", "residual", "input_bias")
@@ -32,15 +32,15 @@ def differentiate(
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     if direct := _prepare.unless_watched(given, (row_axes, zoom, gemma)):
         return direct(given)
-    check_tensors(given)
+    dispatch.check_tensors(given)
     return _operator(*[given.get(name) for name in _TENSORS], row_axes, zoom, gemma)
 
 
 @Prepared
-def _prepare(signature: tuple[Any, ...], choice: Choice, *options: Any) -> Direct:
-    problem, results = _lower(signature, *options)
+def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
+    problem, results = _lower(specs, *options)
     run = choice.load(results[0].device).norm_gradient(problem)
-    return direct_call(partial(_run, run), specs_of(signature), results)
+    return direct_call(partial(_run, run), specs, results)
 
 
 def _run(run: Run, operands: Operands) -> None:
@@ -51,10 +51,7 @@ def _run(run: Run, operands: Operands) -> None:
         operands["grad_weight"].zero_()
 
 
-def _lower(
-    signature: tuple[Any, ...], row_axes: int, zoom: float, gemma: bool
-) -> tuple[NormGradientProblem, list[Spec]]:
-    specs = specs_of(signature)
+def _lower(specs: Specs, row_axes: int, zoom: float, gemma: bool) -> tuple[NormGradientProblem, list[Spec]]:
     check_one_device(specs.values())
     x, grad_out = specs["x"], like_x(specs, "grad_out")
     assert grad_out is not None
@@ -64,12 +61,10 @@ def _lower(
         Spec.dense("grad_weight", torch.float32, shape.channels, x.device),
     ]
     mean, rstd = (_per_row(specs[name], shape) if name in specs else None for name in ("mean", "rstd"))
-    parts = (
-        prologue_of(specs, zoom),
-        Statistic(mean is not None, mean=mean, rstd=rstd),
-        Epilogue(parameter(specs, "weight"), gemma),
-    )
-    return NormGradientProblem(shape, *parts, grad_out, *(Grid.of(spec, len(x.shape)) for spec in results)), results
+    prologue, statistic = prologue_of(specs, zoom), Statistic(mean is not None, mean=mean, rstd=rstd)
+    epilogue = Epilogue(parameter(specs, "weight"), gemma)
+    gradients = [Grid.of(spec, len(x.shape)) for spec in results]
+    return NormGradientProblem(shape, prologue, statistic, epilogue, grad_out, *gradients), results
 
 
 def _per_row(spec: Spec, shape: NormShape) -> Grid:
@@ -80,22 +75,17 @@ def _per_row(spec: Spec, shape: NormShape) -> Grid:
     return Grid.of(Spec.dense(spec.name, spec.dtype, sizes, spec.device), len(sizes))
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], tuple[Any, ...]]:
-    return present(_TENSORS, arguments), arguments[len(_TENSORS) :]
-
-
 def _real(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _split(arguments)
+    tensors, options = dispatch.split(_TENSORS, arguments)
     return _prepare(tensors, options)(tensors)
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options = _split(arguments)
-    _, results = _lower(signature(tensors), *options)
-    return tuple(tensors["x"].new_empty(spec.shape, dtype=spec.dtype) for spec in results)
+    tensors, options = dispatch.split(_TENSORS, arguments)
+    return dispatch.fake_results(tensors["x"], _lower(dispatch.specs_of(tensors), *options)[1])
 
 
-_operator = register(
+_operator = dispatch.register(
     "norm_backward",
     f"(Tensor grad_out, Tensor x, Tensor rstd, {', '.join(f'Tensor? {name}' for name in _TENSORS[3:])}, "
     "int row_axes, float zoom_scale, bool gemma) -> (Tensor, Tensor)",
@@ -104,13 +94,13 @@ _operator = register(
 )
 
 
-def gradient_rule(name: str, tensor_count: int) -> GradientRule:
+def gradient_rule(name: str, tensor_count: int) -> dispatch.GradientRule:
     def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.set_materialize_grads(False)
         ctx.options, results = NormOptions(*inputs[tensor_count:]), dict(zip(RESULTS, output, strict=True))
         ctx.save_for_backward(*inputs[:tensor_count], results["mean"], results["rstd"])
 
-    return GradientRule(remember, partial(_backward, name))
+    return remember, partial(_backward, name)
 
 
 def _backward(name: str, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -121,7 +111,8 @@ def _backward(name: str, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | 
     if options.quant or not options.return_rstd or centred != options.return_mean:
         what = f"{name}, with quant or without its statistics,"
         found = {
-            index: missing_gradient(next(iter(given.values())), what, x.shape, x.dtype) for index, x in needed.items()
+            index: dispatch.missing_gradient(next(iter(given.values())), what, x.shape, x.dtype)
+            for index, x in needed.items()
         }
     else:
         tensors: dict[str, Any] = dict(zip(DIFFERENTIABLE, inputs, strict=False))

@@ -1,49 +1,28 @@
 """Checking the arguments of each forward norm, and lowering them to a `NormProblem` and the results of the call."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from attnkit.ops.checks import (
-    FLOATS,
-    INDICES,
-    Specs,
-    bad_shape,
-    check_dtype,
-    check_one_device,
-    check_shape,
-    check_target,
-    checked_epsilon,
-    finite,
-    flag,
-    integer,
-    one_of,
-)
-from attnkit.problem.norm import (
-    Epilogue,
-    Gather,
-    Grid,
-    NormProblem,
-    NormShape,
-    Prologue,
-    QuantisedOutput,
-    Scaling,
-    Statistic,
-)
-from attnkit.problem.view import Spec
+from attnkit.ops import checks
+from attnkit.ops.checks import FLOATS, INDICES, bad_shape, check_dtype, check_shape, checked_epsilon
+from attnkit.problem import norm
+from attnkit.problem.norm import Epilogue, Grid, NormProblem, NormShape, Prologue, Statistic
+from attnkit.problem.view import Spec, Specs
 
-_SCALINGS = {"static": Scaling.STATIC, "dynamic_symmetric": Scaling.SYMMETRIC, "dynamic_asymmetric": Scaling.ASYMMETRIC}
+_SCALINGS = {
+    "static": norm.Scaling.STATIC,
+    "dynamic_symmetric": norm.Scaling.SYMMETRIC,
+    "dynamic_asymmetric": norm.Scaling.ASYMMETRIC,
+}
 _MAX_DIMS = 2**16
 
 _Lowered = tuple[NormProblem, list[Spec]]
 
+PLAIN = ("rms_norm", "layer_norm")
+"""The norms that have a backward pass, and need no tensor but x."""
 RESULTS = ("out", "scale_out", "offset_out", "normed_out", "sum_out", "mean", "variance", "rstd")
 """The names of all the results that there can be, in the order in which they are returned."""
-TARGETS = ("out", "sum_out")
-"""The results that the caller may provide."""
-IN_PLACE = ("x", "residual")
-"""The inputs that a target may be."""
 
 
 class NormOptions(NamedTuple):
@@ -60,20 +39,15 @@ class NormOptions(NamedTuple):
     return_rstd: bool = False
 
 
-SCHEMA = "float eps, int begin_norm_axis, float zoom_scale, str? quant, " + ", ".join(
-    f"bool {name}" for name in NormOptions._fields[4:]
-)
-
-
 def checked_options(given: tuple[Any, ...]) -> NormOptions:
     """Check what the caller passed for the first fields of `NormOptions`."""
     raw = NormOptions(*given)
     eps = checked_epsilon("eps", raw.eps)
     if raw.quant is not None and not (isinstance(raw.quant, str) and raw.quant in _SCALINGS):
-        raise ValueError(f"quant is {raw.quant!r}, but must be None, {one_of(map(repr, _SCALINGS))}")
-    flags = [flag(name, value) for name, value in zip(NormOptions._fields[4:], [*raw][4:], strict=True)]
-    axis = integer("begin_norm_axis", raw.begin_norm_axis, -_MAX_DIMS, _MAX_DIMS)
-    options = NormOptions(eps, axis, finite("zoom_scale", raw.zoom_scale), raw.quant, *flags)
+        raise ValueError(f"quant is {raw.quant!r}, but must be None, {checks.one_of(map(repr, _SCALINGS))}")
+    flags = [checks.flag(name, value) for name, value in zip(NormOptions._fields[4:], [*raw][4:], strict=True)]
+    axis = checks.integer("begin_norm_axis", raw.begin_norm_axis, -_MAX_DIMS, _MAX_DIMS)
+    options = NormOptions(eps, axis, checks.finite("zoom_scale", raw.zoom_scale), raw.quant, *flags)
     if options.return_normed and options.quant is None:
         raise ValueError("return_normed is True, but must be False when quant is None: the first result is the same")
     return options
@@ -95,7 +69,7 @@ class _NormResults:
     def _add(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
         self._made[name] = Spec.dense(name, dtype, shape, self._specs["x"].device)
         if given := self._specs.get(name):
-            check_target(given, self._made[name])
+            checks.check_like(given, self._made[name], "the result")
         return given or self._made[name]
 
     def like_x(self, name: str, dtype: torch.dtype | None = None) -> Grid:
@@ -112,54 +86,45 @@ class _NormResults:
 
 
 def lower(name: str, specs: Specs, options: NormOptions) -> _Lowered:
-    check_one_device(specs.values())
-    return _LOWERINGS[name](specs, options)
+    checks.check_one_device(specs.values())
+    if name in PLAIN:
+        return _plain(specs, options, centred=name == "layer_norm")
+    return _adaptive(specs, options) if name == "ada_layer_norm" else _gathering(specs, options)
 
 
-def _plain(centred: bool) -> Callable[[Specs, NormOptions], _Lowered]:
-    def lowering(specs: Specs, options: NormOptions) -> _Lowered:
-        shape = shape_of(specs["x"], options.begin_norm_axis)
-        results = _NormResults(specs, shape)
-        total = results.like_x("sum_out") if options.return_sum or "sum_out" in specs else None
-        wanted = {"mean": options.return_mean, "variance": options.return_variance, "rstd": options.return_rstd}
-        moments = [results.per_row(name, keep_axes=True) if wanted[name] else None for name in wanted]
-        quantised = _quantised(specs, options, results)
-        normed = (
-            results.like_x("normed_out" if quantised else "out") if options.return_normed or not quantised else None
-        )
-        weight, bias = parameter(specs, "weight"), parameter(specs, "bias")
-        epilogue = Epilogue(weight, options.gemma, bias, options.cast_before_weight, normed, quantised)
-        prologue, statistic = prologue_of(specs, options.zoom_scale, total), Statistic(centred, options.eps, *moments)
-        return NormProblem(shape, prologue, statistic, epilogue), results.in_order()
-
-    return lowering
+def _plain(specs: Specs, options: NormOptions, centred: bool) -> _Lowered:
+    shape = shape_of(specs["x"], options.begin_norm_axis)
+    results = _NormResults(specs, shape)
+    total = results.like_x("sum_out") if options.return_sum or "sum_out" in specs else None
+    wanted = {"mean": options.return_mean, "variance": options.return_variance, "rstd": options.return_rstd}
+    moments = [results.per_row(name, keep_axes=True) if wanted[name] else None for name in wanted]
+    quantised = _quantised(specs, options, results)
+    normed = results.like_x("normed_out" if quantised else "out") if options.return_normed or not quantised else None
+    weight, bias = parameter(specs, "weight"), parameter(specs, "bias")
+    epilogue = Epilogue(weight, options.gemma, bias, options.cast_before_weight, normed, quantised)
+    prologue, statistic = prologue_of(specs, options.zoom_scale, total), Statistic(centred, options.eps, *moments)
+    return NormProblem(shape, prologue, statistic, epilogue), results.in_order()
 
 
-def _quantised(specs: Specs, options: NormOptions, results: _NormResults) -> QuantisedOutput | None:
+def _quantised(specs: Specs, options: NormOptions, results: _NormResults) -> norm.QuantisedOutput | None:
     scaling = _SCALINGS[options.quant] if options.quant else None
     for name in ("quant_scale", "quant_offset"):
-        if name in specs and scaling is not Scaling.STATIC:
+        if name in specs and scaling is not norm.Scaling.STATIC:
             raise ValueError(f"{name} is given, but must be None when quant is {options.quant!r}")
     if scaling is None:
         return None
     values = results.like_x("out", torch.int8)
-    if scaling is not Scaling.STATIC:
-        offset = results.per_row("offset_out", keep_axes=False) if scaling is Scaling.ASYMMETRIC else None
-        return QuantisedOutput(scaling, values, results.per_row("scale_out", keep_axes=False), offset)
-    if "quant_scale" not in specs:
-        raise ValueError("quant_scale is None, but is required when quant is 'static'")
-    scale = _one_element(specs["quant_scale"], (*FLOATS, torch.float64), len(values.strides))
-    offset = (
-        _one_element(specs["quant_offset"], (torch.int8,), len(values.strides)) if "quant_offset" in specs else None
-    )
-    return QuantisedOutput(scaling, values, scale, offset)
-
-
-def _one_element(spec: Spec, dtypes: tuple[torch.dtype, ...], axes: int) -> Grid:
-    check_dtype(spec, dtypes)
-    if any(size != 1 for size in spec.shape):
-        raise bad_shape(spec, "a tensor of one element")
-    return Grid.of(spec, axes)
+    if scaling is not norm.Scaling.STATIC:
+        offset = results.per_row("offset_out", keep_axes=False) if scaling is norm.Scaling.ASYMMETRIC else None
+        return norm.QuantisedOutput(scaling, values, results.per_row("scale_out", keep_axes=False), offset)
+    checks.required(specs, "quant_scale", " when quant is 'static'")
+    for name, dtypes in (("quant_scale", (*FLOATS, torch.float64)), ("quant_offset", (torch.int8,))):
+        if spec := specs.get(name):
+            check_dtype(spec, dtypes)
+            if any(size != 1 for size in spec.shape):
+                raise bad_shape(spec, "a tensor of one element")
+    offset = Grid.of(specs["quant_offset"], len(values.strides)) if "quant_offset" in specs else None
+    return norm.QuantisedOutput(scaling, values, Grid.of(specs["quant_scale"], len(values.strides)), offset)
 
 
 def _adaptive(specs: Specs, options: NormOptions) -> _Lowered:
@@ -169,11 +134,8 @@ def _adaptive(specs: Specs, options: NormOptions) -> _Lowered:
         raise bad_shape(x, "(B, S, D)")
     (batch, tokens, width), results = x.shape, _NormResults(specs, shape_of(x, -1))
     groups, parts = scale.shape[0] if scale.shape else 0, scale.shape[1] if len(scale.shape) == 3 else 1
-    if (
-        len(scale.shape) not in (2, 3)
-        or scale.shape[-1] != width
-        or not (_divides(groups, batch) and _divides(parts, tokens))
-    ):
+    divides = _divides(groups, batch) and _divides(parts, tokens)
+    if len(scale.shape) not in (2, 3) or scale.shape[-1] != width or not divides:
         raise bad_shape(scale, f"(G, {width}) or (G, P, {width}), with G dividing {batch} and P dividing {tokens}")
     check_shape(specs["shift"], tuple(scale.shape), why=", like scale")
     shape = NormShape((groups, batch // max(groups, 1), parts, tokens // max(parts, 1)), (width,))
@@ -210,19 +172,11 @@ def _gathering(specs: Specs, options: NormOptions) -> _Lowered:
     check_shape(indices, (rows,))
     check_shape(specs["weight"], (width,), (1, width))
     results, residual, by_row = _NormResults(specs, shape), Grid.of(table, 2), Grid.of(indices, 1)
-    gather = Gather(by_row._replace(strides=(*by_row.strides, 0)), table.shape[0], residual.strides[0])
+    gather = norm.Gather(by_row._replace(strides=(*by_row.strides, 0)), table.shape[0], residual.strides[0])
     residual = residual._replace(strides=(0, residual.strides[1]))
     prologue = Prologue(Grid.of(x, 2), residual, gather=gather, sum=results.like_x("sum_out"))
     epilogue = Epilogue(parameter(specs, "weight"), normed=results.like_x("out", torch.float32))
     return NormProblem(shape, prologue, Statistic(False, options.eps), epilogue), results.in_order()
-
-
-_LOWERINGS = {
-    "rms_norm": _plain(centred=False),
-    "layer_norm": _plain(centred=True),
-    "ada_layer_norm": _adaptive,
-    "gather_pre_rms_norm": _gathering,
-}
 
 
 def shape_of(x: Spec, begin_norm_axis: int) -> NormShape:
@@ -243,8 +197,7 @@ def prologue_of(specs: Specs, zoom: float, total: Grid | None = None) -> Prologu
 def like_x(specs: Specs, name: str) -> Grid | None:
     if (spec := specs.get(name)) is None:
         return None
-    check_dtype(spec, [specs["x"].dtype], ", like x")
-    check_shape(spec, tuple(specs["x"].shape), why=", like x")
+    checks.check_like(spec, specs["x"])
     return Grid.of(spec, len(spec.shape))
 
 

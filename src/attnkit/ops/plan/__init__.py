@@ -14,7 +14,7 @@ from torch import Tensor
 
 from attnkit.literals import KvLayout, Layout, MaskMode, PagedLayout, PlanDtype, PlanLayout, SparseMode
 from attnkit.ops.checks import as_python, check_one_device, flag, integer, one_of
-from attnkit.ops.dispatch import check_tensors, present, register, signature, specs_of
+from attnkit.ops.dispatch import check_tensors, present, register, specs_of, split
 from attnkit.ops.flash_attn.lower import lower_extents
 from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reaches, row_order
 from attnkit.ops.plan.result import Plan, check_size
@@ -39,6 +39,7 @@ _ROW_ORDERS = {
 _TENSORS = ("seqused_q", "cu_seqlens_q", "seqused_kv", "cu_seqlens_kv")
 """The tensors of `flash_attn_metadata`. The first that is given tells the batch size."""
 _ASSUMED_BITS = 16
+_MAX_HEADS = 2**16
 
 
 def plan(
@@ -138,7 +139,7 @@ def _both_sides(
     counts = [len(listed) for name, listed in entries.items() if len(listed) != 1 and name not in unclear]
     if batch_size is None and unclear and not counts:
         raise ValueError(f"{unclear[0]} starts with 0: give batch_size, to tell a leading 0 from an empty sequence")
-    batch = (counts or [1])[0] if batch_size is None else _checked_batch(batch_size)
+    batch = (counts or [1])[0] if batch_size is None else integer("batch_size", batch_size, 0, MAX_SEQUENCES)
     queries, keys = (_per_sequence(name, listed, cumulative[name], batch) for name, listed in entries.items())
     return queries, keys
 
@@ -257,13 +258,12 @@ def _batch(tensors: dict[str, Tensor], batch_size: Any) -> int:
             batch = max(tensor.numel() - 1, 0) if name.startswith("cu_") else tensor.numel()
             _check_sequences(name, batch)
             return batch
-    return _checked_batch(batch_size)
+    return integer("batch_size", batch_size, 0, MAX_SEQUENCES)
 
 
 def _real(*arguments: Any) -> Tensor:
-    tensors, (sizes, order, batch, *longest) = present(_TENSORS, arguments), arguments[len(_TENSORS) :]
-    specs = specs_of(signature(tensors))
-    if specs:
+    tensors, (sizes, order, batch, *longest) = split(_TENSORS, arguments)
+    if specs := specs_of(tensors):
         check_one_device(specs.values())
     sides = []
     for side, capacity in zip(("q", "kv"), longest, strict=True):
@@ -297,17 +297,11 @@ def _checked_heads(
     names: tuple[str, str], heads: Any, kv_heads: Any, size: Any, value_size: Any
 ) -> tuple[int, int, int, int]:
     """Return the two head counts and the two head sizes. `names` are the caller's for the counts."""
-    heads, kv_heads = (
-        integer(name, count, 1, most=2**16) for name, count in zip(names, (heads, kv_heads), strict=True)
-    )
+    heads, kv_heads = integer(names[0], heads, 1, _MAX_HEADS), integer(names[1], kv_heads, 1, _MAX_HEADS)
     if heads % kv_heads:
         raise ValueError(f"{names[0]} is {heads}, but must be a multiple of {names[1]}, {kv_heads}")
     size = integer("head_dim", size, 1, MAX_HEAD_SIZE)
     return heads, kv_heads, size, size if value_size is None else integer("head_dim_v", value_size, 1, MAX_HEAD_SIZE)
-
-
-def _checked_batch(batch_size: Any) -> int:
-    return integer("batch_size", batch_size, 0, MAX_SEQUENCES)
 
 
 def _check_sequences(name: str, count: int) -> None:

@@ -16,10 +16,11 @@ from attnkit import literals
 from attnkit.backends import Choice
 from attnkit.ops.checks import check_stored, integer
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, needs_dispatcher, present, register, signature, specs_of
+from attnkit.ops.dispatch import check_tensors, needs_dispatcher, present, register, specs_of
 from attnkit.ops.unpad_flash_attention.lengths import HostLengths, LengthCounts, integers, is_empty, length_operands
 from attnkit.ops.unpad_flash_attention.lower import lower
 from attnkit.ops.unpad_flash_attention.options import UnpadOptions, checked_options
+from attnkit.problem.view import Specs
 
 _SCALES = ("logn", "qk_descale", "qk_offset", "pv_descale", "pv_offset", "p_scale")
 _OPTIONAL = ("k", "v", "mask", "alibi_coeff", "block_table", *_SCALES)
@@ -180,14 +181,13 @@ def _run_directly(
 
 @Prepared
 def _prepare(
-    signature: tuple[Any, ...], choice: Choice, counts: LengthCounts, has_layer_id: bool, *given: Any
+    specs: Specs, choice: Choice, counts: LengthCounts, has_layer_id: bool, *given: Any
 ) -> tuple[Direct, int | None, Callable[[HostLengths], dict[str, Tensor]]]:
-    specs = specs_of(signature)
     options = checked_options(given, "mask" in specs)
-    lowered = lower(signature, options, counts, has_layer_id)
-    operands_for = partial(_recent, partial(length_operands, lowered.problem, options))
-    run = choice.load(lowered.out.device).attention(lowered.problem)
-    return direct_call(run, specs, [lowered.out]), lowered.layers, operands_for
+    problem, out, layers = lower(specs, options, counts, has_layer_id)
+    operands_for = partial(_recent, partial(length_operands, problem, options))
+    run = choice.load(out.device).attention(problem)
+    return direct_call(run, specs, [out]), layers, operands_for
 
 
 @lru_cache(maxsize=8)
@@ -278,7 +278,7 @@ def _fake(*arguments: Any) -> Tensor:
     queries, keys = (None if x is None or is_empty(x) else x.numel() for x in lengths[:2])
     has_layer_id = layer_id is not None and not is_empty(layer_id)
     counts = LengthCounts(queries, keys, long_keys=True)
-    out = lower(signature(tensors), checked_options(options, "mask" in tensors), counts, has_layer_id).out
+    _, out, _ = lower(specs_of(tensors), checked_options(options, "mask" in tensors), counts, has_layer_id)
     return tensors["q"].new_empty(out.shape, dtype=out.dtype)
 
 

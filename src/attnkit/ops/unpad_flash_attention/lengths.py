@@ -11,15 +11,7 @@ import torch
 from torch import Tensor
 
 from attnkit.ops.checks import as_python, integer, is_integer
-from attnkit.ops.unpad_flash_attention.options import (
-    DECODERS,
-    ONE_QUERY,
-    WINDOWS,
-    CacheType,
-    Type,
-    UnpadOptions,
-    setting,
-)
+from attnkit.ops.unpad_flash_attention.options import CacheType, Type, UnpadOptions, setting
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Storage
 from attnkit.problem.lengths import check_listed_coverage, check_listed_keys, check_listed_queries, starts_of_listed
 
@@ -99,7 +91,7 @@ def length_operands(problem: AttentionProblem, options: UnpadOptions, given: Hos
         check_listed_keys("kv_seq_len", keys, heads, shared, storage)
     if options.type == Type.PREFIX_CACHE:
         _check_new_tokens(queries, keys, heads)
-    check_listed_coverage(problem.scores, queries, keys, factor_per_row=options.type not in ONE_QUERY)
+    check_listed_coverage(problem.scores, queries, keys, factor_per_row=not options.has_one_query)
 
     chosen = given.kv_share_map
     if (status := given.batch_run_status) is not None:
@@ -114,7 +106,7 @@ def length_operands(problem: AttentionProblem, options: UnpadOptions, given: Hos
 
 
 def _with_defaults(given: HostLengths, batch: int, options: UnpadOptions) -> tuple[Integers, Integers]:
-    fixed: tuple[int | None, int | None] = (1 if options.type in ONE_QUERY else None, None)
+    fixed: tuple[int | None, int | None] = (1 if options.has_one_query else None, None)
     if options.type == Type.RAZOR_FUSION:
         fixed = razor_lengths(options)
     sides = []
@@ -163,4 +155,4 @@ def _check_new_tokens(queries: Integers, keys: Integers, heads: int) -> None:
 
 def _is_ring(options: UnpadOptions) -> bool:
     """Whether the cache is a ring. All its slots are in the window, in any order, so it is just a short sequence."""
-    return options.cache_type == CacheType.CYCLE and options.type in DECODERS and options.mask_type in WINDOWS
+    return options.cache_type == CacheType.CYCLE and options.is_decoder and options.has_window

@@ -4,43 +4,18 @@ A mask type that has a closed form becomes a `Visibility` or an ALiBi, and its m
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import torch
 
-from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, check_one_device, check_shape, expect
-from attnkit.ops.dispatch import specs_of
+from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_one_device, check_shape, checked_view, expect
 from attnkit.ops.layouts import block_table_view, per_pair_view
 from attnkit.ops.quantisation import channel_view
 from attnkit.ops.unpad_flash_attention.lengths import COMPRESSED_COLUMNS, LengthCounts, razor_lengths
-from attnkit.ops.unpad_flash_attention.options import (
-    ALL_INT8,
-    ONE_QUERY,
-    RAZOR_TILE,
-    WINDOWS,
-    Mask,
-    Quant,
-    Scale,
-    Type,
-    UnpadOptions,
-    setting,
-)
+from attnkit.ops.unpad_flash_attention.options import RAZOR_TILE, Mask, Quant, Scale, Type, UnpadOptions, setting
 from attnkit.ops.unpad_flash_attention.storage import KeyStorage, lower_keys, query_view, result
-from attnkit.problem.attention import (
-    MAX_LENGTH,
-    Alibi,
-    AttentionProblem,
-    Extents,
-    Frames,
-    Int8Gemms,
-    Prefixes,
-    RowOrder,
-    Schedule,
-    Scores,
-    Storage,
-    Visibility,
-)
-from attnkit.problem.view import Addressing, Quantisation, Spec, Varies, View
+from attnkit.problem import attention
+from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents, RowOrder, Scores, Visibility
+from attnkit.problem.view import Addressing, Quantisation, Spec, Specs, Varies, View
 
 _DENSE_AXES = {Mask.NORM: ("SD", "BSD", "BNSD"), Mask.ALIBI: ("NSD", "BNSD"), Mask.LOOK_AHEAD: ("SD",)}
 _ALIBI_FORMS = {
@@ -52,14 +27,10 @@ _ALIBI_FORMS = {
 _FLOAT16_FLAGS = (Type.FP32, Type.MLA_HIGH_PRECISION)
 
 
-class Lowered(NamedTuple):
-    problem: AttentionProblem
-    out: Spec
-    layers: int | None
-
-
-def lower(signature: tuple[Any, ...], options: UnpadOptions, counts: LengthCounts, has_layer_id: bool) -> Lowered:
-    specs = specs_of(signature)
+def lower(
+    specs: Specs, options: UnpadOptions, counts: LengthCounts, has_layer_id: bool
+) -> tuple[AttentionProblem, Spec, int | None]:
+    """Return the problem, its result, and the size of the caches' layer axis if they have one."""
     check_one_device(specs.values())
     q = query_view(specs, options)
     keys = lower_keys(specs, options, q, has_layer_id)
@@ -69,7 +40,7 @@ def lower(signature: tuple[Any, ...], options: UnpadOptions, counts: LengthCount
     expect(specs, "block_table", k.addressing is Addressing.PAGED, setting("type", options.type))
     table = block_table_view(specs["block_table"], specs["k"], k, batch) if "block_table" in specs else None
     out, out_view = result(specs, options, q, v.channels)
-    storage = Storage(
+    storage = attention.Storage(
         *(q, k, v, out_view, None),
         queries=_query_extents(q, batch),
         keys=_key_extents(keys, table, batch, options, counts),
@@ -91,17 +62,17 @@ def lower(signature: tuple[Any, ...], options: UnpadOptions, counts: LengthCount
         storage,
         _visibility(form, options),
         _with_mask(scores, form, specs, options, batch, heads),
-        Schedule(RowOrder.HEAD_MAJOR if by_head else RowOrder.POSITION_MAJOR),
+        attention.Schedule(RowOrder.HEAD_MAJOR if by_head else RowOrder.POSITION_MAJOR),
         _int8_gemms(specs, options, heads),
     )
-    return Lowered(problem, out, keys.layers)
+    return problem, out, keys.layers
 
 
 def _batch(specs: Specs, q: View, keys: KeyStorage, options: UnpadOptions, counts: LengthCounts) -> int:
     packed = q.addressing is Addressing.PACKED
     if counts.queries is not None:
         batch, source = counts.queries, "q_seq_len"
-    elif counts.keys is not None and options.type not in ONE_QUERY:
+    elif counts.keys is not None and not options.has_one_query:
         batch, source = counts.keys, "kv_seq_len"
     elif packed and options.type == Type.RAZOR_FUSION:
         length = razor_lengths(options)[0]
@@ -145,13 +116,14 @@ def _key_extents(
     own = max([k.shape.token, *(segment.k.shape.token for segment in keys.listed or ())])
     shared = max([0, *(segment.k.shape.token for segment in keys.shared)])
     starts = _on_host("kv_starts", batch + 1) if k.addressing is Addressing.PACKED else None
-    return Extents(own * (table.shape.token if table else 1) + shared, starts, _on_host("kv_seq_len", batch, heads))
+    capacity = own * (table.shape.token if table else 1) + shared
+    return Extents(capacity, starts, _on_host("kv_seq_len", batch, heads))
 
 
-def _prefixes(keys: KeyStorage, batch: int) -> Prefixes | None:
+def _prefixes(keys: KeyStorage, batch: int) -> attention.Prefixes | None:
     if not keys.shared:
         return None
-    return Prefixes(keys.shared, _on_host("kv_share_len", len(keys.shared)), _on_host("kv_share_map", batch))
+    return attention.Prefixes(keys.shared, _on_host("kv_share_len", len(keys.shared)), _on_host("kv_share_map", batch))
 
 
 def _mask_form(specs: Specs, options: UnpadOptions, long_keys: bool) -> Mask:
@@ -172,18 +144,18 @@ def _mask_form(specs: Specs, options: UnpadOptions, long_keys: bool) -> Mask:
 def _visibility(form: Mask, options: UnpadOptions) -> Visibility:
     if options.type == Type.RAZOR_FUSION and options.razor_len and options.tile_q and options.tile_kv:
         before, after = (reach // RAZOR_TILE - 1 for reach in (options.pre_tokens, options.next_tokens))
-        return Visibility(frames=Frames(options.razor_len, RAZOR_TILE, before, after, options.tile_q, options.tile_kv))
+        frames = attention.Frames(options.razor_len, RAZOR_TILE, before, after, options.tile_q, options.tile_kv)
+        return Visibility(frames=frames)
     causal = options.is_triu_mask or form not in (Mask.NONE, *_DENSE_AXES)
-    return Visibility(options.window_size - 1 if form in WINDOWS else MAX_LENGTH, 0 if causal else MAX_LENGTH)
+    return Visibility(options.window_size - 1 if options.has_window else MAX_LENGTH, 0 if causal else MAX_LENGTH)
 
 
 def _with_mask(scores: Scores, form: Mask, specs: Specs, options: UnpadOptions, batch: int, heads: int) -> Scores:
     why = setting("mask_type", options.mask_type)
     if form in _ALIBI_FORMS:
         expect(specs, "alibi_coeff", True, why)
-        check_dtype(specs["alibi_coeff"], [torch.float32])
-        check_shape(specs["alibi_coeff"], (heads,))
-        return replace(scores, alibi=Alibi(View.of(specs["alibi_coeff"], "N"), *_ALIBI_FORMS[form]))
+        slopes = checked_view(specs["alibi_coeff"], "N", [torch.float32], (heads,))
+        return replace(scores, alibi=attention.Alibi(slopes, *_ALIBI_FORMS[form]))
     if form not in (*_DENSE_AXES, Mask.ALIBI_COMPRESS_128):
         return scores
 
@@ -213,7 +185,7 @@ def _logn(specs: Specs, options: UnpadOptions, batch: int, out_dtype: torch.dtyp
         return None
     why = setting("scale_type", options.scale_type)
     expect(specs, "logn", True, why)
-    logn, per_sequence = specs["logn"], options.type in ONE_QUERY
+    logn, per_sequence = specs["logn"], options.has_one_query
     check_dtype(logn, [torch.float32 if options.scale_type == Scale.LOGN_FP32 else out_dtype], f" when {why}")
     if len(logn.shape) != 1 or (per_sequence and logn.shape[0] < batch):
         raise bad_shape(logn, f"a factor for each of {batch} sequences" if per_sequence else "a factor for each row")
@@ -237,18 +209,16 @@ def _cache_scales(specs: Specs, options: UnpadOptions, gemm: str, cache: View) -
     return Quantisation(Varies.BY_CHANNEL, per_channel(f"{gemm}_descale", FLOATS), offset)
 
 
-def _int8_gemms(specs: Specs, options: UnpadOptions, heads: int) -> Int8Gemms | None:
-    if options.quant_type not in ALL_INT8:
+def _int8_gemms(specs: Specs, options: UnpadOptions, heads: int) -> attention.Int8Gemms | None:
+    if not options.is_all_int8:
         return None
     why = setting("quant_type", options.quant_type)
 
     def per_head(name: str) -> View:
         expect(specs, name, True, why)
-        check_dtype(specs[name], [torch.float32])
-        check_shape(specs[name], (heads,), why=", with a scale for each query head")
-        return View.of(specs[name], "N")
+        return checked_view(specs[name], "N", [torch.float32], (heads,), why=", with a scale for each query head")
 
     for name in ("qk_offset", "pv_offset"):
         expect(specs, name, False, why)
     steps = per_head("p_scale") if options.quant_type == Quant.QKV_OFFLINE else None
-    return Int8Gemms(per_head("qk_descale"), per_head("pv_descale"), steps)
+    return attention.Int8Gemms(per_head("qk_descale"), per_head("pv_descale"), steps)

@@ -1,6 +1,6 @@
 """The arguments of `unpad_flash_attention` that are neither tensors nor lengths, and their checks.
 
-The enums are upstream's, with its numbers. A member's name in lower case is our string for it.
+The enums are upstream's, with its numbers. A member has two names: ours (in lower case), and then upstream's.
 """
 
 import math
@@ -14,62 +14,59 @@ from attnkit.problem.attention import MAX_HEAD_SIZE, MAX_LENGTH
 
 
 class Type(IntEnum):
-    ND = 1
-    DYNAMIC_BATCH = 4
-    ENCODER = 10
-    ALIBI = 11
-    DECODER = 12
-    DYNAMIC_BATCH_DECODER = 13
-    RELAY = 14
-    FP32 = 2001
-    MLA = 2008
-    MLA_HIGH_PRECISION = 2010
-    PREFIX_CACHE = 2012
-    RAZOR_FUSION = 2014
+    ND = UNPAD_FLASH_ATTENTION_ND = 1
+    DYNAMIC_BATCH = UNPAD_DYNAMIC_BATCH_FLASH_ATTENTION = 4
+    ENCODER = UNPAD_FLASH_ATTENTION_ENCODER_ND = 10
+    ALIBI = UNPAD_ALIBI_FLASH_ATTENTION_ND = 11
+    DECODER = UNPAD_FLASH_ATTENTION_DECODER_ND = 12
+    DYNAMIC_BATCH_DECODER = UNPAD_DYNAMIC_BATCH_FLASH_ATTENTION_DECODER = 13
+    RELAY = RELAY_ATTENTION_DECODER_ND = 14
+    FP32 = UNPAD_FLASH_ATTENTION_FP32_ND = 2001
+    MLA = MULTI_LATENT_ATTENTION_COMBINE_CACHE = 2008
+    MLA_HIGH_PRECISION = MULTI_LATENT_ATTENTION_HIGH_PRECISION_COMBINE_CACHE = 2010
+    PREFIX_CACHE = UNPAD_FLASH_ATTENTION_ENCODER_PREFIX_CACHE_ND = 2012
+    RAZOR_FUSION = UNPAD_FLASH_ATTENTION_RAZOR_FUSION = 2014
 
 
 class Mask(IntEnum):
-    NONE = 0
-    NORM = 1
-    ALIBI = 2
-    LOOK_AHEAD = 3
-    SWA_NORM = 4
-    SWA_COMPRESS = 5
-    ALIBI_COMPRESS = 6
-    ALIBI_COMPRESS_SQRT = 7
-    ALIBI_COMPRESS_LEFT_ALIGN = 8
-    ALIBI_COMPRESS_128 = 9
-    CAUSAL_MASK = 10
+    NONE = MASK_TYPE_NONE = 0
+    NORM = MASK_TYPE_NORM = 1
+    ALIBI = MASK_TYPE_ALIBI = 2
+    LOOK_AHEAD = MASK_TYPE_LOOK_AHEAD = 3
+    SWA_NORM = MASK_TYPE_SWA_NORM = 4
+    SWA_COMPRESS = MASK_TYPE_SWA_COMPRESS = 5
+    ALIBI_COMPRESS = MASK_TYPE_ALIBI_COMPRESS = 6
+    ALIBI_COMPRESS_SQRT = MASK_TYPE_ALIBI_COMPRESS_SQRT = 7
+    ALIBI_COMPRESS_LEFT_ALIGN = MASK_TYPE_ALIBI_COMPRESS_LEFT_ALIGN = 8
+    ALIBI_COMPRESS_128 = MASK_TYPE_ALIBI_COMPRESS_128 = 9
+    CAUSAL_MASK = MASK_TYPE_CAUSAL_MASK = 10
 
 
 class Scale(IntEnum):
-    TOR = 0
-    LOGN = 1
-    LOGN_FP32 = 2
+    TOR = SCALE_TOR = 0
+    LOGN = SCALE_LOGN = 1
+    LOGN_FP32 = SCALE_LOGN_FP32 = 2
 
 
 class Quant(IntEnum):
-    UNDEFINED = 0
-    DEQUANT_FUSION = 1
-    QKV_OFFLINE = 2
-    QKV_ONLINE = 3
+    UNDEFINED = TYPE_QUANT_UNDEFINED = 0
+    DEQUANT_FUSION = TYPE_DEQUANT_FUSION = 1
+    QKV_OFFLINE = TYPE_QUANT_QKV_OFFLINE = 2
+    QKV_ONLINE = TYPE_QUANT_QKV_ONLINE = 3
 
 
 class CacheType(IntEnum):
-    NORM = 0
-    CYCLE = 1
+    NORM = CACHE_TYPE_NORM = 0
+    CYCLE = CACHE_TYPE_CYCLE = 1
 
 
 class ShapeType(IntEnum):
-    BSND = 0
-    BNSD = 1
+    BSND = TYPE_BSND = 0
+    BNSD = TYPE_BNSD = 1
 
 
-DECODERS = (Type.DECODER, Type.DYNAMIC_BATCH_DECODER)
-ONE_QUERY = (*DECODERS, Type.RELAY)
-LATENT = (Type.MLA, Type.MLA_HIGH_PRECISION)
-WINDOWS = (Mask.SWA_NORM, Mask.SWA_COMPRESS)
-ALL_INT8 = (Quant.QKV_OFFLINE, Quant.QKV_ONLINE)
+_WINDOWS = (Mask.SWA_NORM, Mask.SWA_COMPRESS)
+_ALL_INT8 = (Quant.QKV_OFFLINE, Quant.QKV_ONLINE)
 _ENUMS: dict[str, type[IntEnum]] = {
     "type": Type,
     "mask_type": Mask,
@@ -78,33 +75,11 @@ _ENUMS: dict[str, type[IntEnum]] = {
     "cache_type": CacheType,
     "data_shape_type": ShapeType,
 }
-_UPSTREAM_NAMES: dict[str, dict[str, int]] = {
-    "type": {
-        "unpad_flash_attention_nd": Type.ND,
-        "unpad_dynamic_batch_flash_attention": Type.DYNAMIC_BATCH,
-        "unpad_flash_attention_encoder_nd": Type.ENCODER,
-        "unpad_alibi_flash_attention_nd": Type.ALIBI,
-        "unpad_flash_attention_decoder_nd": Type.DECODER,
-        "unpad_dynamic_batch_flash_attention_decoder": Type.DYNAMIC_BATCH_DECODER,
-        "relay_attention_decoder_nd": Type.RELAY,
-        "unpad_flash_attention_fp32_nd": Type.FP32,
-        "multi_latent_attention_combine_cache": Type.MLA,
-        "multi_latent_attention_high_precision_combine_cache": Type.MLA_HIGH_PRECISION,
-        "unpad_flash_attention_encoder_prefix_cache_nd": Type.PREFIX_CACHE,
-        "unpad_flash_attention_razor_fusion": Type.RAZOR_FUSION,
-    },
-    "mask_type": {f"mask_type_{member.name.lower()}": member for member in Mask},
-    "scale_type": {f"scale_{member.name.lower()}": member for member in Scale},
-    "quant_type": {
-        "type_quant_undefined": Quant.UNDEFINED,
-        "type_dequant_fusion": Quant.DEQUANT_FUSION,
-        "type_quant_qkv_offline": Quant.QKV_OFFLINE,
-        "type_quant_qkv_online": Quant.QKV_ONLINE,
-    },
-    "cache_type": {f"cache_type_{member.name.lower()}": member for member in CacheType},
-    "data_shape_type": {f"type_{member.name.lower()}": member for member in ShapeType},
-}
 _NUMBERS = {argument: {member.name.lower(): member.value for member in enum} for argument, enum in _ENUMS.items()}
+_SPELLINGS = {
+    argument: {name.lower(): member.value for name, member in enum.__members__.items()}
+    for argument, enum in _ENUMS.items()
+}
 RAZOR_TILE = 128
 _UPSTREAM_DTYPES = {1: torch.float16, 27: torch.bfloat16}
 
@@ -139,6 +114,26 @@ class UnpadOptions(NamedTuple):
     text_q_len: int
     text_kv_len: int
 
+    @property
+    def is_decoder(self) -> bool:
+        return self.type in (Type.DECODER, Type.DYNAMIC_BATCH_DECODER)
+
+    @property
+    def has_one_query(self) -> bool:
+        return self.is_decoder or self.type == Type.RELAY
+
+    @property
+    def is_latent(self) -> bool:
+        return self.type in (Type.MLA, Type.MLA_HIGH_PRECISION)
+
+    @property
+    def has_window(self) -> bool:
+        return self.mask_type in _WINDOWS
+
+    @property
+    def is_all_int8(self) -> bool:
+        return self.quant_type in _ALL_INT8
+
 
 def checked_options(given: tuple[Any, ...], has_mask: bool) -> UnpadOptions:
     """Check what the caller passed for the fields of `UnpadOptions`."""
@@ -152,7 +147,7 @@ def checked_options(given: tuple[Any, ...], has_mask: bool) -> UnpadOptions:
         quant_type=quant_type,
         cache_type=number_of("cache_type", raw.cache_type),
         data_shape_type=number_of("data_shape_type", raw.data_shape_type),
-        out_data_type=_out_dtype(raw.out_data_type) if quant_type in ALL_INT8 else torch.float16,
+        out_data_type=_out_dtype(raw.out_data_type) if quant_type in _ALL_INT8 else torch.float16,
         tor=None if raw.tor is None else finite("tor", raw.tor),
         clamp_min=_bound("clamp_min", raw.clamp_min, -math.inf) if is_clamp else 0.0,
         clamp_max=_bound("clamp_max", raw.clamp_max, math.inf) if is_clamp else 0.0,
@@ -208,8 +203,8 @@ def _check_mask_options(options: UnpadOptions, has_mask: bool) -> None:
         raise ValueError(f"mask is given, but must be None {when}")
     if options.is_triu_mask and mask_type == Mask.NONE:
         raise ValueError(f"is_triu_mask is True, but must be False {when}; 'causal_mask' needs no mask")
-    if options.window_size == 0 if mask_type in WINDOWS else options.window_size > 0:
-        wanted = "above 0" if mask_type in WINDOWS else "0"
+    if options.window_size == 0 if mask_type in _WINDOWS else options.window_size > 0:
+        wanted = "above 0" if mask_type in _WINDOWS else "0"
         raise ValueError(f"window_size is {options.window_size}, but must be {wanted} {when}")
     if options.is_alibi_mask_sqrt and options.alibi_left_align:
         raise ValueError("is_alibi_mask_sqrt and alibi_left_align are both True, but at most one may be")
@@ -218,10 +213,9 @@ def _check_mask_options(options: UnpadOptions, has_mask: bool) -> None:
 def number_of(argument: str, given: Any) -> int:
     """Return the number of an enum that is given as our string, upstream's name or upstream's number."""
     numbers = _NUMBERS[argument]
-    if isinstance(given, str):
-        if (number := numbers.get(given.lower(), _UPSTREAM_NAMES[argument].get(given.lower()))) is not None:
-            return int(number)
-    elif (number := number_among(given, numbers.values())) is not None:
+    if isinstance(given, str) and given.lower() in _SPELLINGS[argument]:
+        return _SPELLINGS[argument][given.lower()]
+    if (number := number_among(given, numbers.values())) is not None:
         return number
     choices = one_of(f"{name!r} ({number})" for name, number in numbers.items())
     raise ValueError(f"{argument} is {given!r}, but must be {choices}")

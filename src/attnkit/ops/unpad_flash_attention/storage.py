@@ -4,21 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from attnkit.ops.checks import FLOATS, Specs, bad_shape, check_dtype, expect, one_of
+from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, expect, one_of
 from attnkit.ops.layouts import check_head_size, check_same_tokens
-from attnkit.ops.unpad_flash_attention.options import (
-    ALL_INT8,
-    DECODERS,
-    LATENT,
-    ONE_QUERY,
-    Quant,
-    ShapeType,
-    Type,
-    UnpadOptions,
-    setting,
-)
+from attnkit.ops.unpad_flash_attention.options import Quant, ShapeType, Type, UnpadOptions, setting
 from attnkit.problem.attention import Segment
-from attnkit.problem.view import Addressing, Spec, View
+from attnkit.problem.view import Addressing, Spec, Specs, View
 
 _Forms = tuple[str, ...]
 """The shapes that a tensor may have, one for each rank, as a letter for each axis. T counts packed tokens, P pages and
@@ -40,7 +30,7 @@ class KeyStorage(NamedTuple):
 
 def query_view(specs: Specs, options: UnpadOptions) -> View:
     q, why = specs["q"], f" when {setting('quant_type', options.quant_type)}"
-    check_dtype(q, [torch.int8] if options.quant_type in ALL_INT8 else FLOATS, why)
+    check_dtype(q, [torch.int8] if options.is_all_int8 else FLOATS, why)
     axes = _axes_of(q, _query_forms(options), options)
     if "X" in axes and options.head_size == 0:
         raise ValueError("head_size is 0, but must be the number of query heads when q has two dimensions")
@@ -89,7 +79,7 @@ class _Reader:
         self._heads, self._value_size = options.kv_head, options.head_dim_v
         self._dtype = torch.int8 if options.quant_type == Quant.DEQUANT_FUSION else q.element.dtype
         self._check_heads(f"kv_head is {options.kv_head}", options.kv_head or 1)
-        if options.type in LATENT:
+        if options.is_latent:
             self._value_size = options.head_dim_v or q.channels
             if self._value_size > q.channels:
                 raise ValueError(f"head_dim_v is {options.head_dim_v}, but must not pass k's head size, {q.channels}")
@@ -104,7 +94,7 @@ class _Reader:
     def segment(self, k_name: str, v_name: str, forms: _Forms) -> Segment:
         k = self._read(k_name, forms, self._q.channels, "like q")
         self._check_heads(f"{k_name} has {k.shape.head} heads (kv_head)", k.shape.head)
-        self._heads, latent = k.shape.head, self._options.type in LATENT
+        self._heads, latent = k.shape.head, self._options.is_latent
         if v_name != k_name:
             expect(self._specs, v_name, not latent, setting("type", self._options.type))
         if latent:
@@ -127,7 +117,7 @@ class _Reader:
 
     def _names(self, suffix: str) -> list[tuple[str, str]]:
         keys, values = ([name for name in self._specs if name.startswith(f"{side}_{suffix}[")] for side in "kv")
-        if len(values) != (wanted := 0 if self._options.type in LATENT else len(keys)):
+        if len(values) != (wanted := 0 if self._options.is_latent else len(keys)):
             raise ValueError(f"v_{suffix} has {len(values)} tensors, but must have {wanted} beside k_{suffix}")
         return list(zip(keys, values or keys, strict=True))
 
@@ -139,15 +129,15 @@ class _Reader:
 
 
 def _query_forms(options: UnpadOptions) -> _Forms:
-    if options.data_shape_type == ShapeType.BSND or options.type in DECODERS:
+    if options.data_shape_type == ShapeType.BSND or options.is_decoder:
         return _PACKED
-    return ("BNSD", *_PACKED) if options.type in ONE_QUERY else ("BNSD",)
+    return ("BNSD", *_PACKED) if options.has_one_query else ("BNSD",)
 
 
 def _cache_forms(options: UnpadOptions, has_layer_id: bool) -> _Forms:
     if options.data_shape_type == ShapeType.BNSD:
         return ("BNSD",) if options.type in _NEVER_PADDED else ("BNSD", "LBNSD")
-    if options.type in LATENT or options.type == Type.FP32:
+    if options.is_latent or options.type == Type.FP32:
         return (*_PACKED, "LBSX" if has_layer_id or options.type == Type.FP32 else "BSND")
     return _PAGED if options.type == Type.PREFIX_CACHE else _PACKED if options.type in _NEVER_PADDED else _PADDED
 
