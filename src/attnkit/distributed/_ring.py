@@ -23,7 +23,7 @@ from attnkit.distributed._sharding import Sharding
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
 
-AttentionState = tuple[Tensor, Tensor]
+_OutAndLse = tuple[Tensor, Tensor]
 """A float32 BSND result with its lse, or the gradients of the two."""
 
 
@@ -91,7 +91,7 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, route: "_Route", scores: dict[str, Any]
-    ) -> AttentionState:
+    ) -> _OutAndLse:
         state = q.new_zeros((), dtype=torch.float32).expand(*q.shape[:-1], v.shape[-1]), sinks.double()
         for block, ranges in route.visits(k, v):
             state = merged(state, _attend(q, block, ranges, scores))
@@ -122,13 +122,13 @@ class _RingAttention(torch.autograd.Function):
         return dq, dk, dv, dsinks, None, None
 
 
-def _attend(q: Tensor, block: Tensor, ranges: Tensor, scores: dict[str, Any]) -> AttentionState:
+def _attend(q: Tensor, block: Tensor, ranges: Tensor, scores: dict[str, Any]) -> _OutAndLse:
     k, v = block.tensor_split([q.shape[-1]], -1)
     out, lse = flash_attn(q, k, v, key_ranges=ranges, return_softmax_lse=True, **scores)
     return out.float(), lse
 
 
-def merged(running: AttentionState, partial: AttentionState) -> AttentionState:
+def merged(running: _OutAndLse, partial: _OutAndLse) -> _OutAndLse:
     """Merge one more partial result, with an error that does not grow with their number.
 
     The running lse is float64. Both are measured from the larger, where float32 has far more digits to spare.
@@ -139,7 +139,7 @@ def merged(running: AttentionState, partial: AttentionState) -> AttentionState:
     return out, origin + lse
 
 
-def _merge_backward(partial: AttentionState, whole: AttentionState, gradient: AttentionState) -> AttentionState:
+def _merge_backward(partial: _OutAndLse, whole: _OutAndLse, gradient: _OutAndLse) -> _OutAndLse:
     """Return the gradients of one partial result, given those of the whole that it was merged into."""
     (partial_out, partial_lse), (out, lse), (dout, dlse) = partial, whole, gradient
     fraction = (partial_lse - lse).exp().float().where(~partial_lse.isinf(), 0)

@@ -44,7 +44,7 @@ class Piece(NamedTuple):
     key_stop: int
 
 
-class _Schedule(NamedTuple):
+class _Planned(NamedTuple):
     blocks: ctypes.Array[records.RowBlock]
     pieces: ctypes.Array[records.WorkTile]
     loads: list[int]
@@ -125,13 +125,13 @@ class Plan:
         return read_header(self._recipe[:HEADER].tolist())
 
     @property
-    def _schedule(self) -> _Schedule:
+    def _schedule(self) -> _Planned:
         """The planner's result, cached by hand: before Python 3.12 a fork could inherit `cached_property`'s lock."""
         if "_made" not in vars(self):
             vars(self)["_made"] = self._make_schedule()
         return vars(self)["_made"]
 
-    def _make_schedule(self) -> _Schedule:
+    def _make_schedule(self) -> _Planned:
         job, bindings, scratch, (sizes, tuning) = records.PlannerArgs(), Bindings(), Scratch(), self._header
         check_size(sizes, self.q_lens, self.kv_lens)
         recipe = self._recipe.cpu()
@@ -148,7 +148,7 @@ class Plan:
 
         loads = list(_copied(ctypes.c_int64, job.workers, job.loads)) + [0] * (tuning.workers - job.workers)
         blocks = _copied(records.RowBlock, job.block_count, job.blocks)
-        return _Schedule(blocks, _copied(records.WorkTile, job.tile_count, job.tiles), loads)
+        return _Planned(blocks, _copied(records.WorkTile, job.tile_count, job.tiles), loads)
 
 
 def check_size(sizes: Sizes, q_lens: Sequence[int], kv_lens: Sequence[int]) -> None:
