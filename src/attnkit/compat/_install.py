@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args
 
-from attnkit.ops.checks import one_of
+from attnkit.compat._shared import check_choice
 
 DropIn = Literal["flash_attn", "torch_npu"]
 DROP_INS: tuple[DropIn, ...] = get_args(DropIn)
@@ -38,13 +38,14 @@ def install(name: DropIn, *, force: bool = False, module: object = None, **optio
         from flash_attn import flash_attn_func
         ```
     """
-    if name not in DROP_INS:
-        raise ValueError(f"name is {name!r}, but must be {one_of(map(repr, DROP_INS))}")
+    check_choice("name", name, DROP_INS)
     if module is not None and not hasattr(module, "__dict__"):
         raise ValueError(f"module is {module!r}, but must be a module or a mock of one")
     package = importlib.import_module(f"{__package__}._{name}")
     if name == "torch_npu":  # a real one drives a device, and the tests of its users bring a stub
-        force, module = False, _loaded_stub(name) if module is None else module
+        force, loaded = False, sys.modules.get(name)
+        if module is None and not getattr(loaded, "__file__", None):
+            module = loaded
     if not force and (_is_taken(name, package) if module is None else _is_compiled(module)):
         return False
     modules = _stand_ins(package, name)
@@ -52,15 +53,10 @@ def install(name: DropIn, *, force: bool = False, module: object = None, **optio
     if module is not None:
         _attach(modules[name], module)
         return True
-    for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
-        del sys.modules[loaded]
+    for path in [path for path in sys.modules if path.partition(".")[0] == name]:
+        del sys.modules[path]
     sys.modules.update(modules)
     return True
-
-
-def _loaded_stub(name: str) -> Any:
-    loaded = sys.modules.get(name)
-    return None if getattr(loaded, "__file__", None) else loaded
 
 
 def _is_compiled(module: Any) -> bool:

@@ -1,15 +1,17 @@
-"""What the adapters share: errors and warnings in another library's words, and masks aligned to the top left."""
+"""What the adapters share: errors and warnings in another library's words, top-left masks, and RoPE's rotation."""
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from attnkit.ops import checks
 from attnkit.problem.attention import MAX_LENGTH
+from attnkit.problem.view import Spec
 
 WARNED: set[str] = set()
 
@@ -24,6 +26,15 @@ def refuse(**arguments: Any) -> None:
 def unimplemented(name: str, given: Any) -> NotImplementedError:
     shown = "a tensor" if isinstance(given, Tensor) else repr(given)
     return NotImplementedError(f"{name} is {shown}, but attnkit does not implement that")
+
+
+def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
+    if given not in tuple(choices):
+        raise ValueError(f"{name} is {given!r}, but must be {checks.one_of(map(repr, choices))}")
+
+
+def wrong_shape(name: str, tensor: Tensor, wanted: object) -> ValueError:
+    return checks.bad_shape(Spec.of(name, tensor), str(wanted))
 
 
 def renamed(error: ValueError, names: Mapping[str, str]) -> ValueError:
@@ -42,3 +53,10 @@ def top_left_band(queries: int, device: torch.device, before: int = MAX_LENGTH, 
     """Return the `key_ranges` that let query i see keys i - before to i + after, which by default is causal."""
     first, end = -min(before, MAX_LENGTH), min(after, MAX_LENGTH) + 1
     return torch.stack([torch.arange(edge, edge + queries, device=device) for edge in (first, end)], -1)[None]
+
+
+def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
+    """Turn each pair of channels (a, b) into (-b, a)."""
+    axis = -1 if interleaved else -2
+    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    return torch.stack([-second, first], axis).flatten(-2)

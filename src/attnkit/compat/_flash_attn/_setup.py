@@ -30,10 +30,8 @@ def set_up(modules: dict[str, ModuleType], version: str = LATEST) -> None:
     if int(release[1]) < 7:
         vars(modules["flash_attn.bert_padding"])["unpad_input"] = unpad_input_before_2_7
     _ReplacedPackage().back_up(modules)
-    sys.meta_path[:] = [
-        _Distribution(version),
-        *(finder for finder in sys.meta_path if not isinstance(finder, _Distribution)),
-    ]
+    others = [finder for finder in sys.meta_path if not isinstance(finder, _Distribution)]
+    sys.meta_path[:] = [_Distribution(version), *others]
     convince_transformers()
 
 

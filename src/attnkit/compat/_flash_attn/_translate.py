@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._flash_attn import _plain
-from attnkit.compat._shared import renamed
+from attnkit.compat._shared import renamed, wrong_shape
 from attnkit.ops.flash_attn import flash_attn
 
 Window = tuple[int, int] | Tensor
@@ -86,6 +86,5 @@ def _starts_and_lengths(name: str, starts: Tensor, tokens: Tensor) -> tuple[Tens
 def unpacked(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ...]:
     """Split a kv or a qkv tensor into its two or three members."""
     if packed.dim() != rank or packed.shape[-3] != count:
-        wanted = f"({'batch, ' * (rank - 4)}tokens, {count}, heads, head size)"
-        raise ValueError(f"{name} has shape {tuple(packed.shape)}, but must be {wanted}")
+        raise wrong_shape(name, packed, f"({'batch, ' * (rank - 4)}tokens, {count}, heads, head size)")
     return packed.unbind(-3)

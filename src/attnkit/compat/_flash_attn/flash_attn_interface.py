@@ -1,6 +1,10 @@
 """FlashAttention 2's attention functions. Both passes are deterministic, whatever `deterministic` says.
 
 `s_aux` holds attention sinks. It is no part of FlashAttention 2, but transformers passes sinks only by that name.
+
+The private functions at the end are the two passes as separate calls, with the signatures that they have since 2.7.
+Context parallelism is built on them: it runs the forward pass on each block of keys, merges the results, and gives the
+merged `out` and `softmax_lse` to each block's backward pass.
 """
 
 from typing import Any
@@ -10,14 +14,9 @@ from torch import Tensor
 
 from attnkit.backends import checks_contents
 from attnkit.compat._flash_attn import _plain
-from attnkit.compat._flash_attn._passes import (
-    _flash_attn_backward,
-    _flash_attn_forward,
-    _flash_attn_varlen_backward,
-    _flash_attn_varlen_forward,
-)
 from attnkit.compat._flash_attn._translate import PACKED_NAMES, Window, attend, packed_options, score_options, unpacked
 from attnkit.compat._flash_attn.layers.rotary import rotated
+from attnkit.compat._shared import wrong_shape
 from attnkit.ops.checks import integer
 from attnkit.ops.dispatch import after
 from attnkit.ops.write_kv_cache import write_kv_cache
@@ -42,6 +41,8 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+_Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def flash_attn_func(
@@ -197,7 +198,7 @@ def flash_attn_with_kvcache(
     _check_together(k, v, rotary_cos, rotary_sin, cache_seqlens)
     for name, tensor in (("q", q), ("k_cache", k_cache), ("k", k), ("v", v)):
         if tensor is not None and (tensor.dim() != 4 or (name in "kv" and tensor.shape[0] != q.shape[0])):
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be (batch, tokens, heads, head size)")
+            raise wrong_shape(name, tensor, "(batch, tokens, heads, head size)")
     table, table_name = _block_table(q, block_table, cache_batch_idx)
     page_size, new = k_cache.shape[1], 0 if k is None else k.shape[1]
     held = table.shape[-1] * page_size if cache_seqlens is None else cache_seqlens
@@ -209,7 +210,7 @@ def flash_attn_with_kvcache(
         options["batch_invariant"] = True  # the reason for asking that keys not be split
     if cache_leftpad is not None:
         if cache_leftpad.shape != held.shape:
-            raise ValueError(f"cache_leftpad has shape {tuple(cache_leftpad.shape)}, but must be {tuple(held.shape)}")
+            raise wrong_shape("cache_leftpad", cache_leftpad, tuple(held.shape))
         options["key_ranges"] = torch.stack([cache_leftpad, options["seqused_kv"]], dim=-1)[:, None]
     names = {"seqused_kv": "(cache_seqlens + new tokens)" if new else "cache_seqlens", "block_table": table_name}
     names.update({"k": "k_cache", "v": "v_cache"})
@@ -228,11 +229,8 @@ def flash_attn_with_kvcache(
             q_positions = held[:, None] + torch.arange(q.shape[1] if advances else 1, device=q.device)
             q = rotated(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
             k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-        slots = _slots(table, positions, k_cache)
-        if plain:
-            _plain.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
-        else:
-            write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots)
+        write = _plain.write_kv_cache if plain else write_kv_cache
+        write(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, _slots(table, positions, k_cache))
     return attend(q, k_cache, v_cache, {**options, "return_softmax_lse": return_softmax_lse}, names)
 
 
@@ -261,6 +259,156 @@ def _slots(table: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
     columns = positions // page_size
     slots = table.gather(1, columns.clamp(0, last)).long() * page_size + positions % page_size
     return slots.where((columns >= 0) & (columns <= last), pages * page_size).flatten()
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> _Results:
+    """Run the forward pass, and return `(out, softmax_lse, empty, rng_state)`."""
+    options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
+    return _forward(q, k, v, options, dropout_p)
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> _Results:
+    """Run the forward pass on packed sequences, using only the keys from `leftpad_k` up to `seqused_k`."""
+    options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
+    options |= packed_options(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table)
+    if seqused_k is not None:
+        options["seqused_kv"] = seqused_k
+    if leftpad_k is not None:
+        options["key_ranges"] = torch.stack([leftpad_k, options["seqused_kv"]], dim=-1)[:, None]
+    return _forward(q, k, v, options, dropout_p)
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    """Fill `dq`, `dk` and `dv`, and return rowsum(dout * out)."""
+    options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
+    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options, dropout_p, rng_state)
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    """Fill `dq`, `dk` and `dv` for packed sequences, and return rowsum(dout * out)."""
+    options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
+    options |= packed_options(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, None)
+    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options, dropout_p, rng_state)
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], dropout_p: float, rng_state: Tensor | None = None
+) -> _Results:
+    if rng_state is None:
+        rng_state = torch.randint(2**62, (2,), device=q.device) if dropout_p else q.new_zeros(2, dtype=torch.int64)
+    generator = torch.Generator(q.device).manual_seed(int(rng_state[0])) if dropout_p else None
+    out, lse = attend(q, k, v, options | {"return_softmax_lse": True}, PACKED_NAMES, dropout_p, generator)
+    return out, lse, q.new_empty(0), rng_state
+
+
+def _backward(
+    dout: Tensor,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    out: Tensor,
+    lse: Tensor,
+    targets: tuple[Tensor | None, ...],
+    options: dict[str, Any],
+    dropout_p: float,
+    rng_state: Tensor | None,
+) -> Tensor:
+    """Differentiate attention over these keys, given an `out` and an `lse` that may cover more keys.
+
+    These keys hold the fraction exp(own_lse - lse) of each row's probability. The derivative of the merge turns `dout`
+    into gradients of their own partial result, which our backward pass takes from there.
+    """
+    if dropout_p and rng_state is None:
+        raise ValueError("rng_state is None, but with dropout it must be the one that the forward pass returned")
+    q, k, v = (x.detach().requires_grad_() for x in inputs)
+    with torch.enable_grad():
+        own_out, own_lse, _, _ = _forward(q, k, v, options, dropout_p, rng_state)
+    given = ("dout", dout, own_out), ("out", out, own_out), ("softmax_lse", lse, own_lse)
+    for name, tensor, like in (*given, *zip(("dq", "dk", "dv"), targets, inputs, strict=True)):
+        if tensor is not None and tensor.shape != like.shape:
+            raise wrong_shape(name, tensor, tuple(like.shape))
+    with torch.no_grad():
+        fraction = (own_lse - lse).exp().masked_fill(own_lse.isinf(), 0)
+        dout = dout.to(fraction.dtype)
+        delta, own_delta = ((dout * x).sum(-1).mT for x in (out, own_out))
+        seeds = (dout * fraction.mT[..., None]).to(own_out.dtype), fraction * (own_delta - delta)
+        for target, gradient in zip(targets, torch.autograd.grad((own_out, own_lse), (q, k, v), seeds), strict=True):
+            if target is not None:
+                target.copy_(gradient)
+    return delta
 
 
 flash_attn_unpadded_func = flash_attn_varlen_func

@@ -28,7 +28,8 @@ def _npu_flash_attention(
     out: Written,
 ) -> None:
     """Run self-attention on packed sequences. A bfloat16 or bool mask hides where it is not 0; any other is added."""
-    _self_attention(query, key, value, mask, seq_len, scale_value, num_heads, num_kv_heads, out)
+    q, k = PACKED.view("query", query, num_heads), PACKED.view("key", key, num_kv_heads or num_heads)
+    fill(out=(out, unpad_flash_attention(q, k, value, mask=mask, kv_seq_len=seq_len, tor=scale_value)))
 
 
 @operator("atb", names=_FLASH)
@@ -43,22 +44,8 @@ def _npu_flash_attention_unpad(
     out: Written,
 ) -> None:
     """Run self-attention on packed sequences, without a mask."""
-    _self_attention(query, key, value, None, seq_len, scale_value, num_heads, num_kv_heads, out)
-
-
-def _self_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    lengths: Tensor,
-    scale: float,
-    heads: int,
-    key_heads: int,
-    out: Tensor,
-) -> None:
-    q, k = PACKED.view("query", q, heads), PACKED.view("key", k, key_heads or heads)
-    fill(out=(out, unpad_flash_attention(q, k, v, mask=mask, kv_seq_len=lengths, tor=scale)))
+    q, k = PACKED.view("query", query, num_heads), PACKED.view("key", key, num_kv_heads or num_heads)
+    fill(out=(out, unpad_flash_attention(q, k, value, kv_seq_len=seq_len, tor=scale_value)))
 
 
 @operator("atb", names=_PAGED)

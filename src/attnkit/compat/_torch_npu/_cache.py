@@ -6,17 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import refuse, renamed
-from attnkit.compat._torch_npu._operator import (
-    Dtype,
-    Written,
-    as_tensor,
-    as_tuple,
-    check_choice,
-    check_target,
-    operator,
-    wrong_shape,
-)
+from attnkit.compat._shared import check_choice, refuse, renamed, wrong_shape
+from attnkit.compat._torch_npu._operator import Dtype, Written, as_tensor, as_tuple, check_target, operator
 from attnkit.literals import PagedLayout
 from attnkit.ops.checks import INDICES
 from attnkit.ops.write_kv_cache import write_kv_cache

@@ -7,25 +7,17 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import refuse, unimplemented
-from attnkit.compat._torch_npu._operator import MAX, Lengths, as_tuple, check_choice, operator
-from attnkit.compat._torch_npu._translate import (
-    NAMES,
-    TRAINING,
-    Axes,
-    Keywords,
-    check_sparse_mode,
-    layout_named,
-    length_names,
-    mask_keywords,
-    qkv_keywords,
-)
+from attnkit.compat._shared import check_choice, refuse, unimplemented
+from attnkit.compat._torch_npu import _translate
+from attnkit.compat._torch_npu._operator import MAX, Lengths, as_tuple, operator
+from attnkit.compat._torch_npu._translate import NAMES, TRAINING, Axes, Keywords, length_names
 from attnkit.ops.flash_attn import flash_attn
 
 _NAMES = NAMES | length_names("actual_seq_qlen", "actual_seq_kvlen")
 _NAMES |= {"attn_bias": "pse", "sinks": "sink", "softmax_scale": "scale"}
 _SHARPNESS = 2.0**24
 _REPEATS = 8  # Ascend stores each row's statistic eight times
+_Ends = Sequence[int] | None
 
 
 @operator("npu", names=_NAMES)
@@ -59,13 +51,13 @@ def npu_fusion_attention(
     refuse(padding_mask=padding_mask, prefix=prefix, dropout_mask=dropout_mask)
     if keep_prob != 1:
         raise unimplemented("keep_prob", keep_prob)
-    check_sparse_mode(sparse_mode)
-    axes = layout_named(input_layout, TRAINING).inputs
+    _translate.check_sparse_mode(sparse_mode)
+    axes = _translate.layout_named(input_layout, TRAINING).inputs
     check_choice("softmax_layout", softmax_layout, ("", "TND") if axes.name == "TND" else ("",))
     ends = _sequence_ends(axes, actual_seq_qlen, actual_seq_kvlen)
-    call = qkv_keywords(axes, (query, key, value), (head_num, _key_heads(axes, query, key, head_num)), ends)
+    call = _translate.qkv_keywords(axes, (query, key, value), (head_num, _key_heads(axes, query, key, head_num)), ends)
     if atten_mask is not None:
-        call |= mask_keywords(call, sparse_mode, atten_mask, pre_tockens, next_tockens)
+        call |= _translate.mask_keywords(call, sparse_mode, atten_mask, pre_tockens, next_tockens)
     bias, sinks = None if pse is None else pse.float() * scale, None if sink is None else sink.float()
     call.update(softmax_scale=scale, attn_bias=bias, sinks=sinks, return_softmax_lse=True)
     out, lse = flash_attn(**call)
@@ -85,9 +77,7 @@ def _key_heads(axes: Axes, query: Tensor, key: Tensor, heads: int) -> int:
     return key.shape[axes.head_axis] * heads // max(query.shape[axes.head_axis], 1)
 
 
-def _sequence_ends(
-    axes: Axes, q_lengths: Lengths, kv_lengths: Lengths
-) -> tuple[Sequence[int] | None, Sequence[int] | None]:
+def _sequence_ends(axes: Axes, q_lengths: Lengths, kv_lengths: Lengths) -> tuple[_Ends, _Ends]:
     """Return where each packed sequence of queries and of keys ends, without the zeros that pad those lists."""
     if axes.name != "TND":
         if q_lengths is not None or kv_lengths is not None:
@@ -104,9 +94,8 @@ def _row_max_and_sum(call: Keywords, lse: Tensor) -> Tensor:
 
     A second call with scores times a large c gives the first: lse(c * scores) / c is within ln(keys) / c of it.
     """
-    sharp = {
-        name: call[name] * _SHARPNESS for name in ("softmax_scale", "attn_bias", "sinks") if call[name] is not None
-    }
+    scores = ("softmax_scale", "attn_bias", "sinks")
+    sharp = {name: call[name] * _SHARPNESS for name in scores if call[name] is not None}
     row_max = flash_attn(**call | sharp | {"v": call["v"][..., :1]})[1].div(_SHARPNESS).minimum(lse)
     empty = lse == math.inf
     return torch.stack([row_max.masked_fill(empty, -math.inf), (lse - row_max).exp().masked_fill(empty, 0)])

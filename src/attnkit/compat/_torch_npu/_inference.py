@@ -9,18 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkit.compat._torch_npu._operator import MAX, Dtype, Lengths, check_choice, operator, wrong_shape
-from attnkit.compat._torch_npu._translate import (
-    INFERENCE,
-    NAMES,
-    InputLayout,
-    Keywords,
-    inference_mask_keywords,
-    layout_named,
-    length_names,
-    qkv_keywords,
-    query_rows,
-)
+from attnkit.compat._shared import check_choice, wrong_shape
+from attnkit.compat._torch_npu import _translate
+from attnkit.compat._torch_npu._operator import MAX, Dtype, Lengths, operator
+from attnkit.compat._torch_npu._translate import INFERENCE, NAMES, InputLayout, Keywords, length_names
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
 
@@ -89,10 +81,10 @@ def npu_fused_infer_attention_score(
     softmax_lse_flag: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Attend to padded, packed or paged keys, and return `(out, lse)`. The lse is empty without its flag."""
-    layout, heads = layout_named(input_layout, INFERENCE), (num_heads, num_key_value_heads)
+    layout, heads = _translate.layout_named(input_layout, INFERENCE), (num_heads, num_key_value_heads)
     lengths, ropes = (actual_seq_lengths, actual_seq_lengths_kv), (query_rope, key_rope)
-    call = qkv_keywords(layout.inputs, (query, key, value), heads, lengths, ropes, block_table, block_size)
-    call |= inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
+    call = _translate.qkv_keywords(layout.inputs, (query, key, value), heads, lengths, ropes, block_table, block_size)
+    call |= _translate.inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
     _add_scales(call, "k", key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
     _add_scales(call, "v", value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
     if antiquant_scale is not None or antiquant_offset is not None or antiquant_mode:
@@ -153,10 +145,10 @@ def npu_fused_infer_attention_score_v2(
     out_dtype: Dtype = None,
 ) -> tuple[Tensor, Tensor]:
     """Do what `npu_fused_infer_attention_score` does, under other names and with attention sinks."""
-    layout, heads = layout_named(input_layout, INFERENCE), (num_query_heads, num_key_value_heads)
+    layout, heads = _translate.layout_named(input_layout, INFERENCE), (num_query_heads, num_key_value_heads)
     lengths, ropes = (actual_seq_qlen, actual_seq_kvlen), (query_rope, key_rope)
-    call = qkv_keywords(layout.inputs, (query, key, value), heads, lengths, ropes, block_table, block_size)
-    call |= inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
+    call = _translate.qkv_keywords(layout.inputs, (query, key, value), heads, lengths, ropes, block_table, block_size)
+    call |= _translate.inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
     _add_scales(call, "k", dequant_scale_key, dequant_offset_key, key_quant_mode)
     _add_scales(call, "v", dequant_scale_value, dequant_offset_value, value_quant_mode)
     sinks = None if learnable_sink is None else learnable_sink.float()
@@ -175,15 +167,12 @@ def _attend(call: Keywords, layout: InputLayout, with_lse: bool) -> tuple[Tensor
 
 _OLDER = NAMES | {"softmax_scale": "scale_value"}
 _OLDER |= {f"{side}_{kind}": f"antiquant_{kind}" for side in "kv" for kind in ("scale", "offset")}
-_QUANTISED = ("quant_scale1", "quant_scale2", "quant_offset2")
+_NOT_IN_PROMPT = ("quant_scale1", "quant_scale2", "quant_offset2", "deq_scale1", "deq_scale2")
+_NOT_IN_INCRE = ("quant_scale1", "quant_scale2", "quant_offset2", "dequant_scale1", "dequant_scale2", "kv_padding_size")
 _PADDED = {name: INFERENCE[name] for name in ("BSH", "BSND", "BNSD")}
 
 
-@operator(
-    "npu",
-    names=_OLDER | length_names("actual_seq_lengths", "actual_seq_lengths_kv"),
-    lacks=(*_QUANTISED, "deq_scale1", "deq_scale2"),
-)
+@operator("npu", names=_OLDER | length_names("actual_seq_lengths", "actual_seq_lengths_kv"), lacks=_NOT_IN_PROMPT)
 def npu_prompt_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -208,17 +197,14 @@ def npu_prompt_flash_attention(
     sparse_mode: int = 0,
 ) -> Tensor:
     """Run prefill attention. Despite `next_tokens=0`, it is not causal without a mask."""
-    layout, heads = layout_named(input_layout, INFERENCE), (num_heads, num_key_value_heads)
-    call = qkv_keywords(layout.inputs, (query, key, value), heads, (actual_seq_lengths, actual_seq_lengths_kv))
-    call |= inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
+    layout, heads = _translate.layout_named(input_layout, INFERENCE), (num_heads, num_key_value_heads)
+    lengths = actual_seq_lengths, actual_seq_lengths_kv
+    call = _translate.qkv_keywords(layout.inputs, (query, key, value), heads, lengths)
+    call |= _translate.inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
     return layout.output.result(flash_attn(**call, softmax_scale=scale_value, attn_bias=pse_shift))
 
 
-@operator(
-    "npu",
-    names=_OLDER | {"seqused_kv": "actual_seq_lengths"},
-    lacks=(*_QUANTISED, "dequant_scale1", "dequant_scale2", "kv_padding_size"),
-)
+@operator("npu", names=_OLDER | {"seqused_kv": "actual_seq_lengths"}, lacks=_NOT_IN_INCRE)
 def npu_incre_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -245,14 +231,12 @@ def npu_incre_flash_attention(
     inner_precise: int = 1,
 ) -> Tensor:
     """Run decode attention, for one query in each sequence. `actual_seq_lengths` counts the keys."""
-    layout, heads = layout_named(input_layout, _PADDED), (num_heads, num_key_value_heads)
-    lengths = None, actual_seq_lengths
-    call = qkv_keywords(
-        layout.inputs, (query, key, value), heads, lengths, block_table=block_table, block_size=block_size
-    )
-    if query_rows(call) != 1:
+    layout, heads = _translate.layout_named(input_layout, _PADDED), (num_heads, num_key_value_heads)
+    tensors, lengths = (query, key, value), (None, actual_seq_lengths)
+    call = _translate.qkv_keywords(layout.inputs, tensors, heads, lengths, (None, None), block_table, block_size)
+    if _translate.query_rows(call) != 1:
         raise wrong_shape("query", query, "that of one token for each sequence")
-    call |= inference_mask_keywords(call, 0, atten_mask, MAX, MAX)
+    call |= _translate.inference_mask_keywords(call, 0, atten_mask, MAX, MAX)
     _add_joint_scales(call, antiquant_scale, antiquant_offset)
     return layout.output.result(flash_attn(**call, softmax_scale=scale_value, attn_bias=pse_shift))
 
@@ -268,10 +252,8 @@ def _add_joint_scales(call: Keywords, scale: Tensor | None, offset: Tensor | Non
     for name, both in (("antiquant_scale", scale), ("antiquant_offset", offset)):
         if both is not None and both.shape[:1] != (2,):
             raise wrong_shape(name, both, "(2, ...): for the keys, and for the values")
-    for index, side in enumerate("kv"):
-        _add_scales(
-            call, side, None if scale is None else scale[index], None if offset is None else offset[index], mode
-        )
+    for i, side in enumerate("kv"):
+        _add_scales(call, side, None if scale is None else scale[i], None if offset is None else offset[i], mode)
 
 
 @operator("npu", names={"outs": "local_out", "lses": "lse"})

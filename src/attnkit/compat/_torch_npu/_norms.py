@@ -10,16 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import refuse, unimplemented
-from attnkit.compat._torch_npu._operator import (
-    OPERATORS,
-    Dtype,
-    as_tensor,
-    as_tuple,
-    check_choice,
-    operator,
-    wrong_shape,
-)
+from attnkit.compat._shared import check_choice, refuse, unimplemented, wrong_shape
+from attnkit.compat._torch_npu._operator import OPERATORS, Dtype, as_tensor, as_tuple, operator
 from attnkit.ops.norm import rms_norm
 
 _NAMES = {"weight": "gamma", "bias": "beta", "eps": "epsilon"}

@@ -5,7 +5,7 @@ An adapter's annotations are also its schema in `torch.ops`, where `Written` mar
 
 import inspect
 from array import array
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, wraps
 from operator import index
 from typing import Annotated, Any, TypeVar, cast
@@ -135,15 +135,6 @@ def first_rows(table: Tensor, count: int) -> Tensor:
     """Drop the rows after the first `count`, which engines preallocate for larger batches."""
     shape = table.shape
     return table[:count] if shape and shape[0] > count else table
-
-
-def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
-    if given not in tuple(choices):
-        raise ValueError(f"{name} is {given!r}, but must be {checks.one_of(map(repr, choices))}")
-
-
-def wrong_shape(name: str, tensor: Tensor, wanted: object) -> ValueError:
-    return checks.bad_shape(Spec.of(name, tensor), str(wanted))
 
 
 def check_target(name: str, target: Tensor, shape: Sequence[int], like: Tensor) -> None:

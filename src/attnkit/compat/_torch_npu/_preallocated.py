@@ -39,7 +39,7 @@ def _add_out_form(attention: Callable[..., Pair], lse_flag: str) -> None:
     vars(attention)["out"], OPERATORS["npu", f"{attention.__name__}.out"] = with_list, with_keywords
 
 
-def _workspace_operator(namespace: str, name: str, attention: Callable[..., Any]) -> Callable[..., Tensor]:
+def _add_workspace(namespace: str, name: str, attention: Callable[..., Any]) -> None:
     signature = inspect.signature(attention).replace(return_annotation=Tensor)
 
     def workspace(*arguments: Any, **keywords: Any) -> Tensor:
@@ -47,20 +47,14 @@ def _workspace_operator(namespace: str, name: str, attention: Callable[..., Any]
         return signature.bind(*arguments, **keywords).arguments["query"].new_empty(0, dtype=torch.uint8)
 
     workspace.__name__, vars(workspace)["__signature__"] = name, signature
-    return operator(namespace)(workspace)
+    operator(namespace)(workspace)
 
 
 _add_out_form(npu_fused_infer_attention_score, "softmax_lse_flag")
 _add_out_form(npu_fused_infer_attention_score_v2, "return_softmax_lse")
-_npu_fused_infer_attention_score_get_max_workspace = _workspace_operator(
-    "npu", "_npu_fused_infer_attention_score_get_max_workspace", npu_fused_infer_attention_score
-)
-_npu_fused_infer_attention_score_v2_get_max_workspace = _workspace_operator(
-    "npu", "_npu_fused_infer_attention_score_v2_get_max_workspace", npu_fused_infer_attention_score_v2
-)
-_npu_paged_attention_get_workspace = _workspace_operator(
-    "atb", "_npu_paged_attention_get_workspace", _npu_paged_attention
-)
+_add_workspace("npu", "_npu_fused_infer_attention_score_get_max_workspace", npu_fused_infer_attention_score)
+_add_workspace("npu", "_npu_fused_infer_attention_score_v2_get_max_workspace", npu_fused_infer_attention_score_v2)
+_add_workspace("atb", "_npu_paged_attention_get_workspace", _npu_paged_attention)
 
 
 @operator("npu")

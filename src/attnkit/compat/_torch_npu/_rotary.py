@@ -6,9 +6,9 @@ The rotations are PyTorch operators. Their tables cover every channel, and their
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import refuse
+from attnkit.compat._shared import check_choice, refuse, rotate_half, wrong_shape
 from attnkit.compat._torch_npu._cache import store
-from attnkit.compat._torch_npu._operator import Written, check_choice, operator, wrong_shape
+from attnkit.compat._torch_npu._operator import Written, operator
 from attnkit.ops.checks import INDICES
 from attnkit.ops.layouts import nz_group
 from attnkit.ops.norm import rms_norm
@@ -25,7 +25,7 @@ def npu_rotary_mul(
     check_choice("rotary_mode", rotary_mode, ("half", "interleave"))
     x = _checked(self, r1, r2, paired=rotate is None)
     if rotate is None:
-        rotated = _rotate_half(x, interleaved=rotary_mode == "interleave")
+        rotated = rotate_half(x, interleaved=rotary_mode == "interleave")
     elif rotate.shape == (x.shape[-1],) * 2:
         rotated = x @ rotate.to(x.dtype)
     else:
@@ -51,13 +51,6 @@ def _checked(x: Tensor, cos: Tensor, sin: Tensor, paired: bool) -> Tensor:
         if not broadcasts or table.shape[-1:] != x.shape[-1:]:
             raise wrong_shape(name, table, f"{tuple(x.shape)}, or broadcast to that but for its last axis")
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _rotate_half(x: Tensor, interleaved: bool) -> Tensor:
-    """Turn each pair of channels (a, b) into (-b, a)."""
-    axis = -1 if interleaved else -2
-    a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    return torch.stack([-b, a], axis).flatten(-2)
 
 
 @operator("npu", names={"x": "kv", "weight": "gamma", "eps": "epsilon", "slots": "index"})

@@ -6,19 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from attnkit.compat._shared import top_left_band, unimplemented
+from attnkit.compat._shared import check_choice, top_left_band, unimplemented, wrong_shape
 from attnkit.compat._torch_npu._inference import merged_lse
-from attnkit.compat._torch_npu._operator import (
-    OPERATORS,
-    Lengths,
-    Written,
-    as_tuple,
-    check_choice,
-    check_target,
-    fill,
-    operator,
-    wrong_shape,
-)
+from attnkit.compat._torch_npu._operator import OPERATORS, Lengths, Written, as_tuple, check_target, fill, operator
 from attnkit.compat._torch_npu._translate import PACKED, qkv_keywords, query_rows
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
@@ -179,9 +169,8 @@ def npu_ring_mla(
     """Run packed MLA prefill over one chunk of keys. "calc_type_default" merges that with the earlier chunks."""
     check_choice("mask_type", mask_type, (None, "no_mask", "mask_type_triu"))
     check_choice("calc_type", calc_type, (None, "calc_type_first_ring", "calc_type_default"))
-    call = qkv_keywords(
-        PACKED, (q_nope, k_nope, value), (head_num, kv_head_num), _sequence_ends(seqlen), (q_rope, k_rope)
-    )
+    ends = _sequence_ends(seqlen)
+    call = qkv_keywords(PACKED, (q_nope, k_nope, value), (head_num, kv_head_num), ends, (q_rope, k_rope))
     if mask_type == "mask_type_triu" and call["cu_seqlens_q"] is call["cu_seqlens_kv"]:  # equal lengths share a tensor
         call["mask_mode"] = "causal"  # the same, and quicker to say
     elif mask_type == "mask_type_triu":

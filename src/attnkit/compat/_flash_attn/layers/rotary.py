@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.compat._shared import rotate_half, wrong_shape
+
 __all__ = [
     "RotaryEmbedding",
     "apply_rotary_emb",
@@ -15,13 +17,6 @@ __all__ = [
     "apply_rotary_emb_torch",
     "rotate_half",
 ]
-
-
-def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Turn each pair of channels (a, b) into (-b, a)."""
-    axis = -1 if interleaved else -2
-    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    return torch.stack([-second, first], axis).flatten(-2)
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -77,7 +72,7 @@ def apply_rotary_emb(
 ) -> Tensor:
     """Rotate x, of (batch, tokens, heads, head size) or packed with `cu_seqlens`. `max_seqlen` is only a hint."""
     if x.dim() != (4 if cu_seqlens is None else 3):
-        raise ValueError(f"x has shape {tuple(x.shape)}, but must be ([batch,] tokens, heads, head size)")
+        raise wrong_shape("x", x, "([batch,] tokens, heads, head size)")
     token = torch.arange(x.shape[-3], device=x.device)
     if cu_seqlens is None:
         offsets = seqlen_offsets[:, None] if isinstance(seqlen_offsets, Tensor) else seqlen_offsets

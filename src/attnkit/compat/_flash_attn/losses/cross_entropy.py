@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._flash_attn.ops.triton.cross_entropy import cross_entropy_loss
+from attnkit.compat._shared import check_choice
 
 __all__ = ["CrossEntropyLoss"]
 
@@ -23,8 +24,7 @@ class CrossEntropyLoss(torch.nn.Module):
         return_z_loss: bool = False,
     ) -> None:
         super().__init__()
-        if reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"reduction is {reduction!r}, but must be 'mean', 'sum' or 'none'")
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
         self.ignore_index, self.reduction, self.label_smoothing = ignore_index, reduction, label_smoothing
         self.logit_scale, self.lse_square_scale, self.return_z_loss = logit_scale, lse_square_scale, return_z_loss
         self.inplace_backward, self.process_group = inplace_backward, process_group

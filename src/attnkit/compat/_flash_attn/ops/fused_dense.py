@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from attnkit.compat._flash_attn.ops.activations import fast_gelu_impl, sqrelu_fwd
-from attnkit.compat._shared import refuse
-from attnkit.ops.checks import one_of
+from attnkit.compat._shared import check_choice, refuse
 
 __all__ = ["FusedDense", "FusedMLP", "fused_dense_func"]
 _ACTIVATIONS: dict[str, Any] = {"gelu_approx": fast_gelu_impl, "relu": torch.relu, "sqrelu": sqrelu_fwd}
@@ -59,8 +58,7 @@ class FusedMLP(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if activation not in _ACTIVATIONS:
-            raise ValueError(f"activation is {activation!r}, but must be {one_of(map(repr, _ACTIVATIONS))}")
+        check_choice("activation", activation, _ACTIVATIONS)
         self.activation, self.return_residual = activation, return_residual
         self.checkpoint_lvl, self.heuristic = checkpoint_lvl, heuristic
         self.fc1 = nn.Linear(in_features, hidden_features or 4 * in_features, bias1, device, dtype)

@@ -93,11 +93,9 @@ class DropoutAddNorm(torch.nn.Module):
         self.bias = None if self.is_rms_norm else torch.nn.Parameter(torch.zeros_like(self.weight))
 
     def forward(self, x0: Tensor, residual: Tensor | None = None) -> Any:
-        return dropout_add_norm(
-            *(self.is_rms_norm, x0, residual, self.weight, self.bias, self.p if self.training else 0.0, self.eps),
-            prenorm=self.prenorm,
-            residual_in_fp32=self.residual_in_fp32,
-        )
+        tensors, p = (x0, residual, self.weight, self.bias), self.p if self.training else 0.0
+        options: dict[str, Any] = {"prenorm": self.prenorm, "residual_in_fp32": self.residual_in_fp32}
+        return dropout_add_norm(self.is_rms_norm, *tensors, p, self.eps, **options)
 
 
 class DropoutAddLayerNorm(DropoutAddNorm):

@@ -5,24 +5,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnkit.compat._flash_attn.ops.layer_norm import (
-    DropoutAddNorm,
-    dropout_add_norm,
-    dropout_add_norm_parallel_residual,
-)
-from attnkit.compat._flash_attn.ops.triton import layer_norm
+from attnkit.compat._flash_attn.ops import layer_norm
+from attnkit.compat._flash_attn.ops.triton import layer_norm as triton_norm
 
 __all__ = ["DropoutAddRMSNorm", "RMSNorm", "dropout_add_rms_norm", "dropout_add_rms_norm_parallel_residual", "rms_norm"]
 
-dropout_add_rms_norm = partial(dropout_add_norm, True)
-dropout_add_rms_norm_parallel_residual = partial(dropout_add_norm_parallel_residual, True)
+dropout_add_rms_norm = partial(layer_norm.dropout_add_norm, True)
+dropout_add_rms_norm_parallel_residual = partial(layer_norm.dropout_add_norm_parallel_residual, True)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return layer_norm.rms_norm_fn(x, weight, None, eps=epsilon)
+    return triton_norm.rms_norm_fn(x, weight, None, eps=epsilon)
 
 
-class RMSNorm(layer_norm.RMSNorm):
+class RMSNorm(triton_norm.RMSNorm):
     def __init__(
         self,
         hidden_size: int,
@@ -33,5 +29,5 @@ class RMSNorm(layer_norm.RMSNorm):
         super().__init__(hidden_size, eps, device=device, dtype=dtype)
 
 
-class DropoutAddRMSNorm(DropoutAddNorm):
+class DropoutAddRMSNorm(layer_norm.DropoutAddNorm):
     is_rms_norm = True

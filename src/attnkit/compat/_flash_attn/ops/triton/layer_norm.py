@@ -129,5 +129,5 @@ class RMSNorm(torch.nn.Module):
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
     ) -> Any:
         options: dict[str, Any] = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32, "eps": self.eps}
-        options.update({"dropout_p": self.dropout_p if self.training else 0.0})
+        options["dropout_p"] = self.dropout_p if self.training else 0.0
         return rms_norm_fn(x, self.weight, None, residual, zero_centered_weight=self.zero_centered_weight, **options)
