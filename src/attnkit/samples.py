@@ -38,6 +38,11 @@ def spaced(rows: int, most: int) -> list[int]:
     return torch.linspace(0, rows - 1, min(rows, most)).round().int().tolist()
 
 
+def distance(result: Tensor, exact: Tensor) -> float:
+    """Return the relative L2 distance of a result from the exact one."""
+    return ((result - exact).norm() / exact.norm()).item()
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -83,7 +88,7 @@ class ShuffledPages(NamedTuple):
 
     @property
     def table(self) -> Tensor:
-        return torch.nn.utils.rnn.pad_sequence(list(self.of_sequence), batch_first=True).int()
+        return pad_sequence(list(self.of_sequence), batch_first=True).int()
 
     def cache(self, tokens: Tensor) -> Tensor:
         """Return a cache of (pages, page size, heads, channels) that holds these packed tokens."""

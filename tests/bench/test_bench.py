@@ -78,7 +78,9 @@ def test_a_whole_run_survives_bad_peers(command, monkeypatch, tmp_path):
 def test_speedups_compare_times_per_key(command, monkeypatch, tmp_path):
     short, long = (AttentionWorkload((keys,), 8, 8, 128, decode=True, page_size=128) for keys in (4096, 8192))
     groups = {
-        "caches": [catalogue.WorkloadPair("int8", "bfloat16", QuantisedDecode(short, INT8_BY_TOKEN), short)],
+        "caches": [
+            catalogue.WorkloadPair("int8", "bfloat16", QuantisedDecode.like(short, format=INT8_BY_TOKEN), short)
+        ],
         "scaling": [catalogue.WorkloadPair("long", "short on one thread", long, short, baseline_threads=1)],
     }
     monkeypatch.setattr(catalogue, "SPEEDUPS", groups)

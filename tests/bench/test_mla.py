@@ -8,11 +8,11 @@ import attnkit
 from attnkit.backends import current_choice
 from attnkit.bench.catalogue import WORKLOADS
 from attnkit.bench.peers import ATTNKIT, PEERS
-from attnkit.bench.report import _ALLOWED_ROUNDINGS, distance
+from attnkit.bench.report import _ALLOWED_ROUNDINGS
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
 from attnkit.cli import selftest
-from attnkit.cli.selftest.operators import MLA_CASES, share_of_allowed_mla_error
-from attnkit.samples import MlaSizes
+from attnkit.cli.selftest.operators import MLA_CASES
+from attnkit.samples import MlaSizes, distance
 
 SIZES = MlaSizes(128, 2, 64, 16, 32, 16)
 
@@ -75,4 +75,4 @@ def test_a_fault_in_any_result_fails_the_selftest(monkeypatch, case, wrong):
         return results
 
     monkeypatch.setattr(attnkit, "mla_preprocess", faulty)
-    assert share_of_allowed_mla_error(case, None) > 1
+    assert case.share_of_allowed_error(None) > 1

@@ -8,10 +8,11 @@ import torch
 from attnkit.backends.cpu import ceilings
 from attnkit.bench import catalogue
 from attnkit.bench.peers import ATTNKIT, PEERS
-from attnkit.bench.report import _ALLOWED_ROUNDINGS, distance
+from attnkit.bench.report import _ALLOWED_ROUNDINGS
 from attnkit.bench.worker import Runner
 from attnkit.bench.workloads import TimedCall
 from attnkit.bench.workloads.norm import Normed, NormWorkload
+from attnkit.samples import distance
 
 ADDED, QUANTISED = NormWorkload(37, 77), NormWorkload(37, 77, quantised=True)
 TINY = NormWorkload(1, 77, residual=False, resident=True)

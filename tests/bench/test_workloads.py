@@ -47,7 +47,7 @@ def test_every_form_computes_the_workload(library, workload):
 
 @pytest.mark.parametrize("stored", FORMATS, ids=lambda stored: stored.name)
 def test_a_quantised_decode_computes_its_workload_from_the_bytes_that_it_counts(stored):
-    workload = QuantisedDecode(AttentionWorkload((64, 32), 6, 2, 64, decode=True, page_size=16), stored)
+    workload = QuantisedDecode.like(AttentionWorkload((64, 32), 6, 2, 64, decode=True, page_size=16), format=stored)
     (form,) = importlib.import_module(ATTNKIT.module).quantised_decode(workload).values()
     call = form(workload.inputs())
     exact = workload.exact_sample()
@@ -81,7 +81,9 @@ def test_an_unpad_type_computes_its_workload(workload):
 
 
 def test_speedups_are_of_d1_and_d2():
-    assert all(pair.workload.base == pair.baseline == WORKLOADS["D1"] for pair in SPEEDUPS["caches"])
+    for pair in SPEEDUPS["caches"]:
+        assert pair.baseline == WORKLOADS["D1"]
+        assert pair.workload == QuantisedDecode.like(pair.baseline, format=pair.workload.format)
     threads, keys = SPEEDUPS["scaling"]
     assert threads.workload == threads.baseline == keys.baseline == WORKLOADS["D2"]
     assert (threads.baseline_threads, keys.workload.flops) == (1, 10 * keys.baseline.flops)

@@ -7,13 +7,8 @@ import attnkit
 from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli import selftest
-from attnkit.cli.selftest.attention import CASES, share_of_allowed_error
-from attnkit.cli.selftest.operators import (
-    NORM_CASES,
-    STEP_CASES,
-    share_of_allowed_norm_error,
-    share_of_allowed_step_error,
-)
+from attnkit.cli.selftest.attention import CASES
+from attnkit.cli.selftest.operators import NORM_CASES, STEP_CASES
 
 flash_attn = attnkit.flash_attn
 
@@ -48,9 +43,9 @@ def test_the_kernels_pass(command, monkeypatch):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(case.name.split()))
 def test_each_case_passes_a_right_kernel_and_fails_a_wrong_scale(monkeypatch, case):
     stand_in_for_the_kernels(monkeypatch)
-    assert share_of_allowed_error(case, "generic") <= 1
+    assert case.share_of_allowed_error("generic") <= 1
     stand_in_for_the_kernels(monkeypatch, lambda _: {"softmax_scale": 1.1 * case.head_size**-0.5})
-    assert share_of_allowed_error(case, "generic") > 1
+    assert case.share_of_allowed_error("generic") > 1
 
 
 @pytest.mark.parametrize(
@@ -77,12 +72,12 @@ def test_each_quantised_case_fails_a_kernel_that_takes_the_scales_of_k_for_v(mon
         return {"v_scale": arguments["k_scale"][..., : scale.shape[-1]]}
 
     stand_in_for_the_kernels(monkeypatch, swapped)
-    assert share_of_allowed_error(case, "generic") > 1
+    assert case.share_of_allowed_error("generic") > 1
 
 
 @pytest.mark.parametrize("step", STEP_CASES, ids=lambda step: step.title)
 def test_the_other_operators_pass(step):
-    assert share_of_allowed_step_error(step, isa.native_names()[0]) <= 1
+    assert step.share_of_allowed_error(isa.native_names()[0]) <= 1
 
 
 def test_all_runs_each_isa_once(command, monkeypatch):
@@ -111,7 +106,7 @@ def test_each_norm_case_passes_a_right_kernel_and_fails_a_fault_in_any_result(mo
     def share(change):
         with monkeypatch.context() as patch:
             stand_in_for_a_norm(patch, case, change)
-            return share_of_allowed_norm_error(case, "generic")
+            return case.share_of_allowed_error("generic")
 
     seen = []
     assert share(lambda index, result: seen.append(index) or result) <= 1

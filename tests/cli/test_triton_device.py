@@ -14,7 +14,7 @@ from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode
 from attnkit.bench.workloads.mla import MlaPreprocessWorkload
 from attnkit.bench.workloads.norm import NormWorkload
 from attnkit.cli import bench, selftest
-from attnkit.cli.selftest.operators import STEP_CASES, share_of_allowed_step_error
+from attnkit.cli.selftest.operators import STEP_CASES
 from attnkit.samples import INT4, MlaSizes
 
 HOST = torch.device("cpu")
@@ -42,7 +42,7 @@ def test_a_step_fails_if_any_result_is_wrong():
         out, lse = STEP_CASES[4].function(**arguments)
         return out, lse * (1.05 if attnkit.backends.current_choice().name == "triton" else 1)
 
-    assert share_of_allowed_step_error(STEP_CASES[4]._replace(function=faulty), HOST) > 1
+    assert STEP_CASES[4]._replace(function=faulty).share_of_allowed_error(HOST) > 1
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -51,7 +51,7 @@ def test_the_bench_judges_every_contender(command, monkeypatch, tmp_path):
         "P": AttentionWorkload((40,), 2, 1, 32, causal=True),
         "R": AttentionWorkload((9, 20), 2, 1, 32, causal=True),
         "D": DECODE,
-        "Q": QuantisedDecode(DECODE, INT4),
+        "Q": QuantisedDecode.like(DECODE, format=INT4),
         "N": NormWorkload(4, 64, quantised=True),
         "M": MlaPreprocessWorkload(2, MlaSizes(64, 2, 32, 16, 32, 16)),
     }

@@ -7,7 +7,6 @@ The measurements go into a `report`, which `plot` can draw. `generation` times a
 """
 
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 
 from rich.console import Console
@@ -32,7 +31,7 @@ def measure(
     task = progress.add_task("starting")
     session = Session(report, threads, rounds, lambda doing: progress.update(task, description=doing, refresh=True))
     needs_peers = any(name in catalogue.WORKLOADS or catalogue.is_sweep_case(name) for name in names)
-    with progress, closing(session):
+    with progress, session:
         session.start(peers if needs_peers else [])
         steps = [step for name in names for step in _steps(session, name, seed)]
         for done, step in enumerate(steps):

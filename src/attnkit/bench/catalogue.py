@@ -14,15 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from attnkit.bench.workloads import Workload
-from attnkit.bench.workloads.attention import (
-    AttentionWorkload,
-    Int8Prefill,
-    QuantisedDecode,
-    Razor,
-    SharedPrefix,
-    Unpad,
-)
+from attnkit.bench.workloads import Workload, attention
+from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode, SharedPrefix, Unpad
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
 from attnkit.bench.workloads.norm import NormWorkload
 from attnkit.samples import FORMATS, dtype_name
@@ -104,21 +97,22 @@ def _unpad_types() -> Iterator[WorkloadPair]:
         "mla": AttentionWorkload((4096,) * 4, 16, 1, 576, decode=True, latent_size=512),
     }
     for kind, work in equivalents.items():
-        yield WorkloadPair(kind, "flash_attn", Unpad.like(work, kind), work)
+        yield WorkloadPair(kind, "flash_attn", Unpad.like(work, type=kind), work)
     relay = SharedPrefix((4096 + 128,) * 32, 8, 8, 128, decode=True, shared=4096)
     yield WorkloadPair("relay", "copies of the prefix", relay, replace(relay, copied=True))
-    razor = Razor((4 * 1400 + 256,), 1, 1, 128, frame=1400, frames=4, reach=256)
+    razor = attention.Razor((4 * 1400 + 256,), 1, 1, 128, frame=1400, frames=4, reach=256)
     yield WorkloadPair("razor_fusion", "no mask", razor, Unpad(razor.keys, 1, 1, 128))
-    window = Unpad.like(_P4, "encoder")
+    window = Unpad.like(_P4, type="encoder")
     yield WorkloadPair("window of 512", "causal", window, replace(window, window=None))
     prefill = AttentionWorkload((2048,), 8, 2, 128, causal=True)
     for name, offline in (("int8, online", False), ("int8, offline", True)):
-        quantised = Int8Prefill(**vars(prefill), offline=offline)
-        yield WorkloadPair(name, "bfloat16", quantised, Unpad.like(prefill, "encoder"))
+        quantised = attention.Int8Prefill.like(prefill, offline=offline)
+        yield WorkloadPair(name, "bfloat16", quantised, Unpad.like(prefill, type="encoder"))
 
 
+_QUANTISED = [QuantisedDecode.like(_D1, format=stored) for stored in FORMATS]
 SPEEDUPS = {
-    "caches": [WorkloadPair(f"D1, {stored.name}", "bfloat16", QuantisedDecode(_D1, stored), _D1) for stored in FORMATS],
+    "caches": [WorkloadPair(f"D1, {work.format.name}", "bfloat16", work, _D1) for work in _QUANTISED],
     "scaling": [
         WorkloadPair("D2 on all threads", "one thread", _D2, _D2, baseline_threads=1),
         WorkloadPair("D2 with 655360 keys", "65536 keys", replace(_D2, keys=(655360,)), _D2),

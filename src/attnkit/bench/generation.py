@@ -52,13 +52,13 @@ def measure(session: Session) -> None:
     with fresh_worker(session.threads, _ADAPTER) as worker:  # its own, so that the model's memory is given back
         for work in workloads(str(report.machine["isa"])):
             session.show(f"{NAME}: warming up")
-            if reason := worker.ask(_prepare, work):
+            if reason := worker.ask(Runner.call, "prepare", work):
                 report.skipped.append(Skip(NAME, reason))
                 return
             rounds = []
             for index in range(session.rounds):
                 session.show(f"{NAME}, {work.prompt} tokens: round {index + 1} of {session.rounds}")
-                rounds.append(worker.ask(_round, work, bool(index % 2)))
+                rounds.append(worker.ask(Runner.call, "one_round", work, bool(index % 2)))
             report.speedups.extend(_speedups(work, rounds))
 
 
@@ -69,14 +69,6 @@ def workloads(isa: str) -> list[GenerationWorkload]:
     """
     dtype, prompt = (torch.bfloat16, 8000) if isa == "avx512bf16" else (torch.float32, 4000)
     return [GenerationWorkload(_MODEL, dtype, prompt), GenerationWorkload(_MODEL, dtype, _SHORT_PROMPT)]
-
-
-def _prepare(runner: Runner, work: GenerationWorkload) -> str | None:
-    return runner.library.prepare(work)
-
-
-def _round(runner: Runner, work: GenerationWorkload, backwards: bool) -> dict[str, GenerationTurn]:
-    return runner.library.one_round(work, backwards)
 
 
 def _speedups(work: GenerationWorkload, rounds: list[dict[str, GenerationTurn]]) -> Iterator[PairResult]:

@@ -11,12 +11,12 @@ from rich.progress import track
 
 import attnkit
 from attnkit.bench.peers import ATTNKIT, PEERS
-from attnkit.bench.report import BenchReport, Comparison, Skip, Timing, distance, judged
+from attnkit.bench.report import BenchReport, Comparison, Skip, Timing, judged
 from attnkit.bench.workloads import TimedCall, Workload
 from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode
 from attnkit.bench.workloads.mla import MlaPreprocessWorkload
 from attnkit.bench.workloads.norm import NormWorkload
-from attnkit.samples import FLOAT8, INT4, INT8_BY_TOKEN, moved
+from attnkit.samples import FLOAT8, INT4, INT8_BY_TOKEN, distance, moved
 
 _D1 = AttentionWorkload((4096,) * 64, 32, 8, 128, decode=True, page_size=128)
 _D3 = AttentionWorkload((4096,) * 128, 16, 1, 576, decode=True, page_size=128, latent_size=512)
@@ -29,9 +29,9 @@ WORKLOADS: dict[str, Workload] = {
     "P4": AttentionWorkload((16384,), 32, 8, 128, causal=True, window=4096),
     "D1": _D1,
     "D1-16": replace(_D1, page_size=16),
-    "D1-int8": QuantisedDecode(_D1, INT8_BY_TOKEN),
-    "D1-fp8": QuantisedDecode(_D1, FLOAT8),
-    "D1-int4": QuantisedDecode(_D1, INT4),
+    "D1-int8": QuantisedDecode.like(_D1, format=INT8_BY_TOKEN),
+    "D1-fp8": QuantisedDecode.like(_D1, format=FLOAT8),
+    "D1-int4": QuantisedDecode.like(_D1, format=INT4),
     "D2": replace(_D1, keys=(131072,)),
     "D3a": replace(_D3, heads=128),
     "D3b": _D3,

@@ -5,7 +5,7 @@ The main chart has a row for each workload, with every peer's time over attnkit'
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from inspect import signature
 from pathlib import Path
 
@@ -81,11 +81,10 @@ def redraw(picture: str, *json_files: str) -> None:
 
 def _draw(report: BenchReport) -> Figure:
     """Draw the workloads in one chart, and then a panel for the cliffs of each phase and each group of speed-ups."""
-    rows = [*map(_titled, report.comparisons), *((case.model, case.comparison) for case in report.sweep)]
-    panels = [
-        (f"Cliffs in {phase}: share of the nearest round shape's rate", cliffs)
-        for phase, cliffs in _by_phase(report.cliffs)
-    ] + [(f"{group.capitalize()}: keys per second, relative", pairs) for group, pairs in _by_phase(report.speedups)]
+    rows = [(_WORKLOADS.get(each.workload.partition("-")[0], each.workload), each) for each in report.comparisons]
+    rows += [(case.model, case.comparison) for case in report.sweep]
+    panels = _by_phase(report.cliffs, lambda phase: f"Cliffs in {phase}: share of the nearest round shape's rate")
+    panels += _by_phase(report.speedups, lambda group: f"{group.capitalize()}: keys per second, relative")
     heights = _TITLE, _chart_height(rows) if rows else 0, *(_panel_height(pairs) for _, pairs in panels)
     figure = Figure((_WIDTH, sum(heights)))
     grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
@@ -106,9 +105,9 @@ def _title(figure: FigureBase, report: BenchReport) -> None:
     figure.text(0.02, 0.2, versions, size=8.5, color=_GREY)
 
 
-def _by_phase(pairs: list[PairResult]) -> list[tuple[str, list[PairResult]]]:
+def _by_phase(pairs: list[PairResult], title: Callable[[str], str]) -> list[tuple[str, list[PairResult]]]:
     phases = dict.fromkeys(pair.phase for pair in pairs)
-    return [(phase, [pair for pair in pairs if pair.phase == phase]) for phase in phases]
+    return [(title(phase), [pair for pair in pairs if pair.phase == phase]) for phase in phases]
 
 
 def _panel_height(pairs: list[PairResult]) -> float:
@@ -126,10 +125,6 @@ def _panel(figure: FigureBase, title: str, pairs: list[PairResult]) -> None:
     axes.tick_params(labelsize=8.5, length=0)
     axes.spines[:].set_visible(False)
     figure.text(0.02, 1 - margin * 0.6, title, size=10, weight="bold")
-
-
-def _titled(comparison: Comparison) -> _Row:
-    return _WORKLOADS.get(comparison.workload.partition("-")[0], comparison.workload), comparison
 
 
 def _chart_height(rows: Sequence[_Row]) -> float:
@@ -161,13 +156,8 @@ def _lay_out(scale: Axes, comparisons: list[Comparison]) -> None:
     least, most = math.floor(min([-1, *ratios])), math.ceil(max([math.log2(_SLOWEST), *ratios]))
     powers = range(least, most + 1)
     labels = [f"{'≥' * (power == most)}{2.0**power:g}\N{MULTIPLICATION SIGN}" for power in powers]
-    scale.set(
-        xlim=(least - 0.01, most + 0.01),
-        ylim=(len(comparisons) - 0.5, -0.5),
-        yticks=[],
-        facecolor="none",
-        axisbelow=True,
-    )
+    scale.set(xlim=(least - 0.01, most + 0.01), ylim=(len(comparisons) - 0.5, -0.5))
+    scale.set(yticks=[], facecolor="none", axisbelow=True)
     scale.set_xticks(powers, labels, size=8.5, color=_GREY)
     scale.set_xlabel("A peer's time over attnkit's, in its fastest accurate form", size=8.5, color=_GREY)
     scale.tick_params(length=0)

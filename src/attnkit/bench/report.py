@@ -16,6 +16,7 @@ from torch import Tensor
 
 from attnkit.bench.peers import ATTNKIT, PEERS
 from attnkit.bench.workloads import Workload
+from attnkit.samples import distance
 
 _ALLOWED_ROUNDINGS = 3  # float32 scores cost little more than the result's own rounding; rounded scores, 4 to 10 times
 _COUNTED_SECONDS, _COUNTED_SHARE, _SWEEP_TARGET = 1e-3, 0.8, 1.1
@@ -41,11 +42,6 @@ def judged(library: str, form: str, turns: list[float], error: float, workload: 
     """Return a contender's timing, which is accurate if its error is within a few roundings of the exact result."""
     accurate = error <= _ALLOWED_ROUNDINGS * distance(workload.rounded(exact), exact)
     return Timing(library, form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate)
-
-
-def distance(result: Tensor, exact: Tensor) -> float:
-    """Return the relative L2 distance of a result from the exact one."""
-    return ((result - exact).norm() / exact.norm()).item()
 
 
 def fastest(timings: list[Timing]) -> Timing | None:
@@ -149,7 +145,8 @@ class BenchReport:
 
 def rendered(report: BenchReport) -> Iterator[RenderableType]:
     """Yield the report as tables and lines of text, at most 100 columns wide."""
-    yield Text(_heading(report), style="bold")
+    cpu, gpu = "{cpu}; backend {backend}, ISA {isa}, threads {threads}", "{gpu}; backend triton"
+    yield Text((gpu if "gpu" in report.machine else cpu).format(**report.machine), style="bold")
     yield Text(" ".join(f"{library}=={version}" for library, version in report.versions.items()) + "\n")
     if report.comparisons:
         yield _contenders(report.comparisons)
@@ -160,19 +157,19 @@ def rendered(report: BenchReport) -> Iterator[RenderableType]:
         yield _sweep(report.sweep)
         yield _verdict(report.sweep)
     if report.cliffs:
-        yield _cliffs(report.cliffs)
+        table = _table("Cliffs", ["", "Shape", "Nearest round shape"], ["Time", "Its time", "Share of its rate"])
+        table.caption = "Rates are FLOP/s in prefill and bytes/s in decode and norm"
+        yield _with_pairs(table, report.cliffs, ".0%")
     if report.speedups:
-        yield _speedups(report.speedups)
-    if report.memory:
-        yield _memory(report.memory)
+        table = _table("Speed-ups", ["", "Workload", "Against"], ["Time", "Its time", "Speed-up"])
+        table.caption = "Speed-up: the other's time per visible key over the workload's"
+        yield _with_pairs(table, report.speedups, ".2f")
+    if memory := report.memory:
+        table = _table("Peak resident memory", ["Shape"], ["Result", "Beyond the result"])
+        table.add_row(memory.description, *(f"{n / 2**20:.2f} MiB" for n in (memory.result_bytes, memory.extra_bytes)))
+        yield table
     for skip in report.skipped:
         yield Text(f"Skipped {skip.library}: {skip.reason}", style="yellow")
-
-
-def _heading(report: BenchReport) -> str:
-    if "gpu" in report.machine:
-        return "{gpu}; backend triton".format(**report.machine)
-    return "{cpu}; backend {backend}, ISA {isa}, threads {threads}".format(**report.machine)
 
 
 def duration(seconds: float) -> str:
@@ -203,11 +200,8 @@ def _contenders(comparisons: list[Comparison]) -> Table:
 
 
 def _summary(comparisons: list[Comparison]) -> Table:
-    table = _table(
-        "attnkit and the fastest peer",
-        ["", "Shape", "Peer"],
-        ["Its time", "attnkit", "Ratio", "Torch", "Of ceiling"],
-    )
+    figures = ["Its time", "attnkit", "Ratio", "Torch", "Of ceiling"]
+    table = _table("attnkit and the fastest peer", ["", "Shape", "Peer"], figures)
     table.caption = "Ratio: the peer's time over attnkit's. Torch: PyTorch's time over attnkit's"
     for comparison in comparisons:
         peer = comparison.fastest_peer
@@ -256,28 +250,10 @@ def _verdict(cases: list[SweepResult]) -> Text:
     )
 
 
-def _cliffs(cliffs: list[PairResult]) -> Table:
-    table = _table("Cliffs", ["", "Shape", "Nearest round shape"], ["Time", "Its time", "Share of its rate"])
-    table.caption = "Rates are FLOP/s in prefill and bytes/s in decode and norm"
-    for cliff in cliffs:
-        times = (_time(cliff.timing), _time(cliff.nearest_timing))
-        table.add_row(cliff.phase, cliff.shape, cliff.nearest, *times, f"{cliff.share:.0%}")
-    return table
-
-
-def _speedups(pairs: list[PairResult]) -> Table:
-    table = _table("Speed-ups", ["", "Workload", "Against"], ["Time", "Its time", "Speed-up"])
-    table.caption = "Speed-up: the other's time per visible key over the workload's"
+def _with_pairs(table: Table, pairs: list[PairResult], share_format: str) -> Table:
     for pair in pairs:
-        times = (_time(pair.timing), _time(pair.nearest_timing))
-        table.add_row(pair.phase, pair.shape, pair.nearest, *times, f"{pair.share:.2f}")
-    return table
-
-
-def _memory(memory: MemoryResult) -> Table:
-    table = _table("Peak resident memory", ["Shape"], ["Result", "Beyond the result"])
-    sizes = memory.result_bytes, memory.extra_bytes
-    table.add_row(memory.description, *(f"{size / 2**20:.2f} MiB" for size in sizes))
+        times = _time(pair.timing), _time(pair.nearest_timing)
+        table.add_row(pair.phase, pair.shape, pair.nearest, *times, format(pair.share, share_format))
     return table
 
 

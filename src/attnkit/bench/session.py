@@ -9,21 +9,11 @@ import torch
 
 from attnkit.bench.catalogue import SweepCase, WorkloadPair
 from attnkit.bench.peers import ATTNKIT, BenchLibrary
-from attnkit.bench.report import (
-    BenchReport,
-    Comparison,
-    MemoryResult,
-    PairResult,
-    Skip,
-    SweepResult,
-    Timing,
-    distance,
-    judged,
-)
+from attnkit.bench.report import BenchReport, Comparison, MemoryResult, PairResult, Skip, SweepResult, Timing, judged
 from attnkit.bench.worker import RequestError, Runner, Worker, WorkerDiedError, fresh_worker
 from attnkit.bench.workloads import Workload
 from attnkit.bench.workloads.attention import AttentionWorkload
-from attnkit.samples import dtype_name
+from attnkit.samples import distance, dtype_name
 
 
 class _Contender(NamedTuple):
@@ -32,16 +22,17 @@ class _Contender(NamedTuple):
     form: str
 
 
-class Session:
+class Session(ExitStack):
     """The workers of one run, and the measurements that they add to its report.
 
-    A peer that fails is listed in the report as skipped, while a failure of attnkit is raised.
+    A peer that fails is listed in the report as skipped, while a failure of attnkit is raised. Leaving its `with` block
+    stops the workers.
     """
 
     def __init__(self, report: BenchReport, threads: int, rounds: int, show: Callable[[str], None]) -> None:
+        super().__init__()
         self.report, self.threads, self.rounds, self.show = report, threads, rounds, show
         self._workers: list[Worker] = []
-        self._exit = ExitStack()
 
     def start(self, peers: Sequence[BenchLibrary]) -> None:
         """Start a worker for attnkit and for each peer that is installed."""
@@ -52,22 +43,18 @@ class Session:
                 if library is not ATTNKIT:  # which may run from a checkout
                     self.report.skipped.append(Skip(library.name, f"{library.distribution} is not installed"))
                     continue
-            self._workers.append(self._exit.enter_context(closing(Worker(library, self.threads))))
+            self._workers.append(self.enter_context(closing(Worker(library, self.threads))))
         for worker in self._workers.copy():
             self.show(f"loading {worker.library.name}")
             with self._skipping(worker, "on loading", drop_after=RequestError):
                 worker.ask(Runner.load, worker.library.module, self.threads)
 
-    def close(self) -> None:
-        self._exit.close()
-
     def compare(self, name: str, workload: Workload) -> None:
         self.report.comparisons.append(self._compared(name, workload))
 
     def sweep(self, name: str, case: SweepCase) -> None:
-        work = case.workload
-        dtype = dtype_name(work.dtype)
-        self.report.sweep.append(SweepResult(case.model, dtype, work.page_size, self._compared(name, work)))
+        model, work = case
+        self.report.sweep.append(SweepResult(model, dtype_name(work.dtype), work.page_size, self._compared(name, work)))
 
     def cliff(self, phase: str, cliff: WorkloadPair) -> None:
         self.report.cliffs.append(self._pair(phase, cliff, lambda work: work.streamed_bytes or work.flops))

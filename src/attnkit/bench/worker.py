@@ -130,6 +130,9 @@ class Runner:
         torch.set_num_threads(threads)
         self.library = importlib.import_module(module)
 
+    def call(self, function: str, *arguments: Any) -> Any:
+        return getattr(self.library, function)(*arguments)
+
     def form_names(self, workload: Workload) -> list[str]:
         return list(self._forms(workload))
 
@@ -139,7 +142,7 @@ class Runner:
 
     def prepare(self, workload: Workload, form: str) -> np.ndarray:
         """Warm a form up on enough copies of its inputs that none stays cached, and return a sample of its result."""
-        make, read = self._forms(workload)[form], _read_bytes(workload)
+        make, read = self._forms(workload)[form], workload.streamed_bytes - workload.written_bytes
         calls = [make(workload.inputs()) for _ in range(-(-_ROTATED_BYTES // read) if read else 1)]
         for call in calls:
             call.run()
@@ -170,7 +173,7 @@ class Runner:
         """Measure this machine's ceilings, and return the seconds that the workload would take at each."""
         floors = {"arithmetic": workload.flops / ceilings.arithmetic_rate(workload.arithmetic_dtype)}
         if workload.streamed_bytes:
-            floors["read"] = _read_bytes(workload) / ceilings.read_rate()
+            floors["read"] = (workload.streamed_bytes - workload.written_bytes) / ceilings.read_rate()
         if workload.written_bytes:
             floors["read+write"] = workload.streamed_bytes / ceilings.update_rate()
         return floors
@@ -201,10 +204,6 @@ def wait_until_quiet() -> None:
         if time.process_time() - before < _QUIET_SECONDS / 10:
             return
     raise SystemExit("its threads never stop spinning; is OMP_WAIT_POLICY set to active?")
-
-
-def _read_bytes(workload: Workload) -> int:
-    return workload.streamed_bytes - workload.written_bytes
 
 
 def _peak_resident_bytes() -> int:

@@ -34,14 +34,14 @@ def info() -> None:
     machine = this_machine()
     sizes = [kernel.stat().st_size for kernel in cache.directory().glob("*.kernel")]
     facts = {
-        "attnkit": machine.attnkit,
-        "torch": machine.torch,
-        "CPU": machine.cpu,
-        "Backend": machine.backend,
-        "ISA": machine.isa,
+        "attnkit": machine["attnkit"],
+        "torch": machine["torch"],
+        "CPU": machine["cpu"],
+        "Backend": machine["backend"],
+        "ISA": machine["isa"],
         "Native ISAs": ", ".join(isa.native_names()),
         "Emulated ISAs": ", ".join(isa.twin_names()) or "none",
-        "Threads": machine.threads,
+        "Threads": machine["threads"],
         "Cache": cache.directory(),
         "Cached kernels": f"{len(sizes)} ({sum(sizes) / 1024:.0f} KiB)",
     }

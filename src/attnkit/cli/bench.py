@@ -11,28 +11,18 @@ import rich
 import typer
 
 from attnkit.bench import MEMORY, NAMES, catalogue, gpu, measure
-from attnkit.bench.peers import PEERS, BenchLibrary
+from attnkit.bench.peers import PEERS
 from attnkit.bench.report import BenchReport, rendered
 from attnkit.bench.worker import RequestError
-from attnkit.cli.options import (
-    PICTURES,
-    Device,
-    check_picture,
-    check_writable,
-    device_name,
-    this_machine,
-    triton_device,
-)
+from attnkit.cli import options
+from attnkit.cli.options import PICTURES, Device, this_machine, triton_device
+
+_WORKLOADS_HELP = f"Any of {', '.join(NAMES)}; or a case of the sweep, such as S7."
 
 
 def bench(
     workloads: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="WORKLOAD",
-            help=f"Any of {', '.join(NAMES)}; or a case of the sweep, such as S7.",
-            show_default="all",
-        ),
+        list[str] | None, typer.Argument(metavar="WORKLOAD", help=_WORKLOADS_HELP, show_default="all")
     ] = None,
     peers: Annotated[
         str, typer.Option(metavar="NAME,...", help=f"Any of {', '.join(PEERS)}; or 'all' or 'none'.")
@@ -56,18 +46,19 @@ def bench(
         names = _chosen(workloads or list(gpu.WORKLOADS), gpu.WORKLOADS, "WORKLOAD")
     else:
         names = _cpu_workloads(workloads, cases)
-    libraries = _peers(peers)
-    check_writable(json_file, "--json")
+    peer_names = {"all": list(PEERS), "none": []}.get(peers.lower(), peers.split(","))
+    libraries = [PEERS[name] for name in _chosen(peer_names, PEERS, "--peers")]
+    options.check_writable(json_file, "--json")
     if plot_file:
         if names == [MEMORY]:
             raise typer.BadParameter(f"{MEMORY} alone leaves nothing to draw", param_hint="--plot")
-        check_picture(plot_file, "--plot")
+        options.check_picture(plot_file, "--plot")
     machine = this_machine()
-    threads = threads or machine.threads
-    report = BenchReport(machine._replace(threads=threads)._asdict())
+    threads = threads or machine["threads"]
+    report = BenchReport(machine | {"threads": threads})
     try:
         if on_gpu:
-            report.machine |= {"gpu": device_name(on_gpu), "backend": "triton"}
+            report.machine |= {"gpu": options.device_name(on_gpu), "backend": "triton"}
             gpu.measure(report, names, PEERS["torch"] in libraries, rounds, on_gpu)
         else:
             measure(report, names, libraries, threads, rounds, seed)
@@ -92,11 +83,6 @@ def _cpu_workloads(given: list[str] | None, cases: int) -> list[str]:
     groups = catalogue.GROUPS | {catalogue.SWEEP.upper(): catalogue.sweep_names(cases)}
     names = [name for word in given or known for name in groups.get(word.upper(), [word])]
     return _chosen(names, known + [name.upper() for name in names if catalogue.is_sweep_case(name.upper())], "WORKLOAD")
-
-
-def _peers(given: str) -> list[BenchLibrary]:
-    names = {"all": list(PEERS), "none": []}.get(given.lower(), given.split(","))
-    return [PEERS[name] for name in _chosen(names, PEERS, "--peers")]
 
 
 def _chosen(given: list[str], known: Iterable[str], given_as: str) -> list[str]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -24,23 +24,14 @@ Target = str | torch.device
 """What a self-test checks: an instruction set of the CPU backend, by name, or the Triton backend on a device."""
 
 
-class Machine(NamedTuple):
-    """What `attnkit info` and a benchmark report say about the machine and its settings."""
-
-    attnkit: str
-    torch: str
-    cpu: str
-    backend: str
-    isa: str
-    threads: int
-
-
-def this_machine() -> Machine:
+def this_machine() -> dict[str, Any]:
+    """Return what `attnkit info` and a benchmark report say about the machine and its settings."""
     backend = current_choice().name or DEFAULTS["cpu"]
     if backend not in DEVICES:
         raise typer.BadParameter(f"{backend!r} is not one of {', '.join(DEVICES)}", param_hint="ATTNKIT_BACKEND")
     selected = checked_isa(current_choice().isa, "ATTNKIT_ISA")
-    return Machine(attnkit.__version__, torch.__version__, _cpu_name(), backend, selected, torch.get_num_threads())
+    versions = {"attnkit": attnkit.__version__, "torch": torch.__version__}
+    return versions | {"cpu": _cpu_name(), "backend": backend, "isa": selected, "threads": torch.get_num_threads()}
 
 
 def _cpu_name() -> str:

@@ -1,7 +1,7 @@
 """`attnkit plan`: show how the CPU backend would spread the work tiles of an attention call over its workers."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import rich
 import typer
@@ -18,6 +18,7 @@ _BAR_WIDTH = 16
 
 
 def plan(
+    context: typer.Context,
     kv_lens: Annotated[str, typer.Option(metavar=_LENGTHS, help="Keys of each sequence; 8x4096 is eight of 4096.")],
     q_lens: Annotated[
         str | None, typer.Option(metavar=_LENGTHS, help="Queries; one number serves all.", show_default="the keys")
@@ -44,25 +45,9 @@ def plan(
     if plot_file:
         check_picture(plot_file, "--plot")
     keys = _lengths(kv_lens, "--kv-lens")
-    unchecked: dict[str, Any] = {
-        "sparse_mode": sparse_mode,
-        "layout_q": layout_q,
-        "q_dtype": q_dtype,
-        "kv_dtype": kv_dtype,
-    }
+    options = {name: x for name, x in context.params.items() if name not in ("kv_lens", "q_lens", "plot_file")}
     try:
-        made = attnkit.plan(
-            keys if q_lens is None else _lengths(q_lens, "--q-lens"),
-            keys,
-            num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
-            head_dim=head_dim,
-            head_dim_v=head_dim_v,
-            pre_tokens=pre_tokens,
-            next_tokens=next_tokens,
-            workers=workers,
-            **unchecked,
-        )
+        made = attnkit.plan(keys if q_lens is None else _lengths(q_lens, "--q-lens"), keys, **options)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     rich.print(_loads_table(made))

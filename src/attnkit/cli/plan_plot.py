@@ -5,7 +5,6 @@ Each sequence and KV head has a panel of rows by keys, in which the work tiles a
 
 from itertools import accumulate
 from math import ceil
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -29,7 +28,7 @@ _Corners = list[tuple[float, float]]
 
 
 def draw(plan: Plan, title: str) -> Figure:
-    layout, pieces = _PanelLayout.of(plan), list(plan.pieces())
+    layout, pieces = _PanelLayout(plan), list(plan.pieces())
     height = max(layout.tops[-1], _LEAST_HEIGHT)
     figure = Figure((_WIDTH, height + _MARGIN), layout="constrained")
     legend = "Each sequence (queries x keys) has keys across and rows down; grey is skipped."
@@ -61,26 +60,21 @@ def draw(plan: Plan, title: str) -> Figure:
     return figure
 
 
-class _PanelLayout(NamedTuple):
+class _PanelLayout:
     """Where the panels lie: sequences go down the page, in inches, and KV heads across it, one unit each.
 
     All panels share one scale of keys.
     """
 
-    rows: list[int]
-    longest: int
-    tops: list[float]
-    heights: list[float]
-
-    @staticmethod
-    def of(plan: Plan) -> "_PanelLayout":
+    def __init__(self, plan: Plan) -> None:
         rows = [length * plan.num_heads // plan.num_kv_heads for length in plan.q_lens]
         tallest = min(max(_WIDTH / plan.num_kv_heads, 1.0), 2.6) if max(rows, default=0) > 128 else _LEAST_HEIGHT
         spaces = [max(tallest * count / max(*rows, 1), _LEAST_HEIGHT) for count in rows]
         shrink = min(_MOST_HEIGHT / max(sum(spaces), _LEAST_HEIGHT), 1)
         gap = 0.2 * _LEAST_HEIGHT * shrink
-        tops = list(accumulate((space * shrink for space in spaces), initial=0.0))
-        return _PanelLayout(rows, max((*plan.kv_lens, 1)), tops, [space * shrink - gap for space in spaces])
+        self.rows, self.longest = rows, max((*plan.kv_lens, 1))
+        self.tops = list(accumulate((space * shrink for space in spaces), initial=0.0))
+        self.heights = [space * shrink - gap for space in spaces]
 
     def corners(
         self, sequence: int, head: int, row_start: int, row_stop: int, key_start: int, key_stop: int

@@ -160,14 +160,11 @@ def _small_calls(model: ModelShape, dtype: torch.dtype) -> list[tuple[str, Calla
 
 def _attend(model: ModelShape, dtype: torch.dtype, queries: int, **options: Any) -> None:
     for heads in model.heads:
-        attnkit.flash_attn(**_operands(heads, dtype, queries), mask_mode="causal", **options)
-
-
-def _operands(heads: HeadShape, dtype: torch.dtype, queries: int) -> dict[str, Any]:
-    like_q = partial(torch.zeros, 1, queries, heads.q_heads, dtype=dtype)
-    like_k = partial(torch.zeros, 1, _PREFILL_TOKENS, heads.kv_heads, dtype=dtype)
-    rotary = {"q_rope": like_q(heads.rotary), "k_rope": like_k(heads.rotary)} if heads.rotary else {}
-    return {"q": like_q(heads.size), "k": like_k(heads.size), "v": like_k(heads.size), **rotary}
+        like_q = partial(torch.zeros, 1, queries, heads.q_heads, dtype=dtype)
+        like_k = partial(torch.zeros, 1, _PREFILL_TOKENS, heads.kv_heads, dtype=dtype)
+        q, k, v = like_q(heads.size), like_k(heads.size), like_k(heads.size)
+        q_rope, k_rope = (like_q(heads.rotary), like_k(heads.rotary)) if heads.rotary else (None, None)
+        attnkit.flash_attn(q, k, v, q_rope=q_rope, k_rope=k_rope, mask_mode="causal", **options)
 
 
 def _modify_scores(model: ModelShape, dtype: torch.dtype) -> None:

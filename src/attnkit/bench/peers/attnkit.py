@@ -6,18 +6,9 @@ from typing import Any
 import torch
 
 import attnkit
+from attnkit.bench import workloads
 from attnkit.bench.workloads import Forms, TimedCall
-from attnkit.bench.workloads.attention import (
-    STEPS_PER_UNIT,
-    AttentionInputs,
-    AttentionWorkload,
-    Int8Prefill,
-    QuantisedDecode,
-    QuantisedInputs,
-    Razor,
-    SharedPrefix,
-    Unpad,
-)
+from attnkit.bench.workloads.attention import STEPS_PER_UNIT, AttentionInputs, AttentionWorkload
 from attnkit.bench.workloads.mla import LayerInputs, MlaLayerWorkload, MlaPreprocessWorkload, Preprocessed
 from attnkit.bench.workloads.norm import Normed, NormInputs, NormWorkload
 from attnkit.samples import ShuffledPages, heads_first, int32, starts
@@ -51,11 +42,7 @@ def _paged(work: AttentionWorkload, page_size: int, layout: str, inputs: Attenti
     cache = pages.cache if layout == "PA_BBND" else lambda tokens: heads_first(pages.cache(tokens))
     k = cache(inputs.k)
     v = k[..., : work.latent_size] if work.latent_size else cache(inputs.v)
-    options: dict[str, Any] = _mask(work) | {
-        "block_table": pages.table,
-        "seqused_kv": int32(work.keys),
-        "layout_kv": layout,
-    }
+    options = _mask(work) | {"block_table": pages.table, "seqused_kv": int32(work.keys), "layout_kv": layout}
     if len(set(work.queries)) > 1:
         q, options = inputs.q, options | {"layout_q": "TND", "cu_seqlens_q": starts(work.queries)}
     else:
@@ -69,26 +56,25 @@ def _mask(work: AttentionWorkload) -> dict[str, Any]:
     return {"mask_mode": "causal"} if work.causal else {}
 
 
-def quantised_decode(work: QuantisedDecode) -> Forms:
+def quantised_decode(work: workloads.attention.QuantisedDecode) -> Forms:
     return {"PA_BBND": partial(_quantised, work)}
 
 
-def _quantised(work: QuantisedDecode, inputs: QuantisedInputs) -> TimedCall:
-    base, stored = work.base, work.format
-    assert base.page_size
-    pages = ShuffledPages.allocate(base.keys, base.page_size)
-    options: dict[str, Any] = {"block_table": pages.table, "seqused_kv": int32(base.keys)}
+def _quantised(work: workloads.attention.QuantisedDecode, inputs: workloads.attention.QuantisedInputs) -> TimedCall:
+    assert work.page_size
+    pages = ShuffledPages.allocate(work.keys, work.page_size)
+    options: dict[str, Any] = {"block_table": pages.table, "seqused_kv": int32(work.keys)}
     for side, (raw, scales) in (("k", inputs.k), ("v", inputs.v)):
-        options[side] = pages.cache(raw).view(stored.element.dtype)
-        options |= stored.scale_arguments(side, scales, base.keys, pages)
-    return TimedCall(partial(attnkit.flash_attn, base.batched(inputs.q), **options))
+        options[side] = pages.cache(raw).view(work.format.element.dtype)
+        options |= work.format.scale_arguments(side, scales, work.keys, pages)
+    return TimedCall(partial(attnkit.flash_attn, work.batched(inputs.q), **options))
 
 
-def unpad(work: Unpad) -> Forms:
+def unpad(work: workloads.attention.Unpad) -> Forms:
     return {work.type: partial(_unpad_type, work)}
 
 
-def _unpad_type(work: Unpad, inputs: AttentionInputs) -> TimedCall:
+def _unpad_type(work: workloads.attention.Unpad, inputs: AttentionInputs) -> TimedCall:
     q, k, v = inputs
     if work.latent_size:
         return _unpad_call(work, q, k, type=work.type, head_dim_v=work.latent_size)
@@ -104,11 +90,11 @@ def _unpad_call(work: AttentionWorkload, *tensors: torch.Tensor, **options: Any)
     return TimedCall(partial(attnkit.unpad_flash_attention, *tensors, **options))
 
 
-def shared_prefix(work: SharedPrefix) -> Forms:
+def shared_prefix(work: workloads.attention.SharedPrefix) -> Forms:
     return {"decoder" if work.copied else "relay": partial(_shared_prefix, work)}
 
 
-def _shared_prefix(work: SharedPrefix, inputs: AttentionInputs) -> TimedCall:
+def _shared_prefix(work: workloads.attention.SharedPrefix, inputs: AttentionInputs) -> TimedCall:
     options: dict[str, Any] = {"kv_share_map": [0] * work.batch, "kv_share_len": [work.shared], "type": "relay"}
     options = {"type": "decoder"} if work.copied else options
     for side, tokens in (("k", inputs.k), ("v", inputs.v)):
@@ -118,22 +104,22 @@ def _shared_prefix(work: SharedPrefix, inputs: AttentionInputs) -> TimedCall:
     return _unpad_call(work, inputs.q, **options)
 
 
-def razor(work: Razor) -> Forms:
+def razor(work: workloads.attention.Razor) -> Forms:
     return {"razor_fusion": partial(_razor, work)}
 
 
-def _razor(work: Razor, inputs: AttentionInputs) -> TimedCall:
+def _razor(work: workloads.attention.Razor, inputs: AttentionInputs) -> TimedCall:
     text = work.keys[0] - work.frames * work.frame
     sizes = {"tile_q": work.frames, "tile_kv": work.frames, "text_q_len": text, "text_kv_len": text}
     reaches = {"pre_tokens": work.reach, "next_tokens": work.reach}
     return _unpad_call(work, *inputs, type="razor_fusion", razor_len=work.frame, **sizes, **reaches)
 
 
-def int8_prefill(work: Int8Prefill) -> Forms:
+def int8_prefill(work: workloads.attention.Int8Prefill) -> Forms:
     return {"encoder": partial(_int8_prefill, work)}
 
 
-def _int8_prefill(work: Int8Prefill, inputs: AttentionInputs) -> TimedCall:
+def _int8_prefill(work: workloads.attention.Int8Prefill, inputs: AttentionInputs) -> TimedCall:
     steps = {"qk_descale": STEPS_PER_UNIT**2, "pv_descale": STEPS_PER_UNIT, "p_scale": torch.iinfo(torch.int8).max}
     scales = {name: torch.full((work.heads,), 1 / count) for name, count in steps.items()}
     quantised = ((x * STEPS_PER_UNIT).to(torch.int8) for x in inputs)
@@ -144,22 +130,16 @@ def _int8_prefill(work: Int8Prefill, inputs: AttentionInputs) -> TimedCall:
 def norm(work: NormWorkload) -> Forms:
     if not work.residual:
         return {"rms_norm": lambda inputs: TimedCall(partial(attnkit.rms_norm, inputs.x, inputs.weight), Normed)}
-    return {"in place": _add_norm_quantise if work.quantised else _add_norm}
+    return {"in place": partial(_add_norm, work)}
 
 
-def _add_norm(inputs: NormInputs) -> TimedCall:
+def _add_norm(work: NormWorkload, inputs: NormInputs) -> TimedCall:
     x, residual, weight = inputs
-    run = partial(attnkit.rms_norm, x, weight, residual=residual, out=x, sum_out=residual)
-    return TimedCall(run, lambda _: Normed(x, residual))
-
-
-def _add_norm_quantise(inputs: NormInputs) -> TimedCall:
-    x, residual, weight = inputs
-    quantised = torch.empty_like(x, dtype=torch.int8)
-    run = partial(
-        attnkit.rms_norm, x, weight, residual=residual, quant="dynamic_symmetric", out=quantised, sum_out=residual
-    )
-    return TimedCall(run, lambda results: Normed(quantised, residual, results[1]))
+    run = partial(attnkit.rms_norm, x, weight, residual=residual, sum_out=residual)
+    if not work.quantised:
+        return TimedCall(partial(run, out=x), lambda _: Normed(x, residual))
+    out = torch.empty_like(x, dtype=torch.int8)
+    return TimedCall(partial(run, out=out, quant="dynamic_symmetric"), lambda got: Normed(out, residual, got[1]))
 
 
 def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:

@@ -11,16 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
-from attnkit.bench.workloads import Forms, TimedCall
+from attnkit.bench.workloads import Forms, TimedCall, mla
 from attnkit.bench.workloads.attention import AttentionInputs, AttentionWorkload
-from attnkit.bench.workloads.mla import (
-    MlaLayerWorkload,
-    MlaPreprocessWorkload,
-    gemm_forms,
-    quantise_per_token,
-    quick_dtypes,
-    stock_step,
-)
 from attnkit.bench.workloads.norm import EPS, Normed, NormInputs, NormWorkload
 from attnkit.samples import INT8_MAX, dtype_name, heads_first
 
@@ -51,11 +43,10 @@ def _sdpa_form(sdpa: Sdpa, work: AttentionWorkload, dtype: torch.dtype, inputs: 
     # The fused kernels need equal head sizes, so where V is a part of K they get all of K.
     tensors = [tokens.to(dtype) for tokens in inputs[: 2 if work.latent_size else 3]]
     if work.ragged:
-        batches = [
-            [x[None] for x in tokens.split(work.keys if i else work.queries)] for i, tokens in enumerate(tensors)
-        ]
+        lengths = work.queries, work.keys, work.keys
+        batches = [tokens[None].split(sizes, 1) for tokens, sizes in zip(tensors, lengths, strict=False)]
     else:
-        batches = [[work.batched(tokens)] for tokens in tensors]
+        batches = [(work.batched(tokens),) for tokens in tensors]
     calls = []
     for batch in zip(*batches, strict=True):
         q, *caches = map(heads_first, batch)
@@ -117,18 +108,18 @@ def _add_norm(work: NormWorkload, inputs: NormInputs) -> TimedCall:
     return TimedCall(run)
 
 
-def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
-    forms = gemm_forms(work, "qlinear", _qlinear)
+def mla_preprocess(work: mla.MlaPreprocessWorkload) -> Forms:
+    forms = mla.gemm_forms(work, "qlinear", _qlinear)
     if torch.cpu.get_capabilities().get("avx512_vnni"):  # without it, this is a plain loop
-        forms |= gemm_forms(work, "_int_mm", _int_mm)
-    for name, dtype in quick_dtypes(work).items():
-        forms |= gemm_forms(work, f"{name} linear", partial(_dequantised, dtype))
+        forms |= mla.gemm_forms(work, "_int_mm", _int_mm)
+    for name, dtype in mla.quick_dtypes(work).items():
+        forms |= mla.gemm_forms(work, f"{name} linear", partial(_dequantised, dtype))
     return forms
 
 
 def _qlinear(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
     """Multiply with oneDNN, on unsigned activations, since signed ones take its reference kernel."""
-    (quantised, scale), middle = quantise_per_token(v), INT8_MAX + 1
+    (quantised, scale), middle = mla.quantise_per_token(v), INT8_MAX + 1
     packed, zeros = torch.ops.onednn.qlinear_prepack(weight, list(v.shape)), torch.zeros(len(weight), dtype=torch.long)
     operands = ((quantised + middle).to(torch.uint8), 1.0, middle, packed, descale, zeros, None)
     run = partial(torch.ops.onednn.qlinear_pointwise, *operands, 1.0, 0, torch.float32, "none", [], "")
@@ -136,7 +127,7 @@ def _qlinear(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
 
 
 def _int_mm(v: Tensor, weight: Tensor, descale: Tensor) -> TimedCall:
-    quantised, scale = quantise_per_token(v)
+    quantised, scale = mla.quantise_per_token(v)
     run = partial(torch._int_mm, quantised.to(torch.int8), weight.T.contiguous())
     return TimedCall(run, lambda acc: acc * descale * scale)
 
@@ -145,5 +136,5 @@ def _dequantised(dtype: torch.dtype, v: Tensor, weight: Tensor, descale: Tensor)
     return TimedCall(partial(linear, v.to(dtype), weight.to(dtype)), lambda acc: acc * descale)
 
 
-def mla_layer(work: MlaLayerWorkload) -> Forms:
-    return {"transformers": stock_step}
+def mla_layer(work: mla.MlaLayerWorkload) -> Forms:
+    return {"transformers": mla.stock_step}

@@ -17,6 +17,7 @@ from attnkit.bench.generation import PATCHED, PLAIN, STOCK, GenerationTurn, Gene
 from attnkit.compat.transformers import patch
 from attnkit.compat.transformers.mixins import mix_in
 from attnkit.compat.transformers.model import GeneratingModel
+from attnkit.samples import distance
 
 _FIRST_TOKEN = {"max_new_tokens": 1, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 _WARM_UP_TOKENS = 256
@@ -59,7 +60,7 @@ def one_round(work: GenerationWorkload, backwards: bool) -> dict[str, Generation
         name: GenerationTurn(
             statistics.median(seconds[name][: len(prompts)]),
             statistics.mean(seconds[name][len(prompts) :]),
-            ((torch.cat(logits[name]) - wanted).norm() / wanted.norm()).item(),
+            distance(torch.cat(logits[name]), wanted),
         )
         for name in forms
     }

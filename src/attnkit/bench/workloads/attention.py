@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from typing_extensions import Self
 
-from attnkit.samples import DRAWS, INT8_MAX, CacheFormat, QuantisedSample, repeated, spaced
+from attnkit.samples import DRAWS, INT8_BY_TOKEN, INT8_MAX, CacheFormat, QuantisedSample, repeated, spaced
 
 _SAMPLED_ROWS = 24
 _DRAFTED = 8  # a sequence with no more queries is being decoded
@@ -54,6 +55,11 @@ class AttentionWorkload:
     family = "attention"
     written_bytes = 0
     in_place = False
+
+    @classmethod
+    def like(cls, work: "AttentionWorkload", **others: Any) -> Self:
+        """Return a workload of this kind with the sizes of a plain one."""
+        return cls(**vars(work), **others)
 
     @property
     def arithmetic_dtype(self) -> torch.dtype:
@@ -103,11 +109,8 @@ class AttentionWorkload:
 
     @property
     def flops(self) -> int:
-        pairs = sum(
-            len(self.visible(position, keys))
-            for queries, keys in self.lengths
-            for position in range(keys - queries, keys)
-        )
+        rows = ((position, keys) for queries, keys in self.lengths for position in range(keys - queries, keys))
+        pairs = sum(len(self.visible(*row)) for row in rows)
         return 2 * pairs * self.heads * (self.head_size + self.value_size)
 
     @property
@@ -181,49 +184,30 @@ class QuantisedInputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class QuantisedDecode:
+class QuantisedDecode(AttentionWorkload):
     """A paged decode whose cache is quantised."""
 
-    base: AttentionWorkload
-    """The same decode without quantisation, which gives the sizes."""
-    format: CacheFormat
+    format: CacheFormat = INT8_BY_TOKEN
 
     family = "quantised_decode"
-    written_bytes = 0
-    in_place = False
 
     @property
     def description(self) -> str:
-        return f"{self.base.description}, {self.format.name}"
-
-    @property
-    def arithmetic_dtype(self) -> torch.dtype:
-        return self.base.dtype
-
-    @property
-    def flops(self) -> int:
-        return self.base.flops
+        return f"{super().description}, {self.format.name}"
 
     @property
     def streamed_bytes(self) -> int:
-        return 2 * sum(self.base.keys) * self.base.kv_heads * self.format.bytes_per_head(self.base.head_size)
+        return 2 * sum(self.keys) * self.kv_heads * self.format.bytes_per_head(self.head_size)
 
-    def inputs(self) -> QuantisedInputs:
-        base = self.base
-        q = torch.randn(base.batch, base.heads, base.head_size, generator=torch.Generator().manual_seed(0))
-        k, v = (self.format.draw(sum(base.keys), base.kv_heads, base.head_size, seed) for seed in (1, 2))
-        return QuantisedInputs((q * _SCORE_SPREAD).to(base.dtype), k, v)
-
-    def sample(self, result: Tensor) -> Tensor:
-        return self.base.sample(result)
+    def inputs(self) -> QuantisedInputs:  # type: ignore[override]
+        q = torch.randn(self.batch, self.heads, self.head_size, generator=torch.Generator().manual_seed(0))
+        k, v = (self.format.draw(sum(self.keys), self.kv_heads, self.head_size, seed) for seed in (1, 2))
+        return QuantisedInputs((q * _SCORE_SPREAD).to(self.dtype), k, v)
 
     def exact_sample(self) -> Tensor:
         q, *caches = self.inputs()
-        k, v = (map(self.format.dequantise, *(part.split(self.base.keys) for part in cache)) for cache in caches)
-        return torch.cat(list(map(self.base.exact_rows, q.double().split(1), k, v)))
-
-    def rounded(self, exact: Tensor) -> Tensor:
-        return self.base.rounded(exact)
+        k, v = (map(self.format.dequantise, *(part.split(self.keys) for part in cache)) for cache in caches)
+        return torch.cat(list(map(self.exact_rows, q.double().split(1), k, v)))
 
 
 @dataclass(frozen=True)
@@ -233,10 +217,6 @@ class Unpad(AttentionWorkload):
     type: str = "encoder"
 
     family = "unpad"
-
-    @staticmethod
-    def like(work: AttentionWorkload, kind: str) -> "Unpad":
-        return Unpad(**vars(work), type=kind)
 
 
 @dataclass(frozen=True)
@@ -264,10 +244,8 @@ class SharedPrefix(AttentionWorkload):
     def exact_sample(self) -> Tensor:
         q, k, v = (tensor.double() for tensor in self.inputs())
         (shared_k, *own_k), (shared_v, *own_v) = k.split(self.stored_lengths), v.split(self.stored_lengths)
-        sequences = zip(q.split(1), own_k, own_v, strict=True)
-        return torch.cat(
-            [self.exact_rows(q, torch.cat([shared_k, k]), torch.cat([shared_v, v])) for q, k, v in sequences]
-        )
+        keys, values = (torch.cat([shared_k, x]) for x in own_k), (torch.cat([shared_v, x]) for x in own_v)
+        return torch.cat(list(map(self.exact_rows, q.split(1), keys, values)))
 
 
 @dataclass(frozen=True)

@@ -164,13 +164,8 @@ class MlaLayerWorkload:
         from transformers.models.deepseek_v2 import modeling_deepseek_v2 as v2
 
         s = self.sizes
-        widths = {
-            "kv_lora_rank": s.latent,
-            "qk_nope_head_dim": s.nope,
-            "v_head_dim": s.nope,
-            "qk_rope_head_dim": s.rotary,
-        }
-        options: dict[str, Any] = widths | {"q_lora_rank": None, "attn_implementation": "sdpa"}
+        options: dict[str, Any] = {"kv_lora_rank": s.latent, "q_lora_rank": None, "attn_implementation": "sdpa"}
+        options |= {"qk_nope_head_dim": s.nope, "v_head_dim": s.nope, "qk_rope_head_dim": s.rotary}
         config = v2.DeepseekV2Config(hidden_size=s.hidden, num_attention_heads=s.heads, **options)
         with torch.random.fork_rng([]):
             torch.manual_seed(0)

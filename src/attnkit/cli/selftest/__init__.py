@@ -1,12 +1,11 @@
 """`attnkit selftest`: run seeded calls on this machine's kernels, and compare them with the float64 reference.
 
-`attention` has the cases of `flash_attn`, and `operators` all the others. Each check returns a call's error as a share
+`attention` has the cases of `flash_attn`, and `operators` all the others. Each case returns its call's error as a share
 of the error allowed, so a call passes with at most 1.
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import rich
 import typer
@@ -14,15 +13,8 @@ import typer
 from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli.options import Device, Target, checked_isa, device_name, triton_device
-from attnkit.cli.selftest.attention import CASES, LONG_CASES, share_of_allowed_error
-from attnkit.cli.selftest.operators import (
-    MLA_CASES,
-    NORM_CASES,
-    STEP_CASES,
-    share_of_allowed_mla_error,
-    share_of_allowed_norm_error,
-    share_of_allowed_step_error,
-)
+from attnkit.cli.selftest.attention import CASES, LONG_CASES
+from attnkit.cli.selftest.operators import MLA_CASES, NORM_CASES, STEP_CASES
 
 
 def selftest(
@@ -43,23 +35,18 @@ def selftest(
     if gpu and isas:
         raise typer.BadParameter("instruction sets are the CPU's, so it cannot go with a GPU", param_hint="--isa")
     names: Sequence[Target] = [gpu] if gpu else _expanded(isas or [checked_isa(current_choice().isa, "ATTNKIT_ISA")])
-    checks = [(case.name, partial(share_of_allowed_error, case)) for case in CASES]
-    checks += [(case.name, partial(share_of_allowed_norm_error, case)) for case in NORM_CASES]
-    checks += [(case.name, partial(share_of_allowed_mla_error, case)) for case in MLA_CASES]
-    checks += [(step.name, partial(share_of_allowed_step_error, step)) for step in STEP_CASES]
-    if gpu:
-        checks += [(case.name, partial(share_of_allowed_error, case)) for case in LONG_CASES]
+    cases: list[Any] = [*CASES, *NORM_CASES, *MLA_CASES, *STEP_CASES, *(LONG_CASES if gpu else ())]
     for name in names:
         where = device_name(gpu) if gpu else name
         console.print(f"{where}: each call's error, as a share of the error allowed", style="bold")
-        for title, check in checks:
-            with console.status(f"{title} (a first call compiles)"):
-                share = check(name)
+        for case in cases:
+            with console.status(f"{case.name} (a first call compiles)"):
+                share = case.share_of_allowed_error(name)
             passed = share <= 1  # NaN does not
             failures += not passed
             verdict = "[green]ok  [/]" if passed else "[bold red]FAIL[/]"
-            console.print(f"  {verdict} {share:5.0%}  {title}", highlight=False)
-    calls = len(names) * len(checks)
+            console.print(f"  {verdict} {share:5.0%}  {case.name}", highlight=False)
+    calls = len(names) * len(cases)
     console.print(f"{failures} of {calls} calls failed" if failures else f"All {calls} calls passed", highlight=False)
     raise typer.Exit(1 if failures else 0)
 

@@ -15,21 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import attnkit
+from attnkit import samples
 from attnkit.cli.options import Target, run_on
-from attnkit.samples import (
-    FLOAT4,
-    FLOAT8,
-    INT4,
-    INT8_BY_CHANNEL,
-    INT8_BY_TOKEN,
-    CacheFormat,
-    QuantisedSample,
-    ShuffledPages,
-    dtype_name,
-    heads_first,
-    int32,
-    starts,
-)
+from attnkit.samples import CacheFormat, QuantisedSample, ShuffledPages, dtype_name, heads_first, int32, starts
 
 _PAGE_SIZE = 16
 
@@ -110,6 +98,23 @@ class AttentionCase:
         }
         return {name: value for feature in self.features for name, value in features[feature].items()}
 
+    def share_of_allowed_error(self, target: Target) -> float:
+        """Return the worse of the errors of `out` and `lse`, as a share of what the rule allows."""
+        (q, k, v), options = self.tokens(), self.options()
+        arguments = self.stored(q, k, v) | options
+        results = run_on(target, attnkit.flash_attn, arguments | self.quantised() | {"return_softmax_lse": True})
+        with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are upcast, and not quantised
+            upcast = {name: arguments[name].float() for name in "qkv"}
+            exact = attnkit.flash_attn(**arguments | upcast, return_softmax_lse=True)
+
+        sequences = zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True)
+        plain_errors = torch.stack([_plain_errors(q, k, v, b, options) for b, (q, k, v) in enumerate(sequences)])
+        shares = []
+        for result, expected, plain_error in zip(results, exact, plain_errors.amax(0), strict=True):
+            rounding = torch.finfo(result.dtype).eps * expected[expected.isfinite()].abs().max()
+            shares.append(_largest_error(result, expected) / (2 * plain_error + rounding))
+        return torch.stack(shares).max().item()
+
 
 def _seeded_normal(seed: int) -> Callable[..., Tensor]:
     return partial(torch.randn, generator=torch.Generator().manual_seed(seed))
@@ -144,11 +149,11 @@ _PREFILL = (
     AttentionCase(torch.float16, "TND", "PA_BNBD", ("causal", "softcap", "ranges"), 7, 1, 64, 64),
     AttentionCase(torch.float32, "TND", "TND", ("causal", "sinks", "invariant"), 4, 2, 96, 96),
     AttentionCase(torch.float32, "BSND", "PA_BBND", ("ALiBi", "bias", "mask"), 2, 1, 33, 17),
-    AttentionCase(torch.bfloat16, "TND", "PA_NZ", ("causal",), 8, 2, 128, 128, cache=INT8_BY_CHANNEL),
-    AttentionCase(torch.float16, "BSND", "PA_BBND", ("sinks",), 6, 2, 72, 72, cache=INT8_BY_TOKEN),
-    AttentionCase(torch.bfloat16, "BNSD", "BNSD", ("softcap",), 3, 3, 80, 80, cache=FLOAT8),
-    AttentionCase(torch.float16, "BSND", "PA_BNBD", ("band",), 4, 2, 72, 40, cache=INT4),
-    AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 4, 2, 96, 64, cache=FLOAT4),
+    AttentionCase(torch.bfloat16, "TND", "PA_NZ", ("causal",), 8, 2, 128, 128, cache=samples.INT8_BY_CHANNEL),
+    AttentionCase(torch.float16, "BSND", "PA_BBND", ("sinks",), 6, 2, 72, 72, cache=samples.INT8_BY_TOKEN),
+    AttentionCase(torch.bfloat16, "BNSD", "BNSD", ("softcap",), 3, 3, 80, 80, cache=samples.FLOAT8),
+    AttentionCase(torch.float16, "BSND", "PA_BNBD", ("band",), 4, 2, 72, 40, cache=samples.INT4),
+    AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 4, 2, 96, 64, cache=samples.FLOAT4),
 )
 _DECODE = tuple(replace(case, queries=(1, 1), keys=(2099, 45)) for case in _PREFILL)
 _LATENT_DECODE = AttentionCase(torch.bfloat16, "BSND", "PA_BBND", (), 64, 1, 576, 512, queries=(1, 1), keys=(301, 45))
@@ -161,24 +166,6 @@ LONG_CASES = (
     AttentionCase(torch.float16, "TND", "TND", (), 2, 2, 192, 128, *_LONG),
 )
 """Further cases for a GPU, whose tiles the others do not fill."""
-
-
-def share_of_allowed_error(case: AttentionCase, target: Target) -> float:
-    """Return the worse of the errors of `out` and `lse`, as a share of what the rule allows."""
-    (q, k, v), options = case.tokens(), case.options()
-    arguments = case.stored(q, k, v) | options
-    results = run_on(target, attnkit.flash_attn, arguments | case.quantised() | {"return_softmax_lse": True})
-    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are upcast, and not quantised
-        upcast = {name: arguments[name].float() for name in "qkv"}
-        exact = attnkit.flash_attn(**arguments | upcast, return_softmax_lse=True)
-
-    sequences = zip(q.split(case.queries), k.split(case.keys), v.split(case.keys), strict=True)
-    plain_errors = torch.stack([_plain_errors(q, k, v, b, options) for b, (q, k, v) in enumerate(sequences)]).amax(0)
-    shares = []
-    for result, expected, plain_error in zip(results, exact, plain_errors, strict=True):
-        rounding = torch.finfo(result.dtype).eps * expected[expected.isfinite()].abs().max()
-        shares.append(_largest_error(result, expected) / (2 * plain_error + rounding))
-    return torch.stack(shares).max().item()
 
 
 def _largest_error(result: Tensor, expected: Tensor) -> Tensor:

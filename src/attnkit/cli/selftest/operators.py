@@ -1,7 +1,6 @@
 """The self-test of the norms, of `mla_preprocess`, and of short sequences of calls that cover the other operators.
 
-Each kind has its cases, and then the check that compares one with the reference backend. Widths are odd, so that every
-loop has a tail.
+Each case compares its results with the reference backend's. Widths are odd, so that every loop has a tail.
 """
 
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from torch import Tensor
 
 import attnkit
 from attnkit.cli.options import Target, run_on
-from attnkit.samples import MlaSizes, ShuffledPages, dtype_name, int32
+from attnkit.samples import MlaSizes, ShuffledPages, distance, dtype_name, int32
 
 _FLOAT32_ARITHMETIC = 2**-19  # of a result's largest value: what sums in float32 may add to its own rounding
 _INT8_OFF_BY_ONE = 0.01  # the share of int8 values that may be so near a tie that they round the other way
@@ -49,6 +48,15 @@ class NormCase:
         tensors["quant_scale"] = torch.tensor(0.05)  # small enough for some int8 values to saturate
         return {name: tensors[name] for name in ("x", *self.tensors)}
 
+    def share_of_allowed_error(self, target: Target) -> float:
+        """Return the worst error among the norm's results, as a share of the error allowed."""
+        function, arguments = partial(getattr(attnkit, self.function), **self.options), self.arguments()
+        results = run_on(target, function, arguments)
+        with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are upcast
+            exact = function(**{name: t.float() if t.is_floating_point() else t for name, t in arguments.items()})
+        pairs = zip(results, exact, strict=True) if isinstance(exact, tuple) else [(results, exact)]
+        return torch.stack([_share(*pair) for pair in pairs]).max().item()
+
 
 _STATISTICS = {"return_mean": True, "return_variance": True, "return_rstd": True}
 _ADDED = ("weight", "residual")
@@ -63,16 +71,6 @@ NORM_CASES = (
     NormCase("gather_pre_rms_norm", torch.float16, (67, 333), (*_ADDED, "indices")),
     NormCase("rms_norm_backward", torch.bfloat16, (67, 1029), ("weight", "grad_out", "rstd")),
 )
-
-
-def share_of_allowed_norm_error(case: NormCase, target: Target) -> float:
-    """Return the worst error among the norm's results, as a share of the error allowed."""
-    function, arguments = partial(getattr(attnkit, case.function), **case.options), case.arguments()
-    results = run_on(target, function, arguments)
-    with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are upcast
-        exact = function(**{name: t.float() if t.is_floating_point() else t for name, t in arguments.items()})
-    pairs = zip(results, exact, strict=True) if isinstance(exact, tuple) else [(results, exact)]
-    return torch.stack([_share(*pair) for pair in pairs]).max().item()
 
 
 def _share(result: Tensor, expected: Tensor) -> Tensor:
@@ -100,6 +98,17 @@ class MlaCase(NamedTuple):
         shape = f"{self.tokens}x{self.sizes.hidden}"
         return f"{dtype_name(self.dtype):8}  {'MLA':12}  {shape:12}  mla_preprocess, {self.quant_mode}"
 
+    def share_of_allowed_error(self, target: Target) -> float:
+        """Return the worst error among the queries and both caches, as a share of the error allowed."""
+        arguments = partial(self.sizes.arguments, self.tokens, self.dtype, self.quant_mode)
+        results = run_on(target, _queries_and_caches, arguments())
+        with attnkit.backend("reference"):
+            expected = _queries_and_caches(**arguments())
+        arithmetic = _FLOAT32_ARITHMETIC if self.quant_mode == "none" else _FLIPPED_ACTIVATION
+        allowed = _ROUNDINGS * torch.finfo(self.dtype).eps + arithmetic
+        errors = [(result - exact).norm() / exact.norm() for result, exact in zip(results, expected, strict=True)]
+        return torch.stack(errors).max().item() / allowed
+
 
 MLA_CASES = (
     MlaCase(torch.bfloat16, "per_token_symm", 23, _EVEN),
@@ -109,19 +118,7 @@ MLA_CASES = (
 )
 
 
-def share_of_allowed_mla_error(case: MlaCase, target: Target) -> float:
-    """Return the worst error among the queries and both caches, as a share of the error allowed."""
-    arguments = partial(case.sizes.arguments, case.tokens, case.dtype, case.quant_mode)
-    results = run_on(target, _results, arguments())
-    with attnkit.backend("reference"):
-        expected = _results(**arguments())
-    arithmetic = _FLOAT32_ARITHMETIC if case.quant_mode == "none" else _FLIPPED_ACTIVATION
-    allowed = _ROUNDINGS * torch.finfo(case.dtype).eps + arithmetic
-    errors = [(result - exact).norm() / exact.norm() for result, exact in zip(results, expected, strict=True)]
-    return torch.stack(errors).max().item() / allowed
-
-
-def _results(**call: Any) -> list[Tensor]:
+def _queries_and_caches(**call: Any) -> list[Tensor]:
     return [x.double() for x in (*attnkit.mla_preprocess(**call), call["kv_cache"], call["rope_cache"])]
 
 
@@ -143,17 +140,16 @@ class StepCase(NamedTuple):
     def name(self) -> str:
         return f"{'bfloat16':8}  {self.title}"
 
-
-def share_of_allowed_step_error(step: StepCase, target: Target) -> float:
-    """Return the worst relative L2 error among the step's results, as a share of the error allowed."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        arguments = step.arguments()
-    results = run_on(target, step.function, arguments)
-    with attnkit.backend("reference"):
-        expected = step.function(**arguments)
-    pairs = zip(results, expected, strict=True)
-    return torch.stack([(x.double() - y).norm() / y.double().norm() / _ALLOWED[x.dtype] for x, y in pairs]).max().item()
+    def share_of_allowed_error(self, target: Target) -> float:
+        """Return the worst relative L2 error among the step's results, as a share of the error allowed."""
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            arguments = self.arguments()
+        results = run_on(target, self.function, arguments)
+        with attnkit.backend("reference"):
+            expected = self.function(**arguments)
+        shares = [distance(x.double(), y.double()) / _ALLOWED[x.dtype] for x, y in zip(results, expected, strict=True)]
+        return torch.tensor(shares, dtype=torch.float64).max().item()  # which, unlike Python's max, keeps a NaN
 
 
 def _normal(*shape: int) -> Tensor:
@@ -209,7 +205,7 @@ def _unpad(**arguments: Any) -> tuple[Tensor, ...]:
     return (attnkit.unpad_flash_attention(**arguments),)
 
 
-def _relay() -> dict[str, Any]:
+def _cascade() -> dict[str, Any]:
     own = {f"{side}_tensor_list": [_normal(n, 2, 64) for n in (70, 5, 300)] for side in "kv"}
     shared = {f"{side}_share_tensor_list": [_normal(333, 2, 64)] for side in "kv"}
     lengths = {"kv_seq_len": [400, 5, 600], "kv_share_map": [0, -1, 0], "kv_share_len": [333]}
@@ -236,7 +232,7 @@ STEP_CASES = (
     StepCase("the same with MLA's latent cache", _decode, partial(_serving, 16, 1, 576)),
     StepCase("merge_attention_states", _merged, lambda: {"q": _normal(2, 5, 4, 64), "k": _normal(2, 96, 2, 64)}),
     StepCase("scores of 10 billion", _huge_scores, lambda: {"v": _normal(1, 40, 1, 128)}),
-    StepCase("unpad_flash_attention, relay over tensor lists", _unpad, _relay),
+    StepCase("unpad_flash_attention, relay over tensor lists", _unpad, _cascade),
     StepCase("unpad_flash_attention, razor_fusion", _unpad, _razor),
     StepCase("unpad_flash_attention, int8 prefill", _unpad, _int8_prefill),
 )
