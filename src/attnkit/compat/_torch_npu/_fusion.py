@@ -10,7 +10,7 @@ from torch import Tensor
 from attnkit.compat._shared import check_choice, refuse, unimplemented
 from attnkit.compat._torch_npu import _translate
 from attnkit.compat._torch_npu._operator import MAX, Lengths, as_tuple, operator
-from attnkit.compat._torch_npu._translate import NAMES, TRAINING, Axes, Keywords, length_names
+from attnkit.compat._torch_npu._translate import NAMES, TRAINING, Keywords, TensorLayout, length_names
 from attnkit.ops.flash_attn import flash_attn
 
 _NAMES = NAMES | length_names("actual_seq_qlen", "actual_seq_kvlen")
@@ -70,14 +70,14 @@ def npu_fusion_attention(
     return axes.result(out), row_max, row_sum, out.new_empty(0), 0, 0, 0
 
 
-def _key_heads(axes: Axes, query: Tensor, key: Tensor, heads: int) -> int:
+def _key_heads(axes: TensorLayout, query: Tensor, key: Tensor, heads: int) -> int:
     """Infer the number of KV heads. If the shapes cannot tell it, any will do, as they are refused later."""
     if not query.dim() == key.dim() == len(axes.name):
         return heads
     return key.shape[axes.head_axis] * heads // max(query.shape[axes.head_axis], 1)
 
 
-def _sequence_ends(axes: Axes, q_lengths: Lengths, kv_lengths: Lengths) -> tuple[_Ends, _Ends]:
+def _sequence_ends(axes: TensorLayout, q_lengths: Lengths, kv_lengths: Lengths) -> tuple[_Ends, _Ends]:
     """Return where each packed sequence of queries and of keys ends, without the zeros that pad those lists."""
     if axes.name != "TND":
         if q_lengths is not None or kv_lengths is not None:

@@ -23,7 +23,7 @@ _TOKEN_AXIS = {"TND": 0, "BSND": 1, "BNSD": 2}
 MASK_AND_WINDOW, MASK, TOP_LEFT, BOTTOM_RIGHT, BAND = _SPARSE_MODES = range(5)
 
 
-class Axes:
+class TensorLayout:
     """One of torch_npu's orders of axes, and the `native` layout in which `flash_attn` sees it. H is N * D."""
 
     def __init__(self, name: str, native: str) -> None:
@@ -48,7 +48,7 @@ class Axes:
         return out.flatten(-2) if self._flat else out
 
 
-class _Unbatched(Axes):
+class _Unbatched(TensorLayout):
     """NSD is one sequence, without a batch axis."""
 
     def __init__(self) -> None:
@@ -65,8 +65,8 @@ class _Unbatched(Axes):
 class InputLayout(NamedTuple):
     """An `input_layout` names the axes of the inputs and of the output: "X" for both, or "X_Y"."""
 
-    inputs: Axes
-    output: Axes
+    inputs: TensorLayout
+    output: TensorLayout
 
 
 def _layouts(*names: str) -> dict[str, InputLayout]:
@@ -74,7 +74,7 @@ def _layouts(*names: str) -> dict[str, InputLayout]:
     for name in names:
         inputs, output = name.split("_")[0], name.split("_")[-1]
         native = "TND" if "T" in inputs else "BNSD" if inputs == "BNSD" else "BSND"
-        layouts[name] = InputLayout(Axes(inputs, native), Axes(output, native))
+        layouts[name] = InputLayout(TensorLayout(inputs, native), TensorLayout(output, native))
     return layouts
 
 
@@ -85,9 +85,9 @@ INFERENCE = _layouts(
 INFERENCE["NSD"] = InputLayout(_Unbatched(), _Unbatched())
 TRAINING = _layouts("BSH", "SBH", "BSND", "BNSD", "TND")
 PACKED = INFERENCE["TND"].inputs
-PAGES = Axes("BSND", "PA_BBND")
-_FLAT_PAGES = Axes("BSH", "PA_BBND")
-_PAGE_AXES = {3: _FLAT_PAGES, 4: Axes("BNSD", "PA_BNBD"), 5: Axes("BNGSD", "PA_NZ")}
+PAGES = TensorLayout("BSND", "PA_BBND")
+_FLAT_PAGES = TensorLayout("BSH", "PA_BBND")
+_PAGE_AXES = {3: _FLAT_PAGES, 4: TensorLayout("BNSD", "PA_BNBD"), 5: TensorLayout("BNGSD", "PA_NZ")}
 
 
 def layout_named(input_layout: str, layouts: dict[str, InputLayout]) -> InputLayout:
@@ -96,7 +96,7 @@ def layout_named(input_layout: str, layouts: dict[str, InputLayout]) -> InputLay
     return layouts[input_layout]
 
 
-def page_axes(name: str, cache: Tensor) -> Axes:
+def page_axes(name: str, cache: Tensor) -> TensorLayout:
     """Return the axes of a paged cache, which its rank tells. B counts the pages, and S the slots in each."""
     if (axes := _PAGE_AXES.get(cache.dim())) is None:
         raise wrong_shape(name, cache, "(pages, rows, H), (pages, N, rows, D) or (pages, N, D / w, rows, w)")
@@ -104,7 +104,7 @@ def page_axes(name: str, cache: Tensor) -> Axes:
 
 
 def qkv_keywords(
-    axes: Axes,
+    axes: TensorLayout,
     tensors: tuple[Tensor, Tensor, Tensor],
     heads: tuple[int, int],
     lengths: tuple[Lengths, Lengths],
