@@ -14,7 +14,7 @@ import pytest
 
 import attnkit
 from attnkit.backends.cpu.isa import select
-from attnkit.backends.cpu.panels import pack_rows
+from attnkit.backends.cpu.panels import Packing, pack_rows
 from attnkit.problem.view import Element
 from attnkit.runtime import cache
 from attnkit.runtime.language import Variant
@@ -84,7 +84,7 @@ def test_every_operator_loads_from_the_cache_without_a_home_or_a_compiler():
 @pytest.fixture
 def variant(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path / "cache"))
-    variant = Variant(pack_rows, select(None), (Element.FLOAT16,))
+    variant = Variant(pack_rows, select(None), (Packing(Element.FLOAT16),))
     cache.write(variant, b"code")
     assert cache.read(variant) == b"code"
     yield variant

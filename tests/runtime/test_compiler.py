@@ -6,17 +6,15 @@ import pytest
 from attnkit.runtime.compiler import object_code
 from attnkit.runtime.kernel import Kernel
 from attnkit.runtime.language import Target, Variant, instruction, step
-from attnkit.runtime.record import Floats, Record, record
+from attnkit.runtime.record import Floats, Record
 from attnkit.runtime.values import F32, Float, call
 
 
-@record
 class Bounds(Record):
     low: int
     high: int
 
 
-@record
 class Example(Record):
     factor: float
     bounds: Bounds

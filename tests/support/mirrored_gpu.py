@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from attnkit.backends.triton import TritonBackend
+from attnkit.backends import Backend, triton
 from attnkit.backends.triton.gpu import Gpu
 
 _DEVICE = torch.device("cuda", 0)
@@ -20,18 +20,18 @@ class _CheckingGpu(Gpu):
 
 
 def install():
-    real = Gpu.of
+    real, backend_for = Gpu.of, triton.backend_for
     Gpu.of = lambda device: _CheckingGpu(*real(_DEVICE)) if device.type == "cpu" else real(device)
-    for name in ("attention", "norm", "norm_gradient", "merge", "cache_write", "mla_preprocess"):
-        setattr(TritonBackend, name, _mirroring(getattr(TritonBackend, name)))
+
+    def mirrored(device, isa_name):
+        backend = backend_for(device, isa_name)
+        return Backend(*map(_mirroring, backend)) if device.type == "cpu" else backend
+
+    triton.backend_for = mirrored
 
 
 def _mirroring(prepare):
-    def mirrored(backend, problem):
-        run = prepare(backend, problem)
-        return partial(_run_on_copies, run) if isinstance(backend._gpu, _CheckingGpu) else run
-
-    return mirrored
+    return lambda problem: partial(_run_on_copies, prepare(problem))
 
 
 @torch.inference_mode()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -26,15 +26,15 @@ Run = Callable[[Operands], None]
 """Runs one call: it reads the inputs among the operands, and fills the results."""
 
 
-class Backend(Protocol):
-    """Turns a problem into a function that runs it, for any operands that fit its description."""
+class Backend(NamedTuple):
+    """For each kind of problem, what turns one into a function that runs it on any operands that fit."""
 
-    def attention(self, problem: AttentionProblem) -> Run: ...
-    def norm(self, problem: NormProblem) -> Run: ...
-    def norm_gradient(self, problem: NormGradientProblem) -> Run: ...
-    def merge(self, problem: MergeProblem) -> Run: ...
-    def cache_write(self, problem: CacheWriteProblem) -> Run: ...
-    def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run: ...
+    attention: Callable[[AttentionProblem], Run]
+    norm: Callable[[NormProblem], Run]
+    norm_gradient: Callable[[NormGradientProblem], Run]
+    merge: Callable[[MergeProblem], Run]
+    cache_write: Callable[[CacheWriteProblem], Run]
+    mla_preprocess: Callable[[MlaPreprocessProblem], Run]
 
 
 class Choice(NamedTuple):
@@ -53,10 +53,7 @@ class Choice(NamedTuple):
             raise NotImplementedError(f"the {name} backend does not run on {device.type} tensors")
         if name == "triton" and importlib.util.find_spec("triton") is None:
             raise ImportError(f"attnkit needs Triton for these {device.type} tensors: install its extra, attnkit[gpu]")
-        module = imported(f"{__name__}.{name}")
-        if name == "reference":
-            return module.ReferenceBackend()
-        return module.CpuBackend(self.isa) if name == "cpu" else module.TritonBackend(device)
+        return imported(f"{__name__}.{name}").backend_for(device, self.isa)
 
 
 _FROM_ENVIRONMENT = Choice(os.environ.get("ATTNKIT_BACKEND") or None, os.environ.get("ATTNKIT_ISA") or None)

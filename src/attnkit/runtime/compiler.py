@@ -157,11 +157,9 @@ class _Typing:
         return getattr(registry.cpu_target.typing_context, name)
 
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        key = function, tuple(arguments), current_target()
+        key, context = (function, tuple(arguments), current_target()), registry.cpu_target.typing_context
         if keywords or key not in self._resolved:
-            self._resolved[key] = registry.cpu_target.typing_context.resolve_function_type(
-                function, arguments, keywords
-            )
+            self._resolved[key] = context.resolve_function_type(function, arguments, keywords)
         return self._resolved[key]
 
 
@@ -262,9 +260,9 @@ def _widened(numba_type: types.Type) -> types.Type:
 def _ir_type(numba_type: types.Type) -> ir.Type:
     if isinstance(numba_type, types.BaseTuple):
         return ir.LiteralStructType(map(_ir_type, numba_type))
-    return (
-        numba_type.prototype.ir if isinstance(numba_type, _StagedType) else F32 if numba_type == types.float32 else I64
-    )
+    if isinstance(numba_type, _StagedType):
+        return numba_type.prototype.ir
+    return F32 if numba_type == types.float32 else I64
 
 
 @cache

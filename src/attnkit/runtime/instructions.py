@@ -5,25 +5,10 @@ from typing import Any, TypeVar
 from llvmlite import ir
 
 from attnkit.problem.view import Element
+from attnkit.runtime import values
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats, Ints, Record
-from attnkit.runtime.values import (
-    ADDRESS,
-    F32,
-    I8,
-    I32,
-    I64,
-    Float,
-    Int,
-    Pointer,
-    as_float,
-    as_int,
-    call,
-    current_target,
-    each_case,
-    emit,
-    when,
-)
+from attnkit.runtime.values import ADDRESS, F32, I8, I32, I64, Float, Int, Pointer, as_float, as_int, call, emit
 
 _Record = TypeVar("_Record", bound=Record)
 _X86_FLUSH_TO_ZERO, _ARM_FLUSH_TO_ZERO = 0x9FC0, 1 << 24  # each also rounds to nearest and masks every trap
@@ -37,11 +22,6 @@ def pointer(address: int, item: Element) -> Pointer[Any]:
 @instruction
 def floats_at(address: int) -> Floats:
     return pointer(address, Element.FLOAT32)
-
-
-@instruction
-def ints_at(address: int) -> Ints:
-    return pointer(address, Element.INT64)
 
 
 @instruction
@@ -77,10 +57,10 @@ def copy_bytes(target: int, source: int, size: int) -> None:
     """Copy `size` bytes: in one move if they are an element or an NZ group, and otherwise with `memcpy`."""
     to, start, left = pointer(target, Element.INT8), pointer(source, Element.INT8), on_stack(Element.INT64, 1)
     left[0] = size
-    for known in each_case(size, (1, 2, 4, 32)):
+    for known in values.each_case(size, (1, 2, 4, 32)):
         to.write(start.read(ir.VectorType(I8, known)))
         left[0] = 0
-    with when(left[0], "!=", 0):
+    with values.when(left[0], "!=", 0):
         call("memcpy", ADDRESS, to.ir, start.ir, as_int(size))
 
 
@@ -110,9 +90,8 @@ def log(x: float) -> Any:
 @instruction
 def invoke(kernel: int, *arguments: Any) -> None:
     """Call the kernel at an address. Stages joined this way compile apart, so their variants only add up."""
-    values = [argument.ir for argument in arguments]
-    signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-    emit().call(emit().inttoptr(as_int(kernel), signature.as_pointer()), values)
+    signature = ir.FunctionType(ir.VoidType(), [argument.ir.type for argument in arguments])
+    emit().call(emit().inttoptr(as_int(kernel), signature.as_pointer()), [argument.ir for argument in arguments])
 
 
 def _pick(comparison: str, a: int, b: int) -> Any:
@@ -175,4 +154,4 @@ def set_float_mode(mode: int) -> None:
 
 
 def _is_x86() -> bool:
-    return current_target().triple.startswith("x86_64")
+    return values.current_target().triple.startswith("x86_64")

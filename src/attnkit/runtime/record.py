@@ -2,10 +2,15 @@
 
 import ctypes
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, get_args, get_origin, get_type_hints
 
 from attnkit.problem.view import Element
 from attnkit.runtime.values import ADDRESS, Pointer, Value
+
+if TYPE_CHECKING:
+    from _ctypes import _PyCStructType as _StructureType
+else:
+    _StructureType = type(ctypes.Structure)
 
 CACHE_LINE = 64
 _C_TYPES: dict[Any, Any] = {
@@ -46,8 +51,19 @@ class Field(NamedTuple):
         return ctypes.c_int64 if self.length is None else item * self.length
 
 
-class Record(ctypes.Structure):
-    """The base of every record, to be subclassed under `@record`.
+class _LaidOut(_StructureType):
+    """Lays out a class's annotated fields as a C structure."""
+
+    def __init__(cls: Any, *definition: Any) -> None:
+        super().__init__(*definition)
+        hints = get_type_hints(cls, include_extras=True)
+        cls.fields = {name: Field.of(hint) for name, hint in hints.items() if get_origin(hint) is not ClassVar}
+        cls._fields_ = [(name, field.c_type) for name, field in cls.fields.items()]
+        cls.size = ctypes.sizeof(cls)
+
+
+class Record(ctypes.Structure, metaclass=_LaidOut):
+    """The base of every record.
 
     A field is an `int`, a `float`, a record, a pointer such as `Floats` or `Pointer[SomeRecord]`, or an array,
     `Annotated[Floats, count]`. Python gives pointers as addresses.
@@ -59,18 +75,6 @@ class Record(ctypes.Structure):
     @classmethod
     def at(cls, address: Any) -> "Reference":
         return Reference(address, cls)
-
-
-_Record = TypeVar("_Record", bound=Record)
-
-
-def record(cls: type[_Record]) -> type[_Record]:
-    """Lay out the class's annotated fields as a C structure."""
-    hints = get_type_hints(cls, include_extras=True)
-    cls.fields = {name: Field.of(hint) for name, hint in hints.items() if get_origin(hint) is not ClassVar}
-    cls._fields_ = [(name, field.c_type) for name, field in cls.fields.items()]
-    cls.size = ctypes.sizeof(cls)
-    return cls
 
 
 @dataclass(frozen=True)
@@ -100,3 +104,8 @@ class Reference(Value):
 def pointer_to(address: int) -> Any:
     """Return the address unchanged, typed so that Python may store it in a pointer field."""
     return address
+
+
+def record(cls: Any) -> Any:
+    """Return the class, which is laid out already. Only `attention.prefill` still asks."""
+    return cls

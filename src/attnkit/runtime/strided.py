@@ -5,14 +5,13 @@ from typing import Any
 from attnkit.problem.view import Addressing, Element, Operands, View
 from attnkit.runtime.instructions import on_stack, pointer
 from attnkit.runtime.language import instruction, step
-from attnkit.runtime.record import Record, record
+from attnkit.runtime.record import Record
 from attnkit.runtime.values import each_case
 
 _ONE_GROUP = 62  # the `group_bits` with which every channel is in group 0
 _INTEGERS = (Element.INT32, Element.INT64, Element.INT16, Element.INT8, Element.UINT8, Element.E8M0)
 
 
-@record
 class Strided(Record):
     """A `View` with its strides in bytes, and the address of one call's tensor. An absent operand is all zeros."""
 

@@ -9,6 +9,7 @@ import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ _parallel.restype = None
 _KEPT_DEPTH = 4  # of calls within calls, whose buffers a thread keeps
 _KEPT_FOR_CALL, _KEPT_FOR_WORKER = 4 << 20, 8 << 20  # bytes. Work that needs more takes far longer than its page faults
 _Allocate = Callable[[int], np.ndarray]
+_any_pages: _Allocate = partial(np.empty, dtype=np.uint8)
 _this_thread = threading.local()
 _forked: list[bool] = []
 os.register_at_fork(after_in_child=lambda: _forked.append(True))
@@ -74,10 +76,6 @@ def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operan
             halt()
 
     return run
-
-
-def _any_pages(size: int) -> np.ndarray:
-    return np.empty(size, dtype=np.uint8)
 
 
 def _small_pages(size: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import ctypes
 import pkgutil
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -50,13 +51,7 @@ _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _assumed)
 _in_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _assumed)
 _transform_stack = _find("torch._C._functorch:get_interpreter_stack")
 _GRAD = _find("torch._C._functorch:TransformType.Grad")
-
-
-class _InDualLevel:
-    _current_level = 0
-
-
-_forward_ad: Any = forward_ad if hasattr(forward_ad, "_current_level") else _InDualLevel
+_forward_ad: Any = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
 
 
 def is_watched() -> bool:

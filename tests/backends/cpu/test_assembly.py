@@ -11,7 +11,7 @@ from attnkit.backends.cpu.attention.worker import run_work_tiles
 from attnkit.backends.cpu.gemm import run_nn, run_nt
 from attnkit.backends.cpu.isa import ISAS
 from attnkit.backends.cpu.isa.generic import ARM_REGISTERS, Isa
-from attnkit.backends.cpu.panels import pack_rows, unpack_rows
+from attnkit.backends.cpu.panels import Packing, pack_rows, unpack_rows
 from attnkit.problem.view import Element
 from attnkit.runtime.compiler import assembly, object_code
 from attnkit.runtime.language import Variant
@@ -92,7 +92,8 @@ def test_gemm_microkernels_fill_the_registers_and_spill_none(variant, product):
 @pytest.mark.parametrize("isa", [ARM, PLAIN_X86], ids=["arm", "x86"])
 def test_generic_code_calls_no_helper_library(isa):
     """Building refuses unknown symbols, such as those for float16 conversions or `fmaf`."""
-    for step, constants in ((pack_rows, (Element.FLOAT16,)), (unpack_rows, (Element.FLOAT16,)), (run_work_tiles, ())):
+    rows = (pack_rows, (Packing(Element.FLOAT16),)), (unpack_rows, (Element.FLOAT16,))
+    for step, constants in (*rows, (run_work_tiles, ())):
         assert object_code(Variant(step, isa, constants)).startswith(b"\x7fELF")
 
 

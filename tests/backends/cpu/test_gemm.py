@@ -27,7 +27,7 @@ from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.view import Spec, View
 from attnkit.runtime import kernel
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Floats, Record, record
+from attnkit.runtime.record import Floats, Record
 from attnkit.runtime.strided import Bindings
 from attnkit.runtime.values import Pointer
 from tests.support.accuracy import assert_accurate, assert_identical
@@ -37,7 +37,6 @@ SHAPES = [(1, 40, 128), (7, 211, 75), (13, 100, 8256)]
 LAYOUTS = {"in place": lambda w: w, "transposed": lambda w: w.T.contiguous().T}
 
 
-@record
 class LinearArgs(Record):
     gemm: GemmArgs
     work: Pointer[GemmWorkspace]

@@ -14,13 +14,12 @@ from attnkit.problem.view import Element
 from attnkit.runtime import kernel
 from attnkit.runtime.instructions import flush_denormals, pointer, set_float_mode
 from attnkit.runtime.language import instruction, step
-from attnkit.runtime.record import Record, record
+from attnkit.runtime.record import Record
 from tests.support import quantisation
 
 ROUGH = {"quick_exp": False, "rough_exp": True}
 
 
-@record
 class Arrays(Record):
     source: int
     target: int

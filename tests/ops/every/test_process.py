@@ -5,6 +5,7 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,14 @@ from tests.support.accuracy import assert_identical
 from tests.support.process import run_python, threads
 from tests.support.samples import SAMPLES, THREADED, with_fresh_targets
 
+LAUNCHERS = (
+    "backends/cpu/*/launch.py",
+    "backends/cpu/merge.py",
+    "backends/cpu/cache_write.py",
+    "backends/cpu/planner/__init__.py",
+    "runtime/threads.py",
+    "runtime/strided.py",
+)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
 
@@ -69,12 +78,21 @@ def test_python_threads_may_call_at_once(sample):
         assert_identical(list(pool.map(repeat, calls)), list(map(repeat, calls)))
 
 
+def launcher_files():
+    files = set()
+    for pattern in LAUNCHERS:
+        found = list(Path(attnkit.__file__).parent.glob(pattern))
+        assert found, f"no file of attnkit matches {pattern}"
+        files.update(map(str, found))
+    return files
+
+
 def at_each_line(handler, run):
     """Calls `handler` where a signal handler or a finaliser could run: before each line that launches a kernel."""
-    launchers = ("launch.py", "cpu/merge.py", "cpu/cache_write.py", "threads.py", "strided.py", "job.py")
+    files = launcher_files()
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(launchers):
+        if frame.f_code.co_filename not in files:
             return None
         handler()
         return trace

@@ -11,51 +11,28 @@ from typing import Annotated
 
 from attnkit.backends.cpu.attention.records import QuantisationRecord
 from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.panels import clear_rows, pack_rows, panel_floats, pitch_of, unpack_rows
+from attnkit.backends.cpu.panels import RowBindings, clear_rows, panel_floats, pitch_of
 from attnkit.backends.cpu.simd.convert import exponent_for_float4, power_of_two
+from attnkit.backends.cpu.simd.lanes import first_lane, largest_lane
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.vector import (
-    LANES,
-    Vector,
-    first_lane,
-    larger_size,
-    largest_lane,
-    maximum,
-    select,
-    splat,
-)
-from attnkit.problem.cache_write import (
-    LARGEST_QUANTISED,
-    CacheWriteProblem,
-    Transfer,
-    check_given_scales,
-    checked_places,
-)
+from attnkit.backends.cpu.simd.vector import LANES, Vector, larger_size, maximum, select, splat
+from attnkit.problem import cache_write as rules
+from attnkit.problem.cache_write import LARGEST_QUANTISED, CacheWriteProblem, Transfer
 from attnkit.problem.view import GROUP_CHANNELS, Element, Operands, Varies
-from attnkit.runtime import kernel, threads
-from attnkit.runtime.instructions import (
-    address_of,
-    ceil_div,
-    fetch_add,
-    floats_at,
-    flush_denormals,
-    ints_at,
-    invoke,
-    pointer,
-    set_float_mode,
-)
-from attnkit.runtime.language import Target, instruction, step
-from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Ints, Record, pointer_to, record
-from attnkit.runtime.strided import Bindings, Strided, integer_at, row_address
+from attnkit.runtime import instructions, kernel, threads
+from attnkit.runtime.instructions import address_of, ceil_div, fetch_add, floats_at, invoke, pointer
+from attnkit.runtime.language import Target, constant, instruction, step
+from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Ints, Record, pointer_to
+from attnkit.runtime.strided import Strided, integer_at, row_address
 from attnkit.runtime.threads import Buffers
 from attnkit.runtime.values import Pointer
 
 _LEAST_SHARED_NUMBERS = 1 << 17  # waking the team costs more than it saves below this
 _TASK_TOKENS = 32
+_INT64, _E8M0 = constant(Element.INT64), constant(Element.E8M0)
 _SCATTER = 0x61C8864680B583EB  # 2**64 over the square of the golden ratio: neighbours land far apart
 
 
-@record
 class _PlaceRecord(Record):
     """Where a token goes in the cache, and in scales that go by sequence and position."""
 
@@ -66,7 +43,6 @@ class _PlaceRecord(Record):
     position: int
 
 
-@record
 class _TransferRecord(Record):
     """The keys of a write, or its values."""
 
@@ -82,7 +58,6 @@ class _TransferRecord(Record):
     """The address of `quantise_by_channel` or `quantise_by_token`, or 0."""
 
 
-@record
 class CacheWriteArgs(Record):
     transfers: Annotated[Pointer[_TransferRecord], 2]
     transfer_count: int
@@ -115,7 +90,7 @@ class CacheWriteLauncher:
     """Checks and runs the calls of one cache write problem."""
 
     def __init__(self, problem: CacheWriteProblem, isa: Isa) -> None:
-        self._problem, self._bindings = problem, Bindings()
+        self._problem, self._bindings = problem, RowBindings(isa)
         self._args = args = CacheWriteArgs()
         for index, transfer in enumerate(problem.transfers):
             _describe(args.transfers[index], transfer, self._bindings, isa)
@@ -144,27 +119,24 @@ class CacheWriteLauncher:
             args.workers = threads.available()
         self._find.run(ctypes.addressof(args))
         if args.place_count < 0:
-            checked_places(self._problem, operands)
+            rules.checked_places(self._problem, operands)
             raise RuntimeError("the slots or the positions changed during the call")
-        check_given_scales(self._problem, operands)
+        rules.check_given_scales(self._problem, operands)
         args.workspaces = buffers.of_workers["cache write"].reserve(args.workers * args.workspace_bytes)
         threads.launch(self._write, ctypes.addressof(args), args.workers)
 
 
-def _describe(target: _TransferRecord, transfer: Transfer, bindings: Bindings, isa: Isa) -> None:
+def _describe(target: _TransferRecord, transfer: Transfer, bindings: RowBindings, isa: Isa) -> None:
     tokens, cache, scales, target.computes_scales = transfer
-    bindings.describe(target.tokens, tokens)
-    bindings.describe(target.cache, cache)
-    target.tokens.stage = kernel.load(pack_rows, isa, tokens.element).address
-    target.cache.stage = kernel.load(unpack_rows, isa, cache.element).address
+    bindings.reads(target.tokens, tokens)
+    bindings.writes(target.cache, cache)
     if scales is None:
         return
-    bindings.describe(target.scales.scale, scales.scale)
-    bindings.describe(target.scales.offset, scales.offset)
+    describe = bindings.reads if scales.varies is Varies.BY_CHANNEL else bindings.describe
+    describe(target.scales.scale, scales.scale)
+    describe(target.scales.offset, scales.offset)
     target.scales.varies, target.scales.token_bits = scales.varies, scales.tokens_per_scale.bit_length() - 1
     if scales.varies is Varies.BY_CHANNEL:
-        pack = kernel.load(pack_rows, isa, scales.scale.element)
-        target.scales.scale.stage = target.scales.offset.stage = pack.address
         target.quantise = kernel.load(quantise_by_channel, isa).address
     else:
         target.largest_quantised = LARGEST_QUANTISED[cache.element]
@@ -238,15 +210,15 @@ def _seen_before(args: CacheWriteArgs, key: int) -> bool:
 @step
 def write_tokens(args: CacheWriteArgs) -> None:
     """Run on each thread, which takes a few tokens at a time."""
-    mode = flush_denormals()
+    mode = instructions.flush_denormals()
     panel = floats_at(args.workspaces + fetch_add(args.workers_arrived, 1) * args.workspace_bytes)
-    rows = ints_at(address_of(panel + 3 * args.panel_floats))
+    rows = pointer(address_of(panel + 3 * args.panel_floats), _INT64)
     first = fetch_add(args.places_taken, _TASK_TOKENS)
     while first < args.place_count:
         for index in range(args.transfer_count):
             _write_task(args, args.transfers[index], first, min(first + _TASK_TOKENS, args.place_count), panel, rows)
         first = fetch_add(args.places_taken, _TASK_TOKENS)
-    set_float_mode(mode)
+    instructions.set_float_mode(mode)
 
 
 @step
@@ -336,7 +308,7 @@ def _choose_scale(
     largest, offset = transfer.largest_quantised, zero
     if transfer.scales.varies == Varies.BY_GROUP:
         exponent = exponent_for_float4(largest_lane(larger_size(above, below)))
-        _exponents_at(scale_at)[0] = exponent
+        pointer(scale_at, _E8M0)[0] = exponent
         return power_of_two(exponent), offset
     if transfer.scales.offset.address:
         above, below, steps = largest_lane(above), largest_lane(below), 2 * largest + 1
@@ -347,11 +319,6 @@ def _choose_scale(
         scale = largest_lane(larger_size(above, below)) / largest
     floats_at(scale_at)[0] = first_lane(scale)
     return scale, offset
-
-
-@instruction
-def _exponents_at(address: int) -> Pointer[int]:
-    return pointer(address, Element.E8M0)
 
 
 @instruction

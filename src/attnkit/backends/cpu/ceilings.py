@@ -16,7 +16,7 @@ from attnkit.problem.view import Element
 from attnkit.runtime import kernel, threads
 from attnkit.runtime.instructions import address_of, fetch_add, prefetch
 from attnkit.runtime.language import instruction, step
-from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Record, pointer_to, record
+from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Record, pointer_to
 from attnkit.runtime.values import F32, I32, loop
 
 _ITERATIONS = 2_000_000
@@ -25,7 +25,6 @@ _PREFETCH_BYTES = 4096
 _SHARE_FLOATS = 1024  # of memory for each thread's accumulators
 
 
-@record
 class _Trial(Record):
     memory: Floats
     share: int
@@ -74,8 +73,10 @@ def _update(trial: _Trial) -> None:
     fetch_add(trial.work_done, half // LANES * 4 * CACHE_LINE)
 
 
-def _best_rate(trial_step: Any, constants: tuple[Dot, ...], share: int, fill: float) -> float:
+def _best_rate(trial_step: Any, *constants: Dot, share: int = 0, fill: float = 1.0) -> float:
+    """Time a step, with `share` floats for each thread. By default they share `_READ_BYTES`."""
     team = threads.available()
+    share = share or _READ_BYTES // 4 // team // LANES * LANES
     code = kernel.load(trial_step, select(current_choice().isa), *constants)
     memory = np.full(team * share, fill, dtype=np.float32)
     rates = []
@@ -90,18 +91,14 @@ def _best_rate(trial_step: Any, constants: tuple[Dot, ...], share: int, fill: fl
 def arithmetic_rate(dtype: torch.dtype) -> float:
     """Return the FLOP/s of the instruction that multiplies inputs of this dtype."""
     dot = select(current_choice().isa).dot(Element.of(dtype))
-    return _best_rate(_multiply, (dot,), _SHARE_FLOATS, fill=0.0)
+    return _best_rate(_multiply, dot, share=_SHARE_FLOATS, fill=0.0)
 
 
 def read_rate() -> float:
     """Return the bytes read per second from main memory."""
-    return _memory_rate(_read)
+    return _best_rate(_read)
 
 
 def update_rate() -> float:
     """Return the bytes read and written per second, when main memory is changed in place."""
-    return _memory_rate(_update)
-
-
-def _memory_rate(trial_step: Any) -> float:
-    return _best_rate(trial_step, (), _READ_BYTES // 4 // threads.available() // LANES * LANES, fill=1.0)
+    return _best_rate(_update)

@@ -32,7 +32,7 @@ from attnkit.problem.view import Element, View
 from attnkit.runtime import kernel
 from attnkit.runtime.instructions import address_of, ceil_div, clear_bytes, copy_bytes, invoke, local, prefetch
 from attnkit.runtime.language import Target, instruction, step
-from attnkit.runtime.record import CACHE_LINE, Floats, Record, record
+from attnkit.runtime.record import CACHE_LINE, Floats, Record
 from attnkit.runtime.strided import Bindings, Strided, row_address
 from attnkit.runtime.values import each_case
 
@@ -43,7 +43,6 @@ _MOST_BLOCK_ROWS = 96
 _GROUPS_AHEAD = 4
 
 
-@record
 class GemmArgs(Record):
     """One matrix of weights, how it is tiled, and where its packed activations are."""
 
@@ -70,7 +69,6 @@ class GemmArgs(Record):
     """The address of the loops around the microkernel, which are compiled once for all instruction sets."""
 
 
-@record
 class GemmWorkspace(Record):
     """One thread's memory. Room for a copied block of weights follows it."""
 
@@ -198,7 +196,6 @@ def gemm_nn(args: GemmArgs, work: GemmWorkspace, head: int, a: Matrix, token: in
 # The loops around the microkernels.
 
 
-@record
 class _MicroTile(Record):
     """The arguments of a microkernel: addresses, each with the bytes from one of its rows to the next, and sizes."""
 

@@ -10,10 +10,9 @@ import ctypes
 import math
 from typing import Annotated
 
-from attnkit.backends.cpu.attention.records import PartialResult
-from attnkit.backends.cpu.attention.softmax import logsumexp, merge, reset
+from attnkit.backends.cpu.attention.softmax import PartialResult, logsumexp, merge, reset
 from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.panels import clear_rows, divide_rows, pack_rows, pitch_of, unpack_rows
+from attnkit.backends.cpu.panels import RowBindings, clear_rows, divide_rows, pitch_of
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import MergeProblem
 from attnkit.problem.view import Operands
@@ -21,8 +20,8 @@ from attnkit.runtime import threads
 from attnkit.runtime.instructions import fetch_add, floats_at, flush_denormals, invoke, record_at, set_float_mode
 from attnkit.runtime.kernel import load
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Counter, Floats, Ints, Record, pointer_to, record
-from attnkit.runtime.strided import Bindings, Strided, row_address
+from attnkit.runtime.record import Counter, Floats, Ints, Record, pointer_to
+from attnkit.runtime.strided import Strided, row_address
 from attnkit.runtime.threads import Buffers
 from attnkit.runtime.values import Pointer
 
@@ -30,13 +29,11 @@ _BLOCK_ROWS = 2 * LANES
 _LEAST_SHARED_NUMBERS = 1 << 16  # waking the team costs more than it saves below this
 
 
-@record
 class _StateRecord(Record):
     out: Strided
     lse: Strided
 
 
-@record
 class MergeArgs(Record):
     partials: Pointer[_StateRecord]
     partial_count: int
@@ -50,7 +47,6 @@ class MergeArgs(Record):
     rows_taken: Counter
 
 
-@record
 class MergeWorkspace(Record):
     sequence: Annotated[Ints, _BLOCK_ROWS]
     head: Annotated[Ints, _BLOCK_ROWS]
@@ -66,12 +62,12 @@ class MergeLauncher:
 
     def __init__(self, problem: MergeProblem, isa: Isa) -> None:
         self._args = args = MergeArgs()
-        self._partials, self._bindings = (_StateRecord * len(problem.partials))(), Bindings()
-        states = [(*pair, pack_rows) for pair in zip(self._partials, problem.partials, strict=True)]
-        for target, state, stage in (*states, (args.result, problem.result, unpack_rows)):
-            self._bindings.describe(target.out, state.out)
+        self._partials, self._bindings = (_StateRecord * len(problem.partials))(), RowBindings(isa)
+        for target, state in zip(self._partials, problem.partials, strict=True):
+            self._bindings.reads(target.out, state.out)
             self._bindings.describe(target.lse, state.lse)
-            target.out.stage = load(stage, isa, state.out.element).address
+        self._bindings.writes(args.result.out, problem.result.out)
+        self._bindings.describe(args.result.lse, problem.result.lse)
         shape = problem.result.out.shape
         args.partials, args.partial_count = pointer_to(ctypes.addressof(self._partials)), len(problem.partials)
         args.heads, args.tokens, args.rows = shape.head, shape.token, math.prod(shape[:3])

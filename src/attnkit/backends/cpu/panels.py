@@ -9,16 +9,18 @@ rows of a chunk are a square block that can be transposed in place. Panels hold 
 be kept in the narrower element that an instruction multiplies.
 """
 
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
+from attnkit.backends.cpu.simd.lanes import transpose
 from attnkit.backends.cpu.simd.memory import clear, copy_first, load, move, staging, store
-from attnkit.backends.cpu.simd.vector import LANES, isa, splat, transpose
+from attnkit.backends.cpu.simd.vector import LANES, isa, splat
 from attnkit.problem.attention import MAX_HEAD_SIZE
-from attnkit.problem.view import Element
-from attnkit.runtime.instructions import address_of, ceil_div, on_stack, pointer, prefetch, round_up
-from attnkit.runtime.language import instruction, step
-from attnkit.runtime.record import Floats, Ints
-from attnkit.runtime.strided import Strided, channel_offset
+from attnkit.problem.view import Element, View
+from attnkit.runtime import kernel
+from attnkit.runtime.instructions import address_of, ceil_div, local, pointer, prefetch, round_up
+from attnkit.runtime.language import Target, step
+from attnkit.runtime.record import Floats, Ints, Record
+from attnkit.runtime.strided import Bindings, Strided, channel_offset
 from attnkit.runtime.values import Pointer
 
 SQUARE = LANES * LANES
@@ -28,13 +30,37 @@ Matrix = tuple[Pointer[Any], int]
 _ROWS_AHEAD = 8
 
 
+class Packing(NamedTuple):
+    """The element of a tensor, and that of the panel that it is packed into."""
+
+    stored: Element
+    packed: Element = Element.FLOAT32
+
+
+class RowBindings(Bindings):
+    """Bindings that also load the stage with which a kernel reads or writes a tensor's rows, whatever its dtype."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._target = target
+
+    def reads(self, strided: Strided, view: View | None) -> None:
+        self.describe(strided, view)
+        if view and view.element is not Element.E8M0:  # exponents are read one at a time
+            strided.stage = kernel.load(pack_rows, self._target, Packing(view.element)).address
+
+    def writes(self, strided: Strided, view: View | None) -> None:
+        self.describe(strided, view)
+        if view:
+            strided.stage = kernel.load(unpack_rows, self._target, view.element).address
+
+
+class _ChunkTable(Record):
+    offsets: Annotated[Ints, MAX_HEAD_SIZE // LANES]
+
+
 def panel_floats(rows: int, channels: int) -> int:
     return (-(-rows // LANES) + 1) * LANES * -(-channels // LANES) * LANES
-
-
-@instruction
-def _chunk_table() -> Ints:
-    return on_stack(Element.INT64, MAX_HEAD_SIZE // LANES)
 
 
 @step
@@ -51,39 +77,17 @@ def pitch_of(rows: int) -> int:
 
 @step
 def pack_rows(
-    view: Strided, rows: Ints, count: int, offset: int, channels: int, panel: Floats, pitch: int, element: Element
+    view: Strided, rows: Ints, count: int, offset: int, channels: int, panel: Floats, pitch: int, packing: Packing
 ) -> None:
     """Pack `channels` elements from `offset` bytes past each address in `rows`, and fill the last chunk with zeros."""
-    _read_rows(view, rows, count, offset, channels, panel, pitch, element)
-
-
-@step
-def pack_rows_as(
-    view: Strided,
-    rows: Ints,
-    count: int,
-    offset: int,
-    channels: int,
-    panel: Floats,
-    pitch: int,
-    element: Element,
-    packed: Element,
-) -> None:
-    """Do as `pack_rows` does, but into a panel of the element `packed`."""
-    _read_rows(view, rows, count, offset, channels, pointer(address_of(panel), packed), pitch, element)
-
-
-@step
-def _read_rows(
-    view: Strided, rows: Ints, count: int, offset: int, channels: int, panel: Pointer[Any], pitch: int, element: Element
-) -> None:
+    element, packed = packing.stored, pointer(address_of(panel), packing.packed)
     stride, gathered = view.channel_stride, staging(element)
     chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
-    offsets = _chunk_table()
+    offsets = local(_ChunkTable).offsets
     _find_chunks(view, chunks, offsets)
     for row in range(count):
         source, later = rows[row] + offset, rows[min(row + _ROWS_AHEAD, count - 1)] + offset
-        target = panel + row * LANES
+        target = packed + row * LANES
         for chunk in range(whole):
             prefetch(later + offsets[chunk])
             move(target + chunk * pitch, pointer(source + offsets[chunk], element))
@@ -109,7 +113,7 @@ def unpack_rows(view: Strided, rows: Ints, count: int, panel: Floats, pitch: int
     """Round each row of a panel to `element`, and store it at its address in `rows`."""
     stride, channels, rounded = view.channel_stride, view.channels, staging(element)
     chunks, whole = ceil_div(channels, LANES), channels // LANES if stride == element.size else 0
-    offsets = _chunk_table()
+    offsets = local(_ChunkTable).offsets
     _find_chunks(view, chunks, offsets)
     for row in range(count):
         source, target = panel + row * LANES, rows[row]

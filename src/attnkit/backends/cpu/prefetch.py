@@ -10,14 +10,13 @@ from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, prefetch, round_up
 from attnkit.runtime.language import step
-from attnkit.runtime.record import CACHE_LINE, Ints, Record, record
+from attnkit.runtime.record import CACHE_LINE, Ints, Record
 
 Ahead = tuple[int, int]
 """An address to prefetch from, and how far it moves in each iteration of a microkernel's loop."""
 _MAX_RUNS = 1024
 
 
-@record
 class Prefetcher(Record):
     """A queue of runs of memory, each of which may be repeated at a stride."""
 

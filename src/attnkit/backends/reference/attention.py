@@ -17,16 +17,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnkit.backends.reference.cache_write import to_float64
-from attnkit.problem.attention import (
-    LARGEST_PROB,
-    AttentionProblem,
-    Frames,
-    MergeProblem,
-    Scores,
-    Segment,
-    Storage,
-    Visibility,
-)
+from attnkit.problem import attention
+from attnkit.problem.attention import AttentionProblem, Frames, MergeProblem, Scores, Segment, Storage, Visibility
 from attnkit.problem.lengths import Span, checked_spans_by_head
 from attnkit.problem.view import GROUP_CHANNELS, Addressing, Operands, Quantisation, Varies, View
 
@@ -146,7 +138,7 @@ def _quantised_probs(scores: Tensor, step: Tensor) -> Tensor:
     keys = scores.shape[-1]
     blocks = pad(scores, (0, -keys % _KEY_BLOCK), value=-math.inf).unflatten(-1, (-1, _KEY_BLOCK))
     running_max = blocks.amax(-1).cummax(-1).values.repeat_interleave(_KEY_BLOCK, -1)[..., :keys]
-    quantised = ((scores - running_max).exp() / step).round().clamp(max=LARGEST_PROB)
+    quantised = ((scores - running_max).exp() / step).round().clamp(max=attention.LARGEST_PROB)
     row_sum = (scores - running_max[..., -1:]).exp().sum(-1, keepdim=True)
     return (quantised * step * (running_max - running_max[..., -1:]).exp() / row_sum).masked_fill(scores.isneginf(), 0)
 

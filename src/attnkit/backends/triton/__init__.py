@@ -1,5 +1,6 @@
 """The GPU backend: Triton kernels. The host never reads what a GPU holds, so grids depend on shapes alone."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,43 +8,28 @@ import triton
 import triton.language as tl
 from triton.compiler.code_generator import ASTFunction
 
-from attnkit.backends import Run
+from attnkit.backends import Backend
 from attnkit.backends.triton.attention.launcher import TritonAttention
 from attnkit.backends.triton.cache_write import cache_write
 from attnkit.backends.triton.gpu import Gpu
 from attnkit.backends.triton.merge import merge
 from attnkit.backends.triton.mla_preprocess import TritonMlaPreprocess
 from attnkit.backends.triton.norm import norm, norm_gradient
-from attnkit.problem.attention import AttentionProblem, MergeProblem
-from attnkit.problem.cache_write import CacheWriteProblem
-from attnkit.problem.mla_preprocess import MlaPreprocessProblem
-from attnkit.problem.norm import NormGradientProblem, NormProblem
 
 _deserialize = ASTFunction.deserialize
 
 
-class TritonBackend:
-    def __init__(self, device: torch.device) -> None:
-        _repair_triton_3_6()
-        self._gpu = Gpu.of(device)
-
-    def attention(self, problem: AttentionProblem) -> Run:
-        return TritonAttention(problem, self._gpu)
-
-    def norm(self, problem: NormProblem) -> Run:
-        return norm(problem, self._gpu)
-
-    def norm_gradient(self, problem: NormGradientProblem) -> Run:
-        return norm_gradient(problem, self._gpu)
-
-    def merge(self, problem: MergeProblem) -> Run:
-        return merge(problem, self._gpu)
-
-    def cache_write(self, problem: CacheWriteProblem) -> Run:
-        return cache_write(problem, self._gpu)
-
-    def mla_preprocess(self, problem: MlaPreprocessProblem) -> Run:
-        return TritonMlaPreprocess(problem, self._gpu)
+def backend_for(device: torch.device, isa_name: str | None) -> Backend:
+    _repair_triton_3_6()
+    gpu = Gpu.of(device)
+    return Backend(
+        attention=partial(TritonAttention, gpu=gpu),
+        norm=partial(norm, gpu=gpu),
+        norm_gradient=partial(norm_gradient, gpu=gpu),
+        merge=partial(merge, gpu=gpu),
+        cache_write=partial(cache_write, gpu=gpu),
+        mla_preprocess=partial(TritonMlaPreprocess, gpu=gpu),
+    )
 
 
 def _repair_triton_3_6() -> None:

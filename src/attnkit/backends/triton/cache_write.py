@@ -27,13 +27,8 @@ from attnkit.backends.triton.numerics import (
     to_stored,
 )
 from attnkit.backends.triton.strided import TensorRef, TokenIndex, address, channel_offset, int64, strided
-from attnkit.problem.cache_write import (
-    LARGEST_QUANTISED,
-    CacheWriteProblem,
-    Transfer,
-    check_given_scales,
-    checked_places,
-)
+from attnkit.problem import cache_write as rules
+from attnkit.problem.cache_write import LARGEST_QUANTISED, CacheWriteProblem, Transfer
 from attnkit.problem.view import Operands
 
 _ELEMENTS_PER_TOKEN = 512
@@ -87,8 +82,8 @@ def cache_write(problem: CacheWriteProblem, gpu: Gpu) -> Run:
     launch = Launch(gpu, cache_write_kernel, (programs,), transfers, slots, tile_tokens, warps=4)
 
     def checked(operands: Operands) -> None:
-        check_given_scales(problem, operands)
-        checked_places(problem, operands)
+        rules.check_given_scales(problem, operands)
+        rules.checked_places(problem, operands)
         launch(operands)
 
     return checked if gpu.is_host else launch

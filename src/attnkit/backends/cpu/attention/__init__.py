@@ -1,7 +1,7 @@
 """FlashAttention on the CPU. Start with `prefill`.
 
     launch          plans each call, loads the stages that it needs, and starts the threads
-    worker          each thread's loop over work tiles: split-KV, the merge, and the final division
+    worker          each thread's loop over work tiles: split-KV, the merge, shared prefixes, and the final division
     prefill         the kernel for many query rows
     decode          the kernel for a few
     rows            GQA packing, and the mask
@@ -9,7 +9,6 @@
     score_options   softcap, ALiBi, biases and explicit masks
     operands        finds q, k and v in any storage, paged or not, and packs them
     quantisation    scales and offsets of a quantised cache, and int8 probabilities
-    cascade         shared prefixes
     records         the arguments, and each thread's workspace
 
 A stage is a step that is compiled apart, and called by its address with `invoke`. So variants add up rather than

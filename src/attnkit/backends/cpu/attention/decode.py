@@ -17,17 +17,7 @@ Layouts: the lanes of a vector hold 16 channels, a chunk, except in the softmax,
     S, P      [key][row], as in `prefill`. P overwrites S
 """
 
-from attnkit.backends.cpu.attention.operands import (
-    expect_keys,
-    expect_values,
-    is_head_major,
-    key_chunks,
-    keys_of,
-    locate_tokens,
-    pack_queries,
-    pack_tokens,
-    values_of,
-)
+from attnkit.backends.cpu.attention import operands
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
 from attnkit.backends.cpu.attention.rows import apply_mask
 from attnkit.backends.cpu.attention.softmax import PartialResult, online_softmax, reset
@@ -36,8 +26,9 @@ from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.prefetch import Prefetcher, fetch, forget, keep_unfetched, take
+from attnkit.backends.cpu.simd.lanes import rotate
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
-from attnkit.backends.cpu.simd.vector import LANES, isa, rotate
+from attnkit.backends.cpu.simd.vector import LANES, isa
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
 from attnkit.runtime.language import step
@@ -60,17 +51,17 @@ def decode(
     micro: DecodeMicrokernels,
 ) -> None:
     """Leave in `state` the attention of the block's rows over the keys from `start` to `stop`."""
-    rows, k = row_count(block), keys_of(args, block)
+    rows, k = row_count(block), operands.keys_of(args, block)
     pitch, stride = pitch_of(rows), round_up(rows, LANES)
-    pack_queries(args, block, work, rows, pitch)
+    operands.pack_queries(args, block, work, rows, pitch)
     _arrange_queries(args, work, rows, pitch, micro)
     _find_chunks(args, k, work.key_chunks, micro.element)
-    _find_chunks(args, values_of(args, block), work.value_chunks, micro.element)
+    _find_chunks(args, operands.values_of(args, block), work.value_chunks, micro.element)
     reset(state, rows, args.v.channels)
     block_keys = _block_keys(args, block)
 
     forget(work.ahead)
-    expect_keys(args, block, start, min(start + block_keys, stop), work.ahead)
+    operands.expect_keys(args, block, start, min(start + block_keys, stop), work.ahead)
     while start < stop:
         end = min(start + block_keys, stop)
         keys = end - start
@@ -158,7 +149,7 @@ def _pv(
 ) -> None:
     """Compute acc = rescale * acc + P V, a micro-tile at a time, and prefetch `due` bytes meanwhile."""
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
-    view = values_of(args, block)
+    view = operands.values_of(args, block)
     pitch, stride, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(view.channels, LANES)
     pace = _locate(args, view, block, start, end, due, work, micro) * micro.dot.key_step
     steps = ceil_div(count, micro.dot.key_step)
@@ -182,21 +173,21 @@ def _pv(
 def _keys_due(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> int:
     """Queue the keys that the next GEMM reads, and return how many bytes to fetch during the one before it."""
     left = keep_unfetched(ahead)
-    expect_keys(args, block, start, stop, ahead)
-    return _bytes_due(keys_of(args, block), stop - start, left, ahead)
+    operands.expect_keys(args, block, start, stop, ahead)
+    return _bytes_due(operands.keys_of(args, block), stop - start, left, ahead)
 
 
 @step
 def _values_due(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> int:
     left = keep_unfetched(ahead)
-    expect_values(args, block, start, stop, ahead)
-    return _bytes_due(values_of(args, block), stop - start, left, ahead)
+    operands.expect_values(args, block, start, stop, ahead)
+    return _bytes_due(operands.values_of(args, block), stop - start, left, ahead)
 
 
 @step
 def _bytes_due(view: Strided, tokens: int, left: int, ahead: Prefetcher) -> int:
     """Keep about one head ahead where heads lie apart, which reads a sixth faster than a longer lead."""
-    if is_head_major(view):
+    if operands.is_head_major(view):
         return min(ahead.queued, left + tokens * view.token_stride + _LEAD_BYTES)
     return ahead.queued
 
@@ -214,7 +205,7 @@ def _locate(
 ) -> int:
     """Find the tokens, repeating the last for micro-tiles to overrun. Return the bytes to prefetch per chunk read."""
     count, element = end - start, micro.element
-    locate_tokens(args, view, block, start, end, work.addresses)
+    operands.locate_tokens(args, view, block, start, end, work.addresses)
     for key in range(count, round_up(count, micro.tile_keys)):
         work.addresses[key] = work.addresses[count - 1]
     tiles = block.heads * ceil_div(block.row_stop - block.row_start, micro.tile_rows)
@@ -238,7 +229,7 @@ def _head_of(
     """Return the addresses of the located tokens, and the offset from them of one head. Pack it if need be."""
     if view.in_place:
         return work.addresses, head * view.head_stride
-    pack_tokens(args, view, scales, block, head, start, count, work, work.k)
+    operands.pack_tokens(args, view, scales, block, head, start, count, work, work.k)
     for key in range(round_up(count, micro.tile_keys)):
         work.packed_tokens[key] = address_of(work.k) + min(key, count - 1) * LANES * micro.element.size
     return work.packed_tokens, 0
@@ -274,7 +265,7 @@ def _arrange_queries(
             if overlap and chunk == chunks - 1:
                 store(at, rotate(load(at), LANES - overlap))
             store(at, mix(load(at), micro.element))
-    for chunk in range(key_chunks(args)):
+    for chunk in range(operands.key_chunks(args)):
         for row in range(rows):
             micro.pack_query(work.q + chunk * pitch, pitch, row)
 

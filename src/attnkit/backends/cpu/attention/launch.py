@@ -4,15 +4,14 @@ import ctypes
 from typing import Any
 
 from attnkit.backends.cpu.attention import quantisation
-from attnkit.backends.cpu.attention.cascade import carried_bytes, carry_prefix
 from attnkit.backends.cpu.attention.decode import add_rotary_scores, decode
 from attnkit.backends.cpu.attention.prefill import prefill
 from attnkit.backends.cpu.attention.records import MAX_BLOCK_KEYS, AttentionArgs, AttentionWorkspace, SegmentRecord
 from attnkit.backends.cpu.attention.score_options import apply_score_options, describe_scores, look_up_rows
 from attnkit.backends.cpu.attention.softmax import PartialResult
-from attnkit.backends.cpu.attention.worker import run_work_tiles
+from attnkit.backends.cpu.attention.worker import carried_bytes, carry_prefix, run_work_tiles
 from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.panels import pack_rows, pack_rows_as, unpack_rows
+from attnkit.backends.cpu.panels import Packing, RowBindings, pack_rows
 from attnkit.backends.cpu.planner import PlanTables, describe_plan, planners, tune
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD
 from attnkit.backends.cpu.planner.records import KernelKind
@@ -20,11 +19,10 @@ from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import AttentionProblem, Scores
 from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
-from attnkit.problem.view import Element, Operands, View
+from attnkit.problem.view import Element, Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
-from attnkit.runtime.strided import Bindings, Strided
 from attnkit.runtime.threads import Buffers
 
 _Header = ctypes.c_int64 * HEADER
@@ -34,7 +32,7 @@ class AttentionLauncher:
     """Holds an `AttentionArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
-        self._problem, self._isa, self._bindings = problem, isa, Bindings()
+        self._problem, self._isa, self._bindings = problem, isa, RowBindings(isa)
         self._args = AttentionArgs()
         self._plan = self._args.plan
         self._args_address, self._plan_address = ctypes.addressof(self._args), ctypes.addressof(self._plan)
@@ -91,30 +89,24 @@ class AttentionLauncher:
     def _stage(self, stage: Any, *constants: Any) -> int:
         return load(stage, self._isa, *constants).address
 
-    def _describe_packed(self, strided: Strided, view: View | None) -> None:
-        """Describe a tensor of any dtype, whose rows the kernel packs as float32."""
-        self._bindings.describe(strided, view)
-        if view and view.element is not Element.E8M0:
-            strided.stage = self._stage(pack_rows, view.element)
-
     def _describe_operands(self) -> None:
         args, storage = self._args, self._problem.storage
         for name in ("q", "k", "v", "q_rope", "k_rope"):
-            self._describe_packed(getattr(args, name), getattr(storage, name))
+            self._bindings.reads(getattr(args, name), getattr(storage, name))
         if self._packed is not Element.FLOAT32:
-            args.k.stage = args.v.stage = args.k_rope.stage = self._stage(pack_rows_as, storage.k.element, self._packed)
+            pack = self._stage(pack_rows, Packing(storage.k.element, self._packed))
+            args.k.stage = args.v.stage = args.k_rope.stage = pack
         for name in ("q_scales", "k_scales", "v_scales"):
             if scales := getattr(storage, name):
                 record = getattr(args, name)
                 record.varies, record.token_bits = scales.varies, scales.tokens_per_scale.bit_length() - 1
-                self._describe_packed(record.scale, scales.scale)
-                self._describe_packed(record.offset, scales.offset)
+                self._bindings.reads(record.scale, scales.scale)
+                self._bindings.reads(record.offset, scales.offset)
         if storage.k_scales and storage.v_scales:
             for name, stage in quantisation.stages_for(storage.k_scales, storage.v_scales).items():
                 setattr(args.dequantise, name, self._stage(stage))
         self._bindings.describe(args.lse, storage.lse)
-        self._bindings.describe(args.out, storage.out)
-        args.out.stage = self._stage(unpack_rows, storage.out.element)
+        self._bindings.writes(args.out, storage.out)
         if storage.prefixes:
             args.cascade = self._stage(carry_prefix)
 
@@ -124,7 +116,7 @@ class AttentionLauncher:
         self._bindings.describe(args.sinks, scores.sinks)
         if integers or scores != Scores(scores.scale, sinks=scores.sinks):
             args.scores.look_up, args.scores.apply = self._stage(look_up_rows), self._stage(apply_score_options)
-            describe_scores(args.scores, scores, integers, self._bindings, self._describe_packed)
+            describe_scores(args.scores, scores, integers, self._bindings)
         if integers and integers.prob_steps:
             args.dequantise.probs = self._stage(quantisation.round_probs)
 

@@ -20,8 +20,9 @@ from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.simd.convert import ROUNDER, power_of_two
 from attnkit.backends.cpu.simd.exp import exp
+from attnkit.backends.cpu.simd.lanes import lane_sum, repeat_in_lanes
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, lane_sum, maximum, minimum, repeat_in_lanes, splat
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, maximum, minimum, splat
 from attnkit.problem.attention import LARGEST_PROB
 from attnkit.problem.view import GROUP_CHANNELS, Quantisation, Varies
 from attnkit.runtime.instructions import ceil_div, invoke, round_up

@@ -11,7 +11,7 @@ from attnkit.backends.cpu.planner.records import PlannerArgs
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import MAX_HEAD_SIZE
-from attnkit.runtime.record import Floats, Ints, Record, record
+from attnkit.runtime.record import Floats, Ints, Record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
@@ -25,7 +25,6 @@ _KEY_PANEL = max(
 _SCORE_FLOATS = (MAX_BLOCK_KEYS + LANES) * MAX_DECODE_ROWS  # no micro-panel of the prefill kernel has more rows
 
 
-@record
 class QuantisationRecord(Record):
     """A `Quantisation`, as kernels see it. It is all zeros if there is none."""
 
@@ -35,7 +34,6 @@ class QuantisationRecord(Record):
     token_bits: int
 
 
-@record
 class DequantiseStages(Record):
     """The addresses of the stages in `quantisation`, or 0 for those that the call does not need."""
 
@@ -46,13 +44,11 @@ class DequantiseStages(Record):
     groups: int
 
 
-@record
 class SegmentRecord(Record):
     k: Strided
     v: Strided
 
 
-@record
 class AttentionArgs(Record):
     plan: PlannerArgs
     """It holds the lengths, the mask and the block table too."""
@@ -89,7 +85,6 @@ class AttentionArgs(Record):
     """The address of the KV splits' `PartialResult`s, and the size of each."""
 
 
-@record
 class AttentionWorkspace(Record):
     """One worker's memory. Every array is a whole number of cache lines, and unneeded pages stay untouched."""
 

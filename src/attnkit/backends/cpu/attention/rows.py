@@ -13,15 +13,14 @@ from attnkit.backends.cpu.planner.sequences import hull, sequence_of, unpack_row
 from attnkit.backends.cpu.simd.memory import keep_lanes, load_integers
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import MAX_LENGTH
-from attnkit.runtime.instructions import round_up
+from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
+from attnkit.runtime.record import Floats, Int32s, Ints, Record
 from attnkit.runtime.strided import Strided, row_address
 
 _VECTORS = MAX_BLOCK_ROWS // LANES
 
 
-@record
 class RowTable(Record):
     """What is known of each row of a block. The last row is repeated to the end of its vector of 16."""
 
@@ -51,20 +50,14 @@ def describe_rows(plan: PlannerArgs, block: RowBlock, rows: RowTable) -> None:
             packed += 1
             if packed == block.row_stop:
                 kv_head, packed = kv_head + 1, block.row_start
-    for first_row in range(0, count, LANES):
-        _bound_vector(rows, first_row)
-
-
-@step
-def _bound_vector(rows: RowTable, first_row: int) -> None:
-    some_first, some_end, all_first, all_end = 0, 0, 0, MAX_LENGTH
-    for row in range(first_row, first_row + LANES):
-        first, end = rows.first_key[row], rows.end_key[row]
-        some_first, some_end = hull(some_first, some_end, first, end)
-        all_first, all_end = max(all_first, first), min(all_end, end)
-    vector = first_row // LANES
-    rows.some_first[vector], rows.some_end[vector] = some_first, some_end
-    rows.all_first[vector], rows.all_end[vector] = all_first, all_end
+    for vector in range(ceil_div(count, LANES)):
+        some_first, some_end, all_first, all_end = 0, 0, 0, MAX_LENGTH
+        for row in range(vector * LANES, (vector + 1) * LANES):
+            first, end = rows.first_key[row], rows.end_key[row]
+            some_first, some_end = hull(some_first, some_end, first, end)
+            all_first, all_end = max(all_first, first), min(all_end, end)
+        rows.some_first[vector], rows.some_end[vector] = some_first, some_end
+        rows.all_first[vector], rows.all_end[vector] = all_first, all_end
 
 
 @step

@@ -5,40 +5,28 @@ by name: `describe_scores` runs once for a problem, `look_up_rows` once for a wo
 each 16 rows of each key block.
 """
 
-from collections.abc import Callable
 from typing import Annotated
 
 from attnkit.backends.cpu.attention.rows import RowTable
 from attnkit.backends.cpu.attention.softmax import HIDDEN
-from attnkit.backends.cpu.panels import SQUARE, transpose_blocks
+from attnkit.backends.cpu.panels import SQUARE, RowBindings, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
 from attnkit.backends.cpu.planner.records import PlannerArgs, SequenceRecord
 from attnkit.backends.cpu.planner.sequences import diagonal, sequence_of
+from attnkit.backends.cpu.simd import vector
 from attnkit.backends.cpu.simd.exp import soft_cap
 from attnkit.backends.cpu.simd.memory import keep_lanes, load, load_integers, store
-from attnkit.backends.cpu.simd.vector import (
-    LANES,
-    fma,
-    is_zero,
-    magnitude,
-    maximum,
-    minimum,
-    select,
-    splat,
-    square_root,
-    to_floats,
-)
+from attnkit.backends.cpu.simd.vector import LANES, fma, maximum, minimum, select, splat
 from attnkit.problem.attention import Int8Gemms, Scores
-from attnkit.problem.view import Addressing, View
+from attnkit.problem.view import Addressing
 from attnkit.runtime.instructions import ceil_div, floats_at, invoke, round_up
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Floats, Int32s, Ints, Record, record
-from attnkit.runtime.strided import Bindings, Strided, row_address
+from attnkit.runtime.record import Floats, Int32s, Ints, Record
+from attnkit.runtime.strided import Strided, row_address
 
 _LEAST_CAP = 2.0**-126  # workers take anything smaller for 0, and they divide by the cap
 
 
-@record
 class ScoresRecord(Record):
     """The `Scores` beyond their scale and sinks, and the scales of `Int8Gemms`. An absent option is all zeros."""
 
@@ -62,7 +50,6 @@ class ScoresRecord(Record):
     prob_steps: Strided
 
 
-@record
 class ScoresWorkspace(Record):
     """What is looked up once for each row of a block."""
 
@@ -79,16 +66,9 @@ class ScoresWorkspace(Record):
     """Room for a vector for each row, or for each key of a key block, which has fewer."""
 
 
-def describe_scores(
-    options: ScoresRecord,
-    scores: Scores,
-    integers: Int8Gemms | None,
-    bindings: Bindings,
-    describe_packed: Callable[[Strided, View | None], None],
-) -> None:
-    """Fill in the record. `describe_packed` is for a tensor of any dtype, whose rows the kernel packs as float32."""
+def describe_scores(options: ScoresRecord, scores: Scores, integers: Int8Gemms | None, bindings: RowBindings) -> None:
     for name in ("factors", "distance_bias", "bias", "hidden"):
-        describe_packed(getattr(options, name), getattr(scores, name))
+        bindings.reads(getattr(options, name), getattr(scores, name))
     options.distance_bias.channel_stride = -options.distance_bias.token_stride
     options.softcap = scores.softcap and min(max(scores.softcap, _LEAST_CAP), 1 / _LEAST_CAP)
     if scores.clamp:
@@ -158,8 +138,8 @@ def apply_score_options(
     if options.alibi_slopes.address:
         slope, diagonals, root = load(work.slope + row), load_integers(work.diagonal + row), options.alibi_root
         for key in range(count):
-            at, distance = s + key * stride, magnitude(to_floats(diagonals - (start + key)))
-            store(at, fma(square_root(distance) if root else distance, slope, load(at)))
+            at, distance = s + key * stride, vector.magnitude(vector.to_floats(diagonals - (start + key)))
+            store(at, fma(vector.square_root(distance) if root else distance, slope, load(at)))
     if options.distance_bias.address:
         _fetch_by_distance(options.distance_bias, work, row, start, count)
         _add_bias(s, stride, count, work.dense)
@@ -169,7 +149,7 @@ def apply_score_options(
     if options.hidden.address:
         _fetch_dense(options.hidden, work.hidden + row, start, count, work.dense)
         for key in range(count):
-            keep_lanes(s + key * stride, is_zero(load(work.dense + key * LANES)), HIDDEN)
+            keep_lanes(s + key * stride, vector.is_zero(load(work.dense + key * LANES)), HIDDEN)
 
 
 @step

@@ -24,7 +24,7 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, jo
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.instructions import ceil_div, log, round_up
 from attnkit.runtime.language import instruction, step
-from attnkit.runtime.record import Floats, Record, record
+from attnkit.runtime.record import Floats, Record
 from attnkit.runtime.values import F32, loop
 
 HIDDEN = -math.inf
@@ -36,7 +36,6 @@ ROW_PANEL = max(panel_floats(MAX_BLOCK_ROWS, LARGE_HEAD + LANES), panel_floats(M
 _NO_MAX = torch.finfo(torch.float32).min  # finite, so that a hidden score less row_max is -inf and never NaN
 
 
-@record
 class PartialResult(Record):
     """The attention of a block's rows over some of their keys. A row that saw none has a `row_sum` of 0."""
 

@@ -13,8 +13,9 @@ from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels, Tokens
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.prefetch import Ahead, prefetch_along
 from attnkit.backends.cpu.simd.convert import to_bfloat16
+from attnkit.backends.cpu.simd.lanes import lane_sums
 from attnkit.backends.cpu.simd.memory import HIGH_HALF, load
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, lane_sums, read
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, read
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at
 from attnkit.runtime.language import instruction

@@ -14,8 +14,9 @@ from typing import ClassVar
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.prefetch import Ahead, prefetch_along
+from attnkit.backends.cpu.simd.lanes import lane_sums
 from attnkit.backends.cpu.simd.memory import load, load_mixed, store
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, lane_sums
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import on_stack, pointer
 from attnkit.runtime.language import instruction

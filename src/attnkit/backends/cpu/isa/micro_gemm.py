@@ -14,8 +14,9 @@ from llvmlite import ir
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.prefetch import Ahead, prefetch_along
 from attnkit.backends.cpu.simd.convert import to_int8
+from attnkit.backends.cpu.simd.lanes import lane_sums
 from attnkit.backends.cpu.simd.memory import mix, store, unmix
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, lane_sums, read
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, read
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, pointer, smaller
 from attnkit.runtime.language import instruction

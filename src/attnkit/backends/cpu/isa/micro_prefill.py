@@ -17,8 +17,9 @@ from llvmlite import ir
 
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.panels import SQUARE, Matrix, transpose_blocks
+from attnkit.backends.cpu.simd.lanes import lane_sum
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, lane_sum, read, splat, to_floats
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, read, splat, to_floats
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, floor_div, smaller
 from attnkit.runtime.language import instruction, step

@@ -12,44 +12,22 @@ float32, with room to spare after it that steps may read and overwrite.
 import math
 from enum import IntEnum
 
-from attnkit.backends.cpu.gemm import (
-    GemmArgs,
-    GemmWorkspace,
-    activations_of,
-    begin_gemm,
-    exact_products,
-    expect_weights,
-    gemm,
-    gemm_nn,
-    pack_activations,
-    pack_ones,
-)
+from attnkit.backends.cpu import gemm
+from attnkit.backends.cpu.gemm import GemmArgs, GemmWorkspace
+from attnkit.backends.cpu.simd.lanes import first_lane, first_lanes, lane_maximum, lane_sum, largest_lane
 from attnkit.backends.cpu.simd.memory import load, load_integers, rounded_as, staging, store
-from attnkit.backends.cpu.simd.vector import (
-    LANES,
-    Vector,
-    first_lane,
-    first_lanes,
-    fma,
-    lane_maximum,
-    lane_sum,
-    larger_size,
-    largest_lane,
-    maximum,
-    select,
-    splat,
-    to_floats,
-)
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, larger_size, maximum, select, splat, to_floats
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.mla_preprocess import Activations
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import address_of, fetch_add, flush_denormals, invoke, local, on_stack, set_float_mode
-from attnkit.runtime.language import instruction, step
-from attnkit.runtime.record import Counter, Floats, Ints, Record, record
+from attnkit.runtime.instructions import address_of, fetch_add, flush_denormals, invoke, local, set_float_mode
+from attnkit.runtime.language import constant, instruction, step
+from attnkit.runtime.record import Counter, Floats, Ints, Record
 from attnkit.runtime.strided import Strided, channel_offset, integer_at, row_address
 from attnkit.runtime.values import Pointer
 
 _SHORT_SUM = 512  # a long sum loses less when it is taken in two levels
+_INT64, _FLOAT32 = constant(Element.INT64), constant(Element.FLOAT32)
 
 
 class Phase(IntEnum):
@@ -59,13 +37,11 @@ class Phase(IntEnum):
     HEADS = 3
 
 
-@record
 class NormWeightsRecord(Record):
     weight: Strided
     bias: Strided
 
 
-@record
 class ProjectionRecord(Record):
     gemm: GemmArgs
     descale: Strided
@@ -76,7 +52,6 @@ class ProjectionRecord(Record):
     token_offsets: Floats
 
 
-@record
 class MlaPreprocessWorkspace(Record):
     row: Floats
     weights: Floats
@@ -89,7 +64,6 @@ class MlaPreprocessWorkspace(Record):
     gemm: Pointer[GemmWorkspace]
 
 
-@record
 class MlaPreprocessArgs(Record):
     """The problem, then the buffers, whose pitches count floats, and then the launch in hand."""
 
@@ -158,8 +132,8 @@ def run_phase(args: MlaPreprocessArgs) -> None:
 @step
 def _take_input(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, token: int) -> None:
     if token == 0:
-        pack_ones(args.down.gemm, args.tokens)
-        pack_ones(args.up.gemm, args.tokens)
+        gemm.pack_ones(args.down.gemm, args.tokens)
+        gemm.pack_ones(args.up.gemm, args.tokens)
     _read_row(args.x, row_address(args.x, 0, 0, args.first_token + token), args.x.channels, work.row)
     if args.input_norm.weight.address:
         _normalise(args, work, args.input_norm, work.row)
@@ -179,8 +153,8 @@ def _take_q_latent(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, token:
 def _project_down(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, block: int) -> None:
     down, first = args.down.gemm, block * args.down.gemm.block_rows
     stop = min(first + down.block_rows, down.rows)
-    begin_gemm(down, work.gemm[0], first, stop)
-    gemm(down, work.gemm[0], args.tokens, first, stop, work.acc, args.acc_pitch)
+    gemm.begin_gemm(down, work.gemm[0], first, stop)
+    gemm.gemm(down, work.gemm[0], args.tokens, first, stop, work.acc, args.acc_pitch)
     _descale(args, work, args.down, first, stop - first, args.projected + first, args.projected_pitch)
 
 
@@ -212,20 +186,20 @@ def _split_latents(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, token:
 def _make_queries(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, head: int) -> None:
     nope, scales, gemm_work = args.absorbed.rows, args.q_nope_scale, work.gemm[0]
     rows = nope + args.q_rope.channels
-    begin_gemm(args.up.gemm, gemm_work, head * rows, (head + 1) * rows)
-    expect_weights(args.absorbed, gemm_work, head, 0, nope)
-    gemm(args.up.gemm, gemm_work, args.tokens, head * rows, (head + 1) * rows, work.acc, args.acc_pitch)
+    gemm.begin_gemm(args.up.gemm, gemm_work, head * rows, (head + 1) * rows)
+    gemm.expect_weights(args.absorbed, gemm_work, head, 0, nope)
+    gemm.gemm(args.up.gemm, gemm_work, args.tokens, head * rows, (head + 1) * rows, work.acc, args.acc_pitch)
     _descale(args, work, args.up, head * rows, rows, work.acc, args.acc_pitch)
     for token in range(args.tokens if args.packed_at else 0):
         u = work.acc + token * args.acc_pitch
         for channel in range(0, nope, LANES):
-            pack_activations(address_of(u + args.packed_at), channel, load(u + channel), args.x.element)
+            gemm.pack_activations(address_of(u + args.packed_at), channel, load(u + channel), args.x.element)
     scale = _read_number(scales, row_address(scales, 0, head, 0)) if scales.address else 1.0
     for token in range(args.tokens):
         position, member = args.first_token + token, token % args.absorbed.tile_tokens
         if member == 0:
             a, c = (work.acc + args.packed_at, args.acc_pitch), (work.q_nope, args.q_nope_pitch)
-            gemm_nn(args.absorbed, gemm_work, head, a, token, args.tokens, c)
+            gemm.gemm_nn(args.absorbed, gemm_work, head, a, token, args.tokens, c)
         q_nope = work.q_nope + member * args.q_nope_pitch
         for channel in range(0, args.q_nope.channels if scales.address else 0, LANES):
             store(q_nope + channel, rounded_as(load(q_nope + channel), args.x.element) * scale)
@@ -241,7 +215,7 @@ def _make_queries(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, head: i
 def _pack_token(args: MlaPreprocessArgs, linear: ProjectionRecord, token: int, row: Floats) -> None:
     """Pack a row for a projection's GEMM. For int8, it is quantised to (row - origin) / scale + shift."""
     view, quantised = linear.gemm.w, args.activations != Activations.NONE
-    count, element, target = view.channels, view.element, activations_of(linear.gemm, token)
+    count, element, target = view.channels, view.element, gemm.activations_of(linear.gemm, token)
     origin, scale, shift = 0.0, 1.0, 0.0
     if quantised and not linear.scale.address:
         origin, scale, shift = _span(row, count, args.activations == Activations.PER_TOKEN_SYMM)
@@ -252,7 +226,7 @@ def _pack_token(args: MlaPreprocessArgs, linear: ProjectionRecord, token: int, r
     for channel in range(0, linear.gemm.padded_channels, LANES):
         value = _load_within(row, channel, count, 0.0)
         value = (value - origin) / scale + shift if quantised else rounded_as(value, element)
-        pack_activations(target, channel, value, element)
+        gemm.pack_activations(target, channel, value, element)
 
 
 @step
@@ -262,7 +236,7 @@ def _span(row: Floats, count: int, symmetric: bool) -> tuple[float, float, float
     for channel in range(0, count, LANES):
         value = _load_within(row, channel, count, row[0])
         sizes, highs, lows = larger_size(sizes, value), maximum(highs, value), maximum(lows, value * -1.0)
-    size, high, low = first_lane(largest_lane(sizes)), first_lane(lane_maximum(highs)), -first_lane(lane_maximum(lows))
+    size, high, low = first_lane(largest_lane(sizes)), lane_maximum(highs), -lane_maximum(lows)
     scale = first_lane(splat(size / 127 if symmetric else high / 255 - low / 255 + 0 * size))
     # The least number falls on a tie. Counting from it keeps that exact.
     return 0.0 if symmetric else low, 1.0 if scale == 0 else scale, 0.0 if symmetric or scale == 0 else -127.5
@@ -295,7 +269,7 @@ def _descale(
                 exact = load_integers(acc + channel)
                 total = load_integers(weight_sums + channel) if counted else exact
                 if counted:
-                    exact = exact_products(exact, total)
+                    exact = gemm.exact_products(exact, total)
                 value = _wide_sum(exact, load_integers(biases + channel)) if biased else to_floats(exact)
                 if counted:
                     value = fma(to_floats(total), -offset, value)
@@ -313,20 +287,10 @@ def _wide_sum(a: Vector, b: Vector) -> Vector:
 # One token's row.
 
 
-@instruction
-def _cell() -> Ints:
-    return on_stack(Element.INT64, 1)
-
-
-@instruction
-def _number_room() -> Floats:
-    return staging(Element.FLOAT32)
-
-
 @step
 def _read_row(view: Strided, address: int, count: int, row: Floats) -> None:
     """Read a row as float32. A panel of one row, with no gap between its chunks, is a plain row."""
-    source = _cell()
+    source = staging(_INT64)
     source[0] = address
     for first in range(0, count, MAX_HEAD_SIZE):
         channels = min(count - first, MAX_HEAD_SIZE)
@@ -335,14 +299,14 @@ def _read_row(view: Strided, address: int, count: int, row: Floats) -> None:
 
 @step
 def _read_number(view: Strided, address: int) -> float:
-    room = _number_room()
+    room = staging(_FLOAT32)
     _read_row(view, address, 1, room)
     return room[0]
 
 
 @step
 def _write_row(view: Strided, address: int, row: Floats) -> None:
-    target, part = _cell(), local(Strided)
+    target, part = staging(_INT64), local(Strided)
     part.group_bits, part.group_stride = view.group_bits, view.group_stride
     part.pack_bits, part.channel_stride = view.pack_bits, view.channel_stride
     for first in range(0, view.channels, MAX_HEAD_SIZE):

@@ -5,14 +5,13 @@ import ctypes
 from attnkit.backends.cpu.gemm import describe_gemm, describe_gemm_nn, padded, padded_tokens, pitch_for, workspace_bytes
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.mla_preprocess.kernel import MlaPreprocessArgs, MlaPreprocessWorkspace, Phase, run_phase
-from attnkit.backends.cpu.panels import pack_rows, unpack_rows
+from attnkit.backends.cpu.panels import RowBindings
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, check_contents
 from attnkit.problem.view import Axes, Element, Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import CACHE_LINE, Record, pointer_to
-from attnkit.runtime.strided import Bindings
 from attnkit.runtime.threads import Buffers, Scratch
 
 _MOST_BATCH_TOKENS = 96  # it bounds the scratch memory. Each batch reads the weights again, behind its arithmetic
@@ -27,7 +26,7 @@ class MlaPreprocessLauncher:
     """Holds an `MlaPreprocessArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: MlaPreprocessProblem, isa: Isa) -> None:
-        self._problem, self._isa, self._args, self._bindings = problem, isa, MlaPreprocessArgs(), Bindings()
+        self._problem, self._isa, self._args, self._bindings = problem, isa, MlaPreprocessArgs(), RowBindings(isa)
         self._describe_operands()
         self._describe_gemms()
         self._kernel, down = load(run_phase, isa), self._args.down.gemm
@@ -67,9 +66,7 @@ class MlaPreprocessLauncher:
         for name in ("input_norm", "q_norm", "kv_norm"):
             self._describe_inputs(getattr(args, name), getattr(problem, name), "weight", "bias")
         for name in ("latent_cache", "rope_cache", "q_nope", "q_rope", "q_latent"):
-            if view := getattr(problem, name):
-                self._bindings.describe(getattr(args, name), view)
-                getattr(args, name).stage = load(unpack_rows, self._isa, view.element).address
+            self._bindings.writes(getattr(args, name), getattr(problem, name))
 
     def _describe_inputs(self, record: Record, owner: object, *names: str) -> None:
         """Describe the owner's tensors of these names, whose rows the kernel reads as float32. Any may be absent."""
@@ -78,8 +75,7 @@ class MlaPreprocessLauncher:
                 if view.element in (Element.INT32, Element.INT64):  # their low words are copied as they are
                     words = view.element.size // _FLOAT
                     view = view._replace(element=Element.FLOAT32, strides=Axes(*(words * x for x in view.strides)))
-                self._bindings.describe(getattr(record, name), view)
-                getattr(record, name).stage = load(pack_rows, self._isa, view.element).address
+                self._bindings.reads(getattr(record, name), view)
 
     def _describe_gemms(self) -> None:
         args, problem = self._args, self._problem

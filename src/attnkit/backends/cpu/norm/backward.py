@@ -8,23 +8,12 @@ The first pass over a group of rows finds the two means. The second finds the ro
 
 import math
 
+from attnkit.backends.cpu.norm import rows
 from attnkit.backends.cpu.norm.forward import SHORT_SUM, prologue
-from attnkit.backends.cpu.norm.rows import (
-    NormArgs,
-    NormConfig,
-    NormWorkspace,
-    Place,
-    address_in,
-    channels_in,
-    claim_workspace,
-    group_at,
-    load_parameter,
-    next_task,
-    stream_in,
-    whole_vectors,
-)
+from attnkit.backends.cpu.norm.rows import NormArgs, NormConfig, NormWorkspace, Place
+from attnkit.backends.cpu.simd.lanes import lane_sum
 from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, load, put, store, unmix
-from attnkit.backends.cpu.simd.vector import LANES, fma, lane_sum, splat
+from attnkit.backends.cpu.simd.vector import LANES, fma, splat
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at
 from attnkit.runtime.language import step
@@ -34,17 +23,17 @@ from attnkit.runtime.record import Floats
 @step
 def differentiate_rows(args: NormArgs, cfg: NormConfig) -> None:
     """Run on each thread, and write ds to `args.normed`. Each task has its own dweight, so timing changes no bit."""
-    nest, work, task = args.nest, claim_workspace(args), next_task(args, -1)
+    nest, work, task = args.nest, rows.claim_workspace(args), rows.next_task(args, -1)
     group_dweight = work.bias.values
     while task * args.rows_per_task < nest.rows:
         row, stop = task * args.rows_per_task, min((task + 1) * args.rows_per_task, nest.rows)
         while row < stop:
-            run, first, members = group_at(nest, row, stop)
+            run, first, members = rows.group_at(nest, row, stop)
             for member in range(members):
                 _reduce_row(args, work, run, first + member, member, cfg)
             dweight = args.dweight + task * nest.width
             for segment in range(nest.segments):
-                count = channels_in(nest, segment)
+                count = rows.channels_in(nest, segment)
                 for channel in range(0, count, LANES):
                     store(group_dweight + channel, splat(0.0))
                 for member in range(members):
@@ -52,18 +41,18 @@ def differentiate_rows(args: NormArgs, cfg: NormConfig) -> None:
                 _accumulate(dweight, group_dweight, count, cfg.element)
                 dweight += count
             row += members
-        task = next_task(args, task)
+        task = rows.next_task(args, task)
 
 
 @step
 def _reduce_row(args: NormArgs, work: NormWorkspace, run: int, row: int, member: int, cfg: NormConfig) -> None:
     """Leave a row's statistic, mean(g) and mean(g * n) in the workspace."""
     nest, s = args.nest, work.buffer.values
-    work.rstd[member] = _saved_statistic(address_in(nest, args.rstd, (run, row, 0)))
-    work.centre[member] = _saved_statistic(address_in(nest, args.mean, (run, row, 0))) if args.centred else 0.0
+    work.rstd[member] = _saved_statistic(rows.address_in(nest, args.rstd, (run, row, 0)))
+    work.centre[member] = _saved_statistic(rows.address_in(nest, args.mean, (run, row, 0))) if args.centred else 0.0
     centre, rstd, total, projection = work.centre[member], work.rstd[member], 0.0, 0.0
     for segment in range(nest.segments):
-        count = channels_in(nest, segment)
+        count = rows.channels_in(nest, segment)
         dy, weight = _load_segment(args, work, (run, row, segment), count, cfg)
         for start in range(0, count, SHORT_SUM):
             g_sum = g_dot_n = splat(0.0)
@@ -88,8 +77,8 @@ def _load_segment(
 ) -> tuple[Floats, Floats]:
     """Recompute a segment of s into the buffer, and return the same segment of dy and of the weight."""
     prologue(args, work, place, 1, count, False, cfg)
-    dy = load_parameter(args.nest, args.dy, place, count, work.dy)
-    return dy, load_parameter(args.nest, args.weight, place, count, work.weight)
+    dy = rows.load_parameter(args.nest, args.dy, place, count, work.dy)
+    return dy, rows.load_parameter(args.nest, args.weight, place, count, work.weight)
 
 
 @step
@@ -106,7 +95,7 @@ def _write_gradient(
         if weighted:
             g *= load(weight + channel)
         store(s + channel, fma(n, against, g - mean_gradient) * rstd)
-    target, whole = stream_in(args.nest, args.normed, place), whole_vectors(args.nest, count)
+    target, whole = rows.stream_in(args.nest, args.normed, place), rows.whole_vectors(args.nest, count)
     for channel in range(0, whole, LANES):
         put(target, channel, count, load(s + channel), cfg.element, cfg.element, WHOLE)
     for channel in range(whole, count, LANES):

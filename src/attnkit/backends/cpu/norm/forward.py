@@ -11,39 +11,11 @@ buffer as long as itself, so each pass reads it again.
 
 import math
 
-from attnkit.backends.cpu.norm.rows import (
-    NormArgs,
-    NormConfig,
-    NormOperand,
-    NormWorkspace,
-    Place,
-    SegmentMoments,
-    address_in,
-    advance,
-    buffer_of,
-    channels_in,
-    claim_workspace,
-    group_at,
-    load_parameter,
-    next_task,
-    slice_of,
-    stream_in,
-    whole_vectors,
-)
+from attnkit.backends.cpu.norm import rows
+from attnkit.backends.cpu.norm.rows import NormArgs, NormConfig, NormOperand, NormWorkspace, Place, SegmentMoments
+from attnkit.backends.cpu.simd.lanes import first_lane, lane_maximum, lane_sum, largest_lane
 from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, Stream, get, load, only_first, put, rounded_to, store
-from attnkit.backends.cpu.simd.vector import (
-    LANES,
-    Vector,
-    first_lane,
-    fma,
-    lane_maximum,
-    lane_sum,
-    larger_size,
-    largest_lane,
-    maximum,
-    select,
-    splat,
-)
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, larger_size, maximum, select, splat
 from attnkit.problem.norm import Scaling
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, invoke, prefetch, truth
@@ -60,18 +32,18 @@ _LEAST_NORMAL = 2.0**-126
 @step
 def normalise_rows(args: NormArgs, cfg: NormConfig) -> None:
     """Run on each thread. A task is some rows, or a slice of a long row whose moments `take_moments` has found."""
-    nest, work, task = args.nest, claim_workspace(args), next_task(args, -1)
+    nest, work, task = args.nest, rows.claim_workspace(args), rows.next_task(args, -1)
     _read_static_scale(args, work)
     while task // args.slices * args.rows_per_task < nest.rows:
-        row, segments = task // args.slices * args.rows_per_task, slice_of(args, task)
+        row, segments = task // args.slices * args.rows_per_task, rows.slice_of(args, task)
         stop = min(row + args.rows_per_task, nest.rows)
         while row < stop:
             # Each pass takes a whole group, so that no short row waits for its own square root.
-            run, first, members = group_at(nest, row, stop)
+            run, first, members = rows.group_at(nest, row, stop)
             _statistic(args, work, row, run, first, members, cfg)  # s, mean, rstd
             _write_results(args, work, run, first, members, segments, cfg)  # y, and y as int8
             row += members
-        task = next_task(args, task)
+        task = rows.next_task(args, task)
 
 
 # The prologue and the statistic
@@ -88,7 +60,7 @@ def _statistic(
     nest = args.nest
     seen, mean, squares, share = 0, 0.0, 0.0, 1 / nest.width
     for segment in range(nest.segments):
-        count, moments = channels_in(nest, segment), work.moments
+        count, moments = rows.channels_in(nest, segment), work.moments
         if args.slices > 1:
             moments = args.moments[row * nest.segments + segment]
         else:
@@ -117,18 +89,21 @@ def prologue(
     The caller's `sum` is written only when the segment is read for the `last` time, as it may be the residual itself.
     """
     nest, (run, row, segment) = args.nest, place
-    x, residual = stream_in(nest, args.x, place), stream_in(nest, args.residual, place)
-    target, whole = stream_in(nest, args.sum, place) if last else (0, 0), whole_vectors(nest, count)
+    x, residual = rows.stream_in(nest, args.x, place), rows.stream_in(nest, args.residual, place)
+    target, whole = rows.stream_in(nest, args.sum, place) if last else (0, 0), rows.whole_vectors(nest, count)
     # Later passes fetch the next residual, unless each of them reads the row again.
     ahead = _prefetch_distance(args, args.x), _prefetch_distance(args, args.residual) if nest.segments > 1 else 0
     for member in range(members):
         here = (run, row + member, segment)
-        added = advance(residual, args.residual, member)
+        added = rows.advance(residual, args.residual, member)
         if args.indices.address:
-            index = integer_at(args.indices, address_in(nest, args.indices, here))
+            index = integer_at(args.indices, rows.address_in(nest, args.indices, here))
             added = added[0] + index * args.gather_stride, added[1]
-        streams = advance(x, args.x, member), added, advance(target, args.sum, member if last else 0)
-        bias, s = load_parameter(nest, args.input_bias, here, count, work.input_bias), buffer_of(args, work, member)
+        streams = rows.advance(x, args.x, member), added, rows.advance(target, args.sum, member if last else 0)
+        bias, s = (
+            rows.load_parameter(nest, args.input_bias, here, count, work.input_bias),
+            rows.buffer_of(args, work, member),
+        )
         total, start = splat(0.0), 0
         while start < count:
             if start < whole:
@@ -181,7 +156,7 @@ def _moments_of(
         moments.squares = work.reduced[member]
         return
     moments.centre = work.reduced[member] / count
-    s, centre, drift, squares = buffer_of(args, work, member), moments.centre, splat(0.0), splat(0.0)
+    s, centre, drift, squares = rows.buffer_of(args, work, member), moments.centre, splat(0.0), splat(0.0)
     for start in range(0, count, SHORT_SUM):
         part = splat(0.0)
         for channel in range(start, min(start + SHORT_SUM, count), LANES):
@@ -205,25 +180,25 @@ def _finish_statistic(
     work.centre[member], work.rstd[member] = mean, rstd
     work.shift[member] = (work.centre[member] - mean) * rstd if args.centred else -0.0
     if args.mean.address:
-        floats_at(address_in(args.nest, args.mean, row))[0] = mean
+        floats_at(rows.address_in(args.nest, args.mean, row))[0] = mean
     if args.variance.address:
-        floats_at(address_in(args.nest, args.variance, row))[0] = variance
+        floats_at(rows.address_in(args.nest, args.variance, row))[0] = variance
     if args.rstd.address:
-        floats_at(address_in(args.nest, args.rstd, row))[0] = rstd
+        floats_at(rows.address_in(args.nest, args.rstd, row))[0] = rstd
 
 
 @step
 def take_moments(args: NormArgs, cfg: NormConfig) -> None:
     """Find the moments of every segment, in a launch of its own, when threads share each row in slices."""
-    nest, work, task = args.nest, claim_workspace(args), next_task(args, -1)
+    nest, work, task = args.nest, rows.claim_workspace(args), rows.next_task(args, -1)
     while task < nest.rows * args.slices:
-        row, (start, stop) = task // args.slices, slice_of(args, task)
-        run, first, _ = group_at(nest, row, nest.rows)
+        row, (start, stop) = task // args.slices, rows.slice_of(args, task)
+        run, first, _ = rows.group_at(nest, row, nest.rows)
         for segment in range(start, stop):
-            count = channels_in(nest, segment)
+            count = rows.channels_in(nest, segment)
             prologue(args, work, (run, first, segment), 1, count, False, cfg)
             _moments_of(args, work, 0, count, args.moments[row * nest.segments + segment], cfg)
-        task = next_task(args, task)
+        task = rows.next_task(args, task)
 
 
 # The epilogue
@@ -238,12 +213,12 @@ def _write_results(
     size, high, low = 0.0, -math.inf, -math.inf
     for passes_to_come in range(0 if held else args.dynamic, -1, -1):
         for segment in range(segments[0], segments[1]):
-            count, last = channels_in(nest, segment), passes_to_come == 0
+            count, last = rows.channels_in(nest, segment), passes_to_come == 0
             if not held:
                 prologue(args, work, (run, first, segment), 1, count, last, cfg)
             _epilogue(args, work, (run, first, segment), members, count, last, cfg)
             for member in range(members if args.scaling else 0):
-                place, y = (run, first + member, segment), buffer_of(args, work, member)
+                place, y = (run, first + member, segment), rows.buffer_of(args, work, member)
                 if held or not last:
                     size = _running_max(size, work.reduced[member], held)
                     if args.scaling == Scaling.ASYMMETRIC:
@@ -264,14 +239,14 @@ def _epilogue(
     If y is to be quantised, it also replaces s in the buffer, and its largest magnitude goes to `work.reduced`.
     """
     nest, (run, row, segment) = args.nest, place
-    target, whole = stream_in(nest, args.normed, place) if last else (0, 0), whole_vectors(nest, count)
+    target, whole = rows.stream_in(nest, args.normed, place) if last else (0, 0), rows.whole_vectors(nest, count)
     other = args.quantised if args.scaling else _other_stream(args)
-    ahead = address_in(nest, other, place) + _prefetch_distance(args, other)
+    ahead = rows.address_in(nest, other, place) + _prefetch_distance(args, other)
     for member in range(members):
         if member == 0 or args.weight.row_stride or args.bias.row_stride:
-            load_parameter(nest, args.weight, (run, row + member, segment), count, work.weight)
-            load_parameter(nest, args.bias, (run, row + member, segment), count, work.bias)
-        y, fetched = advance(target, args.normed, member if last else 0), ahead + member * other.row_stride
+            rows.load_parameter(nest, args.weight, (run, row + member, segment), count, work.weight)
+            rows.load_parameter(nest, args.bias, (run, row + member, segment), count, work.bias)
+        y, fetched = rows.advance(target, args.normed, member if last else 0), ahead + member * other.row_stride
         size = _epilogue_loop(args, work, member, y, 0, whole, (fetched, other.channel_stride), cfg, WHOLE)
         if whole < count:
             size = larger_size(size, _epilogue_loop(args, work, member, y, whole, count, (fetched, 0), cfg, PIECEMEAL))
@@ -291,7 +266,12 @@ def _epilogue_loop(
     cfg: NormConfig,
     whole: bool,
 ) -> Vector:
-    s, centre, rstd, shift = buffer_of(args, work, member), work.centre[member], work.rstd[member], work.shift[member]
+    s, centre, rstd, shift = (
+        rows.buffer_of(args, work, member),
+        work.centre[member],
+        work.rstd[member],
+        work.shift[member],
+    )
     round_first, biased = cfg.extras and args.round_first, cfg.extras and args.bias.address
     weighted, keep = not cfg.extras or args.weight.address != 0, args.scaling
     size = splat(0.0)
@@ -334,7 +314,7 @@ def _extremes(y: Floats, count: int, order: Element) -> tuple[float, float]:
         if channel + LANES > count:
             value = only_first(count - channel, value, high, order)
         high, low = maximum(high, value), select(low < value, low, value)
-    return first_lane(lane_maximum(high)), first_lane(lane_maximum(low * -1.0))
+    return lane_maximum(high), lane_maximum(low * -1.0)
 
 
 @step
@@ -346,13 +326,13 @@ def _running_max(bound: float, by: float, afresh: bool) -> float:
 @step
 def _choose_scale(args: NormArgs, work: NormWorkspace, place: Place, size: float, high: float, low: float) -> None:
     """Choose and store a row's scale and offset, from its largest magnitude (NaN if it has one) and `_extremes`."""
-    scale = floats_at(address_in(args.nest, args.scale, place))
+    scale = floats_at(rows.address_in(args.nest, args.scale, place))
     scale[0] = size / 127 if args.scaling == Scaling.SYMMETRIC or size != size else (0.0 + high + low) / 255
     if scale[0] == 0:
         scale[0] = 1.0
     store(work.scale, splat(scale[0]))
     if args.offset.address:
-        offset = floats_at(address_in(args.nest, args.offset, place))
+        offset = floats_at(rows.address_in(args.nest, args.offset, place))
         offset[0] = (0.0 + low - high) / (2 * scale[0])
         store(work.offset, splat(offset[0]))
 
@@ -360,8 +340,8 @@ def _choose_scale(args: NormArgs, work: NormWorkspace, place: Place, size: float
 @step
 def _quantise(args: NormArgs, work: NormWorkspace, place: Place, count: int, y: Floats, order: Element) -> None:
     nest, scale, offset = args.nest, load(work.scale), load(work.offset)
-    target, whole = stream_in(nest, args.quantised, place), whole_vectors(nest, count)
-    ahead = address_in(nest, _other_stream(args), place) + _prefetch_distance(args, _other_stream(args))
+    target, whole = rows.stream_in(nest, args.quantised, place), rows.whole_vectors(nest, count)
+    ahead = rows.address_in(nest, _other_stream(args), place) + _prefetch_distance(args, _other_stream(args))
     # Symmetric values cannot leave their range, unless the scale is NaN or has lost bits.
     unsaturated = whole if args.scaling == Scaling.SYMMETRIC and work.scale[0] > _LEAST_NORMAL else 0
     for channel in range(0, unsaturated, LANES):

@@ -7,27 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from attnkit.backends.cpu.isa import Isa
+from attnkit.backends.cpu.norm import rows as layout
 from attnkit.backends.cpu.norm.backward import differentiate_rows
 from attnkit.backends.cpu.norm.forward import normalise_rows, take_moments
-from attnkit.backends.cpu.norm.rows import (
-    MAX_GROUP,
-    MAX_SEGMENT,
-    NormArgs,
-    NormConfig,
-    NormOperand,
-    NormWorkspace,
-    SegmentMoments,
-    convert_segment,
-)
-from attnkit.problem.norm import (
-    Grid,
-    NormGradientProblem,
-    NormProblem,
-    Scaling,
-    check_contents,
-    grids_of,
-    reads_contents,
-)
+from attnkit.backends.cpu.norm.rows import NormArgs, NormConfig, NormOperand, NormWorkspace, SegmentMoments
+from attnkit.problem import norm as rules
+from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Scaling
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import Kernel, load
@@ -52,14 +37,14 @@ class NormLauncher:
         args, rows = NormArgs(), problem.shape.row_count
         self._problem, self._isa, self._args, self._address = problem, isa, args, ctypes.addressof(args)
         self._bindings = _NormDescriber(args, problem, isa, _FORWARD_GROUP_FLOATS).bindings
-        self._kernel, self._reads_contents = load(normalise_rows, isa, _config(problem)), reads_contents(problem)
+        self._kernel, self._reads_contents = load(normalise_rows, isa, _config(problem)), rules.reads_contents(problem)
         self._shared = (rows > 1 or _sliceable(args)) and rows * problem.shape.width >= _LEAST_SHARED_NUMBERS
         args.rows_per_task, args.slices, args.alone = rows or 1, 1, True
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         self._bindings.bind(operands)
         if self._reads_contents:
-            check_contents(self._problem, operands)
+            rules.check_contents(self._problem, operands)
         if self._shared:
             self._run_shared(buffers)
         else:
@@ -129,7 +114,7 @@ class _NormDescriber:
     def __init__(self, args: NormArgs, problem: NormProblem | NormGradientProblem, isa: Isa, group_floats: int) -> None:
         self.bindings, self._args, self._isa = Bindings(), args, isa
         self._order = problem.prologue.x.element
-        shape, nest, grids = problem.shape, args.nest, list(grids_of(problem))
+        shape, nest, grids = problem.shape, args.nest, list(rules.grids_of(problem))
         self._sizes, split = shape.rows + shape.channels, len(shape.rows)
         rows = _merge_axes(range(split), self._sizes, grids)
         channels = _merge_axes(range(split, len(self._sizes)), self._sizes, grids)
@@ -138,9 +123,9 @@ class _NormDescriber:
             nest.sizes[index] = size
         nest.row_axes, nest.axes, nest.rows, nest.width = len(rows), len(self._axes), shape.row_count, shape.width
         length = channels[-1][0]
-        nest.segment_width = length if length <= MAX_SEGMENT else _LONG_ROW_SEGMENT
+        nest.segment_width = length if length <= layout.MAX_SEGMENT else _LONG_ROW_SEGMENT
         nest.segments = shape.width // length * math.ceil(length / nest.segment_width)
-        nest.group = min(max(group_floats // shape.width, 1), MAX_GROUP) if nest.segments == 1 else 1
+        nest.group = min(max(group_floats // shape.width, 1), layout.MAX_GROUP) if nest.segments == 1 else 1
         nest.contiguous = True
         self._describe(problem)
 
@@ -188,7 +173,7 @@ class _NormDescriber:
         """Describe an operand that is converted to float32 a segment at a time, whatever its dtype and strides."""
         self._operand(operand, grid)
         if grid:
-            operand.convert = load(convert_segment, self._isa, grid.element, self._order).address
+            operand.convert = load(layout.convert_segment, self._isa, grid.element, self._order).address
 
 
 def _merge_axes(axes: Sequence[int], sizes: Sequence[int], grids: Sequence[Grid]) -> list[tuple[int, int | None]]:

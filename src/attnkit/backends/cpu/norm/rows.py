@@ -8,7 +8,7 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, select, splat
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, fetch_add, invoke, record_at, round_up
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Counter, Floats, Ints, Record, record
+from attnkit.runtime.record import Counter, Floats, Ints, Record
 from attnkit.runtime.values import Pointer
 
 MAX_AXES = 64
@@ -19,7 +19,6 @@ Place = tuple[int, int, int]
 """(run, row within the run, segment)"""
 
 
-@record
 class NormOperand(Record):
     """A `Grid` over the axes of the `LoopNest`, with strides in bytes. An absent operand is all zeros."""
 
@@ -33,7 +32,6 @@ class NormOperand(Record):
     strides: Annotated[Ints, MAX_AXES]
 
 
-@record
 class LoopNest(Record):
     """The axes of a problem, merged where all operands allow it: those of the rows, and then those of the channels.
 
@@ -53,7 +51,6 @@ class LoopNest(Record):
     """Whether the channels of every streamed operand are contiguous."""
 
 
-@record
 class SegmentMoments(Record):
     """The moments of one segment about its own mean. For RMS the centre is 0, and only `squares` is kept."""
 
@@ -64,7 +61,6 @@ class SegmentMoments(Record):
     """The sum of (s - centre) ** 2."""
 
 
-@record
 class NormArgs(Record):
     """The arguments of both kernels. Threads take *tasks* from a counter: some rows, or a slice of a long row."""
 
@@ -107,7 +103,6 @@ class NormArgs(Record):
     tasks: Counter
 
 
-@record
 class SegmentBuffer(Record):
     """A segment as float32. That of a parameter is converted again only when a row needs another."""
 
@@ -116,7 +111,6 @@ class SegmentBuffer(Record):
     """The address and the count that were last converted. The rest fills the cache line."""
 
 
-@record
 class NormWorkspace(Record):
     """The memory that each thread has to itself."""
 

@@ -7,17 +7,10 @@
 Callers change lengths in place, so it runs for every call, as compiled code.
 """
 
+from attnkit.backends.cpu.planner import records
 from attnkit.backends.cpu.planner.assign import assign_tiles
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks, cut_frames, cut_prefixes
-from attnkit.backends.cpu.planner.records import (
-    Costs,
-    FramesRecord,
-    KernelKind,
-    PlannerArgs,
-    RowBlock,
-    SequenceRecord,
-    WorkTile,
-)
+from attnkit.backends.cpu.planner.records import Costs, KernelKind, PlannerArgs
 from attnkit.backends.cpu.planner.sequences import read_sequences
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem
 from attnkit.problem.lengths import key_limits, query_limits
@@ -34,7 +27,7 @@ COSTS = {
     KernelKind.DECODE: Costs(call=1_010_000_000, row=991_000, gemm=32_500, score=2_960_000, fetch=201_000),
 }
 _INT_BYTES = Element.INT64.size
-_WORKER_BYTES = WorkTile.size + _INT_BYTES
+_WORKER_BYTES = records.WorkTile.size + _INT_BYTES
 _LEAST_SHARED_COST = 30_000_000  # picoseconds; waking the team costs more than it saves below this
 _SECTION_BYTES = 16 << 20  # half of a common last-level cache
 
@@ -98,7 +91,7 @@ def describe_plan(plan: PlannerArgs, problem: AttentionProblem, bindings: Bindin
     tune(plan, Tuning(1, schedule.row_order, *bits))
     plan.batch_invariant = schedule.batch_invariant
     plan.keys_in_order = bool(problem.integers and problem.integers.prob_steps)
-    plan.frames = FramesRecord(*problem.visibility.frames or ())
+    plan.frames = records.FramesRecord(*problem.visibility.frames or ())
     bindings.describe(plan.recipe, schedule.recipe)
     bindings.describe(plan.key_ranges, problem.visibility.key_ranges)
     for side, limits in (("queries", query_limits), ("keys", key_limits)):
@@ -128,11 +121,13 @@ class PlanTables:
         runs = plan.batch * (1 + (frames.length and frames.query_frames * -(-frames.length // frames.tile)))
         runs = min(runs, max(queries, plan.batch))
         self.most_blocks = blocks = plan.kv_heads * (runs + 2 * (queries * plan.group // plan.block_rows))
-        members_at = (plan.batch + plan.prefixes) * (plan.kv_heads if plan.head_step else 1) * SequenceRecord.size
+        members_at = (
+            (plan.batch + plan.prefixes) * (plan.kv_heads if plan.head_step else 1) * records.SequenceRecord.size
+        )
         blocks_at = members_at + plan.batch * _INT_BYTES
-        tiles_at = blocks_at + blocks * RowBlock.size
+        tiles_at = blocks_at + blocks * records.RowBlock.size
         self._offsets = {"sequences": 0, "members": members_at, "blocks": blocks_at, "tiles": tiles_at}
-        self._bytes = tiles_at + blocks * WorkTile.size
+        self._bytes = tiles_at + blocks * records.WorkTile.size
         self._attached = 0, 0
 
     def attach(self, plan: PlannerArgs, scratch: Scratch) -> None:
@@ -140,6 +135,6 @@ class PlanTables:
         workers = plan.workers
         start = scratch.reserve(self._bytes + workers * _WORKER_BYTES)
         if self._attached != (start, workers):
-            for name, offset in (self._offsets | {"loads": self._bytes + workers * WorkTile.size}).items():
+            for name, offset in (self._offsets | {"loads": self._bytes + workers * records.WorkTile.size}).items():
                 setattr(plan, name, start + offset)
             self._attached = start, workers

@@ -34,10 +34,12 @@ def cut_blocks(plan: PlannerArgs) -> None:
             per_run = _cut_sequence(plan, index)
             for at in range(first, plan.block_count):
                 # Every run holds the same positions, and finding their keys may read a range for each.
+                block = plan.blocks[at]
                 if at < first + per_run or plan.head_step:
-                    _find_keys(plan, plan.blocks[at])
+                    _find_keys(plan, block)
                 else:
-                    _copy_keys(plan.blocks[at], plan.blocks[at - per_run])
+                    twin = plan.blocks[at - per_run]
+                    block.key_start, block.key_stop, block.split_keys = twin.key_start, twin.key_stop, twin.split_keys
 
 
 @step
@@ -65,11 +67,9 @@ def _cut_sequence(plan: PlannerArgs, index: int) -> int:
 @step
 def _add_decode_blocks(plan: PlannerArgs, index: int, rows: int) -> None:
     """Add blocks that have all the rows of as many KV heads as fit."""
-    heads = (
-        plan.kv_heads
-        if plan.kv_heads * rows <= MAX_DECODE_ROWS
-        else _even_share(plan.kv_heads, MAX_DECODE_ROWS // rows)
-    )
+    heads = plan.kv_heads
+    if heads * rows > MAX_DECODE_ROWS:
+        heads = _even_share(heads, MAX_DECODE_ROWS // rows)
     if plan.head_step:
         heads = 1
     elif plan.keys_in_order:  # then heads are all that workers can share
@@ -95,7 +95,11 @@ def _add_block(
     block.sequence, block.kernel, block.head, block.heads = index, kernel, head, heads
     block.row_start, block.row_stop = row_start, row_stop
     block.split_keys, block.unseen_in_frame = MAX_LENGTH, 0
-    _price(plan, block)
+    costs, rows = plan.decode, row_stop - row_start
+    if kernel == KernelKind.PREFILL:
+        costs, rows = plan.prefill, round_up(rows, _ROW_GRAIN)
+    block.fixed_cost = heads * (costs.call + rows * plan.channels * costs.row) // 1000
+    block.key_cost = heads * _key_cost(plan, costs, rows) // 1000
     plan.block_count += 1
     plan.kernels |= kernel
 
@@ -114,20 +118,6 @@ def _find_keys(plan: PlannerArgs, block: RowBlock) -> None:
     if plan.batch_invariant and sequence.queries.length * plan.group <= plan.block_rows:
         split_keys = ceil_div(block.key_stop - block.key_start, MOST_SPLITS)
         block.split_keys = round_up(max(split_keys, _LEAST_INVARIANT_SPLIT), SPLIT_GRAIN)
-
-
-@step
-def _copy_keys(block: RowBlock, twin: RowBlock) -> None:
-    block.key_start, block.key_stop, block.split_keys = twin.key_start, twin.key_stop, twin.split_keys
-
-
-@step
-def _price(plan: PlannerArgs, block: RowBlock) -> None:
-    costs, rows = plan.decode, block.row_stop - block.row_start
-    if block.kernel == KernelKind.PREFILL:
-        costs, rows = plan.prefill, round_up(rows, _ROW_GRAIN)
-    block.fixed_cost = block.heads * (costs.call + rows * plan.channels * costs.row) // 1000
-    block.key_cost = block.heads * _key_cost(plan, costs, rows) // 1000
 
 
 @step

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from attnkit.runtime.record import Counter, Ints, Record, record
+from attnkit.runtime.record import Counter, Ints, Record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
@@ -14,7 +14,6 @@ class KernelKind(IntEnum):
     DECODE = 2
 
 
-@record
 class ExtentsRecord(Record):
     """The problem's `Extents`, as compiled code sees them."""
 
@@ -25,7 +24,6 @@ class ExtentsRecord(Record):
     """The longest sequence that the masks cover."""
 
 
-@record
 class SpanRecord(Record):
     """The tokens of one sequence."""
 
@@ -34,7 +32,6 @@ class SpanRecord(Record):
     capacity: int
 
 
-@record
 class SequenceRecord(Record):
     index: int
     queries: SpanRecord
@@ -47,7 +44,6 @@ class SequenceRecord(Record):
     """Which of `Storage.segments` holds its keys, or -1."""
 
 
-@record
 class FramesRecord(Record):
     """The problem's `Frames`, as compiled code sees them."""
 
@@ -59,7 +55,6 @@ class FramesRecord(Record):
     key_frames: int
 
 
-@record
 class RowBlock(Record):
     """Query rows that share their keys: some packed rows of one KV head, or all the few rows of several."""
 
@@ -84,7 +79,6 @@ class RowBlock(Record):
     partials_done: Counter
 
 
-@record
 class WorkTile(Record):
     """A row block by a run of its keys, which one worker owns."""
 
@@ -98,7 +92,6 @@ class WorkTile(Record):
     claims: Counter
 
 
-@record
 class Costs(Record):
     """The cost model of one kernel.
 
@@ -113,7 +106,6 @@ class Costs(Record):
     fetch: int
 
 
-@record
 class PlannerArgs(Record):
     """The problem's sizes, mask and lengths; then the tuning; then the plan that is made from them."""
 

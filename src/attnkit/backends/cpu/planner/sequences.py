@@ -10,10 +10,10 @@ from attnkit.problem.lengths import length_is_valid, page_margin, start_is_valid
 from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, pointer
-from attnkit.runtime.language import instruction, step
-from attnkit.runtime.record import Int32s
+from attnkit.runtime.language import constant, step
 from attnkit.runtime.strided import Strided, integer_at, row_address
 
+_INT32 = constant(Element.INT32)
 _start_is_valid, _length_is_valid, _page_margin = step(start_is_valid), step(length_is_valid), step(page_margin)
 
 
@@ -36,9 +36,9 @@ def read_sequences(plan: PlannerArgs) -> bool:
 @step
 def _read_sequence(plan: PlannerArgs, sequence: SequenceRecord, head: int) -> bool:
     index, queries, keys = sequence.index, sequence.queries, sequence.keys
-    if not (
-        _read_span(plan.queries, plan.batch, index, 0, queries) and _read_span(plan.keys, plan.batch, index, head, keys)
-    ):
+    if not _read_span(plan.queries, plan.batch, index, 0, queries):
+        return False
+    if not _read_span(plan.keys, plan.batch, index, head, keys):
         return False
     if plan.recipe.address and not (
         entry(plan.recipe, HEADER + 2 * index, 0) == queries.length
@@ -63,18 +63,13 @@ def _pages_exist(plan: PlannerArgs, sequence: int, columns: int) -> bool:
     """Check a row of the block table. Small pages make long tables, so the usual kind has a loop of its own."""
     table, pages, signs = plan.block_table, plan.pages, 0
     if table.element == Element.INT32 and table.token_stride == table.item_size:
-        row = _int32s_at(row_address(table, sequence, 0, 0))
+        row = pointer(row_address(table, sequence, 0, 0), _INT32)
         for column in range(columns):
             signs |= _page_margin(row[column], pages)
     else:
         for column in range(columns):
             signs |= _page_margin(entry(table, sequence, column), pages)
     return signs >= 0
-
-
-@instruction
-def _int32s_at(address: int) -> Int32s:
-    return pointer(address, Element.INT32)
 
 
 @step

@@ -83,18 +83,13 @@ def _packed(nibbles: Vector) -> Vector:
     return ((low & 15) | (high << 4)).converted("trunc", I8)
 
 
-def to_byte(x: Vector) -> Vector:
-    """Round numbers that are known to fit a byte. Others wrap."""
-    return (x + ROUNDER).bits_as(I32).converted("trunc", I8)
-
-
-def to_int16(x: Vector) -> Vector:
-    """Round numbers that are known to fit int16. Others wrap."""
-    return (x + ROUNDER).bits_as(I32).converted("trunc", I16)
+def to_integers(x: Vector, lane: ir.IntType) -> Vector:
+    """Round numbers that are known to fit `lane`, of 8 or 16 bits. Others wrap."""
+    return (x + ROUNDER).bits_as(I32).converted("trunc", lane)
 
 
 def to_int8(x: Vector) -> Vector:
-    return to_byte(_saturated(x, Element.INT8, further_below=1))
+    return to_integers(_saturated(x, Element.INT8, further_below=1), I8)
 
 
 def to_int4(x: Vector) -> Vector:

@@ -5,13 +5,15 @@ of the instruction set's choice. `get` and `put` take a row of any length and st
 `order`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 
 from attnkit.backends.cpu.simd import convert
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, first_lanes, isa, read, select, to_floats
+from attnkit.backends.cpu.simd.lanes import first_lanes
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, read, select, to_floats
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, on_stack, pointer, smaller
 from attnkit.runtime.language import constant, instruction
@@ -20,12 +22,12 @@ from attnkit.runtime.values import F32, I8, I16, I32, Int, Pointer, as_int, call
 
 HIGH_HALF = -0x10000
 """The bits of a float32 that a bfloat16 has."""
-_CONVERTERS = {
+_CONVERTERS: dict[Element, Callable[[Vector], Vector]] = {
     Element.BFLOAT16: convert.to_bfloat16,
     Element.FLOAT16: convert.to_float16,
-    Element.UINT8: convert.to_byte,
+    Element.UINT8: partial(convert.to_integers, lane=I8),
     Element.INT8: convert.to_int8,
-    Element.INT16: convert.to_int16,
+    Element.INT16: partial(convert.to_integers, lane=I16),
     Element.INT4: convert.to_int4,
     Element.FLOAT8_E4M3FN: convert.to_float8,
     Element.FLOAT4: convert.to_float4,
@@ -43,12 +45,10 @@ def load(source: Pointer[Any]) -> Vector:
             return convert.from_float16(read(source, I16))
         case Element.FLOAT64:
             return read(source, ir.DoubleType()).converted("fptrunc", F32)
-        case Element.INT8 | Element.UINT8:
-            return to_floats(read(source, I8).converted("sext" if source.item is Element.INT8 else "zext", I32))
-        case Element.INT16:
-            return to_floats(read(source, I16).converted("sext", I32))
-        case Element.INT32:
-            return to_floats(read(source, I32))
+        case Element.UINT8:
+            return to_floats(read(source, I8).converted("zext", I32))
+        case Element.INT8 | Element.INT16 | Element.INT32:
+            return to_floats(read(source, ir.IntType(8 * source.item.size)).converted("sext", I32))
         case Element.FLOAT8_E4M3FN:
             return convert.from_float8(read(source, I8))
         case Element.INT4:

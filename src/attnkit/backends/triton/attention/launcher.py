@@ -15,19 +15,10 @@ from torch import Tensor
 from triton import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from attnkit.backends.triton.attention import paged_kv
 from attnkit.backends.triton.attention.gemms import query_params
 from attnkit.backends.triton.attention.kernel import OutputParams, attention_kernel
 from attnkit.backends.triton.attention.mask import mask_params
-from attnkit.backends.triton.attention.paged_kv import (
-    SEGMENT_TABLE,
-    KVParams,
-    all_segments,
-    channel_blocks,
-    entry_words,
-    is_quantised,
-    kv_params,
-    segment_entries,
-)
 from attnkit.backends.triton.attention.row_block import QUERIES_BEFORE, batch_params, needs_queries_before
 from attnkit.backends.triton.attention.scores import score_params
 from attnkit.backends.triton.gpu import ALIGNMENT, Gpu, Launch, Placeholder, ceil_div, power_of_two, unsupported
@@ -53,14 +44,14 @@ class TritonAttention:
         self._problem, self._gpu = problem, gpu
         self._launches: dict[tuple[bool, bool], _AttentionLaunch] = {}
 
-        segments, (block_d, _, _, block_dv) = all_segments(storage), channel_blocks(storage)
+        segments, (block_d, _, _, block_dv) = paged_kv.all_segments(storage), paged_kv.channel_blocks(storage)
         self._kv_names = [(k.name, v.name) for k, v in segments]
         self._v_may_be_in_k = block_dv == block_d and all(_may_be_inside(v, k) for k, v in segments)
 
         lengths = [storage.queries.starts, storage.queries.lengths, storage.keys.starts, storage.keys.lengths]
         lengths += [prefixes.lengths, prefixes.chosen] if prefixes else []
         self._length_names = [view.name for view in lengths if view]
-        self._counts_queries, self._entries = needs_queries_before(problem), segment_entries(problem)
+        self._counts_queries, self._entries = needs_queries_before(problem), paged_kv.segment_entries(problem)
 
     def __call__(self, operands: Operands) -> None:
         if self._gpu.is_host:
@@ -80,7 +71,9 @@ class TritonAttention:
             spans = spans_of(self._problem.storage.queries, self._problem.batch, operands)
             held[QUERIES_BEFORE.name] = _words(list(accumulate((span.length for span in spans), initial=0)))
         if self._entries:
-            held[SEGMENT_TABLE] = _words([word for entry in self._entries for word in entry_words(*entry, operands)])
+            held[paged_kv.SEGMENT_TABLE] = _words(
+                [word for entry in self._entries for word in paged_kv.entry_words(*entry, operands)]
+            )
         return self._gpu.upload(held) if held else held
 
     def _run_largest_that_fits(self, v_in_k: bool, aligned: bool, operands: Operands) -> "_AttentionLaunch":
@@ -110,7 +103,7 @@ class _AttentionLaunch:
             self._merge = merge_launch([self._partials.state], splits, storage.out, storage.lse, gpu)
         state = state_params(*self._partials.state) if self._partials else state_params(storage.out, storage.lse)
         packed = tl.constexpr(storage.out.addressing is Addressing.PACKED)
-        kv = kv_params(problem, tiles.block_n, v_in_k, aligned, gpu)
+        kv = paged_kv.kv_params(problem, tiles.block_n, v_in_k, aligned, gpu)
         self._attend = Launch(
             gpu,
             attention_kernel,
@@ -145,7 +138,7 @@ class _AttentionLaunch:
 def _fuses_scale(problem: AttentionProblem) -> bool:
     """Tell whether the scores of 16-bit inputs need only a scale, which the softmax can then apply at no cost."""
     scores, (least, most) = problem.scores, _FUSED_SCALES
-    is_16_bit = not is_quantised(problem) and problem.storage.q.element.size == 2
+    is_16_bit = not paged_kv.is_quantised(problem) and problem.storage.q.element.size == 2
     return is_16_bit and least <= scores.scale <= most and scores == Scores(scores.scale, sinks=scores.sinks)
 
 
@@ -187,7 +180,7 @@ def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> Tiles:
     small_pages = storage.block_table and storage.k.shape.token % tiles.block_n
     if _fuses_scale(problem) and not small_pages:
         return tiles
-    scores = gpu.tiles.scores_per_warp * tiles.warps // (2 if is_quantised(problem) else 1)
+    scores = gpu.tiles.scores_per_warp * tiles.warps // (2 if paged_kv.is_quantised(problem) else 1)
     return tiles._replace(block_n=min(tiles.block_n, scores // tiles.block_m))
 
 
@@ -225,7 +218,7 @@ class _TmaPlaceholder(Placeholder):
         return TensorDescriptor(tensor, self.shape, self.strides, self.block)
 
 
-def _tma_descriptors(storage: Storage, kv: KVParams) -> tuple[_TmaPlaceholder | None, _TmaPlaceholder | None]:
+def _tma_descriptors(storage: Storage, kv: paged_kv.KVParams) -> tuple[_TmaPlaceholder | None, _TmaPlaceholder | None]:
     """Describe the keys and the values to the tensor memory accelerator, where it can load whole blocks of them."""
     block_n = kv.BLOCK_N.value
     if storage.segments or (storage.block_table and storage.k.shape.token % block_n):
