@@ -22,6 +22,7 @@ LAUNCHERS = (
     "backends/cpu/merge.py",
     "backends/cpu/cache_write.py",
     "backends/cpu/planner/__init__.py",
+    "ops/plan/result.py",
     "runtime/threads.py",
     "runtime/strided.py",
 )

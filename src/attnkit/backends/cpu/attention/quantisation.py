@@ -22,7 +22,7 @@ from attnkit.backends.cpu.simd.convert import ROUNDER, power_of_two
 from attnkit.backends.cpu.simd.exp import exp
 from attnkit.backends.cpu.simd.lanes import lane_sum, repeat_in_lanes
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, maximum, minimum, splat
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, isa, maximum, minimum, splat
 from attnkit.problem.attention import LARGEST_PROB
 from attnkit.problem.view import GROUP_CHANNELS, Quantisation, Varies
 from attnkit.runtime.instructions import ceil_div, invoke, round_up
@@ -208,8 +208,9 @@ def quantise_probs(
         prob_step = maximum(exp(largest) / LARGEST_PROB, splat(_LEAST_STEP))
         factor = splat(1.0) / prob_step
     store(work.prob_steps + row, prob_step)
+    most, rounder = isa().held(LARGEST_PROB), isa().held(ROUNDER)
     for index in range(round_up(keys, dot.key_step) // dot.depth):
-        packed = dot.quantise_probs(p + index * dot.depth * stride, stride, factor, LARGEST_PROB)
+        packed = dot.quantise_probs(p + index * dot.depth * stride, stride, factor, most, rounder)
         store(p + index * stride, packed)
 
 

@@ -8,8 +8,9 @@ from llvmlite import ir
 
 from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
 from attnkit.backends.cpu.isa.generic import X86, Isa
-from attnkit.backends.cpu.simd.vector import Vector, isa
+from attnkit.backends.cpu.simd.vector import Vector, filled, isa
 from attnkit.problem.view import Element
+from attnkit.runtime.language import instruction
 from attnkit.runtime.values import I16, call, emit
 
 
@@ -36,6 +37,10 @@ class Avx2(Isa):
         if element is Element.INT8:
             return _VnniDot() if self.vnni else _WordDot()
         return super().dot(element)
+
+    @instruction
+    def held(self, number: float) -> Vector:
+        return filled(0.0).like(in_register(filled(number, lanes=self.register_lanes)))
 
 
 class _WordDot(IntegerDot):

@@ -16,9 +16,8 @@ from typing import Any, ClassVar
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.simd.convert import ROUNDER
 from attnkit.backends.cpu.simd.memory import load, load_mixed, store
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, joined, minimum, read
+from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, isa, joined, minimum, read
 from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
@@ -72,11 +71,11 @@ class Dot:
         return probs
 
     @instruction
-    def quantise_probs(self, probs: Floats, stride: int, factor: Vector, largest: int) -> Vector:
+    def quantise_probs(self, probs: Floats, stride: int, factor: Vector, largest: Vector, rounder: Vector) -> Vector:
         """Return one integer operand from the probabilities of `depth` keys, times `factor` and rounded to even."""
         bits = I32.width // self.depth
-        scaled = (minimum(load(probs + key * stride) * factor, filled(largest)) for key in range(self.depth))
-        integers = ((p + ROUNDER).bits_as(I32) & (1 << bits) - 1 for p in scaled)
+        scaled = (minimum(load(probs + key * stride) * factor, largest) for key in range(self.depth))
+        integers = ((p + rounder).bits_as(I32) & (1 << bits) - 1 for p in scaled)
         return reduce(or_, (p << bits * key for key, p in enumerate(integers))).bits_as(F32)
 
 

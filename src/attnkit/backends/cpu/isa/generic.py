@@ -8,9 +8,9 @@ from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.simd.exp import quick_exp
-from attnkit.backends.cpu.simd.vector import LANES, Vector
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled
 from attnkit.problem.view import Element
-from attnkit.runtime.language import Target
+from attnkit.runtime.language import Target, instruction
 
 X86 = "x86_64-" + Target.triple.partition("-")[2]
 ARM_REGISTERS = 28  # of 32: LLVM loads broadcast operands early on Arm, and needs the rest for them
@@ -64,6 +64,11 @@ class Isa(Target):
     def gemm(self, weights: Element) -> GemmMicrokernels:
         """Return the GEMM's microkernels, which read weights of this element."""
         return GemmMicrokernels.fitting(self, weights)
+
+    @instruction
+    def held(self, number: float) -> Vector:
+        """Return a constant for the loop that follows. LLVM may broadcast a plain one again in every iteration."""
+        return filled(number)
 
     def softmax_exp(self, rough: bool) -> Callable[[Vector], Vector]:
         """Return a function like `quick_exp`. Call this outside the loop, as it may put constants in registers.
