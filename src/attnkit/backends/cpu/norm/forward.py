@@ -100,11 +100,8 @@ def prologue(
             index = integer_at(args.indices, rows.address_in(nest, args.indices, here))
             added = added[0] + index * args.gather_stride, added[1]
         streams = rows.advance(x, args.x, member), added, rows.advance(target, args.sum, member if last else 0)
-        bias, s = (
-            rows.load_parameter(nest, args.input_bias, here, count, work.input_bias),
-            rows.buffer_of(args, work, member),
-        )
-        total, start = splat(0.0), 0
+        bias = rows.load_parameter(nest, args.input_bias, here, count, work.input_bias)
+        s, total, start = rows.buffer_of(args, work, member), splat(0.0), 0
         while start < count:
             if start < whole:
                 stop = min(start + SHORT_SUM, whole)
@@ -266,12 +263,8 @@ def _epilogue_loop(
     cfg: NormConfig,
     whole: bool,
 ) -> Vector:
-    s, centre, rstd, shift = (
-        rows.buffer_of(args, work, member),
-        work.centre[member],
-        work.rstd[member],
-        work.shift[member],
-    )
+    s = rows.buffer_of(args, work, member)
+    centre, rstd, shift = work.centre[member], work.rstd[member], work.shift[member]
     round_first, biased = cfg.extras and args.round_first, cfg.extras and args.bias.address
     weighted, keep = not cfg.extras or args.weight.address != 0, args.scaling
     size = splat(0.0)
