@@ -104,8 +104,3 @@ class Reference(Value):
 def pointer_to(address: int) -> Any:
     """Return the address unchanged, typed so that Python may store it in a pointer field."""
     return address
-
-
-def record(cls: Any) -> Any:
-    """Return the class, which is laid out already. Only `attention.prefill` still asks."""
-    return cls

@@ -66,14 +66,13 @@ from attnkit.backends.cpu.prefetch import Prefetcher, fetch, forget
 from attnkit.backends.cpu.simd.vector import LANES, isa
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, local, record_at, round_up
 from attnkit.runtime.language import step
-from attnkit.runtime.record import CACHE_LINE, Record, record
+from attnkit.runtime.record import CACHE_LINE, Record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
 _CHUNKS_AT_ONCE = 8  # of packed Q. Longer float sums lose accuracy, and their Q leaves the first-level cache
 
 
-@record
 class _ScoreTile(Record):
     """The part of S in hand: a micro-panel of `rows` rows from `row` on, by `keys` keys from `key` on."""
 
