@@ -138,7 +138,7 @@ def _positions(specs: Specs, modes: tuple[int, int], count: int) -> View | None:
     spec, needing = specs.get("positions"), [mode for mode in modes if mode in BY_POSITION]
     if spec is None:
         if needing:
-            raise ValueError(f"positions is None, but is checks.required as scales go by position in mode {needing[0]}")
+            raise ValueError(f"positions is None, but is required as scales go by position in mode {needing[0]}")
         return None
     if not needing:
         raise ValueError(f"positions is a tensor of shape {tuple(spec.shape)}, but must be None in mode {modes[0]}")

@@ -64,7 +64,7 @@ def test_the_smaller_scale_sets_the_limit(backend):
         (lambda c: {"k_cache": c["k_cache"].half(), "v_cache": c["v_cache"].half()}, "k_scale is a tensor"),
         (lambda c: {"k_scale": None}, "k_scale is None"),
         (lambda c: {"k_scale": c["k_scale"][:, :2]}, "k_scale has shape (2, 2, 300)"),
-        (lambda c: {"positions": None}, "positions is None"),
+        (lambda c: {"positions": None}, "positions is None, but is required"),
         (lambda c: {"positions": c["positions"].T}, "positions has shape (2, 4)"),
         (lambda c: {"k_cache": c["k_cache"][:1].expand(5, 4, 3, 64)}, "k_cache has strides (0, 192, 64, 1)"),
         (lambda c: {"v_cache": c["k_cache"]}, "k_cache shares memory with v_cache"),

@@ -19,7 +19,7 @@ from attnkit.ops.flash_attn.lower import lower_extents
 from attnkit.ops.flash_attn.options import checked_layouts, checked_mask, reaches, row_order
 from attnkit.ops.plan.result import Plan, check_size
 from attnkit.problem.attention import MAX_HEAD_SIZE, MAX_LENGTH, RowOrder
-from attnkit.problem.lengths import checked_lengths
+from attnkit.problem.lengths import checked_lengths, length_is_valid
 from attnkit.problem.recipe import HEADER, MAX_SEQUENCES, MAX_WORKERS, Sizes, Tuning, write_recipe
 from attnkit.runtime import threads
 
@@ -166,7 +166,7 @@ def _per_sequence(name: str, entries: list[int], cumulative: bool, batch: int) -
         raise ValueError(f"{name} has {len(entries)} entries, but there are {batch} sequences")
     _check_sequences(name, batch)
     for index, length in enumerate(lengths):
-        if not 0 <= length <= MAX_LENGTH:
+        if not length_is_valid(length, MAX_LENGTH):
             raise ValueError(
                 f"{name} gives sequence {index} a length of {length}, but it must be from 0 to {MAX_LENGTH}"
             )

@@ -43,7 +43,7 @@ class Isa(Target):
     decode_block_bytes: int = 32 << 10
     """The size of the decode kernel's key block. As many bytes of values are being prefetched meanwhile."""
     exp_unroll: int = 2 if registers <= 16 else 4
-    """How many registers the softmax exponentiates together, to hide their latency: 2 or 4."""
+    """How many registers the softmax exponentiates together, to hide their latency: 2 or 4. Set it with `registers`."""
 
     def extended(self) -> Sequence["Isa"]:
         """Return this instruction set with optional extensions that a CPU may have, the best first."""
