@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from attnkit.literals import BackendName
-from attnkit.problem.attention import AttentionProblem, MergeProblem
+from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
@@ -30,6 +30,7 @@ class Backend(NamedTuple):
     """For each kind of problem, what turns one into a function that runs it on any operands that fit."""
 
     attention: Callable[[AttentionProblem], Run]
+    attention_gradient: Callable[[AttentionGradientProblem], Run]
     norm: Callable[[NormProblem], Run]
     norm_gradient: Callable[[NormGradientProblem], Run]
     merge: Callable[[MergeProblem], Run]
@@ -81,7 +82,13 @@ def backend(name: BackendName, *, isa: str | None = None) -> Iterator[None]:
         ```
     """
     _check_name(name, "name")
-    token = _choice.set(Choice(name, isa or current_choice().isa))
+    with chosen(Choice(name, isa or current_choice().isa)):
+        yield
+
+
+@contextmanager
+def chosen(choice: Choice) -> Iterator[None]:
+    token = _choice.set(choice)
     try:
         yield
     finally:

@@ -132,6 +132,12 @@ def finite(name: str, value: object, least: float = -math.inf) -> float:
     return float(number)
 
 
+def probability(name: str, value: object) -> float:
+    if (number := finite(name, value, least=0)) > 1:
+        raise ValueError(f"{name} is {value!r}, but must be from 0 to 1")
+    return number
+
+
 def checked_epsilon(name: str, value: object) -> float:
     """Return a positive epsilon. A denormal is raised, as kernels may take it for 0 and then divide by it."""
     if (number := finite(name, value)) <= 0:

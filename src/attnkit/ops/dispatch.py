@@ -30,14 +30,21 @@ GradientRule = tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]
 
 def needs_dispatcher(tensors: Mapping[str, Any]) -> bool:
     """Whether a tracer, a mode, a subclass or autograd must see this call. The direct way is faster."""
-    if is_watched():
+    if not only_autograd_watches(tensors):
         return True
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+
+
+def only_autograd_watches(tensors: Mapping[str, Any]) -> bool:
+    """Whether these are plain tensors, and no tracer or mode is on. An autograd function then serves, and is faster."""
+    if is_watched():
+        return False
     for tensor in tensors.values():
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_neg():
-            return True
-        if tensor.layout is not strided or (tensor.requires_grad and torch.is_grad_enabled()):
-            return True
-    return False
+            return False
+        if tensor.layout is not strided:
+            return False
+    return True
 
 
 def have_addresses(tensors: Mapping[str, Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""The one computation that every attention operator lowers to, and the merging of its partial results.
+"""The one computation that every attention operator lowers to, its gradients, and the merging of partial results.
 
     out, lse = softmax(scores(q @ k^T)) @ v, over the keys that each query sees
 
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from attnkit.problem.dropout import Dropout
 from attnkit.problem.view import Quantisation, View
 
 MAX_HEAD_SIZE = 1024
@@ -192,11 +193,41 @@ class AttentionProblem:
     scores: Scores
     schedule: Schedule
     integers: Int8Gemms | None = None
+    dropout: Dropout | None = None
+    """It acts on p, after row_sum and the lse are taken. It goes with no quantised tensor."""
 
     @property
     def group(self) -> int:
         """The number of query heads that share a KV head."""
         return self.storage.q.shape.head // self.storage.k.shape.head
+
+
+@dataclass(frozen=True)
+class AttentionGradientProblem:
+    """The backward pass of `forward`, from its inputs alone: its `out` and `lse` are not among the operands.
+
+        p  = softmax(s), and d = p with dropout
+        dp = dout @ v^T, with dropout               dv = d^T @ dout
+        ds = p * (dp - sum(p * dp) + dlse)          dq = ds @ k * scale, dk = ds^T @ q * scale, through any softcap
+
+    `forward` has float tensors, padded or packed, and of the score options only the softcap, linear ALiBi, `bias`,
+    `hidden` and the sinks. Each gradient has the dtype and shape of its tensor. Every token in use is written, with
+    zeros if nothing depends on it; padding is not. A NaN in a hidden key or value reaches no gradient.
+    """
+
+    forward: AttentionProblem
+    dout: View
+    dlse: View | None
+    dq: View
+    dk: View
+    dv: View
+    dq_rope: View | None
+    dk_rope: View | None
+    dsinks: View | None
+    dslopes: View | None
+    """Each row's term of those two gradients: float32, shaped like the lse, and zeros at the start."""
+    dbias: View | None
+    """Contiguous float32, and zeros at the start."""
 
 
 class AttentionState(NamedTuple):

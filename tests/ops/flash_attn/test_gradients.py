@@ -25,7 +25,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize("layout", ["BSND", "BNSD", "TND"])
 @pytest.mark.parametrize("option", OPTIONS)
-def test_each_option_in_each_layout(option, layout, dtype):
+def test_each_option_in_each_layout(backend, option, layout, dtype):
     check_gradients(RAGGED.call(layout_q=layout, dtype=dtype, seed=len(layout + option), **OPTIONS[option]))
 
 
@@ -35,9 +35,8 @@ def test_one_result_alone(backend, used):
 
 
 @pytest.mark.parametrize("option", ["band", "everything"])
-def test_many_tiles_of_rows_and_heads(option, monkeypatch):
-    monkeypatch.setattr("attnkit.ops.flash_attn.backward._TILE_SCORES", 1)
-    check_gradients(Case((150, 40), (130, 77), kv_heads=3, group=3).call(**OPTIONS[option]))
+def test_many_blocks_of_rows_and_keys(backend, option):
+    check_gradients(Case((150, 40), (290, 77), kv_heads=3, group=3).call(**OPTIONS[option]))
 
 
 @pytest.mark.parametrize("layout", ["all axes reversed", "every other element"])
@@ -136,10 +135,3 @@ def test_a_second_derivative_raises():
     (gradient,) = torch.autograd.grad(attnkit.flash_attn(x, x, x).sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="has no backward pass"):
         gradient.sum().backward()
-
-
-def test_a_score_option_that_the_backward_pass_does_not_know_is_refused(monkeypatch):
-    monkeypatch.setattr("attnkit.ops.flash_attn.backward._KNOWN_OPTIONS", ("scale",))
-    q = torch.randn(1, 3, 2, 16, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="no backward pass with softcap"):
-        attnkit.flash_attn(q, q, q, softcap=5.0).sum().backward()

@@ -19,6 +19,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
 
     return Backend(
         attention=launching("attention.launch", "AttentionLauncher"),
+        attention_gradient=launching("attention.backward.launch", "GradientLauncher"),
         norm=launching("norm.launch", "NormLauncher"),
         norm_gradient=launching("norm.launch", "NormGradientLauncher"),
         merge=launching("merge", "MergeLauncher"),

@@ -44,15 +44,19 @@ class RowBindings(Bindings):
         super().__init__()
         self._target = target
 
+    def stage(self, stage: Any, *constants: Any) -> int:
+        """Load a stage, and return its address."""
+        return kernel.load(stage, self._target, *constants).address
+
     def reads(self, strided: Strided, view: View | None) -> None:
         self.describe(strided, view)
         if view and view.element is not Element.E8M0:  # exponents are read one at a time
-            strided.stage = kernel.load(pack_rows, self._target, Packing(view.element)).address
+            strided.stage = self.stage(pack_rows, Packing(view.element))
 
     def writes(self, strided: Strided, view: View | None) -> None:
         self.describe(strided, view)
         if view:
-            strided.stage = kernel.load(unpack_rows, self._target, view.element).address
+            strided.stage = self.stage(unpack_rows, view.element)
 
 
 class _ChunkTable(Record):

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from attnkit.backends import Backend
-from attnkit.backends.reference.attention import attend, merge_states
+from attnkit.backends.reference.attention import attend, differentiate_attention, merge_states
 from attnkit.backends.reference.cache_write import write_cache
 from attnkit.backends.reference.mla_preprocess import preprocess
 from attnkit.backends.reference.norm import differentiate, normalise
@@ -14,6 +14,7 @@ from attnkit.backends.reference.norm import differentiate, normalise
 def backend_for(device: torch.device, isa_name: str | None) -> Backend:
     return Backend(
         attention=lambda problem: partial(attend, problem),
+        attention_gradient=lambda problem: partial(differentiate_attention, problem),
         norm=lambda problem: partial(normalise, problem),
         norm_gradient=lambda problem: partial(differentiate, problem),
         merge=lambda problem: partial(merge_states, problem),

@@ -1,4 +1,4 @@
-"""Attention, one sequence at a time, and the merge of attention states. Tensors are (heads, tokens, channels).
+"""Attention and its gradients, by sequence, and the merge of attention states. Tensors are (heads, tokens, channels).
 
 S   = options(Q K^T), and -inf where a key is not visible
 P   = softmax(S)
@@ -18,8 +18,18 @@ from torch.nn.functional import pad
 
 from attnkit.backends.reference.cache_write import to_float64
 from attnkit.problem import attention
-from attnkit.problem.attention import AttentionProblem, Frames, MergeProblem, Scores, Segment, Storage, Visibility
-from attnkit.problem.lengths import Span, checked_spans_by_head
+from attnkit.problem.attention import (
+    AttentionGradientProblem,
+    AttentionProblem,
+    Frames,
+    MergeProblem,
+    Scores,
+    Segment,
+    Storage,
+    Visibility,
+)
+from attnkit.problem.dropout import kept
+from attnkit.problem.lengths import Span, checked_spans, checked_spans_by_head
 from attnkit.problem.view import GROUP_CHANNELS, Addressing, Operands, Quantisation, Varies, View
 
 _ROWS_AT_ONCE = 256  # bounds the memory that scores take
@@ -38,36 +48,106 @@ def attend(problem: AttentionProblem, operands: Operands) -> None:
             queries_before += queries.length
 
 
-def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, kept: slice) -> None:
+def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, heads: slice) -> None:
     storage, integers, queries, keys = problem.storage, problem.integers, sequence.queries, sequence.keys
-    out = sequence.result(storage.out)[kept].zero_()
-    lse = sequence.result(storage.lse)[kept].fill_(math.inf) if storage.lse else None
+    out = sequence.result(storage.out)[heads].zero_()
+    lse = sequence.result(storage.lse)[heads].fill_(math.inf) if storage.lse else None
     if queries.length == 0 or keys.length == 0:
         return
     q, k, v = sequence.q(), sequence.k(), sequence.v()
     for positions in torch.arange(queries.length, device=q.device).split(_ROWS_AT_ONCE):
-        diagonal = positions + keys.length - queries.length
-        distance = torch.arange(keys.length, device=q.device) - diagonal[:, None]
         scores = _gqa_matmul(q[:, positions], k.mT)
         if integers:
             scores = scores * sequence.per_head(integers.score_scales)
-        scores = _apply_score_options(scores, problem.scores, sequence, positions, distance)
-        scores = scores.where(_visible(problem.visibility, sequence, positions, distance), -math.inf)
+        scores = _masked_scores(scores, problem, sequence, positions)
         probs, row_lse = _softmax(scores, problem.scores.sinks, sequence)
+        probs = probs * _dropout_factors(problem, sequence, positions)
         if integers and integers.prob_steps:
             probs = _quantised_probs(scores, sequence.per_head(integers.prob_steps).abs())
         if integers:
             probs = probs * sequence.per_head(integers.value_scales)
         empty = scores.isneginf().all(-1, keepdim=True)
-        out[:, positions] = _gqa_matmul(probs, v).masked_fill(empty, 0)[kept].to(out.dtype)
+        out[:, positions] = _gqa_matmul(probs, v).masked_fill(empty, 0)[heads].to(out.dtype)
         if lse is not None:
-            lse[:, positions] = row_lse.masked_fill(row_lse.isneginf(), math.inf)[kept].float()
+            lse[:, positions] = row_lse.masked_fill(row_lse.isneginf(), math.inf)[heads].float()
+
+
+def differentiate_attention(problem: AttentionGradientProblem, operands: Operands) -> None:
+    for index, (queries, keys) in enumerate(checked_spans(problem.forward, operands)):
+        _differentiate_sequence(problem, _SequenceOperands(problem.forward.storage, operands, index, queries, keys, 0))
+
+
+def _differentiate_sequence(problem: AttentionGradientProblem, sequence: _SequenceOperands) -> None:
+    forward, options, keys = problem.forward, problem.forward.scores, sequence.keys.length
+    q, k, v, dout = sequence.q(), sequence.k(), sequence.v(), sequence.result(problem.dout).double()
+    dq, dk, dv = map(torch.zeros_like, (q, k, v))
+    for positions in torch.arange(sequence.queries.length, device=q.device).split(_ROWS_AT_ONCE):
+        if not (keys and len(positions)):
+            break
+        products = _gqa_matmul(q[:, positions], k.mT)
+        scores = _masked_scores(products, forward, sequence, positions)
+        probs, lse = _softmax(scores, options.sinks, sequence)
+        probs, factors = probs.masked_fill(lse.isneginf(), 0), _dropout_factors(forward, sequence, positions)
+        dprobs = (_gqa_matmul(dout[:, positions], v.mT) * factors).masked_fill(scores.isneginf(), 0)
+        delta = (probs * dprobs).sum(-1, keepdim=True)
+        if problem.dlse:
+            delta -= sequence.result(problem.dlse)[:, positions].masked_fill(lse.isneginf(), 0)
+        dscores = probs * (dprobs - delta)
+        _add_option_gradients(problem, sequence, positions, dscores, lse, delta)
+        if options.softcap:
+            dscores *= (1 - torch.tanh(products * options.scale / options.softcap).square()).nan_to_num()
+        dq[:, positions] = _gqa_matmul(dscores * options.scale, k.nan_to_num(0, 0, 0))
+        dk += _grouped(dscores * options.scale, k).mT @ _grouped(q[:, positions], k)
+        dv += _grouped(probs * factors, k).mT @ _grouped(dout[:, positions], k)
+    sequence.store(dq, sequence.queries, problem.dq, problem.dq_rope)
+    sequence.store(dk, sequence.keys, problem.dk, problem.dk_rope)
+    sequence.store(dv, sequence.keys, problem.dv)
+
+
+def _add_option_gradients(
+    problem: AttentionGradientProblem,
+    sequence: _SequenceOperands,
+    positions: Tensor,
+    dscores: Tensor,
+    lse: Tensor,
+    delta: Tensor,
+) -> None:
+    if problem.dsinks and (sinks := problem.forward.scores.sinks):
+        sink_probs = (sequence.per_head(sinks) - lse).exp().masked_fill(lse.isneginf(), 0)
+        sequence.result(problem.dsinks)[:, positions] = (-sink_probs * delta).float()
+    if problem.dslopes:
+        dslopes = -(dscores * sequence.distances(positions).abs()).sum(-1, keepdim=True)
+        sequence.result(problem.dslopes)[:, positions] = dslopes.float()
+    if problem.dbias:
+        dbias = sequence.entry(problem.dbias).flatten(-2)[..., : dscores.shape[-1]]
+        rows = dbias.narrow(1, int(positions[0]), len(positions)) if dbias.shape[1] > 1 else dbias
+        rows += dscores.sum_to_size(rows.shape)
+
+
+def _masked_scores(
+    products: Tensor, problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor
+) -> Tensor:
+    distance = sequence.distances(positions)
+    scores = _apply_score_options(products, problem.scores, sequence, positions, distance)
+    return scores.where(_visible(problem.visibility, sequence, positions, distance), -math.inf)
+
+
+def _dropout_factors(problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor) -> Tensor | float:
+    if not (dropout := problem.dropout):
+        return 1.0
+    seed, heads = dropout.seed.on(sequence.operands), problem.storage.q.shape.head
+    mask = kept(dropout.probability, seed, sequence.index, heads, positions, sequence.keys.length)
+    return mask.double() * dropout.factor
+
+
+def _grouped(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """Pack the rows of the query heads that share a KV head."""
+    return per_query_head.reshape(len(per_kv_head), -1, per_query_head.shape[-1])
 
 
 def _gqa_matmul(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
     """Multiply each query head's matrix by that of its KV head."""
-    heads, rows, depth = per_query_head.shape
-    return (per_query_head.reshape(len(per_kv_head), -1, depth) @ per_kv_head).view(heads, rows, -1)
+    return (_grouped(per_query_head, per_kv_head) @ per_kv_head).view(*per_query_head.shape[:2], -1)
 
 
 def _apply_score_options(
@@ -168,6 +248,17 @@ class _SequenceOperands:
 
     def result(self, view: View) -> Tensor:
         return self.entry(view)[:, self.queries.start : self.queries.start + self.queries.capacity, 0]
+
+    def store(self, tokens: Tensor, span: Span, *parts: View | None) -> None:
+        """Write the tokens in use, whose channels are those of one view after another."""
+        views = [view for view in parts if view]
+        for view, part in zip(views, tokens.split([view.channels for view in views], -1), strict=True):
+            self.entry(view)[:, span.start : span.start + span.length, 0] = part
+
+    def distances(self, positions: Tensor) -> Tensor:
+        """Return how far each key lies after each query's diagonal."""
+        diagonal = positions + self.keys.length - self.queries.length
+        return torch.arange(self.keys.length, device=positions.device) - diagonal[:, None]
 
     def q(self) -> Tensor:
         storage = self.storage

@@ -24,6 +24,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
     gpu = Gpu.of(device)
     return Backend(
         attention=partial(TritonAttention, gpu=gpu),
+        attention_gradient=partial(TritonAttention, gpu=gpu),
         norm=partial(norm, gpu=gpu),
         norm_gradient=partial(norm_gradient, gpu=gpu),
         merge=partial(merge, gpu=gpu),

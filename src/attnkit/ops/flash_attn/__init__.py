@@ -2,7 +2,7 @@
 
 A call sorts its arguments into tensors and options. The first call of a kind checks the options (`options.py`), lowers
 everything to an `AttentionProblem` (`lower.py`) and asks a backend for a kernel; later ones go straight to that kernel.
-A call that a tracer or autograd watches goes through `torch.ops.attnkit.flash_attn` (and `backward.py`) instead.
+A call that a tracer watches goes through `torch.ops.attnkit.flash_attn` instead. The gradients are in `backward.py`.
 """
 
 from typing import Any, Literal, TypedDict, overload
@@ -13,15 +13,24 @@ from typing_extensions import Unpack
 
 from attnkit.backends import Choice
 from attnkit.literals import KvLayout, KvQuantMode, Layout, MaskMode, OutDtype, QueryQuantMode
-from attnkit.ops.checks import integer
+from attnkit.ops.checks import integer, probability
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, fake_results, present, register, specs_of, split
-from attnkit.ops.flash_attn.backward import RULE
-from attnkit.ops.flash_attn.compressed_mask import attention_by_contents, may_be_explicit
+from attnkit.ops.dispatch import check_tensors, fake_results, only_autograd_watches, present, register, specs_of
+from attnkit.ops.flash_attn.backward import RULE, DirectAutograd
+from attnkit.ops.flash_attn.compressed_mask import by_contents, may_be_explicit
 from attnkit.ops.flash_attn.lower import lower
-from attnkit.ops.flash_attn.options import ARGUMENTS, ENCODING, LENGTHS, SCORES, TENSORS, checked_options, with_lse
+from attnkit.ops.flash_attn.options import (
+    ARGUMENTS,
+    ENCODING,
+    LENGTHS,
+    SCORES,
+    checked_options,
+    from_arguments,
+    to_arguments,
+)
 from attnkit.ops.plan.result import Plan
 from attnkit.ops.targets import fill_targets
+from attnkit.problem.dropout import draw_seed
 from attnkit.problem.view import Specs
 
 
@@ -58,6 +67,8 @@ class SharedKeywords(TypedDict, total=False):
     out_dtype: OutDtype | None
     q_rope: Tensor | None
     k_rope: Tensor | None
+    dropout_p: float
+    dropout_seed: Tensor | None
 
 
 class _Keywords(SharedKeywords, total=False):
@@ -119,6 +130,8 @@ def flash_attn(
     out_dtype: OutDtype | None = None,
     q_rope: Tensor | None = None,
     k_rope: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute softmax(scale * q @ k^T) @ v over the keys that each query may see.
 
@@ -163,6 +176,8 @@ def flash_attn(
         out_dtype: The result's dtype when q is quantised: float16, or by default bfloat16.
         q_rope: A second part of each query, laid out like q and never quantised.
         k_rope: The same for keys. q_rope @ k_rope^T is added to q @ k^T.
+        dropout_p: The chance that a probability is zeroed. The others are divided by 1 - dropout_p.
+        dropout_seed: One int64 on q's device, which fixes dropout's mask. By default PyTorch's generator draws it.
 
     Returns:
         `out`, or `(out, lse)` if `return_softmax_lse`. `lse` is float32, of shape (B, Nq, Sq), or (Nq, Tq) for TND.
@@ -192,12 +207,17 @@ def flash_attn(
         if not isinstance(metadata, Plan):
             raise ValueError(f"metadata is of type {type(metadata).__name__}, but must be an attnkit.Plan")
         tensors["metadata"] = metadata._recipe
+    if dropout_seed is not None:
+        tensors["dropout_seed"] = dropout_seed
+    elif (type(dropout_p) is not float or dropout_p) and probability("dropout_p", dropout_p):
+        check_tensors(tensors)
+        tensors["dropout_seed"] = draw_seed(q.device)
     options = (
         mask_mode, win_left, win_right, layout_q, layout_kv, layout_out, softmax_scale, softcap, return_softmax_lse,
-        batch_invariant, q_quant_mode, k_quant_mode, v_quant_mode, out_dtype,
+        batch_invariant, q_quant_mode, k_quant_mode, v_quant_mode, out_dtype, dropout_p,
     )  # fmt: skip
     direct = _prepare.unless_watched(tensors, options)
-    return direct(tensors) if direct else _run_registered(tensors, options)
+    return direct(tensors) if direct else _run_watched(tensors, options)
 
 
 def _check_hint(name: str, hint: Any) -> None:
@@ -210,32 +230,31 @@ def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
     problem, results = lower(specs, checked_options(options, "block_table" in specs))
     backend = choice.load(specs["q"].device)
     if may_be_explicit(problem, specs):
-        return direct_call(attention_by_contents(backend, problem, specs["attn_mask"]), specs, results)
+        return direct_call(by_contents(backend.attention, problem, specs["attn_mask"]), specs, results)
     return direct_call(backend.attention(problem), specs, results)
 
 
-def _run_registered(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> Any:
-    """Call the registered operator. It changes no argument, so `out` is filled by a copy that tracers can see."""
+def _run_watched(tensors: dict[str, Tensor], options: tuple[Any, ...]) -> Any:
+    """Run a call that autograd or a tracer must see. It changes no argument, so `out` is filled by a copy."""
+    if "out" not in tensors and only_autograd_watches(tensors):
+        return DirectAutograd.apply(_prepare, tuple(tensors), options, *tensors.values())
     check_tensors(tensors)
     checked = checked_options(options, "block_table" in tensors)
-    wants_lse = checked.return_softmax_lse
-    if torch.jit.is_tracing():  # a trace serves other lengths than a plan, with gradients or without
+    if torch.jit.is_tracing():  # a trace serves other lengths than a plan
         tensors.pop("metadata", None)
-    elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
-        checked = with_lse(checked)  # for the backward pass
-    result, lse = _operator(*[tensors.get(name) for name in TENSORS], *checked)
+    result, lse = _operator(*to_arguments(tensors, checked))
     out = fill_targets(tensors, {"out": result})["out"]
-    return (out, lse) if wants_lse else out
+    return (out, lse) if checked.return_softmax_lse else out
 
 
 def _real(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = split(TENSORS, arguments)
+    tensors, options = from_arguments(arguments)
     results = _prepare(tensors, options)(tensors)
     return results if isinstance(results, tuple) else (results, _no_lse(results))
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = split(TENSORS, arguments)
+    tensors, options = from_arguments(arguments)
     _, results = lower(specs_of(tensors), checked_options(options, "block_table" in tensors))
     out, *lse = fake_results(tensors["q"], results)
     return out, lse[0] if lse else _no_lse(out)

@@ -4,13 +4,15 @@ It carries no information, and is not read. But at 2048 tokens an explicit mask 
 contents decide, at every call.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attnkit.backends import Backend, Run, checks_contents
+from attnkit.backends import Run, checks_contents
 from attnkit.ops.checks import check_stored
 from attnkit.ops.flash_attn.options import NO_MASK
 from attnkit.problem.attention import AttentionProblem, Extents
@@ -19,7 +21,7 @@ from attnkit.problem.view import Operands, Spec, Specs, View
 _SIZE = 2048
 COMPRESSED_MASK = (_SIZE, _SIZE)
 _TRIANGLE = np.lib.stride_tricks.sliding_window_view(np.arange(1 - _SIZE, _SIZE) > 0, _SIZE)[::-1]  # of 4 KB
-_IS_EXPLICIT = "attn_mask is explicit"
+_GATE = "the launch is wanted"
 
 
 def has_compressed_shape(spec: Spec, mask_mode: int) -> bool:
@@ -39,25 +41,22 @@ def may_be_explicit(problem: AttentionProblem, specs: Specs) -> bool:
     )
 
 
-def attention_by_contents(backend: Backend, problem: AttentionProblem, mask: Spec) -> Run:
+def by_contents(prepare: Callable[[AttentionProblem], Run], problem: AttentionProblem, mask: Spec) -> Run:
     """Run the problem with the mask if that turns out to be explicit. The triangle keeps the kernel without a mask."""
-    masked = replace(problem, scores=replace(problem.scores, hidden=View.of(mask, "SD")))
-    flag = View.of(Spec(_IS_EXPLICIT, torch.bool, (), (), mask.device), "")
-    runs: dict[str, Run] = {}
-    problems = {"plain": problem, "masked": masked}
-    problems["gated"] = replace(masked, schedule=replace(problem.schedule, only_if=flag))
+    problems = {False: problem, True: replace(problem, scores=replace(problem.scores, hidden=View.of(mask, "SD")))}
+    gate = replace(problem.schedule, only_if=View.of(Spec(_GATE, torch.bool, (), (), mask.device), ""))
 
-    def attend(name: str, operands: Operands) -> None:
-        if name not in runs:  # only once it is needed, as it may compile kernels
-            runs[name] = backend.attention(problems[name])
-        runs[name](operands)
+    @cache  # only once it is needed, as it may compile kernels
+    def prepared(explicit: bool, gated: bool) -> Run:
+        return prepare(replace(problems[explicit], schedule=gate) if gated else problems[explicit])
 
     def run(operands: Operands) -> None:
+        explicit = is_explicit(problem, operands)
         if checks_contents(operands["attn_mask"]):
-            attend("masked" if is_explicit(problem, operands) else "plain", operands)
-        else:  # the host must not wait for the answer, so a second launch either overwrites the first or does nothing
-            attend("plain", operands)
-            attend("gated", {**operands, _IS_EXPLICIT: is_explicit(problem, operands)})
+            prepared(bool(explicit), False)(operands)
+        else:  # the host must not wait for the answer, so both are launched, and one does nothing
+            prepared(False, True)({**operands, _GATE: ~explicit})
+            prepared(True, True)({**operands, _GATE: explicit})
 
     return run
 

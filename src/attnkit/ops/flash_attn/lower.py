@@ -11,6 +11,7 @@ from attnkit.ops.flash_attn.compressed_mask import has_compressed_shape
 from attnkit.ops.flash_attn.options import FlashAttnOptions, reaches, row_order
 from attnkit.ops.quantisation import QUANTISED_ELEMENTS, ScaleMode
 from attnkit.problem.attention import Alibi, AttentionProblem, Extents, Schedule, Scores, Storage, Visibility
+from attnkit.problem.dropout import Dropout
 from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Addressing, Element, Quantisation, Spec, Specs, Varies, View
 
@@ -29,7 +30,8 @@ def lower(specs: Specs, options: FlashAttnOptions) -> tuple[AttentionProblem, li
     visibility = Visibility(left, right, lower_key_ranges(specs, batch))
     scores = _lower_scores(specs, options, batch, storage)
     schedule = Schedule(row_order(options.layout_q), options.batch_invariant, _recipe(specs, batch, options))
-    return AttentionProblem(batch, storage, visibility, scores, schedule), results
+    dropout = _lower_dropout(specs, options, storage)
+    return AttentionProblem(batch, storage, visibility, scores, schedule, dropout=dropout), results
 
 
 def _lower_storage(specs: Specs, options: FlashAttnOptions) -> tuple[int, Storage, list[Spec]]:
@@ -223,6 +225,17 @@ def _lower_scores(specs: Specs, options: FlashAttnOptions, batch: int, storage: 
         sinks = view if spec.shape[0] else None
     scale = storage.key_channels**-0.5 if options.softmax_scale is None else options.softmax_scale
     return Scores(scale, softcap=options.softcap, alibi=alibi, bias=bias, hidden=hidden, sinks=sinks)
+
+
+def _lower_dropout(specs: Specs, options: FlashAttnOptions, storage: Storage) -> Dropout | None:
+    if not options.dropout_p:
+        return None
+    if storage.k_scales:
+        raise NotImplementedError(f"dropout_p is {options.dropout_p}, but must be 0 when k and v are quantised")
+    seed = checks.required(specs, "dropout_seed", " when dropout_p is above 0")
+    check_dtype(seed, [torch.int64])
+    checks.check_shape(seed, (), (1,))
+    return Dropout(options.dropout_p, View.of(seed, "B" * len(seed.shape)))
 
 
 def _recipe(specs: Specs, batch: int, options: FlashAttnOptions) -> View | None:

@@ -1,11 +1,13 @@
 """The names of the tensors of `flash_attn`, and its other arguments with their checks."""
 
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from attnkit.ops.checks import dtype_named, finite, flag, integer
+from attnkit.ops.checks import dtype_named, finite, flag, integer, probability
 from attnkit.ops.layouts import PAGED, UNPAGED, layout_name
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 
@@ -14,12 +16,13 @@ _MASK_MODES = {"none": NO_MASK, "causal": CAUSAL, "band": BAND}
 LENGTHS = ("block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
 SCORES = ("sinks", "attn_mask", "alibi_slopes", "attn_bias", "key_ranges")
 ENCODING = ("q_scale", "k_scale", "v_scale", "k_offset", "v_offset", "q_rope", "k_rope")
-TENSORS = ("q", "k", "v", *LENGTHS, *SCORES, *ENCODING, "metadata")
+_FIRST = ("q", "k", "v", *LENGTHS, *SCORES, *ENCODING, "metadata")
 ARGUMENTS = (
-    f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in TENSORS[3:])}, "
+    f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _FIRST[3:])}, "
     "int mask_mode, SymInt win_left, SymInt win_right, str layout_q, str layout_kv, str layout_out, "
     "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant, "
-    "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype"
+    "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype, "
+    "float dropout_p=0., Tensor? dropout_seed=None"
 )
 
 
@@ -40,9 +43,12 @@ class FlashAttnOptions(NamedTuple):
     k_quant_mode: int
     v_quant_mode: int
     out_dtype: torch.dtype | None
+    dropout_p: float = 0.0
 
 
-_LSE = FlashAttnOptions._fields.index("return_softmax_lse")
+NAMES = tuple(argument.split()[1].partition("=")[0] for argument in ARGUMENTS.split(", "))
+"""The registered operator's arguments. New ones go at the end, so tensors and options alternate."""
+TENSORS = tuple(name for name in NAMES if name not in FlashAttnOptions._fields)
 
 
 def checked_options(given: tuple[Any, ...], paged: bool) -> FlashAttnOptions:
@@ -59,7 +65,20 @@ def checked_options(given: tuple[Any, ...], paged: bool) -> FlashAttnOptions:
         k_quant_mode=integer("k_quant_mode", raw.k_quant_mode, 0, 7),
         v_quant_mode=integer("v_quant_mode", raw.v_quant_mode, 0, 7),
         out_dtype=None if raw.out_dtype is None else dtype_named("out_dtype", raw.out_dtype),
+        dropout_p=probability("dropout_p", raw.dropout_p),
     )
+
+
+def to_arguments(tensors: Mapping[str, Tensor], options: FlashAttnOptions) -> list[Any]:
+    """Return the registered operator's arguments."""
+    return [tensors.get(name) if name in TENSORS else getattr(options, name) for name in NAMES]
+
+
+def from_arguments(arguments: Sequence[Any]) -> tuple[dict[str, Tensor], FlashAttnOptions]:
+    """Undo `to_arguments`. The dispatcher leaves out the last arguments if they have their defaults."""
+    given = dict(zip(NAMES, arguments, strict=False))
+    tensors = {name: given[name] for name in TENSORS if given.get(name) is not None}
+    return tensors, FlashAttnOptions(*[given[name] for name in FlashAttnOptions._fields if name in given])
 
 
 def checked_mask(mask_mode: Any, win_left: Any, win_right: Any) -> tuple[int, int, int]:
@@ -92,10 +111,3 @@ def reaches(mask_mode: int, win_left: int, win_right: int) -> tuple[int, int]:
 
 def row_order(layout_q: str) -> RowOrder:
     return RowOrder.HEAD_MAJOR if layout_q == "BNSD" else RowOrder.POSITION_MAJOR
-
-
-def with_lse(options: FlashAttnOptions) -> FlashAttnOptions:
-    """Return the options with `return_softmax_lse` set. It is spelt out, as PyTorch 2.6 cannot trace `_replace`."""
-    fields: list[Any] = [*options]
-    fields[_LSE] = True
-    return FlashAttnOptions(*fields)

@@ -6,10 +6,12 @@
     decode          the kernel for a few
     rows            GQA packing, and the mask
     softmax         the online softmax, and the merge of partial results
-    score_options   softcap, ALiBi, biases and explicit masks
+    score_options   softcap, ALiBi, biases and explicit masks, and their derivatives
+    dropout         draws dropout's mask, and applies it in both passes
     operands        finds q, k and v in any storage, paged or not, and packs them
     quantisation    scales and offsets of a quantised cache, and int8 probabilities
     records         the arguments, and each thread's workspace
+    backward        the backward pass
 
 A stage is a step that is compiled apart, and called by its address with `invoke`. So variants add up rather than
 multiply, and a call compiles only the stages that it uses.

@@ -76,10 +76,13 @@ def decode(
 
         # The mask; P, row_max, row_sum and rescale
         for row in range(0, rows, LANES):
+            s, depth = work.s + row, micro.dot.depth
             if args.scores.apply:
-                invoke(args.scores.apply, args.scores, work.scores, row, work.s + row, stride, start, keys)
-            apply_mask(work.rows, row, work.s + row, stride, start, keys)
-            online_softmax(state, row, work.s + row, stride, keys, work.rescale, args.lse.address, micro.dot)
+                invoke(args.scores.apply, args.scores, work.scores, row, s, stride, start, keys)
+            apply_mask(work.rows, row, s, stride, start, keys)
+            online_softmax(state, row, s, stride, keys, work.rescale, args.lse.address, micro.dot)
+            if args.dropout.apply:
+                invoke(args.dropout.apply, args.dropout, work.kept, work.rows, row, s, stride, start, keys, depth)
         if args.dequantise.probs:
             invoke(args.dequantise.probs, args, block, work, 0, stride, start, keys)
 

@@ -1,13 +1,14 @@
 """Describes an attention problem to the kernel once, and then plans and runs each call of it."""
 
 import ctypes
-from typing import Any
 
 from attnkit.backends.cpu.attention import quantisation
 from attnkit.backends.cpu.attention.decode import add_rotary_scores, decode
+from attnkit.backends.cpu.attention.dropout import describe_dropout, drop_probs
 from attnkit.backends.cpu.attention.prefill import prefill
-from attnkit.backends.cpu.attention.records import MAX_BLOCK_KEYS, AttentionArgs, AttentionWorkspace, SegmentRecord
-from attnkit.backends.cpu.attention.score_options import apply_score_options, describe_scores, look_up_rows
+from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, SegmentRecord
+from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS
+from attnkit.backends.cpu.attention.score_options import describe_scores
 from attnkit.backends.cpu.attention.softmax import PartialResult
 from attnkit.backends.cpu.attention.worker import carried_bytes, carry_prefix, run_work_tiles
 from attnkit.backends.cpu.isa import Isa
@@ -16,7 +17,7 @@ from attnkit.backends.cpu.planner import PlanTables, describe_plan, planners, tu
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD
 from attnkit.backends.cpu.planner.records import KernelKind
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.problem.attention import AttentionProblem, Scores
+from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Element, Operands
@@ -33,7 +34,7 @@ class AttentionLauncher:
 
     def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
         self._problem, self._isa, self._bindings = problem, isa, RowBindings(isa)
-        self._args = AttentionArgs()
+        self._args, self._stage = AttentionArgs(), self._bindings.stage
         self._plan = self._args.plan
         self._args_address, self._plan_address = ctypes.addressof(self._args), ctypes.addressof(self._plan)
         storage = problem.storage
@@ -86,9 +87,6 @@ class AttentionLauncher:
                 args.decode_rotary = self._stage(add_rotary_scores, isa.decode(self._packed))
         self._kernels |= kernels
 
-    def _stage(self, stage: Any, *constants: Any) -> int:
-        return load(stage, self._isa, *constants).address
-
     def _describe_operands(self) -> None:
         args, storage = self._args, self._problem.storage
         for name in ("q", "k", "v", "q_rope", "k_rope"):
@@ -114,9 +112,8 @@ class AttentionLauncher:
         args, scores, integers = self._args, self._problem.scores, self._problem.integers
         args.scale = scores.scale
         self._bindings.describe(args.sinks, scores.sinks)
-        if integers or scores != Scores(scores.scale, sinks=scores.sinks):
-            args.scores.look_up, args.scores.apply = self._stage(look_up_rows), self._stage(apply_score_options)
-            describe_scores(args.scores, scores, integers, self._bindings)
+        describe_scores(args.scores, scores, integers, self._bindings)
+        describe_dropout(args.dropout, self._problem.dropout, drop_probs, self._bindings)
         if integers and integers.prob_steps:
             args.dequantise.probs = self._stage(quantisation.round_probs)
 

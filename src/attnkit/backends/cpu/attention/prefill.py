@@ -8,7 +8,7 @@
             P       = exp(S - new_max)
             rescale = exp(row_max - new_max)
             row_sum = rescale * row_sum + sum over keys of P
-            acc     = rescale * acc + P V
+            acc     = rescale * acc + P V              without the probabilities that dropout zeroes
             row_max = new_max
 
 The mask gives each row one run of keys: causal, a window, or `key_ranges`. The score options are all else that changes
@@ -54,14 +54,13 @@ from attnkit.backends.cpu.attention.operands import (
 )
 from attnkit.backends.cpu.attention.quantisation import quantise_probs
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
-from attnkit.backends.cpu.attention.rows import RowTable, apply_mask, is_prefix
+from attnkit.backends.cpu.attention.rows import RowTable, apply_mask, is_prefix, seen_by
 from attnkit.backends.cpu.attention.softmax import PartialResult, online_softmax, reset
 from attnkit.backends.cpu.isa.dot import Dot
-from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
+from attnkit.backends.cpu.isa.micro_prefill import CHUNKS_AT_ONCE, PrefillMicrokernels
 from attnkit.backends.cpu.panels import clear_rows, pitch_of, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import RowBlock
-from attnkit.backends.cpu.planner.sequences import hull
 from attnkit.backends.cpu.prefetch import Prefetcher, fetch, forget
 from attnkit.backends.cpu.simd.vector import LANES, isa
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, local, record_at, round_up
@@ -69,8 +68,6 @@ from attnkit.runtime.language import step
 from attnkit.runtime.record import CACHE_LINE, Record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
-
-_CHUNKS_AT_ONCE = 8  # of packed Q. Longer float sums lose accuracy, and their Q leaves the first-level cache
 
 
 class _ScoreTile(Record):
@@ -126,10 +123,7 @@ def prefill(
 @step
 def _skip_hidden_keys(tile: _ScoreTile, table: RowTable, start: int, end: int, dot: Dot) -> None:
     """Narrow the key block, `start` to `end`, to the keys that some row sees. A causal mask so halves the work."""
-    visible_start, visible_end = 0, 0
-    for vector in range(tile.row // LANES, (tile.row + tile.rows) // LANES):
-        # The table has the span of the keys that any of these 16 rows sees. `hull` is the span of two spans.
-        visible_start, visible_end = hull(visible_start, visible_end, table.some_first[vector], table.some_end[vector])
+    visible_start, visible_end = seen_by(table, tile.row, tile.rows)
     tile.skipped = max(visible_start - start, 0) & -dot.key_step  # rounded down to a multiple
     tile.key = start + tile.skipped
     tile.keys = min(visible_end, end) - tile.key
@@ -173,10 +167,10 @@ def _softmax(
         apply_mask(work.rows, row, s, stride, tile.key, keys)
         wants_lse = args.lse.address  # a flag: an lse needs a finer `row_sum` than bfloat16's rough exponential gives
         log_max_prob = online_softmax(state, row, s, stride, keys, work.rescale, wants_lse, dot)
-        if dot.is_integer:
-            quantise_probs(
-                args, work, row, s, stride, keys, log_max_prob, dot
-            )  # leaves each row's unit in `prob_steps`
+        if args.dropout.apply:
+            invoke(args.dropout.apply, args.dropout, work.kept, work.rows, row, s, stride, tile.key, keys, dot.depth)
+        if dot.is_integer:  # this leaves each row's unit in `prob_steps`
+            quantise_probs(args, work, row, s, stride, keys, log_max_prob, dot)
     if args.dequantise.probs and not dot.is_integer:  # V's scales go into P, if they vary by token
         invoke(args.dequantise.probs, args, block, work, tile.row, stride, tile.key, keys)
 
@@ -202,7 +196,7 @@ def _pv(
 
 @step
 def _chunks_at_once(args: AttentionArgs, dot: Dot) -> int:
-    return key_chunks(args) if dot.is_integer else _CHUNKS_AT_ONCE * dot.depth
+    return key_chunks(args) if dot.is_integer else CHUNKS_AT_ONCE * dot.depth
 
 
 # Packing. K and V are always copied, so that one microkernel serves every dtype, layout and page size.

@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from attnkit.backends.cpu.attention.rows import RowTable
+from attnkit.backends.cpu.attention.dropout import DropoutRecord, KeptMasks
+from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, RowTable
 from attnkit.backends.cpu.attention.score_options import ScoresRecord, ScoresWorkspace
 from attnkit.backends.cpu.attention.softmax import ROW_PANEL, WIDEST, PartialResult
 from attnkit.backends.cpu.panels import panel_floats
@@ -15,8 +16,6 @@ from attnkit.runtime.record import Floats, Ints, Record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
-MAX_BLOCK_KEYS = 128
-"""The most keys in a key block. Half as many fit a float32 panel if D + Dv passes `LARGE_HEAD`."""
 _KEY_PANEL = max(
     panel_floats(MAX_BLOCK_KEYS, LARGE_HEAD + LANES),
     panel_floats(MAX_BLOCK_KEYS // 2, WIDEST),
@@ -68,6 +67,7 @@ class AttentionArgs(Record):
     sinks: Strided
     scale: float
     scores: ScoresRecord
+    dropout: DropoutRecord
     block_keys: int
     """The most keys in a key block."""
     values_follow_keys: int
@@ -102,6 +102,7 @@ class AttentionWorkspace(Record):
     factors: Annotated[Floats, MAX_BLOCK_ROWS]
     """Room for the merge and the epilogue."""
     scores: ScoresWorkspace
+    kept: KeptMasks
     s: Annotated[Floats, _SCORE_FLOATS]
     """The scores and then the probabilities, as [key][row]."""
     scales: Annotated[Floats, _SCORE_FLOATS]

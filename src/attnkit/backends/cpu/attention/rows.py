@@ -18,6 +18,8 @@ from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats, Int32s, Ints, Record
 from attnkit.runtime.strided import Strided, row_address
 
+MAX_BLOCK_KEYS = 128
+"""The most keys in a key block. Half as many fit a float32 panel if D + Dv passes `LARGE_HEAD`."""
 _VECTORS = MAX_BLOCK_ROWS // LANES
 
 
@@ -58,6 +60,15 @@ def describe_rows(plan: PlannerArgs, block: RowBlock, rows: RowTable) -> None:
             all_first, all_end = max(all_first, first), min(all_end, end)
         rows.some_first[vector], rows.some_end[vector] = some_first, some_end
         rows.all_first[vector], rows.all_end[vector] = all_first, all_end
+
+
+@step
+def seen_by(rows: RowTable, row: int, count: int) -> tuple[int, int]:
+    """Return the shortest run of keys that holds all that `count` rows from `row` on see. Both are multiples of 16."""
+    first, end = 0, 0
+    for vector in range(row // LANES, (row + count) // LANES):
+        first, end = hull(first, end, rows.some_first[vector], rows.some_end[vector])
+    return first, end
 
 
 @step

@@ -1,8 +1,8 @@
-"""The score options, as two stages that a call without any never compiles.
+"""The score options and their derivatives, as stages that a call without any never compiles.
 
-`apply_score_options` follows the order that `problem.attention.Scores` states. The rest of the backend knows no option
-by name: `describe_scores` runs once for a problem, `look_up_rows` once for a work tile, and `apply_score_options` for
-each 16 rows of each key block.
+`apply_score_options` follows the order that `problem.attention.Scores` states, and `differentiate_score_options` goes
+back through it. The rest of the backend knows no option by name: `describe_scores` runs once for a problem,
+`look_up_rows` once for a work tile, and the other two for each 16 rows of each key block.
 """
 
 from typing import Annotated
@@ -15,11 +15,11 @@ from attnkit.backends.cpu.planner.records import PlannerArgs, SequenceRecord
 from attnkit.backends.cpu.planner.sequences import diagonal, sequence_of
 from attnkit.backends.cpu.simd import vector
 from attnkit.backends.cpu.simd.exp import soft_cap
-from attnkit.backends.cpu.simd.memory import keep_lanes, load, load_integers, store
+from attnkit.backends.cpu.simd.memory import add_first, keep_lanes, load, load_integers, store
 from attnkit.backends.cpu.simd.vector import LANES, fma, maximum, minimum, select, splat
-from attnkit.problem.attention import Int8Gemms, Scores
-from attnkit.problem.view import Addressing
-from attnkit.runtime.instructions import ceil_div, floats_at, invoke, round_up
+from attnkit.problem.attention import AttentionGradientProblem, Int8Gemms, Scores
+from attnkit.problem.view import Addressing, Element
+from attnkit.runtime.instructions import ceil_div, floats_at, invoke, pointer, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats, Int32s, Ints, Record
 from attnkit.runtime.strided import Strided, row_address
@@ -48,6 +48,16 @@ class ScoresRecord(Record):
     score_scales: Strided
     value_scales: Strided
     prob_steps: Strided
+    differentiate: int
+    """The address of that stage, in a backward pass that needs it."""
+    derivative_at: int
+    """If not 0, the softcap's derivative is kept so many floats after S, and so many before dS."""
+    dbias: Strided
+    """The sums of the bias's gradient. The outer axis goes over parts: what one KV head of a sequence adds to."""
+    parts_per_sequence: int
+    parts_per_head: int
+    bias_parts: int
+    """How many parts there are, if each share has one more of its own. Otherwise 0."""
 
 
 class ScoresWorkspace(Record):
@@ -62,11 +72,19 @@ class ScoresWorkspace(Record):
     bias: Annotated[Ints, MAX_BLOCK_ROWS]
     hidden: Annotated[Ints, MAX_BLOCK_ROWS]
     """The addresses of the row's entries in those four tensors."""
+    dslope: Annotated[Floats, MAX_BLOCK_ROWS]
+    dbias_rows: Annotated[Ints, MAX_BLOCK_ROWS]
+    """How far into a part each row's gradients are."""
+    dbias: Annotated[Ints, 8]
+    """The address of the part in hand comes first."""
     dense: Annotated[Floats, MAX_BLOCK_ROWS * LANES]
     """Room for a vector for each row, or for each key of a key block, which has fewer."""
 
 
 def describe_scores(options: ScoresRecord, scores: Scores, integers: Int8Gemms | None, bindings: RowBindings) -> None:
+    if not integers and scores == Scores(scores.scale, sinks=scores.sinks):
+        return
+    options.look_up, options.apply = bindings.stage(look_up_rows), bindings.stage(apply_score_options)
     for name in ("factors", "distance_bias", "bias", "hidden"):
         bindings.reads(getattr(options, name), getattr(scores, name))
     options.distance_bias.channel_stride = -options.distance_bias.token_stride
@@ -78,6 +96,21 @@ def describe_scores(options: ScoresRecord, scores: Scores, integers: Int8Gemms |
         options.alibi_sign, options.alibi_root = scores.alibi.sign, scores.alibi.root
     for name, view in integers._asdict().items() if integers else ():
         bindings.describe(getattr(options, name), view)
+
+
+def describe_gradients(options: ScoresRecord, problem: AttentionGradientProblem, bindings: RowBindings) -> None:
+    dbias, summed = problem.dbias, Element.FLOAT32
+    if dbias:
+        _, heads, rows, _, keys = dbias.shape
+        q = problem.forward.storage.q
+        if dbias.shape.outer < problem.forward.batch or heads < q.shape.head or rows == 1:
+            summed = Element.FLOAT64  # long sums
+        options.dbias.element, options.dbias.channel_stride = summed, summed.size
+        options.dbias.token_stride = keys * summed.size if rows > 1 else 0
+        options.dbias.head_stride = rows * keys * summed.size if heads > 1 else 0
+        options.dbias.outer_stride = min(problem.forward.group, heads) * rows * keys * summed.size
+    if dbias or problem.dslopes or options.softcap:
+        options.differentiate = bindings.stage(differentiate_score_options, summed)
 
 
 @step
@@ -97,6 +130,7 @@ def look_up_rows(options: ScoresRecord, work: ScoresWorkspace, plan: PlannerArgs
         work.bias[row] = _row_of(options.bias, sequence, head, position)
         work.hidden[row] = _row_of(options.hidden, sequence, head, position)
         work.factors[row] = _row_of(options.factors, sequence, head, position)
+        work.dbias_rows[row] = head % plan.group * options.dbias.head_stride + position * options.dbias.token_stride
     if options.factors.address:
         invoke(options.factors.stage, options.factors, work.factors, count, 0, 1, work.dense, 0)
         for row in range(count):
@@ -135,6 +169,9 @@ def apply_score_options(
         cap = splat(options.softcap)
         for key in range(count):
             store(s + key * stride, soft_cap(load(s + key * stride), cap))
+        for key in range(count if options.derivative_at else 0):
+            tanh = load(s + key * stride) / cap  # a NaN is either hidden, or in P already
+            store(s + (options.derivative_at + key * stride), maximum(fma(tanh, tanh * -1.0, 1.0), splat(0.0)))
     if options.alibi_slopes.address:
         slope, diagonals, root = load(work.slope + row), load_integers(work.diagonal + row), options.alibi_root
         for key in range(count):
@@ -150,6 +187,36 @@ def apply_score_options(
         _fetch_dense(options.hidden, work.hidden + row, start, count, work.dense)
         for key in range(count):
             keep_lanes(s + key * stride, vector.is_zero(load(work.dense + key * LANES)), HIDDEN)
+
+
+@step
+def differentiate_score_options(
+    options: ScoresRecord,
+    work: ScoresWorkspace,
+    row: int,
+    rows: int,
+    ds: Floats,
+    stride: int,
+    start: int,
+    count: int,
+    summed: Element,
+) -> None:
+    """Add dS to the gradients of the bias and the slopes, and take it back through the softcap. `rows` are real."""
+    if options.dbias.address:
+        for key in range(count):
+            store(work.dense + key * LANES, load(ds + key * stride))
+        transpose_blocks(work.dense, SQUARE, LANES, ceil_div(count, LANES))
+        for lane in range(rows):
+            sums = pointer(work.dbias[0] + work.dbias_rows[row + lane], summed) + start
+            for key in range(0, count, LANES):
+                add_first(sums + key, load(work.dense + (key + lane) * LANES), count - key)
+    if options.alibi_slopes.address:
+        diagonals, total = load_integers(work.diagonal + row), splat(0.0)
+        for key in range(count):
+            total = fma(load(ds + key * stride), vector.magnitude(vector.to_floats(diagonals - (start + key))), total)
+        store(work.dslope + row, fma(total, options.alibi_sign, load(work.dslope + row)))
+    for key in range(count if options.derivative_at else 0):
+        store(ds + key * stride, load(ds + key * stride) * load(ds + (key * stride - options.derivative_at)))
 
 
 @step

@@ -102,7 +102,7 @@ def _epilogue(args: AttentionArgs, block: RowBlock, work: AttentionWorkspace, st
                 divisors[lane] = floats_at(row_address(args.sinks, 0, work.rows.head[lane], 0))[0]
             own, _ = merge_statistics(state, row, load(divisors + row), splat(1.0))
             divisor = load(state.row_sum + row) / own
-        store(divisors + row, select(seen <= 0.0, 0.0, divisor))
+        store(divisors + row, select(seen <= 0.0, 0.0, divisor / args.dropout.factor))
     if args.scores.value_scales.address:  # acc is in units of int8 values times int8 probabilities
         for row in range(rows):
             head = work.rows.head[row]

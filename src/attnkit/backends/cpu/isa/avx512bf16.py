@@ -56,6 +56,11 @@ class _PairDot(Dot):
     def store(self, target: Pointer[Any], value: Vector) -> None:
         target.write(_truncated(value).ir)
 
+    def store_rounded(self, target: Pointer[Any], value: Vector) -> None:
+        if isa().emulated:
+            return super().store_rounded(target, value)
+        return target.write(call("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), LANES), value.ir))
+
     def load_weights(self, row: Pointer[Any], index: int) -> Vector:
         return read(row + index * 2 * LANES, I32)
 

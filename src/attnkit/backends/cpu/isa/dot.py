@@ -57,6 +57,10 @@ class Dot:
         """Store 16 operands, which the packed element holds exactly."""
         store(target, value)
 
+    def store_rounded(self, target: Pointer[Any], value: Vector) -> None:
+        """Store 16 operands, rounded as `pack_probs` rounds."""
+        store(target, value)
+
     def load_weights(self, row: Pointer[Any], index: int) -> Vector:
         """Return register `index` of a row of weights as operand `b`, converted on the way."""
         chunk, part = divmod(index, LANES // isa().register_lanes)

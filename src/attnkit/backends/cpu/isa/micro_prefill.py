@@ -1,4 +1,4 @@
-"""The prefill kernel's microkernels, and the last step of packing their operands.
+"""The microkernels of prefill and of the backward pass, and the last step of packing their operands.
 
 Query rows lie in the lanes, and a micro-panel is one, two or four vectors of them. A micro-tile is a micro-panel by a
 few lines, which are keys in Q K^T and channels in P V. It stays in registers, and is a sum of outer products:
@@ -26,6 +26,8 @@ from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats
 from attnkit.runtime.values import I8, I32, Pointer, counting, each_case, loop, when
 
+CHUNKS_AT_ONCE = 8
+"""Of packed Q, in one call of `qk`. Longer float sums lose accuracy, and their Q leaves the first-level cache."""
 _CHANNEL_STEP = 4
 """The loop of Q K^T is unrolled this much."""
 
@@ -112,6 +114,25 @@ class PrefillMicrokernels:
                 cell = acc + first * LANES + (vector * SQUARE + line * LANES)
                 term = to_floats(x.bits_as(I32)) * load(p_steps + vector * LANES) if self.dot.is_integer else x
                 store(cell, fma(load(cell), load(rescale + vector * LANES), term))
+
+    @instruction
+    def ptx(self, acc: Matrix, p: tuple[Pointer[Any], int], x: Matrix, keys: int, rows: int, width: int) -> None:
+        """Compute acc[key, channel] += p[key, :] . x[:, channel], for up to 16 keys and `width` channels.
+
+        Here the channels lie in the lanes, and the depth is the rows: `x` is packed as `pack_v` leaves V. Both operands
+        must go on with zeros, to 16 keys and to a multiple of 16 rows.
+        """
+        depth = self.dot.depth
+        for vectors, first, height in _micro_tiles(width, keys):
+            lines, panel = (
+                _Operand(p[0] + first * p[1], depth, p[1], height),
+                _Operand(x[0], LANES * depth, x[1], vectors),
+            )
+            zeros, iterations = [filled(0.0)] * (height * vectors), ceil_div(rows, _CHANNEL_STEP * depth)
+            added = self._accumulate(zeros, lines, panel, iterations, _CHANNEL_STEP)
+            for (line, vector), term in zip(itertools.product(range(height), range(vectors)), added, strict=True):
+                cell = acc[0] + vector * acc[1] + (first + line) * LANES
+                store(cell, load(cell) + term)
 
     def _over_channels(self, k: "_Operand", k_pitch: int, q: "_Operand", q_pitch: int, channels: int) -> list[Vector]:
         depth = self.dot.depth

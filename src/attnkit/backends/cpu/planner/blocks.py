@@ -69,7 +69,7 @@ def _add_decode_blocks(plan: PlannerArgs, index: int, rows: int) -> None:
     """Add blocks that have all the rows of as many KV heads as fit."""
     heads = plan.kv_heads
     if heads * rows > MAX_DECODE_ROWS:
-        heads = _even_share(heads, MAX_DECODE_ROWS // rows)
+        heads = even_share(heads, MAX_DECODE_ROWS // rows)
     if plan.head_step:
         heads = 1
     elif plan.keys_in_order:  # then heads are all that workers can share
@@ -82,7 +82,7 @@ def _add_decode_blocks(plan: PlannerArgs, index: int, rows: int) -> None:
 
 @step
 def _add_prefill_blocks(plan: PlannerArgs, index: int, head: int, row_start: int, row_stop: int) -> None:
-    block_rows = round_up(_even_share(row_stop - row_start, plan.block_rows), _ROW_GRAIN)
+    block_rows = round_up(even_share(row_stop - row_start, plan.block_rows), _ROW_GRAIN)
     for row in range(row_start, row_stop, block_rows):
         _add_block(plan, index, KernelKind.PREFILL.value, head, 1, row, min(row + block_rows, row_stop))
 
@@ -105,7 +105,7 @@ def _add_block(
 
 
 @step
-def _even_share(total: int, most: int) -> int:
+def even_share(total: int, most: int) -> int:
     """Return the size of the fewest equal shares of `total` that are at most `most`."""
     return ceil_div(total, ceil_div(total, most))
 

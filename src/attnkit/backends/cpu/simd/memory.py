@@ -132,6 +132,18 @@ def copy_first(target: Pointer[Any], source: Pointer[Any], items: int) -> None:
     target.write(call(f"llvm.masked.load.v{LANES}i{bits}.p0", zeros.type, source.ir, I32(1), mask, zeros))
 
 
+@instruction
+def add_first(target: Pointer[Any], value: Vector, count: int) -> None:
+    """Add the first `count` lanes, or all 16, to float32 or float64 in memory. The others are not touched."""
+    wide = value if target.item is Element.FLOAT32 else value.converted("fpext", ir.DoubleType())
+    with when(count, ">=", LANES):
+        target.write(emit().fadd(target.read(wide.ir.type), wide.ir))
+    with when(count, "<", LANES):
+        for lane in counting(count):
+            term = emit().extract_element(wide.ir, as_int(lane))
+            (target + lane).write(emit().fadd((target + lane).read(term.type), term))
+
+
 def _splits_pairs(element: Element) -> bool:
     """Return whether this element is widened as its even and then its odd channels."""
     return element is Element.BFLOAT16 and isa().splits_bfloat16

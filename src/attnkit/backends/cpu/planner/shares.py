@@ -1,0 +1,112 @@
+"""The plan of the backward pass: the rows of all KV heads, end to end, cut into shares of equal cost.
+
+A *pair* is one KV head of one sequence. Its dK and dV are sums over its rows, so a cut inside a pair leaves partial
+sums, each in a slot of shared memory. The cuts depend on the lengths and the number of shares, never on timing.
+"""
+
+from attnkit.backends.cpu.planner.records import PlannerArgs, SequenceRecord
+from attnkit.backends.cpu.planner.sequences import keys_of_rows, read_sequences
+from attnkit.runtime.language import step
+from attnkit.runtime.record import Counter, Ints, Record
+from attnkit.runtime.values import Pointer
+
+_ROW_GRAIN = 16
+_FIXED_KEYS = 24  # costs are counted in keys by 16 rows. Packing and writing 16 rows costs as much as this many
+_LEAST_SHARED_COST = 40_000  # times the channels: some 30 microseconds
+_UNCUT_PAIRS = 16  # a pair stays whole if so many of them fit in a share
+
+
+class Cut(Record):
+    """Where a share begins. The other fields matter only if that is inside a pair."""
+
+    pair: int
+    row: int
+    slot: int
+    """The slot of the piece that begins here. The piece before it has the slot before."""
+    leader: int
+    """The first cut inside this pair, which counts for them all."""
+    pieces: int
+    pieces_done: Counter
+
+
+class SharePlan(Record):
+    plan: PlannerArgs
+    """Its sequences and its mask are used, but not its row blocks or work tiles."""
+    heads_first: int
+    """Whether the pairs are in order of head and then sequence, rather than the reverse."""
+    most_shares: int
+    costs: Ints
+    """The cost of a pair, for each sequence."""
+    cuts: Pointer[Cut]
+    shares: int
+    slots: int
+    longest: int
+    """The most keys in a sequence."""
+    shares_claimed: Counter
+
+
+@step
+def plan_shares(shares: SharePlan) -> None:
+    plan = shares.plan
+    plan.valid = read_sequences(plan)
+    if not plan.valid:
+        return
+    total = shares.longest = shares.shares = shares.slots = shares.shares_claimed[0] = plan.workers_arrived[0] = 0
+    for index in range(plan.batch):
+        sequence = plan.sequences[index]
+        shares.costs[index] = _FIXED_KEYS + sequence.keys.length // 2
+        for row in range(0, sequence.queries.length * plan.group, _ROW_GRAIN):
+            shares.costs[index] += _cost_of_rows(plan, sequence, row)
+        total, shares.longest = total + plan.kv_heads * shares.costs[index], max(shares.longest, sequence.keys.length)
+    wanted = shares.most_shares if total * plan.channels >= _LEAST_SHARED_COST else 1
+    each, done, pairs = total // wanted, 0, plan.batch * plan.kv_heads
+    for pair in range(pairs):
+        index, _ = unpack_pair(shares, pair)
+        sequence, cost = plan.sequences[index], shares.costs[index]
+        if shares.shares < wanted and done + cost // 2 > shares.shares * each and _stays_whole(plan, cost, each):
+            _add_cut(shares, pair, 0)
+        elif shares.shares < wanted and done + cost > shares.shares * each and not _stays_whole(plan, cost, each):
+            reached = done
+            for row in range(0, max(sequence.queries.length * plan.group, 1), _ROW_GRAIN):
+                if shares.shares < wanted and reached >= shares.shares * each:
+                    _add_cut(shares, pair, row)
+                reached += _cost_of_rows(plan, sequence, row)
+        done += cost
+    shares.cuts[shares.shares].pair, shares.cuts[shares.shares].row = pairs, 0
+
+
+@step
+def _stays_whole(plan: PlannerArgs, cost: int, share: int) -> bool:
+    return plan.batch_invariant != 0 or cost * _UNCUT_PAIRS <= share
+
+
+@step
+def _cost_of_rows(plan: PlannerArgs, sequence: SequenceRecord, row: int) -> int:
+    stop = min(row + _ROW_GRAIN, sequence.queries.length * plan.group)
+    first, end = keys_of_rows(plan, sequence, row, stop) if row < stop else (0, 0)
+    return _FIXED_KEYS + end - first
+
+
+@step
+def _add_cut(shares: SharePlan, pair: int, row: int) -> None:
+    index = shares.shares
+    cut = shares.cuts[index]
+    cut.pair, cut.row, cut.leader, cut.pieces, cut.pieces_done[0] = pair, row, index, 1, 0
+    shares.shares += 1
+    if row:
+        before = shares.cuts[index - 1]
+        if before.pair == pair and before.row:
+            cut.leader = before.leader
+        else:
+            shares.slots += 1
+        cut.slot = shares.slots
+        shares.slots += 1
+        shares.cuts[cut.leader].pieces += 1
+
+
+@step
+def unpack_pair(shares: SharePlan, pair: int) -> tuple[int, int]:
+    """Return a pair's sequence and KV head."""
+    if shares.heads_first:
+        return pair % shares.plan.batch, pair // shares.plan.batch
+    return pair // shares.plan.kv_heads, pair % shares.plan.kv_heads
