@@ -122,6 +122,6 @@ SAMPLES = {
     "layer_norm, shared rows": Sample(attnkit.layer_norm, lambda length: {"x": torch.randn(2, 80 * length)}, True),
     "ada_layer_norm": Sample(attnkit.ada_layer_norm, _rows("ada_layer_norm")),
     "gather_pre_rms_norm": Sample(attnkit.gather_pre_rms_norm, _rows("gather_pre_rms_norm")),
-    "rms_norm_backward": Sample(attnkit.rms_norm_backward, _rows("rms_norm_backward")),
+    "rms_norm_backward": Sample(attnkit.rms_norm_backward, _rows("rms_norm_backward"), True),
     "norm": Sample(attnkit.norm, _flags),
 }

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import attnkit
 from tests.support import norm_formula
 from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.memory import STRIDES, map_tensors
@@ -136,10 +135,3 @@ def assert_backward_raises(name, call):
 @pytest.mark.parametrize("quant", QUANTS)
 def test_backward_of_a_quantised_call_raises(name, quant):
     assert_backward_raises(name, full_call(name, (4, 8), quant=quant))
-
-
-def test_a_second_derivative_raises():
-    x = torch.randn(4, 8, requires_grad=True)
-    (gradient,) = torch.autograd.grad(attnkit.rms_norm(x).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="has no backward pass"):
-        gradient.square().sum().backward()

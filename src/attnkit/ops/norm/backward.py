@@ -16,6 +16,7 @@ from attnkit.backends import Choice, Run
 from attnkit.ops import dispatch
 from attnkit.ops.checks import bad_shape, check_dtype, check_one_device
 from attnkit.ops.direct import Direct, Prepared, direct_call
+from attnkit.ops.norm import second_derivative
 from attnkit.ops.norm.lower import RESULTS, NormOptions, like_x, parameter, prologue_of, shape_of
 from attnkit.problem.norm import Epilogue, Grid, NormGradientProblem, NormShape, Statistic
 from attnkit.problem.view import Operands, Spec, Specs
@@ -91,6 +92,7 @@ _operator = dispatch.register(
     "int row_axes, float zoom_scale, bool gemma) -> (Tensor, Tensor)",
     _real,
     _fake,
+    second_derivative.RULE,
 )
 
 
