@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import attnkit
 from attnkit.compat import cann
 
 
@@ -15,6 +16,11 @@ def test_a_scale_of_1_and_always_a_pair():
     plan = cann.flash_attn_metadata(4, 4, 8, batch_size=2, max_seqlen_q=5, max_seqlen_kv=5)
     _, lse = cann.flash_attn(q=q, k=k, v=v, metadata=plan, softmax_scale=0.5, return_softmax_lse=True)
     torch.testing.assert_close(lse, (scores / 2).logsumexp(-1))
+
+
+def test_dropout():
+    (q, k, v), options = torch.randn(3, 2, 5, 4, 8), {"dropout_p": 0.5, "dropout_seed": torch.tensor(7)}
+    assert torch.equal(cann.flash_attn(q, k, v, **options)[0], attnkit.flash_attn(q, k, v, softmax_scale=1, **options))
 
 
 def test_no_layout_follows_another():

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, GenerationConfig
 from transformers.models.llama import modeling_llama
 
-from attnkit.compat.transformers import patch
+from attnkit.compat.transformers import attention, patch
 from tests.compat.tiny_models import (
     DECODERS,
     SIZES,
@@ -48,13 +48,15 @@ def pair(family, implementation, **options):
 @pytest.mark.parametrize("kind", ["none", "left", "holes"])
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "deepseek_v3", "falcon"])
-def test_dropout_draws_the_stock_mask(family, implementation, kind, said):
+def test_a_refused_call_gets_the_stock_masks_and_dropout(family, implementation, kind, said, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_HEAD_SIZE", 4)
+
     def logits(model):
         torch.manual_seed(1)
         return model.train()(tokens(), attention_mask=padding(kind)).logits[padding(kind).bool()]
 
     assert_agree(pair(family, implementation, attention_dropout=0.3), logits)
-    assert_said_once(said, "dropout")
+    assert_said_once(said, "at most 4 channels")
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])

@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention` against PyTorch's."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -45,8 +46,7 @@ def test_the_samples_of_pytorchs_own_tests(dtype):
     for sample in samples:
         call = dict(zip(("query", "key", "value"), (sample.input, *sample.args), strict=True)) | sample.kwargs
         if call["dropout_p"]:
-            with pytest.raises(NotImplementedError, match="dropout_p"):
-                sdpa(**call)
+            assert sdpa(**call).shape == functional.scaled_dot_product_attention(**call).shape
         else:
             exact = functional.scaled_dot_product_attention(**map_tensors(torch.Tensor.double, call))
             results.append((sdpa(**call), exact, plain(**call)))
@@ -84,6 +84,27 @@ def test_masks_with_grouped_heads_and_empty_rows(backend, shape, boolean):
 def test_a_mask_over_several_batch_axes_and_an_expanded_one():
     assert_like_torch(inputs((2, 3, 4, 5, 8), (2, 3, 4, 7, 8), attn_mask=torch.randn(3, 1, 5, 7)))
     assert_like_torch(inputs((2, 4, 5, 8), (2, 4, 7, 8), attn_mask=(torch.randn(2, 1, 1, 7) > 0).expand(2, 4, 5, 7)))
+
+
+@pytest.mark.parametrize(
+    ("query", "key"), [((), ()), ((2, 4), (2, 2)), ((2, 1, 1), (3, 4)), ((1, 4), (3, 1)), ((2, 2), ())], ids=str
+)
+def test_dropout_has_a_mask_for_each_sequence_and_head(query, key):
+    call = inputs((*query, 24, 8), (*key, 32, 8), enable_gqa=key == (2, 2)) | {
+        "value": torch.eye(32).expand(*key, 32, 32)
+    }
+    leaves = [call[name].requires_grad_() for name in ("query", "key")]
+    dropped, p = sdpa(**call, dropout_p=0.25), functional.scaled_dot_product_attention(**call)
+    results = dropped, p * (dropped != 0) / 0.75
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x.square().sum(), leaves)) for x in results))
+    masks = (dropped == 0).reshape(-1, 24 * 32).float()
+    assert masks.mean().item() == pytest.approx(0.25, abs=0.05)
+    assert (masks.corrcoef() - torch.eye(len(masks))).abs().max() < 0.15
+
+
+@pytest.mark.parametrize("rate", [1, torch.tensor(1.0)])
+def test_dropout_of_everything(rate):
+    assert not any(x.any() for x in with_gradients(partial(sdpa, dropout_p=rate), inputs((2, 4, 5, 8), (2, 4, 7, 8))))
 
 
 def test_is_causal_is_top_left_and_combines_with_a_mask():
@@ -133,15 +154,17 @@ def test_it_can_replace_pytorchs_function(monkeypatch):
 def test_one_compiled_graph_serves_every_length(masked):
     compiled = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="aot_eager")
     for queries, keys in [(5, 7), (9, 9), (33, 20)]:
-        options = {"attn_mask": torch.randn(queries, keys) > 0} if masked else {"is_causal": True}
+        options = {"attn_mask": torch.randn(queries, keys) > 0} if masked else {"is_causal": True, "dropout_p": 0.5}
         call = inputs((2, 6, queries, 8), (2, 3, keys, 8), enable_gqa=True, **options)
-        assert_identical(with_gradients(compiled, call), with_gradients(sdpa, call))
+        with torch.random.fork_rng():
+            wanted = with_gradients(sdpa, call)
+        assert_identical(with_gradients(compiled, call), wanted)
 
 
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p is 0.1"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
         ({"query": torch.ones(2, 4, 5, 8).double()}, NotImplementedError, "query has dtype float64"),
         ({"value": torch.ones(2, 2, 7, 8), "enable_gqa": True}, NotImplementedError, "value has 2 heads"),
         ({"query": torch.ones(2, 8, 5, 8)}, ValueError, "enable_gqa"),

@@ -31,7 +31,7 @@ def scaled_dot_product_attention(
         value: (..., Nkv, S, Ev).
         attn_mask: Broadcasts to (..., Nq, L, S). Boolean, where True is visible, or added to the scores; or a
             `torch.nn.attention.bias.CausalBias`.
-        dropout_p: Must be 0.
+        dropout_p: The chance that a probability is zeroed. The others are divided by 1 - dropout_p.
         is_causal: Query i sees the keys up to i: aligned to the top left.
         scale: 1 / sqrt(E) if None.
         enable_gqa: Let Nq be any multiple of Nkv.
@@ -47,8 +47,6 @@ def scaled_dot_product_attention(
     for name, option in (("dropout_p", dropout_p), ("is_causal", is_causal), ("enable_gqa", enable_gqa)):
         if isinstance(option, (Tensor, np.ndarray)) and math.prod(option.shape) != 1:
             raise ValueError(f"{name} has shape {tuple(option.shape)}, but must be a scalar")
-    if dropout_p:
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but attnkit has no dropout")
     tensors, mask_mode = {"query": query, "key": key, "value": value}, "none"
     is_bias = type(attn_mask).__name__ == "CausalBias"  # importing the class would import Dynamo
     if attn_mask is not None and not is_bias:
@@ -72,6 +70,8 @@ def scaled_dot_product_attention(
         options["key_ranges"] = top_left_band(q.shape[-2], q.device)
     q, k, v = _flat(q, batch, heads), _flat(k, batch, k.shape[-3]), _flat(v, batch, v.shape[-3])
     options.update({"layout_q": "BNSD", "softmax_scale": scale, "mask_mode": mask_mode})
+    if dropout_p:
+        options["dropout_p"] = dropout_p.item() if isinstance(dropout_p, (Tensor, np.ndarray)) else dropout_p
     if rank == 4 and q.stride(2) > q.stride(1) > 0:  # like PyTorch's, the result is laid out as the query is
         return flash_attn(q, k, v, layout_out="BSND", **options).transpose(1, 2)
     return flash_attn(q, k, v, **options).view(shape[-rank:])

@@ -108,8 +108,9 @@ def test_a_real_installation_is_left_alone_unless_forced_and_then_gets_what_we_l
         from flash_attn.models import GPT
         x = torch.ones(1, 1, 1, 8)
         assert flash_attn_func(x, x, x).equal(x)
-        with pytest.warns(UserWarning, match="dropout, so the real flash_attn runs it"):
-            assert flash_attn_func(x, x, x, 0.1) == "the real one"
+        assert flash_attn_func(x, x, x, 0.1).shape == x.shape
+        with pytest.warns(UserWarning, match="1024 channels, so the real flash_attn runs it"):
+            assert flash_attn_func(*[torch.ones(1, 1, 1, 1032)] * 3) == "the real one"
         with pytest.warns(UserWarning, match="float64, so its flash_attn uses plain PyTorch"):
             assert flash_attn_func(*[x.double()] * 3).equal(x.double())
     """)

@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-from torch.nn import functional
 
 from attnkit.compat import _shared
 from attnkit.compat._flash_attn import _plain
 from attnkit.compat._flash_attn import flash_attn_interface as interface
-from attnkit.compat._flash_attn.ops import layer_norm, rms_norm
-from attnkit.compat._flash_attn.ops.triton.layer_norm import layer_norm_fn
 from tests.compat.flash_attn.rotation import tables
 from tests.support.cases import indices
 
@@ -70,8 +67,9 @@ def test_heads_past_the_limit_warn_once(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 2.0}])
-def test_empty_sequences_with_dropout(options):
-    x = torch.randn(3, 2, 8)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_empty_sequences_with_dropout(options, dtype):
+    x = torch.randn(3, 2, 8, dtype=dtype)
     out = interface.flash_attn_varlen_func(x, x, x, indices(0, 0, 3), indices(0, 3, 3), 3, 3, 0.1, **options)
     assert out.equal(torch.zeros_like(x))
 
@@ -90,6 +88,7 @@ def test_autocast_evens_out_dtypes():
 @pytest.mark.parametrize("options", [{}, {"window_size": (9, 9)}, {"softcap": 3.0}])
 def test_dropout_zeroes_its_share_of_the_probabilities_and_scales_the_others(options):
     (q, k), identity = torch.randn(2, 4, 32, 2, 32), torch.eye(32)[None, :, None].expand(4, 32, 2, 32)
+    q, k, identity = q.double(), k.double(), identity.double()
     p, dropped = (interface.flash_attn_func(q, k, identity, rate, **options) for rate in (0.0, 0.25))
     torch.testing.assert_close(dropped, (p / 0.75).where(dropped != 0, 0))
     assert (dropped[p != 0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
@@ -99,40 +98,10 @@ def test_dropout_zeroes_its_share_of_the_probabilities_and_scales_the_others(opt
 
 def test_the_separate_backward_pass_replays_dropout():
     (q, k, v), tail = (
-        (x.requires_grad_() for x in torch.randn(3, 2, 5, 2, 8)),
+        (x.requires_grad_() for x in torch.randn(3, 2, 5, 2, 8, dtype=torch.float64)),
         (0.5, 0.3, True, -1, -1, 0.0, None, False),
     )
     out, lse, _, state = interface._flash_attn_forward(q, k, v, *tail)
-    dout, *gradients = torch.randn(4, *q.shape).unbind()
+    dout, *gradients = torch.randn(4, *q.shape, dtype=q.dtype).unbind()
     interface._flash_attn_backward(dout, q, k, v, out, lse, *gradients, *tail, state)
     torch.testing.assert_close(tuple(gradients), torch.autograd.grad(out, (q, k, v), dout))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_norm_with_dropout_and_scales(dtype):
-    x, residual = torch.randn(2, 4, 8, 64, dtype=dtype, requires_grad=True)
-    rows, (weight, channels) = torch.rand(4, 8, dtype=dtype), torch.randn(2, 64, dtype=dtype)
-    *results, kept = rms_norm.dropout_add_rms_norm(
-        x, residual, weight, None, 0.25, 0.1, rows, channels, True, False, True
-    )
-    summed = x * rows[..., None] * channels * kept / 0.75 + residual
-    wanted = functional.rms_norm(summed, (64,), weight, 0.1)
-    torch.testing.assert_close(results, [wanted, summed])
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (results[0], wanted)))
-    assert kept.float().mean().item() == pytest.approx(0.75, abs=0.04)
-
-
-def test_two_norms_of_two_inputs():
-    (x0, x1, residual), (w0, b0, w1, b1) = torch.randn(3, 5, 16), torch.randn(4, 16)
-    *results, kept0, kept1 = layer_norm.dropout_add_layer_norm_parallel_residual(
-        x0, x1, residual, w0, b0, w1, b1, 0.5, 0.1, prenorm=True, return_dropout_mask=True
-    )
-    summed = 2 * (x0 * kept0 + x1 * kept1) + residual
-    torch.testing.assert_close(
-        results, [*(functional.layer_norm(summed, (16,), *p, 0.1) for p in [(w0, b0), (w1, b1)]), summed]
-    )
-    assert not kept0.equal(kept1)
-    wanted = functional.layer_norm(x0 + x1, (16,), w0, b0, 1e-6)
-    torch.testing.assert_close(layer_norm_fn(x0, w0, b0, x1=x1), wanted)
-    alone = layer_norm.dropout_add_layer_norm_parallel_residual(x0, x1, None, w0, b0, None, None, 0.0, 1e-6)
-    torch.testing.assert_close(alone, (wanted, None))

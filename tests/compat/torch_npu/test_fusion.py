@@ -1,6 +1,7 @@
 """`npu_fusion_attention`."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -73,6 +74,43 @@ def test_gradients():
     expected = (0.5 * (q @ k.mT + pse)).masked_fill(f.TRIANGLE[:6, :6], -math.inf).softmax(-1) @ v
     for pair in zip(*(torch.autograd.grad(x.square().sum(), leaves) for x in (out, expected)), strict=True):
         f.close(*pair)
+
+
+@pytest.mark.parametrize("layout", ["BSH", "SBH", "BSND", "BNSD", "TND"])
+def test_dropout_is_replayed_by_its_seed_and_offset(layout):
+    tensors = torch.randn(2, 24, 4, 8), torch.randn(2, 16, 2, 8), torch.eye(16)[:, None].expand(2, 16, 2, 16)
+    q, k, v = (x.flatten(0, 1) if layout == "TND" else f.laid_out(x, layout) for x in tensors)
+    lengths = {"actual_seq_qlen": [24, 48, 0], "actual_seq_kvlen": [16, 32, 0]} if layout == "TND" else {}
+    run = partial(npu_fusion_attention, q.requires_grad_(), k, v, 4, layout, **lengths)
+    (p, *plain_rows), (out, *rows, _, seed, offset, count) = run()[:3], run(keep_prob=0.75)
+    results = out, p * (out != 0) / 0.75
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x.square().sum(), q)) for x in results))
+    torch.testing.assert_close(rows, plain_rows)
+    assert (out != 0).float().mean().item() == pytest.approx(0.75, abs=0.03)
+    assert count == 2 * 4 * 24 * 16
+    again = run(keep_prob=0.75, seed=seed, offset=offset)
+    assert again[0].equal(out)
+    assert again[4:] == (seed, offset, count)
+    for other in ({}, {"seed": seed, "offset": 4}, {"seed": 2**64 - 1}):
+        assert not run(keep_prob=0.75, **other)[0].equal(out)
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_dropout_compiles_into_one_graph(seed):
+    def step(x, seed):
+        return npu_fusion_attention(x, x, x, 4, "BSND", keep_prob=0.5, seed=seed)
+
+    torch.compiler.reset()
+    x = torch.randn(1, 5, 4, 16)
+    out, *_, used, _, _ = torch.compile(step, fullgraph=True, backend="aot_eager")(x, seed)
+    assert out.equal(step(x, used)[0])
+
+
+@pytest.mark.parametrize("option", [{"keep_prob": 0.0}, {"keep_prob": 1.5}, {"seed": 0.5}, {"offset": None}], ids=str)
+def test_bad_dropout_is_named(option):
+    x = torch.randn(1, 5, 4, 16)
+    with pytest.raises(ValueError, match=f"{next(iter(option))} is"):
+        npu_fusion_attention(x, x, x, 4, "BSND", **{"keep_prob": 0.5} | option)
 
 
 def test_row_statistics_of_large_bfloat16_scores():

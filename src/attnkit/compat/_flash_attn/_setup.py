@@ -105,7 +105,7 @@ class _ReplacedPackage:
         def attend(*arguments: Any, **keywords: Any) -> Any:
             given = dict(zip(names, arguments, strict=False)) | keywords
             q = given.get("q", given.get("qkv"))
-            if torch.is_tensor(q) and (what := unserved_attention(q, q, given.get("dropout_p", 0))):
+            if torch.is_tensor(q) and (what := unserved_attention(q, q)):
                 try:
                     result = self._attribute(module, ours.__name__)(*arguments, **keywords)
                 except torch.OutOfMemoryError:

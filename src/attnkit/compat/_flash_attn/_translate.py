@@ -7,28 +7,21 @@ from torch import Tensor
 
 from attnkit.compat._flash_attn import _plain
 from attnkit.compat._shared import renamed, wrong_shape
+from attnkit.ops.checks import finite
 from attnkit.ops.flash_attn import flash_attn
 
 Window = tuple[int, int] | Tensor
 PACKED_NAMES = {"seqused_q": "diff(cu_seqlens_q)", "seqused_kv": "diff(cu_seqlens_k)", "cu_seqlens_kv": "cu_seqlens_k"}
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: dict[str, Any],
-    names: dict[str, str],
-    dropout_p: float = 0.0,
-    generator: torch.Generator | None = None,
-) -> Any:
+def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], names: dict[str, str]) -> Any:
     """Run attention in our kernels, or in plain PyTorch if they cannot serve it. Errors use these `names`."""
     if isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor):  # or the operator says what is wrong
         if not q.dtype == k.dtype == v.dtype and torch.is_autocast_enabled(q.device.type):  # as SDPA does
             q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-        if what := _plain.unserved_attention(q, v, dropout_p):
+        if what := _plain.unserved_attention(q, v):
             _plain.announce("attention", what)
-            return _plain.attention(q, k, v, options, dropout_p, generator)
+            return _plain.attention(q, k, v, options)
     try:
         return flash_attn(q, k, v, **options)
     except ValueError as error:
@@ -57,6 +50,14 @@ def score_options(
         "sinks": None if s_aux is None else s_aux.float(),
         "return_softmax_lse": False,
     }
+
+
+def dropout_rate(dropout_p: float) -> float:
+    """Check `dropout_p`, which FlashAttention does not take at 1."""
+    rate = finite("dropout_p", dropout_p.item() if isinstance(dropout_p, Tensor) else dropout_p) if dropout_p else 0.0
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_p is {dropout_p}, but must be at least 0 and less than 1")
+    return rate
 
 
 def packed_options(

@@ -14,12 +14,21 @@ from torch import Tensor
 
 from attnkit.backends import checks_contents
 from attnkit.compat._flash_attn import _plain
-from attnkit.compat._flash_attn._translate import PACKED_NAMES, Window, attend, packed_options, score_options, unpacked
+from attnkit.compat._flash_attn._translate import (
+    PACKED_NAMES,
+    Window,
+    attend,
+    dropout_rate,
+    packed_options,
+    score_options,
+    unpacked,
+)
 from attnkit.compat._flash_attn.layers.rotary import rotated
 from attnkit.compat._shared import wrong_shape
 from attnkit.ops.checks import integer
-from attnkit.ops.dispatch import after
+from attnkit.ops.dispatch import after, check_tensors
 from attnkit.ops.write_kv_cache import write_kv_cache
+from attnkit.problem.dropout import draw_seed
 
 __all__ = [
     "_flash_attn_backward",
@@ -92,8 +101,9 @@ def flash_attn_varlen_func(
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, options: dict[str, Any]) -> Any:
-    results = attend(q, k, v, {**options, "return_softmax_lse": return_attn_probs}, PACKED_NAMES, dropout_p)
-    return (*results, q.new_empty(0)) if return_attn_probs else results
+    if return_attn_probs:
+        return _forward(q, k, v, options, dropout_p, return_softmax=True)[:3]
+    return attend(q, k, v, {**options, "dropout_p": dropout_rate(dropout_p)} if dropout_p else options, PACKED_NAMES)
 
 
 def flash_attn_kvpacked_func(
@@ -216,7 +226,7 @@ def flash_attn_with_kvcache(
     names.update({"k": "k_cache", "v": "v_cache"})
 
     if k is not None and v is not None:
-        plain = _plain.unserved_attention(q, v_cache, 0)
+        plain = _plain.unserved_attention(q, v_cache)
         # Attention for no queries checks all that the real call will, while the cache is still as it was.
         if checks_contents(q) and not plain:
             zeros = attend(q[:, :1], k_cache, v_cache, {**options, "seqused_q": torch.zeros_like(held)}, names)
@@ -274,9 +284,9 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> _Results:
-    """Run the forward pass, and return `(out, softmax_lse, empty, rng_state)`."""
+    """Run the forward pass, and return `(out, softmax_lse, S_dmask, rng_state)`."""
     options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes, None)
-    return _forward(q, k, v, options, dropout_p)
+    return _forward(q, k, v, options, dropout_p, return_softmax)
 
 
 def _flash_attn_varlen_forward(
@@ -307,7 +317,7 @@ def _flash_attn_varlen_forward(
         options["seqused_kv"] = seqused_k
     if leftpad_k is not None:
         options["key_ranges"] = torch.stack([leftpad_k, options["seqused_kv"]], dim=-1)[:, None]
-    return _forward(q, k, v, options, dropout_p)
+    return _forward(q, k, v, options, dropout_p, return_softmax)
 
 
 def _flash_attn_backward(
@@ -367,13 +377,28 @@ def _flash_attn_varlen_backward(
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], dropout_p: float, rng_state: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], dropout_p: float, return_softmax: bool
 ) -> _Results:
-    if rng_state is None:
-        rng_state = torch.randint(2**62, (2,), device=q.device) if dropout_p else q.new_zeros(2, dtype=torch.int64)
-    generator = torch.Generator(q.device).manual_seed(int(rng_state[0])) if dropout_p else None
-    out, lse = attend(q, k, v, options | {"return_softmax_lse": True}, PACKED_NAMES, dropout_p, generator)
+    """Return `(out, lse, S_dmask, rng_state)`. As in FlashAttention, the probabilities come only with dropout."""
+    check_tensors({"q": q})
+    rng_state = q.new_zeros(2, dtype=torch.int64)  # a seed, and an offset that stays 0
+    if dropout_p:
+        rng_state[0] = draw_seed(q.device)
+    options = _replayable(options, dropout_p, rng_state)
+    out, lse = attend(q, k, v, options, PACKED_NAMES)
+    if dropout_p and return_softmax:
+        return out, lse, _plain.signed_probabilities(q, k, options).to(out.dtype), rng_state
     return out, lse, q.new_empty(0), rng_state
+
+
+def _replayable(options: dict[str, Any], dropout_p: float, rng_state: Tensor | None) -> dict[str, Any]:
+    """Return the options of a call that gives its lse, and whose dropout `rng_state` fixes."""
+    options = {**options, "return_softmax_lse": True}
+    if not dropout_p:
+        return options
+    if not isinstance(rng_state, Tensor) or rng_state.shape != (2,) or rng_state.dtype != torch.int64:
+        raise ValueError(f"rng_state is {rng_state}, but with dropout must be the one that the forward pass returned")
+    return {**options, "dropout_p": dropout_rate(dropout_p), "dropout_seed": rng_state[0]}
 
 
 def _backward(
@@ -391,11 +416,9 @@ def _backward(
     These keys hold the fraction exp(own_lse - lse) of each row's probability. The derivative of the merge turns `dout`
     into gradients of their own partial result, which our backward pass takes from there.
     """
-    if dropout_p and rng_state is None:
-        raise ValueError("rng_state is None, but with dropout it must be the one that the forward pass returned")
     q, k, v = (x.detach().requires_grad_() for x in inputs)
     with torch.enable_grad():
-        own_out, own_lse, _, _ = _forward(q, k, v, options, dropout_p, rng_state)
+        own_out, own_lse = attend(q, k, v, _replayable(options, dropout_p, rng_state), PACKED_NAMES)
     given = ("dout", dout, own_out), ("out", out, own_out), ("softmax_lse", lse, own_lse)
     for name, tensor, like in (*given, *zip(("dq", "dk", "dv"), targets, inputs, strict=True)):
         if tensor is not None and tensor.shape != like.shape:

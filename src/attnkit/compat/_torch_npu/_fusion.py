@@ -3,20 +3,25 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from numbers import Integral
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, refuse, unimplemented
+from attnkit.compat._shared import check_choice, refuse
 from attnkit.compat._torch_npu import _translate
 from attnkit.compat._torch_npu._operator import MAX, Lengths, as_tuple, operator
 from attnkit.compat._torch_npu._translate import NAMES, TRAINING, Keywords, TensorLayout, length_names
+from attnkit.ops.checks import finite
 from attnkit.ops.flash_attn import flash_attn
+from attnkit.problem.dropout import draw_seed
 
 _NAMES = NAMES | length_names("actual_seq_qlen", "actual_seq_kvlen")
 _NAMES |= {"attn_bias": "pse", "sinks": "sink", "softmax_scale": "scale"}
 _SHARPNESS = 2.0**24
 _REPEATS = 8  # Ascend stores each row's statistic eight times
+_OFFSET_STEP = 0x9E3779B97F4A7C15  # odd, so each offset gives a seed another mask
 _Ends = Sequence[int] | None
 
 
@@ -47,10 +52,13 @@ def npu_fusion_attention(
     seed: int = 0,
     offset: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
-    """Return `(out, row_max, row_sum, empty, seed, offset, count)`. The last three describe dropout, and are 0."""
+    """Return `(out, row_max, row_sum, empty, seed, offset, count)`. Without dropout, the last three are 0.
+
+    The same `seed` and `offset` give the same mask. If `seed` is 0, PyTorch's generator draws one.
+    """
     refuse(padding_mask=padding_mask, prefix=prefix, dropout_mask=dropout_mask)
-    if keep_prob != 1:
-        raise unimplemented("keep_prob", keep_prob)
+    if not 0 < finite("keep_prob", keep_prob) <= 1:
+        raise ValueError(f"keep_prob is {keep_prob!r}, but must be above 0 and at most 1")
     _translate.check_sparse_mode(sparse_mode)
     axes = _translate.layout_named(input_layout, TRAINING).inputs
     check_choice("softmax_layout", softmax_layout, ("", "TND") if axes.name == "TND" else ("",))
@@ -60,14 +68,38 @@ def npu_fusion_attention(
         call |= _translate.mask_keywords(call, sparse_mode, atten_mask, pre_tockens, next_tockens)
     bias, sinks = None if pse is None else pse.float() * scale, None if sink is None else sink.float()
     call.update(softmax_scale=scale, attn_bias=bias, sinks=sinks, return_softmax_lse=True)
-    out, lse = flash_attn(**call)
+    if keep_prob == 1:
+        out, lse = flash_attn(**call)
+        seed = offset = count = 0
+    else:
+        dropout_seed, seed, offset = _dropout_seed(seed, offset)
+        out, lse = flash_attn(**call, dropout_p=1 - keep_prob, dropout_seed=dropout_seed.to(query.device))
+        count = lse.numel() * key.shape[axes.name.index("S")] if axes.name != "TND" else head_num * _pairs(*ends)
 
     with torch.no_grad():
         statistics = _row_max_and_sum(call, lse)
     if ends[0] is not None:
         statistics = _packed(statistics, ends[0], token_major=softmax_layout == "TND")
     row_max, row_sum = statistics.unsqueeze(-1).repeat_interleave(_REPEATS, -1)
-    return axes.result(out), row_max, row_sum, out.new_empty(0), 0, 0, 0
+    return axes.result(out), row_max, row_sum, out.new_empty(0), seed, offset, count
+
+
+def _dropout_seed(seed: int, offset: int) -> tuple[Tensor, int, int]:
+    """Return the `dropout_seed` of `flash_attn`, and the `seed` and `offset` that give it again."""
+    for name, number in (("seed", seed), ("offset", offset)):
+        if not isinstance(number, (int, Integral)):
+            raise ValueError(f"{name} is {number!r}, but must be an integer")
+    if seed == 0:
+        drawn = draw_seed(torch.device("cpu"))  # so that reading it does not wait for a GPU
+        return drawn, cast(int, drawn.item()), 0
+    wrapped = (int(seed) + int(offset) * _OFFSET_STEP + 2**63) % 2**64 - 2**63
+    return torch.tensor(wrapped, dtype=torch.int64), seed, offset
+
+
+def _pairs(q_ends: _Ends, kv_ends: _Ends) -> int:
+    """Count the pairs of a query and a key in packed sequences."""
+    spans = zip(pairwise([0, *(q_ends or ())]), pairwise([0, *(kv_ends or ())]), strict=True)
+    return sum([(q_end - q_start) * (kv_end - kv_start) for (q_start, q_end), (kv_start, kv_end) in spans])
 
 
 def _key_heads(axes: TensorLayout, query: Tensor, key: Tensor, heads: int) -> int:

@@ -44,10 +44,11 @@ def attend(
         ranges = layer_mask.ranges
         layer_mask = layer_mask._replace(ranges=texts if ranges is None else texts.clamp(*ranges.split(1, dim=-1)))
 
-    reason, needs_eager = keywords.obstacle(module, options) or (_obstacle(query, value, dropout), False)
+    reason, needs_eager = keywords.obstacle(module, options) or (_obstacle(query, value), False)
     if reason is None:
+        rate = dropout if dropout and getattr(module, "training", True) else 0.0  # some layers leave this to `eager`
         try:
-            return _fused(module, query, key, value, layer_mask, scaling, softcap, s_aux, position_bias), None
+            return _fused(module, query, key, value, layer_mask, rate, scaling, softcap, s_aux, position_bias), None
         except fallback.REFUSALS as refusal:  # if the call is at fault, the stock function raises in its turn
             reason = str(refusal)
 
@@ -84,9 +85,7 @@ def _is_causal(module: Any, given: bool | None) -> bool:
     return causal
 
 
-def _obstacle(query: Tensor, value: Tensor, dropout: float) -> str | None:
-    if dropout:
-        return "it has no dropout"
+def _obstacle(query: Tensor, value: Tensor) -> str | None:
     if query.shape[-1] > MAX_HEAD_SIZE or value.shape[-1] > MAX_HEAD_SIZE:
         return f"its heads have at most {MAX_HEAD_SIZE} channels"
     return fallback.why_not_for(query)
@@ -98,6 +97,7 @@ def _fused(
     key: Tensor,
     value: Tensor,
     layer_mask: _LayerMask,
+    dropout: float,
     scaling: float | None,
     softcap: float | None,
     sinks: Tensor | None,
@@ -127,6 +127,7 @@ def _fused(
         softmax_scale=scaling,
         softcap=softcap or 0.0,
         sinks=None if sinks is None else sinks.float(),
+        dropout_p=dropout,
     )
     if isinstance(module, AbsorbsLatents):
         return module.attend_to_latents(attention, query, key, value)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._flash_attn import _plain
+from attnkit.compat._flash_attn._translate import dropout_rate
 from attnkit.ops.checks import check_shape
 from attnkit.ops.norm import layer_norm, rms_norm
 from attnkit.problem.view import Spec
@@ -44,7 +45,7 @@ def layer_norm_fn(
     out_dtype = out_dtype or x.dtype
     masks: list[Any] = [None, None]
     if dropout_p or rowscale is not None or x1 is not None:
-        x, masks = _plain.norm_input(x, x1, rowscale, dropout_p)
+        x, masks = _drop_and_add(x, x1, rowscale, dropout_rate(dropout_p))
     normed, summed = _add_and_norm(x, residual, weight, bias, eps, zero_centered_weight, is_rms_norm, out_dtype)
     second = []
     if weight1 is not None:
@@ -55,6 +56,22 @@ def layer_norm_fn(
     results += [normed.to(out_dtype) for normed in second]
     results += ([summed.to(sum_dtype)] if prenorm else []) + (masks if return_dropout_mask else [])
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _drop_and_add(x: Tensor, x1: Tensor | None, rowscale: Tensor | None, rate: float) -> tuple[Tensor, list[Any]]:
+    """Return dropout(x * rowscale) + dropout(x1) in float32 at least, and each dropout's mask or None."""
+
+    def dropout(term: Tensor) -> tuple[Tensor, Tensor | None]:
+        term = term.to(torch.promote_types(term.dtype, torch.float32))
+        return torch.native_dropout(term, rate, True) if rate else (term, None)
+
+    x, mask = dropout(x)
+    if rowscale is not None:
+        x = x * rowscale.reshape(*x.shape[:-1], 1)
+    if x1 is None:
+        return x, [mask, None]
+    x1, mask1 = dropout(x1)
+    return x + x1, [mask, mask1]
 
 
 def _add_and_norm(
