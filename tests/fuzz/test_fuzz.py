@@ -1,6 +1,7 @@
 """A short run, and proof that the fuzzer notices each kind of fault."""
 
 import functools
+import pkgutil
 import textwrap
 
 import pytest
@@ -110,12 +111,13 @@ def test_a_small_error_in_an_int8_path_or_in_the_lse_is_noticed(name, int8_input
 @pytest.mark.parametrize(
     ("check", "name", "message"),
     [
-        ("attnkit.ops.targets.Targets.check_disjoint", "write_kv_cache", "stray write"),
-        ("attnkit.ops.norm.lower.checked_epsilon", "ada_layer_norm", "unclear error"),
+        ("attnkit.ops.targets.Targets:check_disjoint", "write_kv_cache", "stray write"),
+        ("attnkit.ops.norm.lower:checked_epsilon", "ada_layer_norm", "unclear error"),
     ],
 )
 def test_a_missing_check_is_noticed(check, name, message, monkeypatch):
-    monkeypatch.setattr(check, lambda _, value: value)
+    owner, attribute = check.split(":")
+    monkeypatch.setattr(pkgutil.resolve_name(owner), attribute, lambda _, value: value)
     assert any(fault.startswith(message) for fault in faults_of(name))
 
 

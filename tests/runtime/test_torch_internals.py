@@ -99,5 +99,5 @@ def test_no_other_module_names_a_private_part_of_pytorch():
     """The bench's peers are other libraries' code, called as they call it."""
     private = re.compile(r"\btorch(?!\.ops\.)(\.\w+)*\._(?!_)|from torch\b.* import .*(?<!as )\b_(?!_)|forward_ad\._")
     root = Path(attnkit.__file__).parent
-    sources = [path for path in root.rglob("*.py") if path.parent.name != "libraries"]
+    sources = [path for path in root.rglob("*.py") if path.parent.name != "peers"]
     assert [path.name for path in sources if private.search(path.read_text())] == ["torch_internals.py"]

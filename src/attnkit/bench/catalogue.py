@@ -18,6 +18,7 @@ from attnkit.bench.workloads import Workload, attention
 from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode, SharedPrefix, Unpad
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
 from attnkit.bench.workloads.norm import NormWorkload
+from attnkit.bench.workloads.training import AttentionTraining, NormTraining
 from attnkit.samples import FORMATS, dtype_name
 
 _RAGGED = (37, 1024, 211, 64, 777, 128, 5, 450, 300, 96, 1500, 18, 640, 256, 81, 333)
@@ -27,6 +28,21 @@ _P2 = AttentionWorkload(_RAGGED, 8, 2, 128, causal=True)
 _P4 = AttentionWorkload((4096,), 8, 2, 128, causal=True, window=512)
 _N1 = NormWorkload(4096, 4096)
 _M1 = {f"M1-{tokens}": MlaPreprocessWorkload(tokens) for tokens in (1, 32, 512)}
+_TRAINING: dict[str, AttentionTraining | NormTraining] = {
+    "T1": AttentionTraining(1, 2048, 9, 3, 64, causal=True),
+    "T2": AttentionTraining(2, 1024, 8, 2, 128, causal=True),
+    "T3": AttentionTraining(16, 128, 12, 12, 64),
+    "T4": AttentionTraining(8, 197, 12, 12, 64),
+    "T5": AttentionTraining(12, 64, 4, 4, 32, causal=True),
+    "T6": AttentionTraining(256, 49, 3, 3, 32),
+    "T7": AttentionTraining(1000, 8, 4, 4, 64, packed=True),
+    "T8": AttentionTraining(4, 512, 12, 12, 64, dropout=0.1),
+    "T9": AttentionTraining(1, 1024, 12, 12, 64, causal=True, dropout=0.1),
+    "T10": NormTraining(4096, 768, centred=True),
+    "T11": NormTraining(256, 384, centred=True),
+    "T12": NormTraining(2048, 2048, centred=False),
+}
+_TRAINING |= {f"{name}-bf16": replace(work, dtype=torch.bfloat16) for name, work in _TRAINING.items()}
 
 WORKLOADS: dict[str, Workload] = {
     "P1": AttentionWorkload((2048,), 32, 8, 128, causal=True),
@@ -43,9 +59,10 @@ WORKLOADS: dict[str, Workload] = {
     "N3": NormWorkload(1, 4096, residual=False, resident=True),
     **_M1,
     **({"M2": MlaLayerWorkload(2000)} if find_spec("transformers") else {}),
+    **_TRAINING,
 }
 
-GROUPS = {"M1": list(_M1)}
+GROUPS = {"M1": list(_M1), "TRAINING": list(_TRAINING)}
 """Names that stand for several workloads."""
 
 LONG_PREFILL = AttentionWorkload((32768,), 2, 1, 64, causal=True)

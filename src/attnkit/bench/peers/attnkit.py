@@ -11,6 +11,7 @@ from attnkit.bench.workloads import Forms, TimedCall
 from attnkit.bench.workloads.attention import STEPS_PER_UNIT, AttentionInputs, AttentionWorkload
 from attnkit.bench.workloads.mla import LayerInputs, MlaLayerWorkload, MlaPreprocessWorkload, Preprocessed
 from attnkit.bench.workloads.norm import Normed, NormInputs, NormWorkload
+from attnkit.bench.workloads.training import AttentionTraining, NormTraining
 from attnkit.samples import ShuffledPages, heads_first, int32, starts
 
 
@@ -140,6 +141,24 @@ def _add_norm(work: NormWorkload, inputs: NormInputs) -> TimedCall:
         return TimedCall(partial(run, out=x), lambda _: Normed(x, residual))
     out = torch.empty_like(x, dtype=torch.int8)
     return TimedCall(partial(run, out=out, quant="dynamic_symmetric"), lambda got: Normed(out, residual, got[1]))
+
+
+def attention_training(work: AttentionTraining) -> Forms:
+    options: dict[str, Any] = {"mask_mode": "causal" if work.causal else "none", "dropout_p": work.dropout}
+    if not work.packed:
+        return {"BSND": lambda inputs: inputs.step(partial(attnkit.flash_attn, **options))}
+    options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), starts([work.tokens] * work.batch))
+
+    def packed(*tensors: torch.Tensor) -> torch.Tensor:
+        q, k, v = (tokens.flatten(0, 1) for tokens in tensors)
+        return attnkit.flash_attn(q, k, v, layout_q="TND", **options).view_as(tensors[0])
+
+    return {"TND": lambda inputs: inputs.step(packed)}
+
+
+def norm_training(work: NormTraining) -> Forms:
+    function: Any = attnkit.layer_norm if work.centred else attnkit.rms_norm
+    return {function.__name__: lambda inputs: inputs.step(function)}
 
 
 def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:

@@ -6,6 +6,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 from attnkit.bench.workloads import Forms, TimedCall, mla
 from attnkit.bench.workloads.attention import AttentionInputs, AttentionWorkload
 from attnkit.bench.workloads.norm import EPS, Normed, NormInputs, NormWorkload
+from attnkit.bench.workloads.training import AttentionTraining, NormTraining, TrainingInputs
 from attnkit.samples import INT8_MAX, dtype_name, heads_first
 
 _grouped = partial(scaled_dot_product_attention, enable_gqa=True)
@@ -106,6 +108,24 @@ def _add_norm(work: NormWorkload, inputs: NormInputs) -> TimedCall:
         return Normed((normed / scale).round_().to(torch.int8), residual, scale)
 
     return TimedCall(run)
+
+
+def attention_training(work: AttentionTraining) -> Forms:
+    def attend(*tensors: Tensor) -> Tensor:
+        options: dict[str, Any] = {"is_causal": work.causal, "enable_gqa": work.heads > work.kv_heads}
+        q, k, v = (tokens.transpose(1, 2) for tokens in tensors)
+        return scaled_dot_product_attention(q, k, v, dropout_p=work.dropout, **options).transpose(1, 2)
+
+    def form(dtype: torch.dtype, inputs: TrainingInputs) -> TimedCall:
+        return inputs.to(dtype).step(attend)
+
+    # Without instructions for bfloat16, PyTorch takes many times as long in it, and float32 is the form to beat.
+    dtype = work.dtype if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    return {f"SDPA, {dtype_name(dtype)}": partial(form, dtype)}
+
+
+def norm_training(work: NormTraining) -> Forms:
+    return {"eager": lambda inputs: inputs.step(work.stock)}
 
 
 def mla_preprocess(work: mla.MlaPreprocessWorkload) -> Forms:

@@ -79,12 +79,15 @@ def stock_attention(module: Any, needs_eager: bool) -> tuple[Callable[..., Any],
     return ALL_ATTENTION_FUNCTIONS[replaced if takes_booleans else "sdpa"], False
 
 
-@cache
 def eager_parameters(layer: type) -> frozenset[str]:
-    """The keywords that the layer's `eager` function reads by name."""
-    if not (found := _find_eager(layer)):
-        return frozenset()
-    code = inspect.unwrap(getattr(sys.modules[found[0]], found[1])).__code__
+    """The keywords that the layer's `eager` function reads by name. A program may replace that function at any time."""
+    found = _find_eager(layer)
+    return _words_in(getattr(sys.modules[found[0]], found[1])) if found else frozenset()
+
+
+@cache
+def _words_in(function: Callable[..., Any]) -> frozenset[str]:
+    code = inspect.unwrap(function).__code__
     named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return frozenset(word for word in (*named, *code.co_consts) if isinstance(word, str))
 
