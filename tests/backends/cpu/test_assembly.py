@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from attnkit.backends.cpu.attention.backward.worker import run_shares
 from attnkit.backends.cpu.attention.decode import decode
 from attnkit.backends.cpu.attention.prefill import prefill
 from attnkit.backends.cpu.attention.worker import run_work_tiles
@@ -22,7 +23,7 @@ SPILL = r"[xyz]mm\d+, -?\d*\(%r[sb]p\)|st[rp]\tq\d+.*\[sp"
 
 
 def variant_of(step, isa, element):
-    microkernels = {prefill: isa.prefill, decode: isa.decode}.get(step, isa.gemm)
+    microkernels = {prefill: isa.prefill, run_shares: isa.prefill, decode: isa.decode}.get(step, isa.gemm)
     return Variant(step, isa, (microkernels(element),))
 
 
@@ -49,6 +50,8 @@ def inner_loops(variant):
         (variant_of(decode, ISAS["avx512bf16"], Element.BFLOAT16), r"vdpbf16ps\t.*zmm", 16),
         (variant_of(decode, ISAS["avx512"], Element.BFLOAT16), r"vfmadd231ps\t.*zmm", 16),
         (variant_of(decode, ISAS["avx2"], Element.BFLOAT16), r"vfmadd231ps\t.*ymm", 8),
+        (variant_of(run_shares, ISAS["avx512bf16"], Element.BFLOAT16), r"vdpbf16ps\t.*zmm", 32),
+        (variant_of(run_shares, ISAS["avx2"], Element.FLOAT32), r"vfmadd231ps\t.*ymm", 40),
     ],
     ids=[
         "prefill-avx512bf16",
@@ -60,6 +63,8 @@ def inner_loops(variant):
         "decode-avx512bf16",
         "decode-avx512",
         "decode-avx2",
+        "backward-avx512bf16",
+        "backward-avx2",
     ],
 )
 def test_microkernels_use_full_vectors_and_spill_none(variant, product, least):

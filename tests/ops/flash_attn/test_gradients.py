@@ -1,14 +1,18 @@
 """The backward pass, against autograd through the formula."""
 
+from itertools import product
+
 import pytest
 import torch
 
 import attnkit
+from attnkit.runtime.threads import Scratch
 from tests.support import formula
 from tests.support.accuracy import assert_identical
 from tests.support.cases import EXTRAS, FEW_ROWS, Case
 from tests.support.gradients import check_gradients, gradients, ours
-from tests.support.memory import STRIDES, map_tensors
+from tests.support.memory import STRIDES, guarded, map_tensors
+from tests.support.process import threads
 from tests.support.tracing import operator_arguments
 
 RAGGED = Case((70, 0, 9, 5), (90, 4, 3, 0), value_size=24, spare=2)
@@ -40,12 +44,12 @@ def test_many_blocks_of_rows_and_keys(backend, option):
 
 
 @pytest.mark.parametrize("layout", ["all axes reversed", "every other element"])
-def test_any_strides_and_another_layout_of_the_result(layout):
+def test_any_strides_and_another_layout_of_the_result(backend, layout):
     call = RAGGED.call(layout_q="BNSD", extras=EXTRAS, options={"layout_out": "BSND"})
     check_gradients(map_tensors(STRIDES[layout], call))
 
 
-def test_a_row_whose_bias_is_the_lowest_float_throughout():
+def test_a_row_whose_bias_is_the_lowest_float_throughout(backend):
     """Its lse has lost the logarithm of the sum, so exp(score - lse) alone would give each key a weight of 1."""
     call = Case((4,), (9,)).call() | {"attn_bias": torch.zeros(1, 1, 4, 9)}
     call["attn_bias"][:, :, 1] = torch.finfo(torch.float32).min
@@ -54,12 +58,82 @@ def test_a_row_whose_bias_is_the_lowest_float_throughout():
 
 
 @pytest.mark.parametrize("softcap", [0.0, 2.0])
-def test_nan_in_a_hidden_key_reaches_no_gradient(softcap):
+def test_nan_in_a_hidden_key_or_value_reaches_no_gradient(backend, softcap):
     call = Case((4,), (9,)).call() | {"attn_mask": (torch.arange(9) == 5)[None], "softcap": softcap}
     expected = gradients(ours, call)
-    call["k"][:, 5] = torch.nan
+    call["k"][:, 5] = call["v"][:, 5] = torch.nan
     assert_identical(gradients(ours, call), expected)
     assert gradients(ours, call | {"attn_mask": None})["q"].isnan().all()
+
+
+@pytest.mark.parametrize("queries", [1, 40], ids=["decode", "prefill"])
+def test_logits_near_1e9(backend, queries, dtype):
+    """The softmax is then one-hot. The forward kernel's scores may differ from the backward's by more than 88."""
+    call = Case((queries,), (150,), dtype=dtype).call() | {"softmax_scale": 1e8}
+    found, exact = gradients(ours, call, (0,)), gradients(formula.flash_attn, call, (0,))
+    assert not found["q"].any()
+    assert not found["k"].any()
+    torch.testing.assert_close(found["v"], exact["v"])
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"head_size": 1}, {"head_size": 72, "rope_size": 5}, {"head_size": 200, "value_size": 136}, {"head_size": 1024}],
+    ids=str,
+)
+def test_head_sizes(backend, sizes, dtype):
+    check_gradients(Case((35,), (50,), kv_heads=1, dtype=dtype, **sizes).call())
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_no_access_outside_the_tensors(backend, side):
+    call = RAGGED.call(head_size=21, value_size=9, extras=EXTRAS)
+    assert_identical(gradients(ours, map_tensors(lambda x: guarded(x, side), call)), gradients(ours, call))
+
+
+@pytest.mark.parametrize("count", [2, 7])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((700,), (700,), kv_heads=1, group=1, options={"mask_mode": "causal"}),
+        Case((300, 0, 3, 200), (310, 9, 0, 20), layout_q="TND", extras=("sinks", "alibi_slopes", "key_ranges")),
+        Case((8,) * 150, (8,) * 150, layout_q="TND"),
+    ],
+    ids=["one head", "ragged", "many short"],
+)
+def test_threads_share_the_rows_and_give_the_same_bits_each_time(case, count):
+    call = case.call()
+    with threads(count):
+        found = gradients(ours, call)
+        for _ in range(5):
+            assert_identical(gradients(ours, call), found)
+    check_gradients(call, found=found)
+
+
+@pytest.mark.parametrize("shape", list(product((1, 5), (1, 6), (1, 90))), ids=str)
+def test_threads_sum_the_gradient_of_a_bias_along_any_axis(shape):
+    call = Case((90,) * 5, (70,) * 5, kv_heads=3).call() | {"attn_bias": torch.randn(*shape, 75)}
+    with threads(4):
+        found = gradients(ours, call)
+        assert_identical(gradients(ours, call), found)
+    check_gradients(call, found=found)
+
+
+def test_batch_invariant_gradients_depend_on_neither_the_batch_nor_the_threads():
+    call = Case((300, 300), (300, 300), kv_heads=1).call() | {"batch_invariant": True}
+
+    def dk(count, sequences):
+        q, k, v = (call[name][:sequences].clone().requires_grad_() for name in "qkv")
+        with threads(count):
+            return torch.autograd.grad(attnkit.flash_attn(**call | {"q": q, "k": k, "v": v}).sum(), k)[0][0]
+
+    assert_identical(dk(1, 1), dk(5, 2))
+
+
+def test_the_result_may_be_changed_in_place():
+    call = RAGGED.call()
+    doubled = gradients(lambda **call: [x.mul_(2) for x in ours(**call)], call, (0,))
+    assert_identical(doubled, {name: 2 * x for name, x in gradients(ours, call, (0,)).items()})
 
 
 def test_values_inside_the_keys_add_their_gradient_to_them():
@@ -70,15 +144,19 @@ def test_values_inside_the_keys_add_their_gradient_to_them():
     torch.testing.assert_close(gradients(latent(ours), call), gradients(latent(formula.flash_attn), call))
 
 
-def test_memory_is_linear_in_the_length():
-    def largest_allocation(length):
-        x = torch.randn(1, length, 1, 16, requires_grad=True)
-        out = attnkit.flash_attn(x, x, x, mask_mode="causal")
-        with torch.profiler.profile(profile_memory=True) as profile:
-            out.sum().backward()
-        return max(event.self_cpu_memory_usage for event in profile.events())
+def test_memory_is_linear_in_the_length(monkeypatch):
+    """The kernel's scratch memory is not PyTorch's, so it is counted where it is reserved."""
+    reserve = Scratch.reserve
 
-    assert largest_allocation(4096) <= 2 * largest_allocation(2048) < 4096 * 4096 / 4
+    def scratch_bytes(length):
+        sizes, x = [], torch.randn(1, length, 1, 16, requires_grad=True)
+        monkeypatch.setattr(Scratch, "reserve", lambda self, size: sizes.append(size) or reserve(self, size))
+        attnkit.flash_attn(x, x, x, mask_mode="band", win_left=64, win_right=0).sum().backward()
+        return sum(sizes)
+
+    short, middle, long = map(scratch_bytes, (4096, 8192, 12288))
+    assert 0 < long - middle == pytest.approx(middle - short, rel=0.01)
+    assert middle - short < 4096 * 4096 * torch.get_num_threads()
 
 
 @pytest.mark.usefixtures("compile_only_once")
@@ -126,12 +204,3 @@ def test_torch_func_differentiates_inside_and_outside_vmap():
     (expected,) = torch.autograd.grad(sum(loss(q, sinks) for q in queries), queries)
     assert_identical(torch.vmap(torch.func.grad(loss), (0, None))(queries.detach(), sinks), expected)
     assert_identical(torch.func.grad(lambda q: torch.vmap(loss, (0, None))(q, sinks).sum())(queries.detach()), expected)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        torch.func.grad(lambda q: torch.func.grad(loss)(q, sinks).sum())(queries[0].detach())
-
-
-def test_a_second_derivative_raises():
-    x = torch.randn(1, 5, 2, 8, requires_grad=True)
-    (gradient,) = torch.autograd.grad(attnkit.flash_attn(x, x, x).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="has no backward pass"):
-        gradient.sum().backward()

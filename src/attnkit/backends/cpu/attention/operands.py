@@ -13,7 +13,7 @@ from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorks
 from attnkit.backends.cpu.attention.rows import locate_rows
 from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import token_of
-from attnkit.backends.cpu.planner.records import RowBlock
+from attnkit.backends.cpu.planner.records import PlannerArgs, RowBlock
 from attnkit.backends.cpu.planner.sequences import entry, unpack_row
 from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
 from attnkit.backends.cpu.simd.vector import LANES
@@ -112,17 +112,17 @@ def pack_tokens(
 
 
 @step
-def expect_queries(args: AttentionArgs, block: RowBlock, ahead: Prefetcher) -> None:
-    """Queue the block's rows, rounded out to a rectangle of heads and positions."""
-    plan, sequence = args.plan, args.plan.sequences[block.sequence]
+def expect_block(plan: PlannerArgs, view: Strided, block: RowBlock, ahead: Prefetcher) -> None:
+    """Queue the block's rows of a tensor such as q or out, rounded out to a rectangle of heads and positions."""
+    sequence = plan.sequences[block.sequence]
     position, member = unpack_row(plan, sequence, block.row_start)
     last_position, last_member = unpack_row(plan, sequence, block.row_stop - 1)
     if plan.row_order == RowOrder.POSITION_MAJOR and position < last_position:
         member, last_member = 0, plan.group - 1
     elif plan.row_order == RowOrder.HEAD_MAJOR and member < last_member:
         position, last_position = 0, sequence.queries.length - 1
-    address = row_address(args.q, block.sequence, block.head * plan.group + member, sequence.queries.start + position)
-    _expect_rows(args.q, address, last_member + 1 - member, last_position + 1 - position, ahead)
+    address = row_address(view, block.sequence, block.head * plan.group + member, sequence.queries.start + position)
+    expect_rows(view, address, last_member + 1 - member, last_position + 1 - position, ahead)
 
 
 @step
@@ -156,7 +156,7 @@ def _expect(args: AttentionArgs, view: Strided, block: RowBlock, start: int, sto
         key = start
         while key < stop:
             address, count = _stretch(args, view, block, key, stop)
-            _expect_rows(view, address + head * view.head_stride, together, count, ahead)
+            expect_rows(view, address + head * view.head_stride, together, count, ahead)
             key += count
 
 
@@ -167,7 +167,7 @@ def is_head_major(view: Strided) -> bool:
 
 
 @step
-def _expect_rows(view: Strided, address: int, heads: int, tokens: int, ahead: Prefetcher) -> None:
+def expect_rows(view: Strided, address: int, heads: int, tokens: int, ahead: Prefetcher) -> None:
     if view.channel_stride > view.item_size:
         return
     width = min(view.channels, 1 << view.group_bits)

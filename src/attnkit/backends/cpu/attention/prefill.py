@@ -40,8 +40,8 @@ optional stage by its address, `local` puts a record on the stack, and `dot.pack
 from typing import Any
 
 from attnkit.backends.cpu.attention.operands import (
+    expect_block,
     expect_keys,
-    expect_queries,
     expect_values,
     key_channels,
     key_chunks,
@@ -249,16 +249,18 @@ def _pack(
 
 @step
 def _expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
-    """Queue the key block that begins at `start`. After the last one, most likely, comes the plan's next row block."""
+    """Queue the key block that begins at `start`. After the last come `out` and, most likely, the next row block."""
     forget(ahead)
     if start >= stop:
+        if not is_prefix(args.plan, block):
+            expect_block(args.plan, args.out, block, ahead)
         following = address_of(block) + RowBlock.size
         if following >= address_of(args.plan.blocks + args.plan.block_count):
             return
         block = record_at(following, RowBlock)
         if block.heads != 1 or is_prefix(args.plan, block):  # a decode block or a shared prefix, packed otherwise
             return
-        expect_queries(args, block, ahead)
+        expect_block(args.plan, args.q, block, ahead)
         start, stop = block.key_start, block.key_stop
     end = min(start + args.block_keys, stop)
     expect_keys(args, block, start, end, ahead)

@@ -39,12 +39,13 @@ from attnkit.backends.cpu.isa.micro_prefill import CHUNKS_AT_ONCE, PrefillMicrok
 from attnkit.backends.cpu.panels import clear_rows, pitch_of, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import RowBlock
+from attnkit.backends.cpu.prefetch import fetch
 from attnkit.backends.cpu.simd.exp import exp
-from attnkit.backends.cpu.simd.memory import clear, load, store
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, is_zero, isa, magnitude, maximum, select, splat
+from attnkit.backends.cpu.simd.memory import clear, keep_lanes, load, store
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, magnitude, maximum, select, splat
 from attnkit.runtime.instructions import ceil_div, floats_at, invoke, local, round_up
 from attnkit.runtime.language import constant, instruction, step
-from attnkit.runtime.record import Floats, Record
+from attnkit.runtime.record import CACHE_LINE, Floats, Record
 from attnkit.runtime.strided import Strided, row_address
 from attnkit.runtime.values import Pointer, loop
 
@@ -63,6 +64,8 @@ class _Tile(Record):
     p: Floats
     dp: Floats
     """Its place in the stash. P and dP are [key][row]."""
+    prefetch_bytes: int
+    """How much to prefetch before a call of a microkernel."""
 
 
 @step
@@ -72,6 +75,8 @@ def differentiate(
     """Write the block's rows of dQ, and add its part to `memory.dkv`."""
     rows, tile = round_up(row_count(block), LANES), local(_Tile)
     first, end = _begin(args, block, work, micro)
+    calls = ceil_div(rows, isa().prefill_rows) * ceil_div(end - first + 1, LANES)
+    tile.prefetch_bytes = round_up(work.ahead.queued // (2 * calls), CACHE_LINE)
 
     for start in range(first, end, args.block_keys):
         tile.row, tile.rows, tile.start = 0, 0, start
@@ -107,7 +112,7 @@ def _next_tile(args: GradientArgs, tile: _Tile, rows: int, table: RowTable, memo
     tile.keys = min(end, tile.start + args.block_keys) - tile.key
     stash = memory.stash + tile.start // args.block_keys * args.stash_floats
     tile.row_max, tile.p = stash + tile.row, stash + (BLOCK_ROWS + tile.row * args.block_keys)
-    tile.dp = tile.p + (BLOCK_ROWS * args.block_keys + args.scores.derivative_at)
+    tile.dp = tile.p + args.dp_at
     return True
 
 
@@ -131,6 +136,7 @@ def _scores(
             taken = min(CHUNKS_AT_ONCE * depth * LANES, channels - chunk * LANES)
             left = by_row + chunk // depth * row_pitch, row_pitch
             for key in range(0, keys, LANES):
+                fetch(work.ahead, tile.prefetch_bytes)
                 right = by_key + (chunk * key_pitch + key * LANES), key_pitch
                 micro.qk((s + key * tile.rows, tile.rows), chunk, left, s, right, keys - key, taken, scale)
 
@@ -164,9 +170,8 @@ def _weigh(p: Floats, dp: Floats, stride: int, keys: int) -> Vector:
         for key, total in enumerate(sums):
             at = (iteration * 2 + key) * stride
             prob = load(p + at)
-            gradient = select(is_zero(prob), 0.0, load(dp + at))
-            store(dp + at, gradient)
-            sums[key] = fma(prob, gradient, total)
+            keep_lanes(dp + at, magnitude(prob) > 0.0, 0.0)
+            sums[key] = fma(prob, load(dp + at), total)
         return sums
 
     even, odd = loop(ceil_div(keys, 2), [filled(0.0)] * 2, take_two)
@@ -268,6 +273,7 @@ def _add_dq(
     k = _keys_at(args, tile, memory, micro.dot) + (args.key_chunks + args.value_chunks) * key_pitch
     for chunk in range(args.key_chunks):
         dq = work.state.acc + (chunk * pitch_of(rows) + tile.row * LANES)
+        fetch(work.ahead, tile.prefetch_bytes)
         micro.pv(dq, ones, ds, ones, k + chunk * key_pitch, tile.keys, args.key_channels - chunk * LANES)
 
 

@@ -27,6 +27,7 @@ from attnkit.runtime.threads import Buffers
 
 _SHARES_EACH = 8  # for a worker, so that one that runs slowly can take fewer
 _SLOT_BYTES_EACH = 4 << 20  # but no more than keep their partial sums within this
+_SKEW = 17 * LANES  # floats, which keep P and dP in different cache sets
 _FLOAT = Element.FLOAT32.size
 
 
@@ -83,9 +84,10 @@ class GradientLauncher:
         args = self._args
         args.block_keys = keys = min(MAX_BLOCK_KEYS, (longest // LANES + 1) * LANES)
         blocks, chunk_floats = -(-longest // keys), panel_floats(keys, LANES)
-        plane = BLOCK_ROWS * keys
-        args.stash_floats = BLOCK_ROWS + (3 if args.scores.softcap else 2) * plane
+        plane = BLOCK_ROWS * keys + _SKEW
         args.scores.derivative_at = plane if args.scores.softcap else 0
+        args.dp_at = plane + args.scores.derivative_at
+        args.stash_floats = BLOCK_ROWS + args.dp_at + plane
         args.slot_bytes = blocks * (args.key_chunks + args.value_chunks) * chunk_floats * _FLOAT
         kv_bytes = blocks * (2 * args.key_chunks + args.value_chunks) * chunk_floats * self._packed.size
         args.dkv_at = GradientWorkspace.size + kv_bytes

@@ -7,6 +7,7 @@ from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, RowTable
 from attnkit.backends.cpu.attention.score_options import ScoresRecord, ScoresWorkspace
 from attnkit.backends.cpu.attention.softmax import ROW_PANEL, PartialResult
 from attnkit.backends.cpu.planner.shares import SharePlan
+from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.runtime.record import Floats, Ints, Record
 from attnkit.runtime.strided import Strided
@@ -43,7 +44,8 @@ class GradientArgs(Record):
     block_keys: int
     """The most keys in a key block."""
     stash_floats: int
-    """The size of a key block's part of the stash."""
+    dp_at: int
+    """The size of a key block's part of the stash, and how far dP lies after P."""
     workspaces: int
     workspace_bytes: int
     """Each workspace is followed by its `kv`, `dkv` and `stash`, whose sizes depend on the longest sequence."""
@@ -64,6 +66,7 @@ class GradientWorkspace(Record):
     delta: Annotated[Floats, BLOCK_ROWS]
     scores: ScoresWorkspace
     kept: KeptMasks
+    ahead: Prefetcher
     p: Annotated[Floats, MAX_BLOCK_KEYS * ROW_STRIDE]
     ds: Annotated[Floats, MAX_BLOCK_KEYS * ROW_STRIDE]
     """P and dS for one key block, as [key][row] in the packed element."""

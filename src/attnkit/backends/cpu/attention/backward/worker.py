@@ -12,11 +12,13 @@ from typing import Any
 
 from attnkit.backends.cpu.attention.backward.kernel import differentiate
 from attnkit.backends.cpu.attention.backward.records import BLOCK_ROWS, GradientArgs, GradientWorkspace, KeyMemory
+from attnkit.backends.cpu.attention.operands import expect_block, expect_rows
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.panels import clear_rows, pitch_of
 from attnkit.backends.cpu.planner.blocks import even_share
 from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.planner.shares import Cut, unpack_pair
+from attnkit.backends.cpu.prefetch import Prefetcher, forget
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES, magnitude, select, splat
 from attnkit.runtime import instructions
@@ -25,6 +27,8 @@ from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats
 from attnkit.runtime.strided import Strided, row_address
 from attnkit.runtime.values import Pointer
+
+_MOST_EXPECTED_KEYS = 512  # more would leave the cache again, and longer sequences hardly wait for memory
 
 
 @step
@@ -68,6 +72,7 @@ def _run_pair(
     while block.row_stop < stop:
         rows = round_up(even_share(stop - block.row_stop, BLOCK_ROWS), LANES)
         block.row_start, block.row_stop = block.row_stop, min(block.row_stop + rows, stop)
+        _expect_next(args, block, pair, stop, work.ahead)
         differentiate(args, block, work, memory, micro)
 
     if is_piece:
@@ -76,6 +81,34 @@ def _run_pair(
             return
         memory.dkv = _add_pieces(args, block, leader)
     _write_keys(args, block, work, memory.dkv)
+
+
+@step
+def _expect_next(args: GradientArgs, block: RowBlock, pair: int, stop: int, ahead: Prefetcher) -> None:
+    """Queue for prefetching what is written after this row block, and what is read for the next."""
+    plan, following = args.shares.plan, local(RowBlock)
+    forget(ahead)
+    expect_block(plan, args.dq, block, ahead)
+    following.sequence, following.head, following.row_start = block.sequence, block.head, block.row_stop
+    if block.row_stop == stop:
+        _expect_keys(args, (args.dk, args.dv), block, ahead)
+        if pair + 1 == plan.batch * plan.kv_heads:
+            return
+        (following.sequence, following.head), following.row_start = unpack_pair(args.shares, pair + 1), 0
+        stop = plan.sequences[following.sequence].queries.length * plan.group
+        _expect_keys(args, (args.k, args.v), following, ahead)
+    following.row_stop = min(following.row_start + BLOCK_ROWS, stop)
+    for view in (args.q, args.dout):
+        if stop:
+            expect_block(plan, view, following, ahead)
+
+
+@step
+def _expect_keys(args: GradientArgs, views: tuple[Strided, Strided], block: RowBlock, ahead: Prefetcher) -> None:
+    keys = args.shares.plan.sequences[block.sequence].keys
+    for view in views:
+        first = row_address(view, block.sequence, block.head, keys.start)
+        expect_rows(view, first, 1, min(keys.length, _MOST_EXPECTED_KEYS), ahead)
 
 
 @step
