@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support import quantisation
+from tests.support import philox, quantisation
 
 
 def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
@@ -123,7 +123,10 @@ def _sequence(q, k, v, b, given):
     s = torch.cat([s.masked_fill(hidden, -math.inf), sinks.to(s.dtype)[:, None, None].expand(-1, rows, 1)], -1)
     empty = s.isneginf().all(-1, keepdim=True)
     s = s.masked_fill(empty, 0)  # or the gradients would be NaN
-    out, lse = _product(s.softmax(-1)[..., :keys], v), s.logsumexp(-1, keepdim=True)
+    p, lse = s.softmax(-1)[..., :keys], s.logsumexp(-1, keepdim=True)
+    if rate := given("dropout_p"):
+        p = p * philox.kept(rate, int(given("dropout_seed")), b, p.shape) * (1 / (1 - rate) if rate < 1 else 0)
+    out = _product(p, v)
     return out.masked_fill(hidden.all(-1, keepdim=True), 0), lse.masked_fill(empty, math.inf)
 
 

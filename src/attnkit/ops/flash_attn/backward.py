@@ -17,11 +17,15 @@ from attnkit.ops import layouts
 from attnkit.ops.checks import FLOATS, check_like
 from attnkit.ops.direct import Prepared
 from attnkit.ops.dispatch import missing_gradient, only_autograd_watches, register
+from attnkit.ops.flash_attn import second_derivative
 from attnkit.ops.flash_attn.compressed_mask import by_contents, may_be_explicit
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import (
     ARGUMENTS,
+    DIFFERENTIABLE,
+    EXTRAS,
     NAMES,
+    TOKENS,
     FlashAttnOptions,
     checked_options,
     from_arguments,
@@ -29,11 +33,6 @@ from attnkit.ops.flash_attn.options import (
 )
 from attnkit.problem.attention import AttentionGradientProblem
 from attnkit.problem.view import Specs, View
-
-_ALWAYS_FOUND = ("q", "k", "v", "q_rope", "k_rope")
-_FOUND_IF_WANTED = ("sinks", "alibi_slopes", "attn_bias")
-_GRADIENTS = (*_ALWAYS_FOUND, *_FOUND_IF_WANTED)
-"""The results of the backward operator. Those not found are empty, as `vmap` cannot take a list."""
 
 _Tensors = dict[str, Tensor]
 
@@ -88,10 +87,10 @@ def _differentiate(
     given = {"dout": dout} if dlse is None else {"dout": dout, "dlse": dlse}
     if not torch.is_grad_enabled() and only_autograd_watches(tensors | given):
         return _gradients(tensors | given, options, wanted, torch.empty_like)
-    absent, extras = q.new_empty(0, dtype=torch.float32), [name in wanted for name in _FOUND_IF_WANTED]
+    absent, extras = q.new_empty(0, dtype=torch.float32), [name in wanted for name in EXTRAS]
     arguments = to_arguments(tensors, checked_options(options, paged=False))
     found = _backward_operator(dout, absent if dlse is None else dlse, absent, extras, *arguments)
-    return dict(zip(_GRADIENTS, found, strict=True))
+    return dict(zip(DIFFERENTIABLE, found, strict=True))
 
 
 def _shape_of_out(tensors: _Tensors, options: FlashAttnOptions) -> tuple[int, ...]:
@@ -103,13 +102,14 @@ def _gradients(
     tensors: _Tensors, options: tuple[Any, ...], wanted: Collection[str], like: Callable[[Tensor], Tensor]
 ) -> _Tensors:
     """Run the backend's kernel. The gradient of a tensor is the operand with a "d" before its name."""
-    q, found = tensors["q"], {name: like(tensors[name]) for name in _ALWAYS_FOUND if name in tensors}
+    q, found = tensors["q"], {name: like(tensors[name]) for name in TOKENS if name in tensors}
     for name, gradient in found.items():
         if ("seqused_q" if name.startswith("q") else "seqused_kv") in tensors:
             gradient.zero_()  # for the padding
-    extras = [name for name in _FOUND_IF_WANTED if name in wanted]
+    extras = [name for name in EXTRAS if name in wanted]
     for name in extras:
-        by_row = q.shape[:-1] if checked_options(options, paged=False).layout_q == "BNSD" else q[..., 0].mT.shape
+        heads_first = checked_options(options, paged=False).layout_q == "BNSD"
+        by_row = q.shape[:-1] if heads_first else (*q.shape[:-3], *reversed(q.shape[-3:-1]))
         found[name] = q.new_zeros(tensors[name].shape if name == "attn_bias" else by_row, dtype=torch.float32)
     operands = tensors | {f"d{name}": gradient for name, gradient in found.items()}
     _prepare(operands, options)(operands)
@@ -166,7 +166,9 @@ def _prepare(specs: Specs, choice: Choice, *given: Any) -> Run:
 
 
 def _found(tensors: _Tensors, extras: list[bool]) -> list[str]:
-    names = (*_ALWAYS_FOUND, *(name for name, wanted in zip(_FOUND_IF_WANTED, extras, strict=True) if wanted))
+    if len(extras) != len(EXTRAS):
+        raise ValueError(f"extras has {len(extras)} flags, but must have one for each of {', '.join(EXTRAS)}")
+    names = (*TOKENS, *(name for name, wanted in zip(EXTRAS, extras, strict=True) if wanted))
     return [name for name in names if name in tensors]
 
 
@@ -184,9 +186,11 @@ def _fake_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], 
 
 
 def _padded(found: _Tensors, lse: Tensor) -> tuple[Tensor, ...]:
-    return tuple(found[name] if name in found else lse.new_empty(0) for name in _GRADIENTS)
+    return tuple(found[name] if name in found else lse.new_empty(0) for name in DIFFERENTIABLE)
 
 
-_RESULTS = ", ".join("Tensor" for _ in _GRADIENTS)
+_RESULTS = ", ".join("Tensor" for _ in DIFFERENTIABLE)
 _BACKWARD_SCHEMA = f"(Tensor of_out, Tensor of_lse, Tensor lse, bool[] extras, {ARGUMENTS}) -> ({_RESULTS})"
-_backward_operator = register("_flash_attn_backward", _BACKWARD_SCHEMA, _real_backward, _fake_backward)
+_backward_operator = register(
+    "_flash_attn_backward", _BACKWARD_SCHEMA, _real_backward, _fake_backward, second_derivative.RULE
+)

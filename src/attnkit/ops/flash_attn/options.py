@@ -16,6 +16,11 @@ _MASK_MODES = {"none": NO_MASK, "causal": CAUSAL, "band": BAND}
 LENGTHS = ("block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
 SCORES = ("sinks", "attn_mask", "alibi_slopes", "attn_bias", "key_ranges")
 ENCODING = ("q_scale", "k_scale", "v_scale", "k_offset", "v_offset", "q_rope", "k_rope")
+EXTRAS = ("sinks", "alibi_slopes", "attn_bias")
+"""The score options that have gradients, which are found only if they are wanted."""
+TOKENS = ("q", "k", "v", "q_rope", "k_rope")
+DIFFERENTIABLE = (*TOKENS, *EXTRAS)
+"""The backward operator returns the gradients of these. Those not found are empty, as `vmap` cannot take a list."""
 _FIRST = ("q", "k", "v", *LENGTHS, *SCORES, *ENCODING, "metadata")
 ARGUMENTS = (
     f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _FIRST[3:])}, "
