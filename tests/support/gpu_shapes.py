@@ -40,6 +40,32 @@ def paged(page_size=128, heads=32, kv_heads=8, head_size=128, latent=None, store
     attnkit.flash_attn(sealed(tokens, heads, head_size), k, k[..., :latent] if latent else v, **options)
 
 
+def training(head_size=128, value_size=None, dtype=BF16, tokens=(4, 2048), kv_heads=8, **options):
+    """Both passes, with a gradient for every float tensor."""
+    sizes = (32, head_size), (kv_heads, head_size), (kv_heads, value_size or head_size)
+    q, k, v = (sealed(*tokens, *size, dtype=dtype) for size in sizes)
+    leaves = [x.requires_grad_() for x in (q, k, v, *options.values()) if torch.is_tensor(x) and x.is_floating_point()]
+    out = attnkit.flash_attn(q, k, v, **{"mask_mode": "causal"} | options)
+    torch.autograd.grad(out, leaves, sealed(*out.shape, dtype=dtype))
+
+
+def training_with_dropout(head_size, **options):
+    training(head_size, dropout_p=0.1, dropout_seed=sealed(1, dtype=torch.int64), **options)
+
+
+def training_packed(head_size, sequences):
+    starts = {f"cu_seqlens_{side}": sealed(sequences + 1, dtype=INT32) for side in ("q", "kv")}
+    training(head_size, tokens=(8192,), layout_q="TND", **starts)
+
+
+def training_with_every_option():
+    per_head = {name: sealed(32, dtype=torch.float32) for name in ("sinks", "alibi_slopes")}
+    rotary = {"q_rope": sealed(4, 64, 32, 32), "k_rope": sealed(4, 64, 8, 32)}
+    masks = {"attn_mask": sealed(64, 64, dtype=torch.bool), "key_ranges": sealed(4, 64, 2, dtype=INT32)}
+    scores = {"attn_bias": sealed(1, 1, 1, 64), "softcap": 30.0, "mask_mode": "band", "win_left": 15, "win_right": 0}
+    training_with_dropout(32, tokens=(4, 64), **per_head, **rotary, **masks, **scores)
+
+
 def compressed():
     """The mask is real, as PyTorch compares it here; on a GPU the device would."""
     q, mask = sealed(4, 2048, 32, 128), torch.zeros(2048, 2048, dtype=torch.bool)
@@ -103,6 +129,7 @@ MAIN = {
     "prefill": prefill,
     "decode": paged,
     "MLA decode": partial(_latent, heads=16),
+    "training": training,
     "add + RMSNorm": add_norm,
     "norm, aligned and not": realigned,
     "norm backward": norm_backward,
@@ -122,6 +149,17 @@ FURTHER = {
     "prefill, paged": partial(paged, tokens=8192),
     "prefill, pages of 16": partial(paged, 16, tokens=8192),
     "prefill, int8 cache": partial(paged, stored=INT8, tokens=8192),
+    "training, D64": partial(training, 64),
+    "training, dropout": partial(training_with_dropout, 128),
+    "training, D64, dropout": partial(training_with_dropout, 64, kv_heads=32, mask_mode="none"),
+    "training, packed": partial(training_packed, 128, 8),
+    "training, packed rows of 8": partial(training_packed, 64, 1024),
+    "training, bias": lambda: training(64, attn_bias=sealed(1, 32, 512, 512), tokens=(4, 512)),
+    "training, every option": training_with_every_option,
+    "training, D192/128": partial(training, 192, 128),
+    "training, D256": partial(training, 256),
+    "training, D1024": partial(training, 1024, tokens=(1, 512)),
+    "training, float32": partial(training, dtype=torch.float32),
     "decode, D64": partial(paged, head_size=64),
     "decode, D256": partial(paged, head_size=256),
     "decode, D1024": partial(paged, head_size=1024),

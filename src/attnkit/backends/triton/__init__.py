@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.compiler.code_generator import ASTFunction
 
 from attnkit.backends import Backend
+from attnkit.backends.triton.attention.backward.launcher import TritonAttentionGradient
 from attnkit.backends.triton.attention.launcher import TritonAttention
 from attnkit.backends.triton.cache_write import cache_write
 from attnkit.backends.triton.gpu import Gpu
@@ -24,7 +25,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
     gpu = Gpu.of(device)
     return Backend(
         attention=partial(TritonAttention, gpu=gpu),
-        attention_gradient=partial(TritonAttention, gpu=gpu),
+        attention_gradient=partial(TritonAttentionGradient, gpu=gpu),
         norm=partial(norm, gpu=gpu),
         norm_gradient=partial(norm_gradient, gpu=gpu),
         merge=partial(merge, gpu=gpu),

@@ -108,12 +108,16 @@ class Launch:
         warps: int,
         stages: int = 1,
         frugal: bool = False,
+        fma: bool = True,
     ) -> None:
-        """With `frugal`, ptxas gets no register limit. It then saves registers to fit more programs, and may spill."""
+        """With `frugal`, ptxas gets no register limit. It then saves registers to fit more programs, and may spill.
+
+        Without `fma`, the compiler fuses no product with a sum, so an expression rounds alike in every kernel.
+        """
         self._gpu, self._kernel, self._grid = gpu, kernel, (*grid, 1, 1)[:3]
         self._bind, self._names = _binder(arguments), list({operand.name for operand in _operands_in(arguments)})
         registers = None if frugal else min(_REGISTERS // (32 * warps), 255)
-        self._options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
+        self._options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": fma}
         self._compiled: dict[tuple[bool, ...], Callable[..., None]] = {}
 
     def __call__(self, operands: Operands) -> None:

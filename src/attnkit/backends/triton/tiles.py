@@ -3,7 +3,8 @@
 They were chosen by what the compiler fits into registers and shared memory. Only a few of Hopper's were timed.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
 
 LEAST_BLOCK = 16  # on any side of a `tl.dot`
 ROW_CLASSES = {"decode": 16, "short": 64, "prefill": float("inf")}
@@ -23,6 +24,19 @@ class Tiles(NamedTuple):
     tma: bool = False
 
 
+class GradientTiles(NamedTuple):
+    """All the kernels of a backward pass take the same tiles, so that they compute the same scores."""
+
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+    depth: int = 256
+    """The most channels that q @ k.T and dout @ v.T take at a time."""
+    width: int = 256
+    """The most channels of a gradient that one program sums."""
+
+
 class GemmTiles(NamedTuple):
     block_m: int
     block_n: int
@@ -34,10 +48,13 @@ class GemmTiles(NamedTuple):
 class TileTable(NamedTuple):
     attention: dict[str, tuple[Tiles, ...]]
     """The tiles for 16-bit inputs, by class of rows and then by width."""
+    gradient: tuple[GradientTiles, ...]
+    """The backward pass's tiles for 16-bit inputs, by width."""
     float32: Tiles = Tiles(32, 16, 8, 2)
     """The tiles for float32, whose GEMMs do not use tensor cores."""
+    float32_gradient: GradientTiles = GradientTiles(32, 32, 8, 1, 32, 128)
     scores_per_warp: int = 1024
-    """The most scores that a warp holds if options or small pages need registers too; half with a quantised cache."""
+    """The most scores that a warp holds if options, dropout or small pages need registers too; half if quantised."""
     gemms: tuple[GemmTiles, ...] = (
         GemmTiles(16, 16, 512, 2, 5),  # narrow, so that every multiprocessor has weights to read
         GemmTiles(64, 32, 256, 4, 4),
@@ -49,23 +66,24 @@ class TileTable(NamedTuple):
 
 
 # fmt: off
-T = Tiles
+T, G = Tiles, GradientTiles
+_WIDE = (G(32, 32, 8, 2), G(32, 32, 8, 1, 64), G(32, 32, 8, 1, 64))
 HOPPER = TileTable({
     "decode": (T(16, 128, 4, 3, 3), T(16, 64, 4, 3, 3), T(16, 32, 4, 3, 3), T(16, 64, 8, 3, 1), T(16, 16, 8, 3, 1)),
     "short": (T(64, 128, 4, 3), T(64, 64, 4, 3), T(64, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 3, 1)),
     "prefill": (T(128, 128, 8, 3, 1, True), T(128, 128, 8, 3, 1, True), T(128, 64, 8, 2, 1, True), T(64, 32, 8, 3, 1),
                 T(16, 16, 8, 3, 1)),
-})
+}, (G(128, 64, 8, 2), G(128, 64, 8, 2), *_WIDE))
 AMPERE = TileTable({
     "decode": (T(16, 128, 4, 3), T(16, 64, 4, 3), T(16, 32, 4, 3), T(16, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
     "short": (T(64, 64, 4, 3), T(64, 64, 4, 3), T(32, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
     "prefill": (T(128, 64, 4, 3), T(128, 64, 8, 3, 1), T(32, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
-})
+}, (G(64, 64, 8, 2), G(64, 64, 8, 2), *_WIDE))
 DEFAULT = TileTable({  # within the 99 KiB of shared memory that every supported GPU has
     "decode": (T(16, 64, 4, 3), T(16, 64, 4, 2), T(16, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
     "short": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
     "prefill": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
-})
+}, (G(64, 64, 8, 2), G(32, 64, 8, 2), *_WIDE))
 # fmt: on
 INTERPRETER = TileTable(  # it pays by the operation, not by the element
     {
@@ -73,7 +91,9 @@ INTERPRETER = TileTable(  # it pays by the operation, not by the element
         "short": (T(64, 128, 4, 1),) * 5,
         "prefill": (T(128, 128, 4, 1, tma=True),) * 5,
     },
+    gradient=(G(128, 128, 4, 1),) * 5,
     float32=T(128, 128, 4, 1),
+    float32_gradient=G(128, 128, 4, 1),
     scores_per_warp=1 << 13,
     gemms=(GemmTiles(32, 128, 512, 4, 1),),
     elements=1 << 15,
@@ -82,3 +102,22 @@ INTERPRETER = TileTable(  # it pays by the operation, not by the element
 
 def table_for(capability: tuple[int, int]) -> TileTable:
     return {(8, 0): AMPERE, (9, 0): HOPPER}.get(capability, DEFAULT)
+
+
+_Tiles = TypeVar("_Tiles", Tiles, GradientTiles)
+
+
+def shrinking(tiles: _Tiles, least_n: int = LEAST_BLOCK) -> Iterator[_Tiles]:
+    """Yield these tiles and then smaller ones, for options whose operands take more shared memory than is left."""
+    while True:
+        yield tiles
+        if tiles.stages > 2:
+            tiles = tiles._replace(stages=2)
+        elif tiles.block_n > least_n:
+            tiles = tiles._replace(block_n=tiles.block_n // 2)
+        elif tiles.block_m > LEAST_BLOCK:
+            tiles = tiles._replace(block_m=tiles.block_m // 2)
+        elif tiles.stages > 1:
+            tiles = tiles._replace(stages=1)
+        else:
+            return

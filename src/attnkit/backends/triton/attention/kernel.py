@@ -10,7 +10,8 @@ share a KV head. It takes the keys that they see BLOCK_N at a time, with an onli
     row_sum = row_sum * rescale + sum(p)
     acc     = acc * rescale + p @ v
 
-At the end, out = acc / row_sum and lse = row_max + log(row_sum).
+At the end, out = acc / row_sum and lse = row_max + log(row_sum). Dropout zeroes some of p once row_sum has it, and its
+factor multiplies `out`.
 
 Split-KV: the programs along the grid's second axis divide a row block's keys among them. Each then stores a partial
 result, and the merge kernel joins those.
@@ -22,6 +23,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkit.backends.triton.attention.dropout import DropoutParams, kept_keys
 from attnkit.backends.triton.attention.gemms import QueryParams, dequantise_out, load_q, pv_gemm, qk_gemm
 from attnkit.backends.triton.attention.mask import (
     KeyRange,
@@ -47,7 +49,7 @@ from attnkit.backends.triton.merge import StateParams
 from attnkit.backends.triton.numerics import INFINITY, divide, larger
 from attnkit.backends.triton.strided import TensorRef, channel_offset
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class OutputParams(NamedTuple):
@@ -67,6 +69,7 @@ def attention_kernel(
     mask: MaskParams,
     score_options: ScoreParams | None,
     fused_scale: float | None,  # in place of `score_options`, if a positive scale is the only one
+    dropout: DropoutParams | None,
     output: OutputParams,
     only_if: TensorRef | None,  # a flag: where it is false, the launch writes nothing
     k_descriptor: tl.tensor_descriptor,  # None, unless whole key blocks can be loaded by TMA
@@ -94,7 +97,8 @@ def attention_kernel(
                 # From 0, as Triton forgets the alignment of all addresses in a loop whose start an earlier loop gave.
                 for i in range(bounds[phase + 1] - bounds[phase]):
                     masked: tl.constexpr = phase != 1
-                    keys, token = locate_keys(kv, rows, source, needed, (bounds[phase] + i) * kv.BLOCK_N, masked)
+                    start = (bounds[phase] + i) * kv.BLOCK_N
+                    keys, token = locate_keys(kv, rows, source, needed, start, masked)
 
                     k = load_block(kv.k, source.k, k_descriptor, rows, keys, token, kv.BLOCK_D, masked)
                     scores = qk_gemm(queries, q, kv, rows, source, keys, k)
@@ -103,7 +107,9 @@ def attention_kernel(
                     if masked:
                         scores = apply_mask(scores, mask, visible, keys)
 
-                    row_max, row_sum, p, rescale = _online_softmax(scores, row_max, row_sum, fused_scale)
+                    row_max, row_sum, p, rescale = online_softmax(scores, row_max, row_sum, fused_scale)
+                    if dropout is not None:
+                        p = tl.where(kept_keys(dropout, rows, start, kv.BLOCK_N), p, 0.0)
 
                     if kv.v_in_k:
                         v = k
@@ -111,18 +117,20 @@ def attention_kernel(
                         v = load_block(kv.v, source.v, v_descriptor, rows, keys, token, kv.BLOCK_DV, masked)
                     acc = pv_gemm(kv, rows, keys, p, v, acc, rescale)
 
+        if dropout is not None:
+            acc *= dropout.factor
         _epilogue(output, kv, rows, row_max if fused_scale is None else row_max * fused_scale, row_sum, acc)
 
 
 @triton.jit
-def _online_softmax(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, fused_scale: tl.tensor) -> tl.tuple:
+def online_softmax(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, fused_scale: tl.tensor) -> tl.tuple:
     """Return the new `row_max` and `row_sum`, the probabilities, and the factor that rescales what came before.
 
     A positive scale costs nothing here, as it joins log2(e). That would not do with a bias, which it could overflow.
     """
     new_max = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True))  # skips NaN, which reaches row_sum instead
     base = tl.where(new_max == -INFINITY, 0.0, new_max)
-    factor = _LOG2_E if fused_scale is None else fused_scale * _LOG2_E
+    factor = LOG2_E if fused_scale is None else fused_scale * LOG2_E
     # Not scores * factor - base * factor: as an FMA, that leaves a large maximum's rounding error in the exponent.
     p, rescale = tl.exp2((scores - base) * factor), tl.exp2((row_max - base) * factor)
     return new_max, row_sum * rescale + tl.sum(p, 1, keep_dims=True), p, rescale
@@ -137,9 +145,8 @@ def _epilogue(
     has_keys = row_sum != 0
     out = dequantise_out(kv, rows, acc * divide(1.0, row_sum))
     if output.sinks is not None:
-        counts = rows.used & (rows.kv_span.length > 0) & (tl.program_id(1) == 0)  # in the first KV split only
-        sink = tl.where(counts, per_head(output.sinks, rows), -INFINITY)[:, None]
-        row_max, row_sum, kept = _add_sink(tl.where(has_keys, row_max, -INFINITY), row_sum, sink)
+        sink = load_sinks(output.sinks, rows)
+        row_max, row_sum, kept = add_sink(tl.where(has_keys, row_max, -INFINITY), row_sum, sink)
         out *= kept
 
     outer = tl.program_id(1) * output.split_size + (0 if output.packed else rows.sequence)
@@ -156,7 +163,14 @@ def _epilogue(
 
 
 @triton.jit
-def _add_sink(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
+def load_sinks(sinks: TensorRef, rows: ProgramRows) -> tl.tensor:
+    """Return each row's sink. It counts in the first KV split only, and not in a sequence without keys."""
+    counts = rows.used & (rows.kv_span.length > 0) & (tl.program_id(1) == 0)
+    return tl.where(counts, per_head(sinks, rows), -INFINITY)[:, None]
+
+
+@triton.jit
+def add_sink(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
     """Add a score that has no value. Return the new `row_max` and `row_sum`, and the fraction that the keys keep."""
     new_max = larger(row_max, sink)
     base = tl.where(new_max == -INFINITY, 0.0, new_max)

@@ -16,15 +16,22 @@ from triton import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attnkit.backends.triton.attention import paged_kv
+from attnkit.backends.triton.attention.dropout import dropout_params
 from attnkit.backends.triton.attention.gemms import query_params
 from attnkit.backends.triton.attention.kernel import OutputParams, attention_kernel
 from attnkit.backends.triton.attention.mask import mask_params
-from attnkit.backends.triton.attention.row_block import QUERIES_BEFORE, batch_params, needs_queries_before
+from attnkit.backends.triton.attention.row_block import (
+    QUERIES_BEFORE,
+    batch_params,
+    count_blocks,
+    needs_queries_before,
+    typical_length,
+)
 from attnkit.backends.triton.attention.scores import score_params
-from attnkit.backends.triton.gpu import ALIGNMENT, Gpu, Launch, Placeholder, ceil_div, power_of_two, unsupported
+from attnkit.backends.triton.gpu import ALIGNMENT, Gpu, Launch, Placeholder, power_of_two, unsupported
 from attnkit.backends.triton.merge import StateBuffers, merge_launch, state_params
 from attnkit.backends.triton.strided import strided
-from attnkit.backends.triton.tiles import LEAST_BLOCK, ROW_CLASSES, WIDTHS, Tiles
+from attnkit.backends.triton.tiles import LEAST_BLOCK, ROW_CLASSES, WIDTHS, Tiles, shrinking
 from attnkit.problem.attention import LEAST_PROB_BLOCK, AttentionProblem, Scores, Storage
 from attnkit.problem.lengths import check_lengths_in_shapes, checked_spans_by_head, spans_of
 from attnkit.problem.view import Addressing, Operands, View
@@ -96,7 +103,7 @@ class _AttentionLaunch:
 
     def __init__(self, problem: AttentionProblem, tiles: Tiles, v_in_k: bool, aligned: bool, gpu: Gpu) -> None:
         storage, fused = problem.storage, _fuses_scale(problem)
-        row_blocks, programs = _row_blocks(problem, tiles.block_m)
+        row_blocks, programs = count_blocks(problem, storage.queries, problem.group, tiles.block_m)
         splits = _kv_splits(problem, tiles, programs, gpu)
         self._partials = StateBuffers("split", storage.out, splits, gpu) if splits > 1 else None
         if self._partials:
@@ -114,6 +121,7 @@ class _AttentionLaunch:
             mask_params(problem),
             None if fused else score_params(problem),
             problem.scores.scale if fused else None,
+            dropout_params(problem.dropout),
             OutputParams(state, storage.out.shape.outer, packed, strided(problem.scores.sinks)),
             strided(problem.schedule.only_if),
             *(_tma_descriptors(storage, kv) if tiles.tma and gpu.has_tma and aligned else (None, None)),
@@ -147,51 +155,28 @@ def _rounds_probs(problem: AttentionProblem) -> bool:
 
 
 def _shrinking_tiles(problem: AttentionProblem, gpu: Gpu) -> Iterator[Tiles]:
-    """Yield the best tiles and then smaller ones, for options whose operands take more shared memory than is left."""
     least_n = LEAST_PROB_BLOCK if _rounds_probs(problem) else LEAST_BLOCK
     tiles = _best_tiles(problem, gpu)
-    tiles = tiles._replace(block_n=max(tiles.block_n, least_n))
-    while True:
-        yield tiles
-        if tiles.stages > 2:
-            tiles = tiles._replace(stages=2)
-        elif tiles.block_n > least_n:
-            tiles = tiles._replace(block_n=tiles.block_n // 2)
-        elif tiles.block_m > LEAST_BLOCK:
-            tiles = tiles._replace(block_m=tiles.block_m // 2)
-        elif tiles.stages > 1:
-            tiles = tiles._replace(stages=1)
-        else:
-            return
+    return shrinking(tiles._replace(block_n=max(tiles.block_n, least_n)), least_n)
 
 
 def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> Tiles:
     """Look the tiles up by a typical sequence's rows and the head size, and narrow them if registers will be short."""
-    storage, queries = problem.storage, problem.storage.queries
+    storage = problem.storage
     if problem.schedule.batch_invariant:
         rows = int(ROW_CLASSES["short"])
     else:
-        rows = ceil_div(queries.capacity, max(problem.batch, 1) if queries.starts else 1) * problem.group
+        rows = typical_length(problem, storage.queries) * problem.group
     row_class = next(name for name, most in ROW_CLASSES.items() if rows <= most)
     width = max(storage.key_channels, storage.v.channels)
     tiles = gpu.tiles.attention[row_class][next(index for index, most in enumerate(WIDTHS) if width <= most)]
     if storage.q.element.dtype == torch.float32:
         return gpu.tiles.float32._replace(block_m=min(gpu.tiles.float32.block_m, tiles.block_m))
     small_pages = storage.block_table and storage.k.shape.token % tiles.block_n
-    if _fuses_scale(problem) and not small_pages:
+    if _fuses_scale(problem) and not small_pages and not problem.dropout:
         return tiles
     scores = gpu.tiles.scores_per_warp * tiles.warps // (2 if paged_kv.is_quantised(problem) else 1)
     return tiles._replace(block_n=min(tiles.block_n, scores // tiles.block_m))
-
-
-def _row_blocks(problem: AttentionProblem, block_m: int) -> tuple[int, int]:
-    """Return `BatchParams.row_blocks`, and the row blocks of the whole call: the size of the grid's first axis."""
-    rows, kv_heads = problem.storage.queries.capacity * problem.group, problem.storage.k.shape.head
-    if problem.storage.queries.starts:  # each packed sequence may leave a block partly empty
-        blocks = rows // block_m + problem.batch if rows else 0
-        return blocks, blocks * kv_heads
-    blocks = ceil_div(rows, block_m)
-    return blocks, blocks * kv_heads * problem.batch
 
 
 def _kv_splits(problem: AttentionProblem, tiles: Tiles, programs: int, gpu: Gpu) -> int:

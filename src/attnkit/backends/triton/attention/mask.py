@@ -12,7 +12,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkit.backends.triton.attention.row_block import BatchParams, PerRow, ProgramRows, per_row, row_address
+from attnkit.backends.triton.attention.row_block import (
+    BatchParams,
+    PerRow,
+    ProgramRows,
+    SequenceHead,
+    packed_rows,
+    per_row,
+    row_address,
+)
 from attnkit.backends.triton.numerics import INFINITY
 from attnkit.backends.triton.strided import TokenIndex, int64
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Frames
@@ -75,6 +83,37 @@ def key_blocks(visible: KeyRange, rows: ProgramRows, BLOCK_N: tl.constexpr) -> t
     inner_start = tl.minimum(tl.maximum(tl.cdiv(tl.max(tl.where(rows.used, visible.first, 0)), BLOCK_N), start), stop)
     inner_stop = tl.minimum(tl.maximum(tl.min(tl.where(rows.used, visible.end, end)) // BLOCK_N, inner_start), stop)
     return KeyRange(first, end), (start, inner_start, inner_stop, stop)
+
+
+@triton.jit
+def row_blocks(
+    mask: MaskParams, batch: BatchParams, owner: SequenceHead, start: tl.tensor, size: tl.constexpr
+) -> tl.tuple:
+    """Return the row blocks [first, end), outside which no row sees any of the `size` keys from `start`."""
+    level = int64(start) - (owner.kv_span.length - owner.q_span.length)  # the query whose diagonal is at `start`
+    low, high = int64(0), int64(owner.q_span.length)
+    if mask.right is not None:
+        low = tl.maximum(low, level - mask.right)
+    if mask.left is not None:
+        high = tl.maximum(tl.minimum(high, level + size + mask.left), 0)
+    first = (low * batch.group // batch.BLOCK_M).to(tl.int32)
+    end = tl.cdiv(high * batch.group, batch.BLOCK_M).to(tl.int32)
+    if mask.key_ranges is not None:  # they follow no rule, so each row's is looked at
+        earliest, latest = tl.zeros((batch.BLOCK_M,), tl.int32) + end, tl.full((batch.BLOCK_M,), -1, tl.int32)
+        for block in range(first, end):
+            sees = sees_block(mask, batch, packed_rows(batch, owner, int64(block) * batch.BLOCK_M), start, size)
+            earliest, latest = tl.where(sees, tl.minimum(earliest, block), earliest), tl.where(sees, block, latest)
+        first, end = tl.min(earliest), tl.max(latest) + 1
+    return first, end
+
+
+@triton.jit
+def sees_block(
+    mask: MaskParams, batch: BatchParams, rows: ProgramRows, start: tl.tensor, size: tl.constexpr
+) -> tl.tensor:
+    """Tell for each row whether it sees any of the `size` keys from `start`."""
+    seen = within(visible_keys(mask, batch, rows), start, start + size)
+    return rows.used & (seen.first < seen.end)
 
 
 @triton.jit

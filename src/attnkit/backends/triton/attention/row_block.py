@@ -5,7 +5,8 @@ GQA packing puts the `group` query heads of one KV head in the same block, so th
     position = row // group
     head     = kv_head * group + row % group
 
-The host never reads the lengths, so the grid covers the capacity, and each program finds its own sequence.
+The host never reads the lengths, so the grid covers the capacity, and each program finds its own sequence. In the
+backward pass some programs own a block of keys instead, and find it in the same way.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnkit.backends.triton.gpu import ceil_div
 from attnkit.backends.triton.strided import TensorRef, address, int64, load_clamped, strided
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents
 from attnkit.problem.lengths import Limit, key_limits, query_limits
@@ -63,6 +65,20 @@ def batch_params(problem: AttentionProblem, row_blocks: int, block_m: int) -> Ba
     )
 
 
+def count_blocks(problem: AttentionProblem, side: Extents, group: int, block: int) -> tuple[int, int]:
+    """Count the blocks of rows or keys: as `BatchParams.row_blocks` does, and in the whole call, which is the grid."""
+    rows, kv_heads = side.capacity * group, problem.storage.k.shape.head
+    if side.starts:  # each packed sequence may leave a block partly empty
+        blocks = rows // block + problem.batch if rows and problem.batch else 0
+        return blocks, blocks * kv_heads
+    blocks = ceil_div(rows, block)
+    return blocks, blocks * kv_heads * problem.batch
+
+
+def typical_length(problem: AttentionProblem, side: Extents) -> int:
+    return ceil_div(side.capacity, max(problem.batch, 1) if side.starts else 1)
+
+
 def needs_queries_before(problem: AttentionProblem) -> bool:
     options = *vars(problem.scores).values(), problem.visibility.key_ranges
     return any(isinstance(view, View) and view.addressing is Addressing.PACKED for view in options)
@@ -72,6 +88,15 @@ class SequenceSpan(NamedTuple):
     start: tl.tensor
     length: tl.tensor
     capacity: tl.tensor
+
+
+class SequenceHead(NamedTuple):
+    """One KV head of one sequence. `ProgramRows` begins with the same fields, and can stand in for it."""
+
+    sequence: tl.tensor
+    kv_head: tl.tensor
+    q_span: SequenceSpan
+    kv_span: SequenceSpan
 
 
 class ProgramRows(NamedTuple):
@@ -97,35 +122,68 @@ def program_rows(batch: BatchParams) -> tl.tuple:
     Neighbouring programs share keys, and later blocks, which see more keys under a causal mask, start first.
     """
     program = tl.program_id(0)
-    block, kv_head = batch.row_blocks - 1 - program % batch.row_blocks, program // batch.row_blocks % batch.kv_heads
-    sequence = program // batch.row_blocks // batch.kv_heads if batch.queries.starts is None else _owner(batch, block)
-    q_span, kv_span = _span(batch.queries, sequence, 0), _span(batch.keys, sequence, kv_head)
-    if batch.queries.starts is not None:
-        block -= _first_block(batch, q_span.start, sequence)
+    block = batch.row_blocks - 1 - program % batch.row_blocks
+    owner, first_row = _locate_block(batch, batch.queries, batch.row_blocks, block, batch.group, batch.BLOCK_M)
+    return packed_rows(batch, owner, first_row), first_row < owner.q_span.capacity * batch.group
 
-    first_row = int64(tl.maximum(block, 0)) * batch.BLOCK_M
+
+@triton.jit
+def program_keys(batch: BatchParams, key_blocks: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """Return the `SequenceHead` of this program's block of keys, and the block's first position."""
+    return _locate_block(batch, batch.keys, key_blocks, tl.program_id(0) % key_blocks, 1, BLOCK_N)
+
+
+@triton.jit
+def sequence_head(batch: BatchParams, sequence: tl.tensor, kv_head: tl.tensor) -> SequenceHead:
+    return SequenceHead(sequence, kv_head, _span(batch.queries, sequence, 0), _span(batch.keys, sequence, kv_head))
+
+
+@triton.jit
+def packed_rows(batch: BatchParams, owner: SequenceHead, first_row: tl.tensor) -> ProgramRows:
     row = (first_row % batch.group).to(tl.int32) + tl.arange(0, batch.BLOCK_M)
-    head, position = kv_head * batch.group + row % batch.group, first_row // batch.group + row // batch.group
-    used, stored = position < q_span.length, position < q_span.capacity
-    diagonal = position.to(tl.int32) + (kv_span.length - q_span.length)
-    rows = ProgramRows(sequence, kv_head, q_span, kv_span, head, position, diagonal, used, stored)
-    return rows, first_row < q_span.capacity * batch.group
+    head = owner.kv_head * batch.group + row % batch.group
+    return rows_at(owner, head, first_row // batch.group + row // batch.group)
 
 
 @triton.jit
-def _first_block(batch: BatchParams, start: tl.tensor, sequence: tl.tensor) -> tl.tensor:
-    """Return a packed sequence's first row block. With a spare block for each sequence, its start alone gives that."""
-    return int64(start) * batch.group // batch.BLOCK_M + sequence
+def rows_at(owner: SequenceHead, head: tl.tensor, position: tl.tensor) -> ProgramRows:
+    used, stored = position < owner.q_span.length, position < owner.q_span.capacity
+    diagonal = position.to(tl.int32) + (owner.kv_span.length - owner.q_span.length)
+    return ProgramRows(
+        owner.sequence, owner.kv_head, owner.q_span, owner.kv_span, head, position, diagonal, used, stored
+    )
 
 
 @triton.jit
-def _owner(batch: BatchParams, block: tl.tensor) -> tl.tensor:
-    """Return the packed sequence that owns a row block. A count takes one round of loads, and a search several."""
+def _locate_block(
+    batch: BatchParams, side: LengthParams, blocks: tl.tensor, block: tl.tensor, group: tl.constexpr, size: tl.constexpr
+) -> tl.tuple:
+    """Return whose block of rows or keys this program has, and how far into that sequence it starts."""
+    outer = tl.program_id(0) // blocks
+    kv_head = outer % batch.kv_heads
+    sequence = outer // batch.kv_heads if side.starts is None else _owner(batch, side, block, group, size)
+    owner = sequence_head(batch, sequence, kv_head)
+    if side.starts is not None:
+        block -= _first_block(_span(side, sequence, 0).start, sequence, group, size)
+    return owner, int64(tl.maximum(block, 0)) * size
+
+
+@triton.jit
+def _first_block(start: tl.tensor, sequence: tl.tensor, group: tl.constexpr, size: tl.constexpr) -> tl.tensor:
+    """Return a packed sequence's first block. With a spare block for each sequence, its start alone gives that."""
+    return int64(start) * group // size + sequence
+
+
+@triton.jit
+def _owner(
+    batch: BatchParams, side: LengthParams, block: tl.tensor, group: tl.constexpr, size: tl.constexpr
+) -> tl.tensor:
+    """Return the packed sequence that owns a block. A count takes one round of loads, and a search several."""
     sequence = 0
     for first in range(1, batch.size, _STARTS_AT_ONCE):
         other = first + tl.arange(0, _STARTS_AT_ONCE)
-        start = tl.load(address(batch.queries.starts, other, 0, 0), other < batch.size, 0)
-        sequence += tl.sum(((other < batch.size) & (_first_block(batch, start, other) <= block)).to(tl.int32))
+        start = tl.load(address(side.starts, other, 0, 0), other < batch.size, 0)
+        sequence += tl.sum(((other < batch.size) & (_first_block(start, other, group, size) <= block)).to(tl.int32))
     return sequence
 
 

@@ -1,6 +1,7 @@
 """The score options: what happens to q.k before the softmax. No other file of the backend applies one.
 
 `apply_options` follows the order that `Scores` in problem/attention.py states. Sinks wait for the kernel's epilogue.
+The derivatives follow it. In them, `dscores` is the gradient of its result, and so also that of the bias.
 """
 
 from typing import NamedTuple
@@ -102,6 +103,23 @@ def apply_options(
         flags = tl.load(row.hidden_pointer + channel_offset(options.hidden.at, keys.position), exists, 0)
         scores = tl.where((flags.to(tl.float32) if flags.dtype.is_floating() else flags) != 0, -INFINITY, scores)
     return scores
+
+
+@triton.jit
+def through_softcap(dscores: tl.tensor, products: tl.tensor, options: ScoreParams) -> tl.tensor:
+    """Return the gradient of the scaled `products`. The caller multiplies by the scale, once it has summed."""
+    if options.softcap is not None:  # 1 - tanh^2, in a form that does not cancel
+        tail = tl.exp(-2 * tl.abs(products * options.scale * options.softcap[1]))
+        dscores = tl.where(
+            dscores == 0, 0.0, dscores * (4 * tail / ((1 + tail) * (1 + tail)))
+        )  # a hidden NaN stays out
+    return dscores
+
+
+@triton.jit
+def slope_gradient(dscores: tl.tensor, options: ScoreParams, rows: ProgramRows, keys: TokenIndex) -> tl.tensor:
+    """Return what these keys add to each row's term of the gradient of its ALiBi slope."""
+    return options.alibi_sign * tl.sum(dscores * tl.abs(rows.diagonal[:, None] - keys.position).to(tl.float32), 1)
 
 
 @triton.jit

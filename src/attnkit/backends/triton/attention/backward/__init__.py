@@ -1,0 +1,1 @@
+"""Attention's backward pass. `kernels.py` has the algorithm."""

@@ -1,0 +1,151 @@
+"""Running an `AttentionGradientProblem`: choose the tiles, and launch the kernels of the backward pass in turn.
+
+As in the forward pass, every choice follows from shapes, so no call waits for the GPU.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton import OutOfResources
+
+from attnkit.backends.triton.attention.backward.kernels import (
+    BiasAxes,
+    BiasParams,
+    dbias_kernel,
+    dkv_kernel,
+    dq_kernel,
+    statistics_kernel,
+)
+from attnkit.backends.triton.attention.backward.tile import Matrix, Side, TileParams
+from attnkit.backends.triton.attention.dropout import dropout_params
+from attnkit.backends.triton.attention.mask import mask_params
+from attnkit.backends.triton.attention.row_block import batch_params, count_blocks, typical_length
+from attnkit.backends.triton.attention.scores import score_params
+from attnkit.backends.triton.gpu import Gpu, Launch, ceil_div, power_of_two, unsupported
+from attnkit.backends.triton.strided import strided
+from attnkit.backends.triton.tiles import LEAST_BLOCK, WIDTHS, GradientTiles, shrinking
+from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem
+from attnkit.problem.lengths import check_lengths_in_shapes, checked_spans
+from attnkit.problem.view import Operands, Spec, View
+
+_STATISTICS, _PARTIAL_SUMS = "row statistics", "partial sums of dbias"
+_BIAS_FILL = 4  # programs for each multiprocessor
+
+
+class TritonAttentionGradient:
+    """A prepared problem. Its first call finds the largest tiles that fit."""
+
+    def __init__(self, problem: AttentionGradientProblem, gpu: Gpu) -> None:
+        check_lengths_in_shapes(problem.forward)
+        self._problem, self._gpu = problem, gpu
+        self._launches: _GradientLaunches | None = None
+
+    def __call__(self, operands: Operands) -> None:
+        if self._gpu.is_host:
+            checked_spans(self._problem.forward, operands)
+        if self._launches is None or not self._launches.try_run(operands):
+            self._launches = self._run_largest_that_fits(operands)
+
+    def _run_largest_that_fits(self, operands: Operands) -> "_GradientLaunches":
+        for tiles in shrinking(_best_tiles(self._problem.forward, self._gpu)):
+            if (launches := _GradientLaunches(self._problem, tiles, self._gpu)).try_run(operands):
+                return launches
+        raise unsupported("shared memory")
+
+
+class _GradientLaunches:
+    """The kernels with one choice of tiles. They only overwrite, so another choice can start afresh at any point."""
+
+    def __init__(self, problem: AttentionGradientProblem, tiles: GradientTiles, gpu: Gpu) -> None:
+        forward, storage = problem.forward, problem.forward.storage
+        outer, heads, tokens = storage.q.shape[:3]
+        self._statistics = Spec.dense(_STATISTICS, torch.float32, (outer, heads, 3, tokens), gpu.device)
+        row_blocks, row_programs = count_blocks(forward, storage.queries, forward.group, tiles.block_m)
+        key_blocks, key_programs = count_blocks(forward, storage.keys, 1, tiles.block_n)
+        matrix = partial(_matrix, tiles)
+        batch = batch_params(forward, row_blocks, tiles.block_m)
+        tile = TileParams(
+            queries=Side(*map(matrix, (storage.q, storage.q_rope, problem.dout))),
+            keys=Side(*map(matrix, (storage.k, storage.k_rope, storage.v))),
+            statistics=strided(View.of(self._statistics, "BNDS")),
+            mask=mask_params(forward),
+            score_options=score_params(forward),
+            dropout=dropout_params(forward.dropout),
+            only_if=strided(forward.schedule.only_if),
+            BLOCK_N=tl.constexpr(tiles.block_n),
+        )
+
+        def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> Launch:
+            return Launch(gpu, kernel, grid, batch, tile, *arguments, warps=tiles.warps, stages=tiles.stages, fma=False)
+
+        def slices(*gradients: View | None) -> int:
+            return max(ceil_div(view.channels, tiles.width) for view in gradients if view)
+
+        dq, dkv = (problem.dq, problem.dq_rope), (problem.dk, problem.dk_rope, problem.dv)
+        self._launches = [
+            launch(
+                statistics_kernel, (row_programs,), *map(strided, (problem.dlse, forward.scores.sinks, problem.dsinks))
+            ),
+            launch(dq_kernel, (row_programs, 1, slices(*dq)), *map(matrix, dq), strided(problem.dslopes)),
+            launch(dkv_kernel, (key_programs, 1, slices(*dkv)), key_blocks, *map(matrix, dkv)),
+        ]
+        self._dbias, self._splits = problem.dbias, 1
+        if problem.dbias and row_programs and key_programs:
+            bias, programs, self._splits = _plan_bias(forward, problem.dbias, tiles, gpu)
+            self._launches.append(launch(dbias_kernel, (programs, self._splits), bias))
+
+    def try_run(self, operands: Operands) -> bool:
+        """Run and return True, unless a compiled kernel turns out to need more than the GPU has."""
+        spec = self._statistics
+        operands = {**operands, _STATISTICS: torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)}
+        dbias = operands[self._dbias.name] if self._dbias and self._splits > 1 else None
+        if dbias is not None:  # zeros, so that a pass that `only_if` stops adds nothing
+            operands[_PARTIAL_SUMS] = dbias.new_zeros(self._splits, *dbias.shape)
+        try:
+            for launch in self._launches:
+                launch(operands)
+        except OutOfResources:
+            return False
+        if dbias is not None:
+            dbias += operands[_PARTIAL_SUMS].sum(0)
+        return True
+
+
+def _matrix(tiles: GradientTiles, view: View | None) -> Any:
+    if view is None:
+        return None
+    whole = max(power_of_two(view.channels), LEAST_BLOCK)
+    return Matrix(strided(view), *map(tl.constexpr, (view.channels, min(whole, tiles.depth), min(whole, tiles.width))))
+
+
+def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> GradientTiles:
+    """Look the tiles up by the head size, and cut them down to a typical sequence."""
+    storage = problem.storage
+    width = max(storage.key_channels, storage.v.channels)
+    tiles = gpu.tiles.gradient[next(index for index, most in enumerate(WIDTHS) if width <= most)]
+    if storage.q.element.dtype == torch.float32:
+        tiles = gpu.tiles.float32_gradient
+    if problem.schedule.batch_invariant:
+        return tiles
+    rows, keys = typical_length(problem, storage.queries) * problem.group, typical_length(problem, storage.keys)
+    block_m, block_n = (max(power_of_two(count), LEAST_BLOCK) for count in (rows, keys))
+    return tiles._replace(block_m=min(tiles.block_m, block_m), block_n=min(tiles.block_n, block_n))
+
+
+def _plan_bias(problem: AttentionProblem, dbias: View, tiles: GradientTiles, gpu: Gpu) -> tuple[BiasParams, int, int]:
+    """Return the kernel's parameters, the tiles of the bias, and how many programs share each: enough to fill the GPU."""
+    sequences, heads, rows = dbias.shape[:3]
+    own = BiasAxes(sequences, heads, ceil_div(rows, tiles.block_m))
+    row_blocks = ceil_div(typical_length(problem, problem.storage.queries), tiles.block_m) if rows == 1 else 1
+    summed = BiasAxes(problem.batch // sequences, problem.storage.q.shape.head // heads, row_blocks)
+    programs = math.prod(own) * ceil_div(dbias.channels, tiles.block_n)
+    splits = max(min(gpu.processors * _BIAS_FILL // programs, math.prod(summed)), 1)
+    if problem.schedule.batch_invariant:
+        splits, summed = 1, summed._replace(row_blocks=1)
+    if splits > 1:
+        shape = (splits * sequences, heads, rows, dbias.channels)
+        dbias = View.of(Spec.dense(_PARTIAL_SUMS, torch.float32, shape, gpu.device), "BNSD")
+    return BiasParams(strided(dbias), own, summed, rows, dbias.channels, tl.constexpr(rows > 1)), programs, splits
