@@ -42,7 +42,9 @@ class Launched(NamedTuple):
             "registers": int(usage["REG"]),
             "spilled_bytes": int(usage["STACK"]),
             "shared_bytes": self.shared_bytes,
-            "instructions": sorted(set(re.findall(r"\b(?:ld|st|cp|mma|wgmma)\.[\w.:]+", Path(self.ptx).read_text()))),
+            "instructions": sorted(
+                set(re.findall(r"\b(?:ld|st|cp|mma|wgmma|atom|red)\.[\w.:]+", Path(self.ptx).read_text()))
+            ),
         }
 
 

@@ -13,6 +13,8 @@ from tests.support.gpu_shapes import FURTHER, MAIN
 ROOT = Path(__file__).parents[3]
 OLDEST = Path(os.environ.get("ATTNKIT_TRITON_3_6", Path(sys.prefix, "triton-3.6")))  # `make test` puts it there
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+BACKWARD = ("statistics_kernel", "dq_kernel", "dkv_kernel", "dbias_kernel")
+USUAL_TRAINING = ("training, D64", "training, dropout", "training, D64, dropout", "training, packed", "training, bias")
 
 
 def compiled(release, capability, names, cache):
@@ -36,7 +38,7 @@ def check_kernels(calls, capability):
         assert kernels, call
         for kernel in kernels:
             assert kernel["shared_bytes"] <= SHARED_BYTES[capability], call
-            if kernel["name"] in ("attention_kernel", "gemm_kernel") and "float32" not in call:
+            if kernel["name"] in ("attention_kernel", "gemm_kernel", *BACKWARD) and "float32" not in call:
                 assert uses(kernel, ("mma.", "wgmma.mma")), call
 
 
@@ -50,6 +52,8 @@ def test_the_main_shapes(release, capability, tmp_path):
     for call in ("prefill", "decode", "MLA decode"):
         assert uses(calls[call][0], "cp.async.cg"), f"{call} does not pipeline whole vectors"
         assert not uses(calls[call][0], "ld.global.b16"), f"{call} loads single elements"
+    assert [kernel["name"] for kernel in calls["training"]] == ["attention_kernel", *BACKWARD[:3]]
+    assert not any(uses(kernel, ("ld.global.b16", "atom.", "red.")) for kernel in calls["training"])
     for call in ("add + RMSNorm", "norm backward", "cache write"):
         assert all(uses(calls[call][0], f"{access}.global.v4") for access in ("ld", "st")), call
     assert [kernel["name"] for kernel in calls["MLA decode"]] == ["attention_kernel", "merge_kernel"]
@@ -62,4 +66,7 @@ def test_the_main_shapes(release, capability, tmp_path):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize("release", ["current", "3.6"])
 def test_further_shapes(release, capability, tmp_path):
-    check_kernels(compiled(release, capability, FURTHER, tmp_path), capability)
+    calls = compiled(release, capability, FURTHER, tmp_path)
+    check_kernels(calls, capability)
+    for call in USUAL_TRAINING:
+        assert not any(kernel["spilled_bytes"] for kernel in calls[call] if kernel["name"] in BACKWARD), call

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import attnkit
+from attnkit.backends.triton.attention.backward.launcher import TritonAttentionGradient
 from attnkit.backends.triton.gpu import Gpu
 from tests.support import mla
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cache_writes import INT8, assert_same_bits, copied, make_call
 from tests.support.cases import Case
+from tests.support.gradients import gradients, ours
 from tests.support.memory import guarded, map_tensors
 from tests.support.quantisation import Scheme
 
@@ -47,6 +49,17 @@ def test_attention(layouts, name, side):
     for wild in WILD:
         call[name][(1, 0)[: call[name].ndim]] = wild
         attend(fenced(call, side))
+
+
+@pytest.mark.parametrize(("side", "wild"), [("start", -(2**31)), ("end", 2**63 - 1)])
+@pytest.mark.parametrize("names", ["cu_seqlens", "seqused"])
+def test_attentions_backward_pass(monkeypatch, names, side, wild):
+    run = TritonAttentionGradient.__call__  # its operands include the gradients
+    monkeypatch.setattr(TritonAttentionGradient, "__call__", lambda self, operands: run(self, fenced(operands, side)))
+    case = Case((3, 1), (9, 4), 1, 1, layout_q="TND", spare=1, index_dtype=torch.int64)
+    call = case.call(extras=("attn_bias", "key_ranges", "sinks", "alibi_slopes"))
+    call[f"{names}_q"][1] = call[f"{names}_kv"][1] = wild
+    gradients(ours, call)
 
 
 @sides

@@ -35,6 +35,8 @@ class GradientTiles(NamedTuple):
     """The most channels that q @ k.T and dout @ v.T take at a time."""
     width: int = 256
     """The most channels of a gradient that one program sums."""
+    pipelines_dkv: bool = True
+    """Whether the kernel with two accumulators has the registers for `stages` too."""
 
 
 class GemmTiles(NamedTuple):
@@ -52,7 +54,7 @@ class TileTable(NamedTuple):
     """The backward pass's tiles for 16-bit inputs, by width."""
     float32: Tiles = Tiles(32, 16, 8, 2)
     """The tiles for float32, whose GEMMs do not use tensor cores."""
-    float32_gradient: GradientTiles = GradientTiles(32, 32, 8, 1, 32, 128)
+    float32_gradient: GradientTiles = GradientTiles(16, 32, 8, 1, 16, 128)
     scores_per_warp: int = 1024
     """The most scores that a warp holds if options, dropout or small pages need registers too; half if quantised."""
     gemms: tuple[GemmTiles, ...] = (
@@ -73,7 +75,7 @@ HOPPER = TileTable({
     "short": (T(64, 128, 4, 3), T(64, 64, 4, 3), T(64, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 3, 1)),
     "prefill": (T(128, 128, 8, 3, 1, True), T(128, 128, 8, 3, 1, True), T(128, 64, 8, 2, 1, True), T(64, 32, 8, 3, 1),
                 T(16, 16, 8, 3, 1)),
-}, (G(128, 64, 8, 2), G(128, 64, 8, 2), *_WIDE))
+}, (G(128, 64, 8, 2), G(128, 64, 8, 2, pipelines_dkv=False), *_WIDE))
 AMPERE = TileTable({
     "decode": (T(16, 128, 4, 3), T(16, 64, 4, 3), T(16, 32, 4, 3), T(16, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
     "short": (T(64, 64, 4, 3), T(64, 64, 4, 3), T(32, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),

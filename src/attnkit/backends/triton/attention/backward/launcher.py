@@ -32,6 +32,7 @@ from attnkit.problem.lengths import check_lengths_in_shapes, checked_spans
 from attnkit.problem.view import Operands, Spec, View
 
 _STATISTICS, _PARTIAL_SUMS = "row statistics", "partial sums of dbias"
+_SHORT = 32  # rows or keys
 _BIAS_FILL = 4  # programs for each multiprocessor
 
 
@@ -78,19 +79,19 @@ class _GradientLaunches:
             BLOCK_N=tl.constexpr(tiles.block_n),
         )
 
-        def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> Launch:
-            return Launch(gpu, kernel, grid, batch, tile, *arguments, warps=tiles.warps, stages=tiles.stages, fma=False)
+        def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, stages: int = tiles.stages) -> Launch:
+            return Launch(gpu, kernel, grid, batch, tile, *arguments, warps=tiles.warps, stages=stages, fma=False)
 
         def slices(*gradients: View | None) -> int:
             return max(ceil_div(view.channels, tiles.width) for view in gradients if view)
 
         dq, dkv = (problem.dq, problem.dq_rope), (problem.dk, problem.dk_rope, problem.dv)
+        per_row = map(strided, (problem.dlse, forward.scores.sinks, problem.dsinks))
+        dkv_stages = tiles.stages if tiles.pipelines_dkv else 1
         self._launches = [
-            launch(
-                statistics_kernel, (row_programs,), *map(strided, (problem.dlse, forward.scores.sinks, problem.dsinks))
-            ),
+            launch(statistics_kernel, (row_programs,), *per_row),
             launch(dq_kernel, (row_programs, 1, slices(*dq)), *map(matrix, dq), strided(problem.dslopes)),
-            launch(dkv_kernel, (key_programs, 1, slices(*dkv)), key_blocks, *map(matrix, dkv)),
+            launch(dkv_kernel, (key_programs, 1, slices(*dkv)), key_blocks, *map(matrix, dkv), stages=dkv_stages),
         ]
         self._dbias, self._splits = problem.dbias, 1
         if problem.dbias and row_programs and key_programs:
@@ -122,7 +123,7 @@ def _matrix(tiles: GradientTiles, view: View | None) -> Any:
 
 
 def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> GradientTiles:
-    """Look the tiles up by the head size, and cut them down to a typical sequence."""
+    """Look the tiles up by the head size, and cut them down if a typical sequence is short."""
     storage = problem.storage
     width = max(storage.key_channels, storage.v.channels)
     tiles = gpu.tiles.gradient[next(index for index, most in enumerate(WIDTHS) if width <= most)]
@@ -131,12 +132,15 @@ def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> GradientTiles:
     if problem.schedule.batch_invariant:
         return tiles
     rows, keys = typical_length(problem, storage.queries) * problem.group, typical_length(problem, storage.keys)
-    block_m, block_n = (max(power_of_two(count), LEAST_BLOCK) for count in (rows, keys))
-    return tiles._replace(block_m=min(tiles.block_m, block_m), block_n=min(tiles.block_n, block_n))
+    return tiles._replace(block_m=_cut_down(tiles.block_m, rows), block_n=_cut_down(tiles.block_n, keys))
+
+
+def _cut_down(block: int, count: int) -> int:
+    return block if count > _SHORT else min(block, max(power_of_two(count), LEAST_BLOCK))
 
 
 def _plan_bias(problem: AttentionProblem, dbias: View, tiles: GradientTiles, gpu: Gpu) -> tuple[BiasParams, int, int]:
-    """Return the kernel's parameters, the tiles of the bias, and how many programs share each: enough to fill the GPU."""
+    """Return the kernel's parameters, the tiles of the bias, and how many programs share each to fill the GPU."""
     sequences, heads, rows = dbias.shape[:3]
     own = BiasAxes(sequences, heads, ceil_div(rows, tiles.block_m))
     row_blocks = ceil_div(typical_length(problem, problem.storage.queries), tiles.block_m) if rows == 1 else 1
