@@ -31,7 +31,9 @@ def _cast(source: TensorHandle, wanted: tl.dtype, rounding: Any = None) -> Tenso
 
 
 def _dot(a: TensorHandle, b: TensorHandle, acc: TensorHandle, *precision: Any) -> TensorHandle:
-    return TensorHandle(_cast(a, acc.dtype).data @ _cast(b, acc.dtype).data + acc.data, acc.dtype.scalar)
+    """Multiply row by row. In NumPy's GEMM, unlike a GPU's, a row's bits depend on its place in the tile."""
+    rows = _cast(a, acc.dtype).data[..., None, :] @ _cast(b, acc.dtype).data[..., None, :, :]
+    return TensorHandle(rows[..., 0, :] + acc.data, acc.dtype.scalar)
 
 
 def _call(function: InterpretedFunction, *arguments: Any, **keywords: Any) -> Any:

@@ -54,7 +54,7 @@ class TileTable(NamedTuple):
     """The backward pass's tiles for 16-bit inputs, by width."""
     float32: Tiles = Tiles(32, 16, 8, 2)
     """The tiles for float32, whose GEMMs do not use tensor cores."""
-    float32_gradient: GradientTiles = GradientTiles(16, 32, 8, 1, 16, 128)
+    float32_gradient: GradientTiles = GradientTiles(16, 32, 8, 2, 16, 128)
     scores_per_warp: int = 1024
     """The most scores that a warp holds if options, dropout or small pages need registers too; half if quantised."""
     gemms: tuple[GemmTiles, ...] = (
