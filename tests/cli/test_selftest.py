@@ -8,6 +8,7 @@ from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli import selftest
 from attnkit.cli.selftest.attention import CASES
+from attnkit.cli.selftest.gradients import GRADIENT_CASES
 from attnkit.cli.selftest.operators import NORM_CASES, STEP_CASES
 
 flash_attn = attnkit.flash_attn
@@ -15,9 +16,10 @@ flash_attn = attnkit.flash_attn
 
 @pytest.fixture(autouse=True)
 def _only_attention_and_norms(monkeypatch):
-    """The other cases have files of their own."""
+    """The other cases have tests of their own."""
     monkeypatch.setattr(selftest, "STEP_CASES", ())
     monkeypatch.setattr(selftest, "MLA_CASES", ())
+    monkeypatch.setattr(selftest, "GRADIENT_CASES", ())
 
 
 def stand_in_for_the_kernels(monkeypatch, change_arguments=lambda arguments: {}, change_results=lambda *pair: pair):
@@ -73,6 +75,20 @@ def test_each_quantised_case_fails_a_kernel_that_takes_the_scales_of_k_for_v(mon
 
     stand_in_for_the_kernels(monkeypatch, swapped)
     assert case.share_of_allowed_error("generic") > 1
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=lambda case: " ".join(case.name.split()))
+def test_each_gradient_case_passes_and_fails_a_fault_in_any_gradient(monkeypatch, case):
+    best = isa.native_names()[0]
+    assert case.share_of_allowed_error(best) <= 1
+    for name in "qkv":
+
+        def faulty(name=name, **arguments):
+            arguments[name].register_hook(lambda gradient: gradient * 0.95)
+            return flash_attn(**arguments)
+
+        monkeypatch.setattr(attnkit, "flash_attn", faulty)
+        assert case.share_of_allowed_error(best) > 1
 
 
 @pytest.mark.parametrize("step", STEP_CASES, ids=lambda step: step.title)

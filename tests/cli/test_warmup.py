@@ -31,10 +31,10 @@ def borrow(variant):
     cache.write(variant, code)
     return code
 
-def warm_up(family, **options):
+def warm_up(family, *flags, **options):
     model = tiny.stock(family, **tiny.SIZES | tiny.DECODERS[family] | options, dtype="bfloat16")
     model.config.save_pretrained(folder / family)
-    said = CliRunner().invoke(app, ["warmup", str(folder / family)], catch_exceptions=False).output
+    said = CliRunner().invoke(app, ["warmup", str(folder / family), *flags], catch_exceptions=False).output
     assert f"Compiled {len(compiled)} kernels" in said, said
     compiled.clear()
     return model
@@ -60,6 +60,15 @@ assert not compiled, compiled
 
 for family in ("gemma2", "gpt_oss", "falcon", "deepseek_v3"):
     generate(warm_up(family))
+
+model = warm_up("llama", "--training", head_dim=16, attention_dropout=0.1).train()
+patch(model)
+for length, padding in ((3, "none"), (150, "holes")):
+    model(tiny.tokens(length), tiny.padding(padding, length), labels=tiny.tokens(length)).loss.backward()
+slopes = torch.ones(4, requires_grad=True)
+attnkit.flash_attn(x, x, x, softcap=9.0, alibi_slopes=slopes, sinks=slopes, dropout_p=0.1).sum().backward()
+attnkit.layer_norm(x.requires_grad_(), x[0, 0, 0], x[0, 0, 1]).sum().backward()
+assert not compiled, compiled
 
 attnkit.rms_norm(x.half(), x[0, 0, 0].half())
 assert compiled, "a dtype that was not warmed up goes unnoticed"

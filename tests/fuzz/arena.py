@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from attnkit.ops import direct
+from attnkit.ops.flash_attn import backward
 from attnkit.runtime.record import CACHE_LINE
 from attnkit.runtime.threads import Scratch
 from tests.support.memory import guarded_bytes
@@ -17,6 +18,7 @@ from tests.support.memory import guarded_bytes
 _POISON = 0xFF  # NaN in every float, and -1 in every signed integer
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _spare_blocks = defaultdict(list)
+_gradients, _new_zeros = backward._gradients, torch.Tensor.new_zeros
 
 
 def bits(x):
@@ -64,9 +66,20 @@ class Arena:
             self._results.append(self.empty(shape, dtype, strides))
             return self._results[-1]
 
+        def gradient(x, zeros=False):
+            """The backward pass has PyTorch allocate its results."""
+            placed = result(x.shape, x.stride(), x.dtype) if x.is_cpu else x
+            return placed.zero_() if zeros else placed
+
+        def gradients(tensors, options, wanted, like):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(torch.Tensor, "new_zeros", lambda *a, **k: gradient(_new_zeros(*a, **k), zeros=True))
+                return _gradients(tensors, options, wanted, lambda x: gradient(like(x)))
+
         self._remembered = [block.copy() for block in self._blocks]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(direct, "empty_strided_cpu", result)
+            patch.setattr(backward, "_gradients", gradients)
             patch.setattr(Scratch, "reserve", _reserve_before_a_guard)
             yield
 

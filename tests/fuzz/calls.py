@@ -31,12 +31,29 @@ def flash_attn(random, large):
     if not large:
         case = case.but(page_size=random.choice([1, 2, 3, 7, 16, 17, 48]))
     call = case.call() | {"return_softmax_lse": random.random() < 0.6}
+    call |= {} if quantised else _dropout(random)
     if random.random() < 0.3:
         q = call["q"].transpose(1, 2) if call["layout_out"] else call["q"]
         call["out"] = _normal(case.dtype, *q.shape[:-1], case.value_size)
     if random.random() < 0.15 and not call["batch_invariant"]:
         call["metadata"] = attnkit.flash_attn_metadata(**_metadata_for(case, call))
     return call
+
+
+def _dropout(random):
+    seed = torch.tensor(random.getrandbits(64) - 2**63).view(random.choice([(), (1,)]))
+    return _maybe(random, 0.3, {"dropout_p": random.choice([0.1, 0.5, 0.9, 1.0]), "dropout_seed": seed})
+
+
+def flash_attn_backward(random, large):
+    """An empty `dlse` stands for none."""
+    shape = random.choice(list(strategies.SHAPES.values())) if large else strategies.tiny
+    case = strategies.random_case(random, shape, random.choice(_FLOATS)).but(layout_kv=None)
+    call = strategies.maybe_in_two_parts(random, case).call() | _dropout(random)
+    rows = call["q"][..., 0]
+    dlse = torch.randn((rows if case.layout_q == "BNSD" else rows.mT).shape if random.random() < 0.5 else 0)
+    dout = _normal(case.dtype, *(rows.mT if call["layout_out"] else rows).shape, case.value_size)
+    return call | {"dout": dout, "dlse": dlse}
 
 
 def _metadata_for(case, call):

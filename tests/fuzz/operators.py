@@ -10,7 +10,7 @@ import torch
 
 import attnkit
 from tests.backends.cpu.planner.pairs import check_coverage
-from tests.fuzz import calls
+from tests.fuzz import backward, calls
 from tests.support import formula, norm_formula, unpad_formula
 
 _FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding
@@ -29,6 +29,11 @@ def _attention_slack(call):
     if torch.is_tensor(offsets := call.get("qk_offset")) and offsets.numel() and not offsets.is_meta:
         scale *= max(1, float(offsets.double().abs().max()) / 128)
     return math.inf if scale > 1e30 else _FLOAT32_SLACK * scale
+
+
+def _gradient_slack(call):
+    """A gradient is a sum of terms that cancel, each of which is a product of several sums."""
+    return 2 * _attention_slack(call)
 
 
 def _norm_slack(call):
@@ -72,6 +77,8 @@ class Operator(NamedTuple):
     slack: Callable = lambda call: _FLOAT32_SLACK
     targets: Callable = lambda call: ["out", "sum_out", "kv_cache", "rope_cache"]
     check_plan: Callable | None = None
+    function: Callable | None = None
+    """If it is not a public one."""
 
 
 def _flash_attn(call):
@@ -107,6 +114,14 @@ def _check_metadata(plan, call):
 
 OPERATORS = {
     "flash_attn": Operator(calls.flash_attn, 24, _flash_attn, _attention_slack),
+    "flash_attn_backward": Operator(
+        calls.flash_attn_backward,
+        8,
+        backward.gradients_of_the_formula,
+        _gradient_slack,
+        targets=lambda call: [],
+        function=backward.flash_attn_backward,
+    ),
     "unpad_flash_attention": Operator(
         calls.unpad_flash_attention, 16, lambda call: [unpad_formula.unpad_flash_attention(**call)], _attention_slack
     ),

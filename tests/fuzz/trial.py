@@ -28,7 +28,8 @@ class Trial:
         self._random = random = Random(seed)
         torch.default_generator.manual_seed(seed)
         self.name = name or random.choices([*OPERATORS], [operator.share for operator in OPERATORS.values()])[0]
-        self._operator, self._function = OPERATORS[self.name], getattr(attnkit, self.name)
+        self._operator = OPERATORS[self.name]
+        self._function = self._operator.function or getattr(attnkit, self.name)
         self._threads = random.choice(THREAD_COUNTS[1:]) if random.random() < _LARGE_SHARE else 1
         self._kind = random.choices(["valid", "mutated", "overlapping"], [40, 55, 5])[0]
         self._dispatched = random.random() < 0.15
@@ -89,7 +90,7 @@ class Trial:
 
     def _invoke(self):
         with threads(self._threads), torch.device("cpu") if self._dispatched else nullcontext():
-            returned = self._function(**self._call)
+            returned = self._seeded_call()
         on_meta = any(torch.is_tensor(x) and x.is_meta for x in self._call.values())
         if (
             isinstance(returned, attnkit.Plan)
@@ -98,6 +99,12 @@ class Trial:
         ):
             assert len(returned.loads) == returned.workers  # which runs the planner
         return returned
+
+    def _seeded_call(self):
+        """So that dropout without a seed of its own draws the same one on each backend."""
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            return self._function(**self._call)
 
     def _check_refusal(self, error, arena):
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
@@ -133,7 +140,7 @@ class Trial:
     def _on_the_reference(self):
         try:
             with attnkit.backend("reference"):
-                return self._outcome(self._function(**self._call))
+                return self._outcome(self._seeded_call())
         except ValueError as error:
             raise AssertionError(f"wrong result: the reference refuses the call with {error!r}") from None
 

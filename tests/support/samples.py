@@ -6,11 +6,14 @@ from typing import NamedTuple
 import torch
 
 import attnkit
+from attnkit.ops.flash_attn.backward import _backward_operator
+from attnkit.ops.flash_attn.options import CAUSAL, FlashAttnOptions, to_arguments
 from tests.support import mla
 from tests.support.norms import full_call
 
 THREADED = 256
 """At this length, threads share every call."""
+_CAUSAL_WITH_DROPOUT = FlashAttnOptions(CAUSAL, -1, -1, *["BSND"] * 3, None, 0.0, False, False, 0, 0, 0, None, 0.25)
 _WRITTEN = ("k_cache", "v_cache", "kv_cache", "rope_cache", "out")
 
 
@@ -46,7 +49,22 @@ def _attention(queries, keys, heads, kv_heads, batch=1, **options):
 
 def _prefill(length):
     options = {"sinks": torch.randn(4), "alibi_slopes": torch.rand(4), "attn_bias": torch.randn(1, 1, 1, length)}
-    return _attention(length, length, 4, 2, mask_mode="causal", **options)
+    dropout = {"dropout_p": 0.25, "dropout_seed": torch.tensor([3])}
+    return _attention(length, length, 4, 2, mask_mode="causal", **options, **dropout)
+
+
+def _backward(dout, **tensors):
+    """The operator that autograd calls. It gives the gradients of q, k, v and the bias."""
+    none = dout.new_empty(0)
+    found = _backward_operator(dout, none, none, [False, False, True], *to_arguments(tensors, _CAUSAL_WITH_DROPOUT))
+    return *found[:3], found[-1]
+
+
+def _before_backward(length):
+    """With one KV head, so that threads share its gradients."""
+    q, dout, k, v = (torch.randn(1, length, heads, 16) for heads in (2, 2, 1, 1))
+    options = {"attn_bias": torch.randn(1, 1, 1, length), "dropout_seed": torch.tensor([3])}
+    return {"dout": dout, "q": q, "k": k, "v": v, **options}
 
 
 def _with_metadata(**call):
@@ -108,6 +126,7 @@ SAMPLES = {
     "flash_attn, decode": Sample(attnkit.flash_attn, lambda length: _attention(1, length, 8, 4, batch=6), True),
     "flash_attn, prefill, split-KV": Sample(attnkit.flash_attn, lambda length: _attention(7, 9 * length, 4, 1), True),
     "flash_attn, decode, split-KV": Sample(attnkit.flash_attn, lambda length: _attention(1, 24 * length, 4, 1), True),
+    "flash_attn, backward": Sample(_backward, _before_backward, True),
     "flash_attn_metadata": Sample(_with_metadata, _ragged_decode, True),
     "plan": Sample(attnkit.flash_attn, _planned, True),
     "scaled_dot_product_attention": Sample(attnkit.scaled_dot_product_attention, _sdpa, True),

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -61,12 +62,13 @@ def warmup(
             "--dtype", metavar="NAME", help=f"{one_of(_DTYPES)}. Repeatable.", show_default="the model's, or all three"
         ),
     ] = None,
+    training: Annotated[bool, typer.Option("--training", help="Also the backward passes and dropout.")] = False,
 ) -> None:
     """Compile a model's CPU kernels now, so that its first call does not wait for them."""
     isa, dtypes = checked_isa(current_choice().isa, "ATTNKIT_ISA"), list(map(_dtype, dict.fromkeys(dtype_names or ())))
     model, folder = _ANY_MODEL if name is None else read_model(name), _writable_cache()
     dtypes = dtypes or list(model.dtypes)
-    steps = [step for dtype in dtypes for step in _small_calls(model, dtype)]
+    steps = [step for dtype in dtypes for step in _small_calls(model, dtype, training)]
     before, start = _kernels(folder), time.perf_counter()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     with Progress(*columns) as progress, attnkit.backend("cpu"):
@@ -145,7 +147,7 @@ def _heads_in(config: Any) -> Iterator[HeadShape]:
                 yield HeadShape(queries, queries, expanded)
 
 
-def _small_calls(model: ModelShape, dtype: torch.dtype) -> list[tuple[str, Callable[[], None]]]:
+def _small_calls(model: ModelShape, dtype: torch.dtype, training: bool) -> list[tuple[str, Callable[[], None]]]:
     """Return the calls that compile the kernels of a model in one dtype, each with a title."""
     steps = {
         "prefill": partial(_attend, model, dtype, _PREFILL_TOKENS),
@@ -155,6 +157,9 @@ def _small_calls(model: ModelShape, dtype: torch.dtype) -> list[tuple[str, Calla
         "norms": partial(_normalise, dtype),
         "norms in float32": partial(_normalise, torch.float32),  # some models keep their residuals in it
     }
+    if training:
+        steps["attention's gradients and dropout"] = partial(_train_attention, model, dtype)
+        steps["norms' gradients"] = partial(_train_norms, dtype)
     return [(f"{dtype_name(dtype)}: {title}", step) for title, step in steps.items()]
 
 
@@ -173,6 +178,29 @@ def _modify_scores(model: ModelShape, dtype: torch.dtype) -> None:
         _attend(model, dtype, 1, attn_mask=for_each_key(dtype=mask_dtype))
     for bias_dtype in (*FLOATS, torch.float64):
         _attend(model, dtype, 1, attn_bias=for_each_key(dtype=bias_dtype))
+
+
+def _train_attention(model: ModelShape, dtype: torch.dtype) -> None:
+    """A bias that is broadcast sums its gradient in float64, and so has a kernel of its own."""
+    for heads, queries in product(model.heads, (1, _PREFILL_TOKENS)):
+        q = torch.zeros(1, queries, heads.q_heads, heads.size, dtype=dtype, requires_grad=True)
+        k = torch.zeros(1, _PREFILL_TOKENS, heads.kv_heads, heads.size, dtype=dtype)
+        for bias_heads in (1, heads.q_heads):
+            bias = torch.zeros(1, bias_heads, queries, _PREFILL_TOKENS, dtype=dtype, requires_grad=True)
+            _backward(attnkit.flash_attn(q, k, k, attn_bias=bias, dropout_p=0.5))
+
+
+def _train_norms(dtype: torch.dtype) -> None:
+    for norm, x_dtype in product((attnkit.rms_norm, attnkit.layer_norm), (dtype, torch.float32)):
+        x = torch.zeros(2, _WIDTH, dtype=x_dtype, requires_grad=True)
+        for weight_dtype in (x_dtype, torch.float32):
+            _backward(norm(x, torch.ones(_WIDTH, dtype=weight_dtype, requires_grad=True)))
+
+
+def _backward(result: torch.Tensor) -> None:
+    """Pass back a dense gradient, and a broadcast one, such as that of a sum."""
+    result.backward(torch.zeros_like(result), retain_graph=True)
+    result.sum().backward()
 
 
 def _write_cache(dtype: torch.dtype) -> None:

@@ -9,7 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 import attnkit
 from tests.support.accuracy import assert_identical
 from tests.support.memory import map_tensors
-from tests.support.samples import inputs_of, with_fresh_targets
+from tests.support.samples import SAMPLES, inputs_of, with_fresh_targets
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.*deprecated", "ignore::torch.jit.TracerWarning", "error:Output nr"
@@ -45,6 +45,8 @@ def make(sample, length):
 
 
 def test_every_operator(sample):
+    if sample is SAMPLES["flash_attn, backward"]:
+        pytest.skip("the tracer takes no list of bools, and a trace runs its backward pass eagerly")
     call, other = make(sample, 5), make(sample, 37)
     module = Scaled(sample, call)
     traced = torch.jit.trace(module, tensors_of(call))

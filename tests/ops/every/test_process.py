@@ -18,7 +18,7 @@ from tests.support.process import run_python, threads
 from tests.support.samples import SAMPLES, THREADED, with_fresh_targets
 
 LAUNCHERS = (
-    "backends/cpu/*/launch.py",
+    "backends/cpu/**/launch.py",
     "backends/cpu/merge.py",
     "backends/cpu/cache_write.py",
     "backends/cpu/planner/__init__.py",

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 import attnkit
 from attnkit import samples
 from attnkit.cli.options import Target, run_on
+from attnkit.problem.dropout import kept
 from attnkit.samples import CacheFormat, QuantisedSample, ShuffledPages, dtype_name, heads_first, int32, starts
 
 _PAGE_SIZE = 16
@@ -48,7 +49,7 @@ class AttentionCase:
 
     def tokens(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return packed q, k and v. A quantised k and v are returned dequantised, in float64."""
-        normal = _seeded_normal(0)
+        normal = seeded_normal(0)
         q = normal(sum(self.queries), self.heads, self.head_size) * 2
         if self.cache:
             k, v = (self.cache.dequantise(*quantised) for quantised in self._quantised(self.cache))
@@ -60,9 +61,9 @@ class AttentionCase:
     def stored(self, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
         """Return the arguments of `flash_attn` that hold these tokens in the case's layouts."""
         return {
-            "q": _laid_out(q, self.queries, self.layout_q),
-            "k": _laid_out(k, self.keys, self.layout_kv),
-            "v": _laid_out(v, self.keys, self.layout_kv),
+            "q": laid_out(q, self.queries, self.layout_q),
+            "k": laid_out(k, self.keys, self.layout_kv),
+            "v": laid_out(v, self.keys, self.layout_kv),
             **_described("q", self.queries, self.layout_q),
             **_described("kv", self.keys, self.layout_kv),
         }
@@ -73,7 +74,7 @@ class AttentionCase:
         if cache := self.cache:
             pages = ShuffledPages.allocate(self.keys, _PAGE_SIZE)
             for side, (raw, scales) in zip("kv", self._quantised(cache), strict=True):
-                arguments[side] = _laid_out(raw, self.keys, self.layout_kv).view(cache.element.dtype)
+                arguments[side] = laid_out(raw, self.keys, self.layout_kv).view(cache.element.dtype)
                 arguments |= cache.scale_arguments(side, scales, self.keys, pages)
         return arguments
 
@@ -83,7 +84,7 @@ class AttentionCase:
 
     def options(self) -> dict[str, Any]:
         """Return the arguments of `flash_attn` that turn the case's features on."""
-        normal = _seeded_normal(1)
+        normal = seeded_normal(1)
         pairs = (len(self.queries), self.heads, max(self.queries), max(self.keys))
         features: dict[str, dict[str, Any]] = {
             "causal": {"mask_mode": "causal"},
@@ -94,6 +95,7 @@ class AttentionCase:
             "bias": {"attn_bias": normal(*pairs).to(self.dtype)},
             "mask": {"attn_mask": normal(*pairs) > 0.5},
             "ranges": {"key_ranges": torch.tensor([[[length // 3, length - 5]] for length in self.keys])},
+            "dropout": {"dropout_p": 0.25, "dropout_seed": torch.tensor(2**40 + 1)},
             "invariant": {"batch_invariant": True},
         }
         return {name: value for feature in self.features for name, value in features[feature].items()}
@@ -112,15 +114,15 @@ class AttentionCase:
         shares = []
         for result, expected, plain_error in zip(results, exact, plain_errors.amax(0), strict=True):
             rounding = torch.finfo(result.dtype).eps * expected[expected.isfinite()].abs().max()
-            shares.append(_largest_error(result, expected) / (2 * plain_error + rounding))
+            shares.append(largest_error(result, expected) / (2 * plain_error + rounding))
         return torch.stack(shares).max().item()
 
 
-def _seeded_normal(seed: int) -> Callable[..., Tensor]:
+def seeded_normal(seed: int) -> Callable[..., Tensor]:
     return partial(torch.randn, generator=torch.Generator().manual_seed(seed))
 
 
-def _laid_out(tokens: Tensor, lengths: tuple[int, ...], layout: str) -> Tensor:
+def laid_out(tokens: Tensor, lengths: tuple[int, ...], layout: str) -> Tensor:
     if layout == "TND":
         return tokens
     if layout.startswith("PA_"):
@@ -144,10 +146,10 @@ _PREFILL = (
     AttentionCase(torch.bfloat16, "BSND", "BSND", ("causal",), 8, 2, 128, 128),
     AttentionCase(torch.bfloat16, "TND", "PA_BBND", ("band", "sinks"), 6, 2, 72, 72),
     AttentionCase(torch.bfloat16, "BNSD", "PA_NZ", ("softcap", "ALiBi"), 2, 1, 192, 128),
-    AttentionCase(torch.bfloat16, "BSND", "PA_BNBD", ("bias", "mask"), 2, 2, 64, 64),
+    AttentionCase(torch.bfloat16, "BSND", "PA_BNBD", ("bias", "mask", "dropout"), 2, 2, 64, 64),
     AttentionCase(torch.float16, "BNSD", "BNSD", (), 3, 3, 80, 80),
     AttentionCase(torch.float16, "TND", "PA_BNBD", ("causal", "softcap", "ranges"), 7, 1, 64, 64),
-    AttentionCase(torch.float32, "TND", "TND", ("causal", "sinks", "invariant"), 4, 2, 96, 96),
+    AttentionCase(torch.float32, "TND", "TND", ("causal", "sinks", "invariant", "dropout"), 4, 2, 96, 96),
     AttentionCase(torch.float32, "BSND", "PA_BBND", ("ALiBi", "bias", "mask"), 2, 1, 33, 17),
     AttentionCase(torch.bfloat16, "TND", "PA_NZ", ("causal",), 8, 2, 128, 128, cache=samples.INT8_BY_CHANNEL),
     AttentionCase(torch.float16, "BSND", "PA_BBND", ("sinks",), 6, 2, 72, 72, cache=samples.INT8_BY_TOKEN),
@@ -168,7 +170,7 @@ LONG_CASES = (
 """Further cases for a GPU, whose tiles the others do not fill."""
 
 
-def _largest_error(result: Tensor, expected: Tensor) -> Tensor:
+def largest_error(result: Tensor, expected: Tensor) -> Tensor:
     """Return the largest absolute error. Equal infinities count as right, and a NaN makes it NaN."""
     return (result.double() - expected).abs().where(result != expected, 0).max()
 
@@ -176,11 +178,11 @@ def _largest_error(result: Tensor, expected: Tensor) -> Tensor:
 def _plain_errors(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> Tensor:
     """Return the errors that plain PyTorch makes in one sequence's `out` and `lse`."""
     dtypes = q.dtype, torch.float32, torch.float64
-    (out, _), (_, lse), exact = (_plain(q.to(t), k.to(t), v.to(t), index, options) for t in dtypes)
-    return torch.stack([_largest_error(*pair) for pair in zip((out, lse), exact, strict=True)])
+    (out, _), (_, lse), exact = (plain(q.to(t), k.to(t), v.to(t), index, options) for t in dtypes)
+    return torch.stack([largest_error(*pair) for pair in zip((out, lse), exact, strict=True)])
 
 
-def _plain(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def plain(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """Compute `out` and `lse` of sequence `index`, with every step in the inputs' dtype."""
     (queries, heads, head_size), keys = q.shape, len(k)
     k, v = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (k, v))
@@ -207,4 +209,6 @@ def _plain(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any])
     sinks = options.get("sinks", torch.full((heads,), -math.inf)).to(q.dtype)
     scores = torch.cat([scores.masked_fill(hidden, -math.inf), sinks[:, None, None].expand(-1, queries, 1)], dim=-1)
     probs = scores.softmax(-1)[..., :keys].nan_to_num()  # a row without keys
+    if rate := options.get("dropout_p"):
+        probs = probs * kept(rate, options["dropout_seed"], index, heads, torch.arange(queries), keys) / (1 - rate)
     return torch.einsum("hij,jhd->ihd", probs, v), scores.logsumexp(-1)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from attnkit.backends import Choice, Run, chosen, current_choice
 from attnkit.ops import layouts
-from attnkit.ops.checks import FLOATS, check_like
+from attnkit.ops.checks import FLOATS, check_like, check_one_device
 from attnkit.ops.direct import Prepared
-from attnkit.ops.dispatch import missing_gradient, only_autograd_watches, register
+from attnkit.ops.dispatch import missing_gradient, only_autograd_watches, register, specs_of
 from attnkit.ops.flash_attn import second_derivative
 from attnkit.ops.flash_attn.compressed_mask import by_contents, may_be_explicit
 from attnkit.ops.flash_attn.lower import lower
@@ -182,6 +182,8 @@ def _real_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], 
 
 def _fake_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, _ = from_arguments(arguments)
+    tensors.pop("metadata", None)
+    check_one_device(specs_of(tensors | {"dout": dout, "dlse": dlse}).values())  # one meta tensor leads here
     return _padded({name: tensors[name].new_empty(tensors[name].shape) for name in _found(tensors, extras)}, lse)
 
 
