@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from attnkit.backends import Run, current_choice
-from attnkit.ops.dispatch import needs_dispatcher
+from attnkit.ops.dispatch import needs_dispatcher, only_autograd_watches
 from attnkit.ops.targets import Targets
 from attnkit.problem.view import Spec, Specs
 from attnkit.runtime.torch_internals import empty_strided_cpu, guard_of, is_watched, matches_guard
@@ -57,11 +57,14 @@ def _allocator(spec: Spec) -> Callable[[], Tensor]:
 class Prepared(Generic[_Kind]):
     """Caches a function of (specs, backend choice, *options). Options differ if their types do, as 1 and 1.0."""
 
-    def __init__(self, prepare: Callable[..., _Kind]) -> None:
+    def __init__(self, prepare: Callable[..., _Kind], *, for_autograd: bool = False) -> None:
+        """With `for_autograd`, what is prepared records itself for autograd, so a gradient needs no dispatcher."""
+
         def from_signature(signature: tuple[Any, ...], *others: Any) -> _Kind:
             return prepare({fields[0]: Spec(*fields) for fields in signature}, *others)
 
         self._prepare = lru_cache(_KINDS, typed=True)(from_signature)
+        self._for_autograd = for_autograd
         self._recent: Any = lru_cache(_OPTION_SETS, typed=True)(lambda *key: [])
 
     def __call__(self, tensors: dict[str, Tensor], options: tuple[Any, ...]) -> _Kind:
@@ -83,7 +86,7 @@ class Prepared(Generic[_Kind]):
         for guards, kind in recent:
             if all(map(matches_guard, guards, tensors.values())):
                 return kind
-        if needs_dispatcher(tensors):
+        if not only_autograd_watches(tensors) if self._for_autograd else needs_dispatcher(tensors):
             return None
         kind = self._by_signature(tensors, options)
         # One for each tensor, as a guard of several refuses a call in which two are the same.

@@ -135,6 +135,8 @@ class NormGradientProblem:
     grad_sum: Grid
     grad_weight: Grid
     """Contiguous float32, one row wide: grad_out * n, summed over the rows."""
+    grad_bias: Grid | None = None
+    """Likewise: grad_out, summed over the rows."""
 
 
 def grids_of(part: Any) -> Iterator[Grid]:

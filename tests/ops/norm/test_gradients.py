@@ -8,6 +8,7 @@ from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.memory import STRIDES, map_tensors
 from tests.support.norms import LONG, QUANTS, full_call, run
 from tests.support.process import threads
+from tests.support.tracing import Recorder
 
 INPUTS = ("x", "weight", "bias", "residual", "input_bias")
 
@@ -16,11 +17,11 @@ def leaves(call):
     return {key: call[key].detach().requires_grad_() for key in INPUTS if call.get(key) is not None}
 
 
-def check_gradients(name, call, through=("y",)):
+def check_gradients(name, call, through=("y",), laid_out=lambda seed: seed):
     """Of every input, for random gradients of the results named in `through`."""
     formula, dtype = getattr(norm_formula, name), call["x"].dtype
     shapes = {result: x.shape for result, x in formula(**call).items()}
-    seeds = [torch.randn(shapes[result]).to(norm_formula.dtype_of(result, call["x"])) for result in through]
+    seeds = [laid_out(torch.randn(shapes[result]).to(norm_formula.dtype_of(result, call["x"]))) for result in through]
 
     def gradients(function, inputs):
         results = function(call | inputs)
@@ -40,6 +41,41 @@ def check_gradients(name, call, through=("y",)):
 def test_every_input(backend, name, dtype, shape):
     with threads(2):
         check_gradients(name, full_call(name, shape, dtype), through=("y", "sum"))
+
+
+@pytest.mark.parametrize("shape", [(1, 24), (3, 111, 104), (17, LONG)], ids=str)
+def test_a_weight_and_a_bias_alone(backend, name, dtype, shape):
+    call = full_call(name, shape, dtype)
+    with threads(2):
+        check_gradients(name, {key: call[key] for key in ("x", "weight", "bias")})
+
+
+SEEDS = {
+    "one number": lambda seed: seed[0, 0, 0].expand_as(seed),
+    "one row": lambda seed: seed[0, 0].expand_as(seed),
+    "one for each row": lambda seed: seed[..., :1].expand_as(seed),
+    "transposed": lambda seed: seed.mT.contiguous().mT,
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.each_value
+def test_a_gradient_with_other_strides_than_x(backend, name, seed):
+    call = full_call(name, (5, 7, 40), torch.bfloat16)
+    check_gradients(name, {key: call[key] for key in ("x", "weight", "bias")}, laid_out=SEEDS[seed])
+
+
+@pytest.mark.parametrize("forward_too", [False, True])
+def test_a_mode_sees_the_backward_operator(name, forward_too):
+    call = full_call(name, (9, 40))
+    inputs, seed = leaves({key: call[key] for key in ("x", "weight", "bias")}), torch.randn(9, 40)
+    (y,) = run(name, inputs)
+    direct = torch.autograd.grad(y, inputs.values(), seed, retain_graph=True)
+    with Recorder() as recorder:
+        watched = torch.autograd.grad(run(name, inputs) if forward_too else y, inputs.values(), seed)
+    assert_identical(watched, direct)
+    operator, arguments = recorder.calls[-1]
+    torch.library.opcheck(operator, [x.detach() if torch.is_tensor(x) else x for x in arguments])
 
 
 @pytest.mark.parametrize("given", [(), ("weight",), ("bias", "residual")], ids=str)

@@ -33,6 +33,8 @@ def differentiate(problem: NormGradientProblem, operands: Operands) -> None:
     g = dy * tensors.weight()
     tensors.write(problem.grad_sum, (g - statistic.centred * tensors.mean(g) - n * tensors.mean(g * n)) * rstd)
     operands[problem.grad_weight.name].view(-1).copy_((dy * n).reshape(-1, shape.width).sum(0))
+    if problem.grad_bias:
+        operands[problem.grad_bias.name].view(-1).copy_(dy.reshape(-1, shape.width).sum(0))
 
 
 def _quantise(y: Tensor, result: QuantisedOutput, tensors: "_NormTensors") -> None:

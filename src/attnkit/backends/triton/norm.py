@@ -305,6 +305,9 @@ def norm_gradient(problem: NormGradientProblem, gpu: Gpu) -> Run:
         dweights = allocate(programs, width, dtype=torch.float32, device=gpu.device)
         launch({**operands, "dweights": dweights})
         torch.sum(dweights, 0, out=operands[problem.grad_weight.name].view(-1))
+        if problem.grad_bias:
+            dy, row_axes = operands[problem.grad_out.name][None], tuple(range(1 + len(problem.shape.rows)))
+            torch.sum(dy, row_axes, dtype=torch.float32, out=operands[problem.grad_bias.name])
 
     return run
 

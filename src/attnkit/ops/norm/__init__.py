@@ -1,6 +1,7 @@
 """The public norm functions. All the forward ones lower to one `NormProblem`, and so run one kernel."""
 
 from functools import partial
+from operator import itemgetter
 from typing import Any, Generic, Literal, TypeVar, overload
 
 import torch
@@ -11,14 +12,14 @@ from attnkit.backends import Choice
 from attnkit.literals import NormQuant
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, present, register, specs_of, split
-from attnkit.ops.norm.backward import DIFFERENTIABLE, differentiate, gradient_rule
-from attnkit.ops.norm.lower import PLAIN, RESULTS, NormOptions, asking_for, checked_options, lower
+from attnkit.ops.norm.backward import DirectAutograd, NormCall, differentiate, gradient_rule
+from attnkit.ops.norm.lower import PLAIN, RESULTS, NormOptions, asking_for, checked_options, lower, returned
 from attnkit.ops.targets import fill_targets, may_need_gradient
 from attnkit.problem.view import Specs
 
 _TENSORS = {
-    "rms_norm": (*DIFFERENTIABLE, "quant_scale", "quant_offset"),
-    "layer_norm": (*DIFFERENTIABLE, "quant_scale", "quant_offset"),
+    "rms_norm": ("x", "weight", "bias", "residual", "input_bias", "quant_scale", "quant_offset"),
+    "layer_norm": ("x", "weight", "bias", "residual", "input_bias", "quant_scale", "quant_offset"),
     "ada_layer_norm": ("x", "scale", "shift"),
     "gather_pre_rms_norm": ("x", "residual", "indices", "weight"),
 }
@@ -329,22 +330,39 @@ def rms_norm_backward(grad_out: Tensor, x: Tensor, rstd: Tensor, weight: Tensor)
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}, but must be a trailing part of x's, {tuple(x.shape)}"
         )
-    return differentiate(tensors, weight.dim(), zoom=1.0, gemma=False)
+    grad_x, grad_weight = differentiate(tensors, weight.dim(), zoom=1.0, gemma=False)
+    return grad_x, grad_weight
 
 
 def _call(name: str, tensors: dict[str, Any], options: tuple[Any, ...]) -> Any:
     """Run the norm `name`. Return a tensor if one result was asked for, and else a tuple."""
-    if direct := _prepare.unless_watched(tensors, (name, *options)):
+    trains = getattr(tensors["x"], "requires_grad", False) and torch.is_grad_enabled()  # to spare a vain look-up
+    if not trains and (direct := _prepare.unless_watched(tensors, (name, *options))):
+        return direct(tensors)
+    recordable = name in PLAIN and "out" not in tensors and "sum_out" not in tensors
+    if recordable and (direct := _prepare_for_autograd.unless_watched(tensors, (name, *options))):
         return direct(tensors)
     results = _run_registered(name, tensors, options)
     return results[0] if len(results) == 1 else tuple(results)
 
 
-@Prepared
-def _prepare(specs: Specs, choice: Choice, name: str, *options: Any) -> Direct:
+def _direct(specs: Specs, choice: Choice, name: str, *options: Any) -> Direct:
     problem, results = lower(name, specs, checked_options(options))
     run = choice.load(specs["x"].device).norm(problem) if problem.shape.row_count else lambda operands: None
     return direct_call(run, specs, results, in_place=_IN_PLACE)
+
+
+def _recorded(specs: Specs, choice: Choice, name: str, *given: Any) -> Direct:
+    """Prepare a call that autograd records. It also finds the statistics, which the backward pass reads."""
+    asked = checked_options(given)
+    options = asking_for(asked, total=False, mean=name == "layer_norm", rstd=True)
+    results = returned(name, options)
+    forward, pick = _direct(specs, choice, name, *options), itemgetter(*map(results.index, returned(name, asked)))
+    call = NormCall.of(name, options, specs, choice)
+    return lambda tensors: pick(DirectAutograd.apply(forward, call, *tensors.values()))
+
+
+_prepare, _prepare_for_autograd = Prepared(_direct), Prepared(_recorded, for_autograd=True)
 
 
 def _run_registered(name: str, tensors: dict[str, Tensor], given: tuple[Any, ...]) -> list[Tensor]:
@@ -358,23 +376,7 @@ def _run_registered(name: str, tensors: dict[str, Tensor], given: tuple[Any, ...
         inputs = {key: x.clone() if key in _IN_PLACE else x for key, x in tensors.items()}
     outputs = _OPERATORS[name](*[inputs.get(key) for key in _TENSORS[name]], *for_backward)
     results = fill_targets(tensors, dict(zip(RESULTS, outputs, strict=True)), _IN_PLACE)
-    return [results[key] for key in _returned(name, asked)]
-
-
-def _returned(name: str, options: NormOptions) -> list[str]:
-    if name not in PLAIN:
-        return ["out", "sum_out"] if name == "gather_pre_rms_norm" else ["out"]
-    wanted = {
-        "out": True,
-        "scale_out": options.quant in ("dynamic_symmetric", "dynamic_asymmetric"),
-        "offset_out": options.quant == "dynamic_asymmetric",
-        "normed_out": options.return_normed,
-        "sum_out": options.return_sum,
-        "mean": options.return_mean,
-        "variance": options.return_variance,
-        "rstd": options.return_rstd,
-    }
-    return [result for result in RESULTS if wanted[result]]
+    return [results[key] for key in returned(name, asked)]
 
 
 def _real(name: str, *arguments: Any) -> tuple[Tensor, ...]:
@@ -399,7 +401,7 @@ def _register(name: str) -> Any:
     flags = ", ".join(f"bool {flag}" for flag in NormOptions._fields[4:])
     arguments = f"Tensor x, {others}, float eps, int begin_norm_axis, float zoom_scale, str? quant, {flags}"
     schema = f"({arguments}) -> ({', '.join('Tensor' for _ in RESULTS)})"
-    rule = gradient_rule(name, len(_TENSORS[name])) if name in PLAIN else None
+    rule = gradient_rule(name, _TENSORS[name]) if name in PLAIN else None
     return register(name, schema, partial(_real, name), partial(_fake, name), rule)
 
 

@@ -60,6 +60,23 @@ def asking_for(options: NormOptions, total: bool, mean: bool, rstd: bool) -> Nor
     return NormOptions(*asked)
 
 
+def returned(name: str, options: NormOptions) -> list[str]:
+    """Return the names of the results that the options ask for, in their order."""
+    if name not in PLAIN:
+        return ["out", "sum_out"] if name == "gather_pre_rms_norm" else ["out"]
+    wanted = {
+        "out": True,
+        "scale_out": options.quant in ("dynamic_symmetric", "dynamic_asymmetric"),
+        "offset_out": options.quant == "dynamic_asymmetric",
+        "normed_out": options.return_normed,
+        "sum_out": options.return_sum,
+        "mean": options.return_mean,
+        "variance": options.return_variance,
+        "rstd": options.return_rstd,
+    }
+    return [result for result in RESULTS if wanted[result]]
+
+
 class _NormResults:
     """Makes up the results of a call, or checks those that the caller gave."""
 

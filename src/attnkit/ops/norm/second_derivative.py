@@ -3,6 +3,7 @@
     n = (s - mean) * rstd        g = grad_out * weight
     project(a) = a - n * mean(a * n) - mean(a)      the last term only for LayerNorm
     grad_sum = project(g) * rstd        grad_weight = the sum of grad_out * n over the rows
+    grad_bias = the sum of grad_out over the rows, if the operator has that result
 
 `mean` and `rstd` count as arguments. They are results of the forward operator, whose rule carries their gradients to s.
 """
@@ -12,12 +13,14 @@ from typing import Any
 from torch import Tensor
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     *tensors, ctx.row_axes, ctx.zoom, ctx.gemma = inputs
     ctx.save_for_backward(*tensors)
 
 
-def _backward(ctx: Any, of_grad_sum: Tensor, of_grad_weight: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(
+    ctx: Any, of_grad_sum: Tensor, of_grad_weight: Tensor, of_grad_bias: Tensor | int = 0
+) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     grad_out, x, rstd, mean, weight, residual, input_bias = (t if t is None else t.float() for t in tensors)
     axes, per_row = tuple(range(-ctx.row_axes, 0)), (*x.shape[: -ctx.row_axes], *[1] * ctx.row_axes)
@@ -41,7 +44,7 @@ def _backward(ctx: Any, of_grad_sum: Tensor, of_grad_weight: Tensor) -> tuple[Te
     dn = of_grad_weight * grad_out - (u * along_n(g) + g * along_n(u)) * rstd
     ds = dn * rstd
     formulas = (
-        lambda: dg * factor + of_grad_weight * n,
+        lambda: dg * factor + of_grad_weight * n + of_grad_bias,
         lambda: ds,
         lambda: (u * project(g) + dn * deviations).sum(axes),
         lambda: -ds.sum(axes),

@@ -4,13 +4,12 @@ import ctypes
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.norm import rows as layout
 from attnkit.backends.cpu.norm.backward import differentiate_rows
 from attnkit.backends.cpu.norm.forward import normalise_rows, take_moments
 from attnkit.backends.cpu.norm.rows import NormArgs, NormConfig, NormOperand, NormWorkspace, SegmentMoments
+from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem import norm as rules
 from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Scaling
 from attnkit.problem.view import Operands
@@ -22,8 +21,7 @@ from attnkit.runtime.threads import Buffers
 
 _LEAST_SHARED_NUMBERS = 1 << 15  # waking the team costs more than it saves below this
 _TASK_NUMBERS = 1 << 18
-_FORWARD_GROUP_FLOATS = 2048  # a group's buffer stays in the L1 cache
-_BACKWARD_GROUP_FLOATS = 1 << 16  # a group's rows stay in L2
+_GROUP_FLOATS = 2048  # a group stays in the L1 cache
 _LEAST_ROWS_PER_SUM = 8  # which keeps the tasks' sums of dweight smaller than the input
 _LEAST_SLICED_SEGMENT = 256
 _LEAST_ROWS_EACH = 4  # with fewer for each thread, long rows are shared in slices
@@ -36,7 +34,7 @@ class NormLauncher:
     def __init__(self, problem: NormProblem, isa: Isa) -> None:
         args, rows = NormArgs(), problem.shape.row_count
         self._problem, self._isa, self._args, self._address = problem, isa, args, ctypes.addressof(args)
-        self._bindings = _NormDescriber(args, problem, isa, _FORWARD_GROUP_FLOATS).bindings
+        self._bindings = _NormDescriber(args, problem, isa).bindings
         self._kernel, self._reads_contents = load(normalise_rows, isa, _config(problem)), rules.reads_contents(problem)
         self._shared = (rows > 1 or _sliceable(args)) and rows * problem.shape.width >= _LEAST_SHARED_NUMBERS
         args.rows_per_task, args.slices, args.alone = rows or 1, 1, True
@@ -64,33 +62,36 @@ class NormLauncher:
 
 
 class NormGradientLauncher:
-    """Runs the backward pass for one problem, and adds up the tasks' partial sums of dweight."""
+    """Runs the calls of one problem's backward pass."""
 
     def __init__(self, problem: NormGradientProblem, isa: Isa) -> None:
-        self._problem, self._args = problem, NormArgs()
-        describer = _NormDescriber(self._args, problem, isa, _BACKWARD_GROUP_FLOATS)
-        describer.parameter(self._args.dy, problem.grad_out)
-        describer.streamed(self._args.normed, problem.grad_sum)
-        self._bindings, self._kernel = describer.bindings, load(differentiate_rows, isa, _config(problem))
+        args, element = NormArgs(), problem.prologue.x.element
+        describer = _NormDescriber(args, problem, isa)
+        describer.streamed_if_contiguous(args.dy, problem.grad_out)
+        describer.streamed(args.normed, problem.grad_sum)
+        args.sums_dbias = problem.grad_bias is not None
+        args.converts_each_row = any(x.convert and x.row_stride for x in (args.weight, args.input_bias, args.dy))
+        config = NormConfig(
+            element, element, any((problem.prologue.residual, problem.prologue.input_bias, args.dy.convert))
+        )
+        self._problem, self._args, self._bindings = problem, args, describer.bindings
+        self._kernel, self._rows, self._width = load(differentiate_rows, isa, config), args.nest.rows, args.nest.width
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
-        args, rows, width = self._args, self._problem.shape.row_count, self._problem.shape.width
+        problem, args, rows = self._problem, self._args, self._rows
         self._bindings.bind(operands)
-        team = threads.available() if rows * width >= _LEAST_SHARED_NUMBERS else 1
+        args.dweight = pointer_to(operands[problem.grad_weight.name].data_ptr())
+        if problem.grad_bias:
+            args.dbias = pointer_to(operands[problem.grad_bias.name].data_ptr())
+        team = threads.available() if rows * self._width >= _LEAST_SHARED_NUMBERS else 1
         tasks = max(min(4 * team, rows // _LEAST_ROWS_PER_SUM), 1)
-        address = operands[self._problem.grad_weight.name].data_ptr()
-        # NumPy clears and adds the sums, because PyTorch's parallel operators hang in a forked child.
-        result = np.frombuffer(memoryview((ctypes.c_float * width).from_address(address)), np.float32)
-        sums = result if tasks == 1 else np.empty((tasks, width), np.float32)
-        sums.fill(0)
-        args.dweight, args.rows_per_task = pointer_to(sums.ctypes.data), max(-(-rows // tasks), 1)
+        floats = (tasks - 1) * (1 + args.sums_dbias) * self._width + LANES  # the last load is a whole vector
+        args.partial_sums = pointer_to(buffers.of_call["partial sums"].reserve(4 * floats))
+        args.rows_per_task, args.tasks_done[0] = -(-rows // tasks), 0
         _launch(self._kernel, args, team if tasks > 1 else 1, buffers)
-        if tasks > 1:
-            with np.errstate(all="ignore"):
-                sums.sum(0, out=result)
 
 
-def _config(problem: NormProblem | NormGradientProblem) -> NormConfig:
+def _config(problem: NormProblem) -> NormConfig:
     x, epilogue = problem.prologue.x, problem.epilogue
     extras = problem.prologue.input_bias, problem.statistic.centred, epilogue.bias, epilogue.round_first
     return NormConfig(x.element, (epilogue.normed or x).element, any(extras) or not epilogue.weight)
@@ -111,7 +112,7 @@ def _sliceable(args: NormArgs) -> bool:
 class _NormDescriber:
     """Fills in the arguments that all calls of one problem share."""
 
-    def __init__(self, args: NormArgs, problem: NormProblem | NormGradientProblem, isa: Isa, group_floats: int) -> None:
+    def __init__(self, args: NormArgs, problem: NormProblem | NormGradientProblem, isa: Isa) -> None:
         self.bindings, self._args, self._isa = Bindings(), args, isa
         self._order = problem.prologue.x.element
         shape, nest, grids = problem.shape, args.nest, list(rules.grids_of(problem))
@@ -125,7 +126,7 @@ class _NormDescriber:
         length = channels[-1][0]
         nest.segment_width = length if length <= layout.MAX_SEGMENT else _LONG_ROW_SEGMENT
         nest.segments = shape.width // length * math.ceil(length / nest.segment_width)
-        nest.group = min(max(group_floats // shape.width, 1), layout.MAX_GROUP) if nest.segments == 1 else 1
+        nest.group = min(max(_GROUP_FLOATS // shape.width, 1), layout.MAX_GROUP) if nest.segments == 1 else 1
         nest.contiguous = True
         self._describe(problem)
 
@@ -168,6 +169,11 @@ class _NormDescriber:
         self._operand(operand, grid, further)
         if grid and operand.channel_stride != grid.element.size:
             self._args.nest.contiguous = False
+
+    def streamed_if_contiguous(self, operand: NormOperand, grid: Grid) -> None:
+        """Describe an operand as streamed or, if its channels lie apart, as a parameter, which slows no other."""
+        axis = self._axes[-1][1]
+        (self.streamed if axis is not None and grid.strides[axis] == 1 else self.parameter)(operand, grid)
 
     def parameter(self, operand: NormOperand, grid: Grid | None) -> None:
         """Describe an operand that is converted to float32 a segment at a time, whatever its dtype and strides."""

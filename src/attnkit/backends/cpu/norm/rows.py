@@ -84,7 +84,12 @@ class NormArgs(Record):
     offset: NormOperand
     dy: NormOperand
     dweight: Floats
-    """The weight's gradient, as one row of partial sums for each task."""
+    dbias: Floats
+    sums_dbias: int
+    partial_sums: Floats
+    """For each task but the first, a row of dweight, and one of dbias if that is summed."""
+    converts_each_row: int
+    """Whether a parameter of the backward pass differs from row to row."""
     zoom: float
     eps: float
     centred: int
@@ -101,6 +106,7 @@ class NormArgs(Record):
     """Whether one thread does all the work, without the counters."""
     workers_arrived: Counter
     tasks: Counter
+    tasks_done: Counter
 
 
 class SegmentBuffer(Record):
@@ -141,7 +147,11 @@ class NormConfig(NamedTuple):
     element: Element
     result: Element
     extras: bool
-    """Whether there is anything beyond a weighted RMSNorm with a residual. If not, the loops test for nothing."""
+    """Whether the loops must test for rarer options.
+
+    Forward, that is anything beyond a weighted RMSNorm with a residual. Backward, it is a residual, an input bias, or a
+    dy whose channels lie apart.
+    """
 
 
 @step
