@@ -22,7 +22,8 @@ def _backward(
     ctx: Any, of_grad_sum: Tensor, of_grad_weight: Tensor, of_grad_bias: Tensor | int = 0
 ) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
-    grad_out, x, rstd, mean, weight, residual, input_bias = (t if t is None else t.float() for t in tensors)
+    widened: list[Any] = [t if t is None else t.float() for t in tensors]
+    grad_out, x, rstd, mean, weight, residual, input_bias = widened
     axes, per_row = tuple(range(-ctx.row_axes, 0)), (*x.shape[: -ctx.row_axes], *[1] * ctx.row_axes)
 
     def trailing(parameter: Tensor) -> Tensor:
