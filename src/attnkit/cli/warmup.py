@@ -191,10 +191,11 @@ def _train_attention(model: ModelShape, dtype: torch.dtype) -> None:
 
 
 def _train_norms(dtype: torch.dtype) -> None:
-    for norm, x_dtype in product((attnkit.rms_norm, attnkit.layer_norm), (dtype, torch.float32)):
+    for x_dtype, weight_dtype in ((dtype, dtype), (dtype, torch.float32), (torch.float32, torch.float32)):
         x = torch.zeros(2, _WIDTH, dtype=x_dtype, requires_grad=True)
-        for weight_dtype in (x_dtype, torch.float32):
-            _backward(norm(x, torch.ones(_WIDTH, dtype=weight_dtype, requires_grad=True)))
+        weight = torch.ones(_WIDTH, dtype=weight_dtype, requires_grad=True)
+        _backward(attnkit.rms_norm(x, weight))
+        _backward(attnkit.layer_norm(x, weight))
 
 
 def _backward(result: torch.Tensor) -> None:

@@ -80,8 +80,8 @@ def _differentiate(
     tensors.pop("metadata", None)
     q = tensors["q"]
     if "block_table" in tensors or tensors["k"].dtype not in FLOATS:
-        what, given = "flash_attn, with a paged or quantised cache,", dlse if dout is None else dout
-        return {name: missing_gradient(given, what, tensors[name].shape, tensors[name].dtype) for name in wanted}
+        what, gradient = "flash_attn, with a paged or quantised cache,", dlse if dout is None else dout
+        return {name: missing_gradient(gradient, what, tensors[name].shape, tensors[name].dtype) for name in wanted}
     if dout is None:
         dout = q.new_zeros(()).expand(_shape_of_out(tensors, checked_options(options, paged=False)))
     given = {"dout": dout} if dlse is None else {"dout": dout, "dlse": dlse}
@@ -149,7 +149,7 @@ def _prepare(specs: Specs, choice: Choice, *given: Any) -> Run:
         forward,
         tokens("dout", options.layout_out),
         rows("dlse"),
-        *(tokens(f"d{name}", options.layout_q) for name in ("q", "k", "v", "q_rope", "k_rope")),
+        **{f"d{name}": tokens(f"d{name}", options.layout_q) for name in TOKENS},
         dsinks=rows("dsinks") if forward.scores.sinks else None,
         dslopes=rows("dalibi_slopes"),
         dbias=View.of(specs["dattn_bias"], "BNSD")

@@ -49,13 +49,14 @@ def hessian_product(tensors: _Tensors, tangents: _Tensors, options: FlashAttnOpt
     unread = problem.scores.hidden is None and not (
         may_be_explicit(problem, specs_of(tensors)) and is_explicit(problem, tensors)
     )
-    used = {name: x for name, x in tensors.items() if x.numel() and not (name == "attn_mask" and unread)}
+    used = {name for name, x in tensors.items() if x.numel() and not (name == "attn_mask" and unread)}
     found = {name: tensors[name].new_zeros(tensors[name].shape, dtype=torch.float32) for name in wanted}
-    sides = [_arranged({name: x for name, x in side.items() if name in used}, options) for side in (tangents, found)]
-    values = _arranged(used, options)
+    sides = [
+        _arranged({name: side[name] for name in used & side.keys()}, options) for side in (tensors, tangents, found)
+    ]
     with torch.autocast(tensors["q"].device.type, enabled=False):
         for block in _blocks(problem, checked_spans(problem, tensors)):
-            _add_block(problem, block, block.of(values), *map(block.of, sides), tensors.get("dropout_seed"))
+            _add_block(problem, block, tensors.get("dropout_seed"), *map(block.of, sides))
     return {name: gradient.to(tensors[name].dtype) for name, gradient in found.items()}
 
 
@@ -117,7 +118,7 @@ def _chunks(whole: range, size: int) -> list[range]:
 
 
 def _add_block(
-    problem: AttentionProblem, block: _Block, values: _Tensors, tangents: _Tensors, found: _Tensors, seed: Tensor | None
+    problem: AttentionProblem, block: _Block, seed: Tensor | None, values: _Tensors, tangents: _Tensors, found: _Tensors
 ) -> None:
     """Add a block's terms to `found`. A name that ends in `_t` is a tangent."""
     (q, k, v), (q_t, k_t, v_t), dout = _joined(values), _joined(tangents), values["dout"].float()
