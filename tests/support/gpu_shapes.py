@@ -40,9 +40,9 @@ def paged(page_size=128, heads=32, kv_heads=8, head_size=128, latent=None, store
     attnkit.flash_attn(sealed(tokens, heads, head_size), k, k[..., :latent] if latent else v, **options)
 
 
-def training(head_size=128, value_size=None, dtype=BF16, tokens=(4, 2048), kv_heads=8, **options):
+def training(head_size=128, value_size=None, dtype=BF16, tokens=(4, 2048), heads=32, kv_heads=8, **options):
     """Both passes, with a gradient for every float tensor."""
-    sizes = (32, head_size), (kv_heads, head_size), (kv_heads, value_size or head_size)
+    sizes = (heads, head_size), (kv_heads, head_size), (kv_heads, value_size or head_size)
     q, k, v = (sealed(*tokens, *size, dtype=dtype) for size in sizes)
     leaves = [x.requires_grad_() for x in (q, k, v, *options.values()) if torch.is_tensor(x) and x.is_floating_point()]
     out = attnkit.flash_attn(q, k, v, **{"mask_mode": "causal"} | options)
@@ -129,7 +129,7 @@ MAIN = {
     "prefill": prefill,
     "decode": paged,
     "MLA decode": partial(_latent, heads=16),
-    "training": training,
+    "training": partial(training, tokens=(4, 8192), heads=48, kv_heads=48),  # its forward kernel is prefill's
     "add + RMSNorm": add_norm,
     "norm, aligned and not": realigned,
     "norm backward": norm_backward,

@@ -70,6 +70,13 @@ def test_programs_share_a_small_bias(small_tiles, grids, shape, grid):
     assert grids["dbias_kernel"] == grid
 
 
+@pytest.mark.parametrize("layout", ["BSND", "TND"])
+@pytest.mark.parametrize("lengths", [((0,), (3,)), ((3,), (0,))], ids=["no queries", "no keys"])
+def test_an_empty_side_leaves_the_other_zeros(triton_backend, lengths, layout):
+    call = Case(*lengths, 1, layout_q=layout, extras=("sinks",)).call() | {"attn_bias": torch.ones(1, 1, 1, 3)}
+    assert not any(gradient.any() for gradient in gradients(ours, call).values())
+
+
 def test_every_kernel_finds_the_same_huge_scores(triton_backend):
     """Each row then has one key, with a probability of exactly 1, and no score has a gradient."""
     call = Case((7,), (20,), 1, 3).call() | {"attn_bias": torch.randn(1, 3, 7, 20), "softmax_scale": 1e8}

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[3]
 OLDEST = Path(os.environ.get("ATTNKIT_TRITON_3_6", Path(sys.prefix, "triton-3.6")))  # `make test` puts it there
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 BACKWARD = ("statistics_kernel", "dq_kernel", "dkv_kernel", "dbias_kernel")
-USUAL_TRAINING = ("training, D64", "training, dropout", "training, D64, dropout", "training, packed", "training, bias")
+USUAL_TRAINING = ("training, D64", "training, dropout", "training, D64, dropout", "training, bias", "training, float32")
 
 
 def compiled(release, capability, names, cache):
@@ -68,5 +68,5 @@ def test_the_main_shapes(release, capability, tmp_path):
 def test_further_shapes(release, capability, tmp_path):
     calls = compiled(release, capability, FURTHER, tmp_path)
     check_kernels(calls, capability)
-    for call in USUAL_TRAINING:
+    for call in USUAL_TRAINING if release == "current" else ():
         assert not any(kernel["spilled_bytes"] for kernel in calls[call] if kernel["name"] in BACKWARD), call

@@ -54,7 +54,7 @@ class TileTable(NamedTuple):
     """The backward pass's tiles for 16-bit inputs, by width."""
     float32: Tiles = Tiles(32, 16, 8, 2)
     """The tiles for float32, whose GEMMs do not use tensor cores."""
-    float32_gradient: GradientTiles = GradientTiles(16, 32, 8, 2, 16, 128)
+    float32_gradient: GradientTiles = GradientTiles(16, 16, 8, 2, 16, 128)
     scores_per_warp: int = 1024
     """The most scores that a warp holds if options, dropout or small pages need registers too; half if quantised."""
     gemms: tuple[GemmTiles, ...] = (
@@ -75,17 +75,17 @@ HOPPER = TileTable({
     "short": (T(64, 128, 4, 3), T(64, 64, 4, 3), T(64, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 3, 1)),
     "prefill": (T(128, 128, 8, 3, 1, True), T(128, 128, 8, 3, 1, True), T(128, 64, 8, 2, 1, True), T(64, 32, 8, 3, 1),
                 T(16, 16, 8, 3, 1)),
-}, (G(128, 64, 8, 2), G(128, 64, 8, 2, pipelines_dkv=False), *_WIDE))
+}, (G(128, 64, 8, 2), G(128, 64, 8, 2, pipelines_dkv=False), *_WIDE), float32_gradient=G(16, 32, 8, 2, 16, 128))
 AMPERE = TileTable({
     "decode": (T(16, 128, 4, 3), T(16, 64, 4, 3), T(16, 32, 4, 3), T(16, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
     "short": (T(64, 64, 4, 3), T(64, 64, 4, 3), T(32, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
     "prefill": (T(128, 64, 4, 3), T(128, 64, 8, 3, 1), T(32, 32, 4, 3), T(32, 32, 8, 3, 1), T(16, 16, 8, 2, 1)),
-}, (G(64, 64, 8, 2), G(64, 64, 8, 2), *_WIDE))
+}, (G(64, 32, 8, 2), G(32, 64, 8, 2), *_WIDE))
 DEFAULT = TileTable({  # within the 99 KiB of shared memory that every supported GPU has
     "decode": (T(16, 64, 4, 3), T(16, 64, 4, 2), T(16, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
     "short": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
     "prefill": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(32, 32, 4, 2), T(16, 32, 8, 2, 1), T(16, 16, 8, 1, 1)),
-}, (G(64, 64, 8, 2), G(32, 64, 8, 2), *_WIDE))
+}, (G(64, 32, 8, 2), G(32, 64, 8, 2), *_WIDE))
 # fmt: on
 INTERPRETER = TileTable(  # it pays by the operation, not by the element
     {
