@@ -6,6 +6,8 @@ from attnkit import compat, nn
 from attnkit.backends import backend
 from attnkit.compat._sdpa import scaled_dot_product_attention
 from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.linear import linear
+from attnkit.ops.linear.quantise import quantise_weight
 from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.ops.mla_preprocess import mla_preprocess
 from attnkit.ops.mla_preprocess.lower import MlaPreprocessOptions as _MlaPreprocessOptions
@@ -28,11 +30,13 @@ __all__ = [
     "flash_attn_metadata",
     "gather_pre_rms_norm",
     "layer_norm",
+    "linear",
     "merge_attention_states",
     "mla_preprocess",
     "nn",
     "norm",
     "plan",
+    "quantise_weight",
     "rms_norm",
     "rms_norm_backward",
     "scaled_dot_product_attention",

@@ -52,6 +52,10 @@ NormType: TypeAlias = (
     | int
 )
 
+# linear
+
+WeightDtype: TypeAlias = Literal["int8", "int4"]
+
 # mla_preprocess
 
 MlaQuantMode: TypeAlias = Literal["per_tensor_asymm", "per_token_symm", "per_token_asymm", "none"] | int

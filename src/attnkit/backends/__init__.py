@@ -12,6 +12,7 @@ import torch
 from attnkit.literals import BackendName
 from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
+from attnkit.problem.linear import LinearProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.problem.view import Operands
@@ -33,6 +34,7 @@ class Backend(NamedTuple):
     attention_gradient: Callable[[AttentionGradientProblem], Run]
     norm: Callable[[NormProblem], Run]
     norm_gradient: Callable[[NormGradientProblem], Run]
+    linear: Callable[[LinearProblem], Run]
     merge: Callable[[MergeProblem], Run]
     cache_write: Callable[[CacheWriteProblem], Run]
     mla_preprocess: Callable[[MlaPreprocessProblem], Run]

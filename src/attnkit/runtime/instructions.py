@@ -76,6 +76,15 @@ def fetch_add(counter: Ints, amount: int) -> Any:
 
 
 @instruction
+def pause() -> None:
+    """Tell the CPU that this thread is waiting in a loop."""
+    if _is_x86():
+        call("llvm.x86.sse2.pause", ir.VoidType())
+    else:
+        call("llvm.aarch64.hint", ir.VoidType(), I32(1))
+
+
+@instruction
 def prefetch(address: int) -> None:
     """Start reading a cache line into L2. No address faults."""
     read, second_level, data = I32(0), I32(2), I32(1)

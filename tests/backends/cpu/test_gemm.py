@@ -64,7 +64,7 @@ def linear(args: LinearArgs) -> None:
     for first in range(0, weights.rows, weights.block_rows):
         stop = min(first + weights.block_rows, weights.rows)
         begin_gemm(weights, work, first, stop)
-        gemm(weights, work, args.tokens, first, stop, args.c + first, c_pitch)
+        gemm(weights, work, 0, args.tokens, first, stop, args.c + first, c_pitch)
     for token in range(args.tokens if weights.sums_weights else 0):
         for row in range(0, weights.rows, LANES):
             at = args.c + (token * c_pitch + row)
@@ -81,7 +81,7 @@ def multiply(request, tmp_path, monkeypatch):
     def run(x, w, describe=describe_gemm, **options):
         """Returns all of C that has a meaning: the tokens, and then any sums of the weights."""
         args, bindings, is_nn = LinearArgs(tokens=len(x)), Bindings(), describe is describe_gemm_nn
-        describe(args.gemm, View.of(Spec.of("w", w), "SD"), bindings, isa, **options)
+        describe(args.gemm, View.of(Spec.of("w", w), "SD"), *[len(x)] * (not is_nn), bindings, isa, **options)
         bindings.bind({"w": w})
         room, columns = padded_tokens(args.gemm, len(x)), w.shape[is_nn]
         inputs, c = torch.zeros(room, pitch_for(x.shape[1])), torch.full((room, pitch_for(columns)), torch.nan)

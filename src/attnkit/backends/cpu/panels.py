@@ -17,8 +17,8 @@ from attnkit.backends.cpu.simd.vector import LANES, isa, splat
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.view import Element, View
 from attnkit.runtime import kernel
-from attnkit.runtime.instructions import address_of, ceil_div, local, pointer, prefetch, round_up
-from attnkit.runtime.language import Target, step
+from attnkit.runtime.instructions import address_of, ceil_div, invoke, local, pointer, prefetch, round_up
+from attnkit.runtime.language import Target, constant, step
 from attnkit.runtime.record import Floats, Ints, Record
 from attnkit.runtime.strided import Bindings, Strided, channel_offset
 from attnkit.runtime.values import Pointer
@@ -28,6 +28,7 @@ SQUARE = LANES * LANES
 Matrix = tuple[Pointer[Any], int]
 """The start of a matrix, and its pitch: the elements from one chunk to the next in a panel, or else one row."""
 _ROWS_AHEAD = 8
+_INT64 = constant(Element.INT64)
 
 
 class Packing(NamedTuple):
@@ -99,6 +100,16 @@ def pack_rows(
             items = min(LANES, channels - chunk * LANES) // element.per_item
             _gather(gathered, source + offsets[chunk], stride, items, element)
             move(target + chunk * pitch, gathered)
+
+
+@step
+def read_row(view: Strided, address: int, count: int, row: Floats) -> None:
+    """Read a row as float32. A panel of one row, with no gap between its chunks, is a plain row."""
+    source = staging(_INT64)
+    source[0] = address
+    for first in range(0, count, MAX_HEAD_SIZE):
+        channels = min(count - first, MAX_HEAD_SIZE)
+        invoke(view.stage, view, source, 1, channel_offset(view, first), channels, row + first, LANES)
 
 
 @step

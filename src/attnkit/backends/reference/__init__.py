@@ -7,6 +7,7 @@ import torch
 from attnkit.backends import Backend
 from attnkit.backends.reference.attention import attend, differentiate_attention, merge_states
 from attnkit.backends.reference.cache_write import write_cache
+from attnkit.backends.reference.linear import project
 from attnkit.backends.reference.mla_preprocess import preprocess
 from attnkit.backends.reference.norm import differentiate, normalise
 
@@ -17,6 +18,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         attention_gradient=lambda problem: partial(differentiate_attention, problem),
         norm=lambda problem: partial(normalise, problem),
         norm_gradient=lambda problem: partial(differentiate, problem),
+        linear=lambda problem: partial(project, problem),
         merge=lambda problem: partial(merge_states, problem),
         cache_write=lambda problem: partial(write_cache, problem),
         mla_preprocess=lambda problem: partial(preprocess, problem),

@@ -13,6 +13,7 @@ from attnkit.backends.triton.attention.backward.launcher import TritonAttentionG
 from attnkit.backends.triton.attention.launcher import TritonAttention
 from attnkit.backends.triton.cache_write import cache_write
 from attnkit.backends.triton.gpu import Gpu
+from attnkit.backends.triton.linear import linear
 from attnkit.backends.triton.merge import merge
 from attnkit.backends.triton.mla_preprocess import TritonMlaPreprocess
 from attnkit.backends.triton.norm import norm, norm_gradient
@@ -28,6 +29,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         attention_gradient=partial(TritonAttentionGradient, gpu=gpu),
         norm=partial(norm, gpu=gpu),
         norm_gradient=partial(norm_gradient, gpu=gpu),
+        linear=partial(linear, gpu=gpu),
         merge=partial(merge, gpu=gpu),
         cache_write=partial(cache_write, gpu=gpu),
         mla_preprocess=partial(TritonMlaPreprocess, gpu=gpu),

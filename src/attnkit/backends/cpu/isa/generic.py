@@ -63,7 +63,7 @@ class Isa(Target):
 
     def gemm(self, weights: Element) -> GemmMicrokernels:
         """Return the GEMM's microkernels, which read weights of this element."""
-        return GemmMicrokernels.fitting(self, weights)
+        return GemmMicrokernels.fitting(self, weights, self.dot(weights))
 
     @instruction
     def held(self, number: float) -> Vector:

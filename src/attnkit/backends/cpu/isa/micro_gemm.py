@@ -1,7 +1,8 @@
-"""The GEMM's microkernels: a few tokens by weights, which are read where they lie and converted in registers.
+"""The GEMM's microkernels: a few tokens by weights, which the first two read where they lie, and convert in registers.
 
-nt:  c[token, n] = a[token, :] . w[n, :]    with the depth in the lanes, which are summed at the end
-nn:  c[token, :] = a[token, :] @ w          with a band of w's columns in the lanes
+nt:      c[token, n] = a[token, :] . w[n, :]    with the depth in the lanes, which are summed at the end
+nn:      c[token, :] = a[token, :] @ w          with a band of w's columns in the lanes
+packed:  c[token, :] = a[token, :] @ panel      the same, for strips of weights that are packed as [step][16]
 """
 
 from collections.abc import Iterator
@@ -15,12 +16,12 @@ from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.prefetch import Ahead, prefetch_along
 from attnkit.backends.cpu.simd.convert import to_int8
 from attnkit.backends.cpu.simd.lanes import lane_sums
-from attnkit.backends.cpu.simd.memory import mix, store, unmix
+from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, read
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import ceil_div, pointer, smaller
+from attnkit.runtime.instructions import address_of, ceil_div, pointer, prefetch, smaller
 from attnkit.runtime.language import instruction
-from attnkit.runtime.record import CACHE_LINE
+from attnkit.runtime.record import CACHE_LINE, Floats
 from attnkit.runtime.values import F32, I32, Pointer, counting, loop, when
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 
 RowsAt = tuple[int, int]
 """The address of a matrix's first row, and the bytes from one row to the next."""
+PANEL_DEPTH = 256
+STRIP = (PANEL_DEPTH + 1) * LANES
+"""The most steps in a packed strip, and the floats from one strip to the next."""
 _OPERAND_REGISTERS = 4
 # A micro-tile's tokens may stream from the second-level cache, unless float32 weights take up its bandwidth. For those,
 # short segments keep them in the first, and keep the sums accurate too.
@@ -45,19 +49,26 @@ class GemmMicrokernels:
     """The channels that one iteration of its loop takes."""
     segment: int
     """The most channels that one call of `nt` should take: BLIS's kc."""
+    strided_prefetch: bool = False
+    """Whether `nn` prefetches a band of other rows, rather than a run of memory."""
     band: ClassVar[int] = 4 * LANES
     """The columns of weights that `nn` takes."""
 
     @classmethod
-    def fitting(cls, target: "Isa", weights: Element) -> "GemmMicrokernels":
-        """Return microkernels whose micro-tile fills the target's registers."""
-        dot, tokens = target.dot(weights), _most_tokens(target)
-        rows = (target.registers - _OPERAND_REGISTERS) // tokens
+    def fitting(cls, target: "Isa", weights: Element, dot: Dot, single: bool = False) -> "GemmMicrokernels":
+        """Return microkernels whose micro-tile fills the target's registers, or suits a `single` token."""
+        tokens = 1 if single else _most_tokens(target)
+        rows = min((target.registers - _OPERAND_REGISTERS) // tokens, 4)
         unroll = max(dot.depth * target.register_lanes, 2 * LANES) if dot.depth > 1 else CACHE_LINE // weights.size
         if weights is Element.BFLOAT16 and dot.depth == 1 and target.splits_bfloat16:
             tokens = min(tokens, 4)  # splitting takes further registers
         short = _FLOAT32_SEGMENT_REGISTERS * target.register_lanes
         return cls(dot, weights, tokens, rows, unroll, short if weights is Element.FLOAT32 else _SEGMENT_CHANNELS)
+
+    @property
+    def strips(self) -> int:
+        """The strips in a micro-tile of `packed`."""
+        return _accumulators(isa()) // self.tile_tokens
 
     def pack_a(self, row: int, channel: int, value: Vector) -> None:
         """Store 16 channels of a token in the form that `nt` reads."""
@@ -70,22 +81,36 @@ class GemmMicrokernels:
 
     @instruction
     def nt(
-        self, c: RowsAt, adding: int, a: RowsAt, tokens: int, w: RowsAt, rows: int, iterations: int, ahead: Ahead
+        self,
+        c: RowsAt,
+        adding: int,
+        a: RowsAt,
+        tokens: int,
+        w: RowsAt,
+        scales: RowsAt,
+        rows: int,
+        iterations: int,
+        ahead: Ahead,
     ) -> None:
         """Compute one micro-tile, or add it to `c` if `adding`. All of it is written, however few `rows` there are."""
-        weights = [_row(w, smaller(row, rows - 1), self.weights) for row in range(self.tile_rows)]
+        real = [smaller(row, rows - 1) for row in range(self.tile_rows)]
+        weights = [row_at(w, row, self.weights) for row in real]
+        factors = [row_at(scales, row, Element.FLOAT32) for row in real]
         for height in _heights(tokens, self.tile_tokens):
-            sums = _across_lanes(self._over_channels(a, height, weights, iterations, ahead), self.tile_rows)
+            sums = _across_lanes(self._over_channels(a, height, weights, factors, iterations, ahead), self.tile_rows)
             for comparison in ("==", "!="):
                 with when(adding, comparison, 0):
                     for token, x in enumerate(sums):
-                        cells = _row(c, token, Element.INT32)
+                        cells = row_at(c, token, Element.INT32)
                         cells.write((x if comparison == "==" else x + Vector(cells.read(x.ir.type))).ir)
 
     def _over_channels(
-        self, a: RowsAt, height: int, rows: list[Pointer[Any]], iterations: int, ahead: Ahead
+        self, a: RowsAt, height: int, rows: list[Pointer[Any]], scales: list[Floats], iterations: int, ahead: Ahead
     ) -> list[Vector]:
-        """Return, for each token and then each row, one register whose lanes add up to their dot product."""
+        """Return, for each token and then each row, one register whose lanes add up to their dot product.
+
+        Only int4 weights have `scales` here.
+        """
         dot, lanes, lane = self.dot, isa().register_lanes, I32 if self.dot.is_integer else F32
 
         def iterate(iteration: int, acc: list[Vector]) -> list[Vector]:
@@ -93,7 +118,7 @@ class GemmMicrokernels:
             for index in range(self.unroll // (dot.depth * lanes)):
                 right = [dot.load_weights(row + iteration * self.unroll, index) for row in rows]
                 for token in range(height):
-                    channels = _row(a, token, dot.element) + iteration * self.unroll
+                    channels = row_at(a, token, dot.element) + iteration * self.unroll
                     left = read(channels + index * dot.depth * lanes, lane, lanes)
                     for cell, register in enumerate(right, token * len(rows)):
                         acc[cell] = dot.multiply_add(left, register, acc[cell])
@@ -102,7 +127,7 @@ class GemmMicrokernels:
         return loop(iterations, [filled(0, lane, lanes)] * (height * len(rows)), iterate)
 
     @instruction
-    def nn(self, c: RowsAt, a: RowsAt, tokens: int, w: RowsAt, rows: int, ahead: Ahead) -> None:
+    def nn(self, c: RowsAt, adding: int, a: RowsAt, tokens: int, w: RowsAt, rows: int, ahead: Ahead) -> None:
         """Compute one band for a few tokens. `a` holds `dot.element`, and `rows` is a multiple of `dot.depth`."""
         for height in _heights(tokens, _most_tokens(isa())):
             breadth = max(chunks for chunks in (1, 2, self.band // LANES) if chunks * height <= _accumulators(isa()))
@@ -110,21 +135,52 @@ class GemmMicrokernels:
             stride = ceil_div(ahead[1], passes)
             for part in counting(passes):
                 first, later = part * breadth * LANES, (ahead[0] + part * rows * stride, stride)
+                if self.strided_prefetch:
+                    later = ahead[0] + first * self.weights.size, ahead[1]
                 acc = self._over_rows(a, height, (w[0] + first * self.weights.size, w[1]), rows, breadth, later)
-                for (token, chunk), x in zip(product(range(height), range(breadth)), acc, strict=True):
-                    store(_row(c, token, Element.FLOAT32) + (first + chunk * LANES), unmix(x, self.weights))
+                _put(
+                    (c[0] + first * Element.FLOAT32.size, c[1]), adding, [unmix(x, self.weights) for x in acc], breadth
+                )
+
+    @instruction
+    def packed(self, c: RowsAt, adding: int, a: RowsAt, panel: Floats, steps: int) -> None:
+        """Compute a whole micro-tile over a multiple of 16 steps, and prefetch the next micro-tile's tokens."""
+        tokens = [row_at(a, token, Element.FLOAT32) for token in range(self.tile_tokens)]
+
+        def take_line(line: int, acc: list[Vector]) -> list[Vector]:
+            for token in tokens:
+                prefetch(address_of(token + line * LANES) + self.tile_tokens * a[1])
+            for step in range(LANES):
+                at = line * LANES + step
+                strips = [load(panel + at * LANES + strip * STRIP) for strip in range(self.strips)]
+                numbers = (filled(token[at]) for token in tokens)
+                pairs = ((number, strip) for number in numbers for strip in strips)
+                acc = [self.dot.multiply_add(*pair, x) for pair, x in zip(pairs, acc, strict=True)]
+            return acc
+
+        zeros = [filled(0.0)] * (self.tile_tokens * self.strips)
+        _put(c, adding, loop(ceil_div(steps, LANES), zeros, take_line), self.strips)
 
     def _over_rows(self, a: RowsAt, height: int, w: RowsAt, rows: int, breadth: int, ahead: Ahead) -> list[Vector]:
         depth, load_rows = self.dot.depth, self.dot.row_loader()
 
         def iterate(iteration: int, acc: list[Vector]) -> list[Vector]:
             prefetch_along(ahead, depth * iteration, range(depth * breadth), self.weights)
-            starts = [_row(w, depth * iteration + row, self.weights) for row in range(depth)]
+            starts = [row_at(w, depth * iteration + row, self.weights) for row in range(depth)]
             chunks = [load_rows(*(start + chunk * LANES for start in starts)) for chunk in range(breadth)]
-            numbers = [filled(_row(a, token, Element.FLOAT32)[iteration]) for token in range(height)]
+            numbers = [filled(row_at(a, token, Element.FLOAT32)[iteration]) for token in range(height)]
             return [self.dot.multiply_add(*pair, x) for pair, x in zip(product(numbers, chunks), acc, strict=True)]
 
         return loop(ceil_div(rows, depth), [filled(0.0)] * (height * breadth), iterate)
+
+
+def _put(c: RowsAt, adding: int, sums: list[Vector], breadth: int) -> None:
+    """Store `breadth` vectors for each token, or add them to what is there."""
+    for comparison in ("==", "!="):
+        with when(adding, comparison, 0):
+            for cell, x in enumerate(sums):
+                at = row_at(c, cell // breadth, Element.FLOAT32) + cell % breadth * LANES
+                store(at, x if comparison == "==" else x + load(at))
 
 
 def _accumulators(target: "Isa") -> int:
@@ -143,7 +199,7 @@ def _heights(tokens: int, most: int) -> Iterator[int]:
             yield height
 
 
-def _row(rows: RowsAt, index: int, element: Element) -> Pointer[Any]:
+def row_at(rows: RowsAt, index: int, element: Element) -> Pointer[Any]:
     return pointer(rows[0] + index * rows[1], element)
 
 

@@ -14,6 +14,7 @@ from enum import IntEnum
 
 from attnkit.backends.cpu import gemm
 from attnkit.backends.cpu.gemm import GemmArgs, GemmWorkspace
+from attnkit.backends.cpu.panels import read_row
 from attnkit.backends.cpu.simd.lanes import first_lane, first_lanes, lane_maximum, lane_sum, largest_lane
 from attnkit.backends.cpu.simd.memory import load, load_integers, rounded_as, staging, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, larger_size, maximum, select, splat, to_floats
@@ -134,7 +135,7 @@ def _take_input(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, token: in
     if token == 0:
         gemm.pack_ones(args.down.gemm, args.tokens)
         gemm.pack_ones(args.up.gemm, args.tokens)
-    _read_row(args.x, row_address(args.x, 0, 0, args.first_token + token), args.x.channels, work.row)
+    read_row(args.x, row_address(args.x, 0, 0, args.first_token + token), args.x.channels, work.row)
     if args.input_norm.weight.address:
         _normalise(args, work, args.input_norm, work.row)
     _pack_token(args, args.down, token, work.row)
@@ -154,7 +155,7 @@ def _project_down(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, block: 
     down, first = args.down.gemm, block * args.down.gemm.block_rows
     stop = min(first + down.block_rows, down.rows)
     gemm.begin_gemm(down, work.gemm[0], first, stop)
-    gemm.gemm(down, work.gemm[0], args.tokens, first, stop, work.acc, args.acc_pitch)
+    gemm.gemm(down, work.gemm[0], 0, args.tokens, first, stop, work.acc, args.acc_pitch)
     _descale(args, work, args.down, first, stop - first, args.projected + first, args.projected_pitch)
 
 
@@ -164,8 +165,8 @@ def _split_latents(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, token:
     latent = args.projected + token * args.projected_pitch
     if args.cos.address:
         cos = args.angles + 2 * token * args.angle_pitch
-        _read_row(args.cos, row_address(args.cos, 0, 0, position), keys.channels, cos)
-        _read_row(args.sin, row_address(args.sin, 0, 0, position), keys.channels, cos + args.angle_pitch)
+        read_row(args.cos, row_address(args.cos, 0, 0, position), keys.channels, cos)
+        read_row(args.sin, row_address(args.sin, 0, 0, position), keys.channels, cos + args.angle_pitch)
     if args.q_norm.weight.address:
         _normalise(args, work, args.q_norm, latent + (latents.channels + keys.channels))
         _take_q_latent(args, work, token)
@@ -188,7 +189,7 @@ def _make_queries(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, head: i
     rows = nope + args.q_rope.channels
     gemm.begin_gemm(args.up.gemm, gemm_work, head * rows, (head + 1) * rows)
     gemm.expect_weights(args.absorbed, gemm_work, head, 0, nope)
-    gemm.gemm(args.up.gemm, gemm_work, args.tokens, head * rows, (head + 1) * rows, work.acc, args.acc_pitch)
+    gemm.gemm(args.up.gemm, gemm_work, 0, args.tokens, head * rows, (head + 1) * rows, work.acc, args.acc_pitch)
     _descale(args, work, args.up, head * rows, rows, work.acc, args.acc_pitch)
     for token in range(args.tokens if args.packed_at else 0):
         u = work.acc + token * args.acc_pitch
@@ -256,9 +257,9 @@ def _descale(
     descales, biases, element = work.weights, work.biases, args.x.element
     quantised, biased, counted = linear.descale.address, linear.bias.address, linear.gemm.sums_weights
     if quantised:
-        _read_row(linear.descale, quantised + first * linear.descale.channel_stride, count, descales)
+        read_row(linear.descale, quantised + first * linear.descale.channel_stride, count, descales)
     if biased:
-        _read_row(linear.bias, biased + first * linear.bias.channel_stride, count, biases)
+        read_row(linear.bias, biased + first * linear.bias.channel_stride, count, biases)
     weight_sums = work.acc + args.tokens * args.acc_pitch
     for token in range(args.tokens):
         acc, row = work.acc + token * args.acc_pitch, target + token * pitch
@@ -288,19 +289,9 @@ def _wide_sum(a: Vector, b: Vector) -> Vector:
 
 
 @step
-def _read_row(view: Strided, address: int, count: int, row: Floats) -> None:
-    """Read a row as float32. A panel of one row, with no gap between its chunks, is a plain row."""
-    source = staging(_INT64)
-    source[0] = address
-    for first in range(0, count, MAX_HEAD_SIZE):
-        channels = min(count - first, MAX_HEAD_SIZE)
-        invoke(view.stage, view, source, 1, channel_offset(view, first), channels, row + first, LANES)
-
-
-@step
 def _read_number(view: Strided, address: int) -> float:
     room = staging(_FLOAT32)
-    _read_row(view, address, 1, room)
+    read_row(view, address, 1, room)
     return room[0]
 
 
@@ -331,9 +322,9 @@ def _normalise(args: MlaPreprocessArgs, work: MlaPreprocessWorkspace, norm: Norm
         squares += part
     rstd = splat(1 / math.sqrt(lane_sum(squares) / count + args.eps))
     row, weights, biases, biased = work.row, work.weights, work.biases, norm.bias.address
-    _read_row(norm.weight, norm.weight.address, count, weights)
+    read_row(norm.weight, norm.weight.address, count, weights)
     if biased:
-        _read_row(norm.bias, biased, count, biases)
+        read_row(norm.bias, biased, count, biases)
     for channel in range(0, count, LANES):
         value = load(source + channel) * rstd * load(weights + channel)
         store(row + channel, value + load(biases + channel) if biased else value)

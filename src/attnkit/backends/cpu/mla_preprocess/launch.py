@@ -81,7 +81,9 @@ class MlaPreprocessLauncher:
         args, problem = self._args, self._problem
         asymmetric = problem.activations is Activations.PER_TOKEN_ASYMM
         for record, linear in ((args.down, problem.down), (args.up, problem.up)):
-            describe_gemm(record.gemm, linear.weight, self._bindings, self._isa, sums_weights=asymmetric)
+            describe_gemm(
+                record.gemm, linear.weight, problem.tokens, self._bindings, self._isa, sums_weights=asymmetric
+            )
             self._describe_inputs(record, linear, "descale", "bias", "scale", "offset")
         absorbed, down = args.absorbed, args.down.gemm
         describe_gemm_nn(absorbed, problem.absorbed, self._bindings, self._isa, tile_tokens=down.tile_tokens)

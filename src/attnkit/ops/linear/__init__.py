@@ -1,0 +1,141 @@
+"""`linear`, and the fused form of it that `patch` calls. `quantise.py` makes the quantised weights that both take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.backends import Choice
+from attnkit.ops.checks import FLOATS, check_stored
+from attnkit.ops.direct import Direct, Prepared, direct_call
+from attnkit.ops.dispatch import check_tensors, fake_results, present, register, specs_of
+from attnkit.ops.linear.lower import Fusion, checked_results, is_readable, lower
+from attnkit.ops.linear.quantise import dequantised, unpacked
+from attnkit.problem.view import Spec, Specs
+
+_TENSORS = ("x", "weight", "bias", "weight_scale")
+_PLAIN = Fusion()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, weight_scale: Tensor | None = None) -> Tensor:
+    """Compute x @ weight^T + bias, as `torch.nn.functional.linear` does. The weight is read where it lies.
+
+    Args:
+        x: (..., K); float16, bfloat16 or float32, with any strides.
+        weight: (N, K) in x's dtype, with any strides, or the first result of `quantise_weight`.
+        bias: (N,) in x's dtype.
+        weight_scale: The second result of `quantise_weight`: (N,) for int8, and (N, K / group size) for int4.
+
+    Returns:
+        (..., N) in x's dtype.
+
+    Example:
+        ```python
+        x, weight = torch.randn(3, 64), torch.randn(128, 64)
+        y = attnkit.linear(x, weight)
+        quantised, scale = attnkit.quantise_weight(weight, "int8")
+        nearly_y = attnkit.linear(x, quantised, weight_scale=scale)
+        ```
+    """
+    tensors = present(_TENSORS, (x, weight, bias, weight_scale))
+    check_tensors(tensors)
+    if weight_scale is None and x.is_cuda and weight.is_floating_point():
+        return torch.nn.functional.linear(x, weight, bias)
+    if not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
+        narrowed = (name for name in tensors if name != "weight_scale" and tensors[name].dtype in FLOATS)
+        tensors |= {name: tensors[name].to(torch.get_autocast_dtype(device)) for name in narrowed}
+    if weight.ndim == 1 or (bias is not None and bias.shape != weight.shape[:1]):
+        return _with_broadcasts(tensors)
+    if direct := _prepare.unless_watched(tensors, _PLAIN):
+        return direct(tensors)
+    return _operator(*[tensors.get(name) for name in _TENSORS])
+
+
+def fused_linear(tensors: dict[str, Any], fusion: Fusion = _PLAIN) -> Any:
+    """Run a `LinearProblem`, whose tensors are named as in `lower.py`, and return its result or a tuple of several.
+
+    It has no gradient, and no tracer can see it: if one is watching, it does nothing and returns None. It ignores
+    autocast.
+    """
+    direct = _prepare.unless_watched(tensors, fusion)
+    return direct and direct(tensors)
+
+
+def _with_broadcasts(tensors: dict[str, Tensor]) -> Tensor:
+    """Take PyTorch's rarer forms: a weight of one axis, or a bias that is broadcast in another way."""
+    x, weight, bias, scale = (tensors.get(name) for name in _TENSORS)
+    assert x is not None
+    assert weight is not None
+    y = (
+        linear(x, weight[None], weight_scale=scale)[..., 0]
+        if weight.ndim == 1
+        else linear(x, weight, weight_scale=scale)
+    )
+    if bias is None:
+        return y
+    sizes = zip(bias.shape[::-1], y.shape[::-1], strict=False)
+    if bias.dtype != y.dtype or bias.ndim > y.ndim or any(size not in (1, full) for size, full in sizes):
+        held = f"{bias.dtype} of shape {tuple(bias.shape)}"
+        raise ValueError(f"bias is {held}, but must be {y.dtype}, and broadcast to the result's {tuple(y.shape)}")
+    return y + bias
+
+
+@Prepared
+def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
+    fusion = Fusion(*options)
+    results = checked_results(specs, fusion)
+    if any(0 in spec.shape for spec in specs.values()):
+        if len(results) > 1 or fusion != _PLAIN or "residual" in specs:
+            raise NotImplementedError("a fused linear layer takes no empty tensor")
+        return direct_call(_fill_with_bias, specs, results)
+    copied = {
+        name: Spec.dense(name, x.dtype, tuple(x.shape), x.device) for name, x in specs.items() if not is_readable(x)
+    }
+    run = choice.load(results[0].device).linear(lower({**specs, **copied}, results, fusion))
+
+    def run_on_copies(operands: Any) -> None:
+        for name in copied:
+            check_stored(name, operands[name])
+        run(operands | {name: operands[name].contiguous() for name in copied})
+
+    return direct_call(run_on_copies if copied else run, specs, results)
+
+
+def _fill_with_bias(operands: Any) -> None:
+    operands["out"][:] = operands.get("bias", 0)
+
+
+def _real(*arguments: Any) -> Tensor:
+    tensors = present(_TENSORS, arguments)
+    return _prepare(tensors, _PLAIN)(tensors)
+
+
+def _fake(*arguments: Any) -> Tensor:
+    return fake_results(arguments[0], checked_results(specs_of(present(_TENSORS, arguments)), _PLAIN))[0]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, scale = inputs
+    needs_x = weight.requires_grad or (scale is not None and scale.requires_grad) or torch.jit.is_tracing()
+    ctx.save_for_backward(x if needs_x else None, weight, scale)
+
+
+def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    """Find the gradients by further products, which have gradients in their turn."""
+    (x, weight, scale), (wants_x, wants_weight, wants_bias, wants_scale) = ctx.saved_tensors, ctx.needs_input_grad
+    dx = dweight = dbias = dscale = None
+    rows = dout.reshape(dout.shape[:-1].numel(), dout.shape[-1])
+    with torch.autocast(dout.device.type, enabled=False):
+        if wants_x:
+            dx = linear(dout, (weight if scale is None else dequantised(weight, scale).to(dout.dtype)).T)
+        if wants_weight or wants_scale:
+            dweight = linear(rows.T, x.reshape(rows.shape[0], x.shape[-1]).T)
+        if wants_bias:
+            dbias = rows.sum(0)
+        if wants_scale:
+            dscale = (dweight * unpacked(weight).float()).reshape(*scale.shape, -1).sum(-1).to(scale.dtype)
+    return dx, dweight if wants_weight else None, dbias, dscale
+
+
+_SCHEMA = "(Tensor x, Tensor weight, Tensor? bias, Tensor? weight_scale) -> Tensor"
+_operator = register("linear", _SCHEMA, _real, _fake, (_remember, _backward))
