@@ -7,8 +7,8 @@ from importlib import import_module
 import pytest
 import torch
 
+from attnkit.compat.modules.mixins import mix_in
 from attnkit.compat.transformers import norms
-from attnkit.compat.transformers.mixins import mix_in
 
 WIDTH = 96
 FORMULAS = {

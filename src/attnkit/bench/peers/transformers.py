@@ -14,8 +14,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from attnkit.bench.generation import PATCHED, PLAIN, STOCK, GenerationTurn, GenerationWorkload
+from attnkit.compat.modules.mixins import mix_in
 from attnkit.compat.transformers import patch
-from attnkit.compat.transformers.mixins import mix_in
 from attnkit.compat.transformers.model import GeneratingModel
 from attnkit.samples import distance
 

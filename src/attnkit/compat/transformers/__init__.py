@@ -12,7 +12,7 @@ import warnings
 
 import transformers
 
-from attnkit.compat.transformers.report import Report
+from attnkit.compat.modules.report import Report
 
 if (5, 27) <= tuple(map(int, transformers.__version__.split(".")[:2])) < (6, 0):
     from attnkit.compat.transformers import registration

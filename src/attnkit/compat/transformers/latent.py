@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
+from attnkit.compat.modules.mixins import Mixin
 from attnkit.compat.transformers.families import NAME
-from attnkit.compat.transformers.mixins import Mixin
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.torch_internals import has_global_forward_hooks
 

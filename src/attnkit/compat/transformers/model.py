@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 from torch.compiler import is_compiling
 from transformers import Cache, PreTrainedConfig
 
+from attnkit.compat.modules.mixins import Mixin, UnpicklesAs
 from attnkit.compat.transformers import cache
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.keywords import request
-from attnkit.compat.transformers.mixins import Mixin, UnpicklesAs
 
 IMPLEMENTATION = "_attn_implementation_internal"  # the public setter overwrites the parts' too
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from attnkit.backends import backend
+from attnkit.compat.modules.mixins import Mixin, mix_in
 from attnkit.compat.transformers.fallback import REFUSALS, why_not_for
-from attnkit.compat.transformers.mixins import Mixin, mix_in
 from attnkit.ops.norm import layer_norm, rms_norm
 
 

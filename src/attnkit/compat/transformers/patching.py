@@ -6,12 +6,12 @@ from typing import Any
 from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
+from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
+from attnkit.compat.modules.report import Report
 from attnkit.compat.transformers import families, latent, norms
 from attnkit.compat.transformers.fallback import REPLACED
 from attnkit.compat.transformers.families import NAME
-from attnkit.compat.transformers.mixins import Mixin, mix_in, mix_out
 from attnkit.compat.transformers.model import IMPLEMENTATION, GeneratingModel, PatchedModel, configs_of
-from attnkit.compat.transformers.report import Report
 from attnkit.ops.checks import FLOATS, one_of
 
 _BEFORE = "_before_attnkit"

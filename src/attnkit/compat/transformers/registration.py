@@ -12,11 +12,12 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicLayer, PreTrainedConfig, PreTrainedModel
 from transformers.generation import ContinuousBatchingManager
 
+from attnkit.compat.modules.mixins import subclass
+from attnkit.compat.modules.report import Report
 from attnkit.compat.transformers import fallback, families
 from attnkit.compat.transformers.attention import attend
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.mask import build_mask
-from attnkit.compat.transformers.mixins import subclass
 from attnkit.compat.transformers.model import GeneratingModel, PatchedModel
 from attnkit.runtime.pickles import keep_loadable
 
@@ -32,6 +33,7 @@ _RELEASED = {
     "cache.GrowsItsCaches": GeneratingModel,
     "mixins._empty": lambda mixin, stock: object.__new__(subclass(mixin, stock)),
     "patching._Setting": _Pair,
+    "report.Report": Report,
 }
 """What the private names in pickles of 0.1.0 load as. The mixins in `norms` and `latent` still have theirs."""
 

@@ -1,0 +1,1 @@
+"""Switching any `nn.Module` to attnkit. Nothing here needs transformers."""
