@@ -15,6 +15,7 @@ from attnkit.problem.cache_write import CacheWriteProblem
 from attnkit.problem.linear import LinearProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
+from attnkit.problem.rope import RopeProblem
 from attnkit.problem.view import Operands
 from attnkit.runtime.process import imported
 
@@ -35,6 +36,7 @@ class Backend(NamedTuple):
     norm: Callable[[NormProblem], Run]
     norm_gradient: Callable[[NormGradientProblem], Run]
     linear: Callable[[LinearProblem], Run]
+    rope: Callable[[RopeProblem], Run]
     merge: Callable[[MergeProblem], Run]
     cache_write: Callable[[CacheWriteProblem], Run]
     mla_preprocess: Callable[[MlaPreprocessProblem], Run]

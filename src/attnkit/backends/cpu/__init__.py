@@ -23,6 +23,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         norm=launching("norm.launch", "NormLauncher"),
         norm_gradient=launching("norm.launch", "NormGradientLauncher"),
         linear=launching("linear.launch", "LinearLauncher"),
+        rope=launching("rope", "RopeLauncher"),
         merge=launching("merge", "MergeLauncher"),
         cache_write=launching("cache_write", "CacheWriteLauncher"),
         mla_preprocess=launching("mla_preprocess.launch", "MlaPreprocessLauncher"),

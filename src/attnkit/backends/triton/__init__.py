@@ -17,6 +17,7 @@ from attnkit.backends.triton.linear import linear
 from attnkit.backends.triton.merge import merge
 from attnkit.backends.triton.mla_preprocess import TritonMlaPreprocess
 from attnkit.backends.triton.norm import norm, norm_gradient
+from attnkit.backends.triton.rope import rope
 
 _deserialize = ASTFunction.deserialize
 
@@ -30,6 +31,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         norm=partial(norm, gpu=gpu),
         norm_gradient=partial(norm_gradient, gpu=gpu),
         linear=partial(linear, gpu=gpu),
+        rope=partial(rope, gpu=gpu),
         merge=partial(merge, gpu=gpu),
         cache_write=partial(cache_write, gpu=gpu),
         mla_preprocess=partial(TritonMlaPreprocess, gpu=gpu),
