@@ -29,7 +29,7 @@ lint: .venv/.installed
 docs: .venv/.installed
 	$(BIN)/mkdocs build --strict
 
-bench: .venv-bench/.installed
+bench: .venv-bench/.installed .venv-bench/.built
 	.venv-bench/bin/attnkit bench $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt
@@ -51,3 +51,10 @@ bench: .venv-bench/.installed
 	.venv-bench/bin/pip install --quiet -c constraints.txt -e ".[plot]" -r benchmarks/peers.txt
 	.venv-bench/bin/pip install --quiet -c constraints.txt --no-deps -r benchmarks/peers-no-deps.txt
 	touch $@
+
+# llama.cpp is compiled for this CPU, so no cached wheel will do. Its package forces on a library that it never loads,
+# which would double the time. Without a C++ compiler, the bench goes on and lists llama.cpp as skipped.
+.venv-bench/.built: benchmarks/peers-from-source.txt | .venv-bench/.installed
+	echo 'set(LLAMA_BUILD_COMMON OFF)' > .venv-bench/llama.cmake
+	-CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/.venv-bench/llama.cmake'" \
+		.venv-bench/bin/pip install --quiet --no-cache-dir -c constraints.txt -r $< && touch $@
