@@ -124,6 +124,13 @@ def mla_preprocess(tokens=16, stored=BF16):
     )
 
 
+def linear(tokens, stored, dtype=BF16, transposed=False):
+    channels = 4096 // (8 if stored == INT32 else 1)
+    weight = sealed(channels, 11008, dtype=stored).T if transposed else sealed(11008, channels, dtype=stored)
+    scale = sealed(11008, 128, dtype=dtype) if stored == INT32 else sealed(11008, dtype=torch.float32)
+    attnkit.linear(sealed(tokens, 4096, dtype=dtype), weight, sealed(11008, dtype=dtype), weight_scale=scale)
+
+
 _latent = partial(paged, kv_heads=1, head_size=576, latent=512)
 MAIN = {
     "prefill": prefill,
@@ -135,6 +142,8 @@ MAIN = {
     "norm backward": norm_backward,
     "cache write": cache_write,
     "MLA preprocessing": mla_preprocess,
+    "linear, int4, one row": partial(linear, 1, INT32),
+    "linear, int8, many rows": partial(linear, 2048, INT8),
 }
 FURTHER = {
     "compressed mask": compressed,
@@ -175,6 +184,13 @@ FURTHER = {
     "norm backward, 8192": partial(norm_backward, 8192),
     "cache write, fp8": partial(cache_write, FP8),
     "MLA preprocessing, int8": partial(mla_preprocess, 1024, INT8),
+    "linear, int8, one row": partial(linear, 1, INT8),
+    "linear, int8, 64 rows": partial(linear, 64, INT8),
+    "linear, int4, 64 rows": partial(linear, 64, INT32),
+    "linear, int4, many rows": partial(linear, 2048, INT32),
+    "linear, int8, transposed": partial(linear, 2048, INT8, transposed=True),
+    "linear, int8, float32": partial(linear, 1, INT8, torch.float32),
+    "linear, int4, float32": partial(linear, 2048, INT32, torch.float32),
 }
 
 if __name__ == "__main__":

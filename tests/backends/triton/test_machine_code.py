@@ -38,7 +38,10 @@ def check_kernels(calls, capability):
         assert kernels, call
         for kernel in kernels:
             assert kernel["shared_bytes"] <= SHARED_BYTES[capability], call
-            if kernel["name"] in ("attention_kernel", "gemm_kernel", *BACKWARD) and "float32" not in call:
+            if (
+                kernel["name"] in ("attention_kernel", "gemm_kernel", "linear_kernel", *BACKWARD)
+                and "float32" not in call
+            ):
                 assert uses(kernel, ("mma.", "wgmma.mma")), call
 
 
@@ -49,7 +52,7 @@ def test_the_main_shapes(release, capability, tmp_path):
     check_kernels(calls, capability)
     for call, kernels in calls.items():
         assert [kernel["spilled_bytes"] for kernel in kernels] == [0] * len(kernels), call
-    for call in ("prefill", "decode", "MLA decode"):
+    for call in ("prefill", "decode", "MLA decode", "linear, int8, many rows"):
         assert uses(calls[call][0], "cp.async.cg"), f"{call} does not pipeline whole vectors"
         assert not uses(calls[call][0], "ld.global.b16"), f"{call} loads single elements"
     assert [kernel["name"] for kernel in calls["training"]] == ["attention_kernel", *BACKWARD[:3]]
@@ -70,3 +73,4 @@ def test_further_shapes(release, capability, tmp_path):
     check_kernels(calls, capability)
     for call in USUAL_TRAINING if release == "current" else ():
         assert not any(kernel["spilled_bytes"] for kernel in calls[call] if kernel["name"] in BACKWARD), call
+    assert not any(kernels[0]["spilled_bytes"] for call, kernels in calls.items() if call.startswith("linear"))

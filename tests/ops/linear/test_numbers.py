@@ -9,30 +9,12 @@ from attnkit.ops.linear import fused_linear
 from attnkit.ops.linear.lower import Fusion
 from attnkit.problem.activation import Activation
 from tests.support.accuracy import assert_accurate, assert_identical
+from tests.support.linear_formula import numbers_of, product
 from tests.support.memory import STRIDES, guarded
 from tests.support.process import threads
 
 TOKENS = [1, 5, 14, 53]
 """One for each method: a single token, one micro-tile, several, and packed weights."""
-
-
-def numbers_of(weight, scale):
-    """What a weight stands for, in float64."""
-    if scale is None:
-        return weight.double()
-    if weight.dtype == torch.int32:
-        nibbles = torch.stack([weight >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(1)
-        weight = nibbles - 16 * (nibbles > 7)
-    scale = scale.double().view(len(weight), -1)
-    return weight * scale.repeat_interleave(weight.shape[1] // scale.shape[1], 1)
-
-
-def product(x, weight, bias):
-    """`F.linear`, with float32 sums as in PyTorch's 16-bit products, which are slow on CPUs."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return functional.linear(x.to(wide), weight.to(x.dtype).to(wide), None if bias is None else bias.to(wide)).to(
-        x.dtype
-    )
 
 
 def check_linear(x, weight, bias=None, scale=None):
@@ -55,6 +37,7 @@ def test_round_and_ragged_sizes(backend, tokens, transposed, dtype):
         check_linear(x, weight.T.contiguous().T if transposed else weight, bias)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize(("stored", "group"), [("int8", 0), ("int4", 16), ("int4", 32), ("int4", 128)])
 def test_quantised_weights(backend, tokens, stored, group, dtype):
@@ -141,6 +124,10 @@ def test_a_fusion_gives_what_its_operators_do_one_by_one(backend, name, tokens, 
     tensors = {
         key: (torch.randn(shape) / (4 if key.startswith("weight") else 1)).to(dtype) for key, shape in shapes.items()
     }
+    if backend == "triton":
+        with pytest.raises(NotImplementedError, match="does not support linear layers fused with"):
+            fused_linear(tensors, fusion)
+        return
     found = fused_linear(dict(tensors), fusion)
     found = found if isinstance(found, tuple) else [found]
     for out, exact, plain in zip(found, *(one_by_one(tensors, fusion, x) for x in (torch.float64, dtype)), strict=True):

@@ -62,7 +62,9 @@ class TileTable(NamedTuple):
         GemmTiles(64, 32, 256, 4, 4),
         GemmTiles(128, 128, 128, 8, 3),
     )
-    """The GEMM kernel takes the first of these that holds all its tokens, or the last."""
+    """A GEMM kernel takes the first of these that holds all its tokens, or the last."""
+    float32_linear: GemmTiles = GemmTiles(32, 32, 128, 4, 3)
+    """The tiles for quantised weights beside float32 activations."""
     elements: int = 2048
     """The size of a tile in the kernels that only stream memory."""
 
@@ -98,6 +100,7 @@ INTERPRETER = TileTable(  # it pays by the operation, not by the element
     float32_gradient=G(128, 128, 4, 1),
     scores_per_warp=1 << 13,
     gemms=(GemmTiles(32, 128, 512, 4, 1),),
+    float32_linear=GemmTiles(32, 128, 512, 4, 1),
     elements=1 << 15,
 )
 
