@@ -32,7 +32,7 @@ def drawn(dtype, *shapes):
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("transposed", [False, True], ids=["rows", "transposed"])
 def test_round_and_ragged_sizes(backend, tokens, transposed, dtype):
-    for outputs, channels in [(192, 128), (131, 75), (64, 1102), (1, 40), (70, 1)]:
+    for outputs, channels in [(192, 128), (131, 75), (64, 1102), (128, 800), (1, 40), (70, 1)]:
         x, weight, bias = drawn(dtype, (tokens, channels), (outputs, channels), (outputs,))
         check_linear(x, weight.T.contiguous().T if transposed else weight, bias)
 
@@ -67,7 +67,7 @@ def test_no_access_outside_the_tensors(backend, tokens, side):
             assert_identical(attnkit.linear(*fenced[:3], weight_scale=fenced[3]), expected)
 
 
-@pytest.mark.parametrize("shape", [(1, 700, 512), (7, 300, 512), (900, 40, 1500), (3, 4224, 128)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 700, 512), (7, 300, 512), (900, 40, 1500), (3, 8320, 400)], ids=str)
 @pytest.mark.parametrize("transposed", [False, True], ids=["rows", "transposed"])
 def test_the_thread_count_changes_no_bit(shape, transposed):
     tokens, outputs, channels = shape

@@ -15,6 +15,7 @@ from attnkit.problem.view import Spec, Specs
 
 _TENSORS = ("x", "weight", "bias", "weight_scale")
 _PLAIN = Fusion()
+_USUAL = (Tensor, torch.nn.Parameter)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, weight_scale: Tensor | None = None) -> Tensor:
@@ -38,16 +39,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, weight_scal
         ```
     """
     tensors = present(_TENSORS, (x, weight, bias, weight_scale))
-    check_tensors(tensors)
+    if (
+        not (type(x) in _USUAL and type(weight) in _USUAL and (bias is None or type(bias) in _USUAL))
+        or weight.is_nested
+    ):
+        check_tensors(tensors)
     if weight_scale is None and x.is_cuda and weight.is_floating_point():
         return torch.nn.functional.linear(x, weight, bias)
-    if not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
+    if not x.is_meta and torch.is_autocast_enabled(device := "cpu" if x.is_cpu else x.device.type):
+        check_tensors(tensors)
         narrowed = (name for name in tensors if name != "weight_scale" and tensors[name].dtype in FLOATS)
         tensors |= {name: tensors[name].to(torch.get_autocast_dtype(device)) for name in narrowed}
     if weight.ndim == 1 or (bias is not None and bias.shape != weight.shape[:1]):
         return _with_broadcasts(tensors)
     if direct := _prepare.unless_watched(tensors, _PLAIN):
         return direct(tensors)
+    check_tensors(tensors)
     return _operator(*[tensors.get(name) for name in _TENSORS])
 
 
@@ -63,6 +70,7 @@ def fused_linear(tensors: dict[str, Any], fusion: Fusion = _PLAIN) -> Any:
 
 def _with_broadcasts(tensors: dict[str, Tensor]) -> Tensor:
     """Take PyTorch's rarer forms: a weight of one axis, or a bias that is broadcast in another way."""
+    check_tensors(tensors)
     x, weight, bias, scale = (tensors.get(name) for name in _TENSORS)
     assert x is not None
     assert weight is not None

@@ -10,7 +10,7 @@ from attnkit.problem import dropout
 from attnkit.problem.dropout import DRAW_BITS, KEYS_PER_COUNTER, Dropout
 from attnkit.runtime.instructions import ceil_div
 from attnkit.runtime.language import instruction, step
-from attnkit.runtime.record import Floats, Record
+from attnkit.runtime.record import Floats, Ints, Record
 from attnkit.runtime.strided import Strided, integer_at
 from attnkit.runtime.values import F32, I32, I64, loop
 
@@ -102,7 +102,7 @@ def _multiply(words: Vector, by: int) -> tuple[Vector, Vector]:
 
 
 @instruction
-def _narrowed(integers: Floats) -> Vector:
+def _narrowed(integers: Ints) -> Vector:
     return read(integers, I64).converted("trunc", I32)
 
 

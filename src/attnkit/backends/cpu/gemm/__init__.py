@@ -27,11 +27,21 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from attnkit.backends.cpu.gemm import packed
-from attnkit.backends.cpu.gemm.in_place import drive_nn, drive_nt, drive_transposed, expect_weights, run_nn, run_nt
+from attnkit.backends.cpu.gemm.in_place import (
+    MOST_TRANSPOSED_TOKENS,
+    STREAMS,
+    drive_nn,
+    drive_nt,
+    drive_streamed,
+    drive_transposed,
+    expect_weights,
+    run_nn,
+    run_nt,
+)
 from attnkit.backends.cpu.gemm.records import GemmArgs, GemmWorkspace, activations_of
-from attnkit.backends.cpu.isa import Isa
+from attnkit.backends.cpu.isa import Isa, micro_int4
 from attnkit.backends.cpu.isa.micro_gemm import PANEL_DEPTH, GemmMicrokernels
-from attnkit.backends.cpu.isa.micro_int4 import PACKED_UNIT, UNIT, Int4Microkernels, pack_for_int4
+from attnkit.backends.cpu.isa.micro_int4 import UNIT, Int4Microkernels
 from attnkit.backends.cpu.panels import Matrix, Packing, RowBindings, pack_rows
 from attnkit.backends.cpu.prefetch import forget
 from attnkit.backends.cpu.simd.lanes import first_lanes
@@ -49,9 +59,9 @@ _FLOAT = Element.FLOAT32.size
 _WEIGHTS = (Element.INT8, Element.BFLOAT16, Element.FLOAT16, Element.FLOAT32)
 _BLOCK_BYTES = 144 << 10  # the block in use and the next fill about half of the second-level cache
 _MOST_BLOCK_ROWS = 96
-_LEAD_BYTES = 4 << 10
+_FEW_ROWS = 32  # fewer would leave a packed panel's lanes idle
 _MANY_TOKENS = 40  # from here on, packing the weights costs less than summing across lanes
-_TRANSPOSED_SEGMENT, _MOST_TRANSPOSED_ROWS, _MANY_TRANSPOSED_TOKENS = 16, 2048, 13
+_MOST_TRANSPOSED_ROWS, _MOST_SPLITS, _LEAST_SPLIT_CHANNELS = 8192, 8, 192
 
 
 class Method(Enum):
@@ -67,9 +77,10 @@ class Method(Enum):
 
 
 def method_for(matrices: Sequence[View], tokens: int) -> Method:
-    if tokens < _MANY_TOKENS and all(_has_whole_rows(w) for w in matrices):
+    narrow = all(w.shape.token < _FEW_ROWS and w.element is not Element.INT4 for w in matrices)
+    if narrow or (tokens < _MANY_TOKENS and all(_has_whole_rows(w) for w in matrices)):
         return Method.IN_PLACE
-    if tokens < _MANY_TRANSPOSED_TOKENS and all(_has_whole_columns(w) for w in matrices):
+    if tokens <= MOST_TRANSPOSED_TOKENS and all(_has_whole_columns(w) for w in matrices):
         return Method.TRANSPOSED
     pairs = all(_is_transposed(w) or (w.strides.channel == 1 and w.channels % 2 == 0) for w in matrices)
     return Method.PACKED if pairs else Method.PACKED_FLOAT32
@@ -80,7 +91,7 @@ def _has_whole_rows(weights: View) -> bool:
 
 
 def _has_whole_columns(weights: View) -> bool:
-    fits = weights.shape.token % GemmMicrokernels.band == 0 and weights.channels % 2 == 0
+    fits = weights.shape.token % GemmMicrokernels.band == 0 and weights.channels % STREAMS == 0
     return fits and _is_transposed(weights) and weights.element is not Element.INT8
 
 
@@ -89,7 +100,7 @@ def _is_transposed(weights: View) -> bool:
 
 
 def describe_product(
-    args: GemmArgs, method: Method, weights: View, scales: View | None, tokens: int, bindings: RowBindings, isa: Isa
+    args: GemmArgs, method: Method, x: View, weights: View, scales: View | None, bindings: RowBindings, isa: Isa
 ) -> None:
     """Fill in the arguments of `gemm` for float activations, except for the address `a`.
 
@@ -97,7 +108,7 @@ def describe_product(
     """
     is_quantised, args.rows = weights.element in (Element.INT8, Element.INT4), weights.shape.token
     bindings.reads(args.scales, scales)
-    group = weights.channels // scales.channels if scales else 1
+    tokens, group = x.shape.token, weights.channels // scales.channels if scales else 1
     args.group_bits = group.bit_length() - 1
     if method is Method.TRANSPOSED:
         _describe_transposed(args, weights, isa.gemm(weights.element), bindings)
@@ -105,9 +116,12 @@ def describe_product(
         paired = method is Method.PACKED and not is_quantised and isa.dot(weights.element).depth > 1
         _describe_packed(args, weights, weights.element if paired else Element.FLOAT32, bindings, isa)
     elif scales:
-        _describe_nt(args, weights, Int4Microkernels.of(isa, group, tokens), tokens, bindings, isa)
-        args.a_format, args.room = Element.INT4, (args.block_rows * scales.channels + LANES) * _FLOAT
-        args.a_stride = _spaced(weights.channels // UNIT * PACKED_UNIT * _FLOAT)
+        int4 = Int4Microkernels.of(isa, x.element, group, scales.element, tokens)
+        _describe_nt(args, weights, int4, tokens, bindings, isa)
+        args.pack, args.a_stride = (
+            bindings.stage(micro_int4.pack_token, int4),
+            _spaced(x.channels // UNIT * int4.unit_floats * _FLOAT),
+        )
     else:
         multiplied = Element.FLOAT32 if is_quantised else weights.element
         micro = GemmMicrokernels.fitting(isa, weights.element, isa.dot(multiplied), single=tokens == 1)
@@ -128,23 +142,27 @@ def _describe_nt(
     args: GemmArgs, weights: View, micro: GemmMicrokernels, tokens: int, bindings: Bindings, isa: Isa
 ) -> None:
     _describe_weights(args, weights, micro.unroll, bindings)
-    args.microkernel, args.driver = kernel.load(run_nt, isa, micro).address, kernel.load(drive_nt, Target()).address
+    args.streamed = tokens <= micro.tile_tokens and args.w.in_place
+    args.microkernel = kernel.load(run_nt, isa, replace(micro, prefetches_rows=bool(args.streamed))).address
+    args.driver = kernel.load(drive_streamed if args.streamed else drive_nt, Target()).address
     args.tile_tokens, args.tile_rows, args.segment = micro.tile_tokens, micro.tile_rows, micro.segment // micro.unroll
     rows = _BLOCK_BYTES * args.padded_channels // (min(args.padded_channels, micro.segment) * args.padded_bytes)
     args.block_rows = min(max(rows // LANES * LANES, LANES), _MOST_BLOCK_ROWS)
     args.room = 0 if args.w.in_place else args.block_rows * args.padded_bytes
-    if tokens <= micro.tile_tokens and args.w.in_place and args.w.token_stride == args.padded_bytes:
-        args.lead = micro.tile_rows * args.padded_bytes + _LEAD_BYTES
     _describe_activations(args, weights.element, micro)
 
 
 def _describe_transposed(args: GemmArgs, weights: View, micro: GemmMicrokernels, bindings: RowBindings) -> None:
     bindings.describe(args.w, _swapped(weights))
-    args.microkernel = bindings.stage(run_nn, replace(micro, strided_prefetch=True))
+    args.microkernel = bindings.stage(run_nn, replace(micro, prefetches_rows=True))
     args.driver, args.transposed = kernel.load(drive_transposed, Target()).address, weights.channels
-    args.tile_tokens, args.unroll, args.segment = micro.tile_tokens, micro.band, _TRANSPOSED_SEGMENT
-    args.padded_channels, args.block_rows = padded(weights.channels, LANES), _MOST_TRANSPOSED_ROWS
-    args.lead = args.segment * args.w.token_stride
+    args.tile_tokens, args.unroll, args.block_rows = micro.tile_tokens, micro.band, _MOST_TRANSPOSED_ROWS
+    args.padded_channels, args.splits = padded(weights.channels, LANES), 1
+    # Threads that shared each row would read it in short runs. The splits, and so the bits, do not depend on them.
+    while args.splits < _MOST_SPLITS and weights.channels % (2 * args.splits * STREAMS) == 0:
+        if weights.channels // args.splits < 2 * _LEAST_SPLIT_CHANNELS:
+            break
+        args.splits *= 2
     _describe_activations(args, micro.dot.element, micro)
 
 
@@ -226,9 +244,8 @@ def pack_token(args: GemmArgs, token: int, row: Floats, channels: int) -> None:
     target = activations_of(args, token)
     for channel in range(channels & -LANES, args.padded_channels, LANES):
         store(row + channel, select(first_lanes(channels - channel), load(row + channel), splat(0.0)))
-    if args.a_format == Element.INT4:
-        for unit in range(channels // UNIT):
-            pack_for_int4(floats_at(target) + unit * PACKED_UNIT, row + unit * UNIT)
+    if args.pack:
+        invoke(args.pack, floats_at(target), row, channels)
     else:
         for channel in range(0, args.padded_channels, LANES):
             pack_activations(target, channel, load(row + channel), args.a_format)

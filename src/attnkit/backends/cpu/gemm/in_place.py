@@ -3,9 +3,10 @@
 They are compiled once for all instruction sets.
 """
 
+from typing import Annotated
+
 from attnkit.backends.cpu.gemm.records import GemmArgs, GemmWorkspace, activations_of, room_of
-from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
-from attnkit.backends.cpu.panels import read_row
+from attnkit.backends.cpu.isa.micro_gemm import LEAD_BYTES, GemmMicrokernels
 from attnkit.backends.cpu.prefetch import expect, take
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import (
@@ -13,17 +14,25 @@ from attnkit.runtime.instructions import (
     ceil_div,
     clear_bytes,
     copy_bytes,
-    floats_at,
     invoke,
     local,
     prefetch,
 )
 from attnkit.runtime.language import step
-from attnkit.runtime.record import CACHE_LINE, Floats, Record
+from attnkit.runtime.record import Floats, Record
 from attnkit.runtime.strided import row_address
 
 _FLOAT = Element.FLOAT32.size
 _GROUPS_AHEAD = 4
+STREAMS, MOST_TRANSPOSED_TOKENS = 4, 12
+
+
+class _Sums(Record):
+    cells: Annotated[Floats, 32]
+
+
+class _Gathered(Record):
+    activations: Annotated[Floats, 2 * MOST_TRANSPOSED_TOKENS * STREAMS]
 
 
 class _MicroTile(Record):
@@ -49,7 +58,7 @@ class _MicroTile(Record):
 def expect_weights(args: GemmArgs, work: GemmWorkspace, head: int, first: int, stop: int) -> None:
     """Queue rows for prefetching. Between `begin_gemm` and `gemm`, a kernel may add those of a `gemm_nn` to come."""
     together = stop - first if args.w.token_stride == args.padded_bytes else 1
-    for row in range(first, stop if args.w.in_place and not args.lead else first, max(together, 1)):
+    for row in range(first, stop if args.w.in_place and not args.streamed else first, max(together, 1)):
         expect(work.ahead, row_address(args.w, 0, head, row), together * args.padded_bytes)
 
 
@@ -60,14 +69,11 @@ def drive_nt(
     expect_weights(args, work, 0, stop, min(stop + min(args.block_rows, stop - first), args.rows))
     tile, tokens, iterations = local(_MicroTile), tokens + args.sums_weights, args.padded_channels // args.unroll
     w_step, a_step = args.padded_bytes // iterations, args.unroll * args.a_item_size
-    tile.scales_stride = _widen_scales(args, work, first, stop) if args.scales.address else 0
     segment = ceil_div(iterations, ceil_div(iterations, args.segment))
     pace = ceil_div(args.tile_rows * w_step, ceil_div(tokens, args.tile_tokens))
-    tile.c_stride, tile.a_stride = c_pitch * _FLOAT, args.a_stride
-    # A single micro-tile of tokens reuses nothing, and takes the weights in the order in which they are prefetched.
-    height = args.tile_rows if tokens <= args.tile_tokens and args.w.in_place else args.block_rows
-    for top in range(first, stop, height):
-        rows = min(height, stop - top)
+    tile.c_stride, tile.a_stride, tile.scales_stride = c_pitch * _FLOAT, args.a_stride, args.scales.token_stride
+    for top in range(first, stop, args.block_rows):
+        rows = min(args.block_rows, stop - top)
         block, tile.w_stride = _readable(args, work, 0, top, rows)
         for done in range(0, iterations, segment):
             tile.iterations, tile.adding = min(segment, iterations - done), done
@@ -77,23 +83,38 @@ def drive_nt(
                 for row in range(0, rows, args.tile_rows):
                     tile.c = address_of(c + (token * c_pitch + top - first + row))
                     tile.w, tile.rows = block + row * tile.w_stride + done * w_step, rows - row
-                    tile.scales = room_of(work) + (top - first + row) * tile.scales_stride
-                    if args.lead:
-                        tile.ahead, tile.ahead_stride = block + args.lead + done * pace, pace
-                    else:
-                        tile.ahead, tile.ahead_stride = take(work.ahead, pace, tile.iterations)
+                    tile.scales = row_address(args.scales, 0, 0, top + row)
+                    tile.ahead, tile.ahead_stride = take(work.ahead, pace, tile.iterations)
                     invoke(args.microkernel, tile)
 
 
 @step
-def _widen_scales(args: GemmArgs, work: GemmWorkspace, first: int, stop: int) -> int:
-    """Convert these rows' scales to float32 in the workspace, and prefetch the next. Return the bytes of each row's."""
-    view, count = args.scales, (stop - first) * args.scales.channels
-    source = row_address(view, 0, 0, first)
-    read_row(view, source, count, floats_at(room_of(work)))
-    for offset in range(0, count * view.item_size, CACHE_LINE):
-        prefetch(source + count * view.item_size + offset)
-    return view.channels * _FLOAT
+def drive_streamed(
+    args: GemmArgs, work: GemmWorkspace, start: int, tokens: int, first: int, stop: int, c: Floats, c_pitch: int
+) -> None:
+    """Multiply one micro-tile of tokens, which uses each weight once.
+
+    A micro-tile takes its rows from parts of the block that lie far apart, so that each is read in order. On Zen 3,
+    four such streams give half as much bandwidth again as one does, or as neighbouring rows do.
+    """
+    tile, sums, iterations = local(_MicroTile), local(_Sums).cells, args.padded_channels // args.unroll
+    segment, apart = ceil_div(iterations, ceil_div(iterations, args.segment)), ceil_div(stop - first, args.tile_rows)
+    w_step, a_step = args.padded_bytes // iterations, args.unroll * args.a_item_size
+    tile.tokens, tile.c, tile.c_stride = tokens + args.sums_weights, address_of(sums), args.tile_rows * _FLOAT
+    tile.a_stride, tile.w_stride = args.a_stride, apart * args.w.token_stride
+    tile.scales_stride, tile.rows = apart * args.scales.token_stride, args.tile_rows
+    for top in range(first, first + apart):
+        while top + (tile.rows - 1) * apart >= stop:
+            tile.rows -= 1
+        tile.scales, done = row_address(args.scales, 0, 0, top), 0
+        while done < iterations:
+            tile.iterations, tile.adding = min(segment, iterations - done), done
+            tile.a, tile.w = activations_of(args, start) + done * a_step, row_address(args.w, 0, 0, top) + done * w_step
+            invoke(args.microkernel, tile)
+            done += segment
+        for token in range(tile.tokens):
+            for row in range(tile.rows):
+                c[token * c_pitch + top - first + row * apart] = sums[token * args.tile_rows + row]
 
 
 @step
@@ -130,21 +151,23 @@ def drive_nn(
 def drive_transposed(
     args: GemmArgs, work: GemmWorkspace, start: int, tokens: int, first: int, stop: int, c: Floats, c_pitch: int
 ) -> None:
-    """Multiply weights that have their depth in the rows: a few rows at a time, while the next few are prefetched."""
-    tile, view, depth = local(_MicroTile), args.w, args.transposed
-    tile.a_stride, tile.c_stride = args.a_stride, c_pitch * _FLOAT
-    tile.w_stride = tile.ahead_stride = view.token_stride
-    for done in range(0, depth, args.segment):
-        tile.rows, tile.adding = min(args.segment, depth - done), done
+    """Multiply one split of the depth, of weights that have that in their rows. It reads streams, as above."""
+    tile, view, size = local(_MicroTile), args.w, args.a_item_size
+    apart, gathered = args.transposed // (args.splits * STREAMS), address_of(local(_Gathered))
+    tile.a_stride, tile.c_stride, tile.rows = STREAMS * size, c_pitch * _FLOAT, STREAMS
+    tile.w_stride = tile.ahead_stride = apart * view.token_stride
+    for done in range(apart):
+        channel, tile.adding = work.split[0] * STREAMS * apart + done, done
+        for token in range(tokens):
+            for stream in range(STREAMS):
+                source = activations_of(args, start + token) + (channel + stream * apart) * size
+                copy_bytes(gathered + (token * STREAMS + stream) * size, source, size)
         for row in range(first, stop, args.unroll):
-            tile.w = row_address(view, 0, 0, done) + row * view.item_size
-            tile.ahead = tile.w + args.lead
+            tile.w = row_address(view, 0, 0, channel) + row * view.item_size
+            tile.ahead = tile.w + LEAD_BYTES
             for token in range(0, tokens, args.tile_tokens):
-                tile.tokens, tile.c = (
-                    min(args.tile_tokens, tokens - token),
-                    address_of(c + (token * c_pitch + row - first)),
-                )
-                tile.a = activations_of(args, start + token) + done * args.a_item_size
+                tile.tokens, tile.a = min(args.tile_tokens, tokens - token), gathered + token * tile.a_stride
+                tile.c = address_of(c + (token * c_pitch + row - first))
                 invoke(args.microkernel, tile)
 
 

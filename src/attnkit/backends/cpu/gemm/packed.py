@@ -63,7 +63,7 @@ def drive_packed(
             for row in range(0, stop - first, width):
                 fetch(work.ahead, pace)
                 target = address_of(c + (tile * c_pitch + row)), c_pitch * 4
-                micro.packed(target, start, a, panel + row // LANES * STRIP, channels // depth)
+                micro.packed(target, start, a, tokens - tile, panel + row // LANES * STRIP, channels // depth)
 
 
 @step

@@ -1,9 +1,11 @@
 """The GEMM's arguments, and the memory that each thread has for it."""
 
+from typing import Annotated
+
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.runtime.instructions import address_of
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Record
+from attnkit.runtime.record import Ints, Record
 from attnkit.runtime.strided import Strided
 
 
@@ -29,13 +31,17 @@ class GemmArgs(Record):
     """The channels that one iteration of the microkernel takes. For `gemm_nn`, those that one call takes."""
     segment: int
     """The depth is taken in segments of at most so many iterations, so that what is reused stays in the caches."""
-    lead: int
-    """If not 0, each weight is used once, and is prefetched so many bytes before that."""
+    streamed: int
+    """Whether each weight is used once, so that nothing is queued, and a block may have any size."""
+    splits: int
+    """If above 1, `gemm` multiplies only one of so many parts of the depth, which the workspace names."""
     a: int
     a_stride: int
     a_item_size: int
     a_format: int
     """The element of the weights that `pack_activations` is told of."""
+    pack: int
+    """The address of a stage that packs a token in some other way, or 0."""
     sums_weights: int
     """1 if a token of ones follows the others."""
     room: int
@@ -46,9 +52,11 @@ class GemmArgs(Record):
 
 
 class GemmWorkspace(Record):
-    """One thread's memory. Room for a copied block of weights, or for their scales, follows it."""
+    """One thread's memory. Room for a copied block of weights follows it."""
 
     ahead: Prefetcher
+    split: Annotated[Ints, 8]
+    """It is the first of these, which fill a cache line."""
 
 
 @step

@@ -34,8 +34,8 @@ class Avx2(Isa):
         return [replace(self, features=features, needs=(*self.needs, self.vnni_feature), vnni=True)]
 
     def dot(self, element: Element) -> Dot:
-        if element is Element.INT8:
-            return _VnniDot() if self.vnni else _WordDot()
+        if element in (Element.INT8, Element.INT16):
+            return _VnniDot() if self.vnni and element is Element.INT8 else _WordDot()
         return super().dot(element)
 
     @instruction

@@ -51,7 +51,7 @@ class Isa(Target):
 
     def dot(self, element: Element) -> Dot:
         """Return the instruction that multiplies two matrices of this element."""
-        return IntegerDot() if element is Element.INT8 else Dot()
+        return IntegerDot() if element in (Element.INT8, Element.INT16) else Dot()
 
     def prefill(self, element: Element) -> PrefillMicrokernels:
         """Return the prefill kernel's microkernels for q, k and v of this element."""

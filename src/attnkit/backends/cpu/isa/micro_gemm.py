@@ -33,6 +33,8 @@ PANEL_DEPTH = 256
 STRIP = (PANEL_DEPTH + 1) * LANES
 """The most steps in a packed strip, and the floats from one strip to the next."""
 _OPERAND_REGISTERS = 4
+LEAD_BYTES = 768
+"""How far ahead a row that is read in order is prefetched."""
 # A micro-tile's tokens may stream from the second-level cache, unless float32 weights take up its bandwidth. For those,
 # short segments keep them in the first, and keep the sums accurate too.
 _SEGMENT_CHANNELS, _FLOAT32_SEGMENT_REGISTERS = 8192, 128
@@ -49,8 +51,8 @@ class GemmMicrokernels:
     """The channels that one iteration of its loop takes."""
     segment: int
     """The most channels that one call of `nt` should take: BLIS's kc."""
-    strided_prefetch: bool = False
-    """Whether `nn` prefetches a band of other rows, rather than a run of memory."""
+    prefetches_rows: bool = False
+    """Whether it prefetches along each of its rows, rather than along the run of memory that it is given."""
     band: ClassVar[int] = 4 * LANES
     """The columns of weights that `nn` takes."""
 
@@ -95,7 +97,7 @@ class GemmMicrokernels:
         """Compute one micro-tile, or add it to `c` if `adding`. All of it is written, however few `rows` there are."""
         real = [smaller(row, rows - 1) for row in range(self.tile_rows)]
         weights = [row_at(w, row, self.weights) for row in real]
-        factors = [row_at(scales, row, Element.FLOAT32) for row in real]
+        factors = [scales[0] + row * scales[1] for row in real]
         for height in _heights(tokens, self.tile_tokens):
             sums = _across_lanes(self._over_channels(a, height, weights, factors, iterations, ahead), self.tile_rows)
             for comparison in ("==", "!="):
@@ -105,7 +107,7 @@ class GemmMicrokernels:
                         cells.write((x if comparison == "==" else x + Vector(cells.read(x.ir.type))).ir)
 
     def _over_channels(
-        self, a: RowsAt, height: int, rows: list[Pointer[Any]], scales: list[Floats], iterations: int, ahead: Ahead
+        self, a: RowsAt, height: int, rows: list[Pointer[Any]], scales: list[int], iterations: int, ahead: Ahead
     ) -> list[Vector]:
         """Return, for each token and then each row, one register whose lanes add up to their dot product.
 
@@ -114,7 +116,7 @@ class GemmMicrokernels:
         dot, lanes, lane = self.dot, isa().register_lanes, I32 if self.dot.is_integer else F32
 
         def iterate(iteration: int, acc: list[Vector]) -> list[Vector]:
-            prefetch_along(ahead, iteration, range(len(rows) * self.unroll // LANES), self.weights)
+            self._prefetch(rows, iteration, ahead)
             for index in range(self.unroll // (dot.depth * lanes)):
                 right = [dot.load_weights(row + iteration * self.unroll, index) for row in rows]
                 for token in range(height):
@@ -126,6 +128,15 @@ class GemmMicrokernels:
 
         return loop(iterations, [filled(0, lane, lanes)] * (height * len(rows)), iterate)
 
+    def _prefetch(self, rows: list[Pointer[Any]], iteration: int, ahead: Ahead) -> None:
+        chunks = self.unroll // LANES
+        if not self.prefetches_rows:
+            return prefetch_along(ahead, iteration, range(len(rows) * chunks), self.weights)
+        step = self.unroll * self.weights.size // self.weights.per_item
+        for row in rows:
+            prefetch_along((address_of(row) + LEAD_BYTES, step), iteration, range(chunks), self.weights)
+        return None
+
     @instruction
     def nn(self, c: RowsAt, adding: int, a: RowsAt, tokens: int, w: RowsAt, rows: int, ahead: Ahead) -> None:
         """Compute one band for a few tokens. `a` holds `dot.element`, and `rows` is a multiple of `dot.depth`."""
@@ -135,7 +146,7 @@ class GemmMicrokernels:
             stride = ceil_div(ahead[1], passes)
             for part in counting(passes):
                 first, later = part * breadth * LANES, (ahead[0] + part * rows * stride, stride)
-                if self.strided_prefetch:
+                if self.prefetches_rows:
                     later = ahead[0] + first * self.weights.size, ahead[1]
                 acc = self._over_rows(a, height, (w[0] + first * self.weights.size, w[1]), rows, breadth, later)
                 _put(
@@ -143,9 +154,9 @@ class GemmMicrokernels:
                 )
 
     @instruction
-    def packed(self, c: RowsAt, adding: int, a: RowsAt, panel: Floats, steps: int) -> None:
-        """Compute a whole micro-tile over a multiple of 16 steps, and prefetch the next micro-tile's tokens."""
-        tokens = [row_at(a, token, Element.FLOAT32) for token in range(self.tile_tokens)]
+    def packed(self, c: RowsAt, adding: int, a: RowsAt, count: int, panel: Floats, steps: int) -> None:
+        """Compute `count` tokens over a multiple of 16 steps, and prefetch the next. All the micro-tile is written."""
+        tokens = [row_at(a, smaller(token, count - 1), Element.FLOAT32) for token in range(self.tile_tokens)]
 
         def take_line(line: int, acc: list[Vector]) -> list[Vector]:
             for token in tokens:

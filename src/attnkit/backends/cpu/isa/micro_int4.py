@@ -1,79 +1,153 @@
-"""The GEMM's microkernel for int4 weights with a scale for each group, and a few tokens in float32.
+"""The GEMM's microkernels for a few tokens by int4 weights, which have a scale for each group.
 
-Eight words hold 64 weights. Flipping each nibble's top bit makes it the weight plus 8, and masking nibble j then leaves
-16**j times that, with no shift. So the activations are packed in the order of the nibbles, divided by 16**j, and are
-followed by -8 times their sums. A weight then costs a mask, a conversion and a multiply-add, and all of it is exact.
+An iteration takes a unit of 64 weights, which are eight words. Each lane sums the products of one word, and the sum is
+then scaled. The activations are packed in the order in which the nibbles come out of the words.
+
+float32    Flipping a nibble's top bit makes it the weight plus 8, and masking nibble j leaves 16**j times that, with
+           no shift. So the activations are divided by 16**j, and are followed by -8 times their sums.
+16 bits    Each word's eight activations are int16, and share an exponent. That keeps 15 bits of the largest, which is
+           far more than the result has, and takes two thirds as many instructions.
 """
 
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from operator import add
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from llvmlite import ir
 
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels, RowsAt, row_at
-from attnkit.backends.cpu.prefetch import Ahead, prefetch_along
+from attnkit.backends.cpu.prefetch import Ahead
+from attnkit.backends.cpu.simd.convert import from_float16, to_integers
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, joined, read, to_floats
+from attnkit.backends.cpu.simd.vector import (
+    LANES,
+    Vector,
+    filled,
+    fma,
+    isa,
+    joined,
+    larger_size,
+    maximum,
+    read,
+    to_floats,
+)
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import floor_div
-from attnkit.runtime.language import instruction
+from attnkit.runtime.instructions import floor_div, pointer
+from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I32, Pointer, loop
+from attnkit.runtime.values import F32, I16, I32, Pointer, emit, loop
 
 if TYPE_CHECKING:
     from attnkit.backends.cpu.isa.generic import Isa
 
 UNIT = 64
-PACKED_UNIT = UNIT + LANES
-"""The channels that an iteration takes, and the floats of packed activations that it reads for each token."""
 _WORDS, _PER_WORD, _STEPS = 8, 8, UNIT // LANES
 _TOP_BITS = 0x88888888 - (1 << 32)
+_EXPONENT, _LEAST_NORMAL = 0x7F800000, 2.0**-126
 
 
 @dataclass(frozen=True)
 class Int4Microkernels(GemmMicrokernels):
-    group: int = 32
+    """For activations in float32."""
 
-    @classmethod
-    def of(cls, target: "Isa", group: int, tokens: int) -> "Int4Microkernels":
-        tile = (1, 4) if tokens == 1 else (4, 2 if target.register_lanes == LANES else 1)
-        return cls(Dot(), Element.INT4, *tile, unroll=UNIT, segment=1 << 30, group=group)
+    group: int = 32
+    scales: Element = Element.FLOAT32
+    unit_floats: ClassVar[int] = UNIT + LANES
+    """The room that a unit of packed activations takes."""
+
+    @staticmethod
+    def of(target: "Isa", activations: Element, group: int, scales: Element, tokens: int) -> "Int4Microkernels":
+        tile = (1, 4) if tokens == 1 else (4, 2 if target.registers > LANES else 1)
+        kind, dot = (
+            (Int4Microkernels, Dot()) if activations is Element.FLOAT32 else (_InWords, target.dot(Element.INT16))
+        )
+        return kind(dot, Element.INT4, *tile, unroll=UNIT, segment=1 << 30, group=group, scales=scales)
+
+    @property
+    def _lanes(self) -> int:
+        return max(isa().register_lanes, _WORDS)
+
+    @instruction
+    def pack_unit(self, target: Floats, channels: Floats) -> None:
+        unit = joined([load(channels + index * LANES) for index in range(_STEPS)])
+        firsts = [lane % _WORDS * _PER_WORD + lane // _WORDS * _STEPS for lane in range(LANES)]
+        steps = [unit.shuffled(first + index for first in firsts) for index in range(_STEPS)]
+        for index, x in enumerate(steps):
+            store(target + index * LANES, x * 16.0**-index)
+        store(target + UNIT, reduce(add, steps) * -8.0)
 
     def _over_channels(
-        self, a: RowsAt, height: int, rows: list[Pointer[Any]], scales: list[Floats], iterations: int, ahead: Ahead
+        self, a: RowsAt, height: int, rows: list[Pointer[Any]], scales: list[int], iterations: int, ahead: Ahead
     ) -> list[Vector]:
-        lanes = max(isa().register_lanes, _WORDS)
-
         def iterate(iteration: int, acc: list[Vector]) -> list[Vector]:
-            prefetch_along(ahead, iteration, range(len(rows) * _STEPS), self.weights)
-            tokens = [row_at(a, token, Element.FLOAT32) + iteration * PACKED_UNIT for token in range(height)]
-            for index, (row, row_scales) in enumerate(zip(rows, scales, strict=True)):
-                words = read(row + iteration * _WORDS, I32, _WORDS) ^ _TOP_BITS
-                nibbles, sums = words.shuffled(range(LANES), words >> 16), [load(token + UNIT) for token in tokens]
-                for step in range(_STEPS):
-                    weights = to_floats(nibbles & (15 << 4 * step))
-                    sums = [fma(weights, load(at + step * LANES), x) for at, x in zip(tokens, sums, strict=True)]
-                scale = self._scales(row_scales + floor_div(iteration * UNIT, self.group), lanes)
-                for cell, x in zip(range(index, len(acc), len(rows)), sums, strict=True):
-                    halves = (x.shuffled(range(first, first + lanes)) for first in range(0, LANES, lanes))
-                    acc[cell] = fma(reduce(add, halves), scale, acc[cell])
-            return acc
+            self._prefetch(rows, iteration, ahead)
+            tokens = [row_at(a, token, Element.FLOAT32) + iteration * self.unit_floats for token in range(height)]
+            sums = self._word_sums(tokens, [read(row + iteration * _WORDS, I32, _WORDS) for row in rows])
+            group = floor_div(iteration * UNIT, self.group)
+            factors = [self._word_scales(pointer(row, self.scales) + group) for row in scales]
+            return [fma(*terms) for terms in zip(sums, factors * height, acc, strict=True)]
 
-        return loop(iterations, [filled(0.0, F32, lanes)] * (height * len(rows)), iterate)
+        return loop(iterations, [filled(0.0, F32, self._lanes)] * (height * len(rows)), iterate)
 
-    def _scales(self, first: Floats, lanes: int) -> Vector:
-        """Return the scale of each word."""
-        groups = read(first, F32, max(UNIT // self.group, 1))
-        return groups.shuffled(lane % _WORDS * _PER_WORD // self.group for lane in range(lanes))
+    def _word_sums(self, tokens: list[Floats], rows: list[Vector]) -> list[Vector]:
+        """Return the words' products, for each token and then each row."""
+        lanes, words = self._lanes, [row ^ _TOP_BITS for row in rows]
+        parts = range(0, LANES, lanes)
+        sums = [reduce(add, (read(at + UNIT + part, F32, lanes) for part in parts)) for at in tokens for _ in rows]
+        for part in parts:
+            nibbles = [x.shuffled(range(part, part + lanes), x >> 16) for x in words]
+            for index in range(_STEPS):
+                weights = [to_floats(x & (15 << 4 * index)) for x in nibbles]
+                numbers = [read(at + index * LANES + part, F32, lanes) for at in tokens]
+                sums = [fma(*pair, x) for pair, x in zip(product(numbers, weights), sums, strict=True)]
+        return sums
+
+    def _word_scales(self, first: Pointer[Any]) -> Vector:
+        count = max(UNIT // self.group, 1)
+        groups = read(first, ir.IntType(8 * self.scales.size), count)
+        words = [lane % _WORDS * _PER_WORD // self.group for lane in range(self._lanes)]
+        if self.scales is Element.BFLOAT16:  # one shuffle both spreads and widens them
+            halves = (half for word in words for half in (count, word))
+            return groups.shuffled(halves, groups.like(0)).bits_as(F32, self._lanes)
+        return (from_float16(groups) if self.scales is Element.FLOAT16 else groups.bits_as(F32)).shuffled(words)
 
 
-@instruction
-def pack_for_int4(target: Floats, channels: Floats) -> None:
-    """Pack one `UNIT` of a token's activations."""
-    unit = joined([load(channels + step * LANES) for step in range(_STEPS)])
-    firsts = [lane % _WORDS * _PER_WORD + lane // _WORDS * _STEPS for lane in range(LANES)]
-    steps = [unit.shuffled(first + step for first in firsts) for step in range(_STEPS)]
-    for step, x in enumerate(steps):
-        store(target + step * LANES, x * 16.0**-step)
-    store(target + UNIT, reduce(add, steps) * -8.0)
+class _InWords(Int4Microkernels):
+    """For activations in float16 or bfloat16."""
+
+    unit_floats = _STEPS * _WORDS + _WORDS
+    _lanes = _WORDS
+
+    @instruction
+    def pack_unit(self, target: Floats, channels: Floats) -> None:
+        unit = joined([load(channels + index * LANES) for index in range(_STEPS)])
+        largest = reduce(
+            larger_size, (unit.shuffled(range(n, UNIT, _PER_WORD)) for n in range(_PER_WORD)), filled(0.0, F32, _WORDS)
+        )
+        step = maximum((largest.bits_as(I32) & _EXPONENT).bits_as(F32) * 2.0**-14, largest.like(_LEAST_NORMAL))
+        inverse = (step.like(1.0) / step).shuffled(lane // 2 for lane in range(LANES))
+        for index in range(_STEPS):
+            (target + index * _WORDS).write(to_integers(unit.shuffled(range(index, UNIT, _STEPS)) * inverse, I16).ir)
+        (target + _STEPS * _WORDS).write(fma(largest, 0.0, step).ir)  # NaN unless all eight are finite
+
+    def _word_sums(self, tokens: list[Floats], rows: list[Vector]) -> list[Vector]:
+        sums = {}
+        for row, words in enumerate(rows):
+            cells = [words.like(0)] * len(tokens)
+            for index in range(_STEPS):
+                on_top = words.bits_as(I16, LANES) << 12 - 4 * index
+                weights = Vector(emit().ashr(on_top.ir, on_top.like(12).ir)).bits_as(I32, _WORDS)
+                numbers = (read(at + index * _WORDS, I32, _WORDS) for at in tokens)
+                cells = [self.dot.multiply_add(x, weights, cell) for x, cell in zip(numbers, cells, strict=True)]
+            for token, (at, cell) in enumerate(zip(tokens, cells, strict=True)):
+                sums[token, row] = to_floats(cell.bits_as(I32)) * read(at + _STEPS * _WORDS, F32, _WORDS)
+        return [sums[cell] for cell in sorted(sums)]
+
+
+@step
+def pack_token(target: Floats, row: Floats, channels: int, micro: Int4Microkernels) -> None:
+    for unit in range(channels // UNIT):
+        micro.pack_unit(target + unit * micro.unit_floats, row + unit * UNIT)

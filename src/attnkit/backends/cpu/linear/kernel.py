@@ -40,7 +40,7 @@ _SHORT_SUM = 512  # a long sum loses less when it is taken in two levels
 _TOKENS_AT_ONCE = 8
 _TOKENS_AHEAD = 6
 _ARRIVED, _TOKENS_CLAIMED, _TOKENS_PACKED, COUNTERS = range(4)
-"""The counters that the threads share. One for each worker's stretch follows them."""
+"""The counters that the threads share. One follows for each worker's stretch, and then for each block's splits."""
 
 
 class LayerRecord(Record):
@@ -63,6 +63,8 @@ class NormRecord(Record):
 
 class LinearArgs(Record):
     x: Strided
+    reads_x: int
+    """Whether the GEMM reads x where it lies, so that there is no first phase."""
     norm: NormRecord
     layers: Pointer[LayerRecord]
     activation: int
@@ -71,6 +73,9 @@ class LinearArgs(Record):
     block_rows: int
     blocks: int
     """The rows in a block, and the blocks of all the layers."""
+    splits: int
+    partials: int
+    """If the depth is split, each task leaves its C at this address, and there is one run of tokens."""
     run_tokens: int
     first_token: int
     tokens: int
@@ -104,17 +109,18 @@ def run_linear(args: LinearArgs, element: Element) -> None:
     work.c, work.gate = work.row + 3 * args.row_pitch, work.row + (3 * args.row_pitch + args.c_floats)
     work.gemm = address_of(work.gate + args.gated * args.c_floats)
 
-    _pack_tokens(args, work, element)
-    while _count(args, _TOKENS_PACKED, 0) < args.tokens:  # whoever claimed the rest is running, so this is short
-        instructions.pause()
+    if not args.reads_x:
+        _pack_tokens(args, work, element)
+        while _count(args, _TOKENS_PACKED, 0) < args.tokens:  # whoever claimed the rest is running, so this is short
+            instructions.pause()
 
-    tasks = ceil_div(args.tokens, args.run_tokens) * args.blocks
+    tasks = ceil_div(args.tokens, args.run_tokens) * args.blocks * args.splits
     for visit in range(args.workers):
         owner = (worker + visit) % args.workers
         first, stop = owner * tasks // args.workers, (owner + 1) * tasks // args.workers
         task = first + _count(args, COUNTERS + owner, 1)
         while task < stop:
-            _run_block(args, task // args.blocks * args.run_tokens, task % args.blocks, work, element)
+            _run_task(args, task, work, element)
             task = first + _count(args, COUNTERS + owner, 1)
     instructions.set_float_mode(mode)
 
@@ -182,18 +188,26 @@ def _rounded(value: Vector, element: Element) -> Vector:
 
 
 @step
-def _run_block(args: LinearArgs, token: int, block: int, work: _Workspace, element: Element) -> None:
-    """Compute one block of a layer's outputs, for a run of tokens."""
+def _run_task(args: LinearArgs, task: int, work: _Workspace, element: Element) -> None:
+    """Compute one block of a layer's outputs, for a run of tokens. If the depth is split, compute one split."""
+    token, block = task // args.splits // args.blocks * args.run_tokens, task // args.splits % args.blocks
     index, tokens = 0, min(args.run_tokens, args.tokens - token)
     while block >= args.layers[index].blocks:
         index, block = index + 1, block - args.layers[index].blocks
     first, out = block * args.block_rows, args.layers[index].out
     count, gemm_work = min(args.block_rows, out.channels - first), record_at(work.gemm, GemmWorkspace)
+    partial = _partial(args, task) if args.splits > 1 else work.c
+    gemm_work.split[0] = task % args.splits
     for member in range(1 + args.gated):
-        layer, c = args.layers[index + member], work.c + member * args.c_floats
-        gemm.begin_gemm(layer.gemm, gemm_work, first, first + count)
-        gemm.gemm(layer.gemm, gemm_work, token, tokens, first, first + count, c, args.c_pitch)
-        _scale_and_add(args, layer, first, count, tokens, c, work)
+        weights = args.layers[index + member].gemm
+        gemm.begin_gemm(weights, gemm_work, first, first + count)
+        gemm.gemm(
+            weights, gemm_work, token, tokens, first, first + count, partial + member * args.c_floats, args.c_pitch
+        )
+    if args.splits > 1 and not _add_splits(args, task // args.splits, tokens, count, work.c):
+        return
+    for member in range(1 + args.gated):
+        _scale_and_add(args, args.layers[index + member], first, count, tokens, work.c + member * args.c_floats, work)
     for row in range(tokens):
         position, at = args.first_token + token + row, row * args.c_pitch
         if args.activation or args.gated:
@@ -202,6 +216,26 @@ def _run_block(args: LinearArgs, token: int, block: int, work: _Workspace, eleme
         _write(
             args, out, row_address(out, 0, 0, position) + first * element.size, work.c + at, residual, count, element
         )
+
+
+@step
+def _partial(args: LinearArgs, task: int) -> Floats:
+    return floats_at(args.partials) + task * (1 + args.gated) * args.c_floats
+
+
+@step
+def _add_splits(args: LinearArgs, block: int, tokens: int, count: int, c: Floats) -> bool:
+    """If this thread is the last to finish a split of the block, add them all in order, and return True."""
+    if _count(args, COUNTERS + args.workers + block, 1) + 1 < args.splits:
+        return False
+    for row in range((1 + args.gated) * tokens):
+        start = row // tokens * args.c_floats + row % tokens * args.c_pitch
+        for at in range(start, start + count, LANES):
+            total = splat(0.0)
+            for task in range(block * args.splits, (block + 1) * args.splits):
+                total += load(_partial(args, task) + at)
+            store(c + at, total)
+    return True
 
 
 @step

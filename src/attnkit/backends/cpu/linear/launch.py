@@ -16,9 +16,10 @@ from attnkit.runtime.record import CACHE_LINE, pointer_to
 from attnkit.runtime.threads import Buffers
 
 _BATCH_BYTES = 4 << 20  # of packed activations. It bounds the scratch memory
-_MOST_RUN_TOKENS, _LEAST_RUN_TOKENS = 384, 48  # each run packs the weights again; a longer one's C would leave L2
-_TASKS_EACH = 4
-_STREAMED_BLOCK_BYTES = 32 << 10
+_MOST_RUN_TOKENS, _LEAST_RUN_TOKENS = 576, 48  # each run packs the weights again; a longer one's C would leave L2
+_TASKS_EACH = 6
+_STREAMED_BLOCK_BYTES, _STREAMED_BLOCK_ROWS = 1 << 20, 1024  # in larger blocks, a slow thread could not be helped
+_START_BYTES = 16 << 10  # starting a block's streams takes as long as reading this much
 _LEAST_SHARED_WORK = (
     1 << 16
 )  # weights, times an eighth of the tokens. Below it, waking the team costs more than it saves
@@ -34,11 +35,17 @@ class LinearLauncher:
         self._method = gemm.method_for([layer.weight for layer in problem.layers], problem.tokens)
         self._describe(isa)
         self._kernel, first = load(run_linear, isa, problem.x.element), self._layers[0].gemm
-        batches = -(-problem.tokens // max(_BATCH_BYTES // first.a_stride, _MOST_RUN_TOKENS))
+        if self._is_x_packed_already():
+            self._args.reads_x = True
+            for record in self._layers:
+                record.gemm.a_stride = self._args.x.token_stride
+        batches = (
+            1 if self._args.reads_x else -(-problem.tokens // max(_BATCH_BYTES // first.a_stride, _MOST_RUN_TOKENS))
+        )
         self._batch = -(-problem.tokens // batches)
         weights = sum(layer.outputs for layer in problem.layers) * problem.x.channels
         self._shared = weights * -(-problem.tokens // 8) >= _LEAST_SHARED_WORK
-        self._memory = self._size = self._counter_bytes = self._workspaces_at = 0
+        self._memory = self._size = self._counter_bytes = self._workspaces_at = self._partials_at = 0
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         args, team = self._args, threads.available() if self._shared else 1
@@ -47,6 +54,8 @@ class LinearLauncher:
             self._cut(team)
         if (memory := buffers.of_workers["linear"].reserve(self._size)) != self._memory:
             self._point_at(memory)
+        for record in self._layers if args.reads_x else ():
+            record.gemm.a = args.x.address
         tokens = self._problem.tokens
         for args.first_token in range(0, tokens, self._batch):
             args.tokens = min(self._batch, tokens - args.first_token)
@@ -62,7 +71,7 @@ class LinearLauncher:
         for record, layer in zip(self._layers, problem.layers, strict=True):
             by_row = layer.weight.element is Element.INT8
             scales = None if by_row else layer.scale
-            gemm.describe_product(record.gemm, self._method, layer.weight, scales, problem.tokens, bindings, isa)
+            gemm.describe_product(record.gemm, self._method, problem.x, layer.weight, scales, bindings, isa)
             bindings.reads(record.row_scales, layer.scale if by_row else None)
             bindings.reads(record.bias, layer.bias)
             bindings.describe(record.out, layer.out)
@@ -72,9 +81,15 @@ class LinearLauncher:
             args.norm.eps, args.norm.centred = norm.eps, norm.centred
             args.norm.weight_offset, args.norm.round_first = norm.weight_plus_one, norm.round_first
 
+    def _is_x_packed_already(self) -> bool:
+        x, first = self._problem.x, self._layers[0].gemm
+        alike = first.a_format == x.element and first.padded_channels == x.channels
+        return alike and self._method is Method.PACKED and not self._problem.norm
+
     def _cut(self, team: int) -> None:
         """Choose the tasks for so many threads, and size the scratch memory."""
         args, first = self._args, self._layers[0].gemm
+        args.splits = max(first.splits, 1)
         args.block_rows = self._block_rows(team)
         for record, layer in zip(self._layers, self._problem.layers, strict=True):
             record.blocks = -(-layer.outputs // args.block_rows) if layer.out else 0
@@ -87,21 +102,33 @@ class LinearLauncher:
         floats = 3 * args.row_pitch + (1 + args.gated) * args.c_floats
         for_gemms = max(gemm.workspace_bytes(record.gemm) for record in self._layers)
         args.workspace_bytes = padded(floats * _FLOAT + for_gemms, CACHE_LINE)
-        self._counter_bytes = (COUNTERS + team) * CACHE_LINE
-        self._workspaces_at = self._counter_bytes + gemm.padded_tokens(first, self._batch) * first.a_stride
-        self._size, self._memory, args.workers = self._workspaces_at + team * args.workspace_bytes, 0, team
+        split_blocks = args.blocks if args.splits > 1 else 0
+        self._counter_bytes = (COUNTERS + team + split_blocks) * CACHE_LINE
+        self._workspaces_at = self._counter_bytes + (
+            0 if args.reads_x else gemm.padded_tokens(first, self._batch) * first.a_stride
+        )
+        self._partials_at = self._workspaces_at + team * args.workspace_bytes
+        self._size = self._partials_at + split_blocks * args.splits * (1 + args.gated) * args.c_floats * _FLOAT
+        self._memory, args.workers = 0, team
 
     def _block_rows(self, team: int) -> int:
         first = self._layers[0].gemm
         if self._method is Method.TRANSPOSED:  # memory is read in runs that are as long as a block is wide
             outputs = sum(layer.outputs for layer in self._problem.layers if layer.out)
-            return min(padded(-(-outputs // team), first.unroll), first.block_rows)
-        if first.lead:  # small blocks cost no more, and let the threads finish together
-            return min(padded(-(-_STREAMED_BLOCK_BYTES // first.padded_bytes), LANES), first.block_rows)
-        return first.block_rows
+            return min(padded(-(-outputs // -(-team // first.splits)), first.unroll), first.block_rows)
+        if not first.streamed:
+            return first.block_rows
+        outputs, size = [layer.outputs for layer in self._problem.layers if layer.out], first.padded_bytes
+
+        def longest_stretch(rows: int) -> int:
+            return -(-sum(-(-count // rows) for count in outputs) // team) * (rows * size + _START_BYTES)
+
+        most = min(max(_STREAMED_BLOCK_BYTES // size, LANES), _STREAMED_BLOCK_ROWS, padded(max(outputs), LANES))
+        return min(range(LANES, most + 1, LANES), key=longest_stretch)
 
     def _point_at(self, memory: int) -> None:
         self._args.counters, self._args.workspaces = memory, memory + self._workspaces_at
+        self._args.partials = memory + self._partials_at
         for record in self._layers:
             record.gemm.a = memory + self._counter_bytes
         self._memory = memory

@@ -78,7 +78,7 @@ class Vector(Value):
         return Vector(emit().shuffle_vector(self.ir, (other or self).ir, ir.VectorType(I32, len(picks))(picks)))
 
     def registers(self) -> list["Vector"]:
-        width = isa().register_lanes
+        width = min(isa().register_lanes, self.lanes)
         return [self.shuffled(range(first, first + width)) for first in range(0, self.lanes, width)]
 
 

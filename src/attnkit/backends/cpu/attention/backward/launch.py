@@ -1,6 +1,7 @@
 """Describes a backward pass to the kernel once, and then plans and runs each call of it."""
 
 import ctypes
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ class GradientLauncher:
         team = team if shares.shares > 1 else 1
         args.workspaces = buffers.of_workers["attention"].reserve(team * args.workspace_bytes)
         args.slots = buffers.of_workers["partials"].reserve(shares.slots * args.slot_bytes)
-        sums = self._bias and self._bias.begin(operands)
+        sums = self._bias.begin(operands) if self._bias else None
         threads.launch(self._worker, self._address, team)
         if self._bias and sums is not None:
             self._bias.finish(operands, sums)
@@ -140,7 +141,7 @@ class _BiasSums:
 
     def finish(self, operands: Operands, sums: Tensor) -> None:
         shares, options = self._shares, self._options
-        for share, cut in enumerate((Cut * shares.shares).from_address(shares.cuts)):
+        for share, cut in enumerate((Cut * shares.shares).from_address(cast(int, shares.cuts))):
             sequence, head = divmod(cut.pair, shares.plan.kv_heads)
             if shares.heads_first:
                 head, sequence = divmod(cut.pair, shares.plan.batch)
