@@ -16,6 +16,8 @@ from attnkit.ops.norm.flags import norm
 from attnkit.ops.plan import flash_attn_metadata, plan
 from attnkit.ops.plan.result import Piece as _Piece
 from attnkit.ops.plan.result import Plan
+from attnkit.ops.rope import rope
+from attnkit.ops.swiglu import swiglu
 from attnkit.ops.unpad_flash_attention import unpad_flash_attention
 from attnkit.ops.write_kv_cache import write_kv_cache
 from attnkit.runtime.pickles import keep_loadable as _keep_loadable
@@ -39,7 +41,9 @@ __all__ = [
     "quantise_weight",
     "rms_norm",
     "rms_norm_backward",
+    "rope",
     "scaled_dot_product_attention",
+    "swiglu",
     "unpad_flash_attention",
     "write_kv_cache",
 ]

@@ -56,6 +56,10 @@ NormType: TypeAlias = (
 
 WeightDtype: TypeAlias = Literal["int8", "int4"]
 
+# swiglu
+
+GateActivation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
+
 # mla_preprocess
 
 MlaQuantMode: TypeAlias = Literal["per_tensor_asymm", "per_token_symm", "per_token_asymm", "none"] | int

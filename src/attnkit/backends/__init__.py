@@ -16,6 +16,7 @@ from attnkit.problem.linear import LinearProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
 from attnkit.problem.rope import RopeProblem
+from attnkit.problem.swiglu import SwigluProblem
 from attnkit.problem.view import Operands
 from attnkit.runtime.process import imported
 
@@ -37,6 +38,7 @@ class Backend(NamedTuple):
     norm_gradient: Callable[[NormGradientProblem], Run]
     linear: Callable[[LinearProblem], Run]
     rope: Callable[[RopeProblem], Run]
+    swiglu: Callable[[SwigluProblem], Run]
     merge: Callable[[MergeProblem], Run]
     cache_write: Callable[[CacheWriteProblem], Run]
     mla_preprocess: Callable[[MlaPreprocessProblem], Run]

@@ -6,7 +6,7 @@ y = n * weight + bias, perhaps quantised               the epilogue
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -30,6 +30,18 @@ class Grid(NamedTuple):
         """Broadcast a tensor to `axes` axes, as PyTorch would. Any further leading dimensions have size 1."""
         strides = [0 if size == 1 else stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
         return Grid(spec.name, Element.of(spec.dtype), tuple(([0] * axes + strides)[len(strides) :]))
+
+
+def merge_axes(axes: Sequence[int], sizes: Sequence[int], grids: Sequence[Grid]) -> list[tuple[int, int | None]]:
+    """Merge the axes that every grid allows. Return at least one, as its size and the axis whose strides it has."""
+    merged: list[tuple[int, int | None]] = []
+    for axis in (axis for axis in axes if sizes[axis] != 1):
+        size, before = merged[-1] if merged else (1, None)
+        if before is not None and all(grid.strides[before] == grid.strides[axis] * sizes[axis] for grid in grids):
+            merged[-1] = size * sizes[axis], axis
+        else:
+            merged.append((sizes[axis], axis))
+    return merged or [(1, None)]
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         norm_gradient=launching("norm.launch", "NormGradientLauncher"),
         linear=launching("linear.launch", "LinearLauncher"),
         rope=launching("rope", "RopeLauncher"),
+        swiglu=launching("swiglu", "SwigluLauncher"),
         merge=launching("merge", "MergeLauncher"),
         cache_write=launching("cache_write", "CacheWriteLauncher"),
         mla_preprocess=launching("mla_preprocess.launch", "MlaPreprocessLauncher"),

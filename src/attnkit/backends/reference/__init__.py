@@ -11,6 +11,7 @@ from attnkit.backends.reference.linear import project
 from attnkit.backends.reference.mla_preprocess import preprocess
 from attnkit.backends.reference.norm import differentiate, normalise
 from attnkit.backends.reference.rope import rotate
+from attnkit.backends.reference.swiglu import apply_gate
 
 
 def backend_for(device: torch.device, isa_name: str | None) -> Backend:
@@ -21,6 +22,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         norm_gradient=lambda problem: partial(differentiate, problem),
         linear=lambda problem: partial(project, problem),
         rope=lambda problem: partial(rotate, problem),
+        swiglu=lambda problem: partial(apply_gate, problem),
         merge=lambda problem: partial(merge_states, problem),
         cache_write=lambda problem: partial(write_cache, problem),
         mla_preprocess=lambda problem: partial(preprocess, problem),

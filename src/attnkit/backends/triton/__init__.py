@@ -18,6 +18,7 @@ from attnkit.backends.triton.merge import merge
 from attnkit.backends.triton.mla_preprocess import TritonMlaPreprocess
 from attnkit.backends.triton.norm import norm, norm_gradient
 from attnkit.backends.triton.rope import rope
+from attnkit.backends.triton.swiglu import swiglu
 
 _deserialize = ASTFunction.deserialize
 
@@ -32,6 +33,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         norm_gradient=partial(norm_gradient, gpu=gpu),
         linear=partial(linear, gpu=gpu),
         rope=partial(rope, gpu=gpu),
+        swiglu=partial(swiglu, gpu=gpu),
         merge=partial(merge, gpu=gpu),
         cache_write=partial(cache_write, gpu=gpu),
         mla_preprocess=partial(TritonMlaPreprocess, gpu=gpu),

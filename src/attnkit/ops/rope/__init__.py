@@ -62,7 +62,7 @@ def rope(
         cos: R entries for each token, one for each of the first R channels, in any of those dtypes. It is (S, R) or
             (B or 1, S, R), or (T, R) in layout TND. With as many axes as q it is in q's layout, and broadcasts. With
             `positions` it is (rows, R).
-        sin: Like cos.
+        sin: Of cos's shape.
         interleaved: Pair channel 2i with 2i + 1, as GPT-J does. Otherwise i pairs with i + R / 2, as in Llama.
         layout: "BSND", "BNSD" or "TND".
         positions: Each token's row of the tables: (S,) or (B or 1, S), or (T,); int32 or int64. One outside the tables
@@ -79,7 +79,7 @@ def rope(
         q, k = attnkit.rope(q, k, angles.cos(), angles.sin(), half_tables=True)
         ```
     """
-    tensors = present(_TENSORS, (q, k, cos, sin, positions))
+    tensors = {"q": q, "cos": cos, "sin": sin} | present(("k", "positions"), (k, positions))
     return _rotate(tensors, (layout, interleaved, half_tables, False))
 
 
@@ -180,25 +180,26 @@ def _backward(ctx: Any, dq_out: Tensor, dk_out: Tensor) -> tuple[Tensor | None, 
         dq, dk = _rotate(tensors, (ctx.layout, *ctx.pairing._replace(transposed=not ctx.pairing.transposed)))
     if any(wants_tables):
         pairs = [(q, dq_out), (k, dk_out)][: 1 + ctx.has_k]
-        dcos, dsin = _table_gradients(pairs, cos, positions, LAYOUTS[ctx.layout].axes, ctx.pairing)
+        dcos, dsin = _table_gradients(pairs, cos.shape, positions, LAYOUTS[ctx.layout].axes, ctx.pairing)
+        dcos, dsin = dcos.to(cos.dtype), dsin.to(sin.dtype)
     return dq if wants_q else None, dk, dcos, dsin, *[None] * 5
 
 
 def _table_gradients(
-    pairs: list[tuple[Tensor, Tensor]], table: Tensor, positions: Tensor | None, axes: str, pairing: Pairing
+    pairs: list[tuple[Tensor, Tensor]], table: torch.Size, positions: Tensor | None, axes: str, pairing: Pairing
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of cos and sin, given each input with its result's gradient, in PyTorch operators."""
-    rotary = table.shape[-1] * (1 + pairing.half_tables)
-    shape = table.shape if positions is None else (*positions.shape, table.shape[-1])
+    """Return the float32 gradients of cos and sin, given each input with its result's gradient."""
+    rotary = table[-1] * (1 + pairing.half_tables)
+    shape = table if positions is None else (*positions.shape, table[-1])
     sizes = dict(zip(table_axes(len(shape), axes), shape, strict=True))
 
     def gradient(terms: list[Tensor]) -> Tensor:
         terms = [torch.add(*pairing.members(term)) if pairing.half_tables else term for term in terms]
         total = torch.stack([term.sum_to_size([sizes.get(axis, 1) for axis in axes]) for term in terms]).sum(0)
         if positions is not None:
-            rows = positions.flatten().clamp(0, table.shape[0] - 1)
-            total = total.new_zeros(table.shape).index_add(0, rows, total.flatten(0, -2))
-        return total.reshape(table.shape).to(table.dtype)
+            rows = positions.flatten().clamp(0, table[0] - 1)
+            total = total.new_zeros(table).index_add(0, rows, total.flatten(0, -2))
+        return total.reshape(table)
 
     wide = [[x[..., :rotary].float() for x in (pair[::-1] if pairing.transposed else pair)] for pair in pairs]
     return gradient([x * dy for x, dy in wide]), gradient([pairing.turned(x) * dy for x, dy in wide])

@@ -67,7 +67,8 @@ def _check_tables(specs: Specs, sizes: dict[str, int], axes: str, pairing: Pairi
         )
     if not pairing.half_tables and (width % 2 or width > channels):
         raise bad_shape(cos, f"of an even width, with an entry for each rotated channel of a head's {channels}")
-    check_like(required(specs, "sin"), cos)
+    check_dtype(required(specs, "sin"), FLOATS)
+    check_shape(specs["sin"], tuple(cos.shape), why=", like cos")
 
 
 def _check_broadcasts(spec: Spec, forms: list[str], sizes: dict[str, int]) -> None:
@@ -79,13 +80,16 @@ def _check_broadcasts(spec: Spec, forms: list[str], sizes: dict[str, int]) -> No
     def fits(axis: str, size: int, form: str) -> bool:
         return axis == "D" or size == sizes[axis] or (size == 1 and broadcasts(axis, form))
 
-    def in_words(axis: str, form: str) -> str:
+    def size_in_words(axis: str, form: str) -> str:
         return "width" if axis == "D" else f"{sizes[axis]}{' or 1' * (broadcasts(axis, form) and sizes[axis] != 1)}"
+
+    def in_words(form: str) -> str:
+        return f"({', '.join(size_in_words(axis, form) for axis in form)}{',' * (len(form) == 1)})"
 
     for form in forms:
         if len(form) == len(spec.shape) and all(map(fits, form, spec.shape, [form] * len(form))):
             return
-    raise bad_shape(spec, " or ".join(f"({', '.join(in_words(axis, form) for axis in form)})" for form in forms))
+    raise bad_shape(spec, " or ".join(map(in_words, forms)))
 
 
 def lower(specs: Specs, results: list[Spec], layout: str, pairing: Pairing) -> RopeProblem:

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
 
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.norm import rows as layout
@@ -11,7 +10,7 @@ from attnkit.backends.cpu.norm.forward import normalise_rows, take_moments
 from attnkit.backends.cpu.norm.rows import NormArgs, NormConfig, NormOperand, NormWorkspace, SegmentMoments
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem import norm as rules
-from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Scaling
+from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Scaling, merge_axes
 from attnkit.problem.view import Operands
 from attnkit.runtime import threads
 from attnkit.runtime.kernel import Kernel, load
@@ -117,8 +116,8 @@ class _NormDescriber:
         self._order = problem.prologue.x.element
         shape, nest, grids = problem.shape, args.nest, list(rules.grids_of(problem))
         self._sizes, split = shape.rows + shape.channels, len(shape.rows)
-        rows = _merge_axes(range(split), self._sizes, grids)
-        channels = _merge_axes(range(split, len(self._sizes)), self._sizes, grids)
+        rows = merge_axes(range(split), self._sizes, grids)
+        channels = merge_axes(range(split, len(self._sizes)), self._sizes, grids)
         self._axes = rows + channels
         for index, (size, _) in enumerate(self._axes):
             nest.sizes[index] = size
@@ -180,15 +179,3 @@ class _NormDescriber:
         self._operand(operand, grid)
         if grid:
             operand.convert = load(layout.convert_segment, self._isa, grid.element, self._order).address
-
-
-def _merge_axes(axes: Sequence[int], sizes: Sequence[int], grids: Sequence[Grid]) -> list[tuple[int, int | None]]:
-    """Merge the axes that every grid allows. Return at least one, as its size and the axis whose strides it has."""
-    merged: list[tuple[int, int | None]] = []
-    for axis in (axis for axis in axes if sizes[axis] != 1):
-        size, before = merged[-1] if merged else (1, None)
-        if before is not None and all(grid.strides[before] == grid.strides[axis] * sizes[axis] for grid in grids):
-            merged[-1] = size * sizes[axis], axis
-        else:
-            merged.append((sizes[axis], axis))
-    return merged or [(1, None)]

@@ -1,10 +1,8 @@
 """Activation functions. Each is x times a function that rises from 0 to 1, which is found from its own small tail."""
 
-import math
-
 from attnkit.backends.cpu.simd.exp import exp, polynomial
 from attnkit.backends.cpu.simd.vector import Vector, fma, magnitude, maximum, minimum, select, splat
-from attnkit.problem.activation import Activation
+from attnkit.problem.activation import NORMAL_PEAK, TANH_CUBIC, TANH_LINEAR, Activation
 from attnkit.runtime.language import instruction, step
 
 # A weighted minimax fit of log(2 * Phi(-t)) / t, lowest power first. It gives t * Phi(-t) within 3e-8.
@@ -13,8 +11,6 @@ _NORMAL_TAIL = (
     *(-0.000221994885, -7.35019985e-05, 1.50959792e-05, -9.11000438e-07),
 )
 _TAIL_REACH = 14.0  # it is exactly 0 by then
-TANH_LINEAR, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
-"""GELU's tanh form is x * sigmoid(TANH_LINEAR * x + TANH_CUBIC * x**3)."""
 
 
 @step
@@ -26,6 +22,21 @@ def activate(x: Vector, activation: int) -> Vector:
     if activation == Activation.NONE:
         return x
     return x * sigmoid(x if activation == Activation.SILU else x * fma(x * x, TANH_CUBIC, TANH_LINEAR))
+
+
+@step
+def value_and_slope(x: Vector, activation: int) -> tuple[Vector, Vector]:
+    """Return SiLU or either form of GELU, and its derivative."""
+    if activation == Activation.GELU:
+        rise = normal_cdf(x)
+        return x * rise, fma(x * NORMAL_PEAK, exp(x * x * -0.5), rise)
+    u, du = x, splat(1.0)
+    if activation == Activation.GELU_TANH:
+        u, du = x * fma(x * x, TANH_CUBIC, TANH_LINEAR), fma(x * x, 3 * TANH_CUBIC, TANH_LINEAR)
+    decay = exp(magnitude(u) * -1.0)
+    larger = splat(1.0) / (decay + 1.0)  # of sigmoid(u) and 1 - sigmoid(u)
+    rise = select(u > 0.0, larger, decay * larger)
+    return x * rise, fma(decay * larger * larger * du, x, rise)
 
 
 @instruction
