@@ -248,3 +248,29 @@ def norm(random, large):
     )
     modes = {mode: random.randint(0, 1) for mode in row.modes.split()} | {"is_symmetric": random.random() < 0.5}
     return {"inputs": [*row.tensors(shape, random.choice(_FLOATS)).values()]} | row.keywords() | modes
+
+
+def linear(random, large):
+    dtype, stored = random.choice(_FLOATS), random.choice([None, None, "int8", "int4"])
+    rows = random.choice([(), (0,), (1,), (2, 1), (3,), (2, 4), (13,), (3, 17)])
+    outputs, group = random.choice([300, 1024] if large else _WIDTHS), random.choice([16, 32, 64, 256])
+    channels = random.choice([512, 1100] if large else _WIDTHS)
+    channels = group * random.randint(1, 5) if stored == "int4" else channels
+    weight = (torch.randn(outputs, channels) * channels**-0.5).to(dtype)
+    call = {"x": _normal(dtype, *rows, channels), "weight": weight}
+    if stored:
+        call["weight"], scale = attnkit.quantise_weight(weight, stored, group_size=group)
+        call["weight_scale"] = scale.to(random.choice([scale.dtype, *_FLOATS]))
+    if random.random() < 0.3:
+        call["weight"] = call["weight"].T.contiguous().T
+    return call | _maybe(random, 0.6, {"bias": _normal(dtype, *random.choice([(outputs,)] * 4 + [(), (*rows, 1)]))})
+
+
+def quantise_weight(random, large):
+    stored, group = random.choice(["int8", "int4"]), random.choice([16, 32, 64])
+    channels = group * random.randint(1, 3) if stored == "int4" else random.choice(_WIDTHS)
+    return {
+        "weight": _normal(random.choice(_FLOATS), random.randint(1, 9), channels),
+        "dtype": stored,
+        "group_size": group,
+    }

@@ -11,7 +11,7 @@ import torch
 import attnkit
 from tests.backends.cpu.planner.pairs import check_coverage
 from tests.fuzz import backward, calls
-from tests.support import formula, norm_formula, unpad_formula
+from tests.support import formula, linear_formula, norm_formula, unpad_formula
 
 _FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding
 _CANCELLING_SLACK = 1e-4  # where a row may be nearly constant, and nothing tells how nearly
@@ -90,6 +90,11 @@ def _sdpa(call):
     return [torch.nn.functional.scaled_dot_product_attention(**wide)]
 
 
+def _linear(call):
+    numbers = linear_formula.numbers_of(call["weight"], call.get("weight_scale"))
+    return [call["x"].double() @ numbers.T + call.get("bias", 0)]
+
+
 def _norm(name, make, share):
     def results(call):
         return list(getattr(norm_formula, name)(**call).values())
@@ -130,6 +135,8 @@ OPERATORS = {
     "plan": Operator(calls.plan, 3, check_plan=check_coverage),
     "merge_attention_states": Operator(calls.merge_attention_states, 5),
     "write_kv_cache": Operator(calls.write_kv_cache, 9, slack=_cache_write_slack, targets=_written_by_cache_write),
+    "linear": Operator(calls.linear, 10, _linear),
+    "quantise_weight": Operator(calls.quantise_weight, 2),
     "mla_preprocess": Operator(calls.mla_preprocess, 8, slack=_mla_slack),
     "rms_norm": _norm("rms_norm", partial(calls.plain_norm, "rms_norm"), 7),
     "layer_norm": _norm("layer_norm", partial(calls.plain_norm, "layer_norm"), 7),

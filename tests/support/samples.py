@@ -121,6 +121,17 @@ def _flags(length):
     return {"inputs": [torch.randn(length, 160), torch.randn(160), None], **flags}
 
 
+def _linear(stored, tokens):
+    """In bfloat16, which autocast leaves alone."""
+
+    def make(length):
+        x, weight, bias = (torch.randn(shape).bfloat16() for shape in [(tokens, 256), (length + 9, 256), (length + 9,)])
+        weight, scale = attnkit.quantise_weight(weight, stored) if stored else (weight, None)
+        return {"x": x, "weight": weight, "bias": bias} | ({"weight_scale": scale} if stored else {})
+
+    return make
+
+
 SAMPLES = {
     "flash_attn, prefill": Sample(attnkit.flash_attn, _prefill, True),
     "flash_attn, decode": Sample(attnkit.flash_attn, lambda length: _attention(1, length, 8, 4, batch=6), True),
@@ -134,6 +145,8 @@ SAMPLES = {
     "unpad_flash_attention, relay": Sample(attnkit.unpad_flash_attention, _relay),
     "merge_attention_states": Sample(attnkit.merge_attention_states, _merge),
     "write_kv_cache": Sample(attnkit.write_kv_cache, _write),
+    "linear": Sample(attnkit.linear, _linear(None, 45), True),
+    "linear, int4": Sample(attnkit.linear, _linear("int4", 2), True),
     "mla_preprocess": Sample(attnkit.mla_preprocess, _mla),
     "rms_norm": Sample(attnkit.rms_norm, _rows("rms_norm"), True),
     "layer_norm": Sample(attnkit.layer_norm, _rows("layer_norm"), True),

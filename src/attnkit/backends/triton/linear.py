@@ -80,7 +80,7 @@ def linear_kernel(args: LinearParams) -> None:
         if x.dtype == tl.float32:  # summed in two levels: one chain over all of K would lose too much
             acc = tl.fma(tl.dot(w, x, input_precision="ieee"), 1.0, acc)
         else:
-            acc = tl.dot(w, x, acc)
+            acc = tl.dot(w, x, acc, out_dtype=acc.dtype)
 
     if args.GROUP == 0:
         acc *= tl.load(args.scale.pointer + channel_offset(args.scale, output)[:, None], is_output).to(tl.float32)

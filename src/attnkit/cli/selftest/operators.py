@@ -1,4 +1,4 @@
-"""The self-test of the norms, of `mla_preprocess`, and of short sequences of calls that cover the other operators.
+"""The self-test of the norms, `linear` and `mla_preprocess`, and of short sequences of calls that cover the rest.
 
 Each case compares its results with the reference backend's. Widths are odd, so that every loop has a tail.
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 
 import attnkit
 from attnkit.cli.options import Target, run_on
+from attnkit.literals import WeightDtype
 from attnkit.samples import MlaSizes, ShuffledPages, distance, dtype_name, int32
 
 _FLOAT32_ARITHMETIC = 2**-19  # of a result's largest value: what sums in float32 may add to its own rounding
@@ -79,6 +80,48 @@ def _share(result: Tensor, expected: Tensor) -> Tensor:
         return errors.max() if errors.max() > 1 else errors.mean() / _INT8_OFF_BY_ONE
     return errors.max() / ((torch.finfo(result.dtype).eps + _FLOAT32_ARITHMETIC) * expected.abs().max())
 
+
+class LinearCase(NamedTuple):
+    """One call of `linear`."""
+
+    dtype: torch.dtype
+    tokens: int
+    outputs: int
+    channels: int
+    quantised: WeightDtype | None = None
+    transposed: bool = False
+
+    @property
+    def name(self) -> str:
+        shape, features = f"{self.tokens}x{self.channels}", (self.quantised, "transposed" * self.transposed)
+        return f"{dtype_name(self.dtype):8}  {'linear':12}  {shape:12}  {', '.join(filter(None, ('bias', *features)))}"
+
+    def share_of_allowed_error(self, target: Target) -> float:
+        generator = torch.Generator().manual_seed(0)
+        shapes = {"x": (self.tokens, self.channels), "weight": (self.outputs, self.channels), "bias": (self.outputs,)}
+        call = {name: torch.randn(shape, generator=generator).to(self.dtype) for name, shape in shapes.items()}
+        if self.quantised:
+            call["weight"], call["weight_scale"] = attnkit.quantise_weight(call["weight"], self.quantised)
+        if self.transposed:
+            call["weight"] = call["weight"].T.contiguous().T
+        result = run_on(target, attnkit.linear, call)
+        with attnkit.backend("reference"):
+            exact = attnkit.linear(**{name: t.float() if t.is_floating_point() else t for name, t in call.items()})
+        return _share(result, exact).item()
+
+
+LINEAR_CASES = (
+    LinearCase(torch.bfloat16, 1, 131, 1024),
+    LinearCase(torch.bfloat16, 67, 131, 1102),
+    LinearCase(torch.float16, 7, 67, 333),
+    LinearCase(torch.float32, 3, 256, 334, transposed=True),
+    LinearCase(torch.float32, 67, 131, 333, transposed=True),
+    LinearCase(torch.bfloat16, 1, 131, 1024, "int8"),
+    LinearCase(torch.float16, 67, 131, 333, "int8"),
+    LinearCase(torch.bfloat16, 1, 131, 896, "int4"),
+    LinearCase(torch.float32, 5, 131, 896, "int4"),
+    LinearCase(torch.bfloat16, 67, 131, 352, "int4"),
+)
 
 _EVEN, _ODD = MlaSizes(1664, 3, 64, 32, 128, 32), MlaSizes(333, 5, 45, 21, 77, 10)
 _ROUNDINGS = 2  # a result and the reference round alike, but for numbers so near a tie that they go either way

@@ -1,16 +1,17 @@
 """`linear`, and the fused form of it that `patch` calls. `quantise.py` makes the quantised weights that both take."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnkit.backends import Choice
-from attnkit.ops.checks import FLOATS, check_stored
+from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_one_device, check_stored
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, fake_results, present, register, specs_of
 from attnkit.ops.linear.lower import Fusion, checked_results, is_readable, lower
-from attnkit.ops.linear.quantise import dequantised, unpacked
+from attnkit.ops.linear.quantise import dequantised, in_groups, unpacked
 from attnkit.problem.view import Spec, Specs
 
 _TENSORS = ("x", "weight", "bias", "weight_scale")
@@ -38,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, weight_scal
         nearly_y = attnkit.linear(x, quantised, weight_scale=scale)
         ```
     """
-    tensors = present(_TENSORS, (x, weight, bias, weight_scale))
+    tensors = {"x": x, "weight": weight} | present(_TENSORS[2:], (bias, weight_scale))
     if (
         not (type(x) in _USUAL and type(weight) in _USUAL and (bias is None or type(bias) in _USUAL))
         or weight.is_nested
@@ -71,20 +72,21 @@ def fused_linear(tensors: dict[str, Any], fusion: Fusion = _PLAIN) -> Any:
 def _with_broadcasts(tensors: dict[str, Tensor]) -> Tensor:
     """Take PyTorch's rarer forms: a weight of one axis, or a bias that is broadcast in another way."""
     check_tensors(tensors)
-    x, weight, bias, scale = (tensors.get(name) for name in _TENSORS)
-    assert x is not None
-    assert weight is not None
-    y = (
-        linear(x, weight[None], weight_scale=scale)[..., 0]
-        if weight.ndim == 1
-        else linear(x, weight, weight_scale=scale)
-    )
+    x, weight, bias, scale = tensors["x"], tensors["weight"], tensors.get("bias"), tensors.get("weight_scale")
+    specs = specs_of(tensors)
+    check_one_device(specs.values())
+    if weight.ndim != 1:
+        y = linear(x, weight, weight_scale=scale)
+    elif weight.shape == x.shape[-1:]:
+        y = linear(x, weight[None], weight_scale=scale)[..., 0]
+    else:
+        raise bad_shape(specs["weight"], f"(outputs, channels) or (channels,), and x has shape {tuple(x.shape)}")
     if bias is None:
         return y
+    check_dtype(specs["bias"], [y.dtype], ", like x")
     sizes = zip(bias.shape[::-1], y.shape[::-1], strict=False)
-    if bias.dtype != y.dtype or bias.ndim > y.ndim or any(size not in (1, full) for size, full in sizes):
-        held = f"{bias.dtype} of shape {tuple(bias.shape)}"
-        raise ValueError(f"bias is {held}, but must be {y.dtype}, and broadcast to the result's {tuple(y.shape)}")
+    if bias.ndim > y.ndim or any(size not in (1, full) for size, full in sizes):
+        raise bad_shape(specs["bias"], f"one that broadcasts to the result's {tuple(y.shape)}")
     return y + bias
 
 
@@ -110,6 +112,7 @@ def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
 
 
 def _fill_with_bias(operands: Any) -> None:
+    check_tensors(operands)
     operands["out"][:] = operands.get("bias", 0)
 
 
@@ -124,24 +127,26 @@ def _fake(*arguments: Any) -> Tensor:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _, scale = inputs
-    needs_x = weight.requires_grad or (scale is not None and scale.requires_grad) or torch.jit.is_tracing()
-    ctx.save_for_backward(x if needs_x else None, weight, scale)
+    wants_x, wants_weight, _, wants_scale = (tensor is not None and tensor.requires_grad for tensor in inputs)
+    ctx.transposed = weight.stride(0) == 1
+    ctx.save_for_backward(x if wants_weight or wants_scale else None, weight if wants_x or wants_scale else None, scale)
 
 
 def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     """Find the gradients by further products, which have gradients in their turn."""
     (x, weight, scale), (wants_x, wants_weight, wants_bias, wants_scale) = ctx.saved_tensors, ctx.needs_input_grad
     dx = dweight = dbias = dscale = None
-    rows = dout.reshape(dout.shape[:-1].numel(), dout.shape[-1])
+    rows = dout.reshape(math.prod(dout.shape[:-1]), dout.shape[-1])
     with torch.autocast(dout.device.type, enabled=False):
         if wants_x:
             dx = linear(dout, (weight if scale is None else dequantised(weight, scale).to(dout.dtype)).T)
         if wants_weight or wants_scale:
-            dweight = linear(rows.T, x.reshape(rows.shape[0], x.shape[-1]).T)
+            columns = x.reshape(rows.shape[0], x.shape[-1]).T
+            dweight = linear(columns, rows.T).T if ctx.transposed else linear(rows.T, columns)
         if wants_bias:
             dbias = rows.sum(0)
         if wants_scale:
-            dscale = (dweight * unpacked(weight).float()).reshape(*scale.shape, -1).sum(-1).to(scale.dtype)
+            dscale = in_groups(dweight * unpacked(weight).float(), scale).sum(-1).to(scale.dtype)
     return dx, dweight if wants_weight else None, dbias, dscale
 
 

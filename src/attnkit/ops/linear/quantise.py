@@ -38,7 +38,7 @@ def quantise_weight(weight: Tensor, dtype: WeightDtype, *, group_size: int = 32)
     check_dtype(spec, FLOATS)
     if weight.ndim != 2 or 0 in weight.shape:
         raise bad_shape(spec, "(outputs, channels), and not empty")
-    if dtype not in ("int8", "int4"):
+    if not isinstance(dtype, str) or dtype not in ("int8", "int4"):
         raise ValueError(f"dtype is {dtype!r}, but must be 'int8' or 'int4'")
     if dtype == "int4" and not (
         is_group_size(integer("group_size", group_size, 1)) and weight.shape[1] % group_size == 0
@@ -52,7 +52,7 @@ def quantise_weight(weight: Tensor, dtype: WeightDtype, *, group_size: int = 32)
 
 
 def _to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    scale = weight.abs().amax(1).float() / 127
+    scale = weight.abs().amax(1).float() * (1 / 127)  # a quotient could round up, and 127 times it overflow
     return (weight / scale[:, None]).nan_to_num_(0).round_().clamp_(-127, 127).to(torch.int8).contiguous(), scale
 
 
@@ -78,4 +78,9 @@ def unpacked(weight: Tensor) -> Tensor:
 def dequantised(weight: Tensor, scale: Tensor) -> Tensor:
     """Return the float32 numbers that a quantised weight stands for."""
     values = unpacked(weight)
-    return (values.reshape(*scale.shape, -1) * scale[..., None].float()).reshape(values.shape)
+    return (in_groups(values, scale) * scale[..., None].float()).reshape(values.shape)
+
+
+def in_groups(values: Tensor, scale: Tensor) -> Tensor:
+    """Reshape (N, K) so that the values that share a scale lie along the last axis."""
+    return values.reshape(*scale.shape, values.numel() // scale.numel() if scale.numel() else 0)
