@@ -9,7 +9,7 @@ from attnkit.backends.cpu import isa
 from attnkit.cli import selftest
 from attnkit.cli.selftest.attention import CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
-from attnkit.cli.selftest.operators import NORM_CASES, STEP_CASES
+from attnkit.cli.selftest.operators import LINEAR_CASES, NORM_CASES, STEP_CASES
 
 flash_attn = attnkit.flash_attn
 
@@ -19,6 +19,7 @@ def _only_attention_and_norms(monkeypatch):
     """The other cases have tests of their own."""
     monkeypatch.setattr(selftest, "STEP_CASES", ())
     monkeypatch.setattr(selftest, "MLA_CASES", ())
+    monkeypatch.setattr(selftest, "LINEAR_CASES", ())
     monkeypatch.setattr(selftest, "GRADIENT_CASES", ())
 
 
@@ -138,3 +139,18 @@ def test_int8_values_that_are_all_near_but_often_wrong_fail_the_command(command,
     stand_in_for_a_norm(monkeypatch, case, lambda _, quantised: torch.where(quantised > 0, quantised - 1, quantised))
     result = command("selftest")
     assert (result.exit_code, result.output.splitlines()[-1]) == (1, "1 of 1 calls failed")
+
+
+@pytest.mark.parametrize("case", LINEAR_CASES, ids=lambda case: " ".join(case.name.split()))
+def test_each_linear_case_passes_and_fails_a_kernel_that_drops_the_bias(command, monkeypatch, case):
+    monkeypatch.setattr(selftest, "CASES", ())
+    monkeypatch.setattr(selftest, "NORM_CASES", ())
+    monkeypatch.setattr(selftest, "LINEAR_CASES", [case])
+    assert command("selftest").output.splitlines()[-1] == "All 1 calls passed"
+    linear = attnkit.linear
+
+    def faulty(bias, **arguments):
+        return linear(bias=bias if current_choice().name == "reference" else None, **arguments)
+
+    monkeypatch.setattr(attnkit, "linear", faulty)
+    assert command("selftest").exit_code == 1

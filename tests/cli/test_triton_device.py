@@ -30,7 +30,7 @@ def test_a_missing_gpu_is_a_bad_flag(command, name):
 
 @pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.large), 30], ids=["whole", "first of each kind"])
 def test_the_selftest_passes(command, monkeypatch, step):
-    for cases in ("CASES", "GRADIENT_CASES", "NORM_CASES", "MLA_CASES", "LONG_CASES"):
+    for cases in ("CASES", "GRADIENT_CASES", "NORM_CASES", "LINEAR_CASES", "MLA_CASES", "LONG_CASES"):
         monkeypatch.setattr(selftest, cases, getattr(selftest, cases)[::step])
     with attnkit.backend("triton"):
         result = command("selftest")

@@ -15,7 +15,7 @@ from attnkit.backends.cpu import isa
 from attnkit.cli.options import Device, Target, checked_isa, device_name, triton_device
 from attnkit.cli.selftest.attention import CASES, LONG_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
-from attnkit.cli.selftest.operators import MLA_CASES, NORM_CASES, STEP_CASES
+from attnkit.cli.selftest.operators import LINEAR_CASES, MLA_CASES, NORM_CASES, STEP_CASES
 
 
 def selftest(
@@ -36,7 +36,8 @@ def selftest(
     if gpu and isas:
         raise typer.BadParameter("instruction sets are the CPU's, so it cannot go with a GPU", param_hint="--isa")
     names: Sequence[Target] = [gpu] if gpu else _expanded(isas or [checked_isa(current_choice().isa, "ATTNKIT_ISA")])
-    cases: list[Any] = [*CASES, *GRADIENT_CASES, *NORM_CASES, *MLA_CASES, *STEP_CASES, *(LONG_CASES if gpu else ())]
+    cases: list[Any] = [*CASES, *GRADIENT_CASES, *NORM_CASES, *LINEAR_CASES, *MLA_CASES, *STEP_CASES]
+    cases += LONG_CASES if gpu else ()
     for name in names:
         where = device_name(gpu) if gpu else name
         console.print(f"{where}: each call's error, as a share of the error allowed", style="bold")
