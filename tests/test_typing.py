@@ -64,6 +64,9 @@ def good(x: Tensor, flag: bool, number: int, mode: MaskMode, quant: NormQuant | 
     assert_type(attnkit.mla_preprocess(*layer, x, return_q_latent=True), Several)
     assert_type(attnkit.mla_preprocess(*layer, x, cache_mode=number), Tensor | Several)
 
+    assert_type(attnkit.linear(x, x, maybe, weight_scale=maybe), Tensor)
+    assert_type(attnkit.quantise_weight(x, "int4", group_size=number), Pair)
+
     assert_type(attnkit.nn.RMSNorm(8)(x), Tensor)
     assert_type(attnkit.nn.LayerNorm(8)(x, x), Pair)
     q_nope, q_rope = attnkit.nn.MLAPreprocess(w_uk=x, cache_mode="nz")(x, x, x, x, x, x)
@@ -92,6 +95,8 @@ def bad(x: Tensor) -> None:
     attnkit.mla_preprocess(x, x, x, x, x, x, x, x, x, x, cache_mode="joined")  # refused
     attnkit.backend("cuda")  # refused
     attnkit.nn.MLAPreprocess(cache_mode="joined")  # refused
+    attnkit.quantise_weight(x, "int3")  # refused
+    attnkit.linear(x, x, x, x)  # refused
     ring_attention(x, x, x, Sharding(8), mask_mode="casual")  # refused
     ring_attention(x, x, x, Sharding(8), attn_bias=x)  # refused
     attnkit.compat.install("flash-attn")  # refused

@@ -146,6 +146,7 @@ def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         if wants_bias:
             dbias = rows.sum(0)
         if wants_scale:
+            assert dweight is not None
             dscale = in_groups(dweight * unpacked(weight).float(), scale).sum(-1).to(scale.dtype)
     return dx, dweight if wants_weight else None, dbias, dscale
 
