@@ -161,9 +161,10 @@ class CacheFormat(NamedTuple):
 INT8_BY_CHANNEL = CacheFormat("int8 per channel", Element.INT8, ScaleMode.CHANNEL)
 INT8_BY_TOKEN = CacheFormat("int8 per token and head", Element.INT8, ScaleMode.PAGED_TOKEN_HEAD)
 FLOAT8 = CacheFormat("fp8 per channel", Element.FLOAT8_E4M3FN, ScaleMode.CHANNEL)
+FLOAT8_BY_TOKEN = CacheFormat("fp8 per token and head", Element.FLOAT8_E4M3FN, ScaleMode.PAGED_TOKEN_HEAD)
 INT4 = CacheFormat("int4 per token and head", Element.INT4, ScaleMode.PAGED_TOKEN_HEAD)
 FLOAT4 = CacheFormat("fp4 per 32 channels", Element.FLOAT4, ScaleMode.TOKEN_GROUP)
-FORMATS = (INT8_BY_CHANNEL, INT8_BY_TOKEN, FLOAT8, INT4, FLOAT4)
+FORMATS = (INT8_BY_CHANNEL, INT8_BY_TOKEN, FLOAT8, FLOAT8_BY_TOKEN, INT4, FLOAT4)
 
 
 @dataclass(frozen=True)

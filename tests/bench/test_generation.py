@@ -31,7 +31,7 @@ def test_a_run_and_a_model_that_is_missing(command, monkeypatch, tiny, tmp_path)
 
 
 def test_a_wrong_model_is_inaccurate(tiny):
-    forms._forms(tiny.model, tiny.dtype)[generation.PATCHED].model.layers[0].self_attn.scaling *= 1.05
+    forms._forms(tiny.model, tiny.dtype)[forms.PATCHED].model.layers[0].self_attn.scaling *= 1.05
     assert not any(pair.timing.accurate for pair in generation._speedups(tiny, [forms.one_round(tiny, False)]))
 
 

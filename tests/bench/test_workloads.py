@@ -15,7 +15,8 @@ from attnkit.bench.workloads.attention import (
     SharedPrefix,
     Unpad,
 )
-from attnkit.samples import FORMATS, ShuffledPages
+from attnkit.bench.workloads.linear import LinearWorkload
+from attnkit.samples import FORMATS, ShuffledPages, distance
 
 SMALL = [
     AttentionWorkload((70,) * 2, 4, 2, 32, causal=True),
@@ -80,9 +81,30 @@ def test_an_unpad_type_computes_its_workload(workload):
     assert error <= 2 * (workload.rounded(exact) - exact).norm() < 0.05 * exact.norm()
 
 
-def test_speedups_are_of_d1_and_d2():
+@pytest.mark.parametrize("library", [ATTNKIT, PEERS["torch"]], ids=lambda library: library.name)
+@pytest.mark.parametrize(
+    "workload",
+    [
+        *(WORKLOADS[name] for name in ("C2", "C4", "C5-bf16")),
+        LinearWorkload(3, 128, 64),
+        LinearWorkload(20, 128, 64, torch.bfloat16, transposed=True),
+        LinearWorkload(1, 128, 64, torch.bfloat16, quantised="int8"),
+        LinearWorkload(2, 128, 64, torch.bfloat16, quantised="int4"),
+    ],
+    ids=lambda workload: workload.description,
+)
+def test_every_form_of_a_small_call_or_a_linear_layer_computes_it(library, workload):
+    forms, exact = getattr(importlib.import_module(library.module), workload.family)(workload), workload.exact_sample()
+    assert forms
+    for form in forms.values():
+        call = form(workload.inputs())
+        with attnkit.backend("reference"):
+            assert distance(workload.sample(call.result(call.run())), exact) < 0.01
+
+
+def test_speedups_are_of_named_workloads():
     for pair in SPEEDUPS["caches"]:
-        assert pair.baseline == WORKLOADS["D1"]
+        assert pair.baseline == WORKLOADS[pair.name.partition(",")[0]]
         assert pair.workload == QuantisedDecode.like(pair.baseline, format=pair.workload.format)
     threads, keys = SPEEDUPS["scaling"]
     assert threads.workload == threads.baseline == keys.baseline == WORKLOADS["D2"]

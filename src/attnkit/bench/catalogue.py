@@ -15,10 +15,13 @@ from typing import NamedTuple
 import torch
 
 from attnkit.bench.workloads import Workload, attention
-from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode, SharedPrefix, Unpad
+from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode, SdpaCall, SharedPrefix, Unpad
+from attnkit.bench.workloads.linear import LinearWorkload
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
+from attnkit.bench.workloads.model import RANDOM_QWEN, ModelWorkload
 from attnkit.bench.workloads.norm import NormWorkload
 from attnkit.bench.workloads.training import AttentionTraining, NormTraining
+from attnkit.ops.quantisation import ScaleMode
 from attnkit.samples import FORMATS, dtype_name
 
 _RAGGED = (37, 1024, 211, 64, 777, 128, 5, 450, 300, 96, 1500, 18, 640, 256, 81, 333)
@@ -44,6 +47,52 @@ _TRAINING: dict[str, AttentionTraining | NormTraining] = {
 }
 _TRAINING |= {f"{name}-bf16": replace(work, dtype=torch.bfloat16) for name, work in _TRAINING.items()}
 
+
+def _linear_layers() -> Iterator[tuple[str, LinearWorkload]]:
+    layers = {
+        "L1": (LinearWorkload(1, 896, 4864), (1, 8, 256)),
+        "L2": (LinearWorkload(1, 4096, 4096), (1, 16, 512)),
+        "L3": (LinearWorkload(1, 1536, 576), (1, 2, 200)),
+        "L4": (LinearWorkload(1, 768, 3072, transposed=True), (1, 4, 256)),
+    }
+    for name, (layer, counts) in layers.items():
+        narrow = replace(layer, dtype=torch.bfloat16)
+        precisions = {"": layer, "-bf16": narrow}
+        if name == "L1":
+            precisions |= {"-int8": replace(narrow, quantised="int8"), "-int4": replace(narrow, quantised="int4")}
+        for suffix, work in precisions.items():
+            yield from ((f"{name}-{rows}{suffix}", replace(work, rows=rows)) for rows in counts)
+
+
+_LINEAR = dict(_linear_layers())
+
+
+def _real_decode(batch: int, keys: int, heads: int, kv_heads: int, size: int, page_size: int) -> AttentionWorkload:
+    return AttentionWorkload((keys,) * batch, heads, kv_heads, size, True, page_size=page_size, every_layout=True)
+
+
+_DECODE = {
+    "D5": _real_decode(2, 2000, 32, 32, 96, 64),
+    "D6": _real_decode(16, 1000, 12, 12, 64, 32),
+    "D7": _real_decode(4, 3000, 16, 8, 128, 128),
+    "D8": _real_decode(1, 12000, 8, 4, 256, 128),
+    "D9": _real_decode(8, 7500, 9, 3, 64, 64),
+    "D10": _real_decode(6, 3300, 32, 8, 80, 16),
+    "D11": _real_decode(8, 12000, 10, 2, 64, 128),
+    "D12": _real_decode(5, 2500, 40, 8, 128, 32),
+}
+_SDPA = {
+    "C1": SdpaCall((16,), 12, 12, 64, decode=True, resident=True),
+    "C2": SdpaCall((128,), 9, 3, 64, decode=True, resident=True),
+    "C3": SdpaCall((500,), 6, 6, 64, decode=True, resident=True),
+    "C4": SdpaCall((77,) * 2, 8, 8, 40, new_tokens=(4, 4), resident=True),
+    "C5": SdpaCall((16,), 4, 4, 32, causal=True, resident=True),
+    "C6": SdpaCall((500,), 8, 8, 64, new_tokens=(16,), resident=True),
+}
+_SDPA = {name: replace(work, dtype=torch.float32) for name, work in _SDPA.items()} | {
+    f"{name}-bf16": work for name, work in _SDPA.items()
+}
+
 WORKLOADS: dict[str, Workload] = {
     "P1": AttentionWorkload((2048,), 32, 8, 128, causal=True),
     "P2": _P2,
@@ -54,15 +103,38 @@ WORKLOADS: dict[str, Workload] = {
     "D3a": AttentionWorkload((4096,) * 4, 128, 1, 576, decode=True, page_size=128, latent_size=512),
     "D3b": AttentionWorkload((4096,) * 4, 16, 1, 576, decode=True, page_size=128, latent_size=512),
     "D4": AttentionWorkload((128,), 9, 3, 64, decode=True, page_size=128, resident=True),
+    **_DECODE,
+    **_SDPA,
     "N1": _N1,
     "N2": replace(_N1, quantised=True),
     "N3": NormWorkload(1, 4096, residual=False, resident=True),
     **_M1,
     **({"M2": MlaLayerWorkload(2000)} if find_spec("transformers") else {}),
     **_TRAINING,
+    **_LINEAR,
 }
 
-GROUPS = {"M1": list(_M1), "TRAINING": list(_TRAINING)}
+_SMOLLM2, _MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+MODELS = {
+    "decode-smollm2": ModelWorkload(_SMOLLM2, torch.bfloat16, "decode", 64),
+    "first-token": ModelWorkload(_SMOLLM2, torch.bfloat16, "first token", 512),
+    "decode-qwen": ModelWorkload(RANDOM_QWEN, torch.bfloat16, "decode", 64),
+    "minilm": ModelWorkload(_MINILM, torch.float32, "encode", 100, texts=32),
+    "minilm-query": ModelWorkload(_MINILM, torch.float32, "encode", 12),
+    "short-prompt": ModelWorkload(_SMOLLM2, torch.float32, "first token", 24),
+    "decode-batch": ModelWorkload(_SMOLLM2, torch.float32, "decode", 24, texts=6),
+    "decode-gpt2": ModelWorkload("openai-community/gpt2", torch.float32, "decode", 24),
+}
+
+GROUPS = {
+    "DECODE": ["D1", *_DECODE],
+    "SDPA": list(_SDPA),
+    "M1": list(_M1),
+    "TRAINING": list(_TRAINING),
+    "LINEAR": list(_LINEAR),
+    **{layer: [name for name in _LINEAR if name.startswith(layer)] for layer in ("L1", "L2", "L3", "L4")},
+    "MODELS": list(MODELS),
+}
 """Names that stand for several workloads."""
 
 LONG_PREFILL = AttentionWorkload((32768,), 2, 1, 64, causal=True)
@@ -127,9 +199,15 @@ def _unpad_types() -> Iterator[WorkloadPair]:
         yield WorkloadPair(name, "bfloat16", quantised, Unpad.like(prefill, type="encoder"))
 
 
-_QUANTISED = [QuantisedDecode.like(_D1, format=stored) for stored in FORMATS]
+def _quantised_caches() -> Iterator[WorkloadPair]:
+    by_token = [stored for stored in FORMATS if stored.mode is not ScaleMode.CHANNEL]
+    for name, work, formats in (("D1", _D1, FORMATS), *((name, _DECODE[name], by_token) for name in ("D5", "D11"))):
+        for stored in formats:
+            yield WorkloadPair(f"{name}, {stored.name}", "bfloat16", QuantisedDecode.like(work, format=stored), work)
+
+
 SPEEDUPS = {
-    "caches": [WorkloadPair(f"D1, {work.format.name}", "bfloat16", work, _D1) for work in _QUANTISED],
+    "caches": list(_quantised_caches()),
     "scaling": [
         WorkloadPair("D2 on all threads", "one thread", _D2, _D2, baseline_threads=1),
         WorkloadPair("D2 with 655360 keys", "65536 keys", replace(_D2, keys=(655360,)), _D2),

@@ -15,11 +15,12 @@ from attnkit.bench.peers import ATTNKIT, PEERS
 from attnkit.bench.report import PairResult, Skip, Timing
 from attnkit.bench.session import Session
 from attnkit.bench.worker import Runner, fresh_worker
+from attnkit.bench.workloads.model import PATCHED, STOCK
 from attnkit.samples import dtype_name
 
 NAME = "smollm2"
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PATCHED, STOCK, PLAIN = "patch", "stock sdpa", "plain PyTorch"
+PLAIN = "plain PyTorch"
 _ADAPTER = "attnkit.bench.peers.transformers"
 _SHORT_PROMPT = 20
 

@@ -50,11 +50,14 @@ _WORKLOADS = {
     "D3a": "MLA decode, 128 heads",
     "D3b": "MLA decode, 16 heads",
     "D4": "Tiny decode",
+    **{f"D{number}": "Decode" for number in range(5, 13)},
+    **{f"C{number}": "Small SDPA call" for number in range(1, 7)},
     "N1": "Add and RMSNorm",
     "N2": "Add, RMSNorm and int8",
     "N3": "RMSNorm of one row",
     "M1": "MLA preprocessing",
     "M2": "MLA layer",
+    **dict.fromkeys(("L1", "L2", "L3", "L4"), "Linear layer"),
 }
 
 _Row = tuple[str, Comparison]
@@ -84,7 +87,7 @@ def _draw(report: BenchReport) -> Figure:
     rows = [(_WORKLOADS.get(each.workload.partition("-")[0], each.workload), each) for each in report.comparisons]
     rows += [(case.model, case.comparison) for case in report.sweep]
     panels = _by_phase(report.cliffs, lambda phase: f"Cliffs in {phase}: share of the nearest round shape's rate")
-    panels += _by_phase(report.speedups, lambda group: f"{group.capitalize()}: keys per second, relative")
+    panels += _by_phase(report.speedups, lambda group: f"{group[0].upper()}{group[1:]}: relative speed")
     heights = _TITLE, _chart_height(rows) if rows else 0, *(_panel_height(pairs) for _, pairs in panels)
     figure = Figure((_WIDTH, sum(heights)))
     grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)

@@ -70,7 +70,7 @@ class Comparison:
     share_of_ceiling: float = field(init=False)
 
     def __post_init__(self) -> None:
-        own = [timing for timing in self.timings if timing.library == ATTNKIT.name]
+        own = self.own_timings()
         self.ours = fastest(own) or own[0]
         self.fastest_peer = fastest([timing for timing in self.timings if timing.library != ATTNKIT.name])
         self.ratio = self.fastest_peer.seconds / self.ours.seconds if self.fastest_peer else None
@@ -78,6 +78,9 @@ class Comparison:
         self.ratio_to_torch = plain.seconds / self.ours.seconds if plain else None
         self.bound = max(self.floor_seconds, key=self.floor_seconds.__getitem__)
         self.share_of_ceiling = self.floor_seconds[self.bound] / self.ours.seconds
+
+    def own_timings(self) -> list[Timing]:
+        return [timing for timing in self.timings if timing.library == ATTNKIT.name]
 
 
 @dataclass
@@ -117,6 +120,17 @@ class MemoryResult:
 
 
 @dataclass(frozen=True)
+class TargetResult:
+    """A ratio, which is the other's time over attnkit's, beside the least that it should be on this instruction set."""
+
+    workload: str
+    shape: str
+    against: str
+    ratio: float
+    target: float
+
+
+@dataclass(frozen=True)
 class Skip:
     library: str
     reason: str
@@ -132,9 +146,10 @@ class BenchReport:
     sweep: list[SweepResult] = field(default_factory=list)
     cliffs: list[PairResult] = field(default_factory=list)
     speedups: list[PairResult] = field(default_factory=list)
-    """Their `phase` is the name of their group, and their rates are keys per second."""
+    """Their `phase` is the name of their group, and the rates of attention are keys per second."""
     memory: MemoryResult | None = None
     skipped: list[Skip] = field(default_factory=list)
+    targets: list[TargetResult] = field(default_factory=list)
 
     def ours_are_accurate(self) -> bool:
         comparisons = self.comparisons + [case.comparison for case in self.sweep]
@@ -162,12 +177,14 @@ def rendered(report: BenchReport) -> Iterator[RenderableType]:
         yield _with_pairs(table, report.cliffs, ".0%")
     if report.speedups:
         table = _table("Speed-ups", ["", "Workload", "Against"], ["Time", "Its time", "Speed-up"])
-        table.caption = "Speed-up: the other's time per visible key over the workload's"
+        table.caption = "Speed-up: the other's time over the workload's; in attention, per visible key"
         yield _with_pairs(table, report.speedups, ".2f")
     if memory := report.memory:
         table = _table("Peak resident memory", ["Shape"], ["Result", "Beyond the result"])
         table.add_row(memory.description, *(f"{n / 2**20:.2f} MiB" for n in (memory.result_bytes, memory.extra_bytes)))
         yield table
+    if report.targets:
+        yield _targets(report.targets)
     for skip in report.skipped:
         yield Text(f"Skipped {skip.library}: {skip.reason}", style="yellow")
 
@@ -248,6 +265,15 @@ def _verdict(cases: list[SweepResult]) -> Text:
         f"Counted {len(ratios)} of {len(cases)} cases, and {reached} reached {_SWEEP_TARGET}. "
         f"The median is {statistics.median(ratios.values()):.2f}, and the worst is {worst} at {ratios[worst]:.2f}.\n"
     )
+
+
+def _targets(results: list[TargetResult]) -> Table:
+    table = _table("Targets", ["", "Workload", "Against"], ["Ratio", "Target", ""])
+    table.caption = f"Met {sum(each.ratio >= each.target for each in results)} of {len(results)}"
+    for each in results:
+        verdict = Text("met", "green") if each.ratio >= each.target else Text("missed", "red")
+        table.add_row(each.workload, each.shape, each.against, f"{each.ratio:.2f}", f"{each.target:.2f}", verdict)
+    return table
 
 
 def _with_pairs(table: Table, pairs: list[PairResult], share_format: str) -> Table:

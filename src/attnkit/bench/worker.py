@@ -27,13 +27,13 @@ import torch
 
 from attnkit.backends.cpu import ceilings
 from attnkit.bench.peers import ATTNKIT, BenchLibrary
-from attnkit.bench.workloads import Forms, TimedCall, Workload
+from attnkit.bench.workloads import TURN_SECONDS, Forms, TimedCall, Workload
 from attnkit.bench.workloads.attention import AttentionWorkload
+from attnkit.bench.workloads.model import ModelWorkload
 
 Answer = TypeVar("Answer")
 
 _ROTATED_BYTES = 256 << 20  # several times a last-level cache
-_TURN_SECONDS = 0.06
 _SHORTEST_SECONDS = 50e-6  # shorter calls are timed several together, or reading the clock would show
 _QUIET_SECONDS = 0.012  # longer than a scheduler tick, at which other threads' time is counted
 _PATIENCE_SECONDS = 5
@@ -125,6 +125,7 @@ class Runner:
 
     def __init__(self) -> None:
         self.ready: dict[tuple[Workload, str], Iterator[TimedCall]] = {}
+        self.model_turns: dict[tuple[ModelWorkload, str], Callable[[], float]] = {}
 
     def load(self, module: str, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -142,8 +143,10 @@ class Runner:
 
     def prepare(self, workload: Workload, form: str) -> np.ndarray:
         """Warm a form up on enough copies of its inputs that none stays cached, and return a sample of its result."""
-        make, read = self._forms(workload)[form], workload.streamed_bytes - workload.written_bytes
-        calls = [make(workload.inputs()) for _ in range(-(-_ROTATED_BYTES // read) if read else 1)]
+        make = self._forms(workload)[form]
+        calls = [make(workload.inputs())]
+        if read := calls[0].read_bytes or workload.streamed_bytes - workload.written_bytes:
+            calls += [make(workload.inputs()) for _ in range((_ROTATED_BYTES - 1) // read)]
         for call in calls:
             call.run()
         self.ready[workload, form] = itertools.cycle(calls)
@@ -153,7 +156,7 @@ class Runner:
     def turn(self, workload: Workload, form: str) -> float:
         """Time a short burst of calls, and return their median in seconds."""
         calls, times, together = self.ready[workload, form], [], 1
-        deadline = time.perf_counter() + _TURN_SECONDS
+        deadline = time.perf_counter() + TURN_SECONDS
         while True:
             runs = [next(calls).run for _ in range(together)]
             start = time.perf_counter()
@@ -166,8 +169,16 @@ class Runner:
             if end - start < _SHORTEST_SECONDS:
                 together *= 2
 
+    def prepare_model(self, workload: ModelWorkload, form: str) -> np.ndarray:
+        result, self.model_turns[workload, form] = self.library.whole_model(workload)[form]()
+        return result.double().numpy()
+
+    def model_turn(self, workload: ModelWorkload, form: str) -> float:
+        return self.model_turns[workload, form]()
+
     def release(self) -> None:
         self.ready.clear()
+        self.model_turns.clear()
 
     def floors(self, workload: Workload) -> dict[str, float]:
         """Measure this machine's ceilings, and return the seconds that the workload would take at each."""

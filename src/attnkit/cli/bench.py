@@ -17,7 +17,10 @@ from attnkit.bench.worker import RequestError
 from attnkit.cli import options
 from attnkit.cli.options import PICTURES, Device, this_machine, triton_device
 
-_WORKLOADS_HELP = f"Any of {', '.join(NAMES)}; or a case of the sweep, such as S7."
+_WORKLOADS_HELP = (
+    f"A group ({', '.join(name.lower() if name.isalpha() else name for name in catalogue.GROUPS)}); "
+    f"any of {', '.join(NAMES)}; or a case of the sweep, such as S7."
+)
 
 
 def bench(

@@ -21,3 +21,5 @@ PEERS = {
     name: BenchLibrary(name, _DISTRIBUTIONS.get(name, name), f"{__name__}.{name}")
     for name in ("torch", "zentorch", "vllm", "openvino", "onnxruntime", "pace")
 }
+LLAMA_CPP = PEERS["llama.cpp"] = BenchLibrary("llama.cpp", "llama-cpp-python", f"{__name__}.llama_cpp")
+"""The peer for whole models. It runs no single operator, and the others run no model."""

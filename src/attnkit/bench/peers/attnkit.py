@@ -9,15 +9,23 @@ import attnkit
 from attnkit.bench import workloads
 from attnkit.bench.workloads import Forms, TimedCall
 from attnkit.bench.workloads.attention import STEPS_PER_UNIT, AttentionInputs, AttentionWorkload
+from attnkit.bench.workloads.linear import LinearInputs, LinearWorkload
 from attnkit.bench.workloads.mla import LayerInputs, MlaLayerWorkload, MlaPreprocessWorkload, Preprocessed
+from attnkit.bench.workloads.model import ModelForms, ModelWorkload
 from attnkit.bench.workloads.norm import Normed, NormInputs, NormWorkload
+from attnkit.bench.workloads.reading import SUM, Reading
 from attnkit.bench.workloads.training import AttentionTraining, NormTraining
 from attnkit.samples import ShuffledPages, heads_first, int32, starts
 
 
 def attention(work: AttentionWorkload) -> Forms:
     if work.page_size:
-        return {layout: partial(_paged, work, work.page_size, layout) for layout in ("PA_BBND", "PA_BNBD")}
+        paged: Forms = {layout: partial(_paged, work, work.page_size, layout) for layout in ("PA_BBND", "PA_BNBD")}
+        return paged | (_contiguous(work) if work.every_layout else {})
+    return _contiguous(work)
+
+
+def _contiguous(work: AttentionWorkload) -> Forms:
     if work.ragged:
         return {"TND": partial(_packed, work)}
     return {"BSND": partial(_tokens_first, work), "BNSD": partial(_heads_first, work)}
@@ -55,6 +63,15 @@ def _mask(work: AttentionWorkload) -> dict[str, Any]:
     if work.window:
         return {"mask_mode": "band", "win_left": work.window - 1, "win_right": 0}
     return {"mask_mode": "causal"} if work.causal else {}
+
+
+def sdpa_call(work: workloads.attention.SdpaCall) -> Forms:
+    return work.forms(attnkit.scaled_dot_product_attention)
+
+
+def reading(work: Reading) -> Forms:
+    """This is PyTorch's function. It runs here, on our threads, so that it is timed even in a run without peers."""
+    return {SUM: lambda numbers: TimedCall(numbers.sum)}
 
 
 def quantised_decode(work: workloads.attention.QuantisedDecode) -> Forms:
@@ -161,6 +178,14 @@ def norm_training(work: NormTraining) -> Forms:
     return {function.__name__: lambda inputs: inputs.step(function)}
 
 
+def linear_layer(work: LinearWorkload) -> Forms:
+    return {"linear": _linear}
+
+
+def _linear(inputs: LinearInputs) -> TimedCall:
+    return TimedCall(partial(attnkit.linear, inputs.x, inputs.weight, weight_scale=inputs.scale))
+
+
 def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:
     return {"whole operator": _mla_preprocess}
 
@@ -181,3 +206,18 @@ def _mla_layer(work: MlaLayerWorkload, inputs: LayerInputs) -> TimedCall:
     layer = attnkit.nn.MLAAttention.from_transformers(inputs.attention)
     lengths = {"block_table": pages.table, "seqused_kv": int32([work.keys])}
     return TimedCall(partial(layer, inputs.x, inputs.angles, pages.slots[None, -1:], cache, **lengths))
+
+
+def load_model(work: ModelWorkload) -> str | None:
+    """Return why the model cannot be loaded, or None if it has been."""
+    try:
+        work.stock()
+    except OSError as error:
+        return f"{work.model} could not be loaded: {str(error).splitlines()[0]}"
+    return None
+
+
+def whole_model(work: ModelWorkload) -> ModelForms:
+    from attnkit.bench.peers import attnkit_models  # only this needs transformers
+
+    return attnkit_models.forms(work)

@@ -44,7 +44,7 @@ def _sdpa(work: AttentionWorkload, inputs: AttentionInputs) -> TimedCall:
         q = q.view(work.batch, work.kv_heads, -1, work.head_size)
     else:  # the node has no groups
         k, v = (tensor.repeat_interleave(work.heads // work.kv_heads, dim=1) for tensor in (k, v))
-    run, out = _request(_sdpa_model(q.shape, k.shape, work.causal, q.dtype), [q, k, v])
+    run, out, _ = _request(_sdpa_model(q.shape, k.shape, work.causal, q.dtype), [q, k, v])
     return TimedCall(run, lambda ran: (out(ran) if work.decode else out(ran).transpose(1, 2))[..., : work.value_size])
 
 

@@ -1,6 +1,6 @@
-"""PyTorch's adapter: SDPA, RMSNorm in eager mode, its GEMMs, and transformers' MLA layer.
+"""PyTorch's adapter: SDPA, RMSNorm in eager mode, its GEMMs and linear layers, and transformers' MLA layer.
 
-`sdpa_forms` also serves the other adapters whose attention has SDPA's signature.
+`sdpa_forms` and `linear_forms` also serve the other adapters whose functions have PyTorch's signatures.
 """
 
 import math
@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 from attnkit.bench.workloads import Forms, TimedCall, mla
-from attnkit.bench.workloads.attention import AttentionInputs, AttentionWorkload
+from attnkit.bench.workloads.attention import AttentionInputs, AttentionWorkload, SdpaCall
+from attnkit.bench.workloads.linear import GROUP_SIZE, LinearInputs, LinearWorkload
 from attnkit.bench.workloads.norm import EPS, Normed, NormInputs, NormWorkload
 from attnkit.bench.workloads.training import AttentionTraining, NormTraining, TrainingInputs
+from attnkit.ops.linear.quantise import unpacked
 from attnkit.samples import INT8_MAX, dtype_name, heads_first
 
 _grouped = partial(scaled_dot_product_attention, enable_gqa=True)
@@ -88,6 +90,10 @@ def _sdpa_calls(sdpa: Sdpa, work: AttentionWorkload, q: Tensor, k: Tensor, v: Te
     return calls
 
 
+def sdpa_call(work: SdpaCall) -> Forms:
+    return work.forms(scaled_dot_product_attention)
+
+
 def norm(work: NormWorkload) -> Forms:
     return {"eager": partial(_add_norm, work)} if work.residual else {"F.rms_norm": _norm}
 
@@ -126,6 +132,42 @@ def attention_training(work: AttentionTraining) -> Forms:
 
 def norm_training(work: NormTraining) -> Forms:
     return {"eager": lambda inputs: inputs.step(work.stock)}
+
+
+def linear_layer(work: LinearWorkload) -> Forms:
+    """Offer 16-bit and quantised weights as they are for few rows. For many, float32 is several times as fast."""
+    forms = linear_forms("F.linear", lambda x, weight: partial(linear, x, weight), work, emulates=work.few_rows)
+    if work.quantised and work.few_rows:
+        forms[f"{work.quantised}pack_mm"] = _int8pack if work.quantised == "int8" else _int4pack
+    return forms
+
+
+def linear_forms(
+    name: str, bind: Callable[[Tensor, Tensor], Any], work: LinearWorkload, emulates: bool = False
+) -> Forms:
+    """Return a form in float32, and one in the workload's dtype if the CPU has it or the library `emulates` it."""
+
+    def form(dtype: torch.dtype, inputs: LinearInputs) -> TimedCall:
+        weight = (work.float32_weight() if work.quantised else inputs.weight).to(dtype)
+        return TimedCall(bind(inputs.x.to(dtype), weight), read_bytes=weight.nbytes)
+
+    narrow = [work.dtype] if emulates or torch.cpu.get_capabilities().get("avx512_bf16") else []
+    return {f"{name}, {dtype_name(dtype)}": partial(form, dtype) for dtype in (*narrow, torch.float32)}
+
+
+def _int8pack(inputs: LinearInputs) -> TimedCall:
+    x, weight, scale = inputs
+    assert scale is not None
+    return TimedCall(partial(torch._weight_int8pack_mm, x, weight, scale.to(x.dtype)))
+
+
+def _int4pack(inputs: LinearInputs) -> TimedCall:
+    """Its values are unsigned, and each scale is followed by a zero point."""
+    x, weight, scale = inputs
+    assert scale is not None
+    packed = torch._convert_weight_to_int4pack_for_cpu(unpacked(weight) + 8, 1)
+    scales = torch.stack([scale.T, torch.zeros_like(scale.T)], dim=-1)
+    return TimedCall(partial(torch._weight_int4pack_mm_for_cpu, x, packed, GROUP_SIZE, scales))
 
 
 def mla_preprocess(work: mla.MlaPreprocessWorkload) -> Forms:

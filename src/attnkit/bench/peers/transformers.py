@@ -13,7 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from attnkit.bench.generation import PATCHED, PLAIN, STOCK, GenerationTurn, GenerationWorkload
+from attnkit.bench.generation import PLAIN, GenerationTurn, GenerationWorkload
+from attnkit.bench.workloads.model import PATCHED, STOCK
 from attnkit.compat.modules.mixins import mix_in
 from attnkit.compat.transformers import patch
 from attnkit.compat.transformers.model import GeneratingModel

@@ -7,9 +7,10 @@ import torch
 import zentorch  # noqa: F401  (registers the operators)
 from torch import Tensor
 
-from attnkit.bench.peers.torch import sdpa_forms
+from attnkit.bench.peers.torch import linear_forms, sdpa_forms
 from attnkit.bench.workloads import Forms, TimedCall
 from attnkit.bench.workloads.attention import AttentionWorkload
+from attnkit.bench.workloads.linear import LinearWorkload
 from attnkit.bench.workloads.mla import MlaPreprocessWorkload, gemm_forms
 from attnkit.bench.workloads.norm import EPS, Normed, NormInputs, NormWorkload
 
@@ -25,6 +26,10 @@ def norm(work: NormWorkload) -> Forms:
     if work.quantised:
         return {}
     return {"in place": _add_norm} if work.residual else {"rms_norm": _norm}
+
+
+def linear_layer(work: LinearWorkload) -> Forms:
+    return linear_forms("linear_unary", lambda x, weight: partial(_ops.zentorch_linear_unary.default, x, weight), work)
 
 
 def mla_preprocess(work: MlaPreprocessWorkload) -> Forms:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+TURN_SECONDS = 0.06
+
 
 class Workload(Protocol):
     """An operator with its sizes, which counts its own work, makes its inputs and knows the right result."""
@@ -59,6 +61,8 @@ class TimedCall(NamedTuple):
     """The call itself, which is all that is timed."""
     result: Callable[[Any], Any] = lambda returned: returned
     """The function that rearranges what `run` returned into what `Workload.sample` takes."""
+    read_bytes: int = 0
+    """The bytes that it streams, if it holds its inputs in a wider type than the workload does."""
 
 
 Forms = dict[str, Callable[[Any], TimedCall]]

@@ -1,8 +1,9 @@
-"""The attention workloads: `flash_attn` on plain and quantised caches, and the types of `unpad_flash_attention`."""
+"""The attention workloads: `flash_attn` on plain and quantised caches, SDPA, and `unpad_flash_attention`'s types."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 from typing_extensions import Self
 
-from attnkit.samples import DRAWS, INT8_BY_TOKEN, INT8_MAX, CacheFormat, QuantisedSample, repeated, spaced
+from attnkit.bench.workloads import Forms, TimedCall
+from attnkit.samples import (
+    DRAWS,
+    INT8_BY_TOKEN,
+    INT8_MAX,
+    CacheFormat,
+    QuantisedSample,
+    dtype_name,
+    heads_first,
+    repeated,
+    spaced,
+)
 
 _SAMPLED_ROWS = 24
 _DRAFTED = 8  # a sequence with no more queries is being decoded
@@ -51,6 +63,8 @@ class AttentionWorkload:
     resident: bool = False
     """Whether to leave a decode's keys in the CPU's caches, to time the call itself."""
     dtype: torch.dtype = torch.bfloat16
+    every_layout: bool = False
+    """Whether attnkit runs it on contiguous keys as well as on pages."""
 
     family = "attention"
     written_bytes = 0
@@ -175,6 +189,25 @@ def _draws(dtype: torch.dtype) -> Tensor:
 
 def _span(lengths: tuple[int, ...]) -> str:
     return "-".join(map(str, sorted({min(lengths), max(lengths)})))
+
+
+@dataclass(frozen=True)
+class SdpaCall(AttentionWorkload):
+    """A call of `scaled_dot_product_attention`, with the same arguments for attnkit's function and for PyTorch's."""
+
+    family = "sdpa_call"
+
+    @property
+    def description(self) -> str:
+        return f"{super().description}, {dtype_name(self.dtype)}"
+
+    def forms(self, sdpa: Callable[..., Tensor]) -> Forms:
+        def form(inputs: AttentionInputs) -> TimedCall:
+            q, k, v = (heads_first(self.batched(tokens)) for tokens in inputs)
+            run = partial(sdpa, q, k, v, is_causal=self.causal, enable_gqa=self.heads != self.kv_heads)
+            return TimedCall(run, lambda out: out.transpose(1, 2))
+
+        return {"SDPA": form}
 
 
 class QuantisedInputs(NamedTuple):
