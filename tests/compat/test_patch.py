@@ -77,6 +77,9 @@ def test_the_report():
         "swapped    1 x attention: Gemma2ForCausalLM",
         "swapped    1 x cache: Gemma2ForCausalLM",
         "swapped    9 x norm: Gemma2RMSNorm",
+        "swapped    2 x fused layer: Gemma2DecoderLayer",
+        "swapped    2 x fused attention: Gemma2Attention",
+        "swapped    2 x fused MLP: Gemma2MLP",
         "left       1 x cache: DynamicSlidingWindowLayer (not a plain list of keys)",
     ]
     assert patch(stock("gpt2", **SIZES)).left == {"norm: LayerNorm (PyTorch's is fused already)": 5}

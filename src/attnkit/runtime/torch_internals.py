@@ -83,6 +83,14 @@ def has_global_forward_hooks() -> bool:
     return bool(_GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1])
 
 
+_GLOBAL_BACKWARD_HOOKS = [_find(f"torch.nn.modules.module:_global_backward{kind}_hooks", True) for kind in ("", "_pre")]
+
+
+def has_global_backward_hooks() -> bool:
+    """Tell whether a hook may be registered for the backward pass of every module."""
+    return bool(_GLOBAL_BACKWARD_HOOKS[0] or _GLOBAL_BACKWARD_HOOKS[1])
+
+
 # Tensors
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat.transformers import fallback, keywords
+from attnkit.compat.transformers.cache import GrowingKV
 from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
 from attnkit.compat.transformers.latent import AbsorbsLatents
 from attnkit.compat.transformers.mask import is_causal_marker, is_compact, unpack_compact
@@ -62,6 +63,34 @@ def attend(
     if not is_eager:
         options["is_causal"] = layer_mask.causal and mask is None
     return stock(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
+
+
+def attend_to_buffers(
+    module: Any, query: Tensor, buffers: GrowingKV, mask: Tensor | None, softcap: float | None, options: dict[str, Any]
+) -> Tensor | None:
+    """Attend from (B, Sq, Nq, D) to a growing cache, or return None if it takes `attend`.
+
+    The kernel is given the whole buffers, so the call is not lowered again at each length.
+    """
+    if module.training or not keywords.are_plain(module, options):
+        return None
+    try:
+        causal, ranges, hidden, dense = _layer_mask(module, mask, None, query.shape[1], buffers.filled[0].shape[2])
+        if hidden is not None or dense is not None:  # they have an entry for each key
+            return None
+        key, value, lengths = buffers.for_attention()
+        return flash_attn(
+            query,
+            key,
+            value,
+            seqused_kv=lengths,
+            mask_mode="causal" if causal else "none",
+            key_ranges=ranges,
+            softmax_scale=module.scaling,
+            softcap=softcap or 0.0,
+        )
+    except fallback.REFUSALS:
+        return None
 
 
 def _layer_mask(module: Any, mask: Tensor | None, is_causal: bool | None, queries: int, keys: int) -> _LayerMask:

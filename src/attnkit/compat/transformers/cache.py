@@ -5,6 +5,7 @@ own, as attributes, which its copies and pickles leave out.
 """
 
 import weakref
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.compiler import is_compiling
 from transformers import DynamicCache, DynamicLayer, EncoderDecoderCache
 
 _SMALL_BYTES = 1 << 16  # `cat` copies this much in the time that writing through views takes
+_LEAST_CAPACITY = 64  # tokens. Kernels are set up again for each new capacity
+_CACHE_UPDATE = DynamicCache.update
 _METHODS = ("update", "reorder_cache", "reset", "__getstate__")
 
 
@@ -40,6 +43,16 @@ def settle(cache: Any, *, keeps_growing: bool) -> None:
                 vars(layer).pop(name, None)
 
 
+def growing_layer(cache: Any, index: int) -> "GrowingKV | None":
+    """Return the buffers of a layer that has tokens, if writing to them does all that `cache.update` would."""
+    if type(cache) is not DynamicCache or DynamicCache.update is not _CACHE_UPDATE or "update" in cache.__dict__:
+        return None
+    if torch.is_grad_enabled() or cache.offloading or index >= len(cache.layers):
+        return None
+    layer = cache.layers[index]
+    return _buffers_of(layer) if type(layer) is DynamicLayer and layer.is_initialized and layer.keys.ndim == 4 else None
+
+
 def _plain_layers(cache: Any) -> list[Any]:
     """Return the layers that can grow. Subclasses drop or compress tokens, and offloaded layers move at every step."""
     if isinstance(cache, EncoderDecoderCache):
@@ -49,20 +62,20 @@ def _plain_layers(cache: Any) -> list[Any]:
     return [layer for layer in cache.layers if type(layer) is DynamicLayer]
 
 
-def _buffers_of(layer: DynamicLayer) -> "_GrowingKV | None":
+def _buffers_of(layer: DynamicLayer) -> "GrowingKV | None":
     owner = getattr(vars(layer).get("update"), "__self__", None)
-    return owner if isinstance(owner, _GrowingKV) else None
+    return owner if isinstance(owner, GrowingKV) else None
 
 
-def _adopt(layer: DynamicLayer) -> "_GrowingKV | None":
+def _adopt(layer: DynamicLayer) -> "GrowingKV | None":
     if not vars(layer).keys().isdisjoint(_METHODS):  # someone else has replaced one
         return None
-    buffers = _GrowingKV(layer)
+    buffers = GrowingKV(layer)
     vars(layer).update({name: getattr(buffers, name.strip("_")) for name in _METHODS})
     return buffers
 
 
-class _GrowingKV:
+class GrowingKV:
     """The layer's `keys` and `values` are views of the filled part of two buffers, which double when they are full.
 
     Anyone may rebind the two, as `batch_select_indices` does: the next update then starts new buffers from them.
@@ -70,27 +83,54 @@ class _GrowingKV:
 
     def __init__(self, layer: DynamicLayer) -> None:
         self._layer: Any = weakref.ref(layer)  # a cycle would keep a dropped cache until the next collection
-        self._buffers: tuple[Tensor, ...] = ()
-        self._views: tuple[Tensor, ...] = ()
+        self.whole: tuple[Tensor, ...] = ()
+        """The two buffers, (B, N, capacity, D)."""
+        self.filled: tuple[Tensor, ...] = ()
+        self._by_token: tuple[Tensor, ...] = ()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         layer = self._layer()
-        if not _can_append(layer, key_states, value_states):
-            self.release()
-            return DynamicLayer.update(layer, key_states, value_states, *args, **kwargs)
-        start, count = layer.keys.shape[-2], key_states.shape[-2]
+        if _is_worth_appending(layer) and self.append(key_states, value_states):
+            return layer.keys, layer.values
+        self.release()
+        return DynamicLayer.update(layer, key_states, value_states, *args, **kwargs)
+
+    def append(self, keys: Tensor, values: Tensor) -> bool:
+        """Append, unless `cat` would promote or raise, where a write would round or broadcast. Say which."""
+        layer, count = self._layer(), keys.shape[-2]
+        if (_kind(keys), _kind(values), count) != (_kind(layer.keys), _kind(layer.values), values.shape[-2]):
+            return False
+        start = self.make_room(count)
+        self._write(start, keys, values)
+        self.show(start + count)
+        return True
+
+    def make_room(self, count: int) -> int:
+        """See that so many more tokens fit in the buffers, and return where they go."""
+        layer = self._layer()
+        start = layer.keys.shape[-2]
         if not self._have_room(start + count):
-            self._buffers = _buffer_for(key_states, start + count), _buffer_for(value_states, start + count)
+            self._replace(_buffer_for(layer.keys, start + count), _buffer_for(layer.values, start + count))
             self._write(0, layer.keys, layer.values)
-        self._write(start, key_states, value_states)
-        self._show(start + count)
-        return layer.keys, layer.values
+            self.show(start)
+        return start
+
+    def show(self, length: int) -> None:
+        """Make the layer's `keys` and `values` the first tokens of the buffers."""
+        layer, (keys, values) = self._layer(), self.whole
+        self.filled = layer.keys, layer.values = keys.narrow(-2, 0, length), values.narrow(-2, 0, length)
+
+    def for_attention(self) -> tuple[Tensor, ...]:
+        """Return the buffers as (B, capacity, N, D), and the tokens in each sequence. No shape changes with a step."""
+        batch, _, length, _ = self.filled[0].shape
+        self._by_token = self._by_token or tuple(buffer.transpose(1, 2) for buffer in self.whole)
+        return *self._by_token, _lengths(batch, length)
 
     def crop(self, tokens_to_remove: int) -> None:
         layer, in_use = self._layer(), self._are_in_use()
         DynamicLayer.crop(layer, tokens_to_remove)
         if in_use:
-            self._show(layer.keys.shape[-2])
+            self.show(layer.keys.shape[-2])
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         """Reorder straight into new buffers, so that a step of beam search copies once and not twice."""
@@ -98,11 +138,11 @@ class _GrowingKV:
         if torch.is_grad_enabled() or not self._are_in_use():
             return DynamicLayer.reorder_cache(layer, beam_idx)
         rows, length = beam_idx.tolist(), layer.keys.shape[-2]
-        self._buffers = tuple(buffer.new_empty(len(rows), *buffer.shape[1:]) for buffer in self._buffers)
-        for buffer, filled in zip(self._buffers, self._views, strict=True):
+        self._replace(*(buffer.new_empty(len(rows), *buffer.shape[1:]) for buffer in self.whole))
+        for buffer, filled in zip(self.whole, self.filled, strict=True):
             for target, source in enumerate(rows):
                 buffer[target, ..., :length, :] = filled[source]
-        self._show(length)
+        self.show(length)
 
     def reset(self) -> None:
         self.release()
@@ -117,45 +157,46 @@ class _GrowingKV:
     def compacted(self) -> tuple[Tensor, Tensor]:
         """The layer's keys and values, copied if they may lie in the buffers."""
         layer = self._layer()
-        if not self._buffers or layer.keys is None or layer.values is None:
+        if not self.whole or layer.keys is None or layer.values is None:
             return layer.keys, layer.values
         contiguous = torch.contiguous_format
         return layer.keys.clone(memory_format=contiguous), layer.values.clone(memory_format=contiguous)
 
     def release(self) -> None:
-        self._buffers = self._views = ()
+        self.whole = self.filled = self._by_token = ()
 
     def _are_in_use(self) -> bool:
         layer = self._layer()
-        return bool(self._buffers) and layer.keys is self._views[0] and layer.values is self._views[1]
+        return bool(self.whole) and layer.keys is self.filled[0] and layer.values is self.filled[1]
 
     def _have_room(self, length: int) -> bool:
-        if not self._are_in_use() or length > self._buffers[0].shape[-2]:
+        if not self._are_in_use() or length > self.whole[0].shape[-2]:
             return False
-        return torch.is_inference_mode_enabled() or not self._buffers[0].is_inference()
+        return torch.is_inference_mode_enabled() or not self.whole[0].is_inference()
 
     def _write(self, start: int, keys: Tensor, values: Tensor) -> None:
-        for buffer, states in zip(self._buffers, (keys, values), strict=True):
+        for buffer, states in zip(self.whole, (keys, values), strict=True):
             buffer.narrow(-2, start, states.shape[-2]).copy_(states)
 
-    def _show(self, length: int) -> None:
-        layer = self._layer()
-        self._views = layer.keys, layer.values = tuple(buffer.narrow(-2, 0, length) for buffer in self._buffers)
+    def _replace(self, *buffers: Tensor) -> None:
+        self.whole, self._by_token = buffers, ()
 
 
-def _can_append(layer: Any, keys: Tensor, values: Tensor) -> bool:
+def _is_worth_appending(layer: Any) -> bool:
     # A graph cannot follow inputs that are views of each other, and a write would spoil what autograd has saved.
     if is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing():
         return False
-    if not layer.is_initialized or layer.keys.nbytes <= _SMALL_BYTES:
-        return False
-    # Where `cat` promotes or raises, a write would round or broadcast.
-    alike = (_kind(keys), _kind(values)) == (_kind(layer.keys), _kind(layer.values))
-    return alike and keys.shape[-2] == values.shape[-2]
+    return layer.is_initialized and layer.keys.nbytes > _SMALL_BYTES
+
+
+@lru_cache(4)
+def _lengths(batch: int, length: int) -> Tensor:
+    """All the layers of a step share one."""
+    return torch.full((batch,), length, dtype=torch.int32, device="cpu")
 
 
 def _buffer_for(states: Tensor, length: int) -> Tensor:
-    return states.new_empty(*states.shape[:-2], 2 * length, states.shape[-1])
+    return states.new_empty(*states.shape[:-2], max(2 * length, _LEAST_CAPACITY), states.shape[-1])
 
 
 def _kind(states: Tensor) -> tuple[Any, ...]:

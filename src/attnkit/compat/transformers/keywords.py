@@ -56,6 +56,15 @@ def obstacle(module: Module, options: dict[str, Any]) -> tuple[str, bool] | None
     return None
 
 
+def are_plain(module: Module, options: dict[str, Any]) -> bool:
+    """Whether the keywords ask for nothing at all."""
+    if not _ACCOUNTED_FOR.issuperset(options) or options.get("cu_seq_lens_q") is not None:
+        return False
+    if options.get("output_attentions") or _weights_are_collected(module):
+        return False
+    return "flash" not in module.__dict__.get(fallback.REPLACED, "")  # which looks for packed texts itself
+
+
 def _weights_are_collected(module: Module) -> bool:
     if torch.compiler.is_compiling():  # Dynamo cannot look at transformers' collector
         return request.wants_weights

@@ -8,7 +8,7 @@ from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrained
 
 from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
 from attnkit.compat.modules.report import Report
-from attnkit.compat.transformers import families, latent, norms
+from attnkit.compat.transformers import families, fusions, latent, norms
 from attnkit.compat.transformers.fallback import REPLACED
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.model import IMPLEMENTATION, GeneratingModel, PatchedModel, configs_of
@@ -42,6 +42,7 @@ def patch(model: object) -> Report:
         _switch_attention(root, report)
         for module in root.modules():
             _swap(module, report)
+        fusions.fuse(root, report)
     return report
 
 

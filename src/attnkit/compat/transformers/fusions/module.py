@@ -1,0 +1,102 @@
+"""What all fused modules share: when one may skip the stock code, and how it steps aside when it may not."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch.nn import Dropout, Linear, Module
+from transformers.utils import output_capturing
+
+from attnkit.compat.modules.mixins import Mixin
+from attnkit.compat.transformers.fusions.recognition import Code, is_stock
+from attnkit.ops.checks import FLOATS
+from attnkit.runtime.torch_internals import has_global_backward_hooks, has_global_forward_hooks, is_watched
+
+Arguments = dict[str, Any]
+"""A call's arguments after the first, by name."""
+
+_CAPTURING_CODE = output_capturing.install_output_capuring_hook.__code__.co_consts
+_collector = output_capturing._active_collector
+_DROPOUT, _LINEAR = (kind.forward if is_stock(kind.forward) else None for kind in (Dropout, Linear))
+
+
+class Fused(Mixin):
+    """A mixin that runs `_fused` in place of the module's call. Its `forward` stays the stock one, signature and all.
+
+    A class attribute would hide a child of the same name, and mislead code that probes a module, so all are private.
+    """
+
+    _part: ClassVar[str]
+    """What the report calls it."""
+    _dropouts: ClassVar[tuple[str, ...]] = ()
+    """The dropout modules that `_fused` leaves out."""
+    _stock_code: ClassVar[Code]
+    _modules: dict[str, Any]
+    training: bool
+
+    def __init_subclass__(cls) -> None:
+        """Leave the mixed class's `forward` alone: transformers would wrap it, and hide a change of the stock one."""
+        if issubclass(cls.__bases__[0], Module):  # a program's subclass of the mixed one, which may do anything
+            cls._can_fuse = lambda *_: False  # type: ignore[method-assign]
+            super().__init_subclass__()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_watched() and (args or kwargs):
+            names = self._stock_code.parameters
+            arguments = dict(zip(names, args, strict=False), **kwargs)
+            is_well_formed = len(arguments) == len(args) + len(kwargs) and "past_key_values" not in kwargs
+            x = arguments.pop(names[0], None)
+            if is_well_formed and _is_served(x) and self._can_fuse(x, arguments):
+                return self._fused(x, arguments)
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
+        """Whether `_fused` would do all that this call does."""
+        if not (is_unobserved(self) and self._stock_code.is_current()):
+            return False
+        state = self.__dict__
+        if len(names := self._stock_code.names) > 1 and not state.keys().isdisjoint(names):
+            return False
+        if "_kernel_funcs" in state and not all(map(is_unobserved, state["_kernel_funcs"].values())):
+            return False
+        return not self._dropouts or all(_is_identity(self._modules.get(name)) for name in self._dropouts)
+
+    @abstractmethod
+    def _fused(self, x: Tensor, arguments: Arguments) -> Any:
+        """Return what the stock call does. It may use up the `arguments`."""
+
+    def _child(self, name: str) -> Any:
+        return self._modules[name] if name in self._modules else getattr(self, name)
+
+
+def _is_served(x: Any) -> bool:
+    if type(x) is not Tensor or not x.is_cpu or x.dtype not in FLOATS or x.is_nested or not x.numel():
+        return False
+    return Linear.forward is _LINEAR and not (
+        is_autocast_enabled("cpu") or has_global_forward_hooks() or has_global_backward_hooks()
+    )
+
+
+def is_unobserved(module: Any) -> bool:
+    """Whether calling the module runs its class's `forward`, and nothing else."""
+    state = module.__dict__
+    if state["_forward_pre_hooks"] or "forward" in state or state.get("_compiled_call_impl"):
+        return False
+    if is_grad_enabled():
+        return not (state["_forward_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"])
+    return not state["_forward_hooks"] or all(map(_is_dormant, state["_forward_hooks"].values()))
+
+
+def _is_dormant(hook: Any) -> bool:
+    """Whether transformers left it behind after capturing an output, and this call wants no such output."""
+    code = getattr(hook, "__code__", None)
+    if code is None or code not in _CAPTURING_CODE:
+        return False
+    wanted = _collector.get()
+    return not wanted or hook.__closure__[code.co_freevars.index("key")].cell_contents not in wanted
+
+
+def _is_identity(dropout: Module | None) -> bool:
+    if type(dropout) is not Dropout or Dropout.forward is not _DROPOUT:
+        return False
+    return not (dropout.training and dropout.p) and is_unobserved(dropout)
