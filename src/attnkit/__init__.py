@@ -5,6 +5,8 @@ from torch.serialization import add_safe_globals as _add_safe_globals
 from attnkit import compat, nn
 from attnkit.backends import backend
 from attnkit.compat._sdpa import scaled_dot_product_attention
+from attnkit.compat.modules.patching import patch, unpatch
+from attnkit.compat.modules.report import Report
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.linear import linear
 from attnkit.ops.linear.quantise import quantise_weight
@@ -25,6 +27,7 @@ from attnkit.runtime.pickles import keep_loadable as _keep_loadable
 __version__ = "0.1.0"
 __all__ = [
     "Plan",
+    "Report",
     "ada_layer_norm",
     "backend",
     "compat",
@@ -37,6 +40,7 @@ __all__ = [
     "mla_preprocess",
     "nn",
     "norm",
+    "patch",
     "plan",
     "quantise_weight",
     "rms_norm",
@@ -45,6 +49,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "swiglu",
     "unpad_flash_attention",
+    "unpatch",
     "write_kv_cache",
 ]
 

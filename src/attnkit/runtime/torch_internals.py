@@ -2,6 +2,7 @@
 
 import ctypes
 import pkgutil
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -89,6 +90,37 @@ _GLOBAL_BACKWARD_HOOKS = [_find(f"torch.nn.modules.module:_global_backward{kind}
 def has_global_backward_hooks() -> bool:
     """Tell whether a hook may be registered for the backward pass of every module."""
     return bool(_GLOBAL_BACKWARD_HOOKS[0] or _GLOBAL_BACKWARD_HOOKS[1])
+
+
+def has_backward_hooks(state: dict[str, Any]) -> bool:
+    """Tell whether a hook may see the backward pass of the module with these attributes."""
+    return bool(state["_backward_hooks"] or state["_backward_pre_hooks"] or has_global_backward_hooks())
+
+
+# Calling a module
+
+CALL_SLOT = "_compiled_call_impl"
+"""The attribute that a module calls in place of `stock_call`. A release that ignores it runs the stock module."""
+stock_call: Callable[..., Any] = _find("torch.nn:Module._call_impl")
+
+
+def called_module() -> torch.nn.Module | None:
+    """From the function in `CALL_SLOT`, return the module that is calling it."""
+    module = sys._getframe(2).f_locals.get("self")
+    return module if isinstance(module, torch.nn.Module) else None
+
+
+# The CPU
+
+has_amx: Callable[[], bool] = _find("torch.cpu:_is_amx_tile_supported", _assumed)
+has_avx512_bf16: Callable[[], bool] = _find("torch.cpu:_is_avx512_bf16_supported", _assumed)
+
+
+# Tensor subclasses, which PyTorch documents by these names and has no other way to write
+
+make_wrapper_subclass: Callable[..., Any] = _find("torch:Tensor._make_wrapper_subclass")
+without_subclass_functions: Callable[[], Any] = _find("torch._C:DisableTorchFunctionSubclass")
+tree_map_only: Callable[..., Any] = _find("torch.utils._pytree:tree_map_only")
 
 
 # Tensors

@@ -2,25 +2,88 @@
 
 from typing import Any
 
-from torch import Tensor
-from torch.nn import Linear, Parameter
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch.nn import Linear, Module, Parameter, functional
 
-from attnkit.runtime.torch_internals import has_global_forward_hooks
+from attnkit.compat.modules import speed
+from attnkit.compat.modules.calls import Call, is_intercepted
+from attnkit.nn import QuantisedWeight
+from attnkit.ops.linear import fused_linear, linear
+from attnkit.runtime.torch_internals import has_backward_hooks, is_watched
 
 Operands = tuple[Tensor, Tensor | None, Tensor | None]
 """The weight as (N, K), the bias and the scale, as `attnkit.linear` takes them."""
 
-_CONV1D = "transformers.pytorch_utils", "Conv1D"
+REFUSALS = (NotImplementedError, ValueError, ImportError)
+"""What an operator raises, before it writes anything, for a call that it does not serve on this machine."""
+
+_CONV1D = "transformers.pytorch_utils"
+_FORWARD = Linear.forward if Linear.forward.__module__ == Linear.__module__ else None
+
+
+def is_linear(module: Module) -> bool:
+    return isinstance(module, Linear) or any(map(_is_conv1d, type(module).__mro__))
+
+
+def _is_conv1d(kind: type) -> bool:
+    return kind.__name__ == "Conv1D" and kind.__module__ == _CONV1D
+
+
+def is_stock(kind: Any) -> bool:
+    """Whether this class computes what `nn.Linear` or GPT-2's `Conv1D` does, from its own parameters."""
+    if getattr(kind, "forward", False) is not _FORWARD:
+        return _is_conv1d(kind) and kind.forward.__module__ == _CONV1D
+    return kind is Linear or (
+        kind.__call__ is Linear.__call__ and not (hasattr(kind, "weight") or hasattr(kind, "bias"))
+    )
 
 
 def operands_of(module: Any) -> Operands | None:
-    """Return what a fusion may multiply by in place of calling the module, or None if the call could do more."""
-    kind, state = type(module), module.__dict__
-    if kind is not Linear and (kind.__module__, kind.__name__) != _CONV1D:
-        return None
-    if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state or has_global_forward_hooks():
+    """Return what a fusion may multiply by in place of calling the module.
+
+    It is None if the call could do more, or has hardware that our kernels do not use.
+    """
+    state = module.__dict__
+    if not is_stock(type(module)) or is_intercepted(state):
         return None
     weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias", False)
-    if type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
+    if not (bias is None or type(bias) is Parameter) or (is_grad_enabled() and has_backward_hooks(state)):
         return None
-    return weight if kind is Linear else weight.t(), bias, None
+    if type(weight) is Parameter:
+        return (
+            (weight if isinstance(module, Linear) else weight.t(), bias, None) if weight.dtype in speed.SERVED else None
+        )
+    if type(weight) is not QuantisedWeight or weight.transposed is isinstance(module, Linear):
+        return None
+    return None if is_grad_enabled() and weight.requires_grad else (weight.quantised, bias, weight.scale)
+
+
+class LinearCall(Call):
+    def serve(self, module: Any, args: tuple[Any, ...]) -> Tensor | None:
+        x = args[0]
+        if len(args) > 1 or type(x) is not Tensor or is_watched() or (operands := operands_of(module)) is None:
+            return None
+        weight, bias, scale = operands
+        if scale is None or x.dtype is module._parameters["weight"].held_dtype:
+            try:
+                if (y := product(x, weight, bias, scale)) is not None:
+                    return y
+            except REFUSALS:  # if the call is at fault, the stock module raises in its turn
+                return None
+        # Skipping the stock module's Python pays for ours.
+        return functional.linear(x, weight, bias) if scale is None and isinstance(module, Linear) else None
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor | None:
+    """Return what `attnkit.linear` does, or None if PyTorch is faster."""
+    if scale is not None:
+        return linear(x, weight, bias, weight_scale=scale)
+    outputs, channels = weight.shape
+    rows = channels and x.numel() // channels
+    if is_autocast_enabled("cpu"):
+        return linear(x, weight, bias) if speed.is_faster_under_autocast(rows, outputs, channels) else None
+    if not speed.is_faster(rows, outputs, channels, x.dtype):
+        return None
+    if is_grad_enabled() and (weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
+        return linear(x, weight, bias) if speed.is_faster_in_training(rows, outputs, channels, x.dtype) else None
+    return fused_linear({"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias})

@@ -13,6 +13,9 @@ import warnings
 import transformers
 
 from attnkit.compat.modules.report import Report
+from attnkit.literals import WeightDtype
+
+_UNSUPPORTED = None
 
 if (5, 27) <= tuple(map(int, transformers.__version__.split(".")[:2])) < (6, 0):
     from attnkit.compat.transformers import registration
@@ -20,13 +23,13 @@ if (5, 27) <= tuple(map(int, transformers.__version__.split(".")[:2])) < (6, 0):
 
     registration.register()
 else:
+    _UNSUPPORTED = f"found transformers {transformers.__version__}, but patch works with 5.27 and later releases of 5.x"
 
-    def patch(model: object) -> Report:
+    def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
         """Warn that this version of transformers is not supported, and leave the model as it is."""
-        reason = f"found transformers {transformers.__version__}, but patch works with 5.27 and later releases of 5.x"
-        warnings.warn(f"attnkit leaves the model as it is: {reason}", stacklevel=2)
+        warnings.warn(f"attnkit leaves the model as it is: {_UNSUPPORTED}", stacklevel=2)
         report = Report()
-        report.left[f"model: {type(model).__name__} ({reason})"] += 1
+        report.left[f"model: {type(model).__name__} ({_UNSUPPORTED})"] += 1
         return report
 
     def unpatch(model: object) -> None:

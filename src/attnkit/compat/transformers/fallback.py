@@ -14,11 +14,10 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from attnkit.backends import DEFAULTS
+from attnkit.compat.modules.linear import REFUSALS as REFUSALS
 from attnkit.compat.transformers.families import NAME, default_implementation
 from attnkit.ops.checks import FLOATS, one_of
 
-REFUSALS = (NotImplementedError, ValueError, ImportError)
-"""What an operator raises, before it writes anything, for a call that it does not serve on this machine."""
 REPLACED = "_replaced_by_attnkit"
 """The attribute in which `patch` leaves a module the name of the implementation that it had."""
 

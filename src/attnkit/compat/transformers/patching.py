@@ -7,25 +7,28 @@ from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
+from attnkit.compat.modules.patching import check_weights, modules_in, patch_layers, unpatch_layers
 from attnkit.compat.modules.report import Report
 from attnkit.compat.transformers import families, fusions, latent, norms
 from attnkit.compat.transformers.fallback import REPLACED
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.model import IMPLEMENTATION, GeneratingModel, PatchedModel, configs_of
+from attnkit.literals import WeightDtype
 from attnkit.ops.checks import FLOATS, one_of
 
 _BEFORE = "_before_attnkit"
 """A model's attribute: its configurations, each with the implementation that it had. So they follow copies."""
 
 
-def patch(model: object) -> Report:
-    """Give a transformers model attnkit's attention and norms, a cache that grows in place, and absorbed MLA.
+def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
+    """Give a transformers model attnkit's attention, norms and linear layers, a growing cache, and absorbed MLA.
 
     The model is changed in place, and keeps its parameters, hooks and state dict. What attnkit cannot serve is left
     as it is. Patching again picks up new modules.
 
     Args:
         model: A `PreTrainedModel`, or something that holds some, such as a pipeline or a PEFT or compiled wrapper.
+        weights: "int8" or "int4" quantises the linear layers' weights and frees the originals. None changes no weight.
 
     Returns:
         What was swapped, and what was left and why.
@@ -33,16 +36,19 @@ def patch(model: object) -> Report:
     Example:
         print(attnkit.compat.transformers.patch(model))
     """
-    report = Report()
+    check_weights(weights)
+    report, left = Report(), set[Module]()
     for root in _roots(model):
         dtypes = {parameter.dtype for parameter in root.parameters() if parameter.is_floating_point()}
         if dtypes and dtypes.isdisjoint(FLOATS):
             report.left[f"model: {type(root).__name__} (no kernels for {one_of(dtypes)})"] += 1
+            left.update(root.modules())
             continue
         _switch_attention(root, report)
         for module in root.modules():
             _swap(module, report)
         fusions.fuse(root, report)
+    patch_layers(modules_in(model), weights, report, left)
     return report
 
 
@@ -58,6 +64,7 @@ def unpatch(model: object) -> None:
         for config, implementation in vars(module).pop(_BEFORE, ()):
             if implementation != NAME:  # or a model that shares the config was patched first, and knows
                 setattr(config, IMPLEMENTATION, implementation)
+    unpatch_layers(modules_in(model))
 
 
 def _roots(holder: object) -> list[PreTrainedModel]:

@@ -1,0 +1,89 @@
+"""A mixture's experts, as transformers keeps them: each projection is one parameter, with an axis for the experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter, functional
+
+from attnkit.compat.modules import speed
+from attnkit.compat.modules.calls import Call, is_intercepted
+from attnkit.compat.modules.linear import REFUSALS, product
+from attnkit.nn import QuantisedWeight
+from attnkit.runtime.torch_internals import has_backward_hooks, is_watched
+
+_INTERFACE = "transformers.integrations.moe"
+_DESCRIPTION = frozenset(["config", "has_gate", "has_bias", "has_post_expert_norm", "is_transposed"])
+_IMPLEMENTATIONS = (None, "eager", "auto", "grouped_mm", "batched_mm")
+
+
+def is_experts(module: Module) -> bool:
+    """Whether the module has described itself to transformers, so that any implementation of experts may run it."""
+    forward = getattr(type(module).forward, "__globals__", {})
+    return forward.get("__name__") == _INTERFACE and vars(module).keys() >= _DESCRIPTION
+
+
+def projections_of(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+class ExpertsCall(Call):
+    """Sorts the tokens by expert, and multiplies each expert's where its weights lie."""
+
+    def serve(self, module: Any, args: tuple[Any, ...]) -> Tensor | None:
+        if len(args) != 3 or is_watched() or not _can_serve(module, *args):
+            return None
+        x, choices, routing_weights = args
+        expert_of_row, order = choices.flatten().sort(stable=True)
+        experts, counts = (part.tolist() for part in expert_of_row.unique_consecutive(return_counts=True))
+        up, down = projections_of(module)
+        if experts[0] < 0 or experts[-1] >= module.num_experts or not _is_faster(module, x, len(order) // len(experts)):
+            return None
+        try:
+            rows = _project(module, up, x[order // choices.shape[1]], experts, counts)
+            rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+            rows = _project(module, down, rows, experts, counts)
+        except REFUSALS:
+            return None
+        if module.has_post_expert_norm:
+            rows = module._apply_post_expert_norm(rows, expert_of_row)
+        by_token = rows[order.argsort()].unflatten(0, choices.shape)
+        return (by_token * routing_weights[..., None]).sum(1).to(x.dtype)
+
+
+def _can_serve(module: Any, x: Tensor, choices: Any, routing_weights: Any) -> bool:
+    state = vars(module)
+    if not is_experts(module) or is_intercepted(state) or has_backward_hooks(state) or state.get("_is_expert_parallel"):
+        return False
+    if module.config._experts_implementation not in _IMPLEMENTATIONS:
+        return False
+    if not (type(x) is type(choices) is type(routing_weights) is Tensor and x.ndim == choices.ndim == 2):
+        return False
+    kinds = {type(state["_parameters"].get(name)) for name in projections_of(module)}
+    return kinds <= {Parameter, QuantisedWeight} and choices.numel() > 0 and choices.shape == routing_weights.shape
+
+
+def _is_faster(module: Any, x: Tensor, rows: int) -> bool:
+    weight, is_recorded = module.down_proj, torch.is_grad_enabled()
+    if is_recorded and any(getattr(module, name).requires_grad for name in projections_of(module)):
+        return False  # each expert's gradient would be as large as all the experts
+    if type(weight) is QuantisedWeight:
+        return True
+    if torch.is_autocast_enabled("cpu") or x.dtype != weight.dtype:
+        return False
+    rule = speed.is_faster_in_training if is_recorded and x.requires_grad else speed.is_faster
+    return rule(rows, weight.shape[1], weight.shape[2], x.dtype)
+
+
+def _project(module: Any, name: str, rows: Tensor, experts: list[int], counts: list[int]) -> Tensor:
+    weights, biases = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+    if type(weights) is QuantisedWeight:
+        rows, weights, scales = rows.to(weights.held_dtype), weights.quantised, weights.scale
+    else:
+        weights, scales = weights.mT if module.is_transposed else weights, None
+    results = []
+    for expert, x in zip(experts, rows.split(counts), strict=True):
+        weight, bias = weights[expert], None if biases is None else biases[expert]
+        y = product(x, weight, bias, None if scales is None else scales[expert])
+        results.append(functional.linear(x, weight, bias) if y is None else y)
+    return torch.cat(results)

@@ -1,0 +1,48 @@
+"""Which products attnkit computes faster than PyTorch. `benchmarks/patch.py` times both sides of each limit."""
+
+import sys
+
+import torch
+
+from attnkit.ops.checks import FLOATS
+from attnkit.runtime.torch_internals import has_amx, has_avx512_bf16
+
+_LEAST_WEIGHTS = (
+    1 << 18
+)  # with fewer, or for one row fewer than twice that, the launch costs more than the kernel saves
+_LEAST_WIDTH = 128  # a narrower weight leaves our micro-tiles short of work
+_MOST_NATIVE_ROWS = 128  # beyond them, both sides run at the rate of the CPU's arithmetic
+_LEAST_EMULATED_WORK = 1 << 18
+_LEAST_RECORDED_WORK = 1 << 22  # pays for the dispatcher and for a backward pass in Python
+_LEAST_AUTOCAST_ROWS = 32  # pay for casting the weight, which PyTorch does only once
+
+
+def _dtypes() -> tuple[frozenset[torch.dtype], frozenset[torch.dtype]]:
+    if sys.platform == "darwin" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return frozenset(), frozenset()  # Accelerate, or Arm's matrix instructions
+    if has_amx():  # and with it, AVX-512 FP16
+        return frozenset([torch.float32]), frozenset()
+    return frozenset(FLOATS), frozenset([torch.float16] if has_avx512_bf16() else [torch.float16, torch.bfloat16])
+
+
+SERVED, _EMULATED = _dtypes()
+"""The dtypes for which PyTorch has no hardware that our kernels lack; and those for which it has no fast GEMM."""
+
+
+def is_faster(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> bool:
+    """For a product that autograd does not record."""
+    weights = outputs * channels
+    if dtype in _EMULATED:
+        return rows * weights >= _LEAST_EMULATED_WORK
+    if weights < _LEAST_WEIGHTS or rows * weights < 2 * _LEAST_WEIGHTS:
+        return False
+    return rows <= _MOST_NATIVE_ROWS and min(outputs, channels) >= _LEAST_WIDTH and dtype in SERVED
+
+
+def is_faster_in_training(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> bool:
+    return dtype in _EMULATED and rows * outputs * channels >= _LEAST_RECORDED_WORK
+
+
+def is_faster_under_autocast(rows: int, outputs: int, channels: int) -> bool:
+    dtype = torch.get_autocast_dtype("cpu")
+    return rows >= _LEAST_AUTOCAST_ROWS and is_faster_in_training(rows, outputs, channels, dtype)
