@@ -95,10 +95,23 @@ def adapters(npu: Any) -> dict[str, Timed]:
     }
 
 
+def latent_cache_calls() -> Timed:
+    """Return the three calls whose work `npu_kv_rmsnorm_rope_cache` does. It launches their kernels itself."""
+    (x, table), caches = torch.randn(2, 4, 1, 64).bfloat16(), torch.randn(2, 4, 16, 1, 64).bfloat16().unbind()
+    gamma, slots = x[0, 0], torch.arange(4)
+
+    def calls() -> None:
+        latents, (keys, _) = attnkit.rms_norm(x, gamma), attnkit.rope(x, None, table, table, layout="TND")
+        attnkit.write_kv_cache(keys, latents, *caches, slots)
+
+    return calls
+
+
 def main() -> None:
     attnkit.compat.install("torch_npu")
     for name, adapter in adapters(sys.modules["torch_npu"]).items():
-        direct, added = microseconds(adapter, first_operator_call(adapter))
+        calls = latent_cache_calls() if name == "npu_kv_rmsnorm_rope_cache" else first_operator_call(adapter)
+        direct, added = microseconds(adapter, calls)
         print(f"{name:38}{added:6.1f} us on top of {direct:.0f}")
 
 

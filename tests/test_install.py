@@ -6,7 +6,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 CALL = """
-import attnkit, torch
+import sys, attnkit, torch
+attnkit.compat.install("torch_npu")
+assert not {"torch._dynamo", "triton"} & sys.modules.keys(), "they are slow to import"
 x = torch.ones(1, 1, 1, 16)
 print(attnkit.__file__, attnkit.flash_attn(x, x, x).sum().item())
 """

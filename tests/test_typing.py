@@ -58,6 +58,10 @@ def good(x: Tensor, flag: bool, number: int, mode: MaskMode, quant: NormQuant | 
     assert_type(attnkit.rms_norm(x, sum_out=maybe), Tensor | Pair)
     assert_type(attnkit.norm([x, x], norm_type="rms_norm", in_gamma=True), Several)
 
+    assert_type(attnkit.rope(x, x, x, x, layout="BNSD", positions=maybe, interleaved=flag), Pair)
+    assert_type(attnkit.rope(x, None, x, x, half_tables=True), tuple[Tensor, None])
+    assert_type(attnkit.swiglu(x, x, activation="gelu_tanh"), Tensor)
+
     layer = x, x, x, x, x, x, x, x, x, x
     assert_type(attnkit.mla_preprocess(*layer, x, quant_mode="per_token_symm"), Pair)
     assert_type(attnkit.mla_preprocess(*layer, cache_mode="combined"), Tensor)
@@ -93,6 +97,8 @@ def bad(x: Tensor) -> None:
     attnkit.layer_norm(x, gemma=True)  # refused
     attnkit.norm([x], norm_type="rmsnorm")  # refused
     attnkit.mla_preprocess(x, x, x, x, x, x, x, x, x, x, cache_mode="joined")  # refused
+    attnkit.rope(x, x, x, x, layout="PA_NZ")  # refused
+    attnkit.swiglu(x, x, activation="relu")  # refused
     attnkit.backend("cuda")  # refused
     attnkit.nn.MLAPreprocess(cache_mode="joined")  # refused
     attnkit.quantise_weight(x, "int3")  # refused

@@ -55,6 +55,8 @@ attnkit.flash_attn(x[:, :1], x, x, block_table=torch.tensor([[1], [0]]), seqused
 attnkit.flash_attn(x[:, :1], x, x, attn_mask=torch.ones(1, 1100).char(), attn_bias=torch.ones(1, 1, 1, 1100).double())
 attnkit.write_kv_cache(x[0, :1], x[1, :1], x.clone(), x.clone(), torch.tensor([7]))
 attnkit.rms_norm(x, x[0, 0, 0], residual=x)
+attnkit.rope(x, x, *torch.ones(2, 9, 8), positions=torch.ones(1100).int(), interleaved=True, half_tables=True)
+attnkit.swiglu(x, x, activation="gelu")
 attnkit.layer_norm(x, x[0, 0, 0], x[0, 0, 1])
 assert not compiled, compiled
 
@@ -68,6 +70,7 @@ for length, padding in ((3, "none"), (150, "holes")):
 slopes = torch.ones(4, requires_grad=True)
 attnkit.flash_attn(x, x, x, softcap=9.0, alibi_slopes=slopes, sinks=slopes, dropout_p=0.1).sum().backward()
 attnkit.layer_norm(x.requires_grad_(), x[0, 0, 0], x[0, 0, 1]).sum().backward()
+attnkit.swiglu(*attnkit.rope(x, x, *torch.ones(2, 1100, 16))).sum().backward()
 assert not compiled, compiled
 
 attnkit.rms_norm(x.half(), x[0, 0, 0].half())
@@ -106,7 +109,7 @@ def test_only_a_model_needs_transformers(command, monkeypatch, tmp_path):
     assert command("warmup", "--dtype", "float32").exit_code == 0
     monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))  # which no other test writes to
     again = command("warmup", "--dtype", "float32").output
-    assert "6/6" in again
+    assert "7/7" in again
     assert "Compiled 0 kernels" in again
 
 

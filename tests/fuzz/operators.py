@@ -10,7 +10,7 @@ import torch
 
 import attnkit
 from tests.backends.cpu.planner.pairs import check_coverage
-from tests.fuzz import backward, calls
+from tests.fuzz import backward, calls, elementwise
 from tests.support import formula, linear_formula, norm_formula, unpad_formula
 
 _FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding
@@ -137,6 +137,8 @@ OPERATORS = {
     "write_kv_cache": Operator(calls.write_kv_cache, 9, slack=_cache_write_slack, targets=_written_by_cache_write),
     "linear": Operator(calls.linear, 10, _linear),
     "quantise_weight": Operator(calls.quantise_weight, 2),
+    "rope": Operator(elementwise.rope, 5, elementwise.rotated),
+    "swiglu": Operator(elementwise.swiglu, 3, elementwise.gated),
     "mla_preprocess": Operator(calls.mla_preprocess, 8, slack=_mla_slack),
     "rms_norm": _norm("rms_norm", partial(calls.plain_norm, "rms_norm"), 7),
     "layer_norm": _norm("layer_norm", partial(calls.plain_norm, "layer_norm"), 7),

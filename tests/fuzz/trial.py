@@ -124,7 +124,7 @@ class Trial:
         """Copies of the results, and then of the targets."""
         results = returned if isinstance(returned, tuple) else [returned] if torch.is_tensor(returned) else []
         others = [target for target in self._targets() if not any(target is result for result in results)]
-        return [x.detach().clone() for x in (*results, *others)]
+        return [x.detach().clone() for x in (*results, *others) if x is not None]
 
     def _check_results(self, returned, results):
         """A mutated call may mean what no formula here covers, so the reference backend judges it."""

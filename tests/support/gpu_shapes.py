@@ -106,6 +106,18 @@ def cache_write(stored=BF16):
     attnkit.write_kv_cache(sealed(64, 8, 128), sealed(64, 8, 128), *caches, sealed(64, dtype=torch.int64), **options)
 
 
+def rope(tokens=8192, rotary=128, by_position=False, **options):
+    q, k = sealed(4, tokens, 32, 128), sealed(4, tokens, 8, 128)
+    cos, sin = (sealed(8192 if by_position else tokens, rotary, dtype=torch.float32) for _ in range(2))
+    attnkit.rope(q, k, cos, sin, positions=sealed(4, tokens, dtype=INT32) if by_position else None, **options)
+
+
+def swiglu(activation="silu"):
+    """Both passes."""
+    gate, up = (half.requires_grad_() for half in sealed(4096, 2 * 11008).chunk(2, -1))
+    torch.autograd.grad(attnkit.swiglu(gate, up, activation=activation), (gate, up), sealed(4096, 11008))
+
+
 def mla_preprocess(tokens=16, stored=BF16):
     weights = {"w_down": sealed(2112, 7168, dtype=stored), "w_uq": sealed(16 * 192, 1536, dtype=stored)}
     weights |= {"input_norm_weight": sealed(7168), "q_norm_weight": sealed(1536), "kv_norm_weight": sealed(512)}
@@ -141,6 +153,8 @@ MAIN = {
     "norm, aligned and not": realigned,
     "norm backward": norm_backward,
     "cache write": cache_write,
+    "rope": rope,
+    "swiglu": swiglu,
     "MLA preprocessing": mla_preprocess,
     "linear, int4, one row": partial(linear, 1, INT32),
     "linear, int8, many rows": partial(linear, 2048, INT8),
@@ -183,6 +197,9 @@ FURTHER = {
     "add + RMSNorm, 16384": partial(add_norm, 16384),
     "norm backward, 8192": partial(norm_backward, 8192),
     "cache write, fp8": partial(cache_write, FP8),
+    "rope, interleaved decode": partial(rope, 1, 32, by_position=True, interleaved=True, half_tables=True),
+    "swiglu, GELU": partial(swiglu, "gelu"),
+    "swiglu, GELU by tanh": partial(swiglu, "gelu_tanh"),
     "MLA preprocessing, int8": partial(mla_preprocess, 1024, INT8),
     "linear, int8, one row": partial(linear, 1, INT8),
     "linear, int8, 64 rows": partial(linear, 64, INT8),

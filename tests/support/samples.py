@@ -108,6 +108,15 @@ def _write(length):
     return call | {f"{side}_cache": torch.zeros(length // 16 + 8, 16, 2, 160) for side in "kv"}
 
 
+def _rope(length):
+    call = {"q": torch.randn(2, length, 4, 48), "k": torch.randn(2, length, 2, 48)}
+    return call | {"cos": torch.randn(50, 40), "sin": torch.randn(50, 40), "positions": torch.randint(50, (2, length))}
+
+
+def _swiglu(length):
+    return {name: torch.randn(length, 160) for name in ("gate", "up")}
+
+
 def _mla(length):
     return mla.without_ignored(mla.make_call(dtype=torch.float32, tokens=length // 2 + 9))
 
@@ -147,6 +156,8 @@ SAMPLES = {
     "write_kv_cache": Sample(attnkit.write_kv_cache, _write),
     "linear": Sample(attnkit.linear, _linear(None, 45), True),
     "linear, int4": Sample(attnkit.linear, _linear("int4", 2), True),
+    "rope": Sample(attnkit.rope, _rope, True),
+    "swiglu": Sample(attnkit.swiglu, _swiglu, True),
     "mla_preprocess": Sample(attnkit.mla_preprocess, _mla),
     "rms_norm": Sample(attnkit.rms_norm, _rows("rms_norm"), True),
     "layer_norm": Sample(attnkit.layer_norm, _rows("layer_norm"), True),

@@ -154,6 +154,7 @@ def _small_calls(model: ModelShape, dtype: torch.dtype, training: bool) -> list[
         "decode": partial(_attend, model, dtype, 1),
         "masks and biases": partial(_modify_scores, model, dtype),
         "cache writes": partial(_write_cache, dtype),
+        "rotary embedding and activations": partial(_rotate_and_gate, dtype, training),
         "norms": partial(_normalise, dtype),
         "norms in float32": partial(_normalise, torch.float32),  # some models keep their residuals in it
     }
@@ -207,6 +208,17 @@ def _backward(result: torch.Tensor) -> None:
 def _write_cache(dtype: torch.dtype) -> None:
     token, (k_cache, v_cache) = torch.zeros(1, 1, _WIDTH, dtype=dtype), torch.zeros(2, 1, 1, 1, _WIDTH, dtype=dtype)
     attnkit.write_kv_cache(token, token, k_cache, v_cache, torch.tensor([0]))
+
+
+def _rotate_and_gate(dtype: torch.dtype, training: bool) -> None:
+    """Models keep their tables in their own dtype, or in float32."""
+    x = torch.zeros(1, 1, 1, _WIDTH, dtype=dtype, requires_grad=training)
+    for table_dtype in (dtype, torch.float32):
+        table = torch.zeros(1, _WIDTH, dtype=table_dtype)
+        attnkit.rope(x, x, table, table)
+    gated = attnkit.swiglu(x, x)
+    if training:
+        _backward(gated)
 
 
 def _normalise(dtype: torch.dtype) -> None:

@@ -1,17 +1,20 @@
-"""What the adapters share: errors and warnings in another library's words, top-left masks, and RoPE's rotation."""
+"""What the adapters share: errors and warnings in another library's words, top-left masks, and what has kernels."""
 
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from attnkit.backends import Choice, current_choice
 from attnkit.ops import checks
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.view import Spec
+from attnkit.runtime.torch_internals import assume_constant_result, has_tangent, in_func_transform
 
 WARNED: set[str] = set()
 
@@ -55,8 +58,32 @@ def top_left_band(queries: int, device: torch.device, before: int = MAX_LENGTH, 
     return torch.stack([torch.arange(edge, edge + queries, device=device) for edge in (first, end)], -1)[None]
 
 
-def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Turn each pair of channels (a, b) into (-b, a)."""
-    axis = -1 if interleaved else -2
-    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    return torch.stack([-second, first], axis).flatten(-2)
+def unserved(x: Tensor) -> str | None:
+    """Return what it is about this tensor that no kernel takes, or None."""
+    if x.dtype is torch.float64:
+        return "float64"
+    return None if x.is_cpu or x.is_meta or _has_backend(x.device) else f"tensors on {x.device}"
+
+
+@assume_constant_result
+def _has_backend(device: torch.device) -> bool:
+    return _loads(current_choice(), device)
+
+
+@cache
+def _loads(choice: Choice, device: torch.device) -> bool:
+    try:
+        choice.load(device)
+    except (ImportError, NotImplementedError):  # another kind of device, an old GPU, or no Triton
+        return False
+    return True
+
+
+def have_kernels(first: Tensor, *others: Tensor) -> bool:
+    """Tell whether `rope` and `swiglu` take such tensors. PyTorch's operators, which they stand in for, take more."""
+    for x in (first, *others):
+        if type(x) not in (Tensor, torch.nn.Parameter) or x.is_nested or x.layout is not torch.strided:
+            return False
+        if x.dtype not in checks.FLOATS or has_tangent(x):
+            return False
+    return not unserved(first) and (is_dynamo_compiling() or not in_func_transform())

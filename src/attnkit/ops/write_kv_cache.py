@@ -82,11 +82,13 @@ def write_kv_cache(
         _run_registered(tensors, *_checked_options(*options))
 
 
-@Prepared
-def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
+def prepare_cache_write(specs: Specs, choice: Choice, *options: Any) -> Direct:
     layout, modes = _checked_options(*options)
     problem = _lower(specs, layout, modes)
     return direct_call(choice.load(specs["k"].device).cache_write(problem), specs, [], _written_names(modes))
+
+
+_prepare = Prepared(prepare_cache_write)
 
 
 def _checked_options(layout: Any, k_mode: Any, v_mode: Any) -> tuple[str, tuple[int, int]]:

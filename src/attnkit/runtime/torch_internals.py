@@ -67,6 +67,12 @@ def is_watched() -> bool:
     )
 
 
+def assume_constant_result(function: Any) -> Any:
+    """Do what `torch.compiler`'s decorator does, without importing Dynamo, which takes seconds and imports Triton."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def has_tangent(tensor: Tensor) -> bool:
     return _forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 

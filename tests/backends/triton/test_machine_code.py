@@ -57,7 +57,7 @@ def test_the_main_shapes(release, capability, tmp_path):
         assert not uses(calls[call][0], "ld.global.b16"), f"{call} loads single elements"
     assert [kernel["name"] for kernel in calls["training"]] == ["attention_kernel", *BACKWARD[:3]]
     assert not any(uses(kernel, ("ld.global.b16", "atom.", "red.")) for kernel in calls["training"])
-    for call in ("add + RMSNorm", "norm backward", "cache write"):
+    for call in ("add + RMSNorm", "norm backward", "cache write", "rope", "swiglu"):
         assert all(uses(calls[call][0], f"{access}.global.v4") for access in ("ld", "st")), call
     assert [kernel["name"] for kernel in calls["MLA decode"]] == ["attention_kernel", "merge_kernel"]
     assert [uses(kernel, "ld.global.b16") for kernel in calls["norm, aligned and not"]] == [False, True, False]

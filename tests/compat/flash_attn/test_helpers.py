@@ -1,5 +1,7 @@
 """The padding, rotary and norm modules that model code imports."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
@@ -8,6 +10,7 @@ from attnkit.compat._flash_attn import bert_padding
 from attnkit.compat._flash_attn.layers import rotary
 from attnkit.compat._flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
 from attnkit.compat._flash_attn.ops import layer_norm, rms_norm
+from attnkit.compat._flash_attn.ops.activations import swiglu
 from attnkit.compat._flash_attn.ops.triton import layer_norm as triton_norm
 from attnkit.compat._flash_attn.ops.triton.rotary import apply_rotary
 from tests.compat.flash_attn.rotation import rotate, tables
@@ -65,6 +68,32 @@ def test_the_other_spellings_of_rotation(interleaved):
     torch.testing.assert_close(apply_rotary(wanted, cos, sin, interleaved=interleaved, conjugate=True), x)
     quarter_turn = rotary.apply_rotary_emb_torch(x, torch.zeros(5, 4), torch.ones(5, 4), interleaved)
     torch.testing.assert_close(rotary.rotate_half(x, interleaved), quarter_turn)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rotation_has_gradients_to_its_tables(dtype):
+    leaves = [x.to(dtype).requires_grad_() for x in (torch.randn(2, 5, 8, 2).mT, *tables(7, 3))]
+    (x, cos, sin), dout = leaves, torch.randn(2, 5, 2, 8, dtype=dtype)
+    outs = apply_rotary_emb(x, cos, sin, seqlen_offsets=2), rotary.apply_rotary_emb_torch(x, cos[2:], sin[2:])
+    torch.testing.assert_close(*[(out, *torch.autograd.grad(out, leaves, dout)) for out in outs])
+
+
+def test_tables_from_inference_mode_serve_in_training():
+    with torch.inference_mode():
+        cos, sin = tables(5, 3)
+    x = torch.randn(2, 5, 2, 8, requires_grad=True)
+    torch.testing.assert_close(torch.autograd.grad(apply_rotary_emb(x, cos, sin).square().sum(), x)[0], 2 * x)
+
+
+def test_what_the_kernels_do_not_take_is_left_to_pytorch():
+    x, (cos, sin) = torch.randn(3, 2, 5, 2, 8), tables(5, 3)
+    turn = partial(apply_rotary_emb, cos=cos, sin=sin)
+    torch.testing.assert_close(torch.vmap(turn)(x), torch.stack([*map(turn, x)]))
+    torch.testing.assert_close(torch.func.jvp(turn, (x[0],), (x[1],))[1], turn(x[1]))
+    for gate, up in ((x, x), (x, x[0]), (x.double(), x.double()), (x.bfloat16(), x), (x, 2.0)):
+        torch.testing.assert_close(swiglu(gate, up), functional.silu(gate) * up)
+    jagged = torch.nested.as_nested_tensor([x[0], x[1, :1]], layout=torch.jagged)
+    torch.testing.assert_close(swiglu(jagged, jagged)[0], swiglu(x[0], x[0]))
 
 
 @pytest.mark.parametrize("kind", ["leaf", "unbound", "inner"])

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from attnkit.compat import _shared
-from attnkit.compat._flash_attn import _plain
 from attnkit.compat._flash_attn import flash_attn_interface as interface
 from tests.compat.flash_attn.rotation import tables
 from tests.support.cases import indices
@@ -75,7 +74,12 @@ def test_empty_sequences_with_dropout(options, dtype):
 
 
 def test_devices_without_kernels_are_known():
-    assert [_plain._has_backend(torch.device(name)) for name in ("cpu", "mps", "xpu")] == [True, False, False]
+    assert [_shared._has_backend(torch.device(name)) for name in ("cpu", "mps", "xpu")] == [True, False, False]
+
+
+def test_a_compiled_graph_knows_them_too():
+    known = torch.compile(lambda x: x + _shared._has_backend(torch.device("mps")), fullgraph=True, backend="eager")
+    assert known(torch.zeros(())) == 0
 
 
 def test_autocast_evens_out_dtypes():

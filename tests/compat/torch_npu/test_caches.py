@@ -8,6 +8,7 @@ import torch
 from attnkit.compat import _torch_npu as npu
 from tests.compat.torch_npu import formulas as f
 from tests.support.accuracy import assert_identical
+from tests.support.memory import STRIDES, guarded, map_tensors
 
 
 def random_values(*shape, dtype):
@@ -79,6 +80,58 @@ def test_kv_rmsnorm_rope_cache(mode, quantised):
         if "NZ" in mode:
             rows = rows.view(4, 4, -1, 16 if scale is None else 32).transpose(1, 2)
         (f.close if scale is None else f.same_quantised)(cache, rows.reshape(cache.shape))
+
+
+def latent_call(mode, dtype=torch.float32):
+    kv, gamma, (cos, sin) = torch.randn(2, 1, 3, 48).to(dtype), torch.randn(32).to(dtype), torch.randn(2, 3, 16)
+    shape = (2, 1, 8) if mode == "Norm" else (4, 4, 1)
+    index = torch.tensor([8, 0] if "BLK" in mode else [3, 0, -1, 7, 2, 5]).int()
+    caches = {"k_cache": torch.zeros(*shape, 16, dtype=dtype), "ckv_cache": torch.zeros(*shape, 32, dtype=dtype)}
+    return {"kv": kv, "gamma": gamma, "cos": cos, "sin": sin, "index": index, **caches, "cache_mode": mode}
+
+
+@pytest.mark.parametrize("mode", ["Norm", "PA", "PA_NZ", "PA_BLK_NZ"])
+def test_the_prepared_launches_give_what_the_operators_do(backend, mode):
+    call = latent_call(mode, torch.bfloat16)
+    for placed in STRIDES.values():
+        given = call | {name: guarded(placed(call[name]), "end") for name in ("kv", "gamma", "cos", "index")}
+        twin = map_tensors(torch.clone, given)
+        twin["kv"].requires_grad_()  # which only the operators serve
+        wanted = tuple(x.detach() for x in npu.npu_kv_rmsnorm_rope_cache(**twin))
+        assert_identical(npu.npu_kv_rmsnorm_rope_cache(**given), wanted)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("other", [torch.float16, torch.bfloat16, torch.float64])
+def test_latent_weights_and_tables_of_any_float_dtype(other, stored):
+    call = latent_call("PA", torch.bfloat16)
+    call |= {name: call[name].to(other) for name in ("gamma", "cos")} | {"k_cache": call["k_cache"].to(stored)}
+    *_, k_rope, c_kv = npu.npu_kv_rmsnorm_rope_cache(
+        **call, k_rope_scale=torch.ones(1) if stored == torch.int8 else None
+    )
+    f.close(k_rope, f.interleave_rope(call["kv"][..., 32:], call["cos"], call["sin"]), torch.bfloat16)
+    f.close(c_kv, f.normed(call["kv"][..., :32], epsilon=1e-5)[0] * call["gamma"], torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda call: {"index": call["index"] + 9}, "index"),
+        (lambda call: {"index": call["index"][1:]}, r"index has shape \(5,\)"),
+        (lambda call: {"cos": torch.ones(3, 18)}, r"cos has shape \(3, 18\)"),
+        (lambda call: {"sin": None}, "sin is of type NoneType"),
+        (lambda call: {"k_cache": call["ckv_cache"][..., 8:24]}, "k_cache shares memory with ckv_cache"),
+        (lambda call: {"k_cache": call["k_cache"][:1].expand(4, 4, 1, 16)}, "k_cache has strides"),
+        (lambda call: {"epsilon": -1.0}, "epsilon"),
+        (lambda call: {"cache_mode": ["PA"]}, "cache_mode"),
+    ],
+)
+def test_a_bad_call_leaves_the_latent_caches(change, message):
+    call = latent_call("PA")
+    with pytest.raises(ValueError, match=message):
+        npu.npu_kv_rmsnorm_rope_cache(**call | change(call))
+    assert not call["k_cache"].any()
+    assert not call["ckv_cache"].any()
 
 
 def test_format_cast_returns_its_tensor():

@@ -140,3 +140,25 @@ def test_rotary(dtype):
     f.close(
         f.both_ways(npu.npu_interleave_rope, {"x": x, "cos": cos, "sin": sin}), f.interleave_rope(x, cos, sin), dtype
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(8,), (8,), (8,)],
+        [(3, 8), (8,), (3, 8)],
+        [(2, 3, 5, 8), (1, 3, 1, 8), (1, 3, 1, 8)],
+        [(2, 3, 5, 8), (5, 8), (2, 1, 1, 8)],
+        [(2, 2, 3, 5, 8), (2, 1, 3, 1, 8), (8,)],
+        [(2, 0, 5, 8), (5, 8), (5, 8)],
+    ],
+)
+def test_rotary_of_any_rank_has_gradients_to_its_tables(shapes, dtype):
+    x, cos, sin = leaves = [torch.randn(*shape, 3, dtype=dtype)[..., 0].requires_grad_() for shape in shapes]
+    dout = torch.randn_like(x)
+    for actual, wanted in (
+        (npu.npu_rotary_mul(*leaves), x * cos + f.half_turned(x) * sin),
+        (npu.npu_interleave_rope(*leaves), f.interleave_rope(*leaves).to(dtype)),
+    ):
+        torch.testing.assert_close(*[(out, *torch.autograd.grad(out, leaves, dout)) for out in (actual, wanted)])

@@ -6,14 +6,14 @@ Each case compares its results with the reference backend's. Widths are odd, so 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 import attnkit
 from attnkit.cli.options import Target, run_on
-from attnkit.literals import WeightDtype
+from attnkit.literals import GateActivation, WeightDtype
 from attnkit.samples import MlaSizes, ShuffledPages, distance, dtype_name, int32
 
 _FLOAT32_ARITHMETIC = 2**-19  # of a result's largest value: what sums in float32 may add to its own rounding
@@ -268,6 +268,31 @@ def _int8_prefill() -> dict[str, Any]:
     return {**quantised, **scales, "kv_seq_len": [32, 18], "quant_type": "qkv_offline", "out_data_type": _BF16}
 
 
+def _rotary(table_width: int) -> dict[str, Any]:
+    tables = {name: torch.randn(50, table_width) for name in ("cos", "sin")}
+    return {
+        "q": _normal(2, 131, 5, 77),
+        "k": _normal(2, 131, 2, 77),
+        "positions": torch.randint(50, (2, 131)),
+        **tables,
+    }
+
+
+def _rotated(q: Tensor, k: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
+    """Return the rotated q and k, and the gradient of q."""
+    leaf = q.detach().requires_grad_()
+    q_out, k_out = attnkit.rope(leaf, k, **arguments)
+    return q_out.detach(), k_out.detach(), *torch.autograd.grad(q_out, leaf, q)
+
+
+def _gated(x: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+    """Return each activation's result on the halves of x, and then their gradients."""
+    gate, up = x.detach().requires_grad_().chunk(2, -1)
+    outs = [attnkit.swiglu(gate, up, activation=name) for name in get_args(GateActivation)]
+    gradients = [gradient for out in outs for gradient in torch.autograd.grad(out, (gate, up), dout)]
+    return *(out.detach() for out in outs), *gradients
+
+
 STEP_CASES = (
     StepCase("cache write and decode", _decode, partial(_serving, 8, 2, 128)),
     StepCase("the same with int8", _decode, partial(_serving, 8, 2, 128, torch.int8)),
@@ -278,4 +303,7 @@ STEP_CASES = (
     StepCase("unpad_flash_attention, relay over tensor lists", _unpad, _cascade),
     StepCase("unpad_flash_attention, razor_fusion", _unpad, _razor),
     StepCase("unpad_flash_attention, int8 prefill", _unpad, _int8_prefill),
+    StepCase("rope, with gradients", _rotated, partial(_rotary, 70)),
+    StepCase("the same, interleaved", partial(_rotated, interleaved=True, half_tables=True), partial(_rotary, 35)),
+    StepCase("swiglu, with gradients", _gated, lambda: {"x": 2 * _normal(67, 2 * 1029), "dout": _normal(67, 1029)}),
 )

@@ -5,38 +5,15 @@ A program that uses flash_attn wherever it can be imported worked before the dro
 
 import math
 from collections.abc import Iterator
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnkit.backends import Choice, current_choice
-from attnkit.compat._shared import warn_once
+from attnkit.compat._shared import unserved, warn_once
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.dropout import draw_seed, kept
-
-
-def unserved(x: Tensor) -> str | None:
-    """Return what it is about this tensor that no kernel takes, or None."""
-    if x.dtype is torch.float64:
-        return "float64"
-    return None if x.is_cpu or x.is_meta or _has_backend(x.device) else f"tensors on {x.device}"
-
-
-@torch.compiler.assume_constant_result
-def _has_backend(device: torch.device) -> bool:
-    return _loads(current_choice(), device)
-
-
-@cache
-def _loads(choice: Choice, device: torch.device) -> bool:
-    try:
-        choice.load(device)
-    except (ImportError, NotImplementedError):  # another kind of device, an old GPU, or no Triton
-        return False
-    return True
 
 
 def unserved_attention(q: Tensor, v: Tensor) -> str | None:

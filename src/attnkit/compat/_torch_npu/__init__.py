@@ -1,10 +1,20 @@
 """The attention, cache and norm operators of torch_npu, on attnkit."""
 
-from attnkit.compat._torch_npu import _atb_attention, _cache, _fusion, _inference, _norms, _preallocated, _rotary, atb
+from attnkit.compat._torch_npu import (
+    _atb_attention,
+    _cache,
+    _fusion,
+    _inference,
+    _latent_cache,
+    _norms,
+    _preallocated,
+    _rotary,
+    atb,
+)
 from attnkit.compat._torch_npu._operator import OPERATORS
 from attnkit.runtime.pickles import keep_loadable
 
-_MODULES = _atb_attention, _cache, _fusion, _inference, _norms, _preallocated, _rotary, atb
+_MODULES = _atb_attention, _cache, _fusion, _inference, _latent_cache, _norms, _preallocated, _rotary, atb
 """Importing one registers its `@operator`s. Those of vllm-ascend, and the `.out` forms, are only in `torch.ops`."""
 _ADAPTERS = {name: f for (namespace, name), f in OPERATORS.items() if namespace != "_C_ascend" and "." not in name}
 
@@ -15,7 +25,6 @@ globals().update({name: _ADAPTERS[name] for name in __all__})
 _MOVED = {
     "_fused_infer": ["npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"],
     "_gather": ["npu_gather_pa_kv_cache"],
-    "_latent_cache": ["npu_kv_rmsnorm_rope_cache"],
     "_merge": ["npu_attention_update"],
     "_mla_preprocess": ["npu_mla_preprocess"],
     "_older_infer": ["npu_incre_flash_attention", "npu_prompt_flash_attention"],

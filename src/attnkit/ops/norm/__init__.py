@@ -352,6 +352,10 @@ def _direct(specs: Specs, choice: Choice, name: str, *options: Any) -> Direct:
     return direct_call(run, specs, results, in_place=_IN_PLACE)
 
 
+def prepare_rms_norm(specs: Specs, choice: Choice, eps: float) -> Direct:
+    return _direct(specs, choice, "rms_norm", eps)
+
+
 def _recorded(specs: Specs, choice: Choice, name: str, *given: Any) -> Direct:
     """Prepare a call that autograd records. It also finds the statistics, which the backward pass reads."""
     asked = checked_options(given)

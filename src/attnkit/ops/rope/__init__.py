@@ -140,11 +140,13 @@ def _checked_options(layout: Any, interleaved: Any, half_tables: Any, transposed
     return layout_name("layout", layout, UNPAGED), pairing
 
 
-@Prepared
-def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
+def prepare_rope(specs: Specs, choice: Choice, *options: Any) -> Direct:
     layout, pairing = _checked_options(*options)
     results = checked_results(specs, layout, pairing)
     return direct_call(_launcher(lower(specs, results, layout, pairing), specs, choice), specs, results)
+
+
+_prepare = Prepared(prepare_rope)
 
 
 def _launcher(problem: RopeProblem, specs: Specs, choice: Choice) -> Run:

@@ -1,4 +1,4 @@
-"""Rotary embedding, in PyTorch operators. Tables are (positions, rotated channels / 2)."""
+"""Rotary embedding, on `rope`. Tables are (positions, rotated channels / 2)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import rotate_half, wrong_shape
+from attnkit.compat._shared import have_kernels, wrong_shape
+from attnkit.literals import Layout
+from attnkit.ops.rope import rope
+from attnkit.problem.rope import Pairing
 
 __all__ = [
     "RotaryEmbedding",
@@ -19,13 +22,14 @@ __all__ = [
 ]
 
 
+def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
+    """Turn each pair of channels (a, b) into (-b, a)."""
+    return Pairing(interleaved).turned(x)
+
+
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotate x by tables with a row for each token, and perhaps a batch axis, in the promoted dtype of the three."""
-    pairs, axis = cos.shape[-1], -1 if interleaved else -2
-    cos, sin = cos[..., None, :], sin[..., None, :]
-    first, second = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
-    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=axis)
-    return torch.cat([turned.flatten(-2), x[..., 2 * pairs :]], dim=-1)
+    return Pairing(interleaved, half_tables=True).rotated(x, cos[..., None, :], sin[..., None, :])
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
@@ -33,6 +37,12 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved:
     if cos.dim() != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
         shapes = f"{tuple(cos.shape)} and {tuple(sin.shape)}"
         raise ValueError(f"cos and sin have shapes {shapes}, but must be (positions, at most {x.shape[-1] // 2})")
+    if have_kernels(x, cos, sin):
+        if x.requires_grad and not torch.compiler.is_compiling():  # autograd cannot save inference tensors
+            cos, sin = (table.clone() if table.is_inference() else table for table in (cos, sin))
+        layout: Layout = "BSND" if x.dim() == 4 else "TND"
+        positions = positions.expand(x.shape[:-2])
+        return rope(x, None, cos, sin, interleaved=interleaved, layout=layout, positions=positions, half_tables=True)[0]
     if positions.is_cuda:  # a bad index would be fatal there, and looking for one would wait for the device
         positions = positions.clamp(0, cos.shape[0] - 1)
     acc_dtype = torch.promote_types(x.dtype, torch.float32)

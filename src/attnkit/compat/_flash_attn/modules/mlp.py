@@ -1,4 +1,4 @@
-"""Feed-forward layers, in PyTorch operators, with the parameter names that checkpoints hold."""
+"""Feed-forward layers, with the parameter names that checkpoints hold."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnkit.compat._flash_attn.ops.activations import gated
 from attnkit.compat._flash_attn.ops.fused_dense import FusedMLP
 
 __all__ = ["FusedMLP", "GatedMlp", "Mlp"]
@@ -58,5 +59,5 @@ class GatedMlp(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         up, gate = self.fc1(x).chunk(2, dim=-1)
-        out = self.fc2(up * self.activation(gate))
+        out = self.fc2(gated(self.activation, gate, up))
         return (out, x) if self.return_residual else out
