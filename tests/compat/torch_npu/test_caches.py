@@ -101,6 +101,18 @@ def test_the_prepared_launches_give_what_the_operators_do(backend, mode):
         assert_identical(npu.npu_kv_rmsnorm_rope_cache(**given), wanted)
 
 
+@pytest.mark.parametrize("mode", ["Norm", "PA"])
+def test_an_index_that_changes_in_place_is_read_again(mode):
+    call = latent_call(mode)
+    call["index"] = index = call["index"].long().view(2, 3)
+    for _ in range(2):
+        call["k_cache"].zero_()
+        k_cache, *_ = npu.npu_kv_rmsnorm_rope_cache(**call)
+        slots = index + torch.tensor([[0], [8 * (mode == "Norm")]])
+        assert k_cache.view(16, 16)[:, 0].nonzero().flatten().tolist() == sorted(slots[index >= 0].tolist())
+        index[0, 0] = 6
+
+
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.int8])
 @pytest.mark.parametrize("other", [torch.float16, torch.bfloat16, torch.float64])
 def test_latent_weights_and_tables_of_any_float_dtype(other, stored):

@@ -167,7 +167,7 @@ def test_ordinary_scratch_memory_is_kept_for_the_next_call(sample, monkeypatch):
             Scratch, "reserve", lambda self, size: (grown.append(size > self._size), reserve(self, size))[1]
         )
         sample.run(call)
-    assert grown
+    assert bool(grown) == (sample is not SAMPLES["swiglu"])  # which needs none
     assert not any(grown)
 
 

@@ -106,6 +106,16 @@ def _prepare(specs: Specs, choice: Choice, epsilon: float, mode: str) -> Callabl
     write = prepare_cache_write(write_specs, choice, _LAYOUTS[mode], 0, 0)
     step = kv.strides[3]
     evens_then_odds = (batch, length, 2, rotary // 2), (kv.strides[0], kv.strides[2], step, 2 * step)
+    last: tuple[object, Tensor] = None, outlines["index"]
+
+    def slots_of(index: Tensor, cache: Tensor) -> Tensor:
+        """All layers of a step have the same index, and comparing it is far cheaper than converting it."""
+        nonlocal last
+        values, (known, slots) = index.tolist() if index.is_cpu else None, last
+        if values is None or values != known:
+            slots = _slots(index, batch, length, cache, mode).to(torch.int64, copy=True)
+            last = values, slots
+        return slots
 
     def call(
         kv: Tensor, gamma: Tensor, cos: Tensor, sin: Tensor, index: Tensor, k_cache: Tensor, ckv_cache: Tensor
@@ -113,7 +123,7 @@ def _prepare(specs: Specs, choice: Choice, epsilon: float, mode: str) -> Callabl
         c_kv = normalise({"x": kv, "weight": gamma})
         halves = kv.as_strided(*evens_then_odds, kv.storage_offset() + latent * step).contiguous()
         k_rope = rotate({"q": halves, "cos": cos, "sin": sin})
-        slots = index if holds_slots else _slots(index, batch, length, k_cache, mode).long().contiguous()
+        slots = index if holds_slots else slots_of(index, k_cache)
         write({"k": k_rope, "v": c_kv, "k_cache": k_cache, "v_cache": ckv_cache, "slots": slots})
         return k_cache, ckv_cache, k_rope, c_kv
 
