@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import attnkit
+from attnkit.compat import _sdpa
 from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.memory import map_tensors
 
@@ -182,3 +183,22 @@ def test_one_compiled_graph_serves_every_length(masked):
 def test_what_is_refused_is_named(changes, error, message):
     with pytest.raises(error, match=message):
         sdpa(**inputs((2, 4, 5, 8), (2, 4, 7, 8)) | changes)
+
+
+@pytest.mark.parametrize("mask_shape", [None, (), (7,), (5, 1), (5, 7), (4, 1, 7), (2, 1, 5, 7)], ids=str)
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32])
+@pytest.mark.parametrize("by_token", [False, True])
+def test_a_call_that_is_translated_once_equals_one_translated_each_time(mask_shape, mask_dtype, by_token, monkeypatch):
+    q = torch.randn(2, 5, 4, 16).transpose(1, 2) if by_token else torch.randn(2, 4, 5, 16)
+    k, v = torch.randn(2, 2, 7, 16), torch.randn(2, 2, 7, 24)
+    masks = [None]
+    if mask_shape is not None:
+        mask = torch.randn(mask_shape).clamp(min=0).to(mask_dtype)
+        masks = [mask, mask.expand(2, 4, 5, 7), mask.expand(2, 4, 5, 7).mT.contiguous().mT]
+    calls = [(q, k, v, mask, 0.0, causal, None, True) for mask in masks for causal in (False, True)]
+    expected = [_sdpa._translated(*call) for call in calls]
+    monkeypatch.delattr(_sdpa, "_translated")
+    for call, wanted in zip(calls, expected, strict=True):
+        found = attnkit.scaled_dot_product_attention(*call)
+        assert torch.equal(found, wanted)
+        assert found.stride() == wanted.stride()

@@ -14,6 +14,7 @@ from attnkit.ops.flash_attn import backward
 from attnkit.runtime.record import CACHE_LINE
 from attnkit.runtime.threads import Scratch
 from tests.support.memory import guarded_bytes
+from tests.support.process import stop_replays
 
 _POISON = 0xFF  # NaN in every float, and -1 in every signed integer
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -80,6 +81,7 @@ class Arena:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(direct, "empty_strided_cpu", result)
             patch.setattr(backward, "_gradients", gradients)
+            stop_replays(patch)
             patch.setattr(Scratch, "reserve", _reserve_before_a_guard)
             yield
 

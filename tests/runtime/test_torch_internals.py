@@ -29,7 +29,7 @@ _NAMES = {
     "guards": ("TensorGuards", "_empty_strided_cpu"),
     "torch._C": (
         *("_is_tracing", "_are_functorch_transforms_active", "_len_torch_dispatch_stack"),
-        *("_is_torch_function_mode_enabled", "_has_storage", "__file__"),
+        *("_is_torch_function_mode_enabled", "_has_storage", "__file__", "TensorBase"),
     ),
     "torch._C._functorch": ("get_interpreter_stack", "TransformType"),
     "forward_ad": ("_current_level",),
@@ -43,7 +43,7 @@ def without(*owners):
 
 def check_samples(samples):
     for sample in samples:
-        for length in (9, 9, 12):
+        for length in (9, 9, 9, 12):
             call = sample.make(length)
             results = sample.run(with_fresh_targets(call))
             with attnkit.backend("reference"):
@@ -91,7 +91,8 @@ def test_direct_calls_without_dynamos_guards(change):
 
 def test_this_pytorch_gets_the_fast_ways():
     x = torch.ones(3)
-    assert torch_internals.matches_guard(torch_internals.guard_of(x), x.clone())
+    assert torch_internals.guard_of(x)(x.clone())
+    assert torch_internals.tensor_abi
     assert not torch_internals.is_watched()
 
 

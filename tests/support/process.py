@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from attnkit.runtime import replay
+
 ROOT = Path(__file__).parents[2]
 THREAD_COUNTS = (1, 2, 3, 7)
 
@@ -42,3 +44,8 @@ def run_python(script, **environment):
 def attnkit_run(*arguments, **environment):
     command = [sys.executable, "-m", "attnkit.cli", "run", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT, env=os.environ | environment)
+
+
+def stop_replays(monkeypatch):
+    """Makes every call run its launcher in Python, where a test can watch it."""
+    monkeypatch.setattr(replay, "available", object)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnkit.compat._sdpa_direct import prepare
 from attnkit.compat._shared import top_left_band
 from attnkit.ops.checks import FLOATS, one_of
 from attnkit.ops.dispatch import check_tensors
@@ -44,6 +45,26 @@ def scaled_dot_product_attention(
         torch.nn.functional.scaled_dot_product_attention = attnkit.scaled_dot_product_attention
         ```
     """
+    tensors = {"q": query, "k": key, "v": value}
+    if attn_mask is not None:
+        tensors["attn_mask"] = attn_mask
+    direct = prepare.unless_watched(tensors, (dropout_p, is_causal, scale, enable_gqa))
+    if direct and not torch.is_autocast_enabled("cpu"):
+        return direct(tensors)
+    return _translated(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _translated(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """Check any call, and express it as one of `flash_attn`."""
     for name, option in (("dropout_p", dropout_p), ("is_causal", is_causal), ("enable_gqa", enable_gqa)):
         if isinstance(option, (Tensor, np.ndarray)) and math.prod(option.shape) != 1:
             raise ValueError(f"{name} has shape {tuple(option.shape)}, but must be a scalar")

@@ -12,7 +12,7 @@ from attnkit.backends import Run, current_choice
 from attnkit.ops.dispatch import needs_dispatcher, only_autograd_watches
 from attnkit.ops.targets import Targets
 from attnkit.problem.view import Spec, Specs
-from attnkit.runtime.torch_internals import empty_strided_cpu, guard_of, is_watched, matches_guard
+from attnkit.runtime.torch_internals import empty_strided_cpu, guard_of, is_watched
 
 Direct = Callable[[dict[str, Tensor]], Any]
 """Adds the results to a call's tensors, fills them, and returns them: a tuple, or a tensor if there is one."""
@@ -54,6 +54,13 @@ def _allocator(spec: Spec) -> Callable[[], Tensor]:
     return lambda: torch.empty(shape, dtype=dtype, device=device)
 
 
+def _guard(*tensors: Tensor) -> Callable[..., bool]:
+    if len(set(map(id, tensors))) == len(tensors):
+        return guard_of(*tensors)
+    guards = list(map(guard_of, tensors))  # slower, but one tensor may be given twice
+    return lambda *others: all(guard(other) for guard, other in zip(guards, others, strict=True))
+
+
 class Prepared(Generic[_Kind]):
     """Caches a function of (specs, backend choice, *options). Options differ if their types do, as 1 and 1.0."""
 
@@ -83,15 +90,13 @@ class Prepared(Generic[_Kind]):
             recent = self._recent(current_choice(), is_grad_enabled(), *tensors, *options)
         except TypeError:
             recent = []
-        for guards, kind in recent:
-            if all(map(matches_guard, guards, tensors.values())):
+        for guard, kind in recent:
+            if guard(*tensors.values()):
                 return kind
         if not only_autograd_watches(tensors) if self._for_autograd else needs_dispatcher(tensors):
             return None
         kind = self._by_signature(tensors, options)
-        # One for each tensor, as a guard of several refuses a call in which two are the same.
-        guards = list(map(guard_of, tensors.values()))
-        recent[:] = [(guards, kind), *recent[: _RECENT_KINDS - 1]]
+        recent[:] = [(_guard(*tensors.values()), kind), *recent[: _RECENT_KINDS - 1]]
         return kind
 
     def _by_signature(self, tensors: dict[str, Tensor], options: tuple[Any, ...]) -> _Kind:

@@ -41,7 +41,8 @@ class Bindings:
     """The address fields in a kernel's arguments, each with the operand that it points to."""
 
     def __init__(self) -> None:
-        self._bound: list[tuple[str, Record, int, int]] = []
+        self.bound: list[tuple[str, Record, int, int]] = []
+        """Each operand's name, the record that holds its address, and the bytes in an item and in all."""
 
     def describe(self, strided: Strided, view: View | None) -> None:
         """Fill `strided` from the view, and have `bind` set its address."""
@@ -61,11 +62,11 @@ class Bindings:
 
     def watch(self, name: str, holder: Record, size: int, reach: int) -> None:
         """Have `bind` set `holder.address` to the operand's, which must hold `reach` items of `size` bytes."""
-        self._bound.append((name, holder, size, reach * size))
+        self.bound.append((name, holder, size, reach * size))
 
     def bind(self, operands: Operands) -> None:
         """Point every field at this call's tensor, and check that its storage is large enough."""
-        for name, holder, size, reach in self._bound:
+        for name, holder, size, reach in self.bound:
             tensor = operands[name]
             holder.address = address = tensor.data_ptr()
             # A tensor outlives its memory when the storage is resized, as sharded training does to parameters.

@@ -19,11 +19,13 @@ from attnkit.problem.view import Operands
 from attnkit.runtime.kernel import Kernel
 from attnkit.runtime.process import exiting, halt
 from attnkit.runtime.record import CACHE_LINE
-from attnkit.runtime.torch_internals import openmp
+from attnkit.runtime.torch_internals import libtorch
 
-_parallel = openmp.GOMP_parallel
+_parallel = libtorch.GOMP_parallel
 _parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 _parallel.restype = None
+FORK = ctypes.cast(_parallel, ctypes.c_void_p).value
+"""The address of a C function of (kernel, record, threads, 0) that does what `launch` does."""
 _KEPT_DEPTH = 4  # of calls within calls, whose buffers a thread keeps
 _KEPT_FOR_CALL, _KEPT_FOR_WORKER = 4 << 20, 8 << 20  # bytes. Work that needs more takes far longer than its page faults
 _Allocate = Callable[[int], np.ndarray]
@@ -68,7 +70,7 @@ def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operan
         try:
             own(operands, buffers)
         finally:
-            if buffers.oversized:
+            if buffers.ledger.oversized:
                 buffers.trim()
             spare.append(buffers)
         idle.append(own)
@@ -83,22 +85,29 @@ def _small_pages(size: int) -> np.ndarray:
     return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=np.uint8)
 
 
-class Scratch:
-    """A buffer that grows as needed."""
+class Ledger:
+    """What a call's buffers report as they grow."""
 
-    def __init__(self, kept: int = 0, oversized: list[bool] | None = None, allocate: _Allocate = _any_pages) -> None:
-        """Start empty. Growing beyond `kept` bytes adds an entry to `oversized`."""
-        self._kept, self._oversized, self._allocate, self._size = kept, oversized, allocate, -1
+    def __init__(self) -> None:
+        self.layout = object()
+        """Stays the same object for as long as no buffer moves."""
+        self.oversized = False
+
+
+class Scratch:
+    """A buffer that grows as needed. It is oversized beyond `kept` bytes."""
+
+    def __init__(self, kept: int = 0, ledger: Ledger | None = None, allocate: _Allocate = _any_pages) -> None:
+        self._kept, self._ledger, self._allocate, self._size = kept, ledger or Ledger(), allocate, -1
 
     def reserve(self, size: int) -> int:
         """Return the address of at least `size` bytes, aligned to a cache line, and valid until the next call."""
         if size > self._size:
-            self._size = -1  # in case Ctrl-C comes before the new address
+            self._size, self._ledger.layout = -1, object()  # in case Ctrl-C comes before the new address
             self._buffer = self._allocate(size + CACHE_LINE)
             self._address = -(-self._buffer.ctypes.data // CACHE_LINE) * CACHE_LINE
             self._size = size
-            if self.is_oversized and self._oversized is not None:
-                self._oversized.append(True)
+            self._ledger.oversized |= self.is_oversized
         return self._address
 
     @property
@@ -110,19 +119,18 @@ class Buffers:
     """The scratch memory of one call at a time, by name. It is kept between calls so that its pages stay mapped."""
 
     def __init__(self, allocate: _Allocate = _any_pages) -> None:
-        oversized: list[bool] = []
-        self.oversized = oversized
-        """Not empty when `trim` has something to give back."""
-        self.of_call = defaultdict[str, Scratch](lambda: Scratch(_KEPT_FOR_CALL, oversized, allocate))
+        self.ledger = ledger = Ledger()
+        self.of_call = defaultdict[str, Scratch](lambda: Scratch(_KEPT_FOR_CALL, ledger, allocate))
         """Buffers that grow with the input."""
         self.of_workers = defaultdict[str, Scratch](
-            lambda: Scratch(_KEPT_FOR_WORKER * torch.get_num_threads(), oversized, allocate)
+            lambda: Scratch(_KEPT_FOR_WORKER * torch.get_num_threads(), ledger, allocate)
         )
         """Buffers that grow with the number of threads."""
 
     def trim(self) -> None:
         """Free the buffers that have grown too large to keep."""
+        self.ledger.layout = object()
         for named in (self.of_call, self.of_workers):
             for name in [name for name, scratch in named.items() if scratch.is_oversized]:
                 del named[name]
-        self.oversized.clear()
+        self.ledger.oversized = False

@@ -150,11 +150,11 @@ empty_strided_cpu: Callable[..., Tensor] = _find("torch._C._dynamo.guards:_empty
 """What Inductor's code allocates with, in a third of the time of `torch.empty`."""
 
 
-def _dynamo_guards() -> tuple[Callable[[Tensor], Any], Callable[[Any, Any], bool]]:
-    """Return a function that makes a guard from a tensor, and one that tells whether another tensor matches it.
+def _dynamo_guards() -> Callable[..., Callable[..., bool]]:
+    """Return a function of tensors that makes a guard, which tells whether as many others are like them.
 
-    Dynamo's own are tried out first, as their signature has changed before. Without them nothing matches, and the
-    caller reads each tensor's attributes.
+    A guard refuses tensors of which two are the same. Dynamo's own are tried out first, as their signature has changed
+    before. Without them nothing matches, and the caller reads each tensor's attributes.
     """
     try:
         guards = _find("torch._C._dynamo.guards:TensorGuards")
@@ -168,15 +168,37 @@ def _dynamo_guards() -> tuple[Callable[[Tensor], Any], Callable[[Any, Any], bool
                 ((2, 2), (2, 1), torch.uint8),
             )
         )
-        guard = make(torch.empty_like(like))
-        if guards.check(guard, like) and not any(guards.check(guard, other) for other in (*unlike, None)):
-            return make, guards.check
+        first = torch.empty_like(like)
+        guard = make(first, torch.empty_like(like)).check
+        if guard(first, like) and not any(guard(first, other) for other in (*unlike, None)):
+            return lambda *tensors: make(*tensors).check
     except (TypeError, AttributeError, RuntimeError):
         pass
-    return lambda tensor: None, lambda guard, tensor: False
+    return lambda *tensors: lambda *others: False
 
 
-guard_of, matches_guard = _dynamo_guards()
+guard_of = _dynamo_guards()
+
+
+def _tensor_abi() -> tuple[int, ...] | None:
+    """Return how native code reads a tensor, or None if only Python can.
+
+    That is the offset of the `at::Tensor` in a Python tensor, and the addresses of the functions in PyTorch's stable C
+    interface that give its first element's address, its storage offset and its storage's size.
+    """
+    try:
+        probe, names = _empty_strided((1,), (1,), torch.int8), ("data_ptr", "storage_offset", "storage_size")
+        words = range(object.__basicsize__, _find("torch._C:TensorBase").__basicsize__, ctypes.sizeof(ctypes.c_void_p))
+        (offset,) = (at for at in words if ctypes.c_void_p.from_address(id(probe) + at).value == probe._cdata)
+        getters = [ctypes.cast(getattr(libtorch, f"aoti_torch_get_{name}"), ctypes.c_void_p) for name in names]
+    except (AttributeError, ValueError):
+        return None
+    return offset, *(getter.value or 0 for getter in getters)
+
+
+libtorch = ctypes.CDLL(_find("torch._C:__file__"))
+"""Finds the symbols of PyTorch and of the OpenMP that it was linked with or, given no file, any in the process."""
+tensor_abi = _tensor_abi()
 
 
 def pin_offset(target: Tensor) -> None:
@@ -211,9 +233,3 @@ def _pin_if_made_in_graph(target: Any, offset: Any) -> None:
         return  # an input's own offset, which is handled well and may differ from layer to layer
     for symbol in offset.expr.free_symbols:
         offset.shape_env.evaluate_expr(symbol)
-
-
-# Threads
-
-openmp = ctypes.CDLL(_find("torch._C:__file__"))
-"""Finds the symbols of the OpenMP that PyTorch was linked with or, given no file, of the first in the process."""

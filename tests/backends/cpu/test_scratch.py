@@ -10,7 +10,7 @@ from attnkit.runtime.threads import Scratch
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cases import Case
 from tests.support.memory import STRIDES
-from tests.support.process import threads
+from tests.support.process import stop_replays, threads
 from tests.support.unpad import Batch
 
 _ZERO, _NAN = 0x00, 0xFF
@@ -24,6 +24,7 @@ strides = pytest.mark.parametrize("strides", ["contiguous", "every other element
 @pytest.fixture
 def assert_ignores_scratch(monkeypatch):
     reserve = Scratch.reserve
+    stop_replays(monkeypatch)
 
     def after_filling(byte, run, count):
         monkeypatch.setattr(Scratch, "reserve", lambda self, size: ctypes.memset(reserve(self, size), byte, size))

@@ -14,7 +14,7 @@ import attnkit
 from attnkit.runtime import threads as team
 from attnkit.runtime.threads import Scratch
 from tests.support.accuracy import assert_identical
-from tests.support.process import run_python, threads
+from tests.support.process import run_python, stop_replays, threads
 from tests.support.samples import SAMPLES, THREADED, with_fresh_targets
 
 LAUNCHERS = (
@@ -38,7 +38,9 @@ def assert_repeats(run, monkeypatch):
     sizes, launch = set(), team.launch
     monkeypatch.setattr(team, "launch", lambda *arguments: (sizes.add(arguments[-1]), launch(*arguments)))
     with threads(3):
-        expected = [result.clone() for result in run()]
+        with monkeypatch.context() as patch:
+            stop_replays(patch)
+            expected = [result.clone() for result in run()]
         for _ in range(1000):
             results = run()
             with threads(1):
@@ -161,6 +163,7 @@ def test_large_scratch_memory_is_given_back(run):
 
 def test_ordinary_scratch_memory_is_kept_for_the_next_call(sample, monkeypatch):
     call, grown, reserve = sample.make(THREADED), [], Scratch.reserve
+    stop_replays(monkeypatch)
     with threads(3):
         sample.run(call)
         monkeypatch.setattr(

@@ -4,6 +4,7 @@ import attnkit
 from attnkit.backends.cpu.attention.records import AttentionArgs
 from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.runtime import threads
+from tests.support.process import stop_replays
 
 
 @pytest.fixture(params=[False, True], ids=["few rows", "many rows"])
@@ -16,6 +17,7 @@ def many_rows(request):
 def planned_pairs(monkeypatch):
     """Gives the rows and the keys of each KV head of each block that the CPU backend runs for a call."""
     blocks, launch = [], threads.launch
+    stop_replays(monkeypatch)
 
     def recording(kernel, address, count):
         planned = AttentionArgs.from_address(address).plan

@@ -1,12 +1,14 @@
 """The CPU backend: Numba kernels with explicit SIMD."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from attnkit.backends import Backend, Run
 from attnkit.runtime.process import imported
+from attnkit.runtime.replay import Replayer
 from attnkit.runtime.threads import reentrant
 
 
@@ -15,7 +17,11 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
     isa = imported(f"{__name__}.isa").select(isa_name)
 
     def launching(module: str, launcher: str) -> Callable[[Any], Run]:
-        return lambda problem: reentrant(getattr(imported(f"{__name__}.{module}"), launcher), problem, isa)
+        def prepare(problem: Any) -> Run:
+            make = getattr(imported(f"{__name__}.{module}"), launcher)
+            return reentrant(partial(Replayer, make) if hasattr(make, "script") else make, problem, isa)
+
+        return prepare
 
     return Backend(
         attention=launching("attention.launch", "AttentionLauncher"),

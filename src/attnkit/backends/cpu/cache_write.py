@@ -19,7 +19,7 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, larger_size, maximum
 from attnkit.problem import cache_write as rules
 from attnkit.problem.cache_write import LARGEST_QUANTISED, CacheWriteProblem, Transfer
 from attnkit.problem.view import GROUP_CHANNELS, Element, Operands, Varies
-from attnkit.runtime import instructions, kernel, threads
+from attnkit.runtime import instructions, kernel, replay, threads
 from attnkit.runtime.instructions import address_of, ceil_div, fetch_add, floats_at, invoke, pointer
 from attnkit.runtime.language import Target, constant, instruction, step
 from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Ints, Record, pointer_to
@@ -90,12 +90,12 @@ class CacheWriteLauncher:
     """Checks and runs the calls of one cache write problem."""
 
     def __init__(self, problem: CacheWriteProblem, isa: Isa) -> None:
-        self._problem, self._bindings = problem, RowBindings(isa)
+        self._problem, self.bindings = problem, RowBindings(isa)
         self._args = args = CacheWriteArgs()
         for index, transfer in enumerate(problem.transfers):
-            _describe(args.transfers[index], transfer, self._bindings, isa)
-        self._bindings.describe(args.slots, problem.slots)
-        self._bindings.describe(args.positions, problem.positions)
+            _describe(args.transfers[index], transfer, self.bindings, isa)
+        self.bindings.describe(args.slots, problem.slots)
+        self.bindings.describe(args.positions, problem.positions)
         args.transfer_count, args.tokens = len(problem.transfers), problem.slots.shape.token
         _, args.heads, args.page_size, *_ = problem.transfers[0].cache.shape
         args.slot_limit = problem.capacity
@@ -112,7 +112,7 @@ class CacheWriteLauncher:
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         args = self._args
-        self._bindings.bind(operands)
+        self.bindings.bind(operands)
         args.places, args.workers = pointer_to(buffers.of_call["places"].reserve(args.tokens * _PlaceRecord.size)), 1
         if self._shared:
             args.seen = pointer_to(buffers.of_call["seen"].reserve(Element.INT64.size << args.seen_bits))
@@ -124,6 +124,12 @@ class CacheWriteLauncher:
         rules.check_given_scales(self._problem, operands)
         args.workspaces = buffers.of_workers["cache write"].reserve(args.workers * args.workspace_bytes)
         threads.launch(self._write, ctypes.addressof(args), args.workers)
+
+    def script(self, team: int) -> list[replay.Action]:
+        args = self._args
+        if self._shared or any(x.scales and not x.computes_scales for x in self._problem.transfers):
+            return []
+        return [replay.launch(self._find, args), *replay.expect(args, "place_count"), replay.launch(self._write, args)]
 
 
 def _describe(target: _TransferRecord, transfer: Transfer, bindings: RowBindings, isa: Isa) -> None:

@@ -17,7 +17,7 @@ from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, get, load, put, s
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, select, splat
 from attnkit.problem.rope import RopeProblem, check_positions
 from attnkit.problem.view import Element, Operands
-from attnkit.runtime import kernel, threads
+from attnkit.runtime import kernel, replay, threads
 from attnkit.runtime.instructions import fetch_add, floats_at, flush_denormals, local, prefetch, set_float_mode
 from attnkit.runtime.language import constant, instruction, step
 from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Record
@@ -85,8 +85,8 @@ class RopeLauncher:
     """Runs the calls of one rope problem."""
 
     def __init__(self, problem: RopeProblem, isa: Isa) -> None:
-        self._problem, self._args, self._bindings = problem, RopeArgs(), RowBindings(isa)
-        args, bindings, first = self._args, self._bindings, problem.parts[0].x
+        self._problem, self._args, self.bindings = problem, RopeArgs(), RowBindings(isa)
+        args, bindings, first = self._args, self.bindings, problem.parts[0].x
         for index, part in enumerate(problem.parts):
             record = args.parts[index]
             bindings.describe(record.x, part.x)
@@ -109,13 +109,21 @@ class RopeLauncher:
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         args, team = self._args, threads.available() if self._shared else 1
-        self._bindings.bind(operands)
+        self.bindings.bind(operands)
         args.workspaces = buffers.of_workers["rope"].reserve(team * self._workspace_bytes)
         args.workers_arrived[0] = args.tokens_taken[0] = 0
         threads.launch(self._kernel, self._address, team)
         if args.bad_position:
             check_positions(self._problem, operands)
             raise RuntimeError("the positions changed during the call")
+
+    def script(self, team: int) -> list[replay.Action]:
+        args = self._args
+        return [
+            *(replay.assign(args, counter, 0) for counter in ("workers_arrived", "tokens_taken")),
+            replay.launch(self._kernel, args, team if self._shared else 1),
+            *replay.expect(args, "bad_position"),
+        ]
 
 
 @step

@@ -16,7 +16,7 @@ from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, Stream, get, put
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.swiglu import SwigluProblem
 from attnkit.problem.view import Element, Operands
-from attnkit.runtime import kernel, threads
+from attnkit.runtime import kernel, replay, threads
 from attnkit.runtime.instructions import fetch_add, flush_denormals, set_float_mode
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Counter, Ints, Record
@@ -61,13 +61,13 @@ class SwigluLauncher:
     """Runs the calls of one swiglu problem."""
 
     def __init__(self, problem: SwigluProblem, isa: Isa) -> None:
-        self._args, self._bindings = SwigluArgs(), Bindings()
+        self._args, self.bindings = SwigluArgs(), Bindings()
         args, shape, element = self._args, problem.shape, problem.gate.element
         grids = problem.gate, problem.up, problem.dout, *problem.results
         for record, grid in zip((args.gate, args.up, args.dout, args.out, args.dup), grids, strict=False):
             if grid:
                 reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, grid.strides, strict=True))
-                self._bindings.watch(grid.name, record, element.size, reach)
+                self.bindings.watch(grid.name, record, element.size, reach)
                 for axis, stride in enumerate(grid.strides):
                     record.strides[axis] = stride * element.size
         for axis, size in enumerate(shape):
@@ -78,9 +78,13 @@ class SwigluLauncher:
         self._kernel = kernel.load(run_swiglu, isa, SwigluConfig(element, problem.dout is not None))
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
-        self._bindings.bind(operands)
+        self.bindings.bind(operands)
         self._args.taken[0] = 0
         threads.launch(self._kernel, self._address, threads.available() if self._shared else 1)
+
+    def script(self, team: int) -> list[replay.Action]:
+        args = self._args
+        return [replay.assign(args, "taken", 0), replay.launch(self._kernel, args, team if self._shared else 1)]
 
 
 @step

@@ -12,7 +12,7 @@ from attnkit.backends.cpu.planner import PlanTables, describe_sizes
 from attnkit.backends.cpu.planner.records import KernelKind, PlannerArgs
 from attnkit.runtime import threads as team
 from tests.backends.cpu.planner.pairs import random_request
-from tests.support.process import threads
+from tests.support.process import stop_replays, threads
 
 PARTIALS_EACH = 26  # 16 whole KV splits, a short one for each of up to 8 blocks, and 2 where a block is split
 LLAMA = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}
@@ -103,6 +103,7 @@ def test_split_scratch_does_not_grow_with_the_keys(monkeypatch, batch_invariant,
         partials.append(AttentionArgs.from_address(address).plan.partials)
         launch(kernel, address, count)
 
+    stop_replays(monkeypatch)
     monkeypatch.setattr(team, "launch", count_and_launch)
     with threads(3), attnkit.backend("cpu"):
         for keys in (65_536, 655_360):

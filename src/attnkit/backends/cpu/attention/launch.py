@@ -21,7 +21,7 @@ from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Element, Operands
-from attnkit.runtime import threads
+from attnkit.runtime import replay, threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import pointer_to
 from attnkit.runtime.threads import Buffers
@@ -33,15 +33,15 @@ class AttentionLauncher:
     """Holds an `AttentionArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
-        self._problem, self._isa, self._bindings = problem, isa, RowBindings(isa)
-        self._args, self._stage = AttentionArgs(), self._bindings.stage
+        self._problem, self._isa, self.bindings = problem, isa, RowBindings(isa)
+        self._args, self._stage = AttentionArgs(), self.bindings.stage
         self._plan = self._args.plan
         self._args_address, self._plan_address = ctypes.addressof(self._args), ctypes.addressof(self._plan)
         storage = problem.storage
         widened = storage.k.element is Element.INT8 and not problem.integers  # an int8 cache, for float queries
         self._multiplied = Element.FLOAT32 if widened else storage.k.element
         self._packed = isa.dot(self._multiplied).element
-        describe_plan(self._plan, problem, self._bindings)
+        describe_plan(self._plan, problem, self.bindings)
         self._plan.decode_rows = isa.decode_rows
         self._describe_operands()
         self._describe_scores()
@@ -56,7 +56,7 @@ class AttentionLauncher:
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         args, plan, team = self._args, self._plan, threads.available()
-        self._bindings.bind(operands)
+        self.bindings.bind(operands)
         if self._carried_bytes:
             args.carried = pointer_to(buffers.of_call["carried"].reserve(self._carried_bytes))
         args.workspaces = buffers.of_workers["attention"].reserve(team * AttentionWorkspace.size)
@@ -76,6 +76,17 @@ class AttentionLauncher:
                 args.partials = buffers.of_workers["partials"].reserve(plan.partials * args.partial_bytes)
             threads.launch(self._worker, self._args_address, team if plan.workers > 1 else 1)
 
+    def script(self, team: int) -> list[replay.Action]:
+        plan, (planner, *further) = self._plan, self._planners
+        if further or self._recipe:
+            return []
+        return [
+            replay.assign(plan, "workers", team),
+            replay.launch(planner, plan),
+            *replay.expect(plan, "valid", "kernels", "workers", "partials", "partial_rows"),
+            replay.launch(self._worker, self._args, team if plan.workers > 1 else 1),
+        ]
+
     def _load_kernels(self, kernels: int) -> None:
         """Load the prefill or the decode kernel only once a plan needs it: each takes seconds to compile."""
         args, isa, storage = self._args, self._isa, self._problem.storage
@@ -90,7 +101,7 @@ class AttentionLauncher:
     def _describe_operands(self) -> None:
         args, storage = self._args, self._problem.storage
         for name in ("q", "k", "v", "q_rope", "k_rope"):
-            self._bindings.reads(getattr(args, name), getattr(storage, name))
+            self.bindings.reads(getattr(args, name), getattr(storage, name))
         if self._packed is not Element.FLOAT32:
             pack = self._stage(pack_rows, Packing(storage.k.element, self._packed))
             args.k.stage = args.v.stage = args.k_rope.stage = pack
@@ -98,22 +109,22 @@ class AttentionLauncher:
             if scales := getattr(storage, name):
                 record = getattr(args, name)
                 record.varies, record.token_bits = scales.varies, scales.tokens_per_scale.bit_length() - 1
-                self._bindings.reads(record.scale, scales.scale)
-                self._bindings.reads(record.offset, scales.offset)
+                self.bindings.reads(record.scale, scales.scale)
+                self.bindings.reads(record.offset, scales.offset)
         if storage.k_scales and storage.v_scales:
             for name, stage in quantisation.stages_for(storage.k_scales, storage.v_scales).items():
                 setattr(args.dequantise, name, self._stage(stage))
-        self._bindings.describe(args.lse, storage.lse)
-        self._bindings.writes(args.out, storage.out)
+        self.bindings.describe(args.lse, storage.lse)
+        self.bindings.writes(args.out, storage.out)
         if storage.prefixes:
             args.cascade = self._stage(carry_prefix)
 
     def _describe_scores(self) -> None:
         args, scores, integers = self._args, self._problem.scores, self._problem.integers
         args.scale = scores.scale
-        self._bindings.describe(args.sinks, scores.sinks)
-        describe_scores(args.scores, scores, integers, self._bindings)
-        describe_dropout(args.dropout, self._problem.dropout, drop_probs, self._bindings)
+        self.bindings.describe(args.sinks, scores.sinks)
+        describe_scores(args.scores, scores, integers, self.bindings)
+        describe_dropout(args.dropout, self._problem.dropout, drop_probs, self.bindings)
         if integers and integers.prob_steps:
             args.dequantise.probs = self._stage(quantisation.round_probs)
 
@@ -138,6 +149,6 @@ class AttentionLauncher:
         self._segments = (SegmentRecord * len(segments))()
         for record, segment in zip(self._segments, segments, strict=True):
             for strided, view, like in zip((record.k, record.v), segment, (args.k, args.v), strict=True):
-                self._bindings.describe(strided, view)
+                self.bindings.describe(strided, view)
                 strided.stage, strided.in_place = like.stage, like.in_place
         args.segments = pointer_to(ctypes.addressof(self._segments))

@@ -10,7 +10,7 @@ from attnkit.backends.cpu.panels import RowBindings
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.linear import LinearProblem
 from attnkit.problem.view import Element, Operands
-from attnkit.runtime import threads
+from attnkit.runtime import replay, threads
 from attnkit.runtime.kernel import load
 from attnkit.runtime.record import CACHE_LINE, pointer_to
 from attnkit.runtime.threads import Buffers
@@ -30,7 +30,7 @@ class LinearLauncher:
     """Holds a `LinearArgs` record that is filled in but for the tensors' addresses."""
 
     def __init__(self, problem: LinearProblem, isa: Isa) -> None:
-        self._problem, self._args, self._bindings = problem, LinearArgs(), RowBindings(isa)
+        self._problem, self._args, self.bindings = problem, LinearArgs(), RowBindings(isa)
         self._layers, self._address = (LayerRecord * len(problem.layers))(), ctypes.addressof(self._args)
         self._method = gemm.method_for([layer.weight for layer in problem.layers], problem.tokens)
         self._describe(isa)
@@ -49,7 +49,7 @@ class LinearLauncher:
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         args, team = self._args, threads.available() if self._shared else 1
-        self._bindings.bind(operands)
+        self.bindings.bind(operands)
         if team != args.workers:
             self._cut(team)
         if (memory := buffers.of_workers["linear"].reserve(self._size)) != self._memory:
@@ -62,8 +62,18 @@ class LinearLauncher:
             ctypes.memset(memory, 0, self._counter_bytes)
             threads.launch(self._kernel, self._address, team)
 
+    def script(self, team: int) -> list[replay.Action]:
+        args = self._args
+        if self._batch < self._problem.tokens:
+            return []
+        return [
+            *(replay.copy(record.gemm, "a", args.x, "address") for record in self._layers if args.reads_x),
+            replay.clear(self._memory, self._counter_bytes),
+            replay.launch(self._kernel, args, args.workers),
+        ]
+
     def _describe(self, isa: Isa) -> None:
-        args, problem, bindings = self._args, self._problem, self._bindings
+        args, problem, bindings = self._args, self._problem, self.bindings
         args.layers = pointer_to(ctypes.addressof(self._layers))
         args.activation, args.gated = problem.activation, problem.gated
         bindings.describe(args.x, problem.x)

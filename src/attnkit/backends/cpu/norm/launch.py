@@ -12,7 +12,7 @@ from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem import norm as rules
 from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Scaling, merge_axes
 from attnkit.problem.view import Operands
-from attnkit.runtime import threads
+from attnkit.runtime import replay, threads
 from attnkit.runtime.kernel import Kernel, load
 from attnkit.runtime.record import pointer_to
 from attnkit.runtime.strided import Bindings
@@ -33,13 +33,13 @@ class NormLauncher:
     def __init__(self, problem: NormProblem, isa: Isa) -> None:
         args, rows = NormArgs(), problem.shape.row_count
         self._problem, self._isa, self._args, self._address = problem, isa, args, ctypes.addressof(args)
-        self._bindings = _NormDescriber(args, problem, isa).bindings
+        self.bindings = _NormDescriber(args, problem, isa).bindings
         self._kernel, self._reads_contents = load(normalise_rows, isa, _config(problem)), rules.reads_contents(problem)
         self._shared = (rows > 1 or _sliceable(args)) and rows * problem.shape.width >= _LEAST_SHARED_NUMBERS
         args.rows_per_task, args.slices, args.alone = rows or 1, 1, True
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
-        self._bindings.bind(operands)
+        self.bindings.bind(operands)
         if self._reads_contents:
             rules.check_contents(self._problem, operands)
         if self._shared:
@@ -47,6 +47,13 @@ class NormLauncher:
         else:
             self._args.workspaces = buffers.of_workers["norm"].reserve(NormWorkspace.size)
             self._kernel.run(self._address)
+
+    def script(self, team: int) -> list[replay.Action]:
+        args = self._args
+        if self._reads_contents or args.slices > 1:
+            return []
+        resets = [replay.assign(args, counter, 0) for counter in ("workers_arrived", "tasks")]
+        return [*resets, replay.launch(self._kernel, args, 1 if args.alone else team)]
 
     def _run_shared(self, buffers: Buffers) -> None:
         """Deal the rows out to the threads or, if they are few and long, slices of each row."""
@@ -73,12 +80,12 @@ class NormGradientLauncher:
         config = NormConfig(
             element, element, any((problem.prologue.residual, problem.prologue.input_bias, args.dy.convert))
         )
-        self._problem, self._args, self._bindings = problem, args, describer.bindings
+        self._problem, self._args, self.bindings = problem, args, describer.bindings
         self._kernel, self._rows, self._width = load(differentiate_rows, isa, config), args.nest.rows, args.nest.width
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         problem, args, rows = self._problem, self._args, self._rows
-        self._bindings.bind(operands)
+        self.bindings.bind(operands)
         args.dweight = pointer_to(operands[problem.grad_weight.name].data_ptr())
         if problem.grad_bias:
             args.dbias = pointer_to(operands[problem.grad_bias.name].data_ptr())
