@@ -165,6 +165,7 @@ def test_ordinary_scratch_memory_is_kept_for_the_next_call(sample, monkeypatch):
     call, grown, reserve = sample.make(THREADED), [], Scratch.reserve
     stop_replays(monkeypatch)
     with threads(3):
+        sample.run(call)  # which may drop buffers that were made for fewer threads
         sample.run(call)
         monkeypatch.setattr(
             Scratch, "reserve", lambda self, size: (grown.append(size > self._size), reserve(self, size))[1]
