@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import weakref
 from collections import Counter
 
 import pytest
@@ -15,6 +16,7 @@ from transformers.models.llama import modeling_llama as llama
 from attnkit.compat.transformers import attention, fusions, patch
 from attnkit.compat.transformers.fusions import projection
 from attnkit.compat.transformers.fusions.recognition import checksum, code_of, original
+from attnkit.nn import QuantisedWeight
 from attnkit.ops import flash_attn
 from tests.compat.tiny_models import (
     DECODERS,
@@ -231,6 +233,67 @@ def test_a_change_to_any_module_of_a_layer_is_seen(family, change):
         for model in changed:
             CHANGES[change](layers_of(model)[1].get_submodule(name))
         assert_agree(changed, lambda model: generate(model, steps=2))
+
+
+def new_weight(module):
+    if hasattr(module, "weight"):
+        module.weight = nn.Parameter(2 * module.weight)
+
+
+def new_data(module):
+    if hasattr(module, "weight"):
+        module.weight.data = 2 * module.weight.data
+
+
+def new_child(module):
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, Adapter(child))
+
+
+def new_epsilon(module):
+    vars(module).update({name: 0.5 for name in ("eps", "variance_epsilon") if name in vars(module)})
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        *(("qwen3", change) for change in (*CHANGES.values(), new_weight, new_child, new_epsilon)),
+        *((family, new_data) for family in ("gpt2", "phi3")),  # whose weights are read through views
+    ],
+)
+def test_a_change_between_two_steps_is_seen(family, change):
+    def run(model, name):
+        cache = model(tokens(1), cache=model(tokens()).cache).cache
+        change(layers_of(model)[1].get_submodule(name))
+        return model(tokens(1), cache=cache).logits
+
+    for name, _ in layers_of(causal(family)[1])[1].named_modules():
+        assert_agree(copy.deepcopy(causal(family)), functools.partial(run, name=name))
+
+
+@torch.no_grad()
+def test_steps_share_their_bindings_until_the_model_or_the_cache_goes(monkeypatch):
+    model = new_causal()[0]
+    caches = [model(tokens(1), cache=model(tokens()).cache).cache for _ in range(2)]
+    with monkeypatch.context() as patched:
+        patched.setattr(projection, "operands_of", lambda _: pytest.fail("a layer was bound again"))
+        model(tokens(1), cache=caches[0])
+    weight, cache = weakref.ref(layers_of(model)[0].mlp.up_proj.weight), weakref.ref(caches.pop())
+    del model
+    assert weight() is cache() is None
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_quantised_weights(family, weights, launches):
+    ours, theirs = new_causal(family)
+    patch(ours, weights=weights)
+    for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        other.data = mine.dequantize() if isinstance(mine, QuantisedWeight) else mine.data
+    assert isinstance(next(layers_of(ours)[0].mlp.parameters()), QuantisedWeight)
+    assert_agree((ours, theirs), generate)
+    assert launches.total() >= 4 * 3 * SIZES["num_hidden_layers"]
 
 
 class Adapter(nn.Module):

@@ -129,6 +129,10 @@ without_subclass_functions: Callable[[], Any] = _find("torch._C:DisableTorchFunc
 tree_map_only: Callable[..., Any] = _find("torch.utils._pytree:tree_map_only")
 
 
+dict_version: Callable[[dict[Any, Any]], Any] = _find("torch._C._dynamo.guards:dict_version", lambda _: object())
+"""Returns something that differs from its last result if the dict may have changed since."""
+
+
 # Tensors
 
 

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from transformers import Cache, PreTrainedConfig
 
 from attnkit.compat.modules.mixins import Mixin, UnpicklesAs
-from attnkit.compat.transformers import cache
+from attnkit.compat.transformers import bindings, cache
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.keywords import request
 
@@ -61,14 +61,18 @@ class GeneratingModel(PatchedModel):
     """The caches that the model makes grow in place. A caller's cache does so only while `generate` runs."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().__call__(*args, **kwargs)
         if is_compiling():
-            return output
+            return super().__call__(*args, **kwargs)
+        given = _caches_among([*args, *kwargs.values()])
+        if given and isinstance(given[0], Hashable):
+            output = bindings.keeping(self, given[0], super().__call__, *args, **kwargs)  # type: ignore[arg-type]
+        else:
+            output = super().__call__(*args, **kwargs)
         if (in_use := _generation.caches) is not None:
             for each in _caches_among(output):
                 in_use.setdefault(each, True)
                 cache.let_grow(each, crops_in_place=True)
-        elif not _caches_among([*args, *kwargs.values()]):
+        elif not given:
             for each in _caches_among(output):
                 cache.let_grow(each)
         return output

@@ -7,6 +7,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from attnkit.compat.modules.mixins import Mixin, mix_in
 from attnkit.compat.modules.report import Report
+from attnkit.compat.transformers import bindings
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.fusions import attention, layers, mlp
 from attnkit.compat.transformers.fusions.module import Fused
@@ -50,6 +51,7 @@ ORIGINALS: dict[str, tuple[int, type[Fused]]] = {
 
 def fuse(model: Module, report: Report) -> None:
     """Give a mixin to each of the model's modules that has the code of an original."""
+    bindings.forget()  # or weights that have just been quantised would not be freed
     mixins: dict[type, type[Fused] | None] = {}
     for module in reversed(list(model.modules())):  # so a layer comes after its attention
         if not isinstance(module, Mixin) and next(module.children(), None) is not None:

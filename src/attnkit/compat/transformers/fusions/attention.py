@@ -1,7 +1,8 @@
 """Fused attention modules. A decode step is four launches: q, k and v; rotation and cache write; attention; output."""
 
-from functools import cache
-from typing import Any, ClassVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 from transformers import EncoderDecoderCache
@@ -11,8 +12,8 @@ from attnkit.compat.transformers.attention import attend, attend_to_buffers
 from attnkit.compat.transformers.cache import GrowingKV, growing_layer
 from attnkit.compat.transformers.fallback import REFUSALS
 from attnkit.compat.transformers.families import NAME
-from attnkit.compat.transformers.fusions.module import Arguments, Fused
-from attnkit.compat.transformers.fusions.projection import norm_options, project
+from attnkit.compat.transformers.fusions.module import Arguments, Fused, Run
+from attnkit.compat.transformers.fusions.projection import Projection, norm_options
 from attnkit.compat.transformers.model import IMPLEMENTATION
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.rope import fused_rope, rope
@@ -22,8 +23,21 @@ from attnkit.problem.rope import Pairing
 Attended = tuple[Tensor, Tensor | None]
 """The result, and the attention weights if `eager` served the call."""
 Tables = tuple[Tensor, Tensor]
+Rotation = tuple[RopeFusion, dict[str, Tensor]]
+"""The options of `fused_rope`, and the weights of the heads' norms."""
 
-_rope_fusion = cache(RopeFusion)
+
+class Parts(NamedTuple):
+    """An attention module's launches, but for the attention itself."""
+
+    qkv: Callable[[Tensor], Any]
+    """Returns q, k and v, each (B, S, N * D)."""
+    rotation: Rotation | None
+    output: Projection | None
+
+    def finished(self, out: Tensor, weights: Tensor | None, residual: Tensor | None) -> Attended:
+        out = out.flatten(2).contiguous()
+        return self.output(out, residual) if self.output else out, weights
 
 
 class Attention(Fused):
@@ -38,41 +52,55 @@ class Attention(Fused):
     layer_idx: int
     scaling: float
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        is_ours = vars(self.config).get(IMPLEMENTATION) == NAME and ALL_ATTENTION_FUNCTIONS[NAME] is attend
-        return is_ours and x.ndim == 3 and super()._can_fuse(x, arguments)
+    def _can_fuse(self) -> bool:
+        return vars(self.config).get(IMPLEMENTATION) == NAME and super()._can_fuse()
 
-    def _fused(self, x: Tensor, arguments: Arguments, norm: Any = None, residual: Tensor | None = None) -> Attended:
+    def _takes(self, x: Tensor, arguments: Arguments) -> bool:
+        return x.ndim == 3 and ALL_ATTENTION_FUNCTIONS[NAME] is attend
+
+    def _bind(self, norm: Any = None) -> Run:
+        return partial(self._run, self._parts(norm))
+
+    def _parts(self, norm: Any) -> Parts:
+        output = Projection([self._child(self._output)]) if self._output else None
+        return Parts(self._projection(norm), self._rotation(), output)
+
+    def _run(self, parts: Parts, x: Tensor, arguments: Arguments, residual: Tensor | None = None) -> Attended:
         mask = arguments.pop("attention_mask", None)
         tables = arguments.pop("position_embeddings") if self._rotates else None
         kv_cache = arguments.pop("cache", None) if self._takes_cache else None
         if kv_cache is not None and isinstance(kv_cache, EncoderDecoderCache):
             kv_cache = kv_cache.self_attention_cache
-        q, k, v = self._projected(x, norm)
+        q, k, v = parts.qkv(x)
 
         buffers = None if kv_cache is None else growing_layer(kv_cache, self.layer_idx)
-        if buffers and (queries := self._appended(buffers, q, k, v, tables)) is not None:
+        if buffers and (queries := self._appended(buffers, q, k, v, tables, parts.rotation)) is not None:
             if (out := attend_to_buffers(self, queries, buffers, mask, self._softcap(), arguments)) is not None:
-                return self._finished(out, None, residual)
+                return parts.finished(out, None, residual)
             q, (k, v) = queries.transpose(1, 2), buffers.filled
         else:
-            (q, k), v = self._queries_and_keys(q, k, tables), self._heads(v)
+            (q, k), v = self._queries_and_keys(q, k, tables, parts.rotation), self._heads(v)
             if kv_cache is not None:
                 k, v = kv_cache.update(k, v, self.layer_idx, kwargs=arguments)
-        return self._finished(*self._attend(q, k, v, mask, arguments), residual)
+        return parts.finished(*self._attend(q, k, v, mask, arguments), residual)
 
-    def _projected(self, x: Tensor, norm: Any) -> Any:
-        """Return q, k and v, each (B, S, N * D)."""
-        return project(x, list(map(self._child, self._qkv)), norm)
+    def _projection(self, norm: Any) -> Callable[[Tensor], Any]:
+        return Projection(list(map(self._child, self._qkv)), norm)
+
+    def _rotation(self) -> Rotation | None:
+        """Return None if `fused_rope` cannot serve."""
+        return None
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, getattr(self, self._head_size))).transpose(1, 2)
 
-    def _queries_and_keys(self, q: Tensor, k: Tensor, tables: Any) -> Any:
+    def _queries_and_keys(self, q: Tensor, k: Tensor, tables: Any, rotation: Rotation | None) -> Any:
         """Return them as attention takes them, (B, N, S, D)."""
         return self._heads(q), self._heads(k)
 
-    def _appended(self, buffers: GrowingKV, q: Tensor, k: Tensor, v: Tensor, tables: Any) -> Tensor | None:
+    def _appended(
+        self, buffers: GrowingKV, q: Tensor, k: Tensor, v: Tensor, tables: Any, rotation: Rotation | None
+    ) -> Tensor | None:
         """Write k and v into the cache and return the queries, (B, S, N, D). Or do nothing, and return None."""
         if not buffers.append(self._heads(k), self._heads(v)):
             return None
@@ -81,10 +109,6 @@ class Attention(Fused):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: Arguments) -> Attended:
         dropout = self._dropout() if self.training else 0.0
         return attend(self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **self._keywords(), **arguments)
-
-    def _finished(self, out: Tensor, weights: Tensor | None, residual: Tensor | None) -> Attended:
-        out = out.flatten(2).contiguous()
-        return project(out, (self._child(self._output),), None, residual) if self._output else out, weights
 
     def _dropout(self: Any) -> float:
         return self.attention_dropout
@@ -111,16 +135,17 @@ class DistilBertAttention(BertAttention):
 class Gpt2Attention(Attention):
     _output, _dropouts, _takes_cache = "c_proj", ("resid_dropout",), True
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        return arguments.get("encoder_hidden_states") is None and super()._can_fuse(x, arguments)
+    def _takes(self, x: Tensor, arguments: Arguments) -> bool:
+        return arguments.get("encoder_hidden_states") is None and super()._takes(x, arguments)
 
-    def _fused(self, x: Tensor, arguments: Arguments, norm: Any = None, residual: Tensor | None = None) -> Attended:
+    def _run(self, parts: Parts, x: Tensor, arguments: Arguments, residual: Tensor | None = None) -> Attended:
         for unused in ("encoder_hidden_states", "encoder_attention_mask", "output_attentions"):
             arguments.pop(unused, None)
-        return super()._fused(x, arguments, norm, residual)
+        return super()._run(parts, x, arguments, residual)
 
-    def _projected(self: Any, x: Tensor, norm: Any) -> Any:
-        return project(x, (self._child("c_attn"),), norm).split(self.split_size, dim=2)
+    def _projection(self: Any, norm: Any) -> Callable[[Tensor], Any]:
+        joined = Projection([self._child("c_attn")], norm)
+        return lambda x: joined(x).split(self.split_size, dim=2)
 
     def _dropout(self: Any) -> float:
         return self.attn_dropout.p
@@ -131,22 +156,29 @@ class WhisperAttention(Attention):
 
     _output, _takes_cache = "out_proj", True
 
-    def _fused(self, x: Tensor, arguments: Arguments, norm: Any = None, residual: Tensor | None = None) -> Attended:
-        if (encoded := arguments.pop("key_value_states", None)) is None:
-            return super()._fused(x, arguments, norm, residual)
-        mask, kv_cache = arguments.pop("attention_mask", None), arguments.pop("cache", None)
-        q, is_cached = self._heads(project(x, (self._child("q_proj"),), norm)), False
+    def _bind(self, norm: Any = None) -> Run:
+        parts, queries = self._parts(norm), Projection([self._child("q_proj")], norm)
+
+        def run(x: Tensor, arguments: Arguments, residual: Tensor | None = None) -> Attended:
+            if (encoded := arguments.pop("key_value_states", None)) is None:
+                return self._run(parts, x, arguments, residual)
+            return parts.finished(*self._attend_across(self._heads(queries(x)), encoded, arguments), residual)
+
+        return run
+
+    def _attend_across(self, q: Tensor, encoded: Tensor, arguments: Arguments) -> Attended:
+        mask, kv_cache, is_cached = arguments.pop("attention_mask", None), arguments.pop("cache", None), False
         if isinstance(kv_cache, EncoderDecoderCache):
             is_cached, kv_cache.is_updated[self.layer_idx] = kv_cache.is_updated.get(self.layer_idx, False), True
             kv_cache = kv_cache.cross_attention_cache
         if is_cached and kv_cache:
             k, v = kv_cache.layers[self.layer_idx].keys, kv_cache.layers[self.layer_idx].values
         else:
-            both = project(encoded, (self._child("k_proj"), self._child("v_proj")))
-            k, v = (self._heads(part.reshape(len(x), -1, part.shape[-1])) for part in both)
+            both = Projection([self._child("k_proj"), self._child("v_proj")])(encoded)
+            k, v = (self._heads(part.reshape(len(q), -1, part.shape[-1])) for part in both)
             if kv_cache is not None:
                 k, v = kv_cache.update(k, v, self.layer_idx, kwargs=arguments)
-        return self._finished(*self._attend(q, k, v, mask, arguments), residual)
+        return self._attend(q, k, v, mask, arguments)
 
     def _dropout(self: Any) -> float:
         return self.dropout
@@ -158,18 +190,21 @@ class MpnetAttention(Fused):
     _part, _dropouts = "fused attention", ("dropout",)
     attention_head_size: int
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        return x.ndim == 3 and not arguments.get("output_attentions") and super()._can_fuse(x, arguments)
+    def _takes(self, x: Tensor, arguments: Arguments) -> bool:
+        return x.ndim == 3 and not arguments.get("output_attentions")
 
-    def _fused(self: Any, x: Tensor, arguments: Arguments) -> tuple[Tensor]:
+    def _bind(self) -> Run:
+        return partial(self._run, Projection(list(map(self._child, "qkv"))), Projection([self._child("o")]))
+
+    def _run(self: Any, qkv: Projection, output: Projection, x: Tensor, arguments: Arguments) -> tuple[Tensor]:
         terms = [term for name in ("position_bias", "attention_mask") if (term := arguments.get(name)) is not None]
         bias = sum(terms[1:], terms[0]) if terms else None
-        q, k, v = (y.unflatten(-1, (-1, self.attention_head_size)) for y in project(x, list(map(self._child, "qkv"))))
+        q, k, v = (y.unflatten(-1, (-1, self.attention_head_size)) for y in qkv(x))
         try:
             out = flash_attn(q, k, v, attn_bias=bias)
         except REFUSALS:
             return self.forward(x, **arguments)
-        return (project(out.flatten(2), (self._child("o"),)),)
+        return (output(out.flatten(2)),)
 
 
 class LlamaAttention(Attention):
@@ -180,23 +215,25 @@ class LlamaAttention(Attention):
     """The norms of q's heads and of k's."""
     head_dim: int
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
+    def _takes(self, x: Tensor, arguments: Arguments) -> bool:
         tables = arguments.get("position_embeddings")
         if not isinstance(tables, tuple) or len(tables) != 2 or tables[0].dtype is not x.dtype:  # which would promote
             return False
-        return tables[0].ndim == 3 and super()._can_fuse(x, arguments)
+        return tables[0].ndim == 3 and super()._takes(x, arguments)
 
-    def _appended(self, buffers: GrowingKV, q: Tensor, k: Tensor, v: Tensor, tables: Tables) -> Tensor | None:
+    def _appended(
+        self, buffers: GrowingKV, q: Tensor, k: Tensor, v: Tensor, tables: Tables, rotation: Rotation | None
+    ) -> Tensor | None:
         start = buffers.make_room(count := q.shape[1])
         keys, values = buffers.whole
         tensors = {"q": q, "k": k, "v": v, "cos": tables[0], "sin": tables[1], "k_cache": keys, "v_cache": values}
-        if (queries := self._rotated(tensors, start)) is not None:
+        if (queries := _rotated(rotation, tensors, start)) is not None:
             buffers.show(start + count)
         return queries
 
-    def _queries_and_keys(self, q: Tensor, k: Tensor, tables: Tables) -> Any:
+    def _queries_and_keys(self, q: Tensor, k: Tensor, tables: Tables, rotation: Rotation | None) -> Any:
         cos, sin = tables
-        if rotated := self._rotated({"q": q, "k": k, "cos": cos, "sin": sin}):
+        if rotated := _rotated(rotation, {"q": q, "k": k, "cos": cos, "sin": sin}):
             return rotated[0].transpose(1, 2), rotated[1].transpose(1, 2)
         q, k = map(self._normed_heads, (q, k), self._head_norms) if self._head_norms else map(self._heads, (q, k))
         try:
@@ -207,20 +244,27 @@ class LlamaAttention(Attention):
     def _normed_heads(self, x: Tensor, norm: str) -> Tensor:
         return self._child(norm)(self._heads(x))
 
-    def _rotated(self, tensors: dict[str, Tensor], start: int = 0) -> Any:
-        """Return what `fused_rope` does, or None if it cannot serve."""
-        fusion = _rope_fusion(self.head_dim)
-        if self._head_norms:
-            of_q, of_k = map(self._child, self._head_norms)
-            options = norm_options(of_q, dtype := tensors["q"].dtype)
-            if options is None or options.centred or options != norm_options(of_k, dtype):
-                return None
-            tensors["q_norm_weight"], tensors["k_norm_weight"] = of_q._parameters["weight"], of_k._parameters["weight"]
-            fusion = _rope_fusion(self.head_dim, False, options.eps, options.weight_plus_one, options.round_first)
-        try:
-            return fused_rope(tensors, fusion, start)
-        except REFUSALS:
+    def _rotation(self) -> Rotation | None:
+        if not self._head_norms:
+            return RopeFusion(self.head_dim), {}
+        of_q, of_k = map(self._child, self._head_norms)
+        if (options := norm_options(of_q)) is None or options.centred or options != norm_options(of_k):
             return None
+        weights = {"q_norm_weight": of_q._parameters["weight"], "k_norm_weight": of_k._parameters["weight"]}
+        return RopeFusion(self.head_dim, False, options.eps, options.weight_plus_one, options.round_first), weights
+
+
+def _rotated(rotation: Rotation | None, tensors: dict[str, Tensor], start: int = 0) -> Any:
+    """Return what `fused_rope` does, or None if it cannot serve."""
+    if rotation is None:
+        return None
+    fusion, weights = rotation
+    if weights and any(weight.dtype is not tensors["q"].dtype for weight in weights.values()):  # which may promote
+        return None
+    try:
+        return fused_rope(tensors | weights, fusion, start)
+    except REFUSALS:
+        return None
 
 
 class Qwen2Attention(LlamaAttention):
@@ -261,6 +305,7 @@ class PhiAttention(LlamaAttention):
 
 
 class Phi3Attention(MistralAttention):
-    def _projected(self: Any, x: Tensor, norm: Any) -> Any:
+    def _projection(self: Any, norm: Any) -> Callable[[Tensor], Any]:
         queries, keys = self.config.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        return project(x, (self._child("qkv_proj"),), norm).tensor_split((queries, queries + keys), dim=-1)
+        joined = Projection([self._child("qkv_proj")], norm)
+        return lambda x: joined(x).tensor_split((queries, queries + keys), dim=-1)

@@ -7,8 +7,8 @@ from torch import Tensor, is_grad_enabled
 
 from attnkit.compat.transformers.fusions import attention
 from attnkit.compat.transformers.fusions.mlp import feed_forward
-from attnkit.compat.transformers.fusions.module import Arguments, Fused
-from attnkit.compat.transformers.fusions.projection import activate, project
+from attnkit.compat.transformers.fusions.module import Arguments, Fused, Run
+from attnkit.compat.transformers.fusions.projection import Projection
 
 
 class Layer(Fused):
@@ -19,20 +19,24 @@ class Layer(Fused):
     _attention_kind: ClassVar[type[attention.Attention]] = attention.LlamaAttention
     _norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
+    def _can_fuse(self) -> bool:
         if is_grad_enabled():  # the stock call does the gradient checkpointing
             return False
         child = self._modules.get(self._attends)
-        return (
-            isinstance(child, self._attention_kind)
-            and super()._can_fuse(x, arguments)
-            and child._can_fuse(x, arguments)
-        )
+        return isinstance(child, self._attention_kind) and super()._can_fuse() and child._can_fuse()
 
-    def _fused(self, x: Tensor, arguments: Arguments) -> Tensor:
+    def _takes(self, x: Tensor, arguments: Arguments) -> bool:
+        return self._modules[self._attends]._takes(x, arguments)
+
+    def _bind(self) -> Run:
         first, second = map(self._child, self._norms)
-        x, _ = self._modules[self._attends]._fused(x, arguments, first, x)
-        return feed_forward(self._child("mlp"), x, second, x)
+        attend, mlp = self._modules[self._attends]._bind(first), feed_forward(self._child("mlp"), second)
+
+        def run(x: Tensor, arguments: Arguments) -> Tensor:
+            x, _ = attend(x, arguments, x)
+            return mlp(x, None, x)
+
+        return run
 
 
 class Phi3Layer(Layer):
@@ -53,10 +57,15 @@ class Gemma2Layer(Layer):
 
     _norms = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
 
-    def _fused(self, x: Tensor, arguments: Arguments) -> Tensor:
+    def _bind(self) -> Run:
         before_attention, after_attention, before_mlp, after_mlp = map(self._child, self._norms)
-        x = x + after_attention(self._modules[self._attends]._fused(x, arguments, before_attention)[0])
-        return x + after_mlp(feed_forward(self._child("mlp"), x, before_mlp))
+        attend, mlp = self._modules[self._attends]._bind(before_attention), feed_forward(self._child("mlp"), before_mlp)
+
+        def run(x: Tensor, arguments: Arguments) -> Tensor:
+            x = x + after_attention(attend(x, arguments)[0])
+            return x + after_mlp(mlp(x, None))
+
+        return run
 
 
 class PhiLayer(Layer):
@@ -64,25 +73,32 @@ class PhiLayer(Layer):
 
     _dropouts = ("resid_dropout",)
 
-    def _fused(self, x: Tensor, arguments: Arguments) -> Tensor:
-        normed = self._child("input_layernorm")(x)
-        attended, _ = self._modules[self._attends]._fused(normed, arguments)
-        return feed_forward(self._child("mlp"), normed, None, attended) + x
+    def _bind(self) -> Run:
+        norm, attend = self._child("input_layernorm"), self._modules[self._attends]._bind()
+        mlp = feed_forward(self._child("mlp"))
+
+        def run(x: Tensor, arguments: Arguments) -> Tensor:
+            normed = norm(x)
+            return mlp(normed, None, attend(normed, arguments)[0]) + x
+
+        return run
 
 
 class DistilBertLayer(Layer):
     """It norms each sum."""
 
-    _attends, _attention_kind, _norms = (
-        "attention",
-        attention.DistilBertAttention,
-        ("sa_layer_norm", "output_layer_norm"),
-    )
+    _attends, _attention_kind = "attention", attention.DistilBertAttention
+    _norms = ("sa_layer_norm", "output_layer_norm")
 
-    def _fused(self, x: Tensor, arguments: Arguments) -> Tensor:
+    def _bind(self) -> Run:
         first, second = map(self._child, self._norms)
-        x = first(self._modules[self._attends]._fused(x, arguments, None, x)[0])
-        return second(feed_forward(self._child("ffn"), x, None, x))
+        attend, mlp = self._modules[self._attends]._bind(), feed_forward(self._child("ffn"))
+
+        def run(x: Tensor, arguments: Arguments) -> Tensor:
+            x = first(attend(x, arguments, x)[0])
+            return second(mlp(x, None, x))
+
+        return run
 
 
 class WhisperLayer(Layer):
@@ -92,37 +108,42 @@ class WhisperLayer(Layer):
     dropout: float
     activation_dropout: float
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        return not (self.training and (self.dropout or self.activation_dropout)) and super()._can_fuse(x, arguments)
+    def _can_fuse(self) -> bool:
+        return not (self.training and (self.dropout or self.activation_dropout)) and super()._can_fuse()
 
-    def _self_attention(self, x: Tensor, arguments: Arguments) -> Tensor:
-        return self._modules[self._attends]._fused(x, arguments, self._child("self_attn_layer_norm"), x)[0]
-
-    def _mlp(self, x: Tensor) -> Tensor:
-        hidden = activate(x, (self._child("fc1"),), self._child("activation_fn"), self._child("final_layer_norm"))
-        return project(hidden, (self._child("fc2"),), None, x)
+    def _bind_parts(self) -> tuple[Run, Run]:
+        """Return the self-attention and the MLP, each with its norm and its residual."""
+        attend = self._modules[self._attends]._bind(self._child("self_attn_layer_norm"))
+        up = Projection([self._child("fc1")], self._child("final_layer_norm"), self._child("activation_fn"))
+        down = Projection([self._child("fc2")])
+        return lambda x, arguments: attend(x, arguments, x)[0], lambda x: down(up(x), x)
 
 
 class WhisperEncoderLayer(WhisperLayer):
-    def _fused(self, x: Tensor, arguments: Arguments) -> Tensor:
-        x, limit = self._mlp(self._self_attention(x, arguments)), torch.finfo(torch.float16).max - 1000
-        return x.clamp(-limit, limit) if x.dtype == torch.float16 else x
+    def _bind(self) -> Run:
+        (attend, mlp), limit = self._bind_parts(), torch.finfo(torch.float16).max - 1000
+
+        def run(x: Tensor, arguments: Arguments) -> Tensor:
+            x = mlp(attend(x, arguments))
+            return x.clamp(-limit, limit) if x.dtype == torch.float16 else x
+
+        return run
 
 
 class WhisperDecoderLayer(WhisperLayer):
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
+    def _can_fuse(self) -> bool:
         cross: Any = self._modules.get("encoder_attn")
-        return (
-            isinstance(cross, self._attention_kind)
-            and cross._can_fuse(x, arguments)
-            and super()._can_fuse(x, arguments)
-        )
+        return isinstance(cross, self._attention_kind) and cross._can_fuse() and super()._can_fuse()
 
-    def _fused(self, x: Tensor, arguments: Arguments) -> Tensor:
-        encoded, mask = arguments.pop("encoder_hidden_states", None), arguments.pop("encoder_attention_mask", None)
-        arguments.pop("use_cache", None)
-        across = arguments | {"key_value_states": encoded, "attention_mask": mask}
-        x = self._self_attention(x, arguments)
-        if encoded is not None:
-            x, _ = self._modules["encoder_attn"]._fused(x, across, self._child("encoder_attn_layer_norm"), x)
-        return self._mlp(x)
+    def _bind(self) -> Run:
+        attend, mlp = self._bind_parts()
+        attend_across = self._modules["encoder_attn"]._bind(self._child("encoder_attn_layer_norm"))
+
+        def run(x: Tensor, arguments: Arguments) -> Tensor:
+            encoded, mask = arguments.pop("encoder_hidden_states", None), arguments.pop("encoder_attention_mask", None)
+            arguments.pop("use_cache", None)
+            across = arguments | {"key_value_states": encoded, "attention_mask": mask}
+            x = attend(x, arguments)
+            return mlp(x if encoded is None else attend_across(x, across, x)[0])
+
+        return run

@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from attnkit.compat.transformers.fusions.module import Arguments, Fused
-from attnkit.compat.transformers.fusions.projection import activate, project
+from attnkit.compat.transformers.fusions.module import Arguments, Fused, Run
+from attnkit.compat.transformers.fusions.projection import Projection
 
 
 class Mlp(Fused):
@@ -17,12 +17,10 @@ class Mlp(Fused):
     _down = "fc2"
     _gated = False
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        return not arguments and super()._can_fuse(x, arguments)
-
-    def _fused(self, x: Tensor, arguments: Arguments, norm: Any = None, residual: Tensor | None = None) -> Tensor:
-        hidden = activate(x, list(map(self._child, self._up)), self._child(self._activation), norm, gated=self._gated)
-        return project(hidden, (self._child(self._down),), None, residual)
+    def _bind(self, norm: Any = None) -> Run:
+        up = Projection(list(map(self._child, self._up)), norm, self._child(self._activation), gated=self._gated)
+        down = Projection([self._child(self._down)])
+        return lambda x, arguments, residual=None: down(up(x), residual)
 
 
 class LlamaMlp(Mlp):
@@ -41,8 +39,8 @@ class DistilBertMlp(Mlp):
     _up, _activation, _down, _dropouts = ("lin1",), "activation", "lin2", ("dropout",)
     chunk_size_feed_forward: int
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        return not self.chunk_size_feed_forward and super()._can_fuse(x, arguments)
+    def _can_fuse(self) -> bool:
+        return not self.chunk_size_feed_forward and super()._can_fuse()
 
 
 class BertIntermediate(Fused):
@@ -50,11 +48,9 @@ class BertIntermediate(Fused):
 
     _part = "fused activation"
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        return not arguments and super()._can_fuse(x, arguments)
-
-    def _fused(self, x: Tensor, arguments: Arguments) -> Tensor:
-        return activate(x, (self._child("dense"),), self._child("intermediate_act_fn"))
+    def _bind(self) -> Run:
+        dense = Projection([self._child("dense")], None, self._child("intermediate_act_fn"))
+        return lambda x, arguments: dense(x)
 
 
 class BertOutput(Fused):
@@ -62,17 +58,21 @@ class BertOutput(Fused):
 
     _part, _dropouts = "fused residual", ("dropout",)
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        is_plain = len(arguments) == 1 and type(arguments.get("input_tensor")) is Tensor
-        return is_plain and super()._can_fuse(x, arguments)
+    def _takes(self, x: Tensor, arguments: Arguments) -> bool:
+        return len(arguments) == 1 and type(arguments.get("input_tensor")) is Tensor
 
-    def _fused(self, x: Tensor, arguments: Arguments) -> Tensor:
-        return self._child("LayerNorm")(project(x, (self._child("dense"),), None, arguments["input_tensor"]))
+    def _bind(self) -> Run:
+        dense, norm = Projection([self._child("dense")]), self._child("LayerNorm")
+        return lambda x, arguments: norm(dense(x, arguments["input_tensor"]))
 
 
-def feed_forward(mlp: Any, x: Tensor, norm: Any = None, residual: Tensor | None = None) -> Tensor:
-    """Return residual + mlp(norm(x)), for any module: a mixture of experts is called as it is."""
-    if isinstance(mlp, Mlp) and mlp._can_fuse(x, {}):
-        return mlp._fused(x, {}, norm, residual)
-    out = mlp(x if norm is None else norm(x))
-    return out if residual is None else residual + out
+def feed_forward(mlp: Any, norm: Any = None) -> Run:
+    """Bind residual + mlp(norm(x)), for any module: a mixture of experts is called as it is."""
+    if isinstance(mlp, Mlp) and mlp._can_fuse():
+        return mlp._bind(norm)
+
+    def run(x: Tensor, arguments: Arguments, residual: Tensor | None = None) -> Tensor:
+        out = mlp(x if norm is None else norm(x))
+        return out if residual is None else residual + out
+
+    return run

@@ -1,27 +1,31 @@
 """What all fused modules share: when one may skip the stock code, and how it steps aside when it may not."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import Tensor, is_autocast_enabled, is_grad_enabled
-from torch.nn import Dropout, Linear, Module
+from torch.nn import Dropout, Module
 from transformers.utils import output_capturing
 
 from attnkit.compat.modules.mixins import Mixin
+from attnkit.compat.transformers.bindings import bound
 from attnkit.compat.transformers.fusions.recognition import Code, is_stock
 from attnkit.ops.checks import FLOATS
-from attnkit.runtime.torch_internals import has_global_backward_hooks, has_global_forward_hooks, is_watched
+from attnkit.runtime.torch_internals import CALL_SLOT, has_global_backward_hooks, has_global_forward_hooks, is_watched
 
 Arguments = dict[str, Any]
 """A call's arguments after the first, by name."""
+Run = Callable[..., Any]
+"""Takes x and the `Arguments`, which it may use up."""
 
 _CAPTURING_CODE = output_capturing.install_output_capuring_hook.__code__.co_consts
 _collector = output_capturing._active_collector
-_DROPOUT, _LINEAR = (kind.forward if is_stock(kind.forward) else None for kind in (Dropout, Linear))
+_DROPOUT = Dropout.forward if is_stock(Dropout.forward) else None
 
 
 class Fused(Mixin):
-    """A mixin that runs `_fused` in place of the module's call. Its `forward` stays the stock one, signature and all.
+    """A mixin that runs a fusion in place of the module's call. Its `forward` stays the stock one, signature and all.
 
     A class attribute would hide a child of the same name, and mislead code that probes a module, so all are private.
     """
@@ -29,7 +33,7 @@ class Fused(Mixin):
     _part: ClassVar[str]
     """What the report calls it."""
     _dropouts: ClassVar[tuple[str, ...]] = ()
-    """The dropout modules that `_fused` leaves out."""
+    """The dropout modules that the fusion leaves out."""
     _stock_code: ClassVar[Code]
     _modules: dict[str, Any]
     training: bool
@@ -46,12 +50,14 @@ class Fused(Mixin):
             arguments = dict(zip(names, args, strict=False), **kwargs)
             is_well_formed = len(arguments) == len(args) + len(kwargs) and "past_key_values" not in kwargs
             x = arguments.pop(names[0], None)
-            if is_well_formed and _is_served(x) and self._can_fuse(x, arguments):
-                return self._fused(x, arguments)
+            if is_well_formed and _is_served(x):
+                run = _bind(self) if is_grad_enabled() or _collector.get() else bound(self, _bind)  # type: ignore[arg-type]
+                if run and self._takes(x, arguments):
+                    return run(x, arguments)
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
-    def _can_fuse(self, x: Tensor, arguments: Arguments) -> bool:
-        """Whether `_fused` would do all that this call does."""
+    def _can_fuse(self) -> bool:
+        """Whether the module, as it is now, does nothing but what its fusion does."""
         if not (is_unobserved(self) and self._stock_code.is_current()):
             return False
         state = self.__dict__
@@ -61,26 +67,32 @@ class Fused(Mixin):
             return False
         return not self._dropouts or all(_is_identity(self._modules.get(name)) for name in self._dropouts)
 
+    def _takes(self, x: Tensor, arguments: Arguments) -> bool:
+        """Whether the fusion serves these arguments."""
+        return not arguments
+
     @abstractmethod
-    def _fused(self, x: Tensor, arguments: Arguments) -> Any:
-        """Return what the stock call does. It may use up the `arguments`."""
+    def _bind(self) -> Run:
+        """Look up the module's parts, and return a function that does what the stock call does."""
 
     def _child(self, name: str) -> Any:
         return self._modules[name] if name in self._modules else getattr(self, name)
 
 
+def _bind(module: Fused) -> Run | None:
+    return module._bind() if module._can_fuse() else None
+
+
 def _is_served(x: Any) -> bool:
     if type(x) is not Tensor or not x.is_cpu or x.dtype not in FLOATS or x.is_nested or not x.numel():
         return False
-    return Linear.forward is _LINEAR and not (
-        is_autocast_enabled("cpu") or has_global_forward_hooks() or has_global_backward_hooks()
-    )
+    return not (is_autocast_enabled("cpu") or has_global_forward_hooks() or has_global_backward_hooks())
 
 
 def is_unobserved(module: Any) -> bool:
     """Whether calling the module runs its class's `forward`, and nothing else."""
     state = module.__dict__
-    if state["_forward_pre_hooks"] or "forward" in state or state.get("_compiled_call_impl"):
+    if state["_forward_pre_hooks"] or "forward" in state or state.get(CALL_SLOT):
         return False
     if is_grad_enabled():
         return not (state["_forward_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"])

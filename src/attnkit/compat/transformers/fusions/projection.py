@@ -1,14 +1,13 @@
 """Linear layers with the norm before them and the activation, gate and residual after them, in one launch.
 
-These functions take modules. One that cannot be skipped, such as an adapter or a layer with a hook, is called instead.
+A module that cannot be skipped, such as an adapter or a layer with a hook, is called instead.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from transformers import activations
 
@@ -32,7 +31,7 @@ class NormOptions(NamedTuple):
     round_first: bool = False
 
 
-_NAMES = [(f"weight{suffix}", f"bias{suffix}", f"weight_scale{suffix}") for suffix in SUFFIXES]
+_NAMES = [name + suffix for suffix in SUFFIXES for name in ("weight", "bias", "weight_scale")]
 _NORMS = (norms.FusedNorm.forward, *filter(is_stock, [nn.LayerNorm.forward]))
 _ACTIVATIONS = {
     kind.forward: activation
@@ -45,88 +44,77 @@ _ACTIVATIONS = {
     if is_stock(kind.forward)
 }
 _GATES: dict[Any, Any] = {Activation.SILU: "silu", Activation.GELU: "gelu", Activation.GELU_TANH: "gelu_tanh"}
-_fusion, _options = cache(Fusion), cache(NormOptions)  # finding one is quicker than building it
 
 
-def project(x: Tensor, layers: Sequence[Any], norm: Any = None, residual: Tensor | None = None) -> Any:
-    """Return residual + layer(norm(x)), or for several layers a tuple of their results."""
-    if (result := _launch(x, map(operands_of, layers), norm, residual)) is not None:
-        return result
-    if norm is not None:
-        return project(norm(x), layers, None, residual)
-    if len(layers) > 1:
-        return tuple(layer(x) for layer in layers)
-    return layers[0](x) if residual is None else residual + layers[0](x)
+class Projection:
+    """residual + activation(layer(norm(x))), or for several layers a tuple of their results.
+
+    If `gated`, the second layer, or the second half of the only one, multiplies the activation.
+    """
+
+    def __init__(self, layers: Sequence[Any], norm: Any = None, activation: Any = None, *, gated: bool = False) -> None:
+        self._layers, self._norm, self._activation, self._gated = layers, norm, activation, gated
+        self._kind = Activation.NONE if activation is None else activation_of(activation)
+        options = () if norm is None else norm_options(norm)
+        self._tensors: dict[str, Tensor] = {}
+        if self._kind is not None and options is not None:
+            self._tensors, self._fusion = self._operands(), Fusion(self._kind, gated, *options)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        if (tensors := self._tensors) and tensors.get("norm_weight", x).dtype is x.dtype:  # another would promote
+            tensors = {"x": x, **tensors} if residual is None else {"x": x, "residual": residual, **tensors}
+            try:
+                if (result := fused_linear(tensors, self._fusion)) is not None:
+                    return result
+            except REFUSALS:  # if the call is at fault, the stock modules raise in their turn
+                pass
+        result = self._in_parts(x)
+        return result if residual is None else residual + result
+
+    def _operands(self) -> dict[str, Tensor]:
+        """Return the tensors by the names of `fused_linear`, or none if a layer must be called."""
+        operands: Any = list(map(operands_of, self._layers))
+        if not all(operands):
+            return {}
+        if self._gated and len(operands) == 1:
+            operands = zip(*((None, None) if part is None else part.chunk(2) for part in operands[0]), strict=True)
+        named = list(zip(_NAMES, chain.from_iterable(operands), strict=False))
+        if self._norm is not None:
+            named += [(f"norm_{name}", self._norm._parameters.get(name)) for name in ("weight", "bias")]
+        return {name: tensor for name, tensor in named if tensor is not None}
+
+    def _in_parts(self, x: Tensor) -> Any:
+        """Call one of the modules, and fuse the rest if that is possible."""
+        layers, activation = self._layers, self._activation
+        if self._norm is not None:
+            return Projection(layers, None, activation, gated=self._gated)(self._norm(x))
+        if activation is None:
+            return tuple(layer(x) for layer in layers) if len(layers) > 1 else layers[0](x)
+        projected = Projection(layers)(x)
+        if not self._gated:
+            return activation(projected)
+        gate, up = projected if len(layers) > 1 else projected.chunk(2, dim=-1)
+        if self._kind in _GATES:
+            with suppress(*REFUSALS):
+                return swiglu(gate, up, activation=_GATES[self._kind])
+        return activation(gate) * up
 
 
-def activate(x: Tensor, layers: Sequence[Any], activation: Any, norm: Any = None, *, gated: bool = False) -> Tensor:
-    """Return activation(layer(norm(x))). If `gated`, a second layer or the only one's second half multiplies it."""
-    if kind := activation_of(activation):
-        operands = list(map(operands_of, layers))
-        if gated and len(layers) == 1 and operands[0]:
-            operands = list(
-                zip(*((None, None) if part is None else part.chunk(2) for part in operands[0]), strict=True)
-            )
-        if (result := _launch(x, operands, norm, None, kind, gated)) is not None:
-            return result
-        if norm is not None:
-            return activate(norm(x), layers, activation, gated=gated)
-    projected = project(x, layers, norm)
-    if not gated:
-        return activation(projected)
-    gate, up = projected if len(layers) > 1 else projected.chunk(2, dim=-1)
-    if kind in _GATES:
-        with suppress(*REFUSALS):
-            return swiglu(gate, up, activation=_GATES[kind])
-    return activation(gate) * up
-
-
-def _launch(
-    x: Tensor,
-    operands: Any,
-    norm: Any,
-    residual: Tensor | None,
-    activation: Activation = Activation.NONE,
-    gated: bool = False,
-) -> Any:
-    """Return what `fused_linear` does, or None if it cannot serve."""
-    tensors = {"x": x}
-    for (weight, bias, scale), layer in zip(_NAMES, operands, strict=False):
-        if layer is None:
-            return None
-        tensors[weight] = layer[0]
-        if layer[1] is not None:
-            tensors[bias] = layer[1]
-        if layer[2] is not None:
-            tensors[scale] = layer[2]
-    options: Any = ()
-    if norm is not None:
-        if (options := norm_options(norm, x.dtype)) is None:
-            return None
-        tensors["norm_weight"] = norm._parameters["weight"]
-        if options.centred and (shift := norm._parameters.get("bias")) is not None:
-            tensors["norm_bias"] = shift
-    if residual is not None:
-        tensors["residual"] = residual
-    try:
-        return fused_linear(tensors, _fusion(activation, gated, *options))
-    except REFUSALS:  # if the call is at fault, the stock modules raise in their turn
-        return None
-
-
-def norm_options(norm: Any, dtype: torch.dtype) -> NormOptions | None:
+def norm_options(norm: Any) -> NormOptions | None:
     """Say how a kernel computes a norm with its "weight", or return None if the module must be called."""
     if (forward := getattr(type(norm), "forward", None)) not in _NORMS or not is_unobserved(norm):
         return None
-    if (weight := norm._parameters.get("weight")) is None or weight.dtype is not dtype:
+    if type(norm._parameters.get("weight")) is not nn.Parameter:
         return None
     if forward is not norms.FusedNorm.forward:
-        return _options(norm.eps, True) if "bias" in norm._parameters else None
+        return NormOptions(norm.eps, True) if "bias" in norm._parameters else None
+    if norm._parameters.get("bias") is not None:
+        return None
     if isinstance(norm, norms.LlamaNorm):
-        return _options(norm.variance_epsilon, False, False, True)
+        return NormOptions(norm.variance_epsilon, False, False, True)
     if isinstance(norm, norms.GemmaNorm):
-        return _options(norm.eps, False, True)
-    return _options(norm.variance_epsilon) if isinstance(norm, norms.PlainNorm) else None
+        return NormOptions(norm.eps, False, True)
+    return NormOptions(norm.variance_epsilon) if isinstance(norm, norms.PlainNorm) else None
 
 
 def activation_of(module: Any) -> Activation | None:
