@@ -9,6 +9,7 @@ from tests.support.process import run_python
 
 # In a new process, which has loaded no kernel. Its cache starts empty, and "compiling" borrows from the usual one.
 WARMED = """
+import itertools
 import os
 from unittest import mock
 
@@ -73,6 +74,16 @@ attnkit.layer_norm(x.requires_grad_(), x[0, 0, 0], x[0, 0, 1]).sum().backward()
 attnkit.swiglu(*attnkit.rope(x, x, *torch.ones(2, 1100, 16))).sum().backward()
 assert not compiled, compiled
 
+warm_up("llama", "--quantised", head_dim=16)
+for rows, channels, outputs in itertools.product((1, 3, 6, 13, 39, 700), (64, 896), (5, 384)):
+    tokens, weight = torch.ones(rows, channels).bfloat16(), torch.ones(outputs, channels).bfloat16()
+    attnkit.linear(tokens, weight, weight[:, 0])
+    attnkit.linear(tokens, weight.T.contiguous().T)
+    attnkit.linear(tokens[:, 1:], weight[:, 1:])
+    for values, scale in (attnkit.quantise_weight(weight, stored) for stored in ("int8", "int4")):
+        attnkit.linear(tokens, values, weight[:, 0], weight_scale=scale)
+assert not compiled, compiled
+
 attnkit.rms_norm(x.half(), x[0, 0, 0].half())
 assert compiled, "a dtype that was not warmed up goes unnoticed"
 """
@@ -109,7 +120,7 @@ def test_only_a_model_needs_transformers(command, monkeypatch, tmp_path):
     assert command("warmup", "--dtype", "float32").exit_code == 0
     monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))  # which no other test writes to
     again = command("warmup", "--dtype", "float32").output
-    assert "7/7" in again
+    assert "8/8" in again
     assert "Compiled 0 kernels" in again
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 import rich
 import torch
@@ -20,6 +20,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 import attnkit
 from attnkit.backends import current_choice
 from attnkit.cli.options import checked_isa
+from attnkit.literals import WeightDtype
 from attnkit.ops.checks import FLOATS, one_of
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime import cache
@@ -28,6 +29,7 @@ from attnkit.samples import dtype_name
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 _PREFILL_TOKENS = 80  # more rows than the decode kernel takes
 _WIDTH = 64
+_LINEAR_TOKENS, _LINEAR_WIDTH = (1, 2, 20, _PREFILL_TOKENS), 256  # a count for each kernel of `linear`
 
 
 class HeadShape(NamedTuple):
@@ -63,12 +65,13 @@ def warmup(
         ),
     ] = None,
     training: Annotated[bool, typer.Option("--training", help="Also the backward passes and dropout.")] = False,
+    quantised: Annotated[bool, typer.Option("--quantised", help="Also int8 and int4 weights.")] = False,
 ) -> None:
     """Compile a model's CPU kernels now, so that its first call does not wait for them."""
     isa, dtypes = checked_isa(current_choice().isa, "ATTNKIT_ISA"), list(map(_dtype, dict.fromkeys(dtype_names or ())))
     model, folder = _ANY_MODEL if name is None else read_model(name), _writable_cache()
     dtypes = dtypes or list(model.dtypes)
-    steps = [step for dtype in dtypes for step in _small_calls(model, dtype, training)]
+    steps = [step for dtype in dtypes for step in _small_calls(model, dtype, training, quantised)]
     before, start = _kernels(folder), time.perf_counter()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     with Progress(*columns) as progress, attnkit.backend("cpu"):
@@ -147,9 +150,12 @@ def _heads_in(config: Any) -> Iterator[HeadShape]:
                 yield HeadShape(queries, queries, expanded)
 
 
-def _small_calls(model: ModelShape, dtype: torch.dtype, training: bool) -> list[tuple[str, Callable[[], None]]]:
+def _small_calls(
+    model: ModelShape, dtype: torch.dtype, training: bool, quantised: bool
+) -> list[tuple[str, Callable[[], None]]]:
     """Return the calls that compile the kernels of a model in one dtype, each with a title."""
     steps = {
+        "linear layers": partial(_multiply, dtype),
         "prefill": partial(_attend, model, dtype, _PREFILL_TOKENS),
         "decode": partial(_attend, model, dtype, 1),
         "masks and biases": partial(_modify_scores, model, dtype),
@@ -158,10 +164,26 @@ def _small_calls(model: ModelShape, dtype: torch.dtype, training: bool) -> list[
         "norms": partial(_normalise, dtype),
         "norms in float32": partial(_normalise, torch.float32),  # some models keep their residuals in it
     }
+    if quantised:
+        steps["quantised weights"] = partial(_multiply_quantised, dtype)
     if training:
         steps["attention's gradients and dropout"] = partial(_train_attention, model, dtype)
         steps["norms' gradients"] = partial(_train_norms, dtype)
     return [(f"{dtype_name(dtype)}: {title}", step) for title, step in steps.items()]
+
+
+def _multiply(dtype: torch.dtype) -> None:
+    """A weight may be stored transposed, and an odd number of channels cannot be multiplied in pairs."""
+    for tokens, width in product(_LINEAR_TOKENS, (_LINEAR_WIDTH, _LINEAR_WIDTH + 1)):
+        x, weight = torch.zeros(tokens, width, dtype=dtype), torch.zeros(width, width, dtype=dtype)
+        attnkit.linear(x, weight, x[0])
+        attnkit.linear(x, weight.T, x[0])
+
+
+def _multiply_quantised(dtype: torch.dtype) -> None:
+    for stored, tokens in product(get_args(WeightDtype), _LINEAR_TOKENS):
+        weight, scale = attnkit.quantise_weight(torch.ones(_LINEAR_WIDTH, _LINEAR_WIDTH, dtype=dtype), stored)
+        attnkit.linear(torch.zeros(tokens, _LINEAR_WIDTH, dtype=dtype), weight, weight_scale=scale)
 
 
 def _attend(model: ModelShape, dtype: torch.dtype, queries: int, **options: Any) -> None:
