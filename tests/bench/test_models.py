@@ -50,6 +50,14 @@ def test_a_batch_is_held_against_the_stock_model(tiny, phase):
     assert pair.share == pair.nearest_timing.seconds / pair.timing.seconds
 
 
+def test_quantised_weights_are_held_against_the_patched_model(tiny):
+    _, *pairs = measured(replace(tiny, quantised_too=True)).speedups
+    assert [(pair.shape[-4:], pair.nearest) for pair in pairs] == [
+        (weights, "patch, float32") for weights in ("int8", "int4")
+    ]
+    assert pairs[0].nearest_timing.error < pairs[0].timing.error < pairs[1].timing.error
+
+
 def test_a_wrong_model_is_inaccurate(tiny, monkeypatch):
     monkeypatch.setattr("attnkit.bench.peers.attnkit_models.patch", lambda model, **_: model.model.layers.pop(0))
     assert not measured(replace(tiny, phase="first token")).ours_are_accurate()

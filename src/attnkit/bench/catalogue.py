@@ -116,9 +116,9 @@ WORKLOADS: dict[str, Workload] = {
 
 _SMOLLM2, _MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = {
-    "decode-smollm2": ModelWorkload(_SMOLLM2, torch.bfloat16, "decode", 64),
+    "decode-smollm2": ModelWorkload(_SMOLLM2, torch.bfloat16, "decode", 64, quantised_too=True),
     "first-token": ModelWorkload(_SMOLLM2, torch.bfloat16, "first token", 512),
-    "decode-qwen": ModelWorkload(RANDOM_QWEN, torch.bfloat16, "decode", 64),
+    "decode-qwen": ModelWorkload(RANDOM_QWEN, torch.bfloat16, "decode", 64, quantised_too=True),
     "minilm": ModelWorkload(_MINILM, torch.float32, "encode", 100, texts=32),
     "minilm-query": ModelWorkload(_MINILM, torch.float32, "encode", 12),
     "short-prompt": ModelWorkload(_SMOLLM2, torch.float32, "first token", 24),

@@ -179,6 +179,8 @@ class Runner:
     def release(self) -> None:
         self.ready.clear()
         self.model_turns.clear()
+        if forget := getattr(self.library, "release", None):
+            forget()
 
     def floors(self, workload: Workload) -> dict[str, float]:
         """Measure this machine's ceilings, and return the seconds that the workload would take at each."""

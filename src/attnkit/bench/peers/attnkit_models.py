@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from attnkit import patch
 from attnkit.bench.workloads.model import PATCHED, STOCK, TIMED_STEPS, ModelForms, ModelWorkload, ReadyModel, timed
-from attnkit.compat.transformers import patch
 
 
 def forms(work: ModelWorkload) -> ModelForms:
@@ -23,7 +23,7 @@ def _patched(work: ModelWorkload) -> Any:
     """Patch a copy of the stock model. Unless it is to be quantised, the two share their weights."""
     stock = work.stock()
     model = copy.deepcopy(stock, {} if work.weights else {id(weight): weight for weight in stock.parameters()})
-    patch(model)
+    patch(model, weights=work.weights)
     return model
 
 

@@ -18,6 +18,11 @@ _ops = torch.ops.zentorch
 _sdpa = _ops.zentorch_sdpa
 
 
+def release() -> None:
+    """Forget the weights that it has packed. It knows them by their addresses, which the next workload's may have."""
+    _ops.zentorch_clear_weight_cache()
+
+
 def attention(work: AttentionWorkload) -> Forms:
     return sdpa_forms(_without_lse, work, work.dtype)
 
