@@ -1,24 +1,42 @@
-"""SmolLM2 answers a question about a long text through attnkit. Its attention is then replayed beside PyTorch's."""
+"""SmolLM2 answers a short question, and one about a long text: as it comes, and after one call of `attnkit.patch`."""
 
+import copy
 import random
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
 from rich.table import Column, Table
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-import attnkit.compat.transformers  # noqa: F401  (registers attn_implementation="attnkit")
+import attnkit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = "Why is the sea salty?"
 FACT = "The keeper hid the spare key under the green kettle."
 QUESTION = "Where did the keeper hide the spare key?"
-ATTENTION = {"attnkit": AttentionInterface()["attnkit"], "PyTorch SDPA": AttentionInterface()["sdpa"]}
+WARM_UP_TOKENS = 64
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 console = Console(highlight=False)
+
+
+class Reply(NamedTuple):
+    tokens: torch.Tensor
+    first_token: float
+    """Seconds until the first token."""
+    rate: float
+    """Tokens a second after that."""
+
+
+class Clock(list[float]):
+    """A streamer that notes when `generate` hands it the prompt, and then each new token."""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
 
 
 def logbook(days: int) -> str:
@@ -32,64 +50,50 @@ def logbook(days: int) -> str:
     return "\n".join(entries)
 
 
-def answer(text: str) -> tuple[str, int, list[Call]]:
-    """Return the model's answer, the length of the prompt, and the attention calls of the first two steps."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="attnkit")
-    chat = [{"role": "user", "content": f"Here is the log of a lighthouse.\n\n{text}\n\n{QUESTION}"}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    calls: list[Call] = []
-
-    def recording(*arguments: Any, **options: Any) -> Any:
-        if len(calls) < 2 * model.config.num_hidden_layers:
-            calls.append((arguments, options))
-        return ATTENTION["attnkit"](*arguments, **options)
-
-    AttentionInterface.register("attnkit", recording)
-    length = prompt.input_ids.shape[1]
-    reply = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, length:]
-    AttentionInterface.register("attnkit", ATTENTION["attnkit"])
-    return tokenizer.decode(reply, skip_special_tokens=True).partition("\n")[0], length, calls
+def load() -> dict[str, Any]:
+    stock = AutoModelForCausalLM.from_pretrained(MODEL)
+    patched, quantised = copy.deepcopy(stock), copy.deepcopy(stock)
+    attnkit.patch(patched)
+    attnkit.patch(quantised, weights="int8")
+    return {"stock": stock, "patch(model)": patched, 'patch(model, weights="int8")': quantised}
 
 
-def seconds(attend: Callable[..., Any], calls: list[Call]) -> float:
-    start = time.perf_counter()
-    for arguments, options in calls:
-        attend(*arguments, **options)
-    return time.perf_counter() - start
+def reply(model: Any, prompt: torch.Tensor, most_tokens: int) -> Reply:
+    clock, options = Clock(), {"min_new_tokens": 2, "max_new_tokens": most_tokens, "do_sample": False}
+    tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **options)
+    start, first, *rest = clock
+    return Reply(tokens[0, prompt.shape[1] :], first - start, len(rest) / (rest[-1] - first))
 
 
-def errors(call: Call) -> list[float]:
-    """Return each implementation's largest distance from float64. This also warms them up."""
-    (module, q, k, v, mask), options = call
-    exact, _ = ATTENTION["PyTorch SDPA"](module, q.double(), k.double(), v.double(), mask, **options)
-    return [(attend(module, q, k, v, mask, **options)[0] - exact).abs().max().item() for attend in ATTENTION.values()]
-
-
-def compare(table: Table, step: str, calls: list[Call], rounds: int) -> None:
-    worst = torch.tensor([errors(call) for call in calls]).amax(0)
-    best = torch.tensor([[seconds(attend, calls) for attend in ATTENTION.values()] for _ in range(rounds)]).amin(0)
-    for name, taken, error in zip(ATTENTION, best, worst, strict=True):
-        table.add_row(step, name, f"{1e3 * taken:.1f} ms", f"{best[-1] / taken:.2f}x", f"{error:.1e}")
-    table.add_section()
-
-
-@torch.inference_mode()
-def main(days: int = 80) -> None:
-    logging.disable_progress_bar()
-    with console.status("Reading (the first run downloads the model and compiles the kernels)"):
-        reply, length, calls = answer(logbook(days))
-    console.print(f"In the middle of a logbook of {length} tokens: [italic]{FACT}")
-    console.print(f"[bold]Question:[/] {QUESTION}\n[bold]Answer:[/]   {reply}\n")
-
-    layers = len(calls) // 2
-    figures = (Column(name, justify="right") for name in ("time", "speed", "error against float64"))
-    title = f"Attention in all {layers} layers (float32, threads: {torch.get_num_threads()})"
-    table = Table("step", "attention", *figures, title=title)
-    with console.status("Timing"):
-        compare(table, "prefill", calls[:layers], rounds=2)
-        compare(table, "decode", calls[layers:], rounds=20)
+def compare(title: str, message: str, models: dict[str, Any], tokenizer: Any, most_tokens: int) -> None:
+    chat = [{"role": "user", "content": message}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
+    replies = {}
+    for name, model in models.items():
+        console.print(f"[dim]Running {name}", end="\r")  # a spinner's thread would compete with the model
+        reply(model, prompt[:, :WARM_UP_TOKENS], 2)
+        replies[name] = reply(model, prompt, most_tokens)
+    figures = (Column(name, justify="right") for name in ("first token", "speed-up", "tokens a second", "speed-up"))
+    table, stock = Table("", *figures, title=f"{title}, {prompt.shape[1]} tokens"), replies["stock"]
+    for name, (_, first_token, rate) in replies.items():
+        reading = f"{first_token:.2f} s", f"{stock.first_token / first_token:.1f}x"
+        table.add_row(name, *reading, f"{rate:.1f}", f"{rate / stock.rate:.1f}x")
     console.print(table)
+    console.print(f"[bold]{message.splitlines()[-1]}")
+    for name, (tokens, *_) in replies.items():
+        answer = tokenizer.decode(tokens, skip_special_tokens=True).partition("\n")[0]
+        console.print(f"  {name}: {answer}", markup=False)
+    console.print()
+
+
+def main(days: int = 60, most_tokens: int = 32) -> None:
+    logging.disable_progress_bar()
+    console.print("The first run downloads the model and compiles the kernels.")
+    models, tokenizer = load(), AutoTokenizer.from_pretrained(MODEL)
+    console.print(f"{MODEL} in {models['stock'].dtype}, on {torch.get_num_threads()} threads\n")
+    compare("A short chat", CHAT, models, tokenizer, most_tokens)
+    long_text = f"Here is the log of a lighthouse.\n\n{logbook(days)}\n\n{QUESTION}"
+    compare("A logbook with one fact in its middle", long_text, models, tokenizer, most_tokens)
 
 
 if __name__ == "__main__":

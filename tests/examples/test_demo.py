@@ -5,10 +5,8 @@ import re
 from examples import demo
 
 
-def test_the_model_finds_the_fact_and_the_replay_is_accurate(capsys):
-    demo.main(days=2)
+def test_every_model_finds_the_fact_and_is_timed(capsys):
+    demo.main(days=1, most_tokens=14)
     said = capsys.readouterr().out
-    assert "green kettle" in said.partition("Answer:")[2]
-    errors = [float(error) for error in re.findall(r"\d\.\de-\d\d", said)]
-    assert len(errors) == 4
-    assert max(errors) < 1e-3
+    assert " ".join(said.partition(demo.QUESTION)[2].split()).count("green kettle") == 3
+    assert len(re.findall(r"\d\.\dx", said)) == 12
