@@ -70,19 +70,23 @@ def test_the_other_spellings_of_rotation(interleaved):
     torch.testing.assert_close(rotary.rotate_half(x, interleaved), quarter_turn)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_rotation_has_gradients_to_its_tables(dtype):
+@pytest.mark.parametrize(("dtype", "inplace"), [(torch.float32, False), (torch.float32, True), (torch.float64, False)])
+def test_rotation_has_gradients_to_its_tables(dtype, inplace):
     leaves = [x.to(dtype).requires_grad_() for x in (torch.randn(2, 5, 8, 2).mT, *tables(7, 3))]
     (x, cos, sin), dout = leaves, torch.randn(2, 5, 2, 8, dtype=dtype)
-    outs = apply_rotary_emb(x, cos, sin, seqlen_offsets=2), rotary.apply_rotary_emb_torch(x, cos[2:], sin[2:])
+    outs = apply_rotary_emb(x * 1, cos, sin, False, inplace, 2), rotary.apply_rotary_emb_torch(x, cos[2:], sin[2:])
     torch.testing.assert_close(*[(out, *torch.autograd.grad(out, leaves, dout)) for out in outs])
 
 
-def test_tables_from_inference_mode_serve_in_training():
-    with torch.inference_mode():
+@pytest.mark.parametrize("inference", [False, True])
+def test_tables_may_be_overwritten_before_the_backward_pass(inference):
+    with torch.inference_mode(inference):
         cos, sin = tables(5, 3)
     x = torch.randn(2, 5, 2, 8, requires_grad=True)
-    torch.testing.assert_close(torch.autograd.grad(apply_rotary_emb(x, cos, sin).square().sum(), x)[0], 2 * x)
+    loss = apply_rotary_emb(x, cos, sin).square().sum()
+    with torch.inference_mode(inference):
+        cos.zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, x)[0], 2 * x)
 
 
 def test_what_the_kernels_do_not_take_is_left_to_pytorch():

@@ -54,11 +54,13 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         return Pairing(interleaved).rotated(_widened(x), cos, sin).to(x.dtype)
     if x.dim() > 4 or cos.shape != sin.shape:
         shape = (x.shape[:-3].numel(), *(1, 1, *x.shape)[-3:])
-        return _rotated(*[each.expand(x.shape).reshape(shape) for each in (x, cos, sin)], interleaved).view(x.shape)
+        flat, cos, sin = (each.expand(x.shape).reshape(shape) for each in (x, cos, sin))
+        return _rotated(flat, cos, sin, interleaved).view(x.shape)
     if cos.dim() == x.dim() == 3:
         return rope(x, None, cos, sin, interleaved=interleaved, layout="TND")[0]
     if cos.dim() < 4:
-        return _rotated(*[each[(None,) * (4 - each.dim())] for each in (x, cos, sin)], interleaved).view(x.shape)
+        padded, cos, sin = (each[(None,) * (4 - each.dim())] for each in (x, cos, sin))
+        return _rotated(padded, cos, sin, interleaved).view(x.shape)
     # Either layout gives the same numbers. The kernel is faster where the heads share the tables.
     layout: Layout = "BSND" if cos.shape[2] == 1 or not cos.stride(2) else "BNSD"
     return rope(x, None, cos, sin, interleaved=interleaved, layout=layout)[0]

@@ -37,21 +37,29 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved:
     if cos.dim() != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
         shapes = f"{tuple(cos.shape)} and {tuple(sin.shape)}"
         raise ValueError(f"cos and sin have shapes {shapes}, but must be (positions, at most {x.shape[-1] // 2})")
-    if have_kernels(x, cos, sin):
-        if x.requires_grad and not torch.compiler.is_compiling():  # autograd cannot save inference tensors
-            cos, sin = (table.clone() if table.is_inference() else table for table in (cos, sin))
-        layout: Layout = "BSND" if x.dim() == 4 else "TND"
-        positions = positions.expand(x.shape[:-2])
-        return rope(x, None, cos, sin, interleaved=interleaved, layout=layout, positions=positions, half_tables=True)[0]
+    if not have_kernels(x, cos, sin):
+        acc_dtype = torch.promote_types(x.dtype, torch.float32)
+        cos, sin = (_rows(table, positions).to(acc_dtype) for table in (cos, sin))
+        return apply_rotary_emb_torch(x, cos, sin, interleaved).to(x.dtype)
+    layout: Layout = "BSND" if x.dim() == 4 else "TND"
+    tokens, learns_tables = x.shape[:-2], cos.requires_grad or sin.requires_grad
+    if not (torch.is_grad_enabled() and (x.requires_grad or learns_tables)):
+        rows = positions.expand(tokens)
+        return rope(x, None, cos, sin, interleaved=interleaved, layout=layout, positions=rows, half_tables=True)[0]
+    # Autograd gets copies: the caller may overwrite x or the tables, and they may be inference tensors.
+    cos, sin = (_rows(table, positions).expand(*tokens, -1) for table in (cos, sin))
+    x = x.clone() if learns_tables else x
+    return rope(x, None, cos, sin, interleaved=interleaved, layout=layout, half_tables=True)[0]
+
+
+def _rows(table: Tensor, positions: Tensor) -> Tensor:
     if positions.is_cuda:  # a bad index would be fatal there, and looking for one would wait for the device
-        positions = positions.clamp(0, cos.shape[0] - 1)
-    acc_dtype = torch.promote_types(x.dtype, torch.float32)
+        positions = positions.clamp(0, table.shape[0] - 1)
     try:
-        cos, sin = (torch.nn.functional.embedding(positions, table).to(acc_dtype) for table in (cos, sin))
+        return torch.nn.functional.embedding(positions, table)
     except IndexError:
         reach = f"from {int(positions.min())} to {int(positions.max())}"
-        raise ValueError(f"cos and sin have {cos.shape[0]} rows, but the positions run {reach}") from None
-    return apply_rotary_emb_torch(x, cos, sin, interleaved).to(x.dtype)
+        raise ValueError(f"cos and sin have {table.shape[0]} rows, but the positions run {reach}") from None
 
 
 def _in_place(x: Tensor, change: Callable[[Tensor], Any]) -> Tensor:
