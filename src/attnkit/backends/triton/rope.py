@@ -69,7 +69,7 @@ def _rotate_block(part: HeadsParams, args: RopeParams, block: tl.tensor) -> None
     x, rstd = _load(heads, part.x, channel, exists), 1.0
     if part.norm_weight is not None:
         rstd = divide(1.0, tl.sqrt_rn(divide(tl.sum(x * x, 1, keep_dims=True), part.channels) + args.eps))
-        x = _weighted(x * rstd, part, args, channel)
+        x = _weighted(x * rstd, part.norm_weight, part, args, channel)
 
     if part.rotary > 0:
         half: tl.constexpr = part.rotary // 2
@@ -79,7 +79,7 @@ def _rotate_block(part: HeadsParams, args: RopeParams, block: tl.tensor) -> None
             is_first, partner, pair = channel < half, (channel + half) % part.rotary, channel % half
         other = _load(heads, part.x, partner, rotates)
         if part.norm_weight is not None:
-            other = _weighted(other * rstd, part, args, partner)
+            other = _weighted(other * rstd, part.norm_weight, part, args, partner)
         table_row = token
         if args.positions is not None:
             table_row = load_clamped(address(args.positions, sequence, 0, token), 0, args.table_rows - 1)
@@ -98,9 +98,9 @@ def _load(rows: tl.tensor, view: TensorRef, channel: tl.tensor, exists: tl.tenso
 
 
 @triton.jit
-def _weighted(n: tl.tensor, part: HeadsParams, args: RopeParams, channel: tl.tensor) -> tl.tensor:
+def _weighted(n: tl.tensor, view: TensorRef, part: HeadsParams, args: RopeParams, channel: tl.tensor) -> tl.tensor:
     """Finish RMSNorm, with its roundings."""
-    weight = _load(part.norm_weight.pointer, part.norm_weight, channel, channel < part.channels)
+    weight = _load(view.pointer, view, channel, channel < part.channels)
     if args.round_first:
         n = n.to(part.x.pointer.dtype.element_ty).to(tl.float32)
     if args.weight_plus_one:
@@ -113,7 +113,7 @@ def rope(problem: RopeProblem, gpu: Gpu) -> Run:
     for part in problem.parts:
         parts.append(_heads_params(part, programs))
         programs += parts[-1].programs
-    tables, shape = map(strided, (problem.cos, problem.sin, problem.positions)), problem.parts[0].x.shape
+    tables, shape = (strided(problem.cos), strided(problem.sin), strided(problem.positions)), problem.parts[0].x.shape
     flags = map(tl.constexpr, (*problem.norm[1:], *problem.pairing))
     args = RopeParams(*tables, problem.cos.shape.token, shape.outer, shape.token, problem.norm.eps, *flags)
     launch = Launch(gpu, rope_kernel, (programs,), tuple(parts), args, warps=4)
@@ -128,6 +128,7 @@ def rope(problem: RopeProblem, gpu: Gpu) -> Run:
 def _heads_params(part: Heads, first_program: int) -> HeadsParams:
     block_d = power_of_two(part.x.channels)
     block_m = max(_TILE // block_d, 1)
-    views, programs = map(strided, (part.x, part.out, part.norm_weight)), ceil_div(math.prod(part.x.shape[:3]), block_m)
+    views = strided(part.x), strided(part.out), strided(part.norm_weight)
+    programs = ceil_div(math.prod(part.x.shape[:3]), block_m)
     constants = map(tl.constexpr, (part.x.channels, part.rotary, block_m, block_d))
     return HeadsParams(*views, part.x.shape.head, first_program, programs, *constants)
