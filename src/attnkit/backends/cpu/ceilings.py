@@ -22,6 +22,8 @@ from attnkit.runtime.values import F32, I32, loop
 _ITERATIONS = 2_000_000
 _READ_BYTES = 1 << 30  # far more than any cache holds
 _PREFETCH_BYTES = 4096
+_STREAMS = (1, 4, 8, 12) * 2  # one for each trial. Zen 2 reads far more from several than from one
+_STAGGER_LINES = 11  # streams that lay a power of two apart would share their sets in the caches
 _SHARE_FLOATS = 1024  # of memory for each thread's accumulators
 
 
@@ -29,6 +31,8 @@ class _Trial(Record):
     memory: Floats
     share: int
     """Floats for each thread."""
+    streams: int
+    """How many runs of memory each thread reads side by side."""
     threads_arrived: Counter
     work_done: Counter
 
@@ -53,11 +57,15 @@ def _multiply(trial: _Trial, dot: Dot) -> None:
 @step
 def _read(trial: _Trial) -> None:
     memory, total = trial.memory + fetch_add(trial.threads_arrived, 1) * trial.share, splat(0.0)
-    for line in range(trial.share // LANES):
-        prefetch(address_of(memory + line * LANES) + _PREFETCH_BYTES)
-        total += load(memory + line * LANES)
+    streams = trial.streams
+    lines = trial.share // LANES // streams - _STAGGER_LINES
+    for line in range(lines):
+        for stream in range(streams):
+            source = memory + (stream * lines + line) * LANES
+            prefetch(address_of(source) + _PREFETCH_BYTES // streams)
+            total += load(source)
     store(memory, total)
-    fetch_add(trial.work_done, trial.share // LANES * CACHE_LINE)
+    fetch_add(trial.work_done, streams * lines * CACHE_LINE)
 
 
 @step
@@ -80,8 +88,8 @@ def _best_rate(trial_step: Any, *constants: Dot, share: int = 0, fill: float = 1
     code = kernel.load(trial_step, select(current_choice().isa), *constants)
     memory = np.full(team * share, fill, dtype=np.float32)
     rates = []
-    for _ in range(7):
-        trial = _Trial(memory=pointer_to(memory.ctypes.data), share=share)
+    for streams in _STREAMS:
+        trial = _Trial(memory=pointer_to(memory.ctypes.data), share=share, streams=streams)
         start = time.perf_counter()
         threads.launch(code, ctypes.addressof(trial), team)
         rates.append(trial.work_done[0] / (time.perf_counter() - start))
