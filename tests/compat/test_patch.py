@@ -129,6 +129,15 @@ def test_a_pickled_layer_imports_what_registers_its_attention():
     assert b"attnkit.compat.transformers" in pickle.dumps(decoder("llama")[0].model.layers[0])
 
 
+def test_a_copy_keeps_a_wrapper_that_forwards_attributes():
+    class Wrapper(torch.nn.Sequential):
+        def __getattr__(self, name):
+            return getattr(self._modules["0"], name) if "_modules" in vars(self) else super().__getattr__(name)
+
+    wrapper = Wrapper(decoder("llama")[0])
+    assert classes(copy.deepcopy(wrapper)) == classes(wrapper)
+
+
 def test_a_copy_goes_through_the_models_own_state():
     class Guarded(type(decoder("llama")[1])):
         def __getstate__(self):

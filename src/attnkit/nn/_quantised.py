@@ -101,7 +101,8 @@ class QuantisedWeight(Tensor):
         if not (isinstance(first, cls) and func.is_view):
             return _on_any_operator(func, args, kwargs)
         with torch.inference_mode(first.is_inference()):  # a view is of the same kind as its base
-            return _on_any_operator(func, args, kwargs)
+            result = func.decompose(*args, **kwargs)  # inference mode leaves `to` and its kin whole
+            return _on_any_operator(func, args, kwargs) if result is NotImplemented else result
 
     @property  # type: ignore[misc]
     def data(self) -> Tensor:  # type: ignore[override]
@@ -114,6 +115,15 @@ class QuantisedWeight(Tensor):
         with without_subclass_functions():
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.quantised, self.scale, self.held_dtype, self.transposed = value._arguments()
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes of the values and the scales."""
+        return self.quantised.nbytes + self.scale.nbytes
+
+    def element_size(self) -> float:  # type: ignore[override]
+        """Return the bytes for each number, on average, so that a count of a model's memory comes out right."""
+        return self.nbytes / self.numel()
 
     def share_memory_(self) -> "QuantisedWeight":
         self._with(Tensor.share_memory_)

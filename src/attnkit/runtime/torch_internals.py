@@ -111,8 +111,8 @@ stock_call: Callable[..., Any] = _find("torch.nn:Module._call_impl")
 
 
 def called_module() -> torch.nn.Module | None:
-    """From the function in `CALL_SLOT`, return the module that is calling it."""
-    module = sys._getframe(2).f_locals.get("self")
+    """Return the module that is calling its `CALL_SLOT`, from a function that the slot calls directly."""
+    module = sys._getframe(3).f_locals.get("self")
     return module if isinstance(module, torch.nn.Module) else None
 
 

@@ -121,16 +121,17 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("width", [8, WIDTH])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_later_change_takes_effect(served, change):
-    models = pair()
+def test_a_later_change_takes_effect(served, change, width):
+    models, x = pair(nn.Linear(width, width), nn.Linear(width, width)), torch.randn(3, width)
     for model in models:
         CHANGES[change](model[0])
     for step in (attnkit.patch, attnkit.unpatch):
-        assert_same(models)
+        assert_same(models, x)
         step(models[0])
-    assert_same(models)
-    assert len(served) == (4 if change == "new weights" else 2)
+    assert_same(models, x)
+    assert len(served) == (0 if width < WIDTH else 4 if change == "new weights" else 2)
 
 
 def test_changes_to_every_layer_take_effect(monkeypatch):

@@ -54,6 +54,8 @@ def test_weights_are_replaced_and_freed(weights, error):
     wanted, original = model(tokens(3)).detach(), weakref.ref(model.body[0].weight)
     report = attnkit.patch(model, weights=weights)
     assert original() is None
+    bytes_each = 1 + 4 / 64 if weights == "int8" else 1 / 2 + 4 / 32
+    assert (model.body[0].weight.element_size(), model.body[0].weight.nbytes) == (bytes_each, bytes_each * 128 * 64)
     assert model.head.weight is model.embedding.weight
     assert repr(model.head.weight) == "QuantisedWeight(int8, shape=(96, 64), dtype=torch.float32)"
     assert report.swapped[f"{weights} weights: Linear"] == (3 if weights == "int8" else 2)
@@ -98,6 +100,7 @@ def test_other_code_reads_the_weight_as_floats(mode):
         lambda w: torch.einsum("nk,mk->mn", w, x),
     ]
     with mode():
+        assert weight.to(torch.float32).half().T.quantised.dtype == torch.int32
         for read in reads:
             assert relative_error(read(weight), read(floats)) < 1e-3
 
@@ -200,6 +203,8 @@ def test_save_pretrained_writes_the_rounded_model(tmp_path, family):
     model = stock(family, **SIZES | DECODERS[family])
     attnkit.patch(model, weights="int4")
     assert model.get_output_embeddings().weight._stored == "int8"
+    stored = {each._stored for name, each in model.named_parameters() if name.endswith("q_proj.weight")}
+    assert stored == ({"int8"} if family in ("llama", "gemma2") else set())
     model.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     assert loaded.num_parameters() == model.num_parameters()

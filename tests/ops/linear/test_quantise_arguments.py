@@ -64,6 +64,16 @@ def test_a_weight_that_is_not_finite_spoils_its_own_output_and_no_other(stored, 
     assert attnkit.linear(torch.randn(64), quantised, weight_scale=scale).isfinite().tolist() == [1, 1, 0, 1]
 
 
+def test_int4_beats_plain_rounding_and_keeps_numbers_that_it_can_hold():
+    weight = torch.randn(64, 32)
+    step = weight.gather(1, weight.abs().argmax(1, keepdim=True)) / -8
+    plain, searched = (weight / step).round().clamp(-8, 7) * step, numbers_of(*attnkit.quantise_weight(weight, "int4"))
+    errors = [(each - weight).square().sum(1) for each in (plain, searched)]
+    assert (errors[1] <= errors[0] * 1.0001).all()
+    assert errors[1].sum() < 0.95 * errors[0].sum()
+    torch.testing.assert_close(numbers_of(*attnkit.quantise_weight(plain, "int4")).float(), plain)
+
+
 ERRORS = [
     ({"weight": None}, "weight is of type NoneType"),
     ({"weight": torch.ones(4, 96).double()}, "weight has dtype float64"),

@@ -23,6 +23,9 @@ class Call(ABC):
         vars(module)[CALL_SLOT] = vars(module)[_KEPT] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self._module()
         if kwargs or not args or not isinstance(args[0], Tensor) or not args[0].is_cpu:
             module = called_module() or module  # the replicas of `DataParallel` share this object

@@ -9,7 +9,7 @@ from attnkit.compat.modules import speed
 from attnkit.compat.modules.calls import Call, is_intercepted
 from attnkit.nn import QuantisedWeight
 from attnkit.ops.linear import fused_linear, linear
-from attnkit.runtime.torch_internals import has_backward_hooks, is_watched
+from attnkit.runtime.torch_internals import has_backward_hooks, is_tracing, is_watched
 
 Operands = tuple[Tensor, Tensor | None, Tensor | None]
 """The weight as (N, K), the bias and the scale, as `attnkit.linear` takes them."""
@@ -59,19 +59,32 @@ def operands_of(module: Any) -> Operands | None:
 
 
 class LinearCall(Call):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A small product goes straight to PyTorch's. Skipping the stock module's Python pays for ours."""
+        module = self._module()
+        if len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and x.is_cpu and type(module) is Linear:
+            state = module.__dict__
+            if not is_tracing() and x.numel() * state["out_features"] < speed.LEAST_WORK and Linear.forward is _FORWARD:
+                parameters = state["_parameters"]
+                is_plain = type(weight := parameters.get("weight")) is Parameter and "bias" in parameters
+                if is_plain and not (is_intercepted(state) or has_backward_hooks(state)):
+                    return functional.linear(x, weight, parameters["bias"])
+        return self.call(args, kwargs)
+
     def serve(self, module: Any, args: tuple[Any, ...]) -> Tensor | None:
         x = args[0]
         if len(args) > 1 or type(x) is not Tensor or is_watched() or (operands := operands_of(module)) is None:
             return None
         weight, bias, scale = operands
-        if scale is None or x.dtype is module._parameters["weight"].held_dtype:
-            try:
-                if (y := product(x, weight, bias, scale)) is not None:
-                    return y
-            except REFUSALS:  # if the call is at fault, the stock module raises in its turn
-                return None
-        # Skipping the stock module's Python pays for ours.
-        return functional.linear(x, weight, bias) if scale is None and isinstance(module, Linear) else None
+        if scale is not None and x.dtype is not module._parameters["weight"].held_dtype:
+            return None
+        try:
+            y = product(x, weight, bias, scale)
+        except REFUSALS:  # if the call is at fault, the stock module raises in its turn
+            return None
+        if y is None and not is_autocast_enabled("cpu"):  # which keeps the casts of parameters, but not of their views
+            return functional.linear(x, weight, bias)
+        return y
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor | None:

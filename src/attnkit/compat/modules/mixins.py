@@ -6,6 +6,8 @@ place in the model stay as they are, and no reference cycle delays freeing it, a
 
 import copyreg
 import operator
+import sys
+from collections.abc import Callable
 from copy import deepcopy
 from functools import cache
 from typing import Any
@@ -40,7 +42,14 @@ class Mixin:
         copied.__setstate__(stock.__getstate__())
         return copied
 
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+    @property
+    def __deepcopy__(self) -> Callable[[dict[int, Any]], Any]:
+        """A wrapper that forwards attributes, as PEFT's does, must not find this: its copy would lose the wrapper."""
+        if sys._getframe(1).f_code.co_name == "__getattr__":
+            raise AttributeError("__deepcopy__")
+        return self._copy_deeply
+
+    def _copy_deeply(self: Any, memo: dict[int, Any]) -> Any:
         if hasattr(stock := super(), "__deepcopy__"):
             return stock.__deepcopy__(memo)
         copied = memo[id(self)] = object.__new__(type(self))

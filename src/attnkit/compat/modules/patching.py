@@ -55,7 +55,7 @@ def unpatch(model: object) -> None:
 
 
 def check_weights(weights: object) -> None:
-    if weights is not None and weights not in get_args(WeightDtype):
+    if weights is not None and not (isinstance(weights, str) and weights in get_args(WeightDtype)):
         raise ValueError(f"weights is {weights!r}, but must be None, 'int8' or 'int4'")
 
 

@@ -23,7 +23,7 @@ _LEAST_INT4_OUTPUTS = 32  # a narrower layer is a router or a classifier: it sav
 
 def quantise(model: Module, stored: WeightDtype, report: Report) -> None:
     """Quantise one weight at a time, so that memory never holds two copies of the model."""
-    heads, kept = _heads(model), dict(_kept(model))
+    sensitive, kept = _heads(model) | set(_grouped_projections(model)), dict(_kept(model))
     for places in _places_of_parameters(model):
         if not (layers := [place for place in places if _is_multiplied(*place)]):
             continue
@@ -33,7 +33,7 @@ def quantise(model: Module, stored: WeightDtype, report: Report) -> None:
             report.left[f"{what} ({why})"] += 1
             continue
         if not isinstance(getattr(module, name), QuantisedWeight):
-            _quantise(places, layers[0], stored if heads.isdisjoint(layer for layer, _ in layers) else "int8")
+            _quantise(places, layers[0], stored if sensitive.isdisjoint(layer for layer, _ in layers) else "int8")
         report.swapped[f"{getattr(module, name)._stored} {what}"] += 1
 
 
@@ -114,6 +114,15 @@ def _heads(model: Module) -> set[Module]:
     models: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_output_embeddings")]
     named = {head for each in models if isinstance(head := each.get_output_embeddings(), Module)}
     return tied | named if tied or models else set(layers[1:][-1:])
+
+
+def _grouped_projections(model: Module) -> Iterator[Module]:
+    """With grouped heads, v's few weights cause a quarter of int4's divergence. q and k share a launch with v."""
+    for module in model.modules():
+        layers: list[Any] = [module._modules.get(f"{part}_proj") for part in "qkv"]
+        layers = [getattr(layer, "base_layer", layer) for layer in layers]  # inside PEFT's wrapper
+        if all(isinstance(layer, Linear) for layer in layers) and layers[2].out_features < layers[0].out_features:
+            yield from layers
 
 
 def _kept(model: Module) -> Iterator[tuple[Module, str]]:

@@ -7,12 +7,13 @@ import torch
 from attnkit.ops.checks import FLOATS
 from attnkit.runtime.torch_internals import has_amx, has_avx512_bf16
 
+LEAST_WORK = 1 << 18
+"""With fewer multiplications, PyTorch is done before Python has launched our kernel."""
 _LEAST_WEIGHTS = (
     1 << 18
 )  # with fewer, or for one row fewer than twice that, the launch costs more than the kernel saves
 _LEAST_WIDTH = 128  # a narrower weight leaves our micro-tiles short of work
 _MOST_NATIVE_ROWS = 128  # beyond them, both sides run at the rate of the CPU's arithmetic
-_LEAST_EMULATED_WORK = 1 << 18
 _LEAST_RECORDED_WORK = 1 << 22  # pays for the dispatcher and for a backward pass in Python
 _LEAST_AUTOCAST_ROWS = 32  # pay for casting the weight, which PyTorch does only once
 
@@ -33,7 +34,7 @@ def is_faster(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> boo
     """For a product that autograd does not record."""
     weights = outputs * channels
     if dtype in _EMULATED:
-        return rows * weights >= _LEAST_EMULATED_WORK
+        return rows * weights >= LEAST_WORK
     if weights < _LEAST_WEIGHTS or rows * weights < 2 * _LEAST_WEIGHTS:
         return False
     return rows <= _MOST_NATIVE_ROWS and min(outputs, channels) >= _LEAST_WIDTH and dtype in SERVED

@@ -12,6 +12,8 @@ from attnkit.problem.view import Element, Spec
 
 _PER_WORD = Element.INT4.per_item
 _NUMBERS_AT_ONCE = 1 << 18
+_EXTREME_VALUES = (-8, -7, -7.5, -8.5)
+"""Where a group's largest magnitude may land: on int4's longer side. Forty candidates gain next to nothing."""
 
 
 @torch.no_grad()
@@ -57,11 +59,30 @@ def _to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _to_int4(weight: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
-    groups = weight.float().unflatten(1, (-1, group_size))
-    scale = (groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8).to(weight.dtype)
+    groups = weight.float().contiguous().unflatten(1, (-1, group_size))
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    extreme = torch.where(high > -low, high, low)
+    scale = (extreme * _best_scale(groups / extreme)).to(weight.dtype)
+    scale = torch.where((scale * 8).isfinite(), scale, (extreme / -8).to(weight.dtype))
     values = (groups / scale).nan_to_num_(0).round_().clamp_(-8, 7)
     nibbles = (values.int() & 15).reshape(len(weight), -1, _PER_WORD)
     return (nibbles << _shifts(weight.device)).sum(2, dtype=torch.int32), scale[..., 0]
+
+
+def _best_scale(groups: Tensor) -> Tensor:
+    """Search for the scale with the least squared error, for groups whose number of largest magnitude is 1.
+
+    Each candidate rounds the group to values q. Their best scale is then x.q / q.q, which leaves an error of
+    x.x - (x.q)^2 / q.q.
+    """
+    best = most_explained = torch.zeros_like(groups[..., :1])
+    for extreme in _EXTREME_VALUES:
+        values = (groups * extreme).round_().clamp_(-8, 7)
+        dot = (groups * values).sum(2, keepdim=True)
+        scale = dot / values.square_().sum(2, keepdim=True)
+        explained = scale * dot
+        best, most_explained = torch.where(explained > most_explained, scale, best), explained.maximum(most_explained)
+    return best
 
 
 def _shifts(device: torch.device) -> Tensor:
