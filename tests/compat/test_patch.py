@@ -132,7 +132,7 @@ def test_a_pickled_layer_imports_what_registers_its_attention():
 def test_a_copy_keeps_a_wrapper_that_forwards_attributes():
     class Wrapper(torch.nn.Sequential):
         def __getattr__(self, name):
-            return getattr(self._modules["0"], name) if "_modules" in vars(self) else super().__getattr__(name)
+            return getattr(self._modules["0"], name) if vars(self).get("_modules") else super().__getattr__(name)
 
     wrapper = Wrapper(decoder("llama")[0])
     assert classes(copy.deepcopy(wrapper)) == classes(wrapper)

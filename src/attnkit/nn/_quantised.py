@@ -79,7 +79,7 @@ class QuantisedWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and not kwargs and (y := _product(func, *args)) is not None:
+        if func in _PRODUCTS and len(args) > 1 and not kwargs and (y := _product(func, *args)) is not None:
             return y
         if func is functional.embedding and (y := _look_up(*args, **kwargs or {})) is not None:
             return y
@@ -104,8 +104,8 @@ class QuantisedWeight(Tensor):
             result = func.decompose(*args, **kwargs)  # inference mode leaves `to` and its kin whole
             return _on_any_operator(func, args, kwargs) if result is NotImplemented else result
 
-    @property  # type: ignore[misc]
-    def data(self) -> Tensor:  # type: ignore[override]
+    @property
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
@@ -179,8 +179,9 @@ def _is_frozen_matrix(weight: Any, transposed: bool) -> bool:
 
 
 def _product(func: Any, *args: Any) -> Tensor | None:
-    x, weight, bias = (*args[1:], args[0]) if func is torch.addmm else (*args, None)[:3]
-    if not _is_frozen_matrix(weight, func is not functional.linear) or isinstance(x, QuantisedWeight):
+    operands: Any = (*args[1:], args[0]) if func is torch.addmm else (*args, None)
+    x, weight, bias = operands[:3]
+    if isinstance(x, QuantisedWeight) or not _is_frozen_matrix(weight, func is not functional.linear):
         return None
     if x.dtype not in FLOATS or x.is_nested or x.device.type not in DEFAULTS:
         return None

@@ -196,6 +196,15 @@ def test_tracers_find_the_stock_model(trace):
     assert "attnkit" not in getattr(traced, "code", "")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_script_is_left_as_it_is():
+    model = pair()[1]
+    script = torch.jit.script(copy.deepcopy(model))
+    assert not attnkit.patch(script, weights="int4").swapped
+    attnkit.unpatch(script)
+    assert_same((script, model))
+
+
 def test_copies(served):
     model, wanted = pair()
     deep, shallow, pickled = copy.deepcopy(model), copy.copy(model[0]), pickle.loads(pickle.dumps(model))

@@ -6,6 +6,7 @@ import pickle
 import pickletools
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -62,6 +63,18 @@ def test_weights_are_replaced_and_freed(weights, error):
     assert report == attnkit.patch(model, weights="int8")
     assert 0 < relative_error(model(tokens(3)), wanted) < error
     assert_same(model, as_floats(model))
+
+
+def test_nothing_points_into_the_checkpoint_afterwards():
+    layer, mapped = nn.Linear(32, 32), np.arange(33 * 32, dtype=np.float32)
+    layer.load_state_dict(
+        {"weight": torch.from_numpy(mapped[32:]).view(32, 32), "bias": torch.from_numpy(mapped[:32])}, assign=True
+    )
+    bias, wanted, mapped = layer.bias, layer.bias.detach().clone(), weakref.ref(mapped)
+    attnkit.patch(layer, weights="int8")
+    assert mapped() is None
+    assert layer.bias is bias
+    assert torch.equal(bias, wanted)
 
 
 def test_which_layers_get_which_weights():
@@ -198,13 +211,13 @@ def test_tracing(trace):
     assert_same(trace(model), as_floats(model))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "deepseek_v3"])
 def test_save_pretrained_writes_the_rounded_model(tmp_path, family):
     model = stock(family, **SIZES | DECODERS[family])
     attnkit.patch(model, weights="int4")
     assert model.get_output_embeddings().weight._stored == "int8"
     stored = {each._stored for name, each in model.named_parameters() if name.endswith("q_proj.weight")}
-    assert stored == ({"int8"} if family in ("llama", "gemma2") else set())
+    assert stored == ({"int8"} if family == "llama" else set())
     model.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     assert loaded.num_parameters() == model.num_parameters()

@@ -19,8 +19,9 @@ _IMPLEMENTATIONS = (None, "eager", "auto", "grouped_mm", "batched_mm")
 
 def is_experts(module: Module) -> bool:
     """Whether the module has described itself to transformers, so that any implementation of experts may run it."""
-    forward = getattr(type(module).forward, "__globals__", {})
-    return forward.get("__name__") == _INTERFACE and vars(module).keys() >= _DESCRIPTION
+    if not vars(module).keys() >= _DESCRIPTION:
+        return False
+    return getattr(type(module).forward, "__globals__", {}).get("__name__") == _INTERFACE
 
 
 def projections_of(module: Any) -> tuple[str, str]:
@@ -78,7 +79,7 @@ def _is_faster(module: Any, x: Tensor, rows: int) -> bool:
 def _project(module: Any, name: str, rows: Tensor, experts: list[int], counts: list[int]) -> Tensor:
     weights, biases = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
     if type(weights) is QuantisedWeight:
-        rows, weights, scales = rows.to(weights.held_dtype), weights.quantised, weights.scale
+        rows, scales, weights = rows.to(weights.held_dtype), weights.scale, weights.quantised
     else:
         weights, scales = weights.mT if module.is_transposed else weights, None
     results = []

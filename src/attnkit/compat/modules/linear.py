@@ -60,15 +60,15 @@ def operands_of(module: Any) -> Operands | None:
 
 class LinearCall(Call):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """A small product goes straight to PyTorch's. Skipping the stock module's Python pays for ours."""
+        """What is plainly PyTorch's goes straight there. Skipping the stock module's Python pays for ours."""
         module = self._module()
         if len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and x.is_cpu and type(module) is Linear:
             state = module.__dict__
-            if not is_tracing() and x.numel() * state["out_features"] < speed.LEAST_WORK and Linear.forward is _FORWARD:
-                parameters = state["_parameters"]
-                is_plain = type(weight := parameters.get("weight")) is Parameter and "bias" in parameters
-                if is_plain and not (is_intercepted(state) or has_backward_hooks(state)):
-                    return functional.linear(x, weight, parameters["bias"])
+            weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias", False)
+            is_plain = type(weight) is Parameter and bias is not False and Linear.forward is _FORWARD
+            is_observed = is_tracing() or is_intercepted(state) or has_backward_hooks(state)
+            if is_plain and not is_observed and speed.is_plainly_slower(x, weight, state["out_features"]):
+                return functional.linear(x, weight, bias)
         return self.call(args, kwargs)
 
     def serve(self, module: Any, args: tuple[Any, ...]) -> Tensor | None:

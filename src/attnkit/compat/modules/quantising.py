@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Embedding, Linear, Module, MultiheadAttention, Parameter
 
 from attnkit.compat.modules import experts, linear
@@ -35,6 +37,17 @@ def quantise(model: Module, stored: WeightDtype, report: Report) -> None:
         if not isinstance(getattr(module, name), QuantisedWeight):
             _quantise(places, layers[0], stored if sensitive.isdisjoint(layer for layer, _ in layers) else "int8")
         report.swapped[f"{getattr(module, name)._stored} {what}"] += 1
+    _release_checkpoint(model)
+
+
+def _release_checkpoint(model: Module) -> None:
+    """Weights may lie in a mapped file, all of which stays resident while one norm's weight points into it."""
+    if any(isinstance(parameter, QuantisedWeight) for parameter in model.parameters()):
+        for tensor in (*model.parameters(), *model.buffers()):
+            is_plain = type(tensor) in (Parameter, Tensor) and tensor.is_cpu and tensor.layout is torch.strided
+            if is_plain and not tensor.untyped_storage().resizable():
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.data.clone()
 
 
 def _quantise(places: list[Place], layer: Place, stored: WeightDtype) -> None:
@@ -107,19 +120,22 @@ def _obstacle(module: Any, name: str) -> str | None:
 
 
 def _heads(model: Module) -> set[Module]:
-    """The layers that share an embedding's weight or that transformers names, or else the last of several."""
+    """The layers that share an embedding's weight, and transformers' heads; or else the last of several layers."""
     layers = list(filter(linear.is_linear, model.modules()))
     tables = {id(module._parameters.get("weight")) for module in model.modules() if isinstance(module, Embedding)}
-    tied = {layer for layer in layers if id(layer._parameters.get("weight")) in tables}
+    heads = {layer for layer in layers if id(layer._parameters.get("weight")) in tables}
     models: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_output_embeddings")]
-    named = {head for each in models if isinstance(head := each.get_output_embeddings(), Module)}
-    return tied | named if tied or models else set(layers[1:][-1:])
+    for each in models:
+        heads.update(each.children())  # such as a classifier
+        with suppress(AttributeError, NotImplementedError):  # a model of several parts may not know
+            heads.update(layer for layer in [each.get_output_embeddings()] if isinstance(layer, Module))
+    return heads if heads or models else set(layers[1:][-1:])
 
 
 def _grouped_projections(model: Module) -> Iterator[Module]:
     """With grouped heads, v's few weights cause a quarter of int4's divergence. q and k share a launch with v."""
     for module in model.modules():
-        layers: list[Any] = [module._modules.get(f"{part}_proj") for part in "qkv"]
+        layers: list[Any] = [dict(module.named_children()).get(f"{part}_proj") for part in "qkv"]
         layers = [getattr(layer, "base_layer", layer) for layer in layers]  # inside PEFT's wrapper
         if all(isinstance(layer, Linear) for layer in layers) and layers[2].out_features < layers[0].out_features:
             yield from layers

@@ -3,12 +3,12 @@
 import sys
 
 import torch
+from torch import Tensor
 
 from attnkit.ops.checks import FLOATS
 from attnkit.runtime.torch_internals import has_amx, has_avx512_bf16
 
-LEAST_WORK = 1 << 18
-"""With fewer multiplications, PyTorch is done before Python has launched our kernel."""
+_LEAST_WORK = 1 << 18  # with fewer multiplications, PyTorch is done before Python has launched our kernel
 _LEAST_WEIGHTS = (
     1 << 18
 )  # with fewer, or for one row fewer than twice that, the launch costs more than the kernel saves
@@ -30,12 +30,25 @@ SERVED, _EMULATED = _dtypes()
 """The dtypes for which PyTorch has no hardware that our kernels lack; and those for which it has no fast GEMM."""
 
 
+def is_plainly_slower(x: Tensor, weight: Tensor, outputs: int) -> bool:
+    """A quick answer for the layers on which a microsecond more of choosing would show."""
+    if (work := x.numel() * outputs) < _LEAST_WORK:
+        return True
+    if weight.dtype in _EMULATED or torch.is_autocast_enabled("cpu"):
+        return False
+    return _is_small(work, weight.numel()) or (weight.requires_grad and torch.is_grad_enabled())
+
+
+def _is_small(work: int, weights: int) -> bool:
+    return weights < _LEAST_WEIGHTS or work < 2 * _LEAST_WEIGHTS
+
+
 def is_faster(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> bool:
     """For a product that autograd does not record."""
     weights = outputs * channels
     if dtype in _EMULATED:
-        return rows * weights >= LEAST_WORK
-    if weights < _LEAST_WEIGHTS or rows * weights < 2 * _LEAST_WEIGHTS:
+        return rows * weights >= _LEAST_WORK
+    if _is_small(rows * weights, weights):
         return False
     return rows <= _MOST_NATIVE_ROWS and min(outputs, channels) >= _LEAST_WIDTH and dtype in SERVED
 
