@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from attnkit.ops.checks import check_stored
 from attnkit.problem.view import Operands, Spec
 from attnkit.runtime.torch_internals import (
+    has_storage,
     has_tangent,
     in_func_transform,
     is_tracing,
@@ -42,7 +43,7 @@ def only_autograd_watches(tensors: Mapping[str, Any]) -> bool:
     for tensor in tensors.values():
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_neg():
             return False
-        if tensor.layout is not strided:
+        if tensor.layout is not strided or not has_storage(tensor):  # as under `is_grads_batched`
             return False
     return True
 

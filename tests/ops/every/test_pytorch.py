@@ -55,6 +55,19 @@ def with_input(call, place, tensor):
     return with_fresh_targets(call | {name: value})
 
 
+def test_a_batch_of_gradients_is_each_one_alone(sample):
+    """`jacobian(vectorize=True)` passes such batches. They look like plain tensors, but have no memory."""
+    if not sample.differentiable:
+        pytest.skip("it has no backward pass")
+    call = sample.make(5)
+    place, tensor = next(iter(inputs_of(call).items()))
+    leaf = tensor.detach().requires_grad_()
+    result = sample.run(with_input(call, place, leaf))[0]
+    seeds = torch.randn(2, *result.shape).to(result.dtype)
+    alone = [torch.autograd.grad(result, leaf, seed, retain_graph=True)[0] for seed in seeds]
+    assert_identical(torch.autograd.grad(result, leaf, seeds, is_grads_batched=True)[0], torch.stack(alone))
+
+
 def test_a_gradient_is_found_or_refused_and_never_dropped(sample):
     def loss(tensor, place):
         results = sample.run(with_input(call, place, tensor))
