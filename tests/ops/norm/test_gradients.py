@@ -50,6 +50,26 @@ def test_a_weight_and_a_bias_alone(backend, name, dtype, shape):
         check_gradients(name, {key: call[key] for key in ("x", "weight", "bias")})
 
 
+def test_rows_of_one_number(backend, name):
+    """The gradient of x is then the difference of two terms near dy * weight * rstd, which all but cancel.
+
+    One row's error is luck, in PyTorch too, so this measures many, each against the size of its terms.
+    """
+    x, weight, dy = torch.randn(200, 1), torch.randn(1), torch.randn(200, 1)
+
+    def gradient(function, dtype):
+        leaf = x.to(dtype).requires_grad_()
+        return torch.autograd.grad(function({"x": leaf, "weight": weight.to(dtype)}), leaf, dy.to(dtype))[0]
+
+    def formula(call):
+        return getattr(norm_formula, name)(**call, precision=call["x"].dtype)["y"]
+
+    term = dy * weight * (x.square() * (name == "rms_norm") + 1e-5).rsqrt()
+    exact, plain = gradient(formula, torch.float64), gradient(formula, torch.float32)
+    actual = gradient(lambda call: run(name, call)[0], torch.float32)
+    assert_accurate(actual / term, exact / term, plain / term)
+
+
 SEEDS = {
     "one number": lambda seed: seed[0, 0, 0].expand_as(seed),
     "one row": lambda seed: seed[0, 0].expand_as(seed),

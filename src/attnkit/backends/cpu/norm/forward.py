@@ -61,6 +61,7 @@ def _statistic(
     seen, mean, squares, share = 0, 0.0, 0.0, 1 / nest.width
     for segment in range(nest.segments):
         count, moments = rows.channels_in(nest, segment), work.moments
+        per_channel, portion = 1 / count, count / (seen + count)  # a short row has no time for a division
         if args.slices > 1:
             moments = args.moments[row * nest.segments + segment]
         else:
@@ -70,14 +71,15 @@ def _statistic(
                 _moments_of(args, work, member, count, moments, cfg)
             squares += moments.squares
             if cfg.extras and args.centred:
-                excess = moments.drift / count
+                excess = moments.drift * per_channel
                 rise = moments.centre - mean + excess
-                squares += rise * rise * seen * count / (seen + count) - excess * moments.drift
-                mean += rise * count / (seen + count)
+                squares += rise * rise * seen * portion - excess * moments.drift
+                mean += rise * portion
             if segment == nest.segments - 1:
-                _finish_statistic(args, work, (run, first + member, 0), member, mean, squares * share)
+                _finish_statistic(args, work, member, mean, squares * share)
                 mean, squares = 0.0, 0.0
         seen += count
+    _store_statistics(args, work, (run, first, 0), members)
 
 
 @step
@@ -152,7 +154,7 @@ def _moments_of(
     if not (cfg.extras and args.centred):
         moments.squares = work.reduced[member]
         return
-    moments.centre = work.reduced[member] / count
+    moments.centre = work.reduced[member] * (1 / count)
     s, centre, drift, squares = rows.buffer_of(args, work, member), moments.centre, splat(0.0), splat(0.0)
     for start in range(0, count, SHORT_SUM):
         part = splat(0.0)
@@ -168,20 +170,22 @@ def _moments_of(
 
 
 @step
-def _finish_statistic(
-    args: NormArgs, work: NormWorkspace, row: Place, member: int, mean: float, variance: float
-) -> None:
-    """Leave a row's statistic in the workspace for the epilogue, and store the parts that the caller asked for."""
+def _finish_statistic(args: NormArgs, work: NormWorkspace, member: int, mean: float, variance: float) -> None:
+    """Leave a row's statistic in the workspace, with its variance in `work.reduced`."""
     variance = 0.0 if variance < 0 else variance
     rstd = 1 / math.sqrt(variance + args.eps)
-    work.centre[member], work.rstd[member] = mean, rstd
+    work.centre[member], work.reduced[member], work.rstd[member] = mean, variance, rstd
     work.shift[member] = (work.centre[member] - mean) * rstd if args.centred else -0.0
-    if args.mean.address:
-        floats_at(rows.address_in(args.nest, args.mean, row))[0] = mean
-    if args.variance.address:
-        floats_at(rows.address_in(args.nest, args.variance, row))[0] = variance
-    if args.rstd.address:
-        floats_at(rows.address_in(args.nest, args.rstd, row))[0] = rstd
+
+
+@step
+def _store_statistics(args: NormArgs, work: NormWorkspace, first: Place, members: int) -> None:
+    """Store the parts that the caller asked for, for a whole group."""
+    for operand, values in ((args.mean, work.centre), (args.variance, work.reduced), (args.rstd, work.rstd)):
+        if operand.address:
+            address, stride = rows.address_in(args.nest, operand, first), operand.row_stride
+            for member in range(members):
+                floats_at(address + member * stride)[0] = values[member]
 
 
 @step

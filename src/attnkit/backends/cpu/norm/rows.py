@@ -129,7 +129,7 @@ class NormWorkspace(Record):
     offset: Annotated[Floats, LANES]
     """The scale and the offset of the row that is being quantised, in every lane."""
     reduced: Annotated[Floats, MAX_GROUP]
-    """What the last pass reduced each row of a group to: a sum, or a largest magnitude."""
+    """What the last pass reduced each row of a group to: a sum, a variance, or a largest magnitude."""
     centre: Annotated[Floats, MAX_GROUP]
     shift: Annotated[Floats, MAX_GROUP]
     rstd: Annotated[Floats, MAX_GROUP]
