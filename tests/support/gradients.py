@@ -26,11 +26,16 @@ def gradients(function, call, used=(0, 1)):
     return dict(zip(leaves, found, strict=True))
 
 
-def check_gradients(call, used=(0, 1), found=None):
-    """Holds those `found`, or else those of `flash_attn`, to the error rule."""
+def expected_gradients(call, used=(0, 1)):
+    """The exact ones, and those of plain PyTorch."""
     wide = map_tensors(lambda x: x.double() if x.is_floating_point() else x, call)
     exact = gradients(formula.flash_attn, wide, used)
-    plain = gradients(lambda **call: formula.flash_attn(**call, precision=call["q"].dtype), call, used)
+    return exact, gradients(lambda **call: formula.flash_attn(**call, precision=call["q"].dtype), call, used)
+
+
+def check_gradients(call, used=(0, 1), found=None):
+    """Holds those `found`, or else those of `flash_attn`, to the error rule."""
+    exact, plain = expected_gradients(call, used)
     for name, gradient in (found or gradients(ours, call, used)).items():
         assert gradient.dtype == call[name].dtype
         assert gradient.isfinite().all()

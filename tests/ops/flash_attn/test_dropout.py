@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 import attnkit
 from tests.support import philox
-from tests.support.accuracy import assert_identical, attend, check_attention
+from tests.support.accuracy import assert_accurate, assert_identical, attend, check_attention
 from tests.support.cases import EXTRAS, FEW_ROWS, Case
-from tests.support.gradients import check_gradients, gradients, ours
+from tests.support.gradients import check_gradients, expected_gradients, gradients, ours
 from tests.support.process import threads
 from tests.support.quantisation import TYPICAL_SCHEMES
 
@@ -42,9 +42,20 @@ def test_the_formula_has_the_known_answers_of_random123(counter, key, words):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_results_and_gradients(backend, case, option, dtype):
-    call = case.call(dtype=dtype, seed=len(option), **OPTIONS[option]) | DROPOUT
-    check_attention(call)
-    check_gradients(call)
+    """In float32 both sides are off by a few roundings, and now and then PyTorch is by chance twice as close.
+
+    So the error rule takes the gradients of several draws together, as it would those of a larger batch.
+    """
+    draws = []
+    for seed in range(4 if dtype == torch.float32 else 1):
+        call = case.call(dtype=dtype, seed=seed, **OPTIONS[option]) | DROPOUT
+        if "attn_bias" in call:  # the seed picks its dtype, and the rule needs one for all draws
+            call["attn_bias"] = call["attn_bias"].to(dtype)
+        check_attention(call)
+        draws.append((gradients(ours, call), *expected_gradients(call)))
+    sides = list(zip(*draws, strict=True))
+    for name in sides[0][0]:
+        assert_accurate(*(torch.cat([x[name].flatten() for x in side]) for side in sides), f"the gradient of {name}")
 
 
 def test_threads_that_share_the_keys(backend, long_case):

@@ -16,13 +16,14 @@ from attnkit.backends.cpu.planner.sequences import diagonal, sequence_of
 from attnkit.backends.cpu.simd import vector
 from attnkit.backends.cpu.simd.exp import soft_cap
 from attnkit.backends.cpu.simd.memory import add_first, keep_lanes, load, load_integers, store
-from attnkit.backends.cpu.simd.vector import LANES, fma, maximum, minimum, select, splat
+from attnkit.backends.cpu.simd.vector import F64, LANES, Vector, filled, fma, maximum, minimum, select, splat
 from attnkit.problem.attention import AttentionGradientProblem, Int8Gemms, Scores
 from attnkit.problem.view import Addressing, Element
 from attnkit.runtime.instructions import ceil_div, floats_at, invoke, pointer, round_up
-from attnkit.runtime.language import step
+from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Int32s, Ints, Record
 from attnkit.runtime.strided import Strided, row_address
+from attnkit.runtime.values import F32, loop
 
 _LEAST_CAP = 2.0**-126  # workers take anything smaller for 0, and they divide by the cap
 
@@ -211,12 +212,21 @@ def differentiate_score_options(
             for key in range(0, count, LANES):
                 add_first(sums + key, load(work.dense + (key + lane) * LANES), count - key)
     if options.alibi_slopes.address:
-        diagonals, total = load_integers(work.diagonal + row), splat(0.0)
-        for key in range(count):
-            total = fma(load(ds + key * stride), vector.magnitude(vector.to_floats(diagonals - (start + key))), total)
+        total = _weigh_distances(ds, stride, load_integers(work.diagonal + row) - start, count)
         store(work.dslope + row, fma(total, options.alibi_sign, load(work.dslope + row)))
     for key in range(count if options.derivative_at else 0):
         store(ds + key * stride, load(ds + key * stride) * load(ds + (key * stride - options.derivative_at)))
+
+
+@instruction
+def _weigh_distances(ds: Floats, stride: int, diagonals: Vector, count: int) -> Vector:
+    """Return the sum of dS * |diagonal - key|. It is taken in float64, as its terms are large and mostly cancel."""
+
+    def take_key(key: int, total: list[Vector]) -> list[Vector]:
+        term = load(ds + key * stride) * vector.magnitude(vector.to_floats(diagonals - key))
+        return [total[0] + term.converted("fpext", F64)]
+
+    return loop(count, [filled(0.0, F64)], take_key)[0].converted("fptrunc", F32)
 
 
 @step

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from attnkit.backends.cpu.isa.generic import Isa
 
 LANES = 16
+F64 = ir.DoubleType()
 
 
 @instruction
@@ -57,7 +58,7 @@ class Vector(Value):
 
     @property
     def is_float(self) -> bool:
-        return self.ir.type.element == F32
+        return self.ir.type.element in (F32, F64)
 
     def like(self, other: Any) -> "Vector":
         """Return `other`, broadcast to this vector's type, or repeated to its length."""

@@ -166,16 +166,16 @@ def _softmax(args: GradientArgs, tile: _Tile, work: GradientWorkspace) -> None:
 def _weigh(p: Floats, dp: Floats, stride: int, keys: int) -> Vector:
     """Return the sum of P * dP. Where P is 0, dP becomes 0 too, so that a hidden value's NaN goes no further."""
 
-    def take_two(iteration: int, sums: list[Vector]) -> list[Vector]:
+    def take_four(iteration: int, sums: list[Vector]) -> list[Vector]:
         for key, total in enumerate(sums):
-            at = (iteration * 2 + key) * stride
+            at = (iteration * 4 + key) * stride
             prob = load(p + at)
             keep_lanes(dp + at, magnitude(prob) > 0.0, 0.0)
             sums[key] = fma(prob, load(dp + at), total)
         return sums
 
-    even, odd = loop(ceil_div(keys, 2), [filled(0.0)] * 2, take_two)
-    return even + odd
+    sums = loop(ceil_div(keys, 4), [filled(0.0)] * 4, take_four)
+    return (sums[0] + sums[1]) + (sums[2] + sums[3])
 
 
 @step
