@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from attnkit.compat.transformers import attention, fusions, patch
 from attnkit.compat.transformers.fusions import projection
-from attnkit.compat.transformers.fusions.recognition import checksum, code_of, original
+from attnkit.compat.transformers.fusions.recognition import code_of, names_checksum, original, source_checksum
 from attnkit.nn import QuantisedWeight
 from attnkit.ops import flash_attn
 from tests.compat.tiny_models import (
@@ -46,6 +46,10 @@ WHISPER = {
     **{"encoder_attention_heads": 2, "decoder_attention_heads": 2, "decoder_start_token_id": 1},
     **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "begin_suppress_tokens": None},
 }
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
 
 
 def pair(family, *auto, **options):
@@ -91,8 +95,17 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("path", fusions.ORIGINALS)
 def test_each_original_is_the_code_that_was_read(path):
-    """If transformers has changed one, bring its mixin up to date, and then its checksum."""
-    assert hex(checksum(code_of(original(path)))) == hex(fusions.ORIGINALS[path][0])
+    """If transformers has changed one, bring its mixin up to date, and then its checksums."""
+    code = code_of(original(path))
+    assert [hex(names_checksum(code)), hex(source_checksum(code))] == list(map(hex, fusions.ORIGINALS[path][:2]))
+
+
+def test_an_original_that_has_changed_stays_stock_and_is_reported(monkeypatch):
+    for path, (names, source, mixin) in fusions.ORIGINALS.items():
+        monkeypatch.setitem(fusions.ORIGINALS, path, (names, source + 1, mixin))
+    report = patch(stock("llama", **SIZES))
+    assert not [name for name in report.swapped if name.startswith("fused")]
+    assert report.left["fusion: LlamaDecoderLayer (none is written for its code)"] == 2
 
 
 @pytest.mark.parametrize("family", CAUSAL)
@@ -110,12 +123,24 @@ def layers_of(model):
     return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
 
 
+@pytest.fixture
+def recorded(monkeypatch):
+    """Makes tiny inputs count as large ones, and lists the calls of the operators that have gradients."""
+    calls = []
+    monkeypatch.setattr(fusions.module, "_LEAST_RECORDED", 1)
+    for module, name in ((fusions.attention, "rope"), (projection, "swiglu")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, real=real, **k: calls.append(real) or real(*a, **k))
+    return calls
+
+
 @pytest.mark.parametrize("family", CAUSAL)
-def test_gradients(family):
+def test_gradients(family, recorded):
     assert_gradients_agree(causal(family), lambda model: model(tokens(), labels=tokens()).loss)
+    assert len(recorded) == {"gpt2": 0, "phi": 2}.get(family, 4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", exhaustive("gemma3_text"), exhaustive("gpt2")])
 @torch.no_grad()
 def test_bfloat16_is_as_close_as_stock(family):
     def decode(model):
@@ -224,7 +249,11 @@ CHANGES = {
 
 @pytest.mark.parametrize(
     ("family", "change"),
-    [*(("qwen3", change) for change in CHANGES), *((name, "hook") for name in ("gemma3_text", "gpt2", "phi", "phi3"))],
+    [
+        *(("qwen3", change) for change in ("hook", "forward")),
+        *(exhaustive("qwen3", change) for change in ("pre-hook", "subclass")),
+        *(exhaustive(family, "hook") for family in ("gemma3_text", "gpt2", "phi", "phi3")),
+    ],
 )
 def test_a_change_to_any_module_of_a_layer_is_seen(family, change):
     models = new_causal(family)
@@ -258,8 +287,10 @@ def new_epsilon(module):
 @pytest.mark.parametrize(
     ("family", "change"),
     [
-        *(("qwen3", change) for change in (*CHANGES.values(), new_weight, new_child, new_epsilon)),
-        *((family, new_data) for family in ("gpt2", "phi3")),  # whose weights are read through views
+        *(("qwen3", change) for change in (CHANGES["hook"], new_weight)),
+        *(exhaustive("qwen3", change) for change in (*list(CHANGES.values())[1:], new_child, new_epsilon)),
+        ("gpt2", new_data),  # these two read their weights through views
+        exhaustive("phi3", new_data),
     ],
 )
 def test_a_change_between_two_steps_is_seen(family, change):
@@ -284,7 +315,7 @@ def test_steps_share_their_bindings_until_the_model_or_the_cache_goes(monkeypatc
     assert weight() is cache() is None
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", exhaustive("phi3"), exhaustive("gpt2")])
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_quantised_weights(family, weights, launches):
     ours, theirs = new_causal(family)
@@ -347,13 +378,13 @@ def test_a_global_hook_sees_every_module(launches):
     assert not launches
 
 
-def test_backward_hooks_run():
+def test_backward_hooks_run(recorded):
     model, seen = new_causal()[0], []
     mlp = layers_of(model)[0].mlp
     for module in (mlp, layers_of(model)[1].mlp.act_fn):
         module.register_full_backward_hook(lambda module, *_: seen.append(module))
     model(tokens()).logits.sum().backward()
-    assert len(seen) == 2
+    assert (len(seen), len(recorded)) == (2, 2)  # the rotations
 
 
 @pytest.mark.filterwarnings("ignore:attnkit leaves this attention")

@@ -40,7 +40,7 @@ def forget() -> None:
     _kept.clear()
 
 
-def bound(module: Module, bind: Callable[[Any], Any]) -> Any:
+def bound(module: Any, bind: Callable[[Any], Any]) -> Any:
     """Return `bind(module)`, which may depend on nothing but what a `Snapshot` covers."""
     if (kept := _in_use.kept) is None:
         return bind(module)

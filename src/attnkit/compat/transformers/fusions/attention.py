@@ -210,7 +210,7 @@ class MpnetAttention(Fused):
 class LlamaAttention(Attention):
     """Self-attention with rotary embedding, which covers as many channels as its tables do."""
 
-    _takes_cache = _rotates = True
+    _takes_cache = _rotates = _helps_autograd = True
     _head_norms: tuple[str, ...] = ()
     """The norms of q's heads and of k's."""
     head_dim: int

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from attnkit.compat.transformers.fusions import attention
 from attnkit.compat.transformers.fusions.mlp import feed_forward
@@ -20,8 +20,6 @@ class Layer(Fused):
     _norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
 
     def _can_fuse(self) -> bool:
-        if is_grad_enabled():  # the stock call does the gradient checkpointing
-            return False
         child = self._modules.get(self._attends)
         return isinstance(child, self._attention_kind) and super()._can_fuse() and child._can_fuse()
 

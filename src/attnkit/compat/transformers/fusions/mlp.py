@@ -24,11 +24,13 @@ class Mlp(Fused):
 
 
 class LlamaMlp(Mlp):
-    _up, _activation, _down, _gated = ("gate_proj", "up_proj"), "act_fn", "down_proj", True
+    _up, _activation, _down = ("gate_proj", "up_proj"), "act_fn", "down_proj"
+    _gated = _helps_autograd = True
 
 
 class Phi3Mlp(Mlp):
-    _up, _down, _gated = ("gate_up_proj",), "down_proj", True
+    _up, _down = ("gate_up_proj",), "down_proj"
+    _gated = _helps_autograd = True
 
 
 class Gpt2Mlp(Mlp):

@@ -19,7 +19,7 @@ Arguments = dict[str, Any]
 Run = Callable[..., Any]
 """Takes x and the `Arguments`, which it may use up."""
 
-_CAPTURING_CODE = output_capturing.install_output_capuring_hook.__code__.co_consts
+_LEAST_RECORDED = 1 << 17  # numbers in x. With fewer, recording our operators costs autograd more than they save
 _collector = output_capturing._active_collector
 _DROPOUT = Dropout.forward if is_stock(Dropout.forward) else None
 
@@ -34,6 +34,8 @@ class Fused(Mixin):
     """What the report calls it."""
     _dropouts: ClassVar[tuple[str, ...]] = ()
     """The dropout modules that the fusion leaves out."""
+    _helps_autograd: ClassVar[bool] = False
+    """Whether the fusion has an operator with a gradient: `rope` or `swiglu`."""
     _stock_code: ClassVar[Code]
     _modules: dict[str, Any]
     training: bool
@@ -45,13 +47,14 @@ class Fused(Mixin):
             super().__init_subclass__()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_watched() and (args or kwargs):
+        records = is_grad_enabled()
+        if (self._helps_autograd or not records) and not is_watched() and (args or kwargs):
             names = self._stock_code.parameters
             arguments = dict(zip(names, args, strict=False), **kwargs)
             is_well_formed = len(arguments) == len(args) + len(kwargs) and "past_key_values" not in kwargs
             x = arguments.pop(names[0], None)
-            if is_well_formed and _is_served(x):
-                run = _bind(self) if is_grad_enabled() or _collector.get() else bound(self, _bind)  # type: ignore[arg-type]
+            if is_well_formed and _is_served(x, _LEAST_RECORDED if records else 1):
+                run = _bind(self) if records or _collector.get() else bound(self, _bind)
                 if run and self._takes(x, arguments):
                     return run(x, arguments)
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
@@ -83,8 +86,8 @@ def _bind(module: Fused) -> Run | None:
     return module._bind() if module._can_fuse() else None
 
 
-def _is_served(x: Any) -> bool:
-    if type(x) is not Tensor or not x.is_cpu or x.dtype not in FLOATS or x.is_nested or not x.numel():
+def _is_served(x: Any, least: int) -> bool:
+    if type(x) is not Tensor or not x.is_cpu or x.dtype not in FLOATS or x.is_nested or x.numel() < least:
         return False
     return not (is_autocast_enabled("cpu") or has_global_forward_hooks() or has_global_backward_hooks())
 
@@ -102,7 +105,7 @@ def is_unobserved(module: Any) -> bool:
 def _is_dormant(hook: Any) -> bool:
     """Whether transformers left it behind after capturing an output, and this call wants no such output."""
     code = getattr(hook, "__code__", None)
-    if code is None or code not in _CAPTURING_CODE:
+    if code is None or code.co_filename != output_capturing.__file__ or "key" not in code.co_freevars:
         return False
     wanted = _collector.get()
     return not wanted or hook.__closure__[code.co_freevars.index("key")].cell_contents not in wanted

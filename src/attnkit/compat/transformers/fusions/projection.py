@@ -36,12 +36,14 @@ _NORMS = (norms.FusedNorm.forward, *filter(is_stock, [nn.LayerNorm.forward]))
 _ACTIVATIONS = {
     kind.forward: activation
     for kind, activation in {
-        **dict.fromkeys((nn.SiLU, activations.SiLUActivation), Activation.SILU),
-        activations.GELUActivation: Activation.GELU,
-        **dict.fromkeys((activations.GELUTanh, activations.NewGELUActivation), Activation.GELU_TANH),
+        nn.SiLU: Activation.SILU,
         nn.ReLU: Activation.RELU,
+        vars(activations).get("SiLUActivation"): Activation.SILU,
+        vars(activations).get("GELUActivation"): Activation.GELU,
+        vars(activations).get("GELUTanh"): Activation.GELU_TANH,
+        vars(activations).get("NewGELUActivation"): Activation.GELU_TANH,
     }.items()
-    if is_stock(kind.forward)
+    if kind and is_stock(kind.forward)
 }
 _GATES: dict[Any, Any] = {Activation.SILU: "silu", Activation.GELU: "gelu", Activation.GELU_TANH: "gelu_tanh"}
 

@@ -1,15 +1,18 @@
 """Telling that a class has the code that a fusion was written for, and at each call that it still has.
 
 Models copy their layers from each other word for word, so a class is known by having the bytecode of an *original* in
-transformers, as have the functions and methods that it calls. A checksum pins the original to the code that was read.
+transformers, as have the functions and methods that it calls. Checksums pin the original to the code that was read.
 """
 
+import ast
 import dis
 import inspect
 import os
+import re
 import sys
+import textwrap
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -89,14 +92,18 @@ def _layers_of(function: Any) -> list[CodeType | None]:
     return [own] * (not _is_from_hub(own)) + (_layers_of(inner) if inner else [])
 
 
-def has_code_of(kind: Any, path: str, pinned: int) -> bool:
-    """Whether a class has the code of the original at "family.Class", whose `checksum` must be the `pinned` one."""
+def find_original(kind: Any, originals: Mapping[str, tuple[Any, ...]]) -> str | None:
+    """Return the "family.Class" whose code a class has. Each original's entry begins with its two checksums."""
     if kind.__call__ is not Module.__call__ or not _is_python(inspect.getattr_static(kind, "forward")):
-        return False
-    if checksum(code := code_of(kind)) != pinned or (known := original(path)) is None:
-        return False
-    theirs = code_of(known)
-    return all(map(is_stock, theirs.functions)) and _fingerprint(code) == _fingerprint(theirs)
+        return None
+    own_names = names_checksum(code := code_of(kind))
+    for path, (names, source, *_) in originals.items():
+        if names == own_names and (known := original(path)):
+            theirs = code_of(known)
+            is_same = all(map(is_stock, theirs.functions)) and _fingerprint(code) == _fingerprint(theirs)
+            if is_same and source_checksum(theirs) == source:
+                return path
+    return None
 
 
 def original(path: str) -> type | None:
@@ -104,10 +111,25 @@ def original(path: str) -> type | None:
     return getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name, None)
 
 
-def checksum(code: Code) -> int:
-    """Sum up the names that the code uses. Unlike its bytecode, they are the same in every version of Python."""
+def names_checksum(code: Code) -> int:
+    """Sum up the names that the code uses. That finds a class's likely original without importing every family."""
     bodies = [inspect.unwrap(function).__code__ for function in code.functions]
     return zlib.crc32(" ".join(sorted({name for body in bodies for name in body.co_names + body.co_varnames})).encode())
+
+
+def source_checksum(code: Code) -> int | None:
+    """Sum up the statements. Unlike their bytecode, they are the same in every version of Python."""
+    try:
+        return zlib.crc32("".join(map(_statements, code.functions)).encode())
+    except (OSError, SyntaxError):  # a frozen program has no source
+        return None
+
+
+@cache
+def _statements(function: FunctionType) -> str:
+    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    body = definition.body[ast.get_docstring(definition) is not None :]
+    return re.sub(r"""[()'"]""", "", "\n".join(map(ast.unparse, body)))  # which versions place differently
 
 
 def _fingerprint(code: Code) -> list[Any]:
