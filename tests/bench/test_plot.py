@@ -1,11 +1,12 @@
 import json
+import re
 from dataclasses import asdict
 from xml.etree import ElementTree
 
 import pytest
 
 from attnkit.bench import catalogue, plot
-from attnkit.bench.peers import PEERS
+from attnkit.bench.peers import LLAMA_CPP, PEERS
 from attnkit.bench.report import BenchReport, Comparison, Timing
 
 MACHINE = {"attnkit": "1", "torch": "2", "cpu": "Some CPU", "backend": "cpu", "isa": "avx2", "threads": 2}
@@ -40,8 +41,10 @@ def test_wins_and_losses_are_against_the_fastest_accurate_peer(tmp_path):
 
 
 def test_saved_runs_give_the_same_small_picture(tmp_path):
-    timings = [(library, 1.37 * place, True) for place, library in enumerate(["attnkit", *PEERS], 1)]
-    comparisons = [compared(name, *timings) for name in catalogue.WORKLOADS]
+    libraries = ["attnkit", *(name for name, peer in PEERS.items() if peer is not LLAMA_CPP)]
+    timings = [(library, 1.37 * place, True) for place, library in enumerate(libraries, 1)]
+    in_the_readme = [name for name in catalogue.WORKLOADS if re.fullmatch(r"[PNM].*|D[1-4][ab]?", name)]
+    comparisons = [compared(name, *timings) for name in in_the_readme]
     plot.save(BenchReport(MACHINE, comparisons=comparisons), tmp_path / "first.svg")
     runs = {
         tmp_path / "a.json": BenchReport(MACHINE, comparisons=[*comparisons[:4], compared("D1", ("attnkit", 7, True))]),
