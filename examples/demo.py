@@ -55,7 +55,7 @@ def load() -> dict[str, Any]:
     patched, quantised = copy.deepcopy(stock), copy.deepcopy(stock)
     attnkit.patch(patched)
     attnkit.patch(quantised, weights="int8")
-    return {"stock": stock, "patch(model)": patched, 'patch(model, weights="int8")': quantised}
+    return {"stock": stock, "patched": patched, "patched, int8": quantised}
 
 
 def reply(model: Any, prompt: torch.Tensor, most_tokens: int) -> Reply:
