@@ -6,7 +6,7 @@ nav:
   - index.md
   - Models and programs: [patch.md, transformers.md, flash_attn_drop_in.md, ascend.md, sdpa.md, training.md, distributed.md]
   - Operators: [flash_attn.md, unpad_flash_attention.md, quantisation.md, serving.md, planner.md, norm.md, linear.md, rope.md, mla.md]
-  - Reference: [api.md, cli.md, settings.md, gpu.md, performance.md, glossary.md]
+  - Reference: [api.md, cli.md, settings.md, platforms.md, gpu.md, performance.md, glossary.md]
   - The code: [tutorial.md, architecture.md]
 
 # Links to the source lead outside the site. The tests follow every link.

@@ -16,7 +16,7 @@ import attnkit
 from attnkit.backends.cpu.isa import select
 from attnkit.backends.cpu.panels import Packing, pack_rows
 from attnkit.problem.view import Element
-from attnkit.runtime import cache
+from attnkit.runtime import cache, permissions
 from attnkit.runtime.language import Variant
 from tests.support.process import ROOT
 from tests.support.samples import SAMPLES
@@ -141,8 +141,8 @@ def as_another_user(monkeypatch, path):
 
 
 def with_group(monkeypatch, members):
-    monkeypatch.setattr(cache.grp, "getgrgid", lambda _: SimpleNamespace(gr_name="ada", gr_mem=members))
-    monkeypatch.setattr(cache.pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="ada", pw_uid=1000))
+    monkeypatch.setattr(permissions.grp, "getgrgid", lambda _: SimpleNamespace(gr_name="ada", gr_mem=members))
+    monkeypatch.setattr(permissions.pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="ada", pw_uid=1000))
 
 
 def test_a_folder_that_only_the_users_own_group_can_write_serves(variant, monkeypatch):

@@ -4,15 +4,11 @@ Its files are run, so they and their folder must be beyond the reach of other us
 and so cannot be swapped in between.
 """
 
-import grp
 import hashlib
 import os
-import pwd
-import stat
 import uuid
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +17,7 @@ import llvmlite
 import platformdirs
 
 from attnkit.runtime.language import Variant
+from attnkit.runtime.permissions import REMEDY, UnsafeError, check_safe, safe_folder
 
 _KERNEL_SOURCES = ("problem", "runtime", "backends/cpu")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -36,8 +33,11 @@ def read(variant: Variant) -> bytes | None:
     """Return the object code, or None if the file is missing, unsafe or damaged: a truncated one would crash."""
     path = _path(variant)
     try:
-        with _opened(path.parent) as folder, open(path.name, "rb", opener=partial(os.open, dir_fd=folder)) as file:
-            _check_safe(path, file.fileno())
+        with (
+            safe_folder(path.parent) as (parent, folder),
+            open(parent / path.name, "rb", opener=partial(os.open, dir_fd=folder)) as file,
+        ):
+            check_safe(path, file.fileno())
             checksum, code = file.read(_CHECKSUM_BYTES), file.read()
     except OSError as error:
         _warn_if_unsafe(error, path.parent)
@@ -50,13 +50,13 @@ def write(variant: Variant, code: bytes) -> None:
     if _sources() != _SOURCES_AT_IMPORT:  # upgraded meanwhile, so this process may hold a mix of two versions
         return
     path = _path(variant)
-    draft = f"{path.stem}.{uuid.uuid4().hex}"
     try:
-        with _opened(create()) as folder:
+        with safe_folder(create()) as (parent, folder):
+            draft = parent / f"{path.stem}.{uuid.uuid4().hex}"
             try:
                 with open(draft, "xb", opener=partial(os.open, mode=_FILE_MODE, dir_fd=folder)) as file:
                     file.write(_checksum(path, code) + code)
-                os.replace(draft, path.name, src_dir_fd=folder, dst_dir_fd=folder)
+                os.replace(draft, parent / path.name, src_dir_fd=folder, dst_dir_fd=folder)
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(draft, dir_fd=folder)
@@ -69,47 +69,16 @@ def create() -> Path:
     folder = directory()
     for level in (*reversed(folder.parents), folder):  # with `parents=True`, only the last would get the mode
         level.mkdir(_FOLDER_MODE, exist_ok=True)
-    with _opened(folder):
+    with safe_folder(folder):
         return folder
 
 
-class _UnsafeError(OSError):
-    """Another user could have put code there."""
-
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        _check_safe(folder, descriptor)
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _check_safe(path: Path, descriptor: int) -> None:
-    status = os.fstat(descriptor)
-    if status.st_uid not in (0, os.geteuid()):
-        raise _UnsafeError(f"{path} belongs to another user ({status.st_uid})")
-    if status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and not _has_private_group(status)):
-        raise _UnsafeError(f"{path} can be written by other users (its mode is {stat.S_IMODE(status.st_mode):o})")
-
-
-def _has_private_group(status: os.stat_result) -> bool:
-    """Tell whether the group is the owner's alone. Many systems give one to each user, with a umask of 002."""
-    try:
-        group, owner = grp.getgrgid(status.st_gid), pwd.getpwuid(status.st_uid)
-    except KeyError:
-        return False
-    return owner.pw_uid != 0 and group.gr_name == owner.pw_name and set(group.gr_mem) <= {owner.pw_name}
-
-
 def _warn_if_unsafe(error: OSError, folder: Path) -> None:
-    if isinstance(error, _UnsafeError) and folder not in _warned_of:
+    if isinstance(error, UnsafeError) and folder not in _warned_of:
         _warned_of.add(folder)
         warnings.warn(
-            f"attnkit compiles its kernels again rather than load them from its cache, because {error}. Use "
-            "`chmod -R go-w` on a folder of your own, or name another in ATTNKIT_CACHE_DIR",
+            f"attnkit compiles its kernels again rather than load them from its cache, because {error}. "
+            f"{REMEDY}, or name another in ATTNKIT_CACHE_DIR",
             stacklevel=1,
         )
 

@@ -6,7 +6,6 @@ process on an instruction that the host lacks, and `cache=True` misses changes t
 """
 
 import operator
-import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import FunctionType
@@ -22,22 +21,20 @@ from numba.core.typing.typeof import typeof_impl
 
 from attnkit.runtime.instructions import larger, smaller
 from attnkit.runtime.language import ENTRY, Instruction, Known, Step, Target, Variant
+from attnkit.runtime.linking import allowed_symbols, undefined_symbols
 from attnkit.runtime.record import Field, Record, Reference
 from attnkit.runtime.values import ADDRESS, F32, I64, Float, Int, Pointer, Value, as_int, current_target, emit, emitting
 
-_C_LIBRARY = {"logf", "sqrt", "memcpy", "memmove", "memset"}
-"""The only outside symbols that a kernel may use."""
-_ELF_SYMBOL = struct.Struct("<IBBHQQ")
 _OPERATORS = ("add", "sub", "mul", "truediv", "iadd", "imul", "and_", "lt", "le", "gt", "ge", "eq")
 """What steps may apply to vectors and pointers, beside indexing."""
 
 
 def object_code(variant: Variant) -> bytes:
-    """Return the variant's code as an ELF object file."""
+    """Return the variant's code as an object file."""
     machine = _machine(variant.target)
     code = machine.emit_object(_optimised(variant, machine))
     # An undefined symbol would load without complaint, and crash when it is called.
-    if unknown := _undefined_symbols(code) - _C_LIBRARY:
+    if unknown := undefined_symbols(code) - allowed_symbols(variant.target.triple):
         raise RuntimeError(f"{variant.name} needs symbols that kernels may not use: {sorted(unknown)}")
     return code
 
@@ -93,14 +90,6 @@ def _parameter_type(hint: Any) -> types.Type:
         return types.int64
     field = Field.of(hint)
     return _StagedType(Pointer(ADDRESS(None), field.item) if field.pointer else field.item.at(ADDRESS(None)))
-
-
-def _undefined_symbols(code: bytes) -> set[str]:
-    sections = llvm.ObjectFileRef.from_data(code).sections()
-    tables = {name: section.data() for section in sections if (name := section.name()) in (b".symtab", b".strtab")}
-    symbols = _ELF_SYMBOL.iter_unpack(tables.get(b".symtab", b""))
-    starts = [name for name, _, _, section, _, _ in symbols if name and section == 0]
-    return {tables[b".strtab"][start:].partition(b"\0")[0].decode() for start in starts}
 
 
 # The front end: Numba lowers a step to unoptimised IR, once for each combination of argument types and target

@@ -99,8 +99,24 @@ def log(x: float) -> Any:
 @instruction
 def invoke(kernel: int, *arguments: Any) -> None:
     """Call the kernel at an address. Stages joined this way compile apart, so their variants only add up."""
-    signature = ir.FunctionType(ir.VoidType(), [argument.ir.type for argument in arguments])
-    emit().call(emit().inttoptr(as_int(kernel), signature.as_pointer()), [argument.ir for argument in arguments])
+    _call_at(kernel, ir.VoidType(), arguments)
+
+
+@instruction
+def invoke_for_int32(function: int, *arguments: Any) -> Any:
+    return Int(emit().sext(_call_at(function, I32, arguments), I64))
+
+
+@instruction
+def invoke_variadic(function: int, named: tuple[Any, ...], rest: tuple[Any, ...]) -> None:
+    """Call a C function that ends in `...`, whose arguments some systems pass differently."""
+    _call_at(function, ir.VoidType(), named, rest)
+
+
+def _call_at(address: int, returns: ir.Type, named: tuple[Any, ...], rest: tuple[Any, ...] = ()) -> ir.Value:
+    signature = ir.FunctionType(returns, [argument.ir.type for argument in named], var_arg=bool(rest))
+    function = emit().inttoptr(as_int(address), signature.as_pointer())
+    return emit().call(function, [argument.ir for argument in (*named, *rest)])
 
 
 def _pick(comparison: str, a: int, b: int) -> Any:

@@ -6,12 +6,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from attnkit.runtime import cache
 from attnkit.runtime.language import ENTRY, Target, Variant
+from attnkit.runtime.linking import supply_symbols
 from attnkit.runtime.process import undisturbed
 
 _ON_RECORD = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -31,6 +33,7 @@ class Kernel:
     def __init__(self, code: bytes) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        supply_symbols()
         machine = llvm.Target.from_default_triple().create_target_machine()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)  # owns the code's memory
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -74,6 +77,7 @@ def _compiled_here(variant: Variant) -> bytes:
 def _compiled_elsewhere(variant: Variant) -> bytes:
     """Compile in a new process. A finaliser may call attnkit during a compilation, and Numba is not reentrant."""
     request = pickle.dumps(sys.path) + pickle.dumps((f"{variant.step.function.__module__}:{variant.name}", variant[1:]))
-    with tempfile.NamedTemporaryFile() as code:
-        subprocess.run([sys.executable, "-c", _COMPILE, code.name], input=request, check=True)
-        return code.read()
+    with tempfile.TemporaryDirectory() as folder:
+        code = Path(folder, "code")
+        subprocess.run([sys.executable, "-c", _COMPILE, code], input=request, check=True)
+        return code.read_bytes()

@@ -60,13 +60,20 @@ class Known:
     value: Any
 
 
+def loadable_triple(triple: str) -> str:
+    """Return the triple to build for, if a process of that one is to load the code."""
+    if "-apple-" in triple:  # without the system's version, whose every update would empty the cache
+        return triple.partition("-")[0] + "-apple-macosx11.0"
+    return triple.partition("-")[0] + "-pc-windows-msvc-elf" if "-windows-" in triple else triple
+
+
 @dataclass(frozen=True)
 class Target:
     """The machine that code is built for. The default is any CPU of the host's architecture."""
 
     cpu: str = "generic"
     features: str = ""
-    triple: str = llvm.get_process_triple()
+    triple: str = loadable_triple(llvm.get_process_triple())
 
 
 class Variant(NamedTuple):

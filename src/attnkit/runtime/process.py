@@ -17,11 +17,13 @@ from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 _PATIENCE = 1.0  # seconds that the exit waits for calls in other threads
+_WAKING = 0.05 if sys.platform == "win32" else None  # seconds. There Ctrl-C cannot end a wait
 
 _lock = threading.RLock()
 _holder: list[int] = []
 """The thread that has the lock, once for each time that it took it."""
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+if sys.platform != "win32":
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 exiting: list[bool] = []
 """Not empty once the interpreter is about to be taken apart."""
@@ -49,7 +51,8 @@ def undisturbed(job: Callable[..., _Result], *arguments: Any) -> _Result:
         helper.start()
     except RuntimeError:  # the process may have no more threads
         return _alone(job, *arguments)
-    helper.join()
+    while helper.is_alive():
+        helper.join(_WAKING)
     # `join` returns before Linux has let the thread go. Under gevent it was no thread of its own.
     while helper.native_id != threading.get_native_id() and os.path.exists(f"/proc/self/task/{helper.native_id}"):
         time.sleep(0)

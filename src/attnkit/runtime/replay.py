@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import Any, Protocol
 
 from attnkit.problem.view import Element, Operands
-from attnkit.runtime import threads
+from attnkit.runtime import openmp
 from attnkit.runtime.instructions import clear_bytes, invoke, local, pointer
 from attnkit.runtime.kernel import Kernel, load
 from attnkit.runtime.language import Target, constant, step
@@ -48,6 +48,7 @@ class _Script(Record):
     get_size: int
     """Those four are `tensor_abi`."""
     fork: int
+    fork_context: int
     tensors: int
     """The address of a Python tuple with a tensor for each binding."""
     bindings: Pointer[_Binding]
@@ -99,7 +100,8 @@ class Replayer:
     """Runs a launcher's calls: in Python at first, and from its script once they repeat."""
 
     def __init__(self, make: Callable[..., Launcher], *arguments: Any) -> None:
-        self._launcher, self._script = make(*arguments), _Script(*tensor_abi or (), fork=threads.FORK)
+        self._launcher, fork = make(*arguments), openmp.fork()
+        self._script = _Script(*tensor_abi or (), fork=fork.address, fork_context=fork.context)
         self._play, self._address = load(play, Target()).run, ctypes.addressof(self._script)
         self._conditions: Any = None
         self._pick: Any = None
@@ -172,5 +174,5 @@ def _act(script: _Script) -> bool:
         elif action.threads == 1:
             invoke(action.value, action.target)
         else:
-            invoke(script.fork, action.value, action.target, action.threads, 0)
+            invoke(script.fork, action.value, action.target, action.threads, script.fork_context)
     return True

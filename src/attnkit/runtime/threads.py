@@ -3,41 +3,45 @@
 A second pool of threads would fight PyTorch's for the cores.
 """
 
-import ctypes
 import mmap
 import os
+import sys
 import threading
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from attnkit.problem.view import Operands
+from attnkit.runtime import openmp
 from attnkit.runtime.kernel import Kernel
 from attnkit.runtime.process import exiting, halt
 from attnkit.runtime.record import CACHE_LINE
-from attnkit.runtime.torch_internals import libtorch
 
-_parallel = libtorch.GOMP_parallel
-_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-_parallel.restype = None
-FORK = ctypes.cast(_parallel, ctypes.c_void_p).value
-"""The address of a C function of (kernel, record, threads, 0) that does what `launch` does."""
 _KEPT_DEPTH = 4  # of calls within calls, whose buffers a thread keeps
 _KEPT_FOR_CALL, _KEPT_FOR_WORKER = 4 << 20, 8 << 20  # bytes. Work that needs more takes far longer than its page faults
 _Allocate = Callable[[int], np.ndarray]
 _any_pages: _Allocate = partial(np.empty, dtype=np.uint8)
 _this_thread = threading.local()
 _forked: list[bool] = []
-os.register_at_fork(after_in_child=lambda: _forked.append(True))
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: _forked.append(True))
 
 
 def available() -> int:
     """Return how many threads a kernel may use: 1 in a forked child, where a team would wait for the lost pool."""
-    return 1 if _forked else torch.get_num_threads()
+    threads = 1 if _forked else torch.get_num_threads()
+    return threads if openmp.FOUND or threads == 1 else _without_a_pool()
+
+
+@cache
+def _without_a_pool() -> int:
+    warnings.warn("attnkit's CPU kernels run on one thread, because it finds no OpenMP in this PyTorch", stacklevel=1)
+    return 1
 
 
 def launch(kernel: Kernel, record: int, threads: int) -> None:
@@ -45,7 +49,8 @@ def launch(kernel: Kernel, record: int, threads: int) -> None:
     if threads == 1:
         kernel.run(record)
     else:
-        _parallel(kernel.address, record, threads, 0)
+        _, context, fork = openmp.fork()
+        fork(kernel.address, record, threads, context)
 
 
 def reentrant(launcher: Callable[..., Any], *arguments: Any) -> Callable[[Operands], None]:

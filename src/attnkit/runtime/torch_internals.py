@@ -184,6 +184,21 @@ def _dynamo_guards() -> Callable[..., Callable[..., bool]]:
 guard_of = _dynamo_guards()
 
 
+def _libraries() -> list[ctypes.CDLL]:
+    if sys.platform == "win32":  # which looks for a symbol in one library alone
+        loaded = ctypes.WinDLL("kernel32").GetModuleHandleW
+        loaded.restype = ctypes.c_void_p
+        names = ("torch_cpu.dll", "libiomp5md.dll", "libomp.dll")
+        return [ctypes.CDLL(name, handle=loaded(name)) for name in names if loaded(name)]
+    return [ctypes.CDLL(_find("torch._C:__file__"))]  # with all that it needs or, given no file, the whole process
+
+
+def native_symbol(name: str) -> int:
+    """Return the address of a C function of PyTorch, or of the OpenMP that it was linked with, or else 0."""
+    found = (ctypes.cast(library[name], ctypes.c_void_p).value for library in _libraries() if hasattr(library, name))
+    return next(found, None) or 0
+
+
 def _tensor_abi() -> tuple[int, ...] | None:
     """Return how native code reads a tensor, or None if only Python can.
 
@@ -194,14 +209,12 @@ def _tensor_abi() -> tuple[int, ...] | None:
         probe, names = _empty_strided((1,), (1,), torch.int8), ("data_ptr", "storage_offset", "storage_size")
         words = range(object.__basicsize__, _find("torch._C:TensorBase").__basicsize__, ctypes.sizeof(ctypes.c_void_p))
         (offset,) = (at for at in words if ctypes.c_void_p.from_address(id(probe) + at).value == probe._cdata)
-        getters = [ctypes.cast(getattr(libtorch, f"aoti_torch_get_{name}"), ctypes.c_void_p) for name in names]
     except (AttributeError, ValueError):
         return None
-    return offset, *(getter.value or 0 for getter in getters)
+    getters = [native_symbol(f"aoti_torch_get_{name}") for name in names]
+    return (offset, *getters) if all(getters) else None
 
 
-libtorch = ctypes.CDLL(_find("torch._C:__file__"))
-"""Finds the symbols of PyTorch and of the OpenMP that it was linked with or, given no file, any in the process."""
 tensor_abi = _tensor_abi()
 
 

@@ -14,13 +14,13 @@ special instruction is also spelt out in portable operations, which it uses if `
 """
 
 from dataclasses import replace
-from functools import cache
 
 import llvmlite.binding as llvm
 
 from attnkit.backends.cpu.isa.avx2 import Avx2
 from attnkit.backends.cpu.isa.avx512 import Avx512
 from attnkit.backends.cpu.isa.avx512bf16 import Avx512Bf16
+from attnkit.backends.cpu.isa.features import host_features
 from attnkit.backends.cpu.isa.generic import Isa
 from attnkit.runtime.process import undisturbed
 
@@ -59,7 +59,5 @@ def cpu_name() -> str:
     return undisturbed(llvm.get_host_cpu_name)
 
 
-@cache
 def _runs_here(isa: Isa) -> bool:
-    features = undisturbed(llvm.get_host_cpu_features)  # it takes llvmlite's lock
-    return all(features.get(feature) for feature in isa.needs)
+    return host_features().issuperset(isa.needs)
