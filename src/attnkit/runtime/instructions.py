@@ -91,6 +91,11 @@ def prefetch(address: int) -> None:
     call("llvm.prefetch.p0", ir.VoidType(), emit().inttoptr(as_int(address), ADDRESS), read, second_level, data)
 
 
+def opaque(number: int) -> Any:
+    """Hide where a number came from, so that LLVM neither computes it another way nor reuses what it loaded from it."""
+    return Int(emit().asm(ir.FunctionType(I64, [I64]), "", "=r,0", [as_int(number)], side_effect=True))
+
+
 @instruction
 def log(x: float) -> Any:
     return Float(call("logf", F32, as_float(x)))

@@ -60,6 +60,10 @@ class Int(Value):
     def __sub__(self, other: Any) -> "Int":
         return Int(emit().sub(self.ir, as_int(other)))
 
+    def __floordiv__(self, other: Any) -> "Int":
+        """Divide a number that is not negative."""
+        return Int(emit().udiv(self.ir, as_int(other)))
+
     __radd__, __rmul__ = __add__, __mul__
 
 

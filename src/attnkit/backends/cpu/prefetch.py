@@ -40,21 +40,11 @@ def forget(ahead: Prefetcher) -> None:
 
 
 @step
-def keep_unfetched(ahead: Prefetcher) -> int:
-    """Forget only what has been fetched, and return the bytes that are left."""
-    first, stop = ahead.next_run, ahead.runs
-    ahead.next_run, ahead.runs, ahead.queued = 0, 0, max(ahead.limit - ahead.cursor, 0)
-    for run in range(first, stop):
-        expect_strided(ahead, ahead.starts[run], ahead.sizes[run], ahead.strides[run], ahead.repeats[run])
-    return ahead.queued
-
-
-@step
 def expect(ahead: Prefetcher, address: int, size: int) -> None:
     """Queue `size` bytes. They need not be readable, and are dropped when the queue is full."""
     last = ahead.runs - 1
     if last >= 0 and ahead.repeats[last] == 1 and 0 <= address - ahead.starts[last] - ahead.sizes[last] < CACHE_LINE:
-        ahead.queued -= _whole_lines(ahead.starts[last], ahead.sizes[last])
+        ahead.queued -= whole_lines(ahead.starts[last], ahead.sizes[last])
         ahead.runs, address, size = last, ahead.starts[last], address + size - ahead.starts[last]
     expect_strided(ahead, address, size, 0, 1)
 
@@ -65,11 +55,11 @@ def expect_strided(ahead: Prefetcher, address: int, size: int, stride: int, repe
     if run < _MAX_RUNS:
         ahead.starts[run], ahead.sizes[run], ahead.strides[run], ahead.repeats[run] = address, size, stride, repeats
         ahead.runs += 1
-    ahead.queued += repeats * _whole_lines(address, size)
+    ahead.queued += repeats * whole_lines(address, size)
 
 
 @step
-def _whole_lines(address: int, size: int) -> int:
+def whole_lines(address: int, size: int) -> int:
     """Return the bytes of the cache lines that a run touches."""
     return round_up(address + size, CACHE_LINE) - (address & -CACHE_LINE)
 
@@ -116,6 +106,11 @@ def take(ahead: Prefetcher, stride: int, iterations: int) -> tuple[int, int]:
 def prefetch_along(ahead: Ahead, iteration: int, chunks_read: range, element: Element) -> None:
     """In a microkernel's loop, prefetch a cache line for each cache line's worth of chunks that it reads."""
     address, stride = ahead
-    for offset in (chunk * LANES * element.size // element.per_item for chunk in chunks_read):
-        if offset % CACHE_LINE == 0:
-            prefetch(address + iteration * stride + offset)
+    for line in lines_read(chunks_read, element):
+        prefetch(address + iteration * stride + line * CACHE_LINE)
+
+
+def lines_read(chunks_read: range, element: Element) -> list[int]:
+    """Return the cache lines that these chunks would begin, if all chunks followed each other in memory."""
+    offsets = (chunk * LANES * element.size // element.per_item for chunk in chunks_read)
+    return [offset // CACHE_LINE for offset in offsets if offset % CACHE_LINE == 0]

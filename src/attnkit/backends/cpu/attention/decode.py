@@ -23,19 +23,19 @@ from attnkit.backends.cpu.attention.rows import apply_mask
 from attnkit.backends.cpu.attention.softmax import PartialResult, online_softmax, reset
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
 from attnkit.backends.cpu.panels import pitch_of
-from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.blocks import even_share, row_count
 from attnkit.backends.cpu.planner.records import RowBlock
-from attnkit.backends.cpu.prefetch import Prefetcher, fetch, forget, keep_unfetched, take
+from attnkit.backends.cpu.prefetch import Ahead, forget
 from attnkit.backends.cpu.simd.lanes import rotate
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
 from attnkit.backends.cpu.simd.vector import LANES, isa
+from attnkit.backends.cpu.streams import fetch_listed, interleave
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset, row_bytes
 
-_LEAD_BYTES = 8 << 10
 _Channels = tuple[Strided, QuantisationRecord, Floats, Ints, Floats]
 """The keys' plain or rotary channels: their view and scales, their queries, their chunks' offsets, and their scores."""
 
@@ -62,13 +62,15 @@ def decode(
 
     forget(work.ahead)
     operands.expect_keys(args, block, start, min(start + block_keys, stop), work.ahead)
+    position, due = interleave(work.ahead, work.streams, _stream_count(block))
+    fetch_listed(position, due)
     while start < stop:
         end = min(start + block_keys, stop)
         keys = end - start
 
         # S = scale * Q K^T, while this key block's values are prefetched
-        due = _values_due(args, block, start, end, work.ahead)
-        _qk(args, block, (k, args.k_scales, work.q, work.key_chunks, work.s), start, end, due, work, micro)
+        operands.expect_values(args, block, start, end, work.ahead)
+        _qk(args, block, (k, args.k_scales, work.q, work.key_chunks, work.s), start, end, work, micro)
         if args.dequantise.scores:
             invoke(args.dequantise.scores, args, block, work, 0, stride, start, keys)
         if args.k_rope.address:
@@ -80,15 +82,15 @@ def decode(
             if args.scores.apply:
                 invoke(args.scores.apply, args.scores, work.scores, row, s, stride, start, keys)
             apply_mask(work.rows, row, s, stride, start, keys)
-            online_softmax(state, row, s, stride, keys, work.rescale, args.lse.address, micro.dot)
+            online_softmax(state, row, rows - row, s, stride, keys, work.rescale, args.lse.address, micro.dot)
             if args.dropout.apply:
                 invoke(args.dropout.apply, args.dropout, work.kept, work.rows, row, s, stride, start, keys, depth)
         if args.dequantise.probs:
             invoke(args.dequantise.probs, args, block, work, 0, stride, start, keys)
 
         # acc = rescale * acc + P V, while the next key block's keys are prefetched
-        due = _keys_due(args, block, end, min(end + block_keys, stop), work.ahead)
-        _pv(args, block, start, end, due, work, state, micro)
+        operands.expect_keys(args, block, end, min(end + block_keys, stop), work.ahead)
+        _pv(args, block, start, end, work, state, micro)
         start = end
     _restore_acc(args, state.acc, rows, pitch, micro.element)
 
@@ -108,22 +110,23 @@ def _qk(
     channels: _Channels,
     start: int,
     end: int,
-    due: int,
     work: AttentionWorkspace,
     micro: DecodeMicrokernels,
 ) -> None:
-    """Compute the scores of a key block, a micro-tile at a time, and prefetch `due` bytes meanwhile."""
+    """Compute the scores of a key block, a micro-tile at a time, and prefetch what is queued meanwhile."""
     view, scales, queries, offsets, scores = channels
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     q, stride, chunks = (queries, pitch_of(rows)), round_up(rows, LANES), ceil_div(view.channels, LANES)
-    pace = _locate(args, view, block, start, end, due, work, micro)
+    position, pace = _locate(args, view, block, start, end, work, micro)
+    tile_rows = even_share(per_head, micro.tile_rows)
     for head in range(block.heads):
         tokens, base = _head_of(args, view, scales, block, head, start, count, work, micro)
-        for row in range(head * per_head, (head + 1) * per_head, micro.tile_rows):
-            height = min(micro.tile_rows, (head + 1) * per_head - row)
+        for row in range(head * per_head, (head + 1) * per_head, tile_rows):
+            height = min(tile_rows, (head + 1) * per_head - row)
             for key in range(0, count, micro.tile_keys):
-                s, ahead = scores + (key * stride + row), take(work.ahead, pace, micro.tile_keys * chunks)
-                micro.qk((s, stride), q, row, height, (tokens + key, base, offsets), chunks, args.scale, ahead)
+                s, k = (scores + (key * stride + row), stride), (tokens + key, base, offsets)
+                micro.qk(s, q, row, height, k, chunks, args.scale, (position, pace))
+                position += micro.tile_keys * chunks * pace
 
 
 @step
@@ -134,7 +137,7 @@ def add_rotary_scores(
     rows, chunks = row_count(block), work.rotary_chunks
     queries = work.q + ceil_div(args.k.channels, LANES) * pitch_of(rows)
     _find_chunks(args, args.k_rope, chunks, micro.element)
-    _qk(args, block, (args.k_rope, args.no_scales, queries, chunks, work.rotary_s), start, end, 0, work, micro)
+    _qk(args, block, (args.k_rope, args.no_scales, queries, chunks, work.rotary_s), start, end, work, micro)
     for at in range(0, (end - start) * round_up(rows, LANES), LANES):
         store(work.s + at, load(work.s + at) + load(work.rotary_s + at))
 
@@ -145,54 +148,37 @@ def _pv(
     block: RowBlock,
     start: int,
     end: int,
-    due: int,
     work: AttentionWorkspace,
     state: PartialResult,
     micro: DecodeMicrokernels,
 ) -> None:
-    """Compute acc = rescale * acc + P V, a micro-tile at a time, and prefetch `due` bytes meanwhile."""
+    """Compute acc = rescale * acc + P V, a micro-tile at a time, and prefetch what is queued meanwhile."""
     per_head, rows, count = block.row_stop - block.row_start, row_count(block), end - start
     view = operands.values_of(args, block)
     pitch, stride, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(view.channels, LANES)
-    pace = _locate(args, view, block, start, end, due, work, micro) * micro.dot.key_step
+    position, pace = _locate(args, view, block, start, end, work, micro)
     steps = ceil_div(count, micro.dot.key_step)
+    tile_rows = even_share(per_head, micro.tile_rows)
     for head in range(block.heads):
         tokens, base = _head_of(args, view, args.v_scales, block, head, start, count, work, micro)
-        for row in range(head * per_head, (head + 1) * per_head, micro.tile_rows):
-            height, chunk = min(micro.tile_rows, (head + 1) * per_head - row), 0
+        for row in range(head * per_head, (head + 1) * per_head, tile_rows):
+            height, chunk = min(tile_rows, (head + 1) * per_head - row), 0
             rescale, p = work.rescale + row, (work.s + row, stride)
             while chunk < chunks:
                 breadth = micro.pv_chunks(height, chunks - chunk)
-                acc, ahead = state.acc + (chunk * pitch + row * LANES), take(work.ahead, breadth * pace, steps)
+                acc, ahead = state.acc + (chunk * pitch + row * LANES), (position, breadth * micro.dot.key_step * pace)
                 v = tokens, base, work.value_chunks + chunk
                 micro.pv((acc, pitch), rescale, p, height, v, breadth, steps, ahead)
-                chunk += breadth
+                chunk, position = chunk + breadth, position + steps * ahead[1]
 
 
 # Finding K and V, and pacing their prefetching.
 
 
 @step
-def _keys_due(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> int:
-    """Queue the keys that the next GEMM reads, and return how many bytes to fetch during the one before it."""
-    left = keep_unfetched(ahead)
-    operands.expect_keys(args, block, start, stop, ahead)
-    return _bytes_due(operands.keys_of(args, block), stop - start, left, ahead)
-
-
-@step
-def _values_due(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> int:
-    left = keep_unfetched(ahead)
-    operands.expect_values(args, block, start, stop, ahead)
-    return _bytes_due(operands.values_of(args, block), stop - start, left, ahead)
-
-
-@step
-def _bytes_due(view: Strided, tokens: int, left: int, ahead: Prefetcher) -> int:
-    """Keep about one head ahead where heads lie apart, which reads a sixth faster than a longer lead."""
-    if operands.is_head_major(view):
-        return min(ahead.queued, left + tokens * view.token_stride + _LEAD_BYTES)
-    return ahead.queued
+def _stream_count(block: RowBlock) -> int:
+    """Four streams read fastest, but slow a loop that arithmetic limits."""
+    return 4 if block.row_stop - block.row_start < 4 else 2
 
 
 @step
@@ -202,19 +188,23 @@ def _locate(
     block: RowBlock,
     start: int,
     end: int,
-    due: int,
     work: AttentionWorkspace,
     micro: DecodeMicrokernels,
-) -> int:
-    """Find the tokens, repeating the last for micro-tiles to overrun. Return the bytes to prefetch per chunk read."""
+) -> Ahead:
+    """Find the tokens, repeating the last for micro-tiles to overrun.
+
+    Return where the GEMM starts to prefetch what is queued, and how many bytes it takes for each chunk that it reads.
+    """
     count, element = end - start, micro.element
     operands.locate_tokens(args, view, block, start, end, work.addresses)
     for key in range(count, round_up(count, micro.tile_keys)):
         work.addresses[key] = work.addresses[count - 1]
     tiles = block.heads * ceil_div(block.row_stop - block.row_start, micro.tile_rows)
-    reads, most = tiles * count * ceil_div(view.channels, LANES), LANES * element.size // element.per_item
-    fetch(work.ahead, due - reads * most)  # a faster pace would skip cache lines
-    return min(ceil_div(due, reads), most)
+    reads = tiles * round_up(count, micro.tile_keys) * ceil_div(view.channels, LANES)
+    position, due = interleave(work.ahead, work.streams, _stream_count(block))
+    pace = min(due // reads, LANES * element.size // element.per_item)  # a faster one would skip cache lines
+    fetch_listed(position, due - reads * pace)
+    return position + due - reads * pace, pace
 
 
 @step

@@ -151,7 +151,7 @@ def _expect_scales(
 @step
 def _expect(args: AttentionArgs, view: Strided, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
     """Queue the tokens from `start` to `stop`, of all the block's heads, for prefetching."""
-    together = 1 if is_head_major(view) else block.heads
+    together = 1 if _is_head_major(view) else block.heads
     for head in range(0, block.heads if view.address else 0, together):
         key = start
         while key < stop:
@@ -161,7 +161,7 @@ def _expect(args: AttentionArgs, view: Strided, block: RowBlock, start: int, sto
 
 
 @step
-def is_head_major(view: Strided) -> bool:
+def _is_head_major(view: Strided) -> bool:
     """Return whether a head's tokens follow each other in memory."""
     return view.token_stride == row_bytes(view)
 

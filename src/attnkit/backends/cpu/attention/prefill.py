@@ -166,7 +166,7 @@ def _softmax(
             invoke(args.scores.apply, args.scores, work.scores, row, s, stride, tile.key, keys)
         apply_mask(work.rows, row, s, stride, tile.key, keys)
         wants_lse = args.lse.address  # a flag: an lse needs a finer `row_sum` than bfloat16's rough exponential gives
-        log_max_prob = online_softmax(state, row, s, stride, keys, work.rescale, wants_lse, dot)
+        log_max_prob = online_softmax(state, row, LANES, s, stride, keys, work.rescale, wants_lse, dot)
         if args.dropout.apply:
             invoke(args.dropout.apply, args.dropout, work.kept, work.rows, row, s, stride, tile.key, keys, dot.depth)
         if dot.is_integer:  # this leaves each row's unit in `prob_steps`

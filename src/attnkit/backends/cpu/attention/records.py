@@ -11,6 +11,7 @@ from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, MAX_
 from attnkit.backends.cpu.planner.records import PlannerArgs
 from attnkit.backends.cpu.prefetch import Prefetcher
 from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.streams import Streams
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.record import Floats, Ints, Record
 from attnkit.runtime.strided import Strided
@@ -113,6 +114,7 @@ class AttentionWorkspace(Record):
     """These five are for quantised keys and values."""
     rotary_s: Annotated[Floats, _SCORE_FLOATS]
     ahead: Prefetcher
+    streams: Streams
     q: Annotated[Floats, ROW_PANEL]
     k: Annotated[Floats, _KEY_PANEL]
     v: Annotated[Floats, _KEY_PANEL]

@@ -19,13 +19,14 @@ from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.panels import clear_rows, panel_floats, pitch_of
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS
 from attnkit.backends.cpu.simd.exp import exp
-from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.memory import load, staging, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, joined, maximum, read, splat
 from attnkit.problem.attention import MAX_HEAD_SIZE
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, log, round_up
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Record
-from attnkit.runtime.values import F32, loop
+from attnkit.runtime.values import F32, loop, when
 
 HIDDEN = -math.inf
 """The score of a key that a row does not see."""
@@ -62,12 +63,20 @@ def reset(state: PartialResult, rows: int, channels: int) -> None:
 
 @step
 def online_softmax(
-    state: PartialResult, row: int, s: Floats, stride: int, keys: int, rescales: Floats, wants_lse: int, dot: Dot
+    state: PartialResult,
+    row: int,
+    rows: int,
+    s: Floats,
+    stride: int,
+    keys: int,
+    rescales: Floats,
+    wants_lse: int,
+    dot: Dot,
 ) -> Vector:
     """Turn the scores of 16 rows from `row` on into probabilities, in place, and update `row_max` and `row_sum`.
 
     The caller must multiply `acc` by `rescales[row]`. P is padded with zeros to a multiple of `dot.key_step` keys, and
-    packed as `dot` wants it. Return the logarithm of each row's largest probability.
+    packed as `dot` wants it. Return the logarithm of each row's largest probability. Only the first `rows` matter.
     """
     padded = round_up(keys, dot.key_step)
     for key in range(keys, padded):
@@ -77,7 +86,7 @@ def online_softmax(
     if dot.rounds_probs and wants_lse:  # apart from row_sum, so that asking for the lse changes no bit of out
         earlier = load(state.shortfall + row) * exp(old_max - new_max)
         store(state.shortfall + row, earlier + _shortfall(s, stride, padded, new_max))
-    block_sum = _exponentiate(s, stride, padded, new_max, dot)
+    block_sum = _exponentiate(s, rows, stride, padded, new_max, dot)
     rescale = exp(old_max - new_max)
     store(rescales + row, rescale)
     store(state.row_max + row, new_max)
@@ -96,7 +105,7 @@ def _max_over_keys(s: Floats, stride: int, keys: int) -> Vector:
 
 
 @instruction
-def _exponentiate(s: Floats, stride: int, keys: int, row_max: Vector, dot: Dot) -> Vector:
+def _exponentiate(s: Floats, rows: int, stride: int, keys: int, row_max: Vector, dot: Dot) -> Vector:
     """Replace S by P = exp(S - row_max), over a multiple of 4 keys, and return the sum of each row.
 
     It goes down one register's lanes at a time, so that the constants stay in the other registers.
@@ -114,7 +123,12 @@ def _exponentiate(s: Floats, stride: int, keys: int, row_max: Vector, dot: Dot) 
 
         return loop(ceil_div(keys, unroll), [top.like(0.0)], take_keys)[0]
 
-    return joined([column(s + index * top.lanes, top) for index, top in enumerate(row_max.registers())])
+    sums = staging(Element.FLOAT32)
+    store(sums, splat(0.0))
+    for index, top in enumerate(row_max.registers()):
+        with when(rows, ">", first := index * top.lanes):
+            (sums + first).write(column(s + first, top).ir)
+    return load(sums)
 
 
 @instruction

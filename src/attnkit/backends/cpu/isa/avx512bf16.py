@@ -11,11 +11,12 @@ from attnkit.backends.cpu.isa.avx512 import Avx512
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels, Tokens
 from attnkit.backends.cpu.panels import Matrix
-from attnkit.backends.cpu.prefetch import Ahead, prefetch_along
+from attnkit.backends.cpu.prefetch import Ahead
 from attnkit.backends.cpu.simd.convert import to_bfloat16
 from attnkit.backends.cpu.simd.lanes import lane_sums
 from attnkit.backends.cpu.simd.memory import HIGH_HALF, load
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, read
+from attnkit.backends.cpu.streams import prefetch_listed
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at
 from attnkit.runtime.language import instruction
@@ -87,6 +88,10 @@ class _PairDecode(DecodeMicrokernels):
     A row's sum is then left in 4 lanes rather than 16, and costs little to gather.
     """
 
+    @property
+    def tile_rows(self) -> int:
+        return LANES // _QUARTER
+
     @instruction
     def pack_query(self, chunk: Floats, pitch: int, row: int) -> None:
         pairs = _truncated(load(chunk + row * LANES)).bits_as(F32, LANES // 2)
@@ -101,7 +106,7 @@ class _PairDecode(DecodeMicrokernels):
         queries, ahead = queries + row * _QUARTER, (ahead[0], self.tile_keys * ahead[1])
 
         def add_chunk(chunk: int, acc: list[Vector]) -> list[Vector]:
-            prefetch_along(ahead, chunk, range(self.tile_keys), self.element)
+            prefetch_listed(ahead, chunk, range(self.tile_keys), self.element)
             for half in range(2):
                 four_rows = load(_half_of(queries + chunk * pitch, pitch, half))
                 starts = (key.plus_bytes(offsets[chunk]) + half * _QUARTER for key in keys)

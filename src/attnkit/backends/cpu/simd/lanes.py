@@ -10,13 +10,17 @@ from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, on_stack
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats, Ints
-from attnkit.runtime.values import F32, I32, Float, counting, each_case, emit, when
+from attnkit.runtime.values import F32, I32, I64, Float, counting, each_case, emit, when
 
 
 @instruction
 def first_lanes(count: int) -> Vector:
     """Return a mask that is true in the lanes below `count`."""
     return Vector(ir.VectorType(I32, LANES)(list(range(LANES)))) < count
+
+
+def spaced_addresses(first: int, step: int, count: int) -> Vector:
+    return Vector(ir.VectorType(I64, count)([lane * step for lane in range(count)])) + first
 
 
 def _distances(lanes: int) -> list[int]:
@@ -28,6 +32,12 @@ def _exchange(a: Vector, b: Vector, distance: int) -> tuple[Vector, Vector]:
     lanes = range(a.lanes)
     low = [a.lanes + lane - distance if lane & distance else lane for lane in lanes]
     return a.shuffled(low, b), a.shuffled([pick + distance for pick in low], b)
+
+
+def _interleaved(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """Put the lanes of `a` in the even places and those of `b` in the odd ones, in half the shuffles of `_exchange`."""
+    low = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * a.lanes for lane in range(a.lanes)]
+    return a.shuffled(low, b), a.shuffled([pick + 2 for pick in low], b)
 
 
 def _transposed(rows: list[Vector]) -> list[Vector]:
@@ -63,7 +73,8 @@ def lane_sums(vectors: list[Vector], run: int | None = None) -> Vector:
     lanes = run or vectors[0].lanes
     vectors = vectors + [vectors[0].like(0)] * (lanes - len(vectors))
     for distance in reversed(_distances(lanes)):  # the nearest lanes are the cheapest to reach, and most often reached
-        halves = (_exchange(*neighbours, distance) for neighbours in zip(vectors[::2], vectors[1::2], strict=True))
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        halves = (_exchange(a, b, distance) if distance > 1 else _interleaved(a, b) for a, b in pairs)
         vectors = [low + high for low, high in halves]
     return vectors[0]
 

@@ -155,7 +155,7 @@ def _softmax(args: GradientArgs, tile: _Tile, work: GradientWorkspace) -> None:
         if args.scores.apply:
             invoke(args.scores.apply, args.scores, work.scores, row, s, stride, tile.key, keys)
         apply_mask(work.rows, row, s, stride, tile.key, keys)
-        online_softmax(work.state, row, s, stride, keys, work.rescale, 0, _FLOAT32)
+        online_softmax(work.state, row, LANES, s, stride, keys, work.rescale, 0, _FLOAT32)
         store(tile.row_max + lane, load(work.state.row_max + row))
         if args.dropout.apply:
             invoke(args.dropout.apply, args.dropout, work.kept, work.rows, row, s, dp, stride, tile.key, keys)
