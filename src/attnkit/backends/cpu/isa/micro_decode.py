@@ -77,9 +77,9 @@ class DecodeMicrokernels:
             prefetch_listed(ahead, chunk, range(len(keys)), self.element)
             offset, rows = offsets[chunk], next_chunk()
             for first, part in itertools.product(range(0, len(keys), 2), range(_parts())):
-                if part and _is_crowded(cells):
+                if part and _is_crowded(cells + 2):
                     offset = opaque(offset)
-                elif first and _is_crowded(cells):
+                elif first and _is_crowded(cells + height * _parts()):
                     rows = _anew(rows)
                 pair = {key: load_mixed(keys[key].plus_bytes(offset)).registers()[part] for key in (first, first + 1)}
                 for row in range(height):
@@ -127,7 +127,7 @@ class DecodeMicrokernels:
                 keys = [tokens[line * depth + key] for key in range(depth)]
                 factors = next_line()
                 for chunk, start in enumerate(starts):
-                    if chunk and _is_crowded(breadth * height * _parts()):
+                    if chunk and _is_crowded((breadth * _parts() + 1) * height):
                         factors = _anew(factors)
                     value = load_rows(*(start.plus_bytes(key) for key in keys))
                     for row, at in enumerate(range(chunk * height, (chunk + 1) * height)):
@@ -180,14 +180,16 @@ def _accumulators() -> int:
     return isa().registers * 3 // 4
 
 
-def _is_crowded(accumulators: int) -> bool:
-    """Return whether so many leave no registers to keep operands in from one use to the next."""
-    return accumulators + 6 > isa().registers
+def _is_crowded(kept: int) -> bool:
+    """Return whether keeping so many sums and operands in registers would leave too few to convert the others."""
+    return kept + 4 > isa().registers
 
 
 def _keys_together(height: int) -> int:
     """Return how many keys fit, with a register for each key and row. The result divides `tile_keys`."""
-    return next(keys for keys in (8, 4, 2) if keys * max(height, 3) <= _accumulators())
+    if height <= 2 and isa().registers > 16:
+        return 8
+    return 4 if 4 * height <= _accumulators() else 2
 
 
 def _breadths(height: int) -> list[int]:
