@@ -50,7 +50,8 @@ def growing_layer(cache: Any, index: int) -> "GrowingKV | None":
     if torch.is_grad_enabled() or cache.offloading or index >= len(cache.layers):
         return None
     layer = cache.layers[index]
-    return _buffers_of(layer) if type(layer) is DynamicLayer and layer.is_initialized and layer.keys.ndim == 4 else None
+    has_tokens = type(layer) is DynamicLayer and layer.is_initialized and getattr(layer.keys, "ndim", 0) == 4
+    return _buffers_of(layer) if has_tokens else None
 
 
 def _plain_layers(cache: Any) -> list[Any]:

@@ -106,7 +106,7 @@ class Attention(Fused):
             return None
         return q.unflatten(-1, (-1, getattr(self, self._head_size)))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: Arguments) -> Attended:
+    def _attend(self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: Arguments) -> Attended:
         dropout = self._dropout() if self.training else 0.0
         return attend(self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **self._keywords(), **arguments)
 
@@ -122,7 +122,8 @@ class Attention(Fused):
 
 
 class BertAttention(Attention):
-    _qkv, _output, _head_size, _takes_cache = ("query", "key", "value"), None, "attention_head_size", True
+    _qkv, _head_size, _takes_cache = ("query", "key", "value"), "attention_head_size", True
+    _output: ClassVar[str | None] = None
 
     def _dropout(self: Any) -> float:
         return self.dropout.p

@@ -25,7 +25,7 @@ from torch.nn import Module
 
 _HUB = tuple(folder + os.sep for folder in getattr(find_spec("kernels"), "submodule_search_locations", None) or ())
 """If `kernels` is installed, it wraps some functions and classes. That has no effect until a model is kernelised."""
-_PACKAGES = tuple(os.path.dirname(package.__file__) + os.sep for package in (torch, transformers))
+_PACKAGES = tuple(package.__path__[0] + os.sep for package in (torch, transformers))
 _NOT_SKIPPED = ("eager_attention_forward", "apply_chunking_to_forward", "_upcast_and_reordered_attn")
 """Functions that a fusion calls as the stock code does, or for which it steps aside."""
 
