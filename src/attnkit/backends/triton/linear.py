@@ -44,6 +44,7 @@ def linear(problem: LinearProblem, gpu: Gpu) -> Run:
     x, layer = problem.x, problem.layers[0]
     if problem != LinearProblem(x, (layer,)):
         raise unsupported("fused linear layers")
+    assert layer.out  # only a gate has none
     if layer.scale is None:
         return partial(_multiply_floats, x, layer.weight, layer.bias, layer.out)
     choices = (gpu.tiles.float32_linear,) if x.element is Element.FLOAT32 else gpu.tiles.gemms

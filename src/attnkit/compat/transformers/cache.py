@@ -49,7 +49,7 @@ def growing_layer(cache: Any, index: int) -> "GrowingKV | None":
         return None
     if torch.is_grad_enabled() or cache.offloading or index >= len(cache.layers):
         return None
-    layer = cache.layers[index]
+    layer: Any = cache.layers[index]
     has_tokens = type(layer) is DynamicLayer and layer.is_initialized and getattr(layer.keys, "ndim", 0) == 4
     return _buffers_of(layer) if has_tokens else None
 

@@ -122,13 +122,12 @@ class LinearLauncher:
         self._memory, args.workers = 0, team
 
     def _block_rows(self, team: int) -> int:
-        first = self._layers[0].gemm
+        first, outputs = self._layers[0].gemm, [layer.outputs for layer in self._problem.layers if layer.out]
         if self._method is Method.TRANSPOSED:  # memory is read in runs that are as long as a block is wide
-            outputs = sum(layer.outputs for layer in self._problem.layers if layer.out)
-            return min(padded(-(-outputs // -(-team // first.splits)), first.unroll), first.block_rows)
+            return min(padded(-(-sum(outputs) // -(-team // first.splits)), first.unroll), first.block_rows)
         if not first.streamed:
             return first.block_rows
-        outputs, size = [layer.outputs for layer in self._problem.layers if layer.out], first.padded_bytes
+        size = first.padded_bytes
 
         def longest_stretch(rows: int) -> int:
             return -(-sum(-(-count // rows) for count in outputs) // team) * (rows * size + _START_BYTES)
