@@ -8,6 +8,7 @@ import pytest
 from attnkit.backends.cpu.attention.backward.worker import run_shares
 from attnkit.backends.cpu.attention.decode import decode
 from attnkit.backends.cpu.attention.prefill import prefill
+from attnkit.backends.cpu.attention.quantised_decode import quantised_decode
 from attnkit.backends.cpu.attention.worker import run_work_tiles
 from attnkit.backends.cpu.gemm import run_nn, run_nt
 from attnkit.backends.cpu.isa import ISAS
@@ -92,6 +93,19 @@ def test_gemm_microkernels_fill_the_registers_and_spill_none(variant, product):
     loop = max(inner_loops(variant), key=lambda loop: len(re.findall(product, loop)))
     assert len(re.findall(product, loop)) >= variant.target.registers * 3 // 4
     assert not re.findall(SPILL, loop)
+
+
+@pytest.mark.parametrize(
+    ("isa", "element", "product"),
+    [("avx512bf16", Element.FLOAT4, r"vpdpwssd\t.*zmm"), ("avx2", Element.INT8, r"vpmaddwd\t.*ymm")],
+    ids=["fp4-vnni", "int8-avx2"],
+)
+def test_quantised_decode_multiplies_integers_and_spills_none(isa, element, product):
+    variant = Variant(quantised_decode, ISAS[isa], (ISAS[isa].quantised_decode(element, True),))
+    loops = [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= 8 and "prefetch" in loop]
+    assert len(loops) >= 8, "one for the scores and one for the values, for most heights"
+    for loop in loops:
+        assert not re.findall(SPILL, loop)
 
 
 @pytest.mark.parametrize("isa", [ARM, PLAIN_X86], ids=["arm", "x86"])

@@ -6,6 +6,7 @@ from attnkit.backends.cpu.attention import quantisation
 from attnkit.backends.cpu.attention.decode import add_rotary_scores, decode
 from attnkit.backends.cpu.attention.dropout import describe_dropout, drop_probs
 from attnkit.backends.cpu.attention.prefill import prefill
+from attnkit.backends.cpu.attention.quantised_decode import microkernels_for, quantised_decode
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, SegmentRecord
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS
 from attnkit.backends.cpu.attention.score_options import describe_scores
@@ -92,7 +93,9 @@ class AttentionLauncher:
         args, isa, storage = self._args, self._isa, self._problem.storage
         if kernels & KernelKind.PREFILL:
             args.prefill = self._stage(prefill, isa.prefill(self._multiplied))
-        if kernels & KernelKind.DECODE:
+        if kernels & KernelKind.DECODE and (micro := microkernels_for(self._problem, args, isa)):
+            args.decode = self._stage(quantised_decode, micro)
+        elif kernels & KernelKind.DECODE:
             args.decode = self._stage(decode, isa.decode(storage.k.element if args.k.in_place else self._packed))
             if storage.k_rope:
                 args.decode_rotary = self._stage(add_rotary_scores, isa.decode(self._packed))

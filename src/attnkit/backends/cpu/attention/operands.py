@@ -4,7 +4,7 @@
     paged KV            it is at [block_table[b, j // page_size], j % page_size]
     listed, a prefix    it is in the tensor of the sequence's segment
 
-`_stretch` alone knows the difference. The kernels get a list of addresses from `locate_tokens`.
+`stretch` alone knows the difference. The kernels get a list of addresses from `locate_tokens`.
 """
 
 from typing import Any
@@ -69,7 +69,7 @@ def values_inside_keys(args: AttentionArgs, block: RowBlock) -> bool:
 
 
 @step
-def _stretch(args: AttentionArgs, view: Strided, block: RowBlock, key: int, stop: int) -> tuple[int, int]:
+def stretch(args: AttentionArgs, view: Strided, block: RowBlock, key: int, stop: int) -> tuple[int, int]:
     """Return the address of `key` in the block's first head, and how many keys before `stop` follow at one stride."""
     if not view.page_size:
         token, count = token_of(args.plan.frames, block, key, stop)
@@ -83,7 +83,7 @@ def _stretch(args: AttentionArgs, view: Strided, block: RowBlock, key: int, stop
 def locate_tokens(args: AttentionArgs, view: Strided, block: RowBlock, start: int, stop: int, addresses: Ints) -> None:
     key, stride = start, view.token_stride
     while key < stop:
-        address, count = _stretch(args, view, block, key, stop)
+        address, count = stretch(args, view, block, key, stop)
         for token in range(count):
             addresses[key - start + token] = address + token * stride
         key += count
@@ -155,7 +155,7 @@ def _expect(args: AttentionArgs, view: Strided, block: RowBlock, start: int, sto
     for head in range(0, block.heads if view.address else 0, together):
         key = start
         while key < stop:
-            address, count = _stretch(args, view, block, key, stop)
+            address, count = stretch(args, view, block, key, stop)
             expect_rows(view, address + head * view.head_stride, together, count, ahead)
             key += count
 

@@ -6,6 +6,7 @@ from attnkit.backends.cpu.attention.dropout import DropoutRecord, KeptMasks
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, RowTable
 from attnkit.backends.cpu.attention.score_options import ScoresRecord, ScoresWorkspace
 from attnkit.backends.cpu.attention.softmax import ROW_PANEL, WIDEST, PartialResult
+from attnkit.backends.cpu.isa.micro_quantised import BLOCK_KEYS, TILE_KEYS, TILE_ROWS
 from attnkit.backends.cpu.panels import panel_floats
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, MAX_DECODE_ROWS
 from attnkit.backends.cpu.planner.records import PlannerArgs
@@ -23,6 +24,8 @@ _KEY_PANEL = max(
     panel_floats(MAX_BLOCK_KEYS, WIDEST) // 2,  # of elements that are at most half as wide as float32
 )
 _SCORE_FLOATS = (MAX_BLOCK_KEYS + LANES) * MAX_DECODE_ROWS  # no micro-panel of the prefill kernel has more rows
+MOST_HEAVY_KEYS = LANES // 2
+"""A key is heavy in a row if this many like it would outweigh all so far."""
 
 
 class QuantisationRecord(Record):
@@ -86,6 +89,26 @@ class AttentionArgs(Record):
     """The address of the KV splits' `PartialResult`s, and the size of each."""
 
 
+class QuantisedWorkspace(Record):
+    """What `quantised_decode` needs besides."""
+
+    sums: Annotated[Floats, TILE_ROWS * TILE_KEYS // 2 * LANES]
+    probs: Annotated[Floats, TILE_ROWS * BLOCK_KEYS]
+    """A micro-tile's scores before they are summed across lanes, and its packed probabilities."""
+    row_scales: Annotated[Floats, MAX_DECODE_ROWS]
+    """What turns a row's sums into scores."""
+    channels: Annotated[Floats, WIDEST]
+    """One row of q or `acc`, in its own order."""
+    peaks: Annotated[Floats, MAX_DECODE_ROWS]
+    """Each row's largest probability in the key block."""
+    heavy_probs: Annotated[Floats, TILE_ROWS * LANES]
+    heavy_places: Annotated[Ints, TILE_ROWS * LANES]
+    """The probabilities that were taken out of a micro-tile of P, and their indices there."""
+    low_starts: Annotated[Ints, MAX_DECODE_ROWS + LANES]
+    low_chunks: Annotated[Ints, MAX_DECODE_ROWS * WIDEST // LANES]
+    """Row r has a low term in the chunks that are listed from `low_starts[r]` to `low_starts[r + 1]`."""
+
+
 class AttentionWorkspace(Record):
     """One worker's memory. Every array is a whole number of cache lines, and unneeded pages stay untouched."""
 
@@ -112,6 +135,7 @@ class AttentionWorkspace(Record):
     offset_terms: Annotated[Floats, MAX_BLOCK_ROWS]
     offset_sums: Annotated[Floats, MAX_BLOCK_ROWS]
     """These five are for quantised keys and values."""
+    quantised: QuantisedWorkspace
     rotary_s: Annotated[Floats, _SCORE_FLOATS]
     ahead: Prefetcher
     streams: Streams

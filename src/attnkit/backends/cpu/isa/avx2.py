@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from llvmlite import ir
-
-from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
+from attnkit.backends.cpu.isa.dot import Dot, IntegerDot, in_register
 from attnkit.backends.cpu.isa.generic import X86, Isa
+from attnkit.backends.cpu.isa.micro_quantised import QuantisedMicrokernels
 from attnkit.backends.cpu.simd.vector import Vector, filled, isa
 from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
-from attnkit.runtime.values import I16, call, emit
+from attnkit.runtime.values import I16, call
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,9 @@ class Avx2(Isa):
             return _VnniDot() if self.vnni and element is Element.INT8 else _WordDot()
         return super().dot(element)
 
+    def quantised_decode(self, element: Element, integer_qk: bool) -> QuantisedMicrokernels:
+        return QuantisedMicrokernels(element, _VnniWordDot() if self.vnni else _WordDot(), integer_qk)
+
     @instruction
     def held(self, number: float) -> Vector:
         return filled(0.0).like(in_register(filled(number, lanes=self.register_lanes)))
@@ -54,6 +56,15 @@ class _WordDot(IntegerDot):
         return in_register(acc + products)  # regrouped, the sums would hold more products than there are registers
 
 
+class _VnniWordDot(IntegerDot):
+    """`vpdpwssd` is `vpmaddwd` and the addition in one."""
+
+    def _add_register(self, a: Vector, b: Vector, acc: Vector) -> Vector:
+        if isa().emulated:
+            return super()._add_register(a, b, acc)
+        return Vector(call(f"llvm.x86.avx512.vpdpwssd.{32 * a.lanes}", acc.ir.type, acc.ir, a.ir, b.ir))
+
+
 class _VnniDot(IntegerDot):
     """`vpdpbusd` multiplies four unsigned bytes by four signed ones."""
 
@@ -64,11 +75,3 @@ class _VnniDot(IntegerDot):
         if isa().emulated:
             return super()._add_register(a, b, acc)
         return Vector(call(f"llvm.x86.avx512.vpdpbusd.{32 * a.lanes}", acc.ir.type, acc.ir, a.ir, b.ir))
-
-
-def in_register(value: Vector) -> Vector:
-    """Hide where an x86 register came from, so that LLVM neither loads it again nor regroups sums through it."""
-    if isa().emulated:
-        return value
-    kind = value.ir.type
-    return Vector(emit().asm(ir.FunctionType(kind, [kind]), "", "=v,0", [value.ir], side_effect=True))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.isa.avx2 import Avx2, in_register
+from attnkit.backends.cpu.isa.avx2 import Avx2
+from attnkit.backends.cpu.isa.dot import in_register
 from attnkit.backends.cpu.simd.exp import EXPONENT_BIAS, LOG2_E, polynomial
 from attnkit.backends.cpu.simd.vector import Vector, filled, isa, joined, maximum, select
 from attnkit.runtime.values import F32, I16, I32, call

@@ -6,9 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.isa.avx2 import in_register
 from attnkit.backends.cpu.isa.avx512 import Avx512
-from attnkit.backends.cpu.isa.dot import Dot
+from attnkit.backends.cpu.isa.dot import Dot, in_register
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels, Tokens
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.prefetch import Ahead
@@ -30,7 +29,7 @@ _QUARTER = LANES // 4
 @dataclass(frozen=True)
 class Avx512Bf16(Avx512):
     name: str = "avx512bf16"
-    features: str = Avx512.features + ",+avx512bf16,+avx512vnni"
+    features: str = Avx512.features + ",+avx512bf16,+avx512vnni,+fast-dpwssd"  # or LLVM splits `vpdpwssd`
     needs: tuple[str, ...] = (*Avx512.needs, "avx512bf16", "avx512vnni")
     vnni: bool = True
 

@@ -21,7 +21,7 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, isa, joined, mi
 from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I8, I32, Pointer
+from attnkit.runtime.values import F32, I8, I32, Pointer, emit
 
 
 @dataclass(frozen=True)
@@ -104,3 +104,11 @@ class IntegerDot(Dot):
         lanes = isa().register_lanes
         weights = read(row + index * self.depth * lanes, I8, self.depth * lanes)
         return weights.converted("sext", ir.IntType(8 * self.element.size)).bits_as(I32, lanes)
+
+
+def in_register(value: Vector) -> Vector:
+    """Hide where an x86 register came from, so that LLVM neither loads it again nor regroups sums through it."""
+    if isa().emulated:
+        return value
+    kind = value.ir.type
+    return Vector(emit().asm(ir.FunctionType(kind, [kind]), "", "=v,0", [value.ir], side_effect=True))

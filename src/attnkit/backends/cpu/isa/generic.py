@@ -7,6 +7,7 @@ from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
+from attnkit.backends.cpu.isa.micro_quantised import QuantisedMicrokernels
 from attnkit.backends.cpu.simd.exp import quick_exp
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled
 from attnkit.problem.view import Element
@@ -60,6 +61,10 @@ class Isa(Target):
     def decode(self, element: Element) -> DecodeMicrokernels:
         """Return the decode kernel's microkernels, which read keys and values of this element."""
         return DecodeMicrokernels(Dot(), element)
+
+    def quantised_decode(self, element: Element, integer_qk: bool) -> QuantisedMicrokernels | None:
+        """Return the microkernels for a quantised cache, or None to leave it to those of `decode`."""
+        return None
 
     def gemm(self, weights: Element) -> GemmMicrokernels:
         """Return the GEMM's microkernels, which read weights of this element."""

@@ -15,10 +15,14 @@ ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def from_float8(values: Vector) -> Vector:
+    return from_float8_over_256(values) * 256.0
+
+
+def from_float8_over_256(values: Vector) -> Vector:
     """Widen E4M3. Its fields, moved into float16's, give a number that is 256 times too small."""
     shifted = values.converted("sext", I16) << 7
     # Bit 14 is a copy of the sign. It should be set for NaN alone, whose seven ones carry into it.
-    return from_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0
+    return from_float16(shifted ^ ((shifted + 0x80) & 0x4000))
 
 
 def _nibbles_on_top(words: Vector) -> Vector:
