@@ -119,14 +119,21 @@ def _qk(
     q, stride, chunks = (queries, pitch_of(rows)), round_up(rows, LANES), ceil_div(view.channels, LANES)
     position, pace = _locate(args, view, block, start, end, work, micro)
     tile_rows = even_share(per_head, micro.tile_rows)
-    for head in range(block.heads):
-        tokens, base = _head_of(args, view, scales, block, head, start, count, work, micro)
-        for row in range(head * per_head, (head + 1) * per_head, tile_rows):
-            height = min(tile_rows, (head + 1) * per_head - row)
-            for key in range(0, count, micro.tile_keys):
-                s, k = (scores + (key * stride + row), stride), (tokens + key, base, offsets)
-                micro.qk(s, q, row, height, k, chunks, args.scale, (position, pace))
-                position += micro.tile_keys * chunks * pace
+    # Where a token's heads lie together, taking them in that order leaves the hardware prefetcher its streams.
+    run = micro.tile_keys if view.in_place and view.head_stride < view.token_stride else count
+    first = 0
+    while first < count:
+        for head in range(block.heads):
+            tokens, base = _head_of(args, view, scales, block, head, start, count, work, micro)
+            row, row_stop = head * per_head, (head + 1) * per_head
+            while row < row_stop:
+                height = min(tile_rows, row_stop - row)
+                for key in range(first, first + run, micro.tile_keys):
+                    s, k = (scores + (key * stride + row), stride), (tokens + key, base, offsets)
+                    micro.qk(s, q, row, height, k, chunks, args.scale, (position, pace))
+                    position += micro.tile_keys * chunks * pace
+                row += height
+        first += run
 
 
 @step
@@ -161,8 +168,9 @@ def _pv(
     tile_rows = even_share(per_head, micro.tile_rows)
     for head in range(block.heads):
         tokens, base = _head_of(args, view, args.v_scales, block, head, start, count, work, micro)
-        for row in range(head * per_head, (head + 1) * per_head, tile_rows):
-            height, chunk = min(tile_rows, (head + 1) * per_head - row), 0
+        row, row_stop = head * per_head, (head + 1) * per_head
+        while row < row_stop:
+            height, chunk = min(tile_rows, row_stop - row), 0
             rescale, p = work.rescale + row, (work.s + row, stride)
             while chunk < chunks:
                 breadth = micro.pv_chunks(height, chunks - chunk)
@@ -170,6 +178,7 @@ def _pv(
                 v = tokens, base, work.value_chunks + chunk
                 micro.pv((acc, pitch), rescale, p, height, v, breadth, steps, ahead)
                 chunk, position = chunk + breadth, position + steps * ahead[1]
+            row += height
 
 
 # Finding K and V, and pacing their prefetching.
