@@ -60,6 +60,14 @@ def test_latent_attention_with_v_inside_k(dtype, heads):
     check_attention(call, v=call["k"][..., :512])
 
 
+@pytest.mark.parametrize(("kv_heads", "group", "head_size"), [(12, 1, 112), (5, 5, 80), (64, 1, 256)])
+def test_a_decode_of_many_heads_over_several_key_blocks(kv_heads, group, head_size):
+    """The last has more cache lines in a key block than the CPU's list of prefetches holds."""
+    call = Case((1,), (150,), kv_heads=kv_heads, group=group, head_size=head_size).call()
+    check_attention(call)
+    check_attention(call, **{name: call[name].transpose(1, 2).contiguous().transpose(1, 2) for name in "kv"})
+
+
 EDGES = (1, *(tile + step for tile in (16, 32, 64, 128, 256) for step in (-1, 0, 1)))
 
 

@@ -3,8 +3,8 @@
 A core has too few loads in flight to fill its share of the memory bus, and the hardware prefetcher adds only so many
 for each sequential stream that it sees. So the queue of a `Prefetcher` is cut into equal streams, which take turns:
 
-    queued    a0 a1 a2 ... b0 b1 b2 ... c0 c1 c2 ... d0 d1 d2 ...       each a piece of four cache lines
-    listed    a0 b0 c0 d0 a1 b1 c1 d1 ...
+    queued    a0 a1 a2 ... b0 b1 b2 ... c0 c1 c2 ...       each a piece of four cache lines
+    listed    a0 b0 c0 a1 b1 c1 ...
 
 The list has the address of every cache line. A *position* in it counts the bytes that it lists, so a loop moves along
 it as it would along memory, however that memory is scattered.
@@ -21,8 +21,10 @@ from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import CACHE_LINE, Ints, Record
 from attnkit.runtime.values import I64, loop
 
+_STREAMS = 3  # two read less, and four slow a loop that arithmetic limits
 _PIECE_LINES = 4
 _PIECE = _PIECE_LINES * CACHE_LINE
+_TURN_LINES = _STREAMS * _PIECE_LINES
 _MOST_PIECES = 1024  # more would push each other out of L2
 _SPARE_PIECES = 16  # a loop's last iteration looks past the end of the list
 _BYTES_PER_BYTE = CACHE_LINE // Element.INT64.size
@@ -34,16 +36,13 @@ class Streams(Record):
 
 
 @step
-def interleave(ahead: Prefetcher, streams: Streams, count: int) -> tuple[int, int]:
-    """Empty the queue into a list of `count` streams, as far as it fits.
-
-    Return the first position, and the bytes listed.
-    """
-    pieces, lines, stride = 0, streams.lines, count * _PIECE_LINES
+def interleave(ahead: Prefetcher, streams: Streams) -> tuple[int, int]:
+    """Empty the queue into the list, as far as it fits. Return the first position, and the bytes listed."""
+    pieces, lines = 0, streams.lines
     for run in range(ahead.runs):
         pieces += ahead.repeats[run] * ceil_div(whole_lines(ahead.starts[run], ahead.sizes[run]), _PIECE)
-    turns = min(ceil_div(pieces, count), _MOST_PIECES // count)
-    for slot in range(max(turns - count, 0) * count, turns * count + _SPARE_PIECES):  # the last stream may be short
+    turns = min(ceil_div(pieces, _STREAMS), _MOST_PIECES // _STREAMS)
+    for slot in range(max(turns - _STREAMS, 0) * _STREAMS, turns * _STREAMS + _SPARE_PIECES):  # a stream may be short
         _repeat_line(lines + slot * _PIECE_LINES, address_of(lines))
     stream = turn = 0
     for run in range(ahead.runs):
@@ -51,26 +50,26 @@ def interleave(ahead: Prefetcher, streams: Streams, count: int) -> tuple[int, in
         for repeat in range(ahead.repeats[run]):
             address = (ahead.starts[run] + repeat * ahead.strides[run]) & -CACHE_LINE
             last = address + size - CACHE_LINE
-            while address <= last and stream < count:
+            while address <= last and stream < _STREAMS:
                 taken = min((last - address) // _PIECE + 1, turns - turn)
-                _list_pieces(lines + (turn * stride + stream * _PIECE_LINES), stride, address, taken, last)
+                _list_pieces(lines + (turn * _TURN_LINES + stream * _PIECE_LINES), address, taken, last)
                 address, turn = address + taken * _PIECE, turn + taken
                 if turn == turns:
                     stream, turn = stream + 1, 0
     forget(ahead)
-    return address_of(lines) * _BYTES_PER_BYTE, turns * count * _PIECE
+    return address_of(lines) * _BYTES_PER_BYTE, turns * _STREAMS * _PIECE
 
 
 @instruction
-def _list_pieces(lines: Ints, stride: int, address: int, count: int, last: int) -> None:
-    """List `count` pieces from `address` on, `stride` entries apart. One that would pass the line `last` repeats it."""
+def _list_pieces(lines: Ints, address: int, count: int, last: int) -> None:
+    """List `count` pieces of a stream from `address` on. One that would pass the line `last` repeats it."""
 
     def list_piece(piece: int, addresses: list[Vector]) -> list[Vector]:
-        (lines + piece * stride).write(addresses[0].ir)
+        (lines + piece * _TURN_LINES).write(addresses[0].ir)
         return [addresses[0] + _PIECE]
 
     (beyond,) = loop(count, [spaced_addresses(address, CACHE_LINE, _PIECE_LINES)], list_piece)
-    (lines + (count - 1) * stride).write(minimum(beyond - _PIECE, beyond.like(last)).ir)
+    (lines + (count - 1) * _TURN_LINES).write(minimum(beyond - _PIECE, beyond.like(last)).ir)
 
 
 @instruction

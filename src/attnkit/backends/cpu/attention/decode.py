@@ -9,7 +9,7 @@
 The formulas are those of `prefill`, and `worker` again merges KV splits and divides. But with so few rows for each key,
 memory is the limit. So K and V are read where they lie, and are packed only if their strides or scales demand it. A row
 block has all the rows of several KV heads, so that the cache is read in order and the rows fill the softmax's lanes.
-Each GEMM prefetches for the next one.
+Each GEMM prefetches for the next one, along several streams at once (see `cpu.streams`).
 
 Layouts: the lanes of a vector hold 16 channels, a chunk, except in the softmax, where they hold 16 rows.
 
@@ -28,7 +28,7 @@ from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.prefetch import Ahead, forget
 from attnkit.backends.cpu.simd.lanes import rotate
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
-from attnkit.backends.cpu.simd.vector import LANES, isa
+from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.backends.cpu.streams import fetch_listed, interleave
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
@@ -36,6 +36,8 @@ from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset, row_bytes
 
+_BLOCK_BYTES = 96 << 10
+"""A key block is just larger than this, so that it stays in L2 while as many bytes of values are prefetched."""
 _Channels = tuple[Strided, QuantisationRecord, Floats, Ints, Floats]
 """The keys' plain or rotary channels: their view and scales, their queries, their chunks' offsets, and their scores."""
 
@@ -62,7 +64,7 @@ def decode(
 
     forget(work.ahead)
     operands.expect_keys(args, block, start, min(start + block_keys, stop), work.ahead)
-    position, due = interleave(work.ahead, work.streams, _stream_count(block))
+    position, due = interleave(work.ahead, work.streams)
     fetch_listed(position, due)
     while start < stop:
         end = min(start + block_keys, stop)
@@ -99,8 +101,8 @@ def decode(
 def _block_keys(args: AttentionArgs, block: RowBlock) -> int:
     if args.plan.keys_in_order:  # the key blocks then show in the result, so they must not depend on the heads
         return args.block_keys
-    keys = isa().decode_block_bytes // (block.heads * row_bytes(args.k)) & -LANES
-    return min(max(keys, LANES), args.block_keys)  # even in place, so that strides do not change the key blocks
+    keys = round_up(_BLOCK_BYTES // (block.heads * row_bytes(args.k)) + 1, LANES)
+    return min(keys, args.block_keys)  # even in place, so that strides do not change the key blocks
 
 
 @step
@@ -185,12 +187,6 @@ def _pv(
 
 
 @step
-def _stream_count(block: RowBlock) -> int:
-    """Four streams read fastest, but slow a loop that arithmetic limits."""
-    return 4 if block.row_stop - block.row_start < 4 else 2
-
-
-@step
 def _locate(
     args: AttentionArgs,
     view: Strided,
@@ -210,7 +206,7 @@ def _locate(
         work.addresses[key] = work.addresses[count - 1]
     tiles = block.heads * ceil_div(block.row_stop - block.row_start, micro.tile_rows)
     reads = tiles * round_up(count, micro.tile_keys) * ceil_div(view.channels, LANES)
-    position, due = interleave(work.ahead, work.streams, _stream_count(block))
+    position, due = interleave(work.ahead, work.streams)
     pace = min(due // reads, LANES * element.size // element.per_item)  # a faster one would skip cache lines
     fetch_listed(position, due - reads * pace)
     return position + due - reads * pace, pace

@@ -29,7 +29,6 @@ class Avx512(Avx2):
     splits_bfloat16: bool = False
     prefill_rows: int = 64
     decode_rows: int = 16  # one vector of rows leaves the prefill kernel too little work for each key that it packs
-    decode_block_bytes: int = 128 << 10  # these CPUs have the larger caches
     exp_unroll: int = 4
     vnni_feature = "avx512vnni"
 

@@ -41,8 +41,6 @@ class Isa(Target):
     """The most query rows in a micro-panel of the prefill kernel: 16, 32 or 64."""
     decode_rows: int = 0
     """A KV head with at most this many rows gets the decode kernel, whatever the planner's costs say."""
-    decode_block_bytes: int = 96 << 10
-    """The size of the decode kernel's key block. As many bytes of values are being prefetched meanwhile."""
     exp_unroll: int = 2 if registers <= 16 else 4
     """How many registers the softmax exponentiates together, to hide their latency: 2 or 4. Set it with `registers`."""
 

@@ -21,10 +21,10 @@ from attnkit.runtime.language import Target, step
 from attnkit.runtime.strided import Bindings
 from attnkit.runtime.threads import Scratch
 
-# As `benchmarks/fit_costs.py` printed them on Zen 3 with AVX2.
+# As `benchmarks/fit_costs.py` printed them on Zen 2 with AVX2.
 COSTS = {
-    KernelKind.PREFILL: Costs(call=1_050_000_000, row=701_000, gemm=24_700, score=552_000, fetch=295_000),
-    KernelKind.DECODE: Costs(call=1_010_000_000, row=991_000, gemm=32_500, score=2_960_000, fetch=201_000),
+    KernelKind.PREFILL: Costs(call=553_000_000, row=459_000, gemm=19_100, score=480_000, fetch=185_000),
+    KernelKind.DECODE: Costs(call=336_000_000, row=479_000, gemm=22_900, score=1_220_000, fetch=103_000),
 }
 _INT_BYTES = Element.INT64.size
 _WORKER_BYTES = records.WorkTile.size + _INT_BYTES
