@@ -25,7 +25,7 @@ hypothesis.settings.load_profile("attnkit")
 
 HAS_TRITON = find_spec("triton") is not None  # it is made only for Linux
 collect_ignore_glob = [] if HAS_TRITON else ["backends/triton", "cli/test_triton_*"]
-BACKENDS = {name: {"name": name} for name in ("reference", "triton") if name == "reference" or HAS_TRITON} | {
+BACKENDS = {name: {"name": name} for name in ("reference", "torch", "triton") if name != "triton" or HAS_TRITON} | {
     name: {"name": "cpu", "isa": name} for name in (*isa.native_names(), *isa.twin_names())
 }
 

@@ -16,7 +16,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
-BackendName: TypeAlias = Literal["cpu", "triton", "reference"]
+BackendName: TypeAlias = Literal["cpu", "triton", "torch", "reference"]
 
 # flash_attn, and the operators that share its arguments
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from attnkit.backends.reference.cache_write import to_float64
+from attnkit.backends.reference.cache_write import from_element
 from attnkit.ops.quantisation import ScaleMode
 from attnkit.problem.view import GROUP_CHANNELS, Element
 
@@ -136,7 +136,7 @@ class CacheFormat(NamedTuple):
     def dequantise(self, raw: Tensor, scales: Tensor) -> Tensor:
         """Return the numbers that a sample stands for, in float64."""
         if self.mode is ScaleMode.TOKEN_GROUP:
-            scales = to_float64(scales, Element.E8M0).repeat_interleave(GROUP_CHANNELS, -1)
+            scales = from_element(scales, Element.E8M0, torch.float64).repeat_interleave(GROUP_CHANNELS, -1)
         return self._values(raw) * scales
 
     def scale_arguments(
@@ -155,7 +155,7 @@ class CacheFormat(NamedTuple):
         return channels * self.element.size // self.element.per_item
 
     def _values(self, raw: Tensor) -> Tensor:
-        return to_float64(raw.view(self.element.dtype), self.element)
+        return from_element(raw.view(self.element.dtype), self.element, torch.float64)
 
 
 INT8_BY_CHANNEL = CacheFormat("int8 per channel", Element.INT8, ScaleMode.CHANNEL)

@@ -2,7 +2,8 @@
 
 All run on the reference, on this CPU's best ISA and on `avx512bf16`. The other ISAs share most of their code with
 those, and get enough for each value of each parameter to occur. Triton's interpreter takes some 15 ms for each program,
-so it gets that many only of a test marked `each_value`, none of one marked `large`, and otherwise one.
+so it gets that many only of a test marked `each_value`, none of one marked `large`, and otherwise one. The
+torch backend runs the reference's code, and gets the same sample as Triton.
 """
 
 from collections import defaultdict
@@ -11,13 +12,14 @@ from zlib import crc32
 from attnkit.backends.cpu import isa
 
 _IN_FULL = ("reference", isa.native_names()[0], "avx512bf16-twin")
+_SPARINGLY = ("triton", "torch")
 
 
 def left_out(items):
     by_function, large = defaultdict(list), set()
     for item in items:
         backend = item.callspec.params["backend"] if "backend" in item.fixturenames else None
-        if backend in (None, "triton") and item.get_closest_marker("large"):
+        if backend in (None, *_SPARINGLY) and item.get_closest_marker("large"):
             large.add(item)
         elif backend not in (None, *_IN_FULL):
             by_function[item.nodeid.partition("[")[0], backend].append(item)
@@ -27,7 +29,7 @@ def left_out(items):
 def _chosen(name, backend, cases):
     """The name picks the first, so that different tests take different dtypes and kernels."""
     first = cases[crc32(name.encode()) % len(cases)]
-    if backend == "triton" and not (first.get_closest_marker("each_value") or "path" in first.callspec.params):
+    if backend in _SPARINGLY and not (first.get_closest_marker("each_value") or "path" in first.callspec.params):
         return {first}
     unseen = {case: {(key, repr(value)) for key, value in case.callspec.params.items()} for case in (first, *cases)}
     chosen = set()

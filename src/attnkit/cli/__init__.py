@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from attnkit import __version__
 from attnkit.backends.cpu import isa
 from attnkit.cli import bench, plan, run, selftest, warmup
-from attnkit.cli.options import this_machine
+from attnkit.cli.options import backend_on, gpus, this_machine
 from attnkit.runtime import cache
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -38,6 +38,7 @@ def info() -> None:
         "torch": machine["torch"],
         "CPU": machine["cpu"],
         "Backend": machine["backend"],
+        **{f"Backend on {gpu}": backend_on(gpu) for gpu in gpus()},
         "ISA": machine["isa"],
         "Native ISAs": ", ".join(isa.native_names()),
         "Emulated ISAs": ", ".join(isa.twin_names()) or "none",

@@ -14,19 +14,19 @@ import torch
 import typer
 
 import attnkit
-from attnkit.backends import DEFAULTS, DEVICES, Choice, current_choice
+from attnkit.backends import DEVICES, Choice, current_choice, gets_torch, why_no_kernels
 from attnkit.backends.cpu import isa
 from attnkit.samples import moved
 
 PICTURES = (".png", ".svg", ".pdf")
-Device = Annotated[str, typer.Option(metavar="NAME", help="'cpu', or a GPU such as 'cuda' or 'cuda:1'.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="'cpu', or a GPU such as 'cuda', 'cuda:1' or 'mps'.")]
 Target = str | torch.device
-"""What a self-test checks: an instruction set of the CPU backend, by name, or the Triton backend on a device."""
+"""What a self-test checks: an instruction set of the CPU backend, by name, or a device and its backend."""
 
 
 def this_machine() -> dict[str, Any]:
     """Return what `attnkit info` and a benchmark report say about the machine and its settings."""
-    backend = current_choice().name or DEFAULTS["cpu"]
+    backend = current_choice().name_for(torch.device("cpu"))
     if backend not in DEVICES:
         raise typer.BadParameter(f"{backend!r} is not one of {', '.join(DEVICES)}", param_hint="ATTNKIT_BACKEND")
     selected = checked_isa(current_choice().isa, "ATTNKIT_ISA")
@@ -49,6 +49,22 @@ def checked_isa(name: str | None, given_as: str) -> str:
         raise typer.BadParameter(str(error), param_hint=given_as) from None
 
 
+def gpus() -> list[torch.device]:
+    """Return the accelerators that PyTorch finds."""
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())] if kind else []
+
+
+def checked_device(name: str) -> torch.device:
+    """Return the device that `--device` names."""
+    found = gpus()
+    known = {"cpu": torch.device("cpu")} | {gpu.type: gpu for gpu in found[:1]} | {str(gpu): gpu for gpu in found}
+    if name not in known:
+        why = "" if found else ": PyTorch finds no GPU"
+        raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}{why}", param_hint="--device")
+    return known[name]
+
+
 def triton_device(name: str, or_interpreter: bool = False) -> torch.device | None:
     """Return the device on which `--device` asks for the Triton backend, or None for the CPU backend.
 
@@ -56,11 +72,7 @@ def triton_device(name: str, or_interpreter: bool = False) -> torch.device | Non
     """
     if name == "cpu" and not (or_interpreter and current_choice().name == "triton"):
         return None
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name not in (known := ["cpu", *(["cuda", *gpus] if gpus else [])]):
-        why = "" if gpus else ": PyTorch finds no GPU"
-        raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}{why}", param_hint="--device")
-    device = torch.device("cuda:0" if name == "cuda" else name)
+    device = checked_device(name)
     try:
         Choice("triton", None).load(device)
     except (ImportError, NotImplementedError) as error:
@@ -69,7 +81,15 @@ def triton_device(name: str, or_interpreter: bool = False) -> torch.device | Non
 
 
 def device_name(device: torch.device) -> str:
+    if gets_torch(device):
+        return f"The torch backend on {device}"
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
+
+
+def backend_on(gpu: torch.device) -> str:
+    """Return the name of a GPU's backend, with the reason if it was not asked for and has no kernels."""
+    name = current_choice().name_for(gpu)
+    return f"{name} ({why_no_kernels(gpu)})" if name == "torch" and not current_choice().name else name
 
 
 def run_on(target: Target, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -77,7 +97,7 @@ def run_on(target: Target, function: Callable[..., Any], arguments: dict[str, An
     if not isinstance(target, torch.device):
         with attnkit.backend("cpu", isa=target):
             return function(**arguments)
-    with attnkit.backend("triton"):
+    with attnkit.backend("torch" if gets_torch(target) else "triton"):
         return moved(function(**moved(arguments, target)), torch.device("cpu"))
 
 

@@ -3,18 +3,17 @@
 import re
 import warnings
 from collections.abc import Collection, Mapping
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from attnkit.backends import Choice, current_choice
+from attnkit.backends import has_kernels
 from attnkit.ops import checks
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.view import Spec
-from attnkit.runtime.torch_internals import assume_constant_result, has_tangent, in_func_transform
+from attnkit.runtime.torch_internals import has_tangent, in_func_transform
 
 WARNED: set[str] = set()
 
@@ -62,21 +61,7 @@ def unserved(x: Tensor) -> str | None:
     """Return what it is about this tensor that no kernel takes, or None."""
     if x.dtype is torch.float64:
         return "float64"
-    return None if x.is_cpu or x.is_meta or _has_backend(x.device) else f"tensors on {x.device}"
-
-
-@assume_constant_result
-def _has_backend(device: torch.device) -> bool:
-    return _loads(current_choice(), device)
-
-
-@cache
-def _loads(choice: Choice, device: torch.device) -> bool:
-    try:
-        choice.load(device)
-    except (ImportError, NotImplementedError):  # another kind of device, an old GPU, or no Triton
-        return False
-    return True
+    return None if x.is_cpu or x.is_meta or has_kernels(x.device) else f"tensors on {x.device}"
 
 
 def have_kernels(first: Tensor, *others: Tensor) -> bool:

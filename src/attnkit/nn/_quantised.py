@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, functional
 
-from attnkit.backends import DEFAULTS
+from attnkit.backends import has_kernels
 from attnkit.literals import WeightDtype
 from attnkit.ops.checks import FLOATS
 from attnkit.ops.linear import linear
@@ -183,7 +183,7 @@ def _product(func: Any, *args: Any) -> Tensor | None:
     x, weight, bias = operands[:3]
     if isinstance(x, QuantisedWeight) or not _is_frozen_matrix(weight, func is not functional.linear):
         return None
-    if x.dtype not in FLOATS or x.is_nested or x.device.type not in DEFAULTS:
+    if x.dtype not in FLOATS or x.is_nested or not (x.is_cpu or has_kernels(x.device)):
         return None
     if x.dtype != weight.held_dtype and not torch.is_autocast_enabled(x.device.type):
         return None

@@ -25,10 +25,10 @@ def test_the_manual_lists_every_limit():
     assert [limit for limit in gpu.LIMITS.values() if f"- {limit}" not in manual] == []
 
 
-def test_a_gpu_without_triton_names_the_extra(monkeypatch):
+def test_asking_for_a_missing_triton_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ImportError, match=r"attnkit\[gpu\]"):
-        Choice(None, None).load(CUDA)
+        Choice("triton", None).load(CUDA)
 
 
 def test_the_cpu_and_the_command_need_no_triton():
@@ -49,7 +49,7 @@ def test_host_tensors_need_the_interpreter(monkeypatch):
 def test_an_old_gpu_is_refused(monkeypatch):
     stand_in(monkeypatch, 7, 5)
     with pytest.raises(NotImplementedError, match=r"compute capability 8\.0"):
-        Choice(None, None).load(CUDA)
+        Choice("triton", None).load(CUDA)
 
 
 @pytest.mark.parametrize(("capability", "table"), [((8, 0), "AMPERE"), ((8, 6), "DEFAULT"), ((9, 0), "HOPPER")])

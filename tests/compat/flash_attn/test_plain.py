@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from attnkit.backends import has_kernels
 from attnkit.compat import _shared
 from attnkit.compat._flash_attn import flash_attn_interface as interface
 from tests.compat.flash_attn.rotation import tables
@@ -74,11 +75,11 @@ def test_empty_sequences_with_dropout(options, dtype):
 
 
 def test_devices_without_kernels_are_known():
-    assert [_shared._has_backend(torch.device(name)) for name in ("cpu", "mps", "xpu")] == [True, False, False]
+    assert [has_kernels(torch.device(name)) for name in ("cpu", "mps", "xpu")] == [True, False, False]
 
 
 def test_a_compiled_graph_knows_them_too():
-    known = torch.compile(lambda x: x + _shared._has_backend(torch.device("mps")), fullgraph=True, backend="eager")
+    known = torch.compile(lambda x: x + has_kernels(torch.device("mps")), fullgraph=True, backend="eager")
     assert known(torch.zeros(())) == 0
 
 

@@ -1,10 +1,16 @@
-"""The reference backend: each operator's formula in plain float64 PyTorch, which the tests hold the kernels to."""
+"""The reference backend: each operator's formula in plain float64 PyTorch, which the tests hold the kernels to.
 
+The `torch` backend runs the same formulas in float32, on any device. So each takes the `dtype` to compute in, names no
+other wide one, and keeps to the operators that Apple's GPUs have.
+"""
+
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
-from attnkit.backends import Backend
+from attnkit.backends import Backend, Run
 from attnkit.backends.reference.attention import attend, differentiate_attention, merge_states
 from attnkit.backends.reference.cache_write import write_cache
 from attnkit.backends.reference.linear import project
@@ -15,15 +21,22 @@ from attnkit.backends.reference.swiglu import apply_gate
 
 
 def backend_for(device: torch.device, isa_name: str | None) -> Backend:
+    return formulas_in(torch.float64)
+
+
+def formulas_in(dtype: torch.dtype) -> Backend:
+    def by(formula: Callable[..., None]) -> Callable[[Any], Run]:
+        return lambda problem: partial(formula, problem, dtype=dtype)
+
     return Backend(
-        attention=lambda problem: partial(attend, problem),
-        attention_gradient=lambda problem: partial(differentiate_attention, problem),
-        norm=lambda problem: partial(normalise, problem),
-        norm_gradient=lambda problem: partial(differentiate, problem),
-        linear=lambda problem: partial(project, problem),
-        rope=lambda problem: partial(rotate, problem),
-        swiglu=lambda problem: partial(apply_gate, problem),
-        merge=lambda problem: partial(merge_states, problem),
-        cache_write=lambda problem: partial(write_cache, problem),
-        mla_preprocess=lambda problem: partial(preprocess, problem),
+        attention=by(attend),
+        attention_gradient=by(differentiate_attention),
+        norm=by(normalise),
+        norm_gradient=by(differentiate),
+        linear=by(project),
+        rope=by(rotate),
+        swiglu=by(apply_gate),
+        merge=by(merge_states),
+        cache_write=by(write_cache),
+        mla_preprocess=by(preprocess),
     )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnkit.backends.reference.cache_write import to_float64
+from attnkit.backends.reference.cache_write import from_element
 from attnkit.problem import attention
 from attnkit.problem.attention import (
     AttentionGradientProblem,
@@ -32,18 +32,18 @@ from attnkit.problem.dropout import kept
 from attnkit.problem.lengths import Span, checked_spans, checked_spans_by_head
 from attnkit.problem.view import GROUP_CHANNELS, Addressing, Operands, Quantisation, Varies, View
 
-_ROWS_AT_ONCE = 256  # bounds the memory that scores take
+_ROWS_AT_ONCE, _SCORES_AT_ONCE = 256, 1 << 24  # they bound the memory that scores take
 _KEY_BLOCK = 128  # matters only to int8 probabilities
 
 
-def attend(problem: AttentionProblem, operands: Operands) -> None:
+def attend(problem: AttentionProblem, operands: Operands, dtype: torch.dtype) -> None:
     """Run attention. If KV heads have lengths of their own, each takes a pass, of which only its rows are kept."""
     storage, passes = problem.storage, checked_spans_by_head(problem, operands)
     heads = storage.q.shape.head // len(passes)
     for kv_head, spans in enumerate(passes):
         queries_before = 0
         for index, (queries, keys) in enumerate(spans):
-            sequence = _SequenceOperands(storage, operands, index, queries, keys, queries_before)
+            sequence = _SequenceOperands(storage, operands, dtype, index, queries, keys, queries_before)
             _attend_sequence(problem, sequence, slice(kv_head * heads, (kv_head + 1) * heads))
             queries_before += queries.length
 
@@ -55,7 +55,7 @@ def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, hea
     if queries.length == 0 or keys.length == 0:
         return
     q, k, v = sequence.q(), sequence.k(), sequence.v()
-    for positions in torch.arange(queries.length, device=q.device).split(_ROWS_AT_ONCE):
+    for positions in sequence.row_blocks():
         scores = _gqa_matmul(q[:, positions], k.mT)
         if integers:
             scores = scores * sequence.per_head(integers.score_scales)
@@ -72,18 +72,17 @@ def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, hea
             lse[:, positions] = row_lse.masked_fill(row_lse.isneginf(), math.inf)[heads].float()
 
 
-def differentiate_attention(problem: AttentionGradientProblem, operands: Operands) -> None:
+def differentiate_attention(problem: AttentionGradientProblem, operands: Operands, dtype: torch.dtype) -> None:
     for index, (queries, keys) in enumerate(checked_spans(problem.forward, operands)):
-        _differentiate_sequence(problem, _SequenceOperands(problem.forward.storage, operands, index, queries, keys, 0))
+        sequence = _SequenceOperands(problem.forward.storage, operands, dtype, index, queries, keys, 0)
+        _differentiate_sequence(problem, sequence)
 
 
 def _differentiate_sequence(problem: AttentionGradientProblem, sequence: _SequenceOperands) -> None:
-    forward, options, keys = problem.forward, problem.forward.scores, sequence.keys.length
-    q, k, v, dout = sequence.q(), sequence.k(), sequence.v(), sequence.result(problem.dout).double()
+    forward, options = problem.forward, problem.forward.scores
+    q, k, v, dout = sequence.q(), sequence.k(), sequence.v(), sequence.result(problem.dout).to(sequence.dtype)
     dq, dk, dv = map(torch.zeros_like, (q, k, v))
-    for positions in torch.arange(sequence.queries.length, device=q.device).split(_ROWS_AT_ONCE):
-        if not (keys and len(positions)):
-            break
+    for positions in sequence.row_blocks():
         products = _gqa_matmul(q[:, positions], k.mT)
         scores = _masked_scores(products, forward, sequence, positions)
         probs, lse = _softmax(scores, options.sinks, sequence)
@@ -93,7 +92,7 @@ def _differentiate_sequence(problem: AttentionGradientProblem, sequence: _Sequen
         if problem.dlse:
             delta -= sequence.result(problem.dlse)[:, positions].masked_fill(lse.isneginf(), 0)
         dscores = probs * (dprobs - delta)
-        _add_option_gradients(problem, sequence, positions, dscores, lse, delta)
+        _add_option_gradients(problem, sequence, positions, scores, dscores, delta)
         if options.softcap:
             dscores *= (1 - torch.tanh(products * options.scale / options.softcap).square()).nan_to_num()
         dq[:, positions] = _gqa_matmul(dscores * options.scale, k.nan_to_num(0, 0, 0))
@@ -108,12 +107,13 @@ def _add_option_gradients(
     problem: AttentionGradientProblem,
     sequence: _SequenceOperands,
     positions: Tensor,
+    scores: Tensor,
     dscores: Tensor,
-    lse: Tensor,
     delta: Tensor,
 ) -> None:
     if problem.dsinks and (sinks := problem.forward.scores.sinks):
-        sink_probs = (sequence.per_head(sinks) - lse).exp().masked_fill(lse.isneginf(), 0)
+        logits = _with_sinks(scores, sinks, sequence)
+        sink_probs = logits.softmax(-1)[..., -1:].masked_fill(logits[..., -1:].isneginf(), 0)
         sequence.result(problem.dsinks)[:, positions] = (-sink_probs * delta).float()
     if problem.dslopes:
         dslopes = -(dscores * sequence.distances(positions).abs()).sum(-1, keepdim=True)
@@ -137,7 +137,7 @@ def _dropout_factors(problem: AttentionProblem, sequence: _SequenceOperands, pos
         return 1.0
     seed, heads = dropout.seed.on(sequence.operands), problem.storage.q.shape.head
     mask = kept(dropout.probability, seed, sequence.index, heads, positions, sequence.keys.length)
-    return mask.double() * dropout.factor
+    return mask.to(sequence.dtype) * dropout.factor
 
 
 def _grouped(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
@@ -169,7 +169,8 @@ def _apply_score_options(
             case "softcap":
                 scores = option * torch.tanh(scores / option)
             case "alibi":
-                reach = distance.abs().double().sqrt() if option.root else distance.abs().double()
+                reach = distance.abs().to(scores.dtype)
+                reach = reach.sqrt() if option.root else reach
                 scores = scores + option.sign * sequence.per_head(option.slopes) * reach
             case "distance_bias":
                 scores = _add_bias(scores, sequence.entry(option).flatten(1)[:, (-distance).clamp(min=0)])
@@ -184,7 +185,7 @@ def _apply_score_options(
 
 def _add_bias(scores: Tensor, bias: Tensor) -> Tensor:
     """Add a bias, of which -inf hides a key even if its score is NaN."""
-    return (scores + bias).masked_fill(bias.isneginf(), -math.inf)
+    return (scores + bias.to(scores.dtype)).masked_fill(bias.isneginf(), -math.inf)
 
 
 def _visible(visibility: Visibility, sequence: _SequenceOperands, positions: Tensor, distance: Tensor) -> Tensor:
@@ -206,11 +207,14 @@ def _visible_in_frames(frames: Frames, query: Tensor, key: Tensor) -> Tensor:
 
 
 def _softmax(scores: Tensor, sinks: View | None, sequence: _SequenceOperands) -> tuple[Tensor, Tensor]:
-    """Return the keys' probabilities and the lse. A sink is one more score, which has no value."""
-    keys = scores.shape[-1]
-    if sinks:
-        scores = torch.cat([scores, sequence.per_head(sinks).expand(*scores.shape[:2], 1)], dim=-1)
-    return scores.softmax(-1)[..., :keys], scores.logsumexp(-1, keepdim=True)
+    """Return the keys' probabilities and the lse."""
+    logits = _with_sinks(scores, sinks, sequence) if sinks else scores
+    return logits.softmax(-1)[..., : scores.shape[-1]], logits.logsumexp(-1, keepdim=True)
+
+
+def _with_sinks(scores: Tensor, sinks: View, sequence: _SequenceOperands) -> Tensor:
+    """A sink is one more score, which has no value."""
+    return torch.cat([scores, sequence.per_head(sinks).expand(*scores.shape[:2], 1)], dim=-1)
 
 
 def _quantised_probs(scores: Tensor, step: Tensor) -> Tensor:
@@ -229,6 +233,7 @@ class _SequenceOperands:
 
     storage: Storage
     operands: Operands
+    dtype: torch.dtype
     index: int
     queries: Span
     keys: Span
@@ -237,8 +242,16 @@ class _SequenceOperands:
     def entry(self, view: View) -> Tensor:
         return view.on(self.operands)[self.index if view.shape.outer > 1 else 0]
 
+    def row_blocks(self) -> tuple[Tensor, ...]:
+        """Return the queries' positions, a block at a time; none if there are no scores."""
+        q, scores_per_row = self.storage.q.on(self.operands), self.storage.q.shape.head * self.keys.length
+        if not (self.queries.length and scores_per_row):
+            return ()
+        rows = min(max(_SCORES_AT_ONCE // scores_per_row, 1), _ROWS_AT_ONCE)
+        return torch.arange(self.queries.length, device=q.device).split(rows)
+
     def per_head(self, view: View) -> Tensor:
-        return self.entry(view)[..., 0].double()
+        return self.entry(view)[..., 0].to(self.dtype)
 
     def rows(self, view: View, positions: Tensor) -> Tensor:
         """Return the rows for these queries, of a tensor that has one for each."""
@@ -300,20 +313,20 @@ class _SequenceOperands:
             tokens = tensor[pages, :, positions % view.shape.token].transpose(0, 1)
         else:
             tokens = self.entry(view).view(tensor.dtype)[:, (span.start + positions) // tokens_per_entry]
-        return to_float64(tokens.view(stored.dtype).flatten(-2), view.element)
+        return from_element(tokens.view(stored.dtype).flatten(-2), view.element, self.dtype)
 
     def _scale(self, view: View, scales: Quantisation, span: Span) -> Tensor:
         """Return a scale or an offset, ready to broadcast over the span's tokens."""
         if scales.varies is Varies.BY_CHANNEL:
-            return self.entry(view).flatten(-2).double()
+            return self.entry(view).flatten(-2).to(self.dtype)
         by_token = self._stored(view, span, scales.tokens_per_scale)
         return by_token.repeat_interleave(GROUP_CHANNELS, -1) if scales.varies is Varies.BY_GROUP else by_token
 
 
-def merge_states(problem: MergeProblem, operands: Operands) -> None:
+def merge_states(problem: MergeProblem, operands: Operands, dtype: torch.dtype) -> None:
     """Merge partial results: out = sum(softmax(lse) * out) and lse = log(sum(exp(lse))), over the partials."""
-    outs = torch.stack([partial.out.on(operands).double() for partial in problem.partials])
-    lses = torch.stack([partial.lse.on(operands).double() for partial in problem.partials])
+    outs = torch.stack([partial.out.on(operands).to(dtype) for partial in problem.partials])
+    lses = torch.stack([partial.lse.on(operands).to(dtype) for partial in problem.partials])
     empty = lses.isinf()
     lses = lses.masked_fill(empty, -math.inf)
     problem.result.out.on(operands).copy_((lses.softmax(0) * outs).masked_fill(empty, 0).sum(0))

@@ -1,6 +1,6 @@
-"""The cache write, one token at a time, and the conversions between stored elements and float64.
+"""The cache write, and the conversions between stored elements and floats. Tensors are (tokens, heads, channels).
 
-cache[slot] = round(token / scale - offset),   where a token is (heads, channels)
+cache[slot] = round(token / scale - offset)
 """
 
 import torch
@@ -12,39 +12,57 @@ from attnkit.problem.view import GROUP_CHANNELS, Addressing, Element, Operands, 
 _FLOAT4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
-def write_cache(problem: CacheWriteProblem, operands: Operands) -> None:
+def write_cache(problem: CacheWriteProblem, operands: Operands, dtype: torch.dtype) -> None:
     check_given_scales(problem, operands)
-    for place in checked_places(problem, operands):
-        for tokens, cache, scales, computes_scales in problem.transfers:
-            token = tokens.on(operands)[0, :, place.token, 0].double()
-            if scales:
-                scale = _entry(scales.scale, scales, place, operands)
-                offset = _entry(scales.offset, scales, place, operands) if scales.offset else None
-                if computes_scales:
-                    _choose_scale(token, cache.element, scale, offset)
-                factor = to_float64(scale, scales.scale.element)
-                if scales.varies is Varies.BY_GROUP:
-                    factor = factor.repeat_interleave(GROUP_CHANNELS, -1)
-                token = _divide(token, factor) - (0 if offset is None else offset)
-            slot = cache.on(operands)[place.page, :, place.offset]
-            slot.copy_(to_element(token, cache.element).view(slot.shape))
+    if not (places := checked_places(problem, operands)):
+        return
+    for source, cache, scales, computes_scales in problem.transfers:
+        tokens = source.on(operands)[0, :, :, 0].transpose(0, 1)[[place.token for place in places]].to(dtype)
+        if scales:
+            scale = _gathered(scales.scale, scales, places, operands)
+            offset = _gathered(scales.offset, scales, places, operands) if scales.offset else None
+            if computes_scales:
+                _choose_scale(tokens, cache.element, scale, offset)
+                for view, chosen in ((scales.scale, scale), (scales.offset, offset)):
+                    if view and chosen is not None:
+                        scatter(view.on(operands), _entries(view, scales, places), chosen)
+            factor = from_element(scale, scales.scale.element, dtype)
+            if scales.varies is Varies.BY_GROUP:
+                factor = factor.repeat_interleave(GROUP_CHANNELS, -1)
+            tokens = _divide(tokens, factor) - (0 if offset is None else offset)
+        scatter(cache.on(operands), [(place.page, place.offset) for place in places], to_element(tokens, cache.element))
 
 
-def _entry(view: View, scales: Quantisation, place: Place, operands: Operands) -> Tensor:
-    """Return a token's scales or offsets, as (heads or 1, channels or groups or 1), in the caller's memory."""
+def scatter(target: Tensor, entries: list[tuple[int, int]], tokens: Tensor) -> None:
+    """Write tokens at (outer, token) of a view's tensor. Of those with one entry, the last stays."""
+    if last := {entry: index for index, entry in enumerate(entries)}:
+        if target.itemsize == 1:  # PyTorch 2.6 cannot index float8
+            target, tokens = target.view(torch.int8), tokens.view(torch.int8)
+        outer, token = map(list, zip(*last, strict=True))
+        target[outer, :, token] = tokens[list(last.values())].unflatten(-1, target.shape[-2:])
+
+
+def _entries(view: View, scales: Quantisation, places: list[Place]) -> list[tuple[int, int]]:
+    """Return where each token's scales or offsets are, on the view's outer and token axes."""
     if scales.varies is Varies.BY_CHANNEL:
-        return view.on(operands)[0, :, 0, 0]
+        return [(0, 0)]
     if view.addressing is Addressing.PAGED:
-        return view.on(operands)[place.page, :, place.offset, 0]
-    return view.on(operands)[place.sequence, :, place.position // scales.tokens_per_scale, 0]
+        return [(place.page, place.offset) for place in places]
+    return [(place.sequence, place.position // scales.tokens_per_scale) for place in places]
 
 
-def _choose_scale(token: Tensor, element: Element, scale: Tensor, offset: Tensor | None) -> None:
+def _gathered(view: View, scales: Quantisation, places: list[Place], operands: Operands) -> Tensor:
+    """Return a copy of the scales or offsets, as (tokens or 1, heads or 1, channels or groups or 1)."""
+    outer, token = map(list, zip(*_entries(view, scales, places), strict=True))
+    return view.on(operands)[outer, :, token].flatten(-2)
+
+
+def _choose_scale(tokens: Tensor, element: Element, scale: Tensor, offset: Tensor | None) -> None:
     """Fill `scale` and `offset`, so that the quantised values span zero and the numbers that share them."""
-    shared, largest = token.reshape(*scale.shape, -1), LARGEST_QUANTISED[element]
+    shared, largest = tokens.reshape(*scale.shape, -1), LARGEST_QUANTISED[element]
     above, below = shared.amax(-1).clamp(min=0), (-shared).amax(-1).clamp(min=0)
     if offset is not None:
-        scale.copy_((above + below) / (2 * largest + 1))
+        scale.copy_((above / 2 + below / 2) / (largest + 0.5))  # their sum may overflow
         offset.copy_(largest + 1 - _divide(below, scale))
     elif element is Element.FLOAT4:
         exponent = torch.log2(torch.maximum(above, below) / largest).ceil()
@@ -57,16 +75,16 @@ def _divide(numbers: Tensor, scale: Tensor) -> Tensor:
     return (numbers / scale).masked_fill(scale == 0, 0)
 
 
-def to_float64(stored: Tensor, element: Element) -> Tensor:
+def from_element(stored: Tensor, element: Element, dtype: torch.dtype) -> Tensor:
     """Return the values of stored elements. Unpacking 4-bit elements makes the last axis longer."""
     if element is Element.E8M0:
-        return torch.exp2(stored.double() - 127)
+        return torch.exp2(stored.to(dtype) - 127)
     if element.per_item == 1:
-        return stored.double()
+        return stored.to(dtype)
     shifts = 4 * torch.arange(element.per_item, device=stored.device)
     nibbles = (stored.long()[..., None] >> shifts).flatten(-2) & 15
     values = _FLOAT4_VALUES if element is Element.FLOAT4 else (*range(8), *range(-8, 0))
-    return torch.tensor(values, dtype=torch.float64, device=stored.device)[nibbles]
+    return torch.tensor(values, dtype=dtype, device=stored.device)[nibbles]
 
 
 def to_element(numbers: Tensor, element: Element) -> Tensor:

@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from attnkit.backends.reference.cache_write import to_element
+from attnkit.backends.reference.cache_write import scatter, to_element
 from attnkit.backends.reference.norm import spanning_scale
 from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, NormWeights, Projection, check_contents
 from attnkit.problem.view import Element, Operands, View
 
-_EXACT_PLACES = 9  # with an offset, a token's least number is a tie, which float64 would miss on either side
+_EXACT_DEPTH = 1024  # float32 holds the sum of so many products of int8
+_LEAST = -127.5  # with an offset, a token's least number is this tie, which floats would miss on either side
 
 
-def preprocess(problem: MlaPreprocessProblem, operands: Operands) -> None:
+def preprocess(problem: MlaPreprocessProblem, operands: Operands, dtype: torch.dtype) -> None:
     check_contents(problem, operands)
-    steps, (_, heads, nope, _, _) = _MlaSteps(problem, operands), problem.absorbed.shape
+    steps, (_, heads, nope, _, _) = _MlaSteps(problem, operands, dtype), problem.absorbed.shape
     h = steps.read(problem.x)
     if problem.input_norm:
         h = steps.norm(h, problem.input_norm)
@@ -37,12 +38,12 @@ def preprocess(problem: MlaPreprocessProblem, operands: Operands) -> None:
 class _MlaSteps:
     """The steps that `preprocess` is written in. Tensors are (heads or 1, tokens or rows or 1, channels)."""
 
-    def __init__(self, problem: MlaPreprocessProblem, operands: Operands) -> None:
-        self.problem, self.operands = problem, operands
+    def __init__(self, problem: MlaPreprocessProblem, operands: Operands, dtype: torch.dtype) -> None:
+        self.problem, self.operands, self.dtype = problem, operands, dtype
 
     def read(self, view: View) -> Tensor:
         stored = view.on(self.operands)[0].flatten(-2)
-        return (stored.int().view(torch.float32) if view.element is Element.INT64 else stored).double()
+        return (stored.int().view(torch.float32) if view.element is Element.INT64 else stored).to(self.dtype)
 
     def read_or_zero(self, view: View | None) -> Tensor | float:
         return self.read(view) if view else 0.0
@@ -51,13 +52,13 @@ class _MlaSteps:
         view.on(self.operands)[0, :, :, 0] = to_element(values, view.element)
 
     def cache(self, view: View, values: Tensor) -> None:
-        slots = self.operands[self.problem.slots.name]
-        used, page_size = slots >= 0, view.shape.token
-        tokens = to_element(values[0, used], view.element).unflatten(-1, view.shape[-2:])
-        view.on(self.operands)[slots[used] // page_size, 0, slots[used] % page_size] = tokens
+        slots = self.operands[self.problem.slots.name].tolist()
+        used = [token for token, slot in enumerate(slots) if slot >= 0]
+        entries = [divmod(slots[token], view.shape.token) for token in used]
+        scatter(view.on(self.operands), entries, to_element(values.transpose(0, 1)[used], view.element))
 
     def rounded(self, values: Tensor) -> Tensor:
-        return values.to(self.problem.x.element.dtype).double()
+        return values.to(self.problem.x.element.dtype).to(self.dtype)
 
     def norm(self, v: Tensor, norm: NormWeights) -> Tensor:
         rstd = torch.rsqrt(v.square().mean(-1, keepdim=True) + self.problem.eps)
@@ -69,11 +70,17 @@ class _MlaSteps:
             return self.rounded(self.rounded(v) @ weight)
         if linear.scale:
             quantised = to_element(v / self.read(linear.scale) + self.read_or_zero(linear.offset), Element.INT8)
-            acc = quantised.double() @ weight + self.read_or_zero(linear.bias)
+            parts = zip(quantised.to(self.dtype).split(_EXACT_DEPTH, -1), weight.split(_EXACT_DEPTH, -2), strict=True)
+            bias = linear.bias.on(self.operands).flatten().long() if linear.bias else 0
+            acc = torch.stack([(a @ b).long() for a, b in parts]).sum(0).add(bias).to(self.dtype)
         else:
-            scale, offset = spanning_scale(v, (-1,), self.problem.activations is Activations.PER_TOKEN_SYMM)
-            quantised = to_element((v / scale + offset).round(decimals=_EXACT_PLACES), Element.INT8)
-            acc = (quantised.double() - offset) @ weight * scale
+            symmetric = self.problem.activations is Activations.PER_TOKEN_SYMM
+            scale, offset = spanning_scale(v, (-1,), symmetric)
+            steps = v / scale + offset
+            if not symmetric:
+                steps = steps.masked_fill((v == v.amin(-1, keepdim=True)) & (steps < 0), _LEAST)
+            quantised = to_element(steps, Element.INT8)
+            acc = (quantised.to(self.dtype) - offset) @ weight * scale
         return self.rounded(acc * self.read(linear.descale))
 
     def rotated(self, v: Tensor) -> Tensor:

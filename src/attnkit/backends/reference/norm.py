@@ -7,16 +7,16 @@ from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Quantis
 from attnkit.problem.view import Operands
 
 
-def normalise(problem: NormProblem, operands: Operands) -> None:
+def normalise(problem: NormProblem, operands: Operands, dtype: torch.dtype) -> None:
     check_contents(problem, operands)
-    tensors, statistic, epilogue = _NormTensors(problem, operands), problem.statistic, problem.epilogue
+    tensors, statistic, epilogue = _NormTensors(problem, operands, dtype), problem.statistic, problem.epilogue
     s = tensors.prologue()
     mean = tensors.mean(s) if statistic.centred else tensors.read(None)
     variance = tensors.mean((s - mean) ** 2)
     rstd = torch.rsqrt(variance + statistic.eps)
     n = (s - mean) * rstd
     if epilogue.round_first:
-        n = n.to(problem.prologue.x.element.dtype).double()
+        n = n.to(problem.prologue.x.element.dtype).to(dtype)
     y = n * tensors.weight() + tensors.read(epilogue.bias)
 
     results = (problem.prologue.sum, s), (epilogue.normed, y), (statistic.mean, mean), (statistic.variance, variance)
@@ -26,8 +26,8 @@ def normalise(problem: NormProblem, operands: Operands) -> None:
         _quantise(y, epilogue.quantised, tensors)
 
 
-def differentiate(problem: NormGradientProblem, operands: Operands) -> None:
-    tensors, statistic, shape = _NormTensors(problem, operands), problem.statistic, problem.shape
+def differentiate(problem: NormGradientProblem, operands: Operands, dtype: torch.dtype) -> None:
+    tensors, statistic, shape = _NormTensors(problem, operands, dtype), problem.statistic, problem.shape
     rstd, dy = tensors.read(statistic.rstd), tensors.read(problem.grad_out).expand(shape.rows + shape.channels)
     n = (tensors.prologue() - tensors.read(statistic.mean)) * rstd
     g = dy * tensors.weight()
@@ -56,16 +56,16 @@ def spanning_scale(y: Tensor, row_axes: tuple[int, ...], symmetric: bool) -> tup
 
 
 class _NormTensors:
-    """A call's operands in float64, shaped so that they broadcast over x."""
+    """A call's operands in `dtype`, shaped so that they broadcast over x."""
 
-    def __init__(self, problem: NormProblem | NormGradientProblem, operands: Operands) -> None:
-        self.problem, self.operands = problem, operands
+    def __init__(self, problem: NormProblem | NormGradientProblem, operands: Operands, dtype: torch.dtype) -> None:
+        self.problem, self.operands, self.dtype = problem, operands, dtype
         self.row_axes = tuple(range(-len(problem.shape.channels), 0))
 
     def read(self, grid: Grid | None, absent: float = 0.0) -> Tensor:
         if grid is None:
-            return self.operands[self.problem.prologue.x.name].new_full((), absent, dtype=torch.float64)
-        return self.problem.shape.view(grid, self.operands).to(torch.float64, copy=True)
+            return self.operands[self.problem.prologue.x.name].new_full((), absent, dtype=self.dtype)
+        return self.problem.shape.view(grid, self.operands).to(self.dtype, copy=True)
 
     def write(self, grid: Grid | None, values: Tensor) -> None:
         if grid:
@@ -78,7 +78,8 @@ class _NormTensors:
         """Return s = x + zoom * residual + input_bias."""
         shape, prologue = self.problem.shape, self.problem.prologue
         if prologue.gather and prologue.residual:
-            residual = self.operands[prologue.residual.name][self.operands[prologue.gather.indices.name]].double()
+            indices = self.operands[prologue.gather.indices.name]
+            residual = self.operands[prologue.residual.name][indices].to(self.dtype)
         else:
             residual = self.read(prologue.residual)
         s = self.read(prologue.x) + prologue.zoom * residual + self.read(prologue.input_bias)

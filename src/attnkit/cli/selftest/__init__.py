@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import rich
 import typer
 
-from attnkit.backends import current_choice
+from attnkit.backends import current_choice, gets_torch
 from attnkit.backends.cpu import isa
-from attnkit.cli.options import Device, Target, checked_isa, device_name, triton_device
+from attnkit.cli.options import Device, Target, checked_device, checked_isa, device_name, triton_device
 from attnkit.cli.selftest.attention import CASES, LONG_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
 from attnkit.cli.selftest.operators import LINEAR_CASES, MLA_CASES, NORM_CASES, STEP_CASES
@@ -32,12 +32,14 @@ def selftest(
 ) -> None:
     """Check the kernels against the float64 reference. Exits with 1 if any call is wrong."""
     console, failures = rich.get_console(), 0
-    gpu = triton_device(device, or_interpreter=not isas)
+    given = checked_device(device)
+    on_torch = gets_torch(given) and not (isas and device == "cpu")
+    gpu = given if on_torch else triton_device(device, or_interpreter=not isas)
     if gpu and isas:
         raise typer.BadParameter("instruction sets are the CPU's, so it cannot go with a GPU", param_hint="--isa")
     names: Sequence[Target] = [gpu] if gpu else _expanded(isas or [checked_isa(current_choice().isa, "ATTNKIT_ISA")])
     cases: list[Any] = [*CASES, *GRADIENT_CASES, *NORM_CASES, *LINEAR_CASES, *MLA_CASES, *STEP_CASES]
-    cases += LONG_CASES if gpu else ()
+    cases += LONG_CASES if gpu and not on_torch else ()
     for name in names:
         where = device_name(gpu) if gpu else name
         console.print(f"{where}: each call's error, as a share of the error allowed", style="bold")

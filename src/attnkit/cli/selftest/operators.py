@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import attnkit
+from attnkit.backends import checks_contents
 from attnkit.cli.options import Target, run_on
 from attnkit.literals import GateActivation, WeightDtype
 from attnkit.samples import MlaSizes, ShuffledPages, distance, dtype_name, int32
@@ -149,7 +150,9 @@ class MlaCase(NamedTuple):
             expected = _queries_and_caches(**arguments())
         arithmetic = _FLOAT32_ARITHMETIC if self.quant_mode == "none" else _FLIPPED_ACTIVATION
         allowed = _ROUNDINGS * torch.finfo(self.dtype).eps + arithmetic
-        errors = [(result - exact).norm() / exact.norm() for result, exact in zip(results, expected, strict=True)]
+        errors = [
+            (x.double() - exact).norm() / exact.double().norm() for x, exact in zip(results, expected, strict=True)
+        ]
         return torch.stack(errors).max().item() / allowed
 
 
@@ -162,7 +165,7 @@ MLA_CASES = (
 
 
 def _queries_and_caches(**call: Any) -> list[Tensor]:
-    return [x.double() for x in (*attnkit.mla_preprocess(**call), call["kv_cache"], call["rope_cache"])]
+    return [x.float() for x in (*attnkit.mla_preprocess(**call), call["kv_cache"], call["rope_cache"])]
 
 
 _BF16 = torch.bfloat16
@@ -222,7 +225,7 @@ def _decode(
         return attnkit.flash_attn(q, cache, cache[..., :512], block_table=table, seqused_kv=used, **scales)
 
     out = step()
-    if q.is_cuda:
+    if not checks_contents(q):  # a backend that reads the lengths cannot be captured
         used.zero_()
         with torch.cuda.device(q.device):
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):

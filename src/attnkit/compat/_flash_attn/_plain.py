@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from attnkit.backends import gets_torch
 from attnkit.compat._shared import unserved, warn_once
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.problem.dropout import draw_seed, kept
 
 
 def unserved_attention(q: Tensor, v: Tensor) -> str | None:
-    """Return what it is about this attention call that no kernel takes, or None."""
+    """Return what it is about this attention call that no backend takes, or None."""
     if q.dim() and v.dim() and max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
         return f"heads of more than {MAX_HEAD_SIZE} channels"
-    return unserved(q)
+    what = unserved(q)
+    return None if what and q.dtype is not torch.float64 and gets_torch(q.device) else what
 
 
 def announce(operation: str, what: str) -> None:

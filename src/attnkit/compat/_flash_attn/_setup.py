@@ -18,7 +18,7 @@ import torch
 from attnkit.compat._flash_attn._plain import unserved_attention
 from attnkit.compat._flash_attn._transformers import convince_transformers
 from attnkit.compat._flash_attn.bert_padding import unpad_input_before_2_7
-from attnkit.compat._shared import warn_once
+from attnkit.compat._shared import unserved, warn_once
 
 LATEST = "2.8.4"
 
@@ -105,7 +105,7 @@ class _ReplacedPackage:
         def attend(*arguments: Any, **keywords: Any) -> Any:
             given = dict(zip(names, arguments, strict=False)) | keywords
             q = given.get("q", given.get("qkv"))
-            if torch.is_tensor(q) and (what := unserved_attention(q, q)):
+            if torch.is_tensor(q) and (what := unserved_attention(q, q) or unserved(q)):
                 try:
                     result = self._attribute(module, ours.__name__)(*arguments, **keywords)
                 except torch.OutOfMemoryError:

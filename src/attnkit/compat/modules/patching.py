@@ -6,12 +6,15 @@ from typing import Any, get_args
 
 from torch.nn import Module, ModuleList
 
+from attnkit.backends import gets_torch
 from attnkit.compat.modules import experts, linear, quantising, speed
 from attnkit.compat.modules.calls import is_compiled, remove_call
 from attnkit.compat.modules.report import Report
 from attnkit.literals import WeightDtype
 from attnkit.nn import QuantisedWeight
 from attnkit.ops.checks import FLOATS, one_of
+
+SLOW_BACKEND = "the torch backend is slower than the stock code"
 
 
 def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
@@ -113,4 +116,6 @@ def _obstacle(module: Module, name: str) -> str | None:
         return f"no kernels for {one_of([weight.dtype])}"
     if not (weight.is_cpu or weight.is_meta):
         return f"PyTorch's is as fast on {weight.device.type}"
+    if weight.is_cpu and gets_torch(weight.device):
+        return SLOW_BACKEND
     return None if weight.dtype in speed.SERVED else "PyTorch's uses hardware that attnkit does not"

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from attnkit.backends import DEFAULTS
+from attnkit.backends import has_kernels
 from attnkit.compat.modules.linear import REFUSALS as REFUSALS
 from attnkit.compat.transformers.families import NAME, default_implementation
 from attnkit.ops.checks import FLOATS, one_of
@@ -21,7 +21,6 @@ from attnkit.ops.checks import FLOATS, one_of
 REPLACED = "_replaced_by_attnkit"
 """The attribute in which `patch` leaves a module the name of the implementation that it had."""
 
-_DEVICES = (*DEFAULTS, "meta")
 _EAGER = "eager_attention_forward"
 _warned: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
 
@@ -30,8 +29,8 @@ def why_not_for(x: Tensor) -> str | None:
     """Say why no kernel takes this tensor. The operators would raise, but `torch.compile` cannot catch that."""
     if x.dtype not in FLOATS:
         return f"it has no kernels for {one_of([x.dtype])}"
-    if not x.is_cpu and x.device.type not in _DEVICES:
-        return f"it has no kernels for {x.device.type} tensors"
+    if not (x.is_cpu or x.is_meta or has_kernels(x.device)):
+        return f"it has no kernels for tensors on {x.device}"
     if (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _exports_onnx():
         return "ONNX does not have its operators"
     return None

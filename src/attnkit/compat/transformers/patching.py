@@ -6,8 +6,9 @@ from typing import Any
 from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
+from attnkit.backends import gets_torch
 from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
-from attnkit.compat.modules.patching import check_weights, modules_in, patch_layers, unpatch_layers
+from attnkit.compat.modules.patching import SLOW_BACKEND, check_weights, modules_in, patch_layers, unpatch_layers
 from attnkit.compat.modules.report import Report
 from attnkit.compat.transformers import families, fusions, latent, norms
 from attnkit.compat.transformers.fallback import REPLACED
@@ -39,9 +40,8 @@ def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
     check_weights(weights)
     report, left = Report(), set[Module]()
     for root in _roots(model):
-        dtypes = {parameter.dtype for parameter in root.parameters() if parameter.is_floating_point()}
-        if dtypes and dtypes.isdisjoint(FLOATS):
-            report.left[f"model: {type(root).__name__} (no kernels for {one_of(dtypes)})"] += 1
+        if why := _obstacle(root):
+            report.left[f"model: {type(root).__name__} ({why})"] += 1
             left.update(root.modules())
             continue
         _switch_attention(root, report)
@@ -65,6 +65,14 @@ def unpatch(model: object) -> None:
             if implementation != NAME:  # or a model that shares the config was patched first, and knows
                 setattr(config, IMPLEMENTATION, implementation)
     unpatch_layers(modules_in(model))
+
+
+def _obstacle(root: PreTrainedModel) -> str | None:
+    dtypes = {parameter.dtype for parameter in root.parameters() if parameter.is_floating_point()}
+    if dtypes and dtypes.isdisjoint(FLOATS):
+        return f"no kernels for {one_of(dtypes)}"
+    devices = {parameter.device for parameter in root.parameters() if not parameter.is_meta}
+    return SLOW_BACKEND if devices and all(map(gets_torch, devices)) else None
 
 
 def _roots(holder: object) -> list[PreTrainedModel]:

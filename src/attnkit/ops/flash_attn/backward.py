@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.backends import Choice, Run, chosen, current_choice
+from attnkit.backends import Choice, Run, chosen, current_choice, gets_torch
 from attnkit.ops import layouts
 from attnkit.ops.checks import FLOATS, check_like, check_one_device
 from attnkit.ops.direct import Prepared
@@ -120,11 +120,14 @@ def _gradients(
 
 def _sum_rows(name: str, terms: _Tensors, tensors: _Tensors) -> Tensor:
     """Add up the rows' terms of the gradient of the sinks or the slopes."""
-    rows, shape = terms[name].double(), tensors[name].shape
+    is_portable = gets_torch(terms[name].device)  # mps has no float64 or `segment_reduce`
+    rows, shape = terms[name] if is_portable else terms[name].double(), tensors[name].shape
     if shape == (0,):
         return torch.zeros_like(tensors[name])
     if rows.ndim == len(shape) == 2:  # for each of the packed sequences
         starts = tensors["cu_seqlens_q"].long().clamp(0, rows.shape[1])
+        if is_portable:
+            return torch.stack([sequence.sum(1) for sequence in rows.split(starts.diff().tolist(), 1)])
         return torch.segment_reduce(rows.T.contiguous(), "sum", offsets=starts, unsafe=True).float()
     return rows.sum(-1).sum_to_size(shape).float()
 

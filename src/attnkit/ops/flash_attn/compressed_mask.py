@@ -66,7 +66,7 @@ def is_explicit(problem: AttentionProblem, operands: Operands) -> Tensor:
     mask, storage = operands["attn_mask"], problem.storage
     check_stored("attn_mask", mask)
     fits = _has_the_length(storage.queries, operands) & _has_the_length(storage.keys, operands)
-    if mask.is_cuda:
+    if not mask.is_cpu:
         return differs_from_triangle(mask) & fits
     # NumPy compares booleans many times faster than PyTorch does on a CPU.
     differs = bool(fits) and not np.array_equal(mask.numpy().astype(bool, copy=False), _TRIANGLE)

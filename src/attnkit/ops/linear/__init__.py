@@ -45,7 +45,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, weight_scal
         or weight.is_nested
     ):
         check_tensors(tensors)
-    if weight_scale is None and x.is_cuda and weight.is_floating_point():
+    if weight_scale is None and not (x.is_cpu or x.is_meta) and weight.is_floating_point():
         return torch.nn.functional.linear(x, weight, bias)
     if not x.is_meta and torch.is_autocast_enabled(device := "cpu" if x.is_cpu else x.device.type):
         check_tensors(tensors)

@@ -53,7 +53,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved:
 
 
 def _rows(table: Tensor, positions: Tensor) -> Tensor:
-    if positions.is_cuda:  # a bad index would be fatal there, and looking for one would wait for the device
+    if not positions.is_cpu:  # a bad index would be fatal there, and looking for one would wait for the device
         positions = positions.clamp(0, table.shape[0] - 1)
     try:
         return torch.nn.functional.embedding(positions, table)
