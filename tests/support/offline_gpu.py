@@ -22,7 +22,14 @@ class Model(NamedTuple):
     shared_bytes: int
 
 
-MODELS = {80: Model(108, 163 << 10), 89: Model(128, 99 << 10), 90: Model(132, 227 << 10)}  # A100, RTX 4090, H100
+MODELS = {
+    80: Model(108, 163 << 10),  # A100
+    86: Model(82, 99 << 10),  # RTX 3090
+    89: Model(128, 99 << 10),  # RTX 4090
+    90: Model(132, 227 << 10),  # H100
+    100: Model(148, 227 << 10),  # B200
+    120: Model(170, 99 << 10),  # RTX 5090
+}
 
 
 class Launched(NamedTuple):

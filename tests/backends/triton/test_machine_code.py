@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.gpu_shapes import FURTHER, MAIN
+from tests.support.offline_gpu import MODELS
 
 ROOT = Path(__file__).parents[3]
 OLDEST = Path(os.environ.get("ATTNKIT_TRITON_3_6", Path(sys.prefix, "triton-3.6")))  # `make test` puts it there
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+TUNED = (80, 90)
+UNTUNED = [capability for capability in MODELS if capability not in TUNED]
 BACKWARD = ("statistics_kernel", "dq_kernel", "dkv_kernel", "dbias_kernel")
 USUAL_TRAINING = ("training, D64", "training, dropout", "training, D64, dropout", "training, bias", "training, float32")
 
@@ -37,7 +39,7 @@ def check_kernels(calls, capability):
     for call, kernels in calls.items():
         assert kernels, call
         for kernel in kernels:
-            assert kernel["shared_bytes"] <= SHARED_BYTES[capability], call
+            assert kernel["shared_bytes"] <= MODELS[capability].shared_bytes, call
             if (
                 kernel["name"] in ("attention_kernel", "gemm_kernel", "linear_kernel", *BACKWARD)
                 and "float32" not in call
@@ -45,7 +47,7 @@ def check_kernels(calls, capability):
                 assert uses(kernel, ("mma.", "wgmma.mma")), call
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", TUNED)
 @pytest.mark.parametrize("release", ["current", "3.6"])
 def test_the_main_shapes(release, capability, tmp_path):
     calls = compiled(release, capability, MAIN, tmp_path)
@@ -66,7 +68,7 @@ def test_the_main_shapes(release, capability, tmp_path):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", TUNED)
 @pytest.mark.parametrize("release", ["current", "3.6"])
 def test_further_shapes(release, capability, tmp_path):
     calls = compiled(release, capability, FURTHER, tmp_path)
@@ -74,3 +76,18 @@ def test_further_shapes(release, capability, tmp_path):
     for call in USUAL_TRAINING if release == "current" else ():
         assert not any(kernel["spilled_bytes"] for kernel in calls[call] if kernel["name"] in BACKWARD), call
     assert not any(kernels[0]["spilled_bytes"] for call, kernels in calls.items() if call.startswith("linear"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "call"),
+    [(86, "decode, D1024"), (89, "decode, fp8"), (100, "prefill"), (120, "MLA preprocessing, 64 tokens")],
+)
+def test_a_decisive_shape_fits_each_other_gpu(capability, call, tmp_path):
+    check_kernels(compiled("current", capability, [call], tmp_path), capability)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("capability", UNTUNED)
+@pytest.mark.parametrize("release", ["current", "3.6"])
+def test_every_shape_fits_the_other_gpus(release, capability, tmp_path):
+    check_kernels(compiled(release, capability, MAIN | FURTHER, tmp_path), capability)
