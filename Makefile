@@ -4,8 +4,16 @@ BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE
 WITHOUT_TRANSFORMERS := tests/backends tests/distributed tests/fuzz tests/ops tests/runtime
 TRANSFORMERS_4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+WINDOWS := $(CURDIR)/.venv-windows
+WINDOWS_PIP := $(PYTHON) -m pip install --quiet --no-compile --only-binary=:all: \
+	--platform win_amd64 --python-version 3.11 --target .venv-windows/Lib/site-packages
+# pip reads dependencies as the host would, and would give torch those of Linux. So they are listed here.
+WINDOWS_PACKAGES := filelock fsspec jinja2 networkx sympy colorama numba platformdirs rich expecttest hypothesis pytest
+# Wine lacks parts of the C library, and the processor groups that Intel's OpenMP asks for.
+WINE_SETTINGS := WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml=" KMP_AFFINITY=disabled
+WINE_PYTHON := $(WINE_SETTINGS) PYTHONPATH="Z:$(CURDIR)/src" OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE wine "$(WINDOWS)/python.exe" -u
 
-.PHONY: demo test test-oldest fuzz lint docs bench
+.PHONY: demo test test-oldest test-windows fuzz lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +24,14 @@ test: .venv/.installed
 # transformers needs Python 3.11, so what imports it is left out. That torch may hang as it destroys a Gloo group.
 test-oldest: .venv-oldest/.installed
 	$(ONE_THREAD) .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(WITHOUT_TRANSFORMERS) -k "not under_torchrun" $(ARGS)
+
+# Python under Wine needs pipes for its standard streams.
+test-windows: SHELL := bash
+test-windows: .SHELLFLAGS := -o pipefail -c
+test-windows: .venv-windows/.installed
+	: | $(WINE_PYTHON) -m attnkit.cli selftest 2>&1 | cat
+	: | $(WINE_PYTHON) -m attnkit.cli bench D4 N3 --rounds 1 2>&1 | cat
+	: | $(WINE_PYTHON) -m pytest $(or $(ARGS),@tests/portable.txt) 2>&1 | cat
 
 fuzz: .venv/.installed
 	$(ONE_THREAD) $(BIN)/python -m tests.fuzz $(ARGS)
@@ -44,6 +60,17 @@ bench: .venv-bench/.installed .venv-bench/.built
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet -c constraints-oldest.txt -e ".[plot,test]"
 	.venv-oldest/bin/pip uninstall --quiet --yes triton
+	touch $@
+
+# The newest Typer needs pydantic, which needs a library that Wine 8 lacks.
+.venv-windows/.installed: constraints.txt
+	rm -rf .venv-windows
+	micromamba create --quiet --yes --prefix "$(WINDOWS)" --platform win-64 -c conda-forge python=3.11
+	$(WINDOWS_PIP) -c constraints.txt --no-deps torch
+	$(WINDOWS_PIP) -c constraints.txt $(WINDOWS_PACKAGES)
+	$(WINDOWS_PIP) typer==0.20.0
+	$(WINE_SETTINGS) wineboot --init
+	$(WINE_SETTINGS) winecfg -v win10
 	touch $@
 
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/peers.txt benchmarks/peers-no-deps.txt

@@ -4,9 +4,9 @@ Each variant has a process of its own, and so its own peak of memory. They take 
 machine slows both alike. Their dropout masks differ, so their losses agree only as those of two seeds do.
 """
 
+import ctypes
 import multiprocessing
 import random
-import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -28,7 +28,6 @@ VERDICTS = (["awful", "dreadful", "poor", "disgusting"], ["wonderful", "excellen
 DISHES = ["soup", "bread", "fish", "salad", "cake", "coffee"]
 REMARKS = ["We came by train", "It was a Tuesday", "Our table was by the door", "My aunt paid", "The walls are blue"]
 LEARNING_RATE = 3e-5
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 Batch = dict[str, Any]
 
@@ -71,10 +70,22 @@ def train(name: str, variant: str, batch: Batch) -> Step:
     optimizer.step()
     optimizer.zero_grad()
     seconds = time.perf_counter() - start
-    return Step(loss.item(), seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT)
+    return Step(loss.item(), seconds, peak_bytes())
+
+
+def peak_bytes() -> int:
+    if sys.platform == "win32":
+        this_process, counters = ctypes.c_void_p(-1), (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS
+        ctypes.windll.kernel32.K32GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
+        return counters[1]
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def new_process() -> ProcessPoolExecutor:
+    if sys.platform == "win32":
+        return ProcessPoolExecutor(1)
     context = multiprocessing.get_context("forkserver")  # a spawned child would inherit this process's peak
     context.set_forkserver_preload(["attnkit.compat.transformers"])
     return ProcessPoolExecutor(1, context)

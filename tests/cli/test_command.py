@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -41,13 +42,22 @@ def test_run_is_like_python(target, tmp_path):
     (tmp_path / "tool/__main__.py").write_text(SCRIPT)
     ours, plain = (
         subprocess.run(
-            [sys.executable, *start, *target.split(), "--", "--version"], capture_output=True, text=True, cwd=tmp_path
+            [sys.executable, *start, *target.split(), "--", "--version", "*", "~"],
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
         )
         for start in (["-m", "attnkit.cli", "run"], [])
     )
     assert "__main__.Point" in plain.stdout
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
     assert ours.stderr.splitlines() == [line for line in plain.stderr.splitlines() if "runpy" not in line]
+
+
+def test_signs_that_a_code_page_lacks_are_replaced(tmp_path):
+    environment = os.environ | {"PYTHONIOENCODING": "cp437", "ATTNKIT_CACHE_DIR": str(tmp_path / "†"), "COLUMNS": "999"}
+    said = subprocess.check_output([sys.executable, "-m", "attnkit.cli", "info"], env=environment, encoding="cp437")
+    assert str(tmp_path / "?") in said
 
 
 def test_info_describes_the_choice_in_force_and_the_cache(command, monkeypatch, tmp_path):

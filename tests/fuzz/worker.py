@@ -1,7 +1,7 @@
 """Runs trials, and reports each on its output. It may die at any time."""
 
+import faulthandler
 import json
-import signal
 import sys
 import traceback
 
@@ -12,7 +12,7 @@ _PATIENCE = 300  # seconds, in which a call may have to compile its kernels
 
 def work(first, stop):
     for seed in range(first, stop):
-        signal.alarm(_PATIENCE)  # so that a hang is a crash
+        faulthandler.dump_traceback_later(_PATIENCE, exit=True)  # so that a hang is a crash
         trial, fault = Trial(seed), None
         try:
             outcome = trial.run()

@@ -1,7 +1,6 @@
 """The compile cache, as separate processes see it."""
 
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -37,6 +36,7 @@ for sample in SAMPLES.values():
             torch.testing.assert_close(result, exact, rtol=0.02, atol=1 if result.dtype == torch.int8 else 0.02)
 """
 REPORT = "import sys; print('compiled' if 'numba' in sys.modules else 'loaded')"
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs the modes of POSIX")
 one_or_every_operator = pytest.mark.parametrize(
     "script", [pytest.param(CALL, id="one"), pytest.param(EVERY_CALL, id="every", marks=pytest.mark.large)]
 )
@@ -72,7 +72,8 @@ def test_processes_share_an_empty_cache_and_rebuild_damaged_entries(script, tmp_
 
 @one_or_every_operator
 def test_calls_need_no_writable_folder_and_no_compiler(script):
-    assert outcome(start(script, HOME=os.devnull, PATH="", PYTHONDONTWRITEBYTECODE="1")) == "compiled"
+    folder = Path(__file__, "cache") if sys.platform == "win32" else None  # which does not go by HOME
+    assert outcome(start(script, folder, HOME=os.devnull, PATH="", PYTHONDONTWRITEBYTECODE="1")) == "compiled"
 
 
 def test_every_operator_loads_from_the_cache_without_a_home_or_a_compiler():
@@ -145,6 +146,7 @@ def with_group(monkeypatch, members):
     monkeypatch.setattr(permissions.pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="ada", pw_uid=1000))
 
 
+@posix_only
 def test_a_folder_that_only_the_users_own_group_can_write_serves(variant, monkeypatch):
     with_group(monkeypatch, [])
     cache.directory().chmod(0o775)
@@ -152,6 +154,7 @@ def test_a_folder_that_only_the_users_own_group_can_write_serves(variant, monkey
 
 
 @pytest.mark.parametrize("mode", [0o775, 0o757, 0o1777], ids=oct)
+@posix_only
 def test_a_folder_that_others_can_write_is_neither_read_nor_written(variant, mode, monkeypatch):
     before = entry().read_bytes()
     with_group(monkeypatch, ["ada", "bob"])
@@ -160,6 +163,7 @@ def test_a_folder_that_others_can_write_is_neither_read_nor_written(variant, mod
     assert entry().read_bytes() == before
 
 
+@posix_only
 def test_a_folder_of_another_user_is_neither_read_nor_written(variant, monkeypatch):
     before = entry().read_bytes()
     as_another_user(monkeypatch, cache.directory())
@@ -168,6 +172,7 @@ def test_a_folder_of_another_user_is_neither_read_nor_written(variant, monkeypat
 
 
 @pytest.mark.parametrize("mode", [0o664, 0o646], ids=oct)
+@posix_only
 def test_a_file_that_others_can_write_gives_way_to_a_safe_one(variant, mode, monkeypatch):
     with_group(monkeypatch, ["ada", "bob"])
     entry().chmod(mode)
@@ -175,12 +180,13 @@ def test_a_file_that_others_can_write_gives_way_to_a_safe_one(variant, mode, mon
     assert cache.read(variant) == b"new code"
 
 
+@posix_only
 def test_a_file_of_another_user_is_not_read(variant, monkeypatch):
     as_another_user(monkeypatch, entry())
     assert_refused_with_one_warning(variant, "belongs to another user")
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make root's files")
+@pytest.mark.skipif(sys.platform == "win32" or os.geteuid() != 0, reason="only root can make root's files")
 def test_what_root_filled_serves_another_user(variant, monkeypatch):
     entry().chmod(0o444)
     cache.directory().chmod(0o555)
@@ -191,6 +197,7 @@ def test_what_root_filled_serves_another_user(variant, monkeypatch):
 
 
 @pytest.mark.parametrize("umask", [0o000, 0o002, 0o077], ids=oct)
+@posix_only
 def test_what_is_created_is_safe_under_any_umask(variant, umask, tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path / "new" / "parents" / "cache"))
     before = os.umask(umask)
@@ -203,6 +210,7 @@ def test_what_is_created_is_safe_under_any_umask(variant, umask, tmp_path, monke
 
 
 def test_a_write_that_fails_leaves_no_draft(variant):
+    resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1]))
     try:

@@ -1,5 +1,6 @@
 """A process's first call and its last, when signals, forks, finalisers and the exit come in the middle of them."""
 
+import sys
 import textwrap
 
 import pytest
@@ -15,6 +16,9 @@ outs, lses = [torch.full((2, 1, 16), n) for n in (1.0, 3.0)], [torch.zeros(1, 2)
 def call():
     assert attnkit.merge_attention_states(outs, lses)[0].eq(2).all()
 
+def interrupt():
+    signal.raise_signal(signal.SIGINT) if os.name == "nt" else os.kill(os.getpid(), signal.SIGINT)
+
 def when_imported(module, action):
     pending = [action]
     sys.addaudithook(lambda event, args: event == "import" and args[0] == module and pending and pending.pop()())
@@ -22,6 +26,7 @@ def when_imported(module, action):
 """
 IN_THE_BACKEND, IN_A_KERNEL = "attnkit.backends.cpu.panels", "attnkit.backends.cpu.attention.softmax"
 IN_NUMBA = "numba.core.typing.templates"
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
 lazy_imports = pytest.mark.parametrize(
     "module", [IN_THE_BACKEND, pytest.param(IN_A_KERNEL, marks=pytest.mark.large), IN_NUMBA]
 )
@@ -42,7 +47,7 @@ def run(tmp_path):
 def test_a_call_works_after_ctrl_c_in_the_first(run, module):
     run(f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        when_imported({module!r}, lambda: os.kill(os.getpid(), signal.SIGINT))
+        when_imported({module!r}, interrupt)
         try:
             call()
         except KeyboardInterrupt:
@@ -52,6 +57,7 @@ def test_a_call_works_after_ctrl_c_in_the_first(run, module):
     """)
 
 
+@posix_only
 @lazy_imports
 def test_a_child_may_call_when_forked_during_the_first_call_of_another_thread(run, module):
     run(f"""
@@ -67,6 +73,7 @@ def test_a_child_may_call_when_forked_during_the_first_call_of_another_thread(ru
     """)
 
 
+@posix_only
 @lazy_imports
 def test_a_signal_handler_may_call_during_the_first_call(run, module):
     run(f"""
@@ -100,7 +107,7 @@ def test_first_calls_leave_the_state_of_the_process_alone_and_import_nothing_in_
         def state():
             return (
                 [signal.getsignal(number) for number in signal.valid_signals()],
-                signal.pthread_sigmask(signal.SIG_BLOCK, ()),
+                os.name == "posix" and signal.pthread_sigmask(signal.SIG_BLOCK, ()),
                 (dict(os.environ), list(warnings.filters), threading.enumerate(), sys.getrecursionlimit()),
                 (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count(), numpy.geterr()),
                 (random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),

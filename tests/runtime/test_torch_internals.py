@@ -101,4 +101,4 @@ def test_no_other_module_names_a_private_part_of_pytorch():
     private = re.compile(r"\btorch(?!\.ops\.)(\.\w+)*\._(?!_)|from torch\b.* import .*(?<!as )\b_(?!_)|forward_ad\._")
     root = Path(attnkit.__file__).parent
     sources = [path for path in root.rglob("*.py") if path.parent.name != "peers"]
-    assert [path.name for path in sources if private.search(path.read_text())] == ["torch_internals.py"]
+    assert [path.name for path in sources if private.search(path.read_text("utf-8"))] == ["torch_internals.py"]

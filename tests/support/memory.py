@@ -3,11 +3,12 @@
 import ctypes
 import math
 import mmap
+import sys
 
 import numpy as np
 import torch
 
-_PROT_NONE = 0
+_PROT_NONE, _PAGE_NOACCESS = 0, 1
 
 
 def _poisoned(like, *shape):
@@ -43,7 +44,11 @@ def guarded_bytes(room):
     """An array of whole pages, between two that kill the process on access."""
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), dtype=np.uint8)
     for guard in (memory.ctypes.data, memory.ctypes.data + mmap.PAGESIZE + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE) == 0
+        page = ctypes.c_void_p(guard), ctypes.c_size_t(mmap.PAGESIZE)
+        if sys.platform == "win32":
+            assert ctypes.windll.kernel32.VirtualProtect(*page, _PAGE_NOACCESS, ctypes.byref(ctypes.c_uint32()))
+        else:
+            assert ctypes.CDLL(None).mprotect(*page, _PROT_NONE) == 0
     return memory[mmap.PAGESIZE : mmap.PAGESIZE + room]
 
 

@@ -35,7 +35,7 @@ Answer = TypeVar("Answer")
 
 _ROTATED_BYTES = 256 << 20  # several times a last-level cache
 _SHORTEST_SECONDS = 50e-6  # shorter calls are timed several together, or reading the clock would show
-_QUIET_SECONDS = 0.012  # longer than a scheduler tick, at which other threads' time is counted
+_QUIET_SECONDS = 0.032 if sys.platform == "win32" else 0.012  # beyond a scheduler tick, which counts threads' time
 _PATIENCE_SECONDS = 5
 _WARM_UP_TOKENS = 512
 _ENVIRONMENT = {
@@ -83,7 +83,7 @@ class Worker:
         return answer
 
     def close(self) -> None:
-        with suppress(BrokenPipeError), self._process:
+        with suppress(OSError), self._process:  # its pipe may be broken
             self._process.kill()
         self._log.close()
 
@@ -93,7 +93,7 @@ class Worker:
             return f"killed by {signal.Signals(-status).name} ({signal.strsignal(-status)})"
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([f"exited with status {status}", *last_words])
+        return ": ".join([f"exited with status {hex(status) if status > 255 else status}", *last_words])
 
 
 @contextmanager

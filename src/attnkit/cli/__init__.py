@@ -1,11 +1,14 @@
 """The `attnkit` command. `--version` and `info` are here, and each other subcommand has a module of its name."""
 
-from typing import Annotated
+import io
+import sys
+from typing import Annotated, Any
 
 import rich
 import typer
 from rich.markup import escape
 from rich.table import Column, Table
+from typer.core import TyperGroup
 
 from attnkit import __version__
 from attnkit.backends.cpu import isa
@@ -13,7 +16,14 @@ from attnkit.cli import bench, plan, run, selftest, warmup
 from attnkit.cli.options import backend_on, gpus, this_machine
 from attnkit.runtime import cache
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        """On Windows, Typer would expand wildcards and variables in the arguments of the script that `run` starts."""
+        return super().main(*arguments, **options | {"windows_expand_args": False})
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 def _show_version(asked: bool) -> None:
@@ -24,9 +34,12 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
 ) -> None:
     """Fused attention operators for PyTorch."""
+    if context.invoked_subcommand != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has a code page, which may lack the tables' signs
 
 
 def info() -> None:

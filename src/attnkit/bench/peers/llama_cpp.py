@@ -43,7 +43,8 @@ def whole_model(work: ModelWorkload) -> ModelForms:
 
 class _Model:
     def __init__(self, work: ModelWorkload) -> None:
-        with tempfile.TemporaryDirectory() as folder:  # the file stays mapped after it has lost its name
+        # The file stays mapped after it has lost its name. Windows refuses to take that away.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.gguf")
             _write(work, path)
             self.pointer = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
