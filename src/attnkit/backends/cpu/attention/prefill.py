@@ -188,6 +188,7 @@ def _pv(
     """Compute acc = rescale * acc + P V, for one chunk of V's channels at a time."""
     acc_pitch, v_pitch = pitch_of(row_count(block)), pitch_of(args.block_keys)
     p, p_steps, rescale = (work.s, tile.rows), work.prob_steps + tile.row, work.rescale + tile.row
+    micro.pack_p(p, tile.keys)
     for chunk in range(ceil_div(args.v.channels, LANES)):
         fetch(work.ahead, tile.prefetch_bytes)
         acc, values = state.acc + (chunk * acc_pitch + tile.row * LANES), v + (chunk * v_pitch + tile.skipped * LANES)

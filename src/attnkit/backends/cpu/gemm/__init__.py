@@ -41,7 +41,8 @@ from attnkit.backends.cpu.gemm.in_place import (
 from attnkit.backends.cpu.gemm.records import GemmArgs, GemmWorkspace, activations_of
 from attnkit.backends.cpu.isa import Isa, micro_int4
 from attnkit.backends.cpu.isa.micro_gemm import PANEL_DEPTH, GemmMicrokernels
-from attnkit.backends.cpu.isa.micro_int4 import UNIT, Int4Microkernels
+from attnkit.backends.cpu.isa.micro_int4 import UNIT
+from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.panels import Matrix, Packing, RowBindings, pack_rows
 from attnkit.backends.cpu.prefetch import forget
 from attnkit.backends.cpu.simd.lanes import first_lanes
@@ -116,7 +117,7 @@ def describe_product(
         paired = method is Method.PACKED and not is_quantised and isa.dot(weights.element).depth > 1
         _describe_packed(args, weights, weights.element if paired else Element.FLOAT32, bindings, isa)
     elif scales:
-        int4 = Int4Microkernels.of(isa, x.element, group, scales.element, tokens)
+        int4 = isa.int4(x.element, group, scales.element, tokens)
         _describe_nt(args, weights, int4, tokens, bindings, isa)
         args.pack, args.a_stride = (
             bindings.stage(micro_int4.pack_token, int4),
@@ -175,7 +176,7 @@ def _describe_packed(args: GemmArgs, weights: View, multiplied: Element, binding
         packing, args.w.channels = Packing(Element.FLOAT32), weights.channels // depth
         args.w.item_size = args.w.channel_stride = _FLOAT
     args.w.stage, args.transposed = bindings.stage(pack_rows, packing), weights.channels if transposed else 0
-    args.driver = bindings.stage(packed.drive_packed, micro, isa.prefill(multiplied))
+    args.driver = bindings.stage(packed.drive_packed, micro, PrefillMicrokernels(micro.dot))
     args.tile_tokens, args.segment, args.block_rows = micro.tile_tokens, PANEL_DEPTH * depth, packed.BLOCK_ROWS
     args.padded_channels, args.room = padded(weights.channels, LANES * depth), packed.PANEL_BYTES
     _describe_activations(args, multiplied, micro)

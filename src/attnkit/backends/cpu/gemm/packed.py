@@ -55,6 +55,8 @@ def drive_packed(
             _pack_transposed(args, first, stop, start, channels, panel, interleaver)
         else:
             _pack(args, first, stop, start // depth, channels // depth, panel)
+        for strip in range(ceil_div(stop - first, LANES)):
+            micro.pack_strip(panel + strip * STRIP, channels // depth)
         is_last = start + segment >= args.padded_channels
         _expect(args, work, stop if is_last else first, 0 if is_last else start + segment, segment, depth)
         pace = round_up(ceil_div(work.ahead.queued, calls), CACHE_LINE)

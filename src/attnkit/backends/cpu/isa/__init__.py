@@ -22,9 +22,11 @@ from attnkit.backends.cpu.isa.avx512 import Avx512
 from attnkit.backends.cpu.isa.avx512bf16 import Avx512Bf16
 from attnkit.backends.cpu.isa.features import host_features
 from attnkit.backends.cpu.isa.generic import Isa
+from attnkit.backends.cpu.isa.neonbf16 import NeonBf16
+from attnkit.backends.cpu.isa.neondot import NeonDot
 from attnkit.runtime.process import undisturbed
 
-ISAS = {isa.name: isa for isa in (Avx512Bf16(), Avx512(), Avx2(), Isa())}
+ISAS = {isa.name: isa for isa in (Avx512Bf16(), Avx512(), Avx2(), NeonBf16(), NeonDot(), Isa())}
 """The best comes first."""
 _TWIN = "-twin"
 
@@ -48,7 +50,10 @@ def select(name: str | None) -> Isa:
 
 
 def native_names() -> list[str]:
-    return [name for name, isa in ISAS.items() if _runs_here(isa)]
+    """Return those that this CPU runs. The first is the default: the fastest here."""
+    native = [isa for isa in ISAS.values() if _runs_here(isa)]
+    best = next(isa for isa in native if host_features().issuperset(isa.fastest_with))
+    return [best.name, *(isa.name for isa in native if isa is not best)]
 
 
 def twin_names() -> list[str]:

@@ -11,7 +11,7 @@ from attnkit.backends.cpu.isa.dot import Dot, in_register
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels, Tokens
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.prefetch import Ahead
-from attnkit.backends.cpu.simd.convert import to_bfloat16
+from attnkit.backends.cpu.simd.convert import BFloat, to_bfloat16, truncated
 from attnkit.backends.cpu.simd.lanes import lane_sums
 from attnkit.backends.cpu.simd.memory import HIGH_HALF, load
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, read
@@ -46,7 +46,7 @@ class _PairDot(Dot):
 
     def multiply_add(self, a: Vector, b: Vector, acc: Vector) -> Vector:
         if not isa().emulated:
-            operands = (x.bits_as(_BFloat(), 2 * LANES).ir for x in (a, b))
+            operands = (x.bits_as(BFloat(), 2 * LANES).ir for x in (a, b))
             return Vector(call("llvm.x86.avx512bf16.dpbf16ps.512", acc.ir.type, acc.ir, *operands))
         a, b = a.bits_as(I32), b.bits_as(I32)
         acc = fma((a & HIGH_HALF).bits_as(F32), (b & HIGH_HALF).bits_as(F32), acc)
@@ -54,12 +54,12 @@ class _PairDot(Dot):
 
     @instruction
     def store(self, target: Pointer[Any], value: Vector) -> None:
-        target.write(_truncated(value).ir)
+        target.write(truncated(value).ir)
 
     def store_rounded(self, target: Pointer[Any], value: Vector) -> None:
         if isa().emulated:
             return super().store_rounded(target, value)
-        return target.write(call("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), LANES), value.ir))
+        return target.write(call("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFloat(), LANES), value.ir))
 
     def load_weights(self, row: Pointer[Any], index: int) -> Vector:
         return read(row + index * 2 * LANES, I32)
@@ -93,7 +93,7 @@ class _PairDecode(DecodeMicrokernels):
 
     @instruction
     def pack_query(self, chunk: Floats, pitch: int, row: int) -> None:
-        pairs = _truncated(load(chunk + row * LANES)).bits_as(F32, LANES // 2)
+        pairs = truncated(load(chunk + row * LANES)).bits_as(F32, LANES // 2)
         for half in range(2):
             quarter = pairs.shuffled(range(half * _QUARTER, (half + 1) * _QUARTER))
             (_half_of(chunk, pitch, half) + row * _QUARTER).write(quarter.ir)
@@ -128,29 +128,11 @@ def _half_of(chunk: Floats, pitch: int, half: int) -> Floats:
     return chunk + half * (pitch - LANES * LANES)
 
 
-def _truncated(x: Vector) -> Vector:
-    """Return the bfloat16 that these float32 were widened from."""
-    return x.bits_as(I16, 2 * LANES).shuffled(range(1, 2 * LANES, 2))
-
-
 def _pair(low: Vector, high: Vector) -> Vector:
     """Round two vectors to bfloat16, ties to even, and put one number of each in every lane."""
     if isa().emulated:
         halves = to_bfloat16(low).shuffled(range(2 * LANES), to_bfloat16(high))
     else:
-        both = call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFloat(), 2 * LANES), high.ir, low.ir)
+        both = call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(BFloat(), 2 * LANES), high.ir, low.ir)
         halves = Vector(both).bits_as(I16)
     return halves.shuffled(lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)).bits_as(F32, LANES)
-
-
-class _BFloat(ir.Type):
-    """LLVM's `bfloat`, which llvmlite does not name."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)

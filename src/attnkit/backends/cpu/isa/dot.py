@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 from llvmlite import ir
 
 from attnkit.backends.cpu.simd.memory import load, load_mixed, store
-from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, isa, joined, minimum, read
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, joined, minimum, read
 from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
@@ -46,6 +46,10 @@ class Dot:
     def multiply_add(self, a: Vector, b: Vector, acc: Vector) -> Vector:
         """Return acc + a . b in each lane. Vectors may travel as float32, whatever their bits mean."""
         return fma(a, b, acc)
+
+    def broadcast(self, source: Floats) -> Vector:
+        """Return an operand that has the lane at this address in all of its own."""
+        return filled(source[0])
 
     @instruction
     def packed(self, memory: Floats) -> Pointer[Any]:

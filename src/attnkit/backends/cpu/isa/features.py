@@ -6,6 +6,7 @@ LLVM finds those of x86 itself. Of Arm's it knows few, or none, so each system i
 import ctypes
 import sys
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -13,7 +14,10 @@ import llvmlite.binding as llvm
 from attnkit.runtime.language import Target
 from attnkit.runtime.process import undisturbed
 
+FAST_MATRICES = "fast-matrices"
+"""A name of our own, for every Arm core but Apple's, on which BF16 and I8MM gain nothing over float32 and `sdot`."""
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
+_CPUINFO = Path("/proc/cpuinfo")
 
 
 class _ArmFeature(NamedTuple):
@@ -37,9 +41,15 @@ _ARM = {
 @cache
 def host_features() -> frozenset[str]:
     if Target.triple.startswith(("aarch64", "arm64")):
-        return frozenset(name for name, feature in _ARM.items() if _is_present(feature))
+        found = frozenset(name for name, feature in _ARM.items() if _is_present(feature))
+        return found if _is_apples() else found | {FAST_MATRICES}
     features = undisturbed(llvm.get_host_cpu_features)  # it takes llvmlite's lock
     return frozenset(name for name, present in features.items() if present)
+
+
+def _is_apples() -> bool:
+    """Linux runs on Apple's cores too, in every container on a Mac."""
+    return sys.platform == "darwin" or (_CPUINFO.exists() and "CPU implementer\t: 0x61" in _CPUINFO.read_text())
 
 
 def _is_present(feature: _ArmFeature) -> bool:

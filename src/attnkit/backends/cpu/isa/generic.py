@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
+from attnkit.backends.cpu.isa.micro_int4 import Int4Microkernels
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.isa.micro_quantised import QuantisedMicrokernels
 from attnkit.backends.cpu.simd.exp import quick_exp
@@ -24,13 +26,15 @@ class Isa(Target):
     name: str = "generic"
     needs: tuple[str, ...] = ()
     """The CPU features that it needs, as LLVM names them."""
+    fastest_with: ClassVar[tuple[str, ...]] = ()
+    """Further features, which mark the CPUs on which it beats the next instruction set."""
     emulated: bool = False
     """Whether this is a twin, which spells out its special instructions."""
     register_lanes: int = 4
     """The float32 in one vector register."""
     registers: int = 16 if Target.triple == X86 else ARM_REGISTERS
 
-    converts_float16: bool = False
+    converts_float16: bool = Target.triple.startswith(("aarch64", "arm64"))
     """Whether one instruction converts between float16 and float32."""
     masks_loads: bool = False
     """Whether one instruction loads the first few items of a vector, whatever their type."""
@@ -67,6 +71,10 @@ class Isa(Target):
     def gemm(self, weights: Element) -> GemmMicrokernels:
         """Return the GEMM's microkernels, which read weights of this element."""
         return GemmMicrokernels.fitting(self, weights, self.dot(weights))
+
+    def int4(self, activations: Element, group: int, scales: Element, tokens: int) -> Int4Microkernels:
+        """Return the GEMM's microkernels for a few tokens by int4 weights."""
+        return Int4Microkernels.of(self, activations, group, scales, tokens)
 
     @instruction
     def held(self, number: float) -> Vector:

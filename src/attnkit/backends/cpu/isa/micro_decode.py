@@ -56,7 +56,7 @@ class DecodeMicrokernels:
         q = q[0] + row * LANES, q[1]
         sums = on_stack(Element.FLOAT32, self.tile_keys * self.tile_rows * isa().register_lanes)
         for height in each_case(rows, self.heights):
-            keys, lanes = _keys_together(height), isa().register_lanes
+            keys, lanes = keys_together(height), isa().register_lanes
             for first in (group * keys for group in counting(self.tile_keys // keys)):
                 later = address + first * chunks * stride, keys * stride
                 acc = self._over_channels(q, height, (tokens + first, base, offsets), chunks, later)
@@ -69,7 +69,7 @@ class DecodeMicrokernels:
     def _over_channels(self, q: Matrix, height: int, k: Tokens, chunks: int, ahead: Ahead) -> list[Vector]:
         """Return, for each key and row, one register whose lanes add up to their dot product."""
         tokens, base, offsets = k
-        keys = [pointer(tokens[key] + base, self.element) for key in range(_keys_together(height))]
+        keys = [pointer(tokens[key] + base, self.element) for key in range(keys_together(height))]
         cells, next_chunk = len(keys) * height, _walk(*q)
         chains = _parts() if cells * _parts() <= _accumulators() else 1  # so that few sums still hide the latency
 
@@ -131,7 +131,7 @@ class DecodeMicrokernels:
                         factors = _anew(factors)
                     value = load_rows(*(start.plus_bytes(key) for key in keys))
                     for row, at in enumerate(range(chunk * height, (chunk + 1) * height)):
-                        acc[at] = self.dot.multiply_add(value, filled(factors[row]), acc[at])
+                        acc[at] = self.dot.multiply_add(value, self.dot.broadcast(factors + row), acc[at])
             return acc
 
         return loop(steps, [filled(0.0)] * (breadth * height), add_keys)
@@ -185,7 +185,7 @@ def _is_crowded(kept: int) -> bool:
     return kept + 4 > isa().registers
 
 
-def _keys_together(height: int) -> int:
+def keys_together(height: int) -> int:
     """Return how many keys fit, with a register for each key and row. The result divides `tile_keys`."""
     if height <= 2 and isa().registers > 16:
         return 8

@@ -154,23 +154,30 @@ class GemmMicrokernels:
                 )
 
     @instruction
+    def pack_strip(self, strip: Floats, steps: int) -> None:
+        """Rearrange a strip in place, if `packed` needs that."""
+
+    @instruction
     def packed(self, c: RowsAt, adding: int, a: RowsAt, count: int, panel: Floats, steps: int) -> None:
         """Compute `count` tokens over a multiple of 16 steps, and prefetch the next. All the micro-tile is written."""
         tokens = [row_at(a, smaller(token, count - 1), Element.FLOAT32) for token in range(self.tile_tokens)]
+        _put(c, adding, self._over_steps(tokens, self.tile_tokens * a[1], panel, ceil_div(steps, LANES)), self.strips)
+
+    def _over_steps(self, tokens: list[Floats], to_next: int, panel: Floats, lines: int) -> list[Vector]:
+        """Return the sums for each token and then each strip, over so many cache lines of each token."""
 
         def take_line(line: int, acc: list[Vector]) -> list[Vector]:
             for token in tokens:
-                prefetch(address_of(token + line * LANES) + self.tile_tokens * a[1])
+                prefetch(address_of(token + line * LANES) + to_next)
             for step in range(LANES):
                 at = line * LANES + step
                 strips = [load(panel + at * LANES + strip * STRIP) for strip in range(self.strips)]
-                numbers = (filled(token[at]) for token in tokens)
+                numbers = (self.dot.broadcast(token + at) for token in tokens)
                 pairs = ((number, strip) for number in numbers for strip in strips)
                 acc = [self.dot.multiply_add(*pair, x) for pair, x in zip(pairs, acc, strict=True)]
             return acc
 
-        zeros = [filled(0.0)] * (self.tile_tokens * self.strips)
-        _put(c, adding, loop(ceil_div(steps, LANES), zeros, take_line), self.strips)
+        return loop(lines, [filled(0.0)] * (self.tile_tokens * self.strips), take_line)
 
     def _over_rows(self, a: RowsAt, height: int, w: RowsAt, rows: int, breadth: int, ahead: Ahead) -> list[Vector]:
         depth, load_rows = self.dot.depth, self.dot.row_loader()
@@ -179,7 +186,7 @@ class GemmMicrokernels:
             prefetch_along(ahead, depth * iteration, range(depth * breadth), self.weights)
             starts = [row_at(w, depth * iteration + row, self.weights) for row in range(depth)]
             chunks = [load_rows(*(start + chunk * LANES for start in starts)) for chunk in range(breadth)]
-            numbers = [filled(row_at(a, token, Element.FLOAT32)[iteration]) for token in range(height)]
+            numbers = [self.dot.broadcast(row_at(a, token, Element.FLOAT32) + iteration) for token in range(height)]
             return [self.dot.multiply_add(*pair, x) for pair, x in zip(product(numbers, chunks), acc, strict=True)]
 
         return loop(ceil_div(rows, depth), [filled(0.0)] * (height * breadth), iterate)

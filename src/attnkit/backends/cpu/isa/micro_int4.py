@@ -106,7 +106,7 @@ class Int4Microkernels(GemmMicrokernels):
         return sums
 
     def _word_scales(self, first: Pointer[Any]) -> Vector:
-        count = max(UNIT // self.group, 1)
+        count = max(min(self._lanes, _WORDS) * _PER_WORD // self.group, 1)
         groups = read(first, ir.IntType(8 * self.scales.size), count)
         words = [lane % _WORDS * _PER_WORD // self.group for lane in range(self._lanes)]
         if self.scales is Element.BFLOAT16:  # one shuffle both spreads and widens them

@@ -11,7 +11,7 @@ few lines, which are keys in Q K^T and channels in P V. It stays in registers, a
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from llvmlite import ir
 
@@ -37,6 +37,8 @@ class PrefillMicrokernels:
     """The kernel copies q, k and v into panels (see `cpu.panels`), and these methods rearrange and multiply them."""
 
     dot: Dot
+    tile_lines: ClassVar[int] = LANES
+    """The most lines in a micro-tile, however many the registers would hold."""
 
     @staticmethod
     @step
@@ -76,6 +78,10 @@ class PrefillMicrokernels:
         return room
 
     @instruction
+    def pack_p(self, p: Matrix, keys: int) -> None:
+        """Rearrange a micro-panel of P or dS in place, if `pv` needs that."""
+
+    @instruction
     def qk(
         self, s: Matrix, adding: int, q: Matrix, surplus: Floats, k: Matrix, keys: int, channels: int, scale: float
     ) -> None:
@@ -84,9 +90,9 @@ class PrefillMicrokernels:
         The stride of `s` is the number of rows in the micro-panel. The last micro-tile may run past `keys`.
         """
         scores, rows = s
-        for vectors, first, height in _micro_tiles(rows, keys):
-            lines = _Operand(k[0] + first * LANES, self.dot.depth, LANES, height)
-            acc = self._over_channels(lines, k[1], _Operand(q[0], LANES, SQUARE, vectors), q[1], channels)
+        for vectors, first, height in _micro_tiles(rows, keys, self.tile_lines):
+            lines = Operand(k[0] + first * LANES, self.dot.depth, LANES, height)
+            acc = self._over_channels(lines, k[1], Operand(q[0], LANES, SQUARE, vectors), q[1], channels)
             if self.dot.is_integer:
                 acc = [self._less_surplus(x, surplus + cell % vectors * LANES) for cell, x in enumerate(acc)]
             for comparison in ("==", "!="):
@@ -105,9 +111,9 @@ class PrefillMicrokernels:
         """
         (probs, rows), depth = p, self.dot.depth
         iterations, unroll = ceil_div(keys, self.dot.key_step), self.dot.key_step // depth
-        for vectors, first, height in _micro_tiles(rows, channels):
-            lines = _Operand(v + first * depth, LANES * depth, depth, height)
-            panel = _Operand(probs, vectors * LANES, LANES, vectors, unsigned=True)
+        for vectors, first, height in _micro_tiles(rows, channels, self.tile_lines):
+            lines = self._channels_of(v, first, height)
+            panel = Operand(probs, vectors * LANES, LANES, vectors, unsigned=True)
             # Each key block is summed from zero: a long sum loses less when it is taken in two levels.
             added = self._accumulate([filled(0.0)] * (height * vectors), lines, panel, iterations, unroll)
             for (line, vector), x in zip(itertools.product(range(height), range(vectors)), added, strict=True):
@@ -123,10 +129,10 @@ class PrefillMicrokernels:
         must go on with zeros, to 16 keys and to a multiple of 16 rows.
         """
         depth = self.dot.depth
-        for vectors, first, height in _micro_tiles(width, keys):
+        for vectors, first, height in _micro_tiles(width, keys, self.tile_lines):
             lines, panel = (
-                _Operand(p[0] + first * p[1], depth, p[1], height),
-                _Operand(x[0], LANES * depth, x[1], vectors),
+                Operand(p[0] + first * p[1], depth, p[1], height),
+                Operand(x[0], LANES * depth, x[1], vectors),
             )
             zeros, iterations = [filled(0.0)] * (height * vectors), ceil_div(rows, _CHANNEL_STEP * depth)
             added = self._accumulate(zeros, lines, panel, iterations, _CHANNEL_STEP)
@@ -134,7 +140,10 @@ class PrefillMicrokernels:
                 cell = acc[0] + vector * acc[1] + (first + line) * LANES
                 store(cell, load(cell) + term)
 
-    def _over_channels(self, k: "_Operand", k_pitch: int, q: "_Operand", q_pitch: int, channels: int) -> list[Vector]:
+    def _channels_of(self, v: Pointer[Any], first: int, count: int) -> "Operand":
+        return Operand(v + first * self.dot.depth, LANES * self.dot.depth, self.dot.depth, count)
+
+    def _over_channels(self, k: "Operand", k_pitch: int, q: "Operand", q_pitch: int, channels: int) -> list[Vector]:
         depth = self.dot.depth
 
         def add_chunk(chunk: int, acc: list[Vector]) -> list[Vector]:
@@ -146,7 +155,7 @@ class PrefillMicrokernels:
         return loop(ceil_div(channels, LANES), [filled(0.0)] * (k.items * q.items), add_chunk)
 
     def _accumulate(
-        self, acc: list[Vector], lines: "_Operand", panel: "_Operand", iterations: int, unroll: int
+        self, acc: list[Vector], lines: "Operand", panel: "Operand", iterations: int, unroll: int
     ) -> list[Vector]:
         """Add `iterations * unroll` outer products to a micro-tile, which is in order of line and then vector."""
 
@@ -155,7 +164,7 @@ class PrefillMicrokernels:
             for index in range(unroll):
                 right = [load(vectors.at(index, vector)) for vector in range(panel.items)]
                 for line in range(lines.items):
-                    left = filled(numbers.at(index, line)[0])
+                    left = self.dot.broadcast(numbers.at(index, line))
                     for cell, vector in enumerate(right, line * panel.items):
                         a, b = (vector, left) if panel.unsigned else (left, vector)
                         acc[cell] = self.dot.multiply_add(a, b, acc[cell])
@@ -169,7 +178,7 @@ class PrefillMicrokernels:
         return to_floats(exact - load(surplus).converted("fptosi", I32) if self.dot.unsigned_offset else exact)
 
 
-class _Operand(NamedTuple):
+class Operand(NamedTuple):
     """Where a micro-tile reads one side of its GEMM, with strides in that side's own elements."""
 
     start: Pointer[Any]
@@ -180,21 +189,21 @@ class _Operand(NamedTuple):
     unsigned: bool = False
     """Whether this is the side of an int8 GEMM that has no negative numbers."""
 
-    def moved(self, elements: int) -> "_Operand":
+    def moved(self, elements: int) -> "Operand":
         return self._replace(start=self.start + elements)
 
     def at(self, index: int, item: int) -> Floats:
         return Pointer((self.start + (index * self.per_step + item * self.per_item)).ir, Element.FLOAT32)
 
 
-def _micro_tiles(rows: int, lines: int) -> Iterator[tuple[int, int, int]]:
+def _micro_tiles(rows: int, lines: int, tallest: int) -> Iterator[tuple[int, int, int]]:
     """Cut 16 lines evenly into micro-tiles that fit the registers, and specialise the body of a `for` loop on each.
 
     Yield (vectors of rows, first line, height) for those that start below `lines`.
     """
     for width in each_case(rows, [width for width in (64, 32, 16) if width <= isa().prefill_rows]):
         most = (isa().registers - 2) // (width // isa().register_lanes) - 1  # a line's worth load, and two broadcast
-        count = -(-LANES // most)
+        count = -(-LANES // min(most, tallest))
         low, taller = divmod(LANES, count)
         for start, height, tiles in ((0, low + 1, taller), (taller * (low + 1), low, count - taller)):
             for tile in counting(tiles) if tiles else ():

@@ -14,6 +14,19 @@ _FLOAT16_REBIAS = (127 - 15) << 23
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
+class BFloat(ir.Type):
+    """LLVM's `bfloat`, which llvmlite does not name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BFloat)
+
+    def __hash__(self) -> int:
+        return hash(BFloat)
+
+
 def from_float8(values: Vector) -> Vector:
     return from_float8_over_256(values) * 256.0
 
@@ -66,6 +79,11 @@ def to_bfloat16(x: Vector) -> Vector:
     bits = x.bits_as(I32)
     rounded = bits + 0x7FFF + ((bits >> 16) & 1)
     return ((rounded | _is_nan(x).converted("sext", I32)) >> 16).converted("trunc", I16)
+
+
+def truncated(x: Vector) -> Vector:
+    """Return the bfloat16 that these float32 were widened from."""
+    return x.bits_as(I16, 2 * LANES).shuffled(range(1, 2 * LANES, 2))
 
 
 def _small_float(size: Vector, mantissa_bits: int, bias: int) -> Vector:

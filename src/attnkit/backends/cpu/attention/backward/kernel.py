@@ -271,6 +271,7 @@ def _add_dq(
     """Compute dQ += dS K, for one chunk of the channels at a time."""
     key_pitch, ones, ds = pitch_of(args.block_keys), work.rescale + tile.row, (tile.dp, tile.rows)
     k = _keys_at(args, tile, memory, micro.dot) + (args.key_chunks + args.value_chunks) * key_pitch
+    micro.pack_p(ds, tile.keys)
     for chunk in range(args.key_chunks):
         dq = work.state.acc + (chunk * pitch_of(rows) + tile.row * LANES)
         fetch(work.ahead, tile.prefetch_bytes)
