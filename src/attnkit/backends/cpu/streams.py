@@ -21,10 +21,8 @@ from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import CACHE_LINE, Ints, Record
 from attnkit.runtime.values import I64, loop
 
-_STREAMS = 3  # two read less, and four slow a loop that arithmetic limits
 _PIECE_LINES = 4
 _PIECE = _PIECE_LINES * CACHE_LINE
-_TURN_LINES = _STREAMS * _PIECE_LINES
 _MOST_PIECES = 1024  # more would push each other out of L2
 _SPARE_PIECES = 16  # a loop's last iteration looks past the end of the list
 _BYTES_PER_BYTE = CACHE_LINE // Element.INT64.size
@@ -36,13 +34,13 @@ class Streams(Record):
 
 
 @step
-def interleave(ahead: Prefetcher, streams: Streams) -> tuple[int, int]:
-    """Empty the queue into the list, as far as it fits. Return the first position, and the bytes listed."""
-    pieces, lines = 0, streams.lines
+def interleave(ahead: Prefetcher, streams: Streams, count: int) -> tuple[int, int]:
+    """Move what fits of the queue into a list of `count` streams. Return its first position, and the bytes listed."""
+    pieces, lines, stride = 0, streams.lines, count * _PIECE_LINES
     for run in range(ahead.runs):
         pieces += ahead.repeats[run] * ceil_div(whole_lines(ahead.starts[run], ahead.sizes[run]), _PIECE)
-    turns = min(ceil_div(pieces, _STREAMS), _MOST_PIECES // _STREAMS)
-    for slot in range(max(turns - _STREAMS, 0) * _STREAMS, turns * _STREAMS + _SPARE_PIECES):  # a stream may be short
+    turns = min(ceil_div(pieces, count), _MOST_PIECES // count)
+    for slot in range(max(turns - count, 0) * count, turns * count + _SPARE_PIECES):  # a stream may be short
         _repeat_line(lines + slot * _PIECE_LINES, address_of(lines))
     stream = turn = 0
     for run in range(ahead.runs):
@@ -50,26 +48,26 @@ def interleave(ahead: Prefetcher, streams: Streams) -> tuple[int, int]:
         for repeat in range(ahead.repeats[run]):
             address = (ahead.starts[run] + repeat * ahead.strides[run]) & -CACHE_LINE
             last = address + size - CACHE_LINE
-            while address <= last and stream < _STREAMS:
+            while address <= last and stream < count:
                 taken = min((last - address) // _PIECE + 1, turns - turn)
-                _list_pieces(lines + (turn * _TURN_LINES + stream * _PIECE_LINES), address, taken, last)
+                _list_pieces(lines + (turn * stride + stream * _PIECE_LINES), stride, address, taken, last)
                 address, turn = address + taken * _PIECE, turn + taken
                 if turn == turns:
                     stream, turn = stream + 1, 0
     forget(ahead)
-    return address_of(lines) * _BYTES_PER_BYTE, turns * _STREAMS * _PIECE
+    return address_of(lines) * _BYTES_PER_BYTE, turns * count * _PIECE
 
 
 @instruction
-def _list_pieces(lines: Ints, address: int, count: int, last: int) -> None:
+def _list_pieces(lines: Ints, stride: int, address: int, count: int, last: int) -> None:
     """List `count` pieces of a stream from `address` on. One that would pass the line `last` repeats it."""
 
     def list_piece(piece: int, addresses: list[Vector]) -> list[Vector]:
-        (lines + piece * _TURN_LINES).write(addresses[0].ir)
+        (lines + piece * stride).write(addresses[0].ir)
         return [addresses[0] + _PIECE]
 
     (beyond,) = loop(count, [spaced_addresses(address, CACHE_LINE, _PIECE_LINES)], list_piece)
-    (lines + (count - 1) * _TURN_LINES).write(minimum(beyond - _PIECE, beyond.like(last)).ir)
+    (lines + (count - 1) * stride).write(minimum(beyond - _PIECE, beyond.like(last)).ir)
 
 
 @instruction

@@ -64,7 +64,7 @@ def decode(
 
     forget(work.ahead)
     operands.expect_keys(args, block, start, min(start + block_keys, stop), work.ahead)
-    position, due = interleave(work.ahead, work.streams)
+    position, due = interleave(work.ahead, work.streams, _stream_count(block))
     fetch_listed(position, due)
     while start < stop:
         end = min(start + block_keys, stop)
@@ -187,6 +187,12 @@ def _pv(
 
 
 @step
+def _stream_count(block: RowBlock) -> int:
+    """A third stream speeds up a loop that memory limits, but slows one that arithmetic does."""
+    return 3 if block.row_stop - block.row_start <= 2 else 2
+
+
+@step
 def _locate(
     args: AttentionArgs,
     view: Strided,
@@ -206,7 +212,7 @@ def _locate(
         work.addresses[key] = work.addresses[count - 1]
     tiles = block.heads * ceil_div(block.row_stop - block.row_start, micro.tile_rows)
     reads = tiles * round_up(count, micro.tile_keys) * ceil_div(view.channels, LANES)
-    position, due = interleave(work.ahead, work.streams)
+    position, due = interleave(work.ahead, work.streams, _stream_count(block))
     pace = min(due // reads, LANES * element.size // element.per_item)  # a faster one would skip cache lines
     fetch_listed(position, due - reads * pace)
     return position + due - reads * pace, pace
