@@ -25,6 +25,7 @@ PaddedLayout: TypeAlias = Literal["BSND", "BNSD", "bsnd", "bnsd"]
 Layout: TypeAlias = Literal[PaddedLayout, "TND", "tnd"]
 PagedLayout: TypeAlias = Literal["PA_BBND", "PA_BNBD", "PA_NZ", "pa_bbnd", "pa_bnbd", "pa_nz"]
 KvLayout: TypeAlias = Literal[Layout, PagedLayout]
+Precision: TypeAlias = Literal["int8"]
 QueryQuantMode: TypeAlias = Literal[0, 3, 7] | IntEnum
 KvQuantMode: TypeAlias = Literal[0, 1, 2, 3, 4, 5, 6, 7] | IntEnum
 HalfDtype: TypeAlias = torch.dtype | Literal["float16", "bfloat16", "half", "torch.float16", "torch.bfloat16"]

@@ -7,7 +7,8 @@ import attnkit
 from attnkit.backends import current_choice
 from attnkit.backends.cpu import isa
 from attnkit.cli import selftest
-from attnkit.cli.selftest.attention import CASES
+from attnkit.cli.options import checked_isa
+from attnkit.cli.selftest.attention import CASES, CPU_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
 from attnkit.cli.selftest.operators import LINEAR_CASES, NORM_CASES, STEP_CASES
 
@@ -18,6 +19,7 @@ flash_attn = attnkit.flash_attn
 def _only_attention_and_norms(monkeypatch):
     """The other cases have tests of their own."""
     monkeypatch.setattr(selftest, "STEP_CASES", ())
+    monkeypatch.setattr(selftest, "CPU_CASES", ())
     monkeypatch.setattr(selftest, "MLA_CASES", ())
     monkeypatch.setattr(selftest, "LINEAR_CASES", ())
     monkeypatch.setattr(selftest, "GRADIENT_CASES", ())
@@ -34,6 +36,13 @@ def stand_in_for_the_kernels(monkeypatch, change_arguments=lambda arguments: {},
 
     monkeypatch.setattr(attnkit, "flash_attn", faulty)
     monkeypatch.setattr(selftest, "NORM_CASES", ())
+
+
+def test_int8_precision_passes_and_a_wrong_result_would_not(monkeypatch):
+    (case,), isa = CPU_CASES, checked_isa(None, "isa")
+    assert case.share_of_allowed_error(isa) < 1
+    stand_in_for_the_kernels(monkeypatch, lambda arguments: {"softmax_scale": 0.1})
+    assert case.share_of_allowed_error(isa) > 1
 
 
 def test_the_kernels_pass(command, monkeypatch):

@@ -292,3 +292,27 @@ def test_a_pipeline_is_looked_into():
 def test_what_is_not_a_model_is_refused(change):
     with pytest.raises(ValueError, match="model is a Linear"):
         change(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("patcher", [attnkit.patch, patch])
+def test_precision_reaches_prefill_but_not_training_and_the_latest_call_decides(patcher):
+    model, ids = new_decoder("llama", num_hidden_layers=1)[0], tokens(100)
+
+    @torch.no_grad()
+    def logits(model, use_cache=False):
+        return model(ids, use_cache=use_cache).logits
+
+    default, trained = logits(model), model(ids).logits
+    assert "int8 prefill" in str(patcher(model, precision="int8"))
+    for rounded in (logits(model), logits(model, use_cache=True), logits(copy.deepcopy(model))):
+        assert relative_error(rounded, default) > 1e-4
+        assert torch.cosine_similarity(rounded.flatten(), default.flatten(), dim=0) > 0.999
+    assert torch.equal(model(ids).logits, trained)
+    patcher(model)
+    assert torch.equal(logits(model), default)
+    with pytest.raises(ValueError, match="precision is 'int4'"):
+        patcher(model, precision="int4")
+
+
+def test_precision_without_transformers_is_reported():
+    assert any(what.startswith("precision") for what in attnkit.patch(torch.nn.Linear(4, 4), precision="int8").left)

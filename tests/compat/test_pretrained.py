@@ -14,7 +14,8 @@ from transformers import (
     AutoTokenizer,
 )
 
-from attnkit.compat.transformers import patch, unpatch
+from attnkit import flash_attn
+from attnkit.compat.transformers import attention, patch, unpatch
 from tests.compat.tiny_models import generated_logits, relative_error
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,6 +54,23 @@ def prompts():
 
 def test_smollm2(smollm2, prompts):
     assert_like_sdpa(smollm2, lambda: smollm2(prompts.input_ids[1:].repeat(1, 4)).logits)
+
+
+@torch.no_grad()
+def test_int8_precision_on_smollm2s_activations(smollm2, prompts, monkeypatch):
+    cosines = []
+
+    def compared(*tensors, **options):
+        rounded, default = (flash_attn(*tensors, **options | change) for change in ({}, {"precision": None}))
+        cosines.append(torch.cosine_similarity(rounded.double().flatten(), default.double().flatten(), dim=0))
+        return rounded
+
+    monkeypatch.setattr(attention, "flash_attn", compared)
+    patch(smollm2, precision="int8")
+    smollm2.model(prompts.input_ids[1:].repeat(1, 4))
+    unpatch(smollm2)
+    assert len(cosines) == smollm2.config.num_hidden_layers
+    assert 0.999 <= min(cosines) <= max(cosines) < 1 - 1e-7
 
 
 def test_smollm2_left_padded(smollm2, prompts):

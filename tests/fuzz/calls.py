@@ -32,6 +32,8 @@ def flash_attn(random, large):
         case = case.but(page_size=random.choice([1, 2, 3, 7, 16, 17, 48]))
     call = case.call() | {"return_softmax_lse": random.random() < 0.6}
     call |= {} if quantised else _dropout(random)
+    if "dropout_p" not in call and call["q"].dtype == call["k"].dtype != torch.float8_e4m3fn:
+        call |= _maybe(random, 0.25, {"precision": "int8"})
     if random.random() < 0.3:
         q = call["q"].transpose(1, 2) if call["layout_out"] else call["q"]
         call["out"] = _normal(case.dtype, *q.shape[:-1], case.value_size)

@@ -14,6 +14,7 @@ from tests.fuzz import backward, calls, elementwise
 from tests.support import formula, linear_formula, norm_formula, unpad_formula
 
 _FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding
+_INT8_SLACK = 2**-5
 _CANCELLING_SLACK = 1e-4  # where a row may be nearly constant, and nothing tells how nearly
 _OFFSET_SLACK = 2 * 128 * 2**-23  # an offset is the difference of two numbers of about 128 steps
 
@@ -28,6 +29,9 @@ def _attention_slack(call):
     scale = _number(call, "softmax_scale", "scale", "tor")
     if torch.is_tensor(offsets := call.get("qk_offset")) and offsets.numel() and not offsets.is_meta:
         scale *= max(1, float(offsets.double().abs().max()) / 128)
+    if call.get("precision"):  # a score is off by about a hundredth of its spread
+        scale *= math.sqrt(call["q"].shape[-1]) if call.get("softmax_scale") is not None else 1
+        return math.inf if scale > 1e30 else _INT8_SLACK * scale
     return math.inf if scale > 1e30 else _FLOAT32_SLACK * scale
 
 

@@ -12,7 +12,8 @@ from tests.support import philox, quantisation
 
 
 def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
-    """`out` and `lse`, both in `precision`."""
+    """`out` and `lse`, both in `precision`. The operator's option of that name allows rounding, and asks for none."""
+    precision = precision if isinstance(precision, torch.dtype) else torch.float64
     given = arguments.get
     layout_q = given("layout_q", "BSND")
     layout_kv = given("layout_kv") or (layout_q if given("block_table") is None else "PA_BBND")

@@ -206,8 +206,16 @@ def _quantised_caches() -> Iterator[WorkloadPair]:
             yield WorkloadPair(f"{name}, {stored.name}", "bfloat16", QuantisedDecode.like(work, format=stored), work)
 
 
+def _rounded_prefills() -> Iterator[WorkloadPair]:
+    prefills = {name: WORKLOADS[name] for name in ("P1", "P2", "P3", "P4")}
+    for name, work in (prefills | {"SmolLM2": AttentionWorkload((1000,), 9, 3, 64, causal=True)}).items():
+        assert isinstance(work, AttentionWorkload)
+        yield WorkloadPair(f"{name}, int8", "the default", attention.RoundedPrefill.like(work), work)
+
+
 SPEEDUPS = {
     "caches": list(_quantised_caches()),
+    "precision": list(_rounded_prefills()),
     "scaling": [
         WorkloadPair("D2 on all threads", "one thread", _D2, _D2, baseline_threads=1),
         WorkloadPair("D2 with 655360 keys", "65536 keys", replace(_D2, keys=(655360,)), _D2),

@@ -66,6 +66,8 @@ def _of_pair(pair: PairResult) -> Target | None:
     stored_as = pair.shape.rpartition(", ")[2]
     if pair.phase == "caches":
         return _QUANTISED_CACHES.get(stored_as)
+    if pair.phase == "precision":
+        return Target(1.4, 1.2)
     if pair.phase == "decode-qwen" and pair.nearest.startswith(PATCHED):
         return _QUANTISED_QWEN[stored_as]
     return _AGAINST_STOCK.get(pair.phase) if pair.nearest == STOCK else None

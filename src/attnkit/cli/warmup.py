@@ -65,7 +65,9 @@ def warmup(
         ),
     ] = None,
     training: Annotated[bool, typer.Option("--training", help="Also the backward passes and dropout.")] = False,
-    quantised: Annotated[bool, typer.Option("--quantised", help="Also int8 and int4 weights.")] = False,
+    quantised: Annotated[
+        bool, typer.Option("--quantised", help="Also int8 and int4 weights, and int8 prefill.")
+    ] = False,
 ) -> None:
     """Compile a model's CPU kernels now, so that its first call does not wait for them."""
     isa, dtypes = checked_isa(current_choice().isa, "ATTNKIT_ISA"), list(map(_dtype, dict.fromkeys(dtype_names or ())))
@@ -166,6 +168,7 @@ def _small_calls(
     }
     if quantised:
         steps["quantised weights"] = partial(_multiply_quantised, dtype)
+        steps["int8 prefill"] = partial(_attend, model, dtype, _PREFILL_TOKENS, precision="int8")
     if training:
         steps["attention's gradients and dropout"] = partial(_train_attention, model, dtype)
         steps["norms' gradients"] = partial(_train_norms, dtype)

@@ -195,6 +195,9 @@ class AttentionProblem:
     integers: Int8Gemms | None = None
     dropout: Dropout | None = None
     """It acts on p, after row_sum and the lse are taken. It goes with no quantised tensor."""
+    may_round_to_int8: bool = False
+    """Whether a backend may round q, k, v and p to 8 bits, with scales of its choice. q, k and v are then all floats
+    or all int8, and have no segments and no dropout."""
 
     @property
     def group(self) -> int:

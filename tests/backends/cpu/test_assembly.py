@@ -7,6 +7,7 @@ import pytest
 
 from attnkit.backends.cpu.attention.backward.worker import run_shares
 from attnkit.backends.cpu.attention.decode import decode
+from attnkit.backends.cpu.attention.int8_prefill import attend_in_int8, int8_prefill
 from attnkit.backends.cpu.attention.prefill import prefill
 from attnkit.backends.cpu.attention.quantised_decode import quantised_decode
 from attnkit.backends.cpu.attention.worker import run_work_tiles
@@ -71,6 +72,15 @@ def test_microkernels_use_full_vectors_and_spill_none(variant, product, least):
     assert len(loops) >= 2, "one for the scores and one for the values"
     for loop in loops:
         assert not re.findall(SPILL, loop)
+
+
+@pytest.mark.parametrize("step", [int8_prefill, attend_in_int8], ids=["scores", "values"])
+@pytest.mark.parametrize(("name", "product"), [("avx512bf16", r"vpdpbusd\t.*zmm"), ("avx2", r"vpmaddubsw\t.*ymm")])
+def test_int8_prefill_multiplies_bytes_and_spills_none(step, name, product):
+    variant = Variant(step, ISAS[name], (ISAS[name].int8_prefill(stored=False),))
+    loops = [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= 10]
+    assert loops
+    assert not re.findall(SPILL, "".join(loops))
 
 
 @pytest.mark.parametrize(

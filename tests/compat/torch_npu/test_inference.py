@@ -201,3 +201,46 @@ def test_a_decode_mask_with_spare_rows_has_one_for_each_sequence():
     q, k, mask = torch.randn(2, 1, 4, 16), torch.randn(2, 8, 4, 16), torch.eye(8, dtype=torch.bool)
     options = {"num_heads": 4, "input_layout": "BSND"}
     f.close(*(npu.npu_incre_flash_attention(q, k, k, atten_mask=mask[:rows], **options) for rows in (3, 2)))
+
+
+def _int8_qkv(queries):
+    return [
+        torch.randint(-128, 128, (2, heads, n, 16), dtype=torch.int8) for heads, n in ((4, queries), (2, 9), (2, 9))
+    ]
+
+
+def _dequantised_attention(q, k, v):
+    return torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), scale=1, enable_gqa=True
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_int8_queries_with_a_scale_for_each_product(packed):
+    (q, k, v), scales = _int8_qkv(1), torch.tensor([[2.0**-14], [127], [0.01 / 127]])
+    expected = _dequantised_attention(q * scales[0], k, v * 0.01).half()
+    first, probs, second = scales
+    if packed:
+        first, second = (x.view(torch.int32).long().view(torch.uint64) for x in (first, second))
+    options = HEADS | {"input_layout": "BNSD", "quant_scale1": probs}
+    named = options | {"dequant_scale1": first, "dequant_scale2": second}
+    torch.testing.assert_close(npu.npu_fused_infer_attention_score(q, k, v, **named)[0], expected)
+    torch.testing.assert_close(npu.npu_incre_flash_attention(q, k, v, **named), expected)
+    out = npu.npu_prompt_flash_attention(q, k, v, deq_scale1=first, deq_scale2=second, **options)
+    torch.testing.assert_close(out, expected)
+    assert npu._npu_fused_infer_attention_score_infer_output(q, v, input_layout="BNSD", **HEADS)[0].dtype == out.dtype
+    with pytest.raises(ValueError, match="dequant_scale2 is None"):
+        npu.npu_fused_infer_attention_score(q, k, v, **named | {"dequant_scale2": None})
+
+
+@pytest.mark.parametrize("layout", ["BNSD", "BSH"])
+def test_int8_queries_with_a_scale_for_each_token_and_head(layout):
+    (q, k, v), q_scale, scale = _int8_qkv(3), torch.rand(2, 4, 3) / 100, torch.tensor([0.01])
+    expected = _dequantised_attention(q * q_scale[..., None], k * scale, v * scale).half()
+    if layout == "BSH":
+        q, k, v, expected, q_scale = (x.transpose(1, 2).flatten(2) for x in (q, k, v, expected, q_scale))
+    scales = {"dequant_scale_query": q_scale, "dequant_scale_key": scale, "dequant_scale_value": scale}
+    out, _ = npu.npu_fused_infer_attention_score_v2(
+        q, k, v, input_layout=layout, query_quant_mode=3, **scales, **for_v2(HEADS)
+    )
+    torch.testing.assert_close(out, expected)

@@ -28,6 +28,7 @@ LIMITS = {
     "shared memory": "a head size whose smallest tiles exceed the GPU's shared memory",
     "captured host lengths": "capturing, in a CUDA graph, a call whose lengths or tensor lists are held on the host",
     "fused linear layers": "linear layers fused with each other, or with a norm, an activation or a residual",
+    "int8 precision": '`precision="int8"` in `flash_attn`',
 }
 """All that this backend refuses. The manual repeats the table, and a test holds it to that."""
 

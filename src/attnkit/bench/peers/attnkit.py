@@ -65,6 +65,14 @@ def _mask(work: AttentionWorkload) -> dict[str, Any]:
     return {"mask_mode": "causal"} if work.causal else {}
 
 
+def rounded_prefill(work: workloads.attention.RoundedPrefill) -> Forms:
+    def rounded(make: Any, inputs: AttentionInputs) -> TimedCall:
+        call = make(inputs)
+        return call._replace(run=partial(call.run, precision="int8"))
+
+    return {layout: partial(rounded, make) for layout, make in attention(work).items()}
+
+
 def sdpa_call(work: workloads.attention.SdpaCall) -> Forms:
     return work.forms(attnkit.scaled_dot_product_attention)
 

@@ -328,3 +328,17 @@ class Int8Prefill(AttentionWorkload):
 
     def rounded(self, exact: Tensor) -> Tensor:
         return replace(self, rounds_probs=True).exact_sample().to(self.dtype)
+
+
+@dataclass(frozen=True)
+class RoundedPrefill(AttentionWorkload):
+    """A prefill of floats with `precision="int8"`."""
+
+    family = "rounded_prefill"
+
+    def rounded(self, exact: Tensor) -> Tensor:
+        """Return the exact sample for inputs that were rounded to int8, with a scale for each token and head."""
+        steps = ((x, x.abs().amax(-1, keepdim=True) / INT8_MAX) for x in map(Tensor.double, self.inputs()))
+        q, k, v = ((x / step).round() * step for x, step in steps)
+        sequences = zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True)
+        return torch.cat([self.exact_rows(*qkv) for qkv in sequences]).to(self.dtype)

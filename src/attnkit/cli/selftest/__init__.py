@@ -13,7 +13,7 @@ import typer
 from attnkit.backends import current_choice, gets_torch
 from attnkit.backends.cpu import isa
 from attnkit.cli.options import Device, Target, checked_device, checked_isa, device_name, triton_device
-from attnkit.cli.selftest.attention import CASES, LONG_CASES
+from attnkit.cli.selftest.attention import CASES, CPU_CASES, LONG_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
 from attnkit.cli.selftest.operators import LINEAR_CASES, MLA_CASES, NORM_CASES, STEP_CASES
 
@@ -40,6 +40,7 @@ def selftest(
     names: Sequence[Target] = [gpu] if gpu else _expanded(isas or [checked_isa(current_choice().isa, "ATTNKIT_ISA")])
     cases: list[Any] = [*CASES, *GRADIENT_CASES, *NORM_CASES, *LINEAR_CASES, *MLA_CASES, *STEP_CASES]
     cases += LONG_CASES if gpu and not on_torch else ()
+    cases += () if gpu or on_torch else CPU_CASES
     for name in names:
         where = device_name(gpu) if gpu else name
         console.print(f"{where}: each call's error, as a share of the error allowed", style="bold")

@@ -21,6 +21,7 @@ from attnkit.problem.dropout import kept
 from attnkit.samples import CacheFormat, QuantisedSample, ShuffledPages, dtype_name, heads_first, int32, starts
 
 _PAGE_SIZE = 16
+_LEAST_COSINE = 0.999
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class AttentionCase:
             "mask": {"attn_mask": normal(*pairs) > 0.5},
             "ranges": {"key_ranges": torch.tensor([[[length // 3, length - 5]] for length in self.keys])},
             "dropout": {"dropout_p": 0.25, "dropout_seed": torch.tensor(2**40 + 1)},
+            "int8 precision": {"precision": "int8"},
             "invariant": {"batch_invariant": True},
         }
         return {name: value for feature in self.features for name, value in features[feature].items()}
@@ -108,6 +110,9 @@ class AttentionCase:
         with attnkit.backend("reference"):  # it rounds to the inputs' dtype, so they are upcast, and not quantised
             upcast = {name: arguments[name].float() for name in "qkv"}
             exact = attnkit.flash_attn(**arguments | upcast, return_softmax_lse=True)
+        if "precision" in options:
+            cosine = torch.cosine_similarity(results[0].double().flatten(), exact[0].double().flatten(), dim=0)
+            return (1 - cosine.item()) / (1 - _LEAST_COSINE)
 
         sequences = zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True)
         plain_errors = torch.stack([_plain_errors(q, k, v, b, options) for b, (q, k, v) in enumerate(sequences)])
@@ -161,6 +166,8 @@ _DECODE = tuple(replace(case, queries=(1, 1), keys=(2099, 45)) for case in _PREF
 _LATENT_DECODE = AttentionCase(torch.bfloat16, "BSND", "PA_BBND", (), 64, 1, 576, 512, queries=(1, 1), keys=(301, 45))
 
 CASES = (*_PREFILL, *_DECODE, _LATENT_DECODE)
+
+CPU_CASES = (AttentionCase(torch.bfloat16, "TND", "PA_BBND", ("causal", "sinks", "int8 precision"), 6, 2, 72, 72),)
 
 _LONG = (700, 300), (900, 300)
 LONG_CASES = (

@@ -12,24 +12,27 @@ from torch import Tensor
 from attnkit.compat._shared import check_choice, wrong_shape
 from attnkit.compat._torch_npu import _translate
 from attnkit.compat._torch_npu._operator import MAX, Dtype, Lengths, operator
-from attnkit.compat._torch_npu._translate import INFERENCE, NAMES, InputLayout, Keywords, length_names
+from attnkit.compat._torch_npu._translate import INFERENCE, NAMES, InputLayout, Keywords, TensorLayout, length_names
+from attnkit.ops.checks import check_dtype
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
+from attnkit.ops.quantisation import ScaleMode
+from attnkit.problem.view import Spec
 
 _V1 = NAMES | length_names("actual_seq_lengths", "actual_seq_lengths_kv")
 _V1 |= {"softmax_scale": "scale", "return_softmax_lse": "softmax_lse_flag"}
 _V2 = NAMES | length_names("actual_seq_qlen", "actual_seq_kvlen") | {"sinks": "learnable_sink"}
+_V2 |= {"q_scale": "dequant_scale_query", "q_quant_mode": "query_quant_mode"}
 for _side in ("key", "value"):
     _V1 |= {f"{_side[0]}_{kind}": f"{_side}_antiquant_{kind}" for kind in ("scale", "offset")}
     _V2 |= {f"{_side[0]}_{kind}": f"dequant_{kind}_{_side}" for kind in ("scale", "offset")}
     _V1[f"{_side[0]}_quant_mode"], _V2[f"{_side[0]}_quant_mode"] = f"{_side}_antiquant_mode", f"{_side}_quant_mode"
 _NOT_IN_V1 = (
-    *("dequant_scale1", "quant_scale1", "dequant_scale2", "quant_scale2", "quant_offset2", "key_rope_antiquant_scale"),
+    *("quant_scale2", "quant_offset2", "key_rope_antiquant_scale"),
     *("query_padding_size", "kv_padding_size", "key_shared_prefix", "value_shared_prefix", "actual_shared_prefix_len"),
 )
 _NOT_IN_V2 = (
-    *("dequant_scale_query", "query_quant_mode", "dequant_scale_key_rope"),
-    *("quant_scale_p", "quant_scale_out", "quant_offset_out"),
+    *("dequant_scale_key_rope", "quant_scale_p", "quant_scale_out", "quant_offset_out"),
     *(f"{name}_dtype" for name in ("query", "key", "value", "query_rope", "key_rope")),
     *(f"{name}_shared_prefix_dtype" for name in ("key", "value")),
     *(f"dequant_scale_{name}_dtype" for name in ("query", "key", "value", "key_rope")),
@@ -91,6 +94,7 @@ def npu_fused_infer_attention_score(
         if "k_scale" in call or "v_scale" in call:
             raise ValueError("antiquant_* cannot go with key_antiquant_* or value_antiquant_*")
         _add_joint_scales(call, antiquant_scale, antiquant_offset, antiquant_mode)
+    _add_product_scales(call, dequant_scale1=dequant_scale1, quant_scale1=quant_scale1, dequant_scale2=dequant_scale2)
     call["softmax_scale"], call["attn_bias"] = scale, pse_shift
     return _attend(call, layout, softmax_lse_flag)
 
@@ -151,6 +155,9 @@ def npu_fused_infer_attention_score_v2(
     call |= _translate.inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
     _add_scales(call, "k", dequant_scale_key, dequant_offset_key, key_quant_mode)
     _add_scales(call, "v", dequant_scale_value, dequant_offset_value, value_quant_mode)
+    if dequant_scale_query is not None or query_quant_mode:
+        _add_query_scale(call, layout.inputs, dequant_scale_query, query_quant_mode, num_query_heads)
+        out_dtype = out_dtype or result_dtype(query, query_rope)
     sinks = None if learnable_sink is None else learnable_sink.float()
     call.update(softmax_scale=softmax_scale, attn_bias=pse_shift, sinks=sinks, out_dtype=out_dtype)
     return _attend(call, layout, return_softmax_lse)
@@ -167,8 +174,8 @@ def _attend(call: Keywords, layout: InputLayout, with_lse: bool) -> tuple[Tensor
 
 _OLDER = NAMES | {"softmax_scale": "scale_value"}
 _OLDER |= {f"{side}_{kind}": f"antiquant_{kind}" for side in "kv" for kind in ("scale", "offset")}
-_NOT_IN_PROMPT = ("quant_scale1", "quant_scale2", "quant_offset2", "deq_scale1", "deq_scale2")
-_NOT_IN_INCRE = ("quant_scale1", "quant_scale2", "quant_offset2", "dequant_scale1", "dequant_scale2", "kv_padding_size")
+_NOT_IN_PROMPT = ("quant_scale2", "quant_offset2")
+_NOT_IN_INCRE = (*_NOT_IN_PROMPT, "kv_padding_size")
 _PADDED = {name: INFERENCE[name] for name in ("BSH", "BSND", "BNSD")}
 
 
@@ -201,6 +208,7 @@ def npu_prompt_flash_attention(
     lengths = actual_seq_lengths, actual_seq_lengths_kv
     call = _translate.qkv_keywords(layout.inputs, (query, key, value), heads, lengths)
     call |= _translate.inference_mask_keywords(call, sparse_mode, atten_mask, pre_tokens, next_tokens)
+    _add_product_scales(call, deq_scale1=deq_scale1, quant_scale1=quant_scale1, deq_scale2=deq_scale2)
     return layout.output.result(flash_attn(**call, softmax_scale=scale_value, attn_bias=pse_shift))
 
 
@@ -238,6 +246,7 @@ def npu_incre_flash_attention(
         raise wrong_shape("query", query, "that of one token for each sequence")
     call |= _translate.inference_mask_keywords(call, 0, atten_mask, MAX, MAX)
     _add_joint_scales(call, antiquant_scale, antiquant_offset)
+    _add_product_scales(call, dequant_scale1=dequant_scale1, quant_scale1=quant_scale1, dequant_scale2=dequant_scale2)
     return layout.output.result(flash_attn(**call, softmax_scale=scale_value, attn_bias=pse_shift))
 
 
@@ -254,6 +263,47 @@ def _add_joint_scales(call: Keywords, scale: Tensor | None, offset: Tensor | Non
             raise wrong_shape(name, both, "(2, ...): for the keys, and for the values")
     for i, side in enumerate("kv"):
         _add_scales(call, side, None if scale is None else scale[i], None if offset is None else offset[i], mode)
+
+
+def result_dtype(query: Tensor, query_rope: Tensor | None) -> torch.dtype:
+    if query.itemsize > 1:
+        return query.dtype
+    return torch.float16 if query_rope is None else query_rope.dtype
+
+
+def _add_query_scale(call: Keywords, axes: TensorLayout, scale: Tensor | None, mode: int, heads: int) -> None:
+    """A scale for each token and head is laid out like the query, without D."""
+    if scale is not None and mode == ScaleMode.TOKEN_HEAD:
+        scale = axes.view("dequant_scale_query", scale if axes.name[-1] == "H" else scale[..., None], heads).squeeze(-1)
+    call.update(q_scale=scale, q_quant_mode=mode)
+
+
+def _add_product_scales(call: Keywords, **scales: Tensor | None) -> None:
+    """Add the scales of int8 q, k and v in their older form: of Q K^T, of the probabilities, and of P V.
+
+    Ascend multiplies the probabilities by the second, and rounds them. Here they stay exact, so it moves to V.
+    """
+    q = call["q"]
+    if q.dtype != torch.int8:
+        for name, scale in scales.items():
+            if scale is not None:
+                raise ValueError(f"{name} is given, but must be None unless query is int8")
+        return
+    if "k_scale" in call or "v_scale" in call:
+        raise ValueError("query is int8, and so cannot go with antiquant_*, key_antiquant_* or value_antiquant_*")
+    of_scores, of_probs, of_result = (_one_scale(name, scale) for name, scale in scales.items())
+    call.update(q_scale=of_scores, k_scale=torch.ones_like(of_scores), v_scale=of_probs * of_result)
+    call["out_dtype"] = result_dtype(q, call.get("q_rope"))
+
+
+def _one_scale(name: str, scale: Tensor | None) -> Tensor:
+    """Return one float32. In Ascend's packed form it is the low half of 64 bits."""
+    if scale is None:
+        raise ValueError(f"{name} is None, but is required when query is int8")
+    if scale.numel() != 1:
+        raise wrong_shape(name, scale, "(1,)")
+    check_dtype(Spec.of(name, scale), (torch.float32, torch.int64, torch.uint64))
+    return scale.reshape(1).view(torch.float32)[:1]
 
 
 @operator("npu", names={"outs": "local_out", "lses": "lse"})

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from attnkit.compat._shared import refuse
 from attnkit.compat._torch_npu._atb_attention import _npu_paged_attention
-from attnkit.compat._torch_npu._inference import npu_fused_infer_attention_score, npu_fused_infer_attention_score_v2
+from attnkit.compat._torch_npu._inference import (
+    npu_fused_infer_attention_score,
+    npu_fused_infer_attention_score_v2,
+    result_dtype,
+)
 from attnkit.compat._torch_npu._operator import OPERATORS, Written, fill, operator
 from attnkit.compat._torch_npu._translate import INFERENCE, layout_named, page_axes
 from attnkit.ops.quantisation import QUANTISED_ELEMENTS
@@ -72,7 +76,8 @@ def _npu_fused_infer_attention_score_infer_output(
 ) -> Pair:
     """Return an uninitialised `(out, lse)` for the `.out` form of `npu_fused_infer_attention_score` to fill."""
     refuse(quant_scale2=quant_scale2)
-    return _allocate(query, value, input_layout, block_table, num_heads, num_key_value_heads, softmax_lse_flag)
+    heads, dtype = (num_heads, num_key_value_heads), result_dtype(query, query_rope)
+    return _allocate(query, value, input_layout, block_table, *heads, softmax_lse_flag, dtype)
 
 
 @operator("npu")
@@ -90,11 +95,19 @@ def _npu_fused_infer_attention_score_v2_infer_output(
 ) -> Pair:
     """Return an uninitialised `(out, lse)` for the `.out` form of `npu_fused_infer_attention_score_v2` to fill."""
     refuse(quant_scale_out=quant_scale_out)
-    return _allocate(query, value, input_layout, block_table, num_query_heads, num_key_value_heads, return_softmax_lse)
+    heads, dtype = (num_query_heads, num_key_value_heads), result_dtype(query, query_rope)
+    return _allocate(query, value, input_layout, block_table, *heads, return_softmax_lse, dtype)
 
 
 def _allocate(
-    query: Tensor, value: Tensor, layout: str, table: Tensor | None, heads: int, key_heads: int, with_lse: bool
+    query: Tensor,
+    value: Tensor,
+    layout: str,
+    table: Tensor | None,
+    heads: int,
+    key_heads: int,
+    with_lse: bool,
+    dtype: torch.dtype,
 ) -> Pair:
     inputs, output = layout_named(layout, INFERENCE)
     kv_axes = inputs if table is None else page_axes("value", value)
@@ -103,4 +116,4 @@ def _allocate(
     channels = items * (QUANTISED_ELEMENTS[v.dtype].per_item if v.dtype in QUANTISED_ELEMENTS else 1)
     sizes = dict(zip(inputs.native, q.shape, strict=True)) | {"D": channels, "H": heads * channels}
     lse_shape = [*(sizes[axis] for axis in ("TN" if "T" in sizes else "BNS")), 1] if with_lse else [0]
-    return q.new_empty([sizes[axis] for axis in output.name]), q.new_empty(lse_shape, dtype=torch.float32)
+    return q.new_empty([sizes[axis] for axis in output.name], dtype=dtype), q.new_empty(lse_shape, dtype=torch.float32)

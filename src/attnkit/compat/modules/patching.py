@@ -10,14 +10,15 @@ from attnkit.backends import gets_torch
 from attnkit.compat.modules import experts, linear, quantising, speed
 from attnkit.compat.modules.calls import is_compiled, remove_call
 from attnkit.compat.modules.report import Report
-from attnkit.literals import WeightDtype
+from attnkit.literals import Precision, WeightDtype
 from attnkit.nn import QuantisedWeight
 from attnkit.ops.checks import FLOATS, one_of
+from attnkit.ops.flash_attn.options import checked_precision
 
 SLOW_BACKEND = "the torch backend is slower than the stock code"
 
 
-def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
+def patch(model: object, *, weights: WeightDtype | None = None, precision: Precision | None = None) -> Report:
     """Run a model's linear layers on attnkit's kernels, in each call where those are faster.
 
     The model is changed in place. A model of transformers gets all that `attnkit.compat.transformers.patch` does.
@@ -26,6 +27,7 @@ def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
     Args:
         model: An `nn.Module`, or something that holds some, such as a pipeline.
         weights: "int8" or "int4" quantises the layers' weights and frees the originals. None changes no weight.
+        precision: "int8" gives the attention of a model of transformers that option of `flash_attn`.
 
     Returns:
         What was swapped, and what was left and why.
@@ -38,10 +40,13 @@ def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
     """
     modules, report = modules_in(model), Report()
     check_weights(weights)
+    checked_precision(precision)
     if adapter := _adapter_for(modules):
         if not adapter._UNSUPPORTED:
-            return adapter.patch(model, weights=weights)
+            return adapter.patch(model, weights=weights, precision=precision)
         report.left[f"attention, norms and cache: {type(model).__name__} ({adapter._UNSUPPORTED})"] += 1
+    elif precision:
+        report.left[f"precision: {type(model).__name__} (only the attention of transformers takes it)"] += 1
     patch_layers(modules, weights, report)
     return report
 

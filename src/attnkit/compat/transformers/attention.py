@@ -11,8 +11,12 @@ from attnkit.compat.transformers.cache import GrowingKV
 from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
 from attnkit.compat.transformers.latent import AbsorbsLatents
 from attnkit.compat.transformers.mask import is_causal_marker, is_compact, unpack_compact
+from attnkit.literals import Precision
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.problem.attention import MAX_HEAD_SIZE
+
+PRECISION = "_attnkit_precision"
+"""A module's attribute, if `patch` was given one."""
 
 
 class _LayerMask(NamedTuple):
@@ -88,9 +92,16 @@ def attend_to_buffers(
             key_ranges=ranges,
             softmax_scale=module.scaling,
             softcap=softcap or 0.0,
+            precision=precision_of(module, query, key, value),
         )
     except fallback.REFUSALS:
         return None
+
+
+def precision_of(module: Any, *tensors: Tensor) -> Precision | None:
+    """Return the precision that `patch` was given. A GPU has no kernel for it, and training keeps the default."""
+    precision = getattr(module, "__dict__", {}).get(PRECISION)
+    return precision if precision and all(x.is_cpu and not x.requires_grad for x in tensors) else None
 
 
 def _layer_mask(module: Any, mask: Tensor | None, is_causal: bool | None, queries: int, keys: int) -> _LayerMask:
@@ -157,6 +168,7 @@ def _fused(
         softcap=softcap or 0.0,
         sinks=None if sinks is None else sinks.float(),
         dropout_p=dropout,
+        precision=None if dropout else precision_of(module, query, key, value),
     )
     if isinstance(module, AbsorbsLatents):
         return module.attend_to_latents(attention, query, key, value)

@@ -11,17 +11,19 @@ from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
 from attnkit.compat.modules.patching import SLOW_BACKEND, check_weights, modules_in, patch_layers, unpatch_layers
 from attnkit.compat.modules.report import Report
 from attnkit.compat.transformers import families, fusions, latent, norms
+from attnkit.compat.transformers.attention import PRECISION
 from attnkit.compat.transformers.fallback import REPLACED
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.model import IMPLEMENTATION, GeneratingModel, PatchedModel, configs_of
-from attnkit.literals import WeightDtype
+from attnkit.literals import Precision, WeightDtype
 from attnkit.ops.checks import FLOATS, one_of
+from attnkit.ops.flash_attn.options import checked_precision
 
 _BEFORE = "_before_attnkit"
 """A model's attribute: its configurations, each with the implementation that it had. So they follow copies."""
 
 
-def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
+def patch(model: object, *, weights: WeightDtype | None = None, precision: Precision | None = None) -> Report:
     """Give a transformers model attnkit's attention, norms and linear layers, a growing cache, and absorbed MLA.
 
     The model is changed in place, and keeps its parameters, hooks and state dict. What attnkit cannot serve is left
@@ -30,6 +32,7 @@ def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
     Args:
         model: A `PreTrainedModel`, or something that holds some, such as a pipeline or a PEFT or compiled wrapper.
         weights: "int8" or "int4" quantises the linear layers' weights and frees the originals. None changes no weight.
+        precision: "int8" gives attention that option of `flash_attn`, on a CPU and in calls that need no gradient.
 
     Returns:
         What was swapped, and what was left and why.
@@ -38,6 +41,7 @@ def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
         print(attnkit.compat.transformers.patch(model))
     """
     check_weights(weights)
+    checked_precision(precision)
     report, left = Report(), set[Module]()
     for root in _roots(model):
         if why := _obstacle(root):
@@ -48,6 +52,7 @@ def patch(model: object, *, weights: WeightDtype | None = None) -> Report:
         for module in root.modules():
             _swap(module, report)
         fusions.fuse(root, report)
+        _set_precision(root, precision, report)
     patch_layers(modules_in(model), weights, report, left)
     return report
 
@@ -61,6 +66,7 @@ def unpatch(model: object) -> None:
     for module in (module for root in _roots(model) for module in root.modules()):
         mix_out(module)
         vars(module).pop(REPLACED, None)
+        vars(module).pop(PRECISION, None)
         for config, implementation in vars(module).pop(_BEFORE, ()):
             if implementation != NAME:  # or a model that shares the config was patched first, and knows
                 setattr(config, IMPLEMENTATION, implementation)
@@ -108,6 +114,18 @@ def _switch_attention(root: PreTrainedModel, report: Report) -> None:
 
     report.left.update(f"attention: {type(model).__name__} ({why})" for model, why in obstacles.items() if why)
     report.swapped.update(f"attention: {type(model).__name__}" for model in _outermost_served(root))
+
+
+def _set_precision(root: PreTrainedModel, precision: Precision | None, report: Report) -> None:
+    """Attention is told only which module calls it, and that may be any. Models may share a configuration."""
+    for module in root.modules():
+        vars(module).pop(PRECISION, None)
+        if precision:
+            vars(module)[PRECISION] = precision
+    if precision and not any(parameter.is_cpu or parameter.is_meta for parameter in root.parameters()):
+        report.left[f"precision: {type(root).__name__} (only on a CPU)"] += 1
+    elif precision:
+        report.swapped.update(f"{precision} prefill: {type(model).__name__}" for model in _outermost_served(root))
 
 
 def _configs_under(model: PreTrainedModel) -> list[PreTrainedConfig]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnkit.backends import Choice
-from attnkit.literals import KvLayout, KvQuantMode, Layout, MaskMode, OutDtype, QueryQuantMode
+from attnkit.literals import KvLayout, KvQuantMode, Layout, MaskMode, OutDtype, Precision, QueryQuantMode
 from attnkit.ops.checks import integer, probability
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, fake_results, only_autograd_watches, present, register, specs_of
@@ -69,6 +69,7 @@ class SharedKeywords(TypedDict, total=False):
     k_rope: Tensor | None
     dropout_p: float
     dropout_seed: Tensor | None
+    precision: Precision | None
 
 
 class _Keywords(SharedKeywords, total=False):
@@ -132,6 +133,7 @@ def flash_attn(
     k_rope: Tensor | None = None,
     dropout_p: float = 0.0,
     dropout_seed: Tensor | None = None,
+    precision: Precision | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute softmax(scale * q @ k^T) @ v over the keys that each query may see.
 
@@ -178,6 +180,7 @@ def flash_attn(
         k_rope: The same for keys. q_rope @ k_rope^T is added to q @ k^T.
         dropout_p: The chance that a probability is zeroed. The others are divided by 1 - dropout_p.
         dropout_seed: One int64 on q's device, which fixes dropout's mask. By default PyTorch's generator draws it.
+        precision: "int8" lets prefill on the CPU round q, k, v and the probabilities to 8 bits, which is faster.
 
     Returns:
         `out`, or `(out, lse)` if `return_softmax_lse`. `lse` is float32, of shape (B, Nq, Sq), or (Nq, Tq) for TND.
@@ -214,7 +217,7 @@ def flash_attn(
         tensors["dropout_seed"] = draw_seed(q.device)
     options = (
         mask_mode, win_left, win_right, layout_q, layout_kv, layout_out, softmax_scale, softcap, return_softmax_lse,
-        batch_invariant, q_quant_mode, k_quant_mode, v_quant_mode, out_dtype, dropout_p,
+        batch_invariant, q_quant_mode, k_quant_mode, v_quant_mode, out_dtype, dropout_p, precision,
     )  # fmt: skip
     direct = _prepare.unless_watched(tensors, options)
     return direct(tensors) if direct else _run_watched(tensors, options)

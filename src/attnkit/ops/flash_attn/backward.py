@@ -135,7 +135,7 @@ def _sum_rows(name: str, terms: _Tensors, tensors: _Tensors) -> Tensor:
 @Prepared
 def _prepare(specs: Specs, choice: Choice, *given: Any) -> Run:
     options = checked_options(given, paged=False)
-    forward, (out, lse) = lower(specs, options._replace(return_softmax_lse=True))
+    forward, (out, lse) = lower(specs, options._replace(return_softmax_lse=True, precision=None))
     if forward.storage.block_table or forward.storage.k_scales:
         raise NotImplementedError("attnkit.flash_attn, with a paged or quantised cache, has no backward pass")
     for name, result in (("dout", out), ("dlse", lse)):

@@ -31,7 +31,8 @@ def lower(specs: Specs, options: FlashAttnOptions) -> tuple[AttentionProblem, li
     scores = _lower_scores(specs, options, batch, storage)
     schedule = Schedule(row_order(options.layout_q), options.batch_invariant, _recipe(specs, batch, options))
     dropout = _lower_dropout(specs, options, storage)
-    return AttentionProblem(batch, storage, visibility, scores, schedule, dropout=dropout), results
+    rounds = _may_round_to_int8(specs, options)
+    return AttentionProblem(batch, storage, visibility, scores, schedule, None, dropout, rounds), results
 
 
 def _lower_storage(specs: Specs, options: FlashAttnOptions) -> tuple[int, Storage, list[Spec]]:
@@ -236,6 +237,20 @@ def _lower_dropout(specs: Specs, options: FlashAttnOptions, storage: Storage) ->
     check_dtype(seed, [torch.int64])
     checks.check_shape(seed, (), (1,))
     return Dropout(options.dropout_p, View.of(seed, "B" * len(seed.shape)))
+
+
+def _may_round_to_int8(specs: Specs, options: FlashAttnOptions) -> bool:
+    if options.precision is None:
+        return False
+    q, k = specs["q"].dtype, specs["k"].dtype
+    if q != k or q not in (*FLOATS, torch.int8):
+        raise NotImplementedError(
+            f"precision is 'int8', which needs q, k and v that are all floats or all int8, but q is {one_of([q])} "
+            f"and k is {one_of([k])}"
+        )
+    if options.dropout_p:
+        raise NotImplementedError(f"precision is 'int8', but must be None when dropout_p is {options.dropout_p}")
+    return True
 
 
 def _recipe(specs: Specs, batch: int, options: FlashAttnOptions) -> View | None:

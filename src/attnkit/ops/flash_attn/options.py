@@ -27,7 +27,7 @@ ARGUMENTS = (
     "int mask_mode, SymInt win_left, SymInt win_right, str layout_q, str layout_kv, str layout_out, "
     "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant, "
     "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype, "
-    "float dropout_p=0., Tensor? dropout_seed=None"
+    "float dropout_p=0., Tensor? dropout_seed=None, str? precision=None"
 )
 
 
@@ -49,6 +49,7 @@ class FlashAttnOptions(NamedTuple):
     v_quant_mode: int
     out_dtype: torch.dtype | None
     dropout_p: float = 0.0
+    precision: str | None = None
 
 
 NAMES = tuple(argument.split()[1].partition("=")[0] for argument in ARGUMENTS.split(", "))
@@ -71,7 +72,14 @@ def checked_options(given: tuple[Any, ...], paged: bool) -> FlashAttnOptions:
         v_quant_mode=integer("v_quant_mode", raw.v_quant_mode, 0, 7),
         out_dtype=None if raw.out_dtype is None else dtype_named("out_dtype", raw.out_dtype),
         dropout_p=probability("dropout_p", raw.dropout_p),
+        precision=checked_precision(raw.precision),
     )
+
+
+def checked_precision(precision: Any) -> str | None:
+    if precision is not None and not (isinstance(precision, str) and precision == "int8"):
+        raise ValueError(f"precision is {precision!r}, but must be None or 'int8'")
+    return precision
 
 
 def to_arguments(tensors: Mapping[str, Tensor], options: FlashAttnOptions) -> list[Any]:

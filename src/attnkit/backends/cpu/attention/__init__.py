@@ -4,6 +4,7 @@
     worker          each thread's loop over work tiles: split-KV, the merge, shared prefixes, and the final division
     prefill         the kernel for many query rows
     decode          the kernel for a few
+    int8_prefill    the prefill kernel with int8 GEMMs, for `precision="int8"` and for int8 queries
     rows            GQA packing, and the mask
     softmax         the online softmax, and the merge of partial results
     score_options   softcap, ALiBi, biases and explicit masks, and their derivatives

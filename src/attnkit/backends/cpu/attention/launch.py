@@ -5,6 +5,7 @@ import ctypes
 from attnkit.backends.cpu.attention import quantisation
 from attnkit.backends.cpu.attention.decode import add_rotary_scores, decode
 from attnkit.backends.cpu.attention.dropout import describe_dropout, drop_probs
+from attnkit.backends.cpu.attention.int8_prefill import describe_int8, load_int8_prefill, uses_int8_prefill
 from attnkit.backends.cpu.attention.prefill import prefill
 from attnkit.backends.cpu.attention.quantised_decode import microkernels_for, quantised_decode
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, SegmentRecord
@@ -91,7 +92,9 @@ class AttentionLauncher:
     def _load_kernels(self, kernels: int) -> None:
         """Load the prefill or the decode kernel only once a plan needs it: each takes seconds to compile."""
         args, isa, storage = self._args, self._isa, self._problem.storage
-        if kernels & KernelKind.PREFILL:
+        if kernels & KernelKind.PREFILL and uses_int8_prefill(self._problem):
+            args.prefill = load_int8_prefill(args.int8, isa, self.bindings)
+        elif kernels & KernelKind.PREFILL:
             args.prefill = self._stage(prefill, isa.prefill(self._multiplied))
         if kernels & KernelKind.DECODE and (micro := microkernels_for(self._problem, args, isa)):
             args.decode = self._stage(quantised_decode, micro)
@@ -117,6 +120,8 @@ class AttentionLauncher:
         if storage.k_scales and storage.v_scales:
             for name, stage in quantisation.stages_for(storage.k_scales, storage.v_scales).items():
                 setattr(args.dequantise, name, self._stage(stage))
+        if uses_int8_prefill(self._problem):
+            describe_int8(args.int8, self._problem, self._isa, self.bindings)
         self.bindings.describe(args.lse, storage.lse)
         self.bindings.writes(args.out, storage.out)
         if storage.prefixes:
@@ -135,8 +140,12 @@ class AttentionLauncher:
         """Choose the size of a key block, and whether the decode kernel may read k and v where they lie."""
         args, storage = self._args, self._problem.storage
         k, v = storage.k, storage.v
-        large = self._packed is Element.FLOAT32 and storage.key_channels + v.channels > LARGE_HEAD
+        in_int8 = uses_int8_prefill(self._problem)
+        widens = self._packed is Element.FLOAT32 or in_int8
+        large = widens and storage.key_channels + v.channels > LARGE_HEAD
         args.block_keys = MAX_BLOCK_KEYS // (2 if large else 1)  # to stay in L2
+        if in_int8:
+            args.block_keys = min(args.block_keys, self._isa.int8_prefill(bool(storage.q_scales)).span)
         # A list's k and v have no tokens, and stand for all its segments.
         segments = storage.segments if storage.listed else ((k, v), *storage.segments)
         unscaled = not args.dequantise.groups

@@ -70,7 +70,7 @@ from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
 
-class _ScoreTile(Record):
+class ScoreTile(Record):
     """The part of S in hand: a micro-panel of `rows` rows from `row` on, by `keys` keys from `key` on."""
 
     row: int
@@ -94,7 +94,7 @@ def prefill(
     micro: PrefillMicrokernels,
 ) -> None:
     """Leave in `state` the attention of the block's rows over the keys from `start` to `stop`."""
-    rows, tile = round_up(row_count(block), LANES), local(_ScoreTile)
+    rows, tile = round_up(row_count(block), LANES), local(ScoreTile)
     pitch = pitch_of(rows)
     pack_queries(args, block, work, rows, pitch)
     micro.pack_q(work.q, pitch, rows, key_chunks(args), work.offset_terms, micro.dot)
@@ -103,25 +103,25 @@ def prefill(
     while start < stop:
         end = min(start + args.block_keys, stop)
         v = _pack_key_block(args, block, start, end, work, micro)
-        _expect_next_key_block(args, block, end, stop, work.ahead)
+        expect_next_key_block(args, block, end, stop, work.ahead)
         tile.row, tile.rows = 0, isa().prefill_rows
         prefetch_share = ceil_div(work.ahead.queued, ceil_div(rows, tile.rows))
         while tile.row < rows:
             while tile.row + tile.rows > rows:  # the last micro-panels are narrower
                 tile.rows //= 2
-            _skip_hidden_keys(tile, work.rows, start, end, micro.dot)
+            skip_hidden_keys(tile, work.rows, start, end, micro.dot)
             if tile.keys > 0:
-                _pace_prefetch(args, tile, prefetch_share, micro.dot)
-                _qk(args, block, tile, work, micro)  # S = scale * Q K^T
-                _softmax(args, block, tile, work, state, micro.dot)  # the mask; P, row_max, row_sum and rescale
-                _pv(args, block, tile, v, work, state, micro)  # acc = rescale * acc + P V
+                pace_prefetch(args, tile, prefetch_share, micro.dot)
+                qk(args, block, tile, work, micro)  # S = scale * Q K^T
+                softmax(args, block, tile, work, state, micro.dot)  # the mask; P, row_max, row_sum and rescale
+                pv(args, block, tile, v, work, state, micro)  # acc = rescale * acc + P V
             tile.row += tile.rows
         start = end
     transpose_blocks(state.acc, pitch, rows, ceil_div(args.v.channels, LANES))
 
 
 @step
-def _skip_hidden_keys(tile: _ScoreTile, table: RowTable, start: int, end: int, dot: Dot) -> None:
+def skip_hidden_keys(tile: ScoreTile, table: RowTable, start: int, end: int, dot: Dot) -> None:
     """Narrow the key block, `start` to `end`, to the keys that some row sees. A causal mask so halves the work."""
     visible_start, visible_end = seen_by(table, tile.row, tile.rows)
     tile.skipped = max(visible_start - start, 0) & -dot.key_step  # rounded down to a multiple
@@ -130,8 +130,8 @@ def _skip_hidden_keys(tile: _ScoreTile, table: RowTable, start: int, end: int, d
 
 
 @step
-def _qk(
-    args: AttentionArgs, block: RowBlock, tile: _ScoreTile, work: AttentionWorkspace, micro: PrefillMicrokernels
+def qk(
+    args: AttentionArgs, block: RowBlock, tile: ScoreTile, work: AttentionWorkspace, micro: PrefillMicrokernels
 ) -> None:
     """Compute S = scale * Q K^T into `work.s`, for a few chunks of the channels and 16 keys at a time."""
     q_pitch, k_pitch, dot = pitch_of(row_count(block)), pitch_of(args.block_keys), micro.dot
@@ -155,8 +155,8 @@ def _qk(
 
 
 @step
-def _softmax(
-    args: AttentionArgs, block: RowBlock, tile: _ScoreTile, work: AttentionWorkspace, state: PartialResult, dot: Dot
+def softmax(
+    args: AttentionArgs, block: RowBlock, tile: ScoreTile, work: AttentionWorkspace, state: PartialResult, dot: Dot
 ) -> None:
     """Turn S into P in place, 16 rows at a time. Update `row_max` and `row_sum`, and leave `work.rescale` for P V."""
     stride, keys = tile.rows, tile.keys
@@ -176,10 +176,10 @@ def _softmax(
 
 
 @step
-def _pv(
+def pv(
     args: AttentionArgs,
     block: RowBlock,
-    tile: _ScoreTile,
+    tile: ScoreTile,
     v: Pointer[Any],
     work: AttentionWorkspace,
     state: PartialResult,
@@ -209,25 +209,25 @@ def _pack_key_block(
 ) -> Pointer[Any]:
     """Pack K into `work.k`, and return the panel of V. In MLA, V is K's first channels, and is read only once.
 
-    `_pack` gathers the tokens. The microkernels may then rearrange them: V first, as it may lie inside K.
+    `pack` gathers the tokens. The microkernels may then rearrange them: V first, as it may lie inside K.
     """
     pitch, dot = pitch_of(args.block_keys), micro.dot
     k, v_buffer, keys = dot.packed(work.k), dot.packed(work.v), round_up(end - start, dot.key_step)
-    _pack(args, keys_of(args, block), args.k_scales, block, start, end, keys, work, k)
+    pack(args, keys_of(args, block), args.k_scales, block, start, end, keys, work, k)
     if args.k_rope.address:
         rotary = k + ceil_div(args.k.channels, LANES) * pitch
-        _pack(args, args.k_rope, args.no_scales, block, start, end, keys, work, rotary)
+        pack(args, args.k_rope, args.no_scales, block, start, end, keys, work, rotary)
     v = k
     if not values_inside_keys(args, block):
         v = v_buffer
-        _pack(args, values_of(args, block), args.v_scales, block, start, end, keys, work, v)
+        pack(args, values_of(args, block), args.v_scales, block, start, end, keys, work, v)
     v = micro.pack_v(v, v_buffer, pitch, keys, ceil_div(args.v.channels, LANES), dot)
     micro.pack_k(k, pitch, keys, key_chunks(args), dot)
     return v
 
 
 @step
-def _pack(
+def pack(
     args: AttentionArgs,
     view: Strided,
     scales: QuantisationRecord,
@@ -249,7 +249,7 @@ def _pack(
 
 
 @step
-def _expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
+def expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
     """Queue the key block that begins at `start`. After the last come `out` and, most likely, the next row block."""
     forget(ahead)
     if start >= stop:
@@ -269,7 +269,7 @@ def _expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, sto
 
 
 @step
-def _pace_prefetch(args: AttentionArgs, tile: _ScoreTile, share: int, dot: Dot) -> None:
+def pace_prefetch(args: AttentionArgs, tile: ScoreTile, share: int, dot: Dot) -> None:
     """Spread a micro-panel's share of the queued bytes over its calls of the two microkernels."""
     qk_calls = ceil_div(tile.keys, LANES) * ceil_div(key_chunks(args), _chunks_at_once(args, dot))
     tile.prefetch_bytes = round_up(ceil_div(share, qk_calls + ceil_div(args.v.channels, LANES)), CACHE_LINE)

@@ -56,12 +56,7 @@ def scale_queries(args: AttentionArgs, block: RowBlock, work: AttentionWorkspace
     own, keys, rows, channels = args.q_scales, args.k_scales, work.rows, args.q.channels
     held = -1
     for row in range(count):
-        factor = splat(1.0)
-        if own.scale.address:
-            sequence = args.plan.sequences[rows.sequence[row]]
-            token = (sequence.queries.start + rows.position[row]) >> own.token_bits
-            _read_row(own.scale, row_address(own.scale, sequence.index, rows.head[row], token), 1, work, work.factors)
-            factor = splat(work.factors[0])
+        factor = splat(_query_scale(args, work, row) if own.scale.address else 1.0)
         if keys.varies == Varies.BY_CHANNEL and held != rows.head[row] // args.plan.group:
             held = rows.head[row] // args.plan.group
             _read_channels(keys, held, channels, work)
@@ -74,6 +69,22 @@ def scale_queries(args: AttentionArgs, block: RowBlock, work: AttentionWorkspace
             term = fma(query, offset, term)
             store(at, query)
         work.offset_terms[row], work.offset_sums[row] = lane_sum(term) * args.scale, 0.0
+
+
+@step
+def _query_scale(args: AttentionArgs, work: AttentionWorkspace, row: int) -> float:
+    own, rows = args.q_scales, work.rows
+    sequence = args.plan.sequences[rows.sequence[row]]
+    token = (sequence.queries.start + rows.position[row]) >> own.token_bits
+    _read_row(own.scale, row_address(own.scale, sequence.index, rows.head[row], token), 1, work, work.factors)
+    return work.factors[0]
+
+
+@step
+def stored_score_scale(args: AttentionArgs, work: AttentionWorkspace, row: int) -> float:
+    """Return the product of a quantised query's scale and the one scale of the keys."""
+    _read_row(args.k_scales.scale, args.k_scales.scale.address, 1, work, work.scales)
+    return work.scales[0] * _query_scale(args, work, row)
 
 
 @step

@@ -6,6 +6,7 @@ from attnkit.backends.cpu.attention.dropout import DropoutRecord, KeptMasks
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, RowTable
 from attnkit.backends.cpu.attention.score_options import ScoresRecord, ScoresWorkspace
 from attnkit.backends.cpu.attention.softmax import ROW_PANEL, WIDEST, PartialResult
+from attnkit.backends.cpu.isa.micro_int8 import SHORT_SPAN
 from attnkit.backends.cpu.isa.micro_quantised import BLOCK_KEYS, TILE_KEYS, TILE_ROWS
 from attnkit.backends.cpu.panels import panel_floats
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, MAX_DECODE_ROWS
@@ -52,6 +53,38 @@ class SegmentRecord(Record):
     v: Strided
 
 
+class Int8Record(Record):
+    """What `int8_prefill` needs besides."""
+
+    k: Strided
+    v: Strided
+    k_rope: Strided
+    """They differ from the other kernels' views in their stages."""
+    stored: int
+    """Whether q, k and v are int8 already."""
+    rounds_probs: int
+    attend: int
+    add_rotary: int
+    """The addresses of those stages, or 0."""
+
+
+class Int8Workspace(Record):
+    q: Annotated[Floats, ROW_PANEL]
+    floats: Annotated[Floats, _KEY_PANEL]
+    """The key block's K and then its V, before they are quantised. Then its rotary part."""
+    balance: Annotated[Floats, MAX_HEAD_SIZE]
+    k_mean: Annotated[Floats, MAX_HEAD_SIZE]
+    v_mean: Annotated[Floats, MAX_HEAD_SIZE]
+    q_scales: Annotated[Floats, MAX_BLOCK_ROWS]
+    k_scales: Annotated[Floats, MAX_BLOCK_KEYS + LANES]
+    v_scales: Annotated[Floats, MAX_HEAD_SIZE]
+    starts: Annotated[Floats, MAX_HEAD_SIZE // SHORT_SPAN * MAX_BLOCK_ROWS]
+    """The `starting_sums`, as [span][row]."""
+    mean_terms: Annotated[Floats, MAX_BLOCK_ROWS]
+    p_sums: Annotated[Floats, MAX_BLOCK_ROWS]
+    """For each row: what K's mean adds to its scores, and what V's mean is multiplied by."""
+
+
 class AttentionArgs(Record):
     plan: PlannerArgs
     """It holds the lengths, the mask and the block table too."""
@@ -66,6 +99,7 @@ class AttentionArgs(Record):
     v_scales: QuantisationRecord
     no_scales: QuantisationRecord
     dequantise: DequantiseStages
+    int8: Int8Record
     out: Strided
     lse: Strided
     sinks: Strided
@@ -144,3 +178,4 @@ class AttentionWorkspace(Record):
     v: Annotated[Floats, _KEY_PANEL]
     result: PartialResult
     split: PartialResult
+    int8: Int8Workspace

@@ -79,9 +79,7 @@ def online_softmax(
     packed as `dot` wants it. Return the logarithm of each row's largest probability. Only the first `rows` matter.
     """
     padded = round_up(keys, dot.key_step)
-    for key in range(keys, padded):
-        store(s + key * stride, splat(HIDDEN))
-    old_max, block_max = load(state.row_max + row), _max_over_keys(s, stride, padded)
+    old_max, block_max = load(state.row_max + row), block_maximum(s, stride, keys, dot)
     new_max = maximum(block_max, old_max)
     if dot.rounds_probs and wants_lse:  # apart from row_sum, so that asking for the lse changes no bit of out
         earlier = load(state.shortfall + row) * exp(old_max - new_max)
@@ -92,6 +90,15 @@ def online_softmax(
     store(state.row_max + row, new_max)
     store(state.row_sum + row, fma(load(state.row_sum + row), rescale, block_sum))
     return block_max - new_max
+
+
+@step
+def block_maximum(s: Floats, stride: int, keys: int, dot: Dot) -> Vector:
+    """Pad the scores of 16 rows with hidden keys, to a multiple of `dot.key_step`, and return each row's largest."""
+    padded = round_up(keys, dot.key_step)
+    for key in range(keys, padded):
+        store(s + key * stride, splat(HIDDEN))
+    return _max_over_keys(s, stride, padded)
 
 
 @instruction

@@ -6,11 +6,12 @@ from typing import ClassVar
 
 from attnkit.backends.cpu.isa.dot import Dot, IntegerDot, in_register
 from attnkit.backends.cpu.isa.generic import X86, Isa
+from attnkit.backends.cpu.isa.micro_int8 import Int8Microkernels, ShortSumMicrokernels
 from attnkit.backends.cpu.isa.micro_quantised import QuantisedMicrokernels
 from attnkit.backends.cpu.simd.vector import Vector, filled, isa
 from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
-from attnkit.runtime.values import I16, call
+from attnkit.runtime.values import I8, I16, I32, call
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Avx2(Isa):
         if element in (Element.INT8, Element.INT16):
             return _VnniDot() if self.vnni and element is Element.INT8 else _WordDot()
         return super().dot(element)
+
+    def int8_prefill(self, stored: bool) -> Int8Microkernels:
+        return super().int8_prefill(stored) if stored or self.vnni else ShortSumMicrokernels(_ShortSumDot())
 
     def quantised_decode(self, element: Element, integer_qk: bool) -> QuantisedMicrokernels:
         return QuantisedMicrokernels(element, _VnniWordDot() if self.vnni else _WordDot(), integer_qk)
@@ -63,6 +67,27 @@ class _VnniWordDot(IntegerDot):
         if isa().emulated:
             return super()._add_register(a, b, acc)
         return Vector(call(f"llvm.x86.avx512.vpdpwssd.{32 * a.lanes}", acc.ir.type, acc.ir, a.ir, b.ir))
+
+
+class _ShortSumDot(IntegerDot):
+    """`vpmaddubsw` does twice the work of `vpmaddwd`, but saturates, and leaves two sums of 16 bits in each lane."""
+
+    element = Element.INT8
+    unsigned_offset = 128
+
+    def total(self, acc: Vector) -> Vector:
+        ones = filled(0x10001, I32)
+        return _WordDot().multiply_add(acc, ones, filled(0, I32))
+
+    def _add_register(self, a: Vector, b: Vector, acc: Vector) -> Vector:
+        a, b, sums = a.bits_as(I8, 4 * a.lanes), b.bits_as(I8, 4 * b.lanes), acc.bits_as(I16, 2 * acc.lanes)
+        if isa().emulated:
+            products = a.converted("zext", I16) * b.converted("sext", I16)
+            name = f"llvm.sadd.sat.v{sums.lanes}i16"
+            a, b = (products.shuffled(range(first, products.lanes, 2)) for first in range(2))
+        else:
+            name = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}[acc.lanes]
+        return in_register((sums + Vector(call(name, sums.ir.type, a.ir, b.ir))).bits_as(I32, acc.lanes))
 
 
 class _VnniDot(IntegerDot):

@@ -97,6 +97,10 @@ class IntegerDot(Dot):
         registers = zip(*(x.bits_as(I32).registers() for x in (a, b, acc)), strict=True)
         return joined([self._add_register(*operands) for operands in registers]).bits_as(acc.ir.type.element)
 
+    def total(self, acc: Vector) -> Vector:
+        """Return each lane's sum as an int32."""
+        return acc.bits_as(I32)
+
     def _add_register(self, a: Vector, b: Vector, acc: Vector) -> Vector:
         item, items = ir.IntType(8 * self.element.size), self.depth * a.lanes
         left = a.bits_as(item, items).converted("zext" if self.unsigned_offset else "sext", I32)

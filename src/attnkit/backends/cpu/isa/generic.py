@@ -8,9 +8,10 @@ from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
 from attnkit.backends.cpu.isa.micro_int4 import Int4Microkernels
+from attnkit.backends.cpu.isa.micro_int8 import Int8Microkernels
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.isa.micro_quantised import QuantisedMicrokernels
-from attnkit.backends.cpu.simd.exp import quick_exp
+from attnkit.backends.cpu.simd.exp import quick_exp, rough_exp
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled
 from attnkit.problem.view import Element
 from attnkit.runtime.language import Target, instruction
@@ -60,6 +61,10 @@ class Isa(Target):
         """Return the prefill kernel's microkernels for q, k and v of this element."""
         return PrefillMicrokernels(self.dot(element))
 
+    def int8_prefill(self, stored: bool) -> Int8Microkernels:
+        """Return the int8 prefill kernel's microkernels. Unless q, k and v are `stored` so, they choose the scales."""
+        return Int8Microkernels(self.dot(Element.INT8))
+
     def decode(self, element: Element) -> DecodeMicrokernels:
         """Return the decode kernel's microkernels, which read keys and values of this element."""
         return DecodeMicrokernels(Dot(), element)
@@ -84,6 +89,6 @@ class Isa(Target):
     def softmax_exp(self, rough: bool) -> Callable[[Vector], Vector]:
         """Return a function like `quick_exp`. Call this outside the loop, as it may put constants in registers.
 
-        If `rough`, the results will be rounded to bfloat16, and may be wrong by 1e-4.
+        If `rough`, the results will be rounded to bfloat16 or int8, and may be wrong by 1e-4.
         """
-        return quick_exp
+        return rough_exp if rough else quick_exp

@@ -90,7 +90,7 @@ class PrefillMicrokernels:
         The stride of `s` is the number of rows in the micro-panel. The last micro-tile may run past `keys`.
         """
         scores, rows = s
-        for vectors, first, height in _micro_tiles(rows, keys, self.tile_lines):
+        for vectors, first, height in micro_tiles(rows, keys, self.tile_lines):
             lines = Operand(k[0] + first * LANES, self.dot.depth, LANES, height)
             acc = self._over_channels(lines, k[1], Operand(q[0], LANES, SQUARE, vectors), q[1], channels)
             if self.dot.is_integer:
@@ -111,7 +111,7 @@ class PrefillMicrokernels:
         """
         (probs, rows), depth = p, self.dot.depth
         iterations, unroll = ceil_div(keys, self.dot.key_step), self.dot.key_step // depth
-        for vectors, first, height in _micro_tiles(rows, channels, self.tile_lines):
+        for vectors, first, height in micro_tiles(rows, channels, self.tile_lines):
             lines = self._channels_of(v, first, height)
             panel = Operand(probs, vectors * LANES, LANES, vectors, unsigned=True)
             # Each key block is summed from zero: a long sum loses less when it is taken in two levels.
@@ -129,7 +129,7 @@ class PrefillMicrokernels:
         must go on with zeros, to 16 keys and to a multiple of 16 rows.
         """
         depth = self.dot.depth
-        for vectors, first, height in _micro_tiles(width, keys, self.tile_lines):
+        for vectors, first, height in micro_tiles(width, keys, self.tile_lines):
             lines, panel = (
                 Operand(p[0] + first * p[1], depth, p[1], height),
                 Operand(x[0], LANES * depth, x[1], vectors),
@@ -196,7 +196,7 @@ class Operand(NamedTuple):
         return Pointer((self.start + (index * self.per_step + item * self.per_item)).ir, Element.FLOAT32)
 
 
-def _micro_tiles(rows: int, lines: int, tallest: int) -> Iterator[tuple[int, int, int]]:
+def micro_tiles(rows: int, lines: int, tallest: int) -> Iterator[tuple[int, int, int]]:
     """Cut 16 lines evenly into micro-tiles that fit the registers, and specialise the body of a `for` loop on each.
 
     Yield (vectors of rows, first line, height) for those that start below `lines`.

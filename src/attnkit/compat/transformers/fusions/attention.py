@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import EncoderDecoderCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from attnkit.compat.transformers.attention import attend, attend_to_buffers
+from attnkit.compat.transformers.attention import attend, attend_to_buffers, precision_of
 from attnkit.compat.transformers.cache import GrowingKV, growing_layer
 from attnkit.compat.transformers.fallback import REFUSALS
 from attnkit.compat.transformers.families import NAME
@@ -202,7 +202,7 @@ class MpnetAttention(Fused):
         bias = sum(terms[1:], terms[0]) if terms else None
         q, k, v = (y.unflatten(-1, (-1, self.attention_head_size)) for y in qkv(x))
         try:
-            out = flash_attn(q, k, v, attn_bias=bias)
+            out = flash_attn(q, k, v, attn_bias=bias, precision=precision_of(self, q, k, v))
         except REFUSALS:
             return self.forward(x, **arguments)
         return (output(out.flatten(2)),)
