@@ -9,6 +9,8 @@ import transformers
 from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, GenerationConfig
 from transformers.models.llama import modeling_llama
 
+import attnkit
+from attnkit.compat.modules import speed
 from attnkit.compat.transformers import attention, patch
 from tests.compat.tiny_models import (
     DECODERS,
@@ -254,3 +256,35 @@ def test_under_transformers_4_the_model_is_left_with_a_warning():
         attnkit.compat.transformers.unpatch(model)
     """
     run_python(script, **transformers_4())
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype", "implementation", "left"),
+    [
+        (64, torch.bfloat16, "sdpa", True),
+        (63, torch.bfloat16, "sdpa", False),
+        (64, torch.float32, "sdpa", False),
+        (64, torch.bfloat16, "eager", False),
+    ],
+)
+def test_prefill_is_left_to_pytorchs_amx(length, dtype, implementation, left, said, monkeypatch):
+    monkeypatch.setattr(speed, "_HAS_AMX", True)
+    calls, sdpa = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention", lambda *a, **k: calls.append(1) or sdpa(*a, **k)
+    )
+    ids = torch.randint(3, 50, (1, length))
+    with torch.no_grad():
+        ours, theirs = (model.to(dtype) for model in pair("llama", implementation))
+        ours.generate(ids, max_new_tokens=2, min_new_tokens=2)
+        assert len(calls) == left * ours.config.num_hidden_layers, "decode is always ours"
+        assert (ours(ids).logits - theirs(ids).logits).norm() < 0.03 * theirs(ids).logits.norm()
+    assert ["AMX" in text for text in said()] == [True] * left
+
+
+def test_prefill_is_ours_again_with_our_own_amx_but_not_its_gradients(monkeypatch):
+    monkeypatch.setattr(speed, "_HAS_AMX", True)
+    query = torch.zeros(1, dtype=torch.bfloat16)
+    with attnkit.backend("cpu", isa="amx" if speed.has_amx() else "amx-twin"):
+        assert not speed.attends_slower(query, 64)
+        assert speed.attends_slower(query.requires_grad_(), 64)

@@ -4,7 +4,7 @@ All run on the reference, on this CPU's best ISA and on `avx512bf16`. The other 
 those, and get enough for each value of each parameter to occur. Triton's interpreter takes some 15 ms for each program,
 so it gets that many only of a test marked `each_value`, none of one marked `large`, and otherwise one. The
 torch backend runs the reference's code, and gets the same sample as Triton.
-Arm's twins get none: `test_neon.py` samples them.
+The twins of AMX and Arm get none: `test_amx.py` and `test_neon.py` sample them.
 """
 
 import re
@@ -18,7 +18,7 @@ _SPARINGLY = ("triton", "torch")
 
 
 def left_out(items):
-    by_function, large = defaultdict(list), {item for item in items if re.search(r"neon\w+-twin", item.name)}
+    by_function, large = defaultdict(list), {item for item in items if re.search(r"(amx|neon\w+)-twin", item.name)}
     for item in items:
         backend = item.callspec.params["backend"] if "backend" in item.fixturenames else None
         if backend in (None, *_SPARINGLY) and item.get_closest_marker("large"):

@@ -14,8 +14,9 @@ from attnkit.bench import MEMORY, NAMES, catalogue, gpu, measure
 from attnkit.bench.peers import PEERS
 from attnkit.bench.report import BenchReport, rendered
 from attnkit.bench.worker import RequestError
-from attnkit.cli import options
+from attnkit.cli import advice, options
 from attnkit.cli.options import PICTURES, Device, this_machine, triton_device
+from attnkit.cli.selftest import wrong_calls
 
 _WORKLOADS_HELP = (
     f"A group ({', '.join(name.lower() if name.isalpha() else name for name in catalogue.GROUPS)}); "
@@ -76,6 +77,8 @@ def bench(
         from attnkit.bench import plot
 
         plot.save(report, plot_file)
+    if not on_gpu:
+        advice.advise(wrong_calls, threads)
     if not report.ours_are_accurate():
         raise _failure("attnkit's results are inaccurate; run `attnkit selftest`")
 

@@ -90,6 +90,7 @@ def test_each_call_goes_to_the_faster_side(served, width, rows, dtype, trains, o
 def test_other_hardware_is_left_to_pytorch(served, monkeypatch):
     monkeypatch.setattr(speed, "has_amx", lambda: True)
     assert torch.bfloat16 not in speed._dtypes()[0]
+    assert not speed._dtypes()[1], "nor in training, or under autocast"
     patched = pair()
     monkeypatch.setattr(speed.sys, "platform", "darwin")
     monkeypatch.setattr(speed, "SERVED", speed._dtypes()[0])

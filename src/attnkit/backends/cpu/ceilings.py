@@ -11,13 +11,12 @@ from attnkit.backends import current_choice
 from attnkit.backends.cpu.isa import select
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.simd.memory import load, store
-from attnkit.backends.cpu.simd.vector import LANES, isa, read, splat
+from attnkit.backends.cpu.simd.vector import LANES, splat
 from attnkit.problem.view import Element
 from attnkit.runtime import kernel, threads
 from attnkit.runtime.instructions import address_of, fetch_add, prefetch
-from attnkit.runtime.language import instruction, step
+from attnkit.runtime.language import step
 from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Record, pointer_to
-from attnkit.runtime.values import F32, I32, loop
 
 _ITERATIONS = 2_000_000
 _READ_BYTES = 1 << 30  # far more than any cache holds
@@ -37,21 +36,12 @@ class _Trial(Record):
     work_done: Counter
 
 
-@instruction
-def _multiply_in_registers(memory: Floats, iterations: int, dot: Dot) -> int:
-    """Keep three quarters of the registers accumulating, and return the number of operations."""
-    vectors = isa().registers * 3 // 4 * isa().register_lanes // LANES
-    factor, *starts = (read(memory + index * LANES, I32 if dot.is_integer else F32) for index in range(1 + vectors))
-    results = loop(iterations, starts, lambda _, acc: [dot.multiply_add(x, factor, x) for x in acc])
-    for index, result in enumerate(results):
-        store(memory + (1 + index) * LANES, result)
-    return iterations * vectors * LANES * 2 * dot.depth
-
-
 @step
 def _multiply(trial: _Trial, dot: Dot) -> None:
     memory = trial.memory + fetch_add(trial.threads_arrived, 1) * trial.share
-    fetch_add(trial.work_done, _multiply_in_registers(memory, _ITERATIONS, dot))
+    claimed = dot.claim()
+    fetch_add(trial.work_done, dot.run_at_peak(memory, _ITERATIONS))
+    dot.restore(claimed)
 
 
 @step
@@ -98,7 +88,7 @@ def _best_rate(trial_step: Any, *constants: Dot, share: int = 0, fill: float = 1
 
 def arithmetic_rate(dtype: torch.dtype) -> float:
     """Return the FLOP/s of the instruction that multiplies inputs of this dtype."""
-    dot = select(current_choice().isa).dot(Element.of(dtype))
+    dot = select(current_choice().isa).prefill(Element.of(dtype)).dot
     return _best_rate(_multiply, dot, share=_SHARE_FLOATS, fill=0.0)
 
 

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import rich
+import torch
 import typer
 
 from attnkit.backends import current_choice, gets_torch
 from attnkit.backends.cpu import isa
+from attnkit.cli import advice
 from attnkit.cli.options import Device, Target, checked_device, checked_isa, device_name, triton_device
 from attnkit.cli.selftest.attention import CASES, CPU_CASES, LONG_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
@@ -38,9 +40,7 @@ def selftest(
     if gpu and isas:
         raise typer.BadParameter("instruction sets are the CPU's, so it cannot go with a GPU", param_hint="--isa")
     names: Sequence[Target] = [gpu] if gpu else _expanded(isas or [checked_isa(current_choice().isa, "ATTNKIT_ISA")])
-    cases: list[Any] = [*CASES, *GRADIENT_CASES, *NORM_CASES, *LINEAR_CASES, *MLA_CASES, *STEP_CASES]
-    cases += LONG_CASES if gpu and not on_torch else ()
-    cases += () if gpu or on_torch else CPU_CASES
+    cases = _cases(CPU_CASES if not gpu else () if on_torch else LONG_CASES)
     for name in names:
         where = device_name(gpu) if gpu else name
         console.print(f"{where}: each call's error, as a share of the error allowed", style="bold")
@@ -53,7 +53,18 @@ def selftest(
             console.print(f"  {verdict} {share:5.0%}  {case.name}", highlight=False)
     calls = len(names) * len(cases)
     console.print(f"{failures} of {calls} calls failed" if failures else f"All {calls} calls passed", highlight=False)
+    if not gpu and not isas:
+        advice.advise(wrong_calls, torch.get_num_threads())
     raise typer.Exit(1 if failures else 0)
+
+
+def _cases(further: Sequence[Any]) -> list[Any]:
+    return [*CASES, *GRADIENT_CASES, *NORM_CASES, *LINEAR_CASES, *MLA_CASES, *STEP_CASES, *further]
+
+
+def wrong_calls(name: str) -> list[str]:
+    """Return the names of the calls that fail on an instruction set."""
+    return [case.name for case in _cases(CPU_CASES) if not case.share_of_allowed_error(name) <= 1]
 
 
 def _expanded(given: list[str]) -> list[str]:

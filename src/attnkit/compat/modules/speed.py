@@ -5,7 +5,10 @@ import sys
 import torch
 from torch import Tensor
 
+from attnkit.backends import current_choice
 from attnkit.ops.checks import FLOATS
+from attnkit.problem.view import Element
+from attnkit.runtime.process import imported
 from attnkit.runtime.torch_internals import has_amx, has_avx512_bf16
 
 _LEAST_WORK = 1 << 18  # with fewer multiplications, PyTorch is done before Python has launched our kernel
@@ -16,6 +19,8 @@ _LEAST_WIDTH = 128  # a narrower weight leaves our micro-tiles short of work
 _MOST_NATIVE_ROWS = 128  # beyond them, both sides run at the rate of the CPU's arithmetic
 _LEAST_RECORDED_WORK = 1 << 22  # pays for the dispatcher and for a backward pass in Python
 _LEAST_AUTOCAST_ROWS = 32  # pay for casting the weight, which PyTorch does only once
+_LEAST_AMX_QUERIES = 64  # from here on, PyTorch's attention packs its keys for oneDNN's AMX kernels
+_HAS_AMX = has_amx()
 
 
 def _dtypes() -> tuple[frozenset[torch.dtype], frozenset[torch.dtype]]:
@@ -55,6 +60,20 @@ def is_faster(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> boo
 
 def is_faster_in_training(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> bool:
     return dtype in _EMULATED and rows * outputs * channels >= _LEAST_RECORDED_WORK
+
+
+def attends_slower(query: Tensor, queries: int) -> bool:
+    """Whether PyTorch's attention would multiply in AMX's tiles where ours would not, as in any backward pass."""
+    if not (_HAS_AMX and query.is_cpu):
+        return False
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    return dtype == torch.bfloat16 and (query.requires_grad or not _has_tiles()) and queries >= _LEAST_AMX_QUERIES
+
+
+@torch.compiler.assume_constant_result
+def _has_tiles() -> bool:
+    chosen = imported("attnkit.backends.cpu.isa").select(current_choice().isa)
+    return chosen.tile_gemm(Element.BFLOAT16, Element.BFLOAT16) is not None
 
 
 def is_faster_under_autocast(rows: int, outputs: int, channels: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.compat.modules import speed
 from attnkit.compat.transformers import fallback, keywords
 from attnkit.compat.transformers.cache import GrowingKV
 from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
@@ -50,6 +51,8 @@ def attend(
         layer_mask = layer_mask._replace(ranges=texts if ranges is None else texts.clamp(*ranges.split(1, dim=-1)))
 
     reason, needs_eager = keywords.obstacle(module, options) or (_obstacle(query, value), False)
+    if reason is None and not softcap and s_aux is None and _stock_is_faster(module, query, query.shape[-2]):
+        reason = "PyTorch's uses AMX for long bfloat16 prompts (`attnkit selftest` tells whether attnkit's should)"
     if reason is None:
         rate = dropout if dropout and getattr(module, "training", True) else 0.0  # some layers leave this to `eager`
         try:
@@ -76,7 +79,7 @@ def attend_to_buffers(
 
     The kernel is given the whole buffers, so the call is not lowered again at each length.
     """
-    if module.training or not keywords.are_plain(module, options):
+    if module.training or not keywords.are_plain(module, options) or _stock_is_faster(module, query, query.shape[1]):
         return None
     try:
         causal, ranges, hidden, dense = _layer_mask(module, mask, None, query.shape[1], buffers.filled[0].shape[2])
@@ -129,6 +132,10 @@ def _obstacle(query: Tensor, value: Tensor) -> str | None:
     if query.shape[-1] > MAX_HEAD_SIZE or value.shape[-1] > MAX_HEAD_SIZE:
         return f"its heads have at most {MAX_HEAD_SIZE} channels"
     return fallback.why_not_for(query)
+
+
+def _stock_is_faster(module: Any, query: Tensor, queries: int) -> bool:
+    return speed.attends_slower(query, queries) and fallback.replaced_implementation(module) == "sdpa"
 
 
 def _fused(

@@ -42,7 +42,7 @@ class AttentionLauncher:
         storage = problem.storage
         widened = storage.k.element is Element.INT8 and not problem.integers  # an int8 cache, for float queries
         self._multiplied = Element.FLOAT32 if widened else storage.k.element
-        self._packed = isa.dot(self._multiplied).element
+        self._packed = isa.prefill(self._multiplied).dot.element
         describe_plan(self._plan, problem, self.bindings)
         self._plan.decode_rows = isa.decode_rows
         self._describe_operands()

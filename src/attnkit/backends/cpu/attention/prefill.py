@@ -99,6 +99,7 @@ def prefill(
     pack_queries(args, block, work, rows, pitch)
     micro.pack_q(work.q, pitch, rows, key_chunks(args), work.offset_terms, micro.dot)
     reset(state, rows, args.v.channels)
+    claimed = micro.dot.claim()
 
     while start < stop:
         end = min(start + args.block_keys, stop)
@@ -117,6 +118,7 @@ def prefill(
                 pv(args, block, tile, v, work, state, micro)  # acc = rescale * acc + P V
             tile.row += tile.rows
         start = end
+    micro.dot.restore(claimed)
     transpose_blocks(state.acc, pitch, rows, ceil_div(args.v.channels, LANES))
 
 
@@ -144,10 +146,10 @@ def qk(
         accumulate = chunk  # a flag: all chunks but the first add to S
         q = (work.q + (chunk // dot.depth * q_pitch + tile.row * LANES), q_pitch)
         offset_terms = work.offset_terms + tile.row  # what making int8 keys unsigned adds to each row's scores
-        keys = dot.packed(work.k) + (chunk * k_pitch + tile.skipped * LANES)
+        keys = dot.packed(work.k) + (chunk * k_pitch + tile.skipped * micro.key_stride)
         for key in range(0, tile.keys, LANES):
             fetch(work.ahead, tile.prefetch_bytes)
-            s, k = (work.s + key * tile.rows, tile.rows), (keys + key * LANES, k_pitch)
+            s, k = (work.s + key * tile.rows, tile.rows), (keys + key * micro.key_stride, k_pitch)
             micro.qk(s, accumulate, q, offset_terms, k, tile.keys - key, channels, args.scale)
         chunk += taken
         if chunk == quantised_chunks:

@@ -25,6 +25,7 @@ quantisation needs that, and so may the instruction set: the other tokens' resul
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from typing import Any
 
 from attnkit.backends.cpu.gemm import packed
 from attnkit.backends.cpu.gemm.in_place import (
@@ -62,6 +63,7 @@ _BLOCK_BYTES = 144 << 10  # the block in use and the next fill about half of the
 _MOST_BLOCK_ROWS = 96
 _FEW_ROWS = 32  # fewer would leave a packed panel's lanes idle
 _MANY_TOKENS = 40  # from here on, packing the weights costs less than summing across lanes
+_TILE_TOKENS = 16  # by counts of instructions, a matrix unit pays for the packing from about half as many
 _MOST_TRANSPOSED_ROWS, _MOST_SPLITS, _LEAST_SPLIT_CHANNELS = 8192, 8, 192
 
 
@@ -75,15 +77,20 @@ class Method(Enum):
     """For many tokens."""
     PACKED_FLOAT32 = auto()
     """The same, for layouts in which bfloat16 cannot be packed in pairs."""
+    TILES = auto()
+    """Packed too, for a matrix unit."""
 
 
-def method_for(matrices: Sequence[View], tokens: int) -> Method:
+def method_for(matrices: Sequence[View], x: View, isa: Isa) -> Method:
+    tokens = x.shape.token
+    pairs = all(_is_transposed(w) or (w.strides.channel == 1 and w.channels % 2 == 0) for w in matrices)
     narrow = all(w.shape.token < _FEW_ROWS and w.element is not Element.INT4 for w in matrices)
+    if pairs and not narrow and tokens >= _TILE_TOKENS and all(isa.tile_gemm(x.element, w.element) for w in matrices):
+        return Method.TILES
     if narrow or (tokens < _MANY_TOKENS and all(_has_whole_rows(w) for w in matrices)):
         return Method.IN_PLACE
     if tokens <= MOST_TRANSPOSED_TOKENS and all(_has_whole_columns(w) for w in matrices):
         return Method.TRANSPOSED
-    pairs = all(_is_transposed(w) or (w.strides.channel == 1 and w.channels % 2 == 0) for w in matrices)
     return Method.PACKED if pairs else Method.PACKED_FLOAT32
 
 
@@ -113,9 +120,12 @@ def describe_product(
     args.group_bits = group.bit_length() - 1
     if method is Method.TRANSPOSED:
         _describe_transposed(args, weights, isa.gemm(weights.element), bindings)
+    elif method is Method.TILES and (tiles := isa.tile_gemm(x.element, weights.element)):
+        _describe_packed(args, weights, tiles, bindings)
+        args.pack = bindings.stage(packed.pack_token, tiles.dot)
     elif method is not Method.IN_PLACE:
         paired = method is Method.PACKED and not is_quantised and isa.dot(weights.element).depth > 1
-        _describe_packed(args, weights, weights.element if paired else Element.FLOAT32, bindings, isa)
+        _describe_packed(args, weights, isa.gemm(weights.element if paired else Element.FLOAT32), bindings)
     elif scales:
         int4 = isa.int4(x.element, group, scales.element, tokens)
         _describe_nt(args, weights, int4, tokens, bindings, isa)
@@ -167,15 +177,16 @@ def _describe_transposed(args: GemmArgs, weights: View, micro: GemmMicrokernels,
     _describe_activations(args, micro.dot.element, micro)
 
 
-def _describe_packed(args: GemmArgs, weights: View, multiplied: Element, bindings: RowBindings, isa: Isa) -> None:
-    micro = isa.gemm(multiplied)
-    depth, transposed = micro.dot.depth, _is_transposed(weights)
+def _describe_packed(args: GemmArgs, weights: View, micro: GemmMicrokernels, bindings: RowBindings) -> None:
+    multiplied, depth, transposed = micro.weights, micro.dot.depth, _is_transposed(weights)
     bindings.describe(args.w, _swapped(weights) if transposed else weights)
-    packing = Packing(weights.element, multiplied)
+    stage: tuple[Any, ...] = pack_rows, Packing(weights.element, multiplied)
     if depth > 1 and not transposed:  # a pair is packed and transposed as if it were one float32
-        packing, args.w.channels = Packing(Element.FLOAT32), weights.channels // depth
-        args.w.item_size = args.w.channel_stride = _FLOAT
-    args.w.stage, args.transposed = bindings.stage(pack_rows, packing), weights.channels if transposed else 0
+        widens = weights.element is Element.INT8
+        stage = (packed.pack_int8_pairs, micro.dot) if widens else (pack_rows, Packing(Element.FLOAT32))
+        args.w.channels = weights.channels // depth
+        args.w.item_size = args.w.channel_stride = depth * weights.element.size
+    args.w.stage, args.transposed = bindings.stage(*stage), weights.channels if transposed else 0
     args.driver = bindings.stage(packed.drive_packed, micro, PrefillMicrokernels(micro.dot))
     args.tile_tokens, args.segment, args.block_rows = micro.tile_tokens, PANEL_DEPTH * depth, packed.BLOCK_ROWS
     args.padded_channels, args.room = padded(weights.channels, LANES * depth), packed.PANEL_BYTES

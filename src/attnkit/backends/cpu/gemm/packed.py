@@ -12,20 +12,23 @@ A strip has 16 rows of W in the lanes, so nothing is summed across lanes. Packin
 from typing import Annotated
 
 from attnkit.backends.cpu.gemm.records import GemmArgs, GemmWorkspace, activations_of, room_of
+from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.isa.micro_gemm import PANEL_DEPTH, STRIP, GemmMicrokernels
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.panels import SQUARE, clear_rows, read_row
 from attnkit.backends.cpu.prefetch import expect_strided, fetch, forget
 from attnkit.backends.cpu.simd.lanes import transpose
-from attnkit.backends.cpu.simd.memory import load, store
+from attnkit.backends.cpu.simd.memory import copy_first, load, staging, store
 from attnkit.backends.cpu.simd.vector import LANES
-from attnkit.runtime.instructions import address_of, ceil_div, floats_at, invoke, local, round_up
-from attnkit.runtime.language import step
+from attnkit.problem.view import Element
+from attnkit.runtime.instructions import address_of, ceil_div, floats_at, invoke, local, pointer, round_up
+from attnkit.runtime.language import constant, step
 from attnkit.runtime.record import CACHE_LINE, Floats, Ints, Record
-from attnkit.runtime.strided import channel_offset, row_address, row_bytes
+from attnkit.runtime.strided import Strided, channel_offset, row_address, row_bytes
 
 BLOCK_ROWS = 4 * LANES
 PANEL_BYTES = BLOCK_ROWS // LANES * STRIP * 4
+_INT8, _INT16 = constant(Element.INT8), constant(Element.INT16)
 
 
 class _Addresses(Record):
@@ -49,6 +52,7 @@ def drive_packed(
     panel, depth, width = floats_at(room_of(work)), micro.dot.depth, micro.strips * LANES
     segment = round_up(ceil_div(args.padded_channels, ceil_div(args.padded_channels, args.segment)), LANES * depth)
     calls = ceil_div(tokens, args.tile_tokens) * ceil_div(stop - first, width)
+    claimed = micro.dot.claim()
     for start in range(0, args.padded_channels, segment):
         channels = min(segment, args.padded_channels - start)
         if args.transposed:
@@ -66,6 +70,30 @@ def drive_packed(
                 fetch(work.ahead, pace)
                 target = address_of(c + (tile * c_pitch + row)), c_pitch * 4
                 micro.packed(target, start, a, tokens - tile, panel + row // LANES * STRIP, channels // depth)
+    micro.dot.restore(claimed)
+
+
+@step
+def pack_token(target: Floats, row: Floats, channels: int, dot: Dot) -> None:
+    """Pack activations for `dot`, where the instruction set's other microkernels would not take them so."""
+    for channel in range(0, round_up(channels, LANES * dot.depth), LANES):
+        dot.store(dot.packed(target) + channel, load(row + channel))
+
+
+@step
+def pack_int8_pairs(
+    view: Strided, rows: Ints, count: int, offset: int, pairs: int, panel: Floats, pitch: int, dot: Dot
+) -> None:
+    """Do what `pack_rows` does, for pairs of int8. Each becomes a lane of two bfloat16, which hold them exactly."""
+    last = staging(_INT16)
+    for row in range(count):
+        for pair in range(0, pairs, LANES):
+            source, target = pointer(rows[row] + offset, _INT16) + pair, panel + (pair // LANES * pitch + row * LANES)
+            if pair + LANES > pairs:
+                copy_first(last, source, pairs - pair)
+                source = last
+            for half in range(2):
+                dot.store(dot.packed(target) + half * LANES, load(pointer(address_of(source), _INT8) + half * LANES))
 
 
 @step

@@ -1,4 +1,4 @@
-"""AVX-512 with BF16 and VNNI. `vdpbf16ps` multiplies pairs of bfloat16, at twice the rate of float32."""
+"""AVX-512 with BF16 and VNNI. `vdpbf16ps` multiplies pairs of bfloat16: on AMD, at twice the rate of float32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,15 +32,16 @@ class Avx512Bf16(Avx512):
     features: str = Avx512.features + ",+avx512bf16,+avx512vnni,+fast-dpwssd"  # or LLVM splits `vpdpwssd`
     needs: tuple[str, ...] = (*Avx512.needs, "avx512bf16", "avx512vnni")
     vnni: bool = True
+    fastest_with = ("sse4a",)  # only AMD has it. Intel's Sapphire Rapids multiplies pairs at half the rate of float32
 
     def dot(self, element: Element) -> Dot:
-        return _PairDot() if element is Element.BFLOAT16 else super().dot(element)
+        return PairDot() if element is Element.BFLOAT16 else super().dot(element)
 
     def decode(self, element: Element) -> DecodeMicrokernels:
-        return _PairDecode(_PairDot(), element) if element is Element.BFLOAT16 else super().decode(element)
+        return _PairDecode(PairDot(), element) if element is Element.BFLOAT16 else super().decode(element)
 
 
-class _PairDot(Dot):
+class PairDot(Dot):
     element = Element.BFLOAT16
     rounds_probs = True
 

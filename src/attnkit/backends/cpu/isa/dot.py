@@ -21,7 +21,7 @@ from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, jo
 from attnkit.problem.view import Element
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I8, I32, Pointer, emit
+from attnkit.runtime.values import F32, I8, I32, Pointer, emit, loop
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,15 @@ class Dot:
     def depth(self) -> int:
         return Element.FLOAT32.size // self.element.size
 
+    @instruction
+    def claim(self) -> int:
+        """Set up any state that the instruction needs on this thread. Each stage that multiplies begins with this."""
+        return 0
+
+    @instruction
+    def restore(self, before: int) -> None:
+        """End the stage, given what `claim` returned."""
+
     def multiply_add(self, a: Vector, b: Vector, acc: Vector) -> Vector:
         """Return acc + a . b in each lane. Vectors may travel as float32, whatever their bits mean."""
         return fma(a, b, acc)
@@ -50,6 +59,16 @@ class Dot:
     def broadcast(self, source: Floats) -> Vector:
         """Return an operand that has the lane at this address in all of its own."""
         return filled(source[0])
+
+    @instruction
+    def run_at_peak(self, memory: Floats, iterations: int) -> int:
+        """Keep three quarters of the registers accumulating, and return the number of operations."""
+        vectors = isa().registers * 3 // 4 * isa().register_lanes // LANES
+        factor, *starts = (read(memory + i * LANES, I32 if self.is_integer else F32) for i in range(1 + vectors))
+        results = loop(iterations, starts, lambda _, acc: [self.multiply_add(x, factor, x) for x in acc])
+        for index, result in enumerate(results):
+            store(memory + (1 + index) * LANES, result)
+        return iterations * vectors * LANES * 2 * self.depth
 
     @instruction
     def packed(self, memory: Floats) -> Pointer[Any]:

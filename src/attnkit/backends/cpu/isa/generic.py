@@ -29,6 +29,8 @@ class Isa(Target):
     """The CPU features that it needs, as LLVM names them."""
     fastest_with: ClassVar[tuple[str, ...]] = ()
     """Further features, which mark the CPUs on which it beats the next instruction set."""
+    opt_in: ClassVar[bool] = False
+    """Whether it is used only when asked for, because it has not yet run on real hardware."""
     emulated: bool = False
     """Whether this is a twin, which spells out its special instructions."""
     register_lanes: int = 4
@@ -53,6 +55,9 @@ class Isa(Target):
         """Return this instruction set with optional extensions that a CPU may have, the best first."""
         return ()
 
+    def enable(self) -> None:
+        """Do what the system wants before the first use, or raise a `ValueError`."""
+
     def dot(self, element: Element) -> Dot:
         """Return the instruction that multiplies two matrices of this element."""
         return IntegerDot() if element in (Element.INT8, Element.INT16) else Dot()
@@ -64,6 +69,10 @@ class Isa(Target):
     def int8_prefill(self, stored: bool) -> Int8Microkernels:
         """Return the int8 prefill kernel's microkernels. Unless q, k and v are `stored` so, they choose the scales."""
         return Int8Microkernels(self.dot(Element.INT8))
+
+    def backward(self, element: Element) -> PrefillMicrokernels:
+        """Return the same for the backward pass, which packs its own operands for `dot`."""
+        return self.prefill(element)
 
     def decode(self, element: Element) -> DecodeMicrokernels:
         """Return the decode kernel's microkernels, which read keys and values of this element."""
@@ -80,6 +89,10 @@ class Isa(Target):
     def int4(self, activations: Element, group: int, scales: Element, tokens: int) -> Int4Microkernels:
         """Return the GEMM's microkernels for a few tokens by int4 weights."""
         return Int4Microkernels.of(self, activations, group, scales, tokens)
+
+    def tile_gemm(self, activations: Element, weights: Element) -> GemmMicrokernels | None:
+        """Return the microkernels of a matrix unit, if there is one for these, which needs the weights packed."""
+        return None
 
     @instruction
     def held(self, number: float) -> Vector:

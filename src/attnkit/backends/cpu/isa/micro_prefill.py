@@ -40,6 +40,11 @@ class PrefillMicrokernels:
     tile_lines: ClassVar[int] = LANES
     """The most lines in a micro-tile, however many the registers would hold."""
 
+    @property
+    def key_stride(self) -> int:
+        """The elements from one key to the next, after `pack_k`."""
+        return LANES
+
     @staticmethod
     @step
     def pack_q(q: Floats, pitch: int, rows: int, chunks: int, surplus: Floats, dot: Dot) -> None:

@@ -32,7 +32,7 @@ class LinearLauncher:
     def __init__(self, problem: LinearProblem, isa: Isa) -> None:
         self._problem, self._args, self.bindings = problem, LinearArgs(), RowBindings(isa)
         self._layers, self._address = (LayerRecord * len(problem.layers))(), ctypes.addressof(self._args)
-        self._method = gemm.method_for([layer.weight for layer in problem.layers], problem.tokens)
+        self._method = gemm.method_for([layer.weight for layer in problem.layers], problem.x, isa)
         self._describe(isa)
         self._kernel, first = load(run_linear, isa, problem.x.element), self._layers[0].gemm
         if self._is_x_packed_already():

@@ -49,7 +49,10 @@ class GradientLauncher:
         describe_gradients(args.scores, problem, self._bindings)
         describe_dropout(args.dropout, forward.dropout, drop_gradients, self._bindings)
         self._bias = problem.dbias and _BiasSums(args, problem.dbias, forward.batch, forward.group)
-        self._planner, self._worker = load(plan_shares, Target()), load(run_shares, isa, isa.prefill(storage.k.element))
+        self._planner, self._worker = (
+            load(plan_shares, Target()),
+            load(run_shares, isa, isa.backward(storage.k.element)),
+        )
         self._laid_out_for = -1
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
