@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import product
+from typing import Any
 
 from llvmlite import ir
 
@@ -97,7 +98,7 @@ class QuantisedMicrokernels:
         return first_lane(fma(largest, 0.0, maximum(power * 2.0**-14, filled(_LEAST_NORMAL))))
 
     @instruction
-    def pack_query(self, target: Floats, channels: Floats, repeated: int, unit: float) -> int:
+    def pack_query(self, target: Floats, channels: Floats, repeated: int, unit: float) -> Any:
         """Pack a chunk, with zeros for its first `repeated` channels. Return whether it has a low term."""
         x = read(channels, F32, self.chunk)
         x = select(_constant(I32, range(self.chunk)) < repeated, 0.0, x).shuffled(self._order(self.integer_qk))
@@ -116,7 +117,8 @@ class QuantisedMicrokernels:
         """Fill `sums` for `TILE_KEYS` keys, and prefetch as many bytes from `lines`. `scales` is [group][key]."""
         (tokens, base, offsets), lanes = k, isa().register_lanes
         for height in each_case(rows, _HEIGHTS):
-            together = max(keys for keys in (2, 4, 8) if keys * height <= _accumulators())
+            most = _accumulators() // (2 if self.grouped else 1)  # decoding and scaling groups takes many registers
+            together = max(keys for keys in (2, 4, 8) if keys == 2 or keys * height <= most)
             for first in (tile * together for tile in counting(TILE_KEYS // together)):
                 keys = [tokens[first + key] + base for key in range(together)]
                 ahead = lines, first * chunks * self.chunk_bytes
