@@ -23,7 +23,8 @@ from attnkit.runtime.instructions import flush_denormals, set_float_mode
 from attnkit.runtime.language import Variant, instruction, step
 from attnkit.runtime.record import Floats, Ints, Record, pointer_to
 from tests.backends.cpu.test_assembly import SPILL, inner_loops
-from tests.support.accuracy import assert_accurate, assert_identical, attend, check_attention
+from tests.ops.linear.test_numbers import check_linear
+from tests.support.accuracy import assert_identical, attend, check_attention
 
 DOT, BF16 = isa.ISAS["neondot"], isa.ISAS["neonbf16"]
 IS_NATIVE = BF16.name in isa.native_names()
@@ -55,6 +56,10 @@ def packed(panel: Floats, a: int, c: int, pitch: int, tokens: int, steps: int, m
     micro.packed((c, pitch), 0, (a, pitch), tokens, panel, steps)
 
 
+def one_token_by(weights):
+    return DOT.quantised_gemm(Element.FLOAT16, weights, 32, Element.FLOAT16, 1)
+
+
 LOOPS = {
     "prefill-float32": (Variant(prefill, DOT, (DOT.prefill(Element.FLOAT32),)), r"fmla\t.*\[0\]", 4, 0.7),
     "prefill-sdot": (Variant(prefill, DOT, (DOT.prefill(Element.INT8),)), r"sdot\t.*\[0\]", 4, 0.65),
@@ -66,7 +71,8 @@ LOOPS = {
     "packed-float32": (Variant(packed, DOT, (DOT.gemm(Element.FLOAT32),)), r"fmla\t.*\[0\]", 1, 0.7),
     "packed-bfmmla": (Variant(packed, BF16, (BF16.gemm(Element.BFLOAT16),)), "bfmmla", 1, 0.65),
     "in-place-sdot": (Variant(run_nt, DOT, (DOT.gemm(Element.INT8),)), "sdot", 3, 0.45),
-    "in-place-int4": (Variant(run_nt, DOT, (DOT.int4(Element.FLOAT16, 32, Element.FLOAT16, 1),)), "sdot", 1, 0.2),
+    "in-place-int8": (Variant(run_nt, DOT, (one_token_by(Element.INT8),)), "sdot", 1, 0.3),
+    "in-place-int4": (Variant(run_nt, DOT, (one_token_by(Element.INT4),)), "sdot", 1, 0.2),
 }
 """A variant, its multiplication, how many of its loops have 16 or more, and their least share of the instructions."""
 
@@ -166,9 +172,17 @@ def test_attention_by_matrices_meets_the_error_rule():
 
 
 def test_linear_by_matrices_meets_the_error_rule():
-    x, weight = torch.randn(53, 1102).bfloat16(), torch.randn(75, 1102).bfloat16()
     with attnkit.backend("cpu", isa=RUNNABLE):
-        assert_accurate(attnkit.linear(x, weight), x.double() @ weight.double().T, x @ weight.T)
+        check_linear(torch.randn(53, 1102).bfloat16(), torch.randn(75, 1102).bfloat16())
+
+
+@pytest.mark.parametrize(("stored", "group", "channels"), [("int8", 0, 203), ("int4", 16, 192)])
+def test_activations_just_below_a_power_of_two_fit_two_bytes(stored, group, channels):
+    x = torch.randn(1, channels).bfloat16()
+    x[0, ::8], x[0, 3::16] = 8 - 2.0**-5, -8 + 2.0**-5
+    weight, scale = attnkit.quantise_weight(torch.randn(35, channels).bfloat16(), stored, group_size=group)
+    with attnkit.backend("cpu", isa=RUNNABLE):
+        check_linear(x, weight, scale=scale)
 
 
 @pytest.mark.skipif(not IS_NATIVE, reason="this CPU lacks the instructions")

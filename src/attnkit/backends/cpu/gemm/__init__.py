@@ -117,7 +117,7 @@ def describe_product(
     is_quantised, args.rows = weights.element in (Element.INT8, Element.INT4), weights.shape.token
     bindings.reads(args.scales, scales)
     tokens, group = x.shape.token, weights.channels // scales.channels if scales else 1
-    args.group_bits = group.bit_length() - 1
+    args.group_bits, scales_element = group.bit_length() - 1, scales.element if scales else Element.FLOAT32
     if method is Method.TRANSPOSED:
         _describe_transposed(args, weights, isa.gemm(weights.element), bindings)
     elif method is Method.TILES and (tiles := isa.tile_gemm(x.element, weights.element)):
@@ -126,13 +126,10 @@ def describe_product(
     elif method is not Method.IN_PLACE:
         paired = method is Method.PACKED and not is_quantised and isa.dot(weights.element).depth > 1
         _describe_packed(args, weights, isa.gemm(weights.element if paired else Element.FLOAT32), bindings)
-    elif scales:
-        int4 = isa.int4(x.element, group, scales.element, tokens)
-        _describe_nt(args, weights, int4, tokens, bindings, isa)
-        args.pack, args.a_stride = (
-            bindings.stage(micro_int4.pack_token, int4),
-            _spaced(x.channels // UNIT * int4.unit_floats * _FLOAT),
-        )
+    elif is_quantised and (own := isa.quantised_gemm(x.element, weights.element, group, scales_element, tokens)):
+        _describe_nt(args, weights, own, tokens, bindings, isa)
+        args.pack = bindings.stage(micro_int4.pack_token, own)
+        args.a_stride = _spaced(args.padded_channels // UNIT * own.unit_floats * _FLOAT)
     else:
         multiplied = Element.FLOAT32 if is_quantised else weights.element
         micro = GemmMicrokernels.fitting(isa, weights.element, isa.dot(multiplied), single=tokens == 1)

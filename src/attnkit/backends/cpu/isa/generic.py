@@ -86,9 +86,11 @@ class Isa(Target):
         """Return the GEMM's microkernels, which read weights of this element."""
         return GemmMicrokernels.fitting(self, weights, self.dot(weights))
 
-    def int4(self, activations: Element, group: int, scales: Element, tokens: int) -> Int4Microkernels:
-        """Return the GEMM's microkernels for a few tokens by int4 weights."""
-        return Int4Microkernels.of(self, activations, group, scales, tokens)
+    def quantised_gemm(
+        self, activations: Element, weights: Element, group: int, scales: Element, tokens: int
+    ) -> Int4Microkernels | None:
+        """Return the microkernels for a few tokens by quantised weights, or None if `gemm` is to widen them."""
+        return Int4Microkernels.of(self, activations, group, scales, tokens) if weights is Element.INT4 else None
 
     def tile_gemm(self, activations: Element, weights: Element) -> GemmMicrokernels | None:
         """Return the microkernels of a matrix unit, if there is one for these, which needs the weights packed."""

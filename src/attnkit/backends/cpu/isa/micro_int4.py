@@ -35,7 +35,7 @@ from attnkit.backends.cpu.simd.vector import (
     to_floats,
 )
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import floor_div, pointer
+from attnkit.runtime.instructions import ceil_div, floor_div, pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats
 from attnkit.runtime.values import F32, I16, I32, Pointer, emit, loop
@@ -149,5 +149,5 @@ class _InWords(Int4Microkernels):
 
 @step
 def pack_token(target: Floats, row: Floats, channels: int, micro: Int4Microkernels) -> None:
-    for unit in range(channels // UNIT):
+    for unit in range(ceil_div(channels, UNIT)):
         micro.pack_unit(target + unit * micro.unit_floats, row + unit * UNIT)

@@ -6,19 +6,17 @@ operands are loaded into a lane, and never broadcast.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from llvmlite import ir
 
 from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
 from attnkit.backends.cpu.isa.generic import Isa
+from attnkit.backends.cpu.isa.micro_bytes import ByteMicrokernels
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels, Tokens, keys_together
-from attnkit.backends.cpu.isa.micro_gemm import RowsAt, row_at
 from attnkit.backends.cpu.isa.micro_int4 import UNIT, Int4Microkernels
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.prefetch import Ahead
-from attnkit.backends.cpu.simd.convert import ROUNDER, BFloat
-from attnkit.backends.cpu.simd.memory import load
+from attnkit.backends.cpu.simd.convert import BFloat
 from attnkit.backends.cpu.simd.vector import (
     LANES,
     Vector,
@@ -26,26 +24,18 @@ from attnkit.backends.cpu.simd.vector import (
     fma,
     isa,
     joined,
-    larger_size,
-    maximum,
     read,
-    to_floats,
 )
 from attnkit.backends.cpu.streams import prefetch_listed
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import floor_div, pointer
-from attnkit.runtime.language import Target, instruction
+from attnkit.runtime.instructions import pointer
+from attnkit.runtime.language import Target
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I8, I32, Pointer, call, emit, loop
+from attnkit.runtime.values import F32, I8, I32, call, emit, loop
 
 AARCH64 = "aarch64-" + Target.triple.partition("-")[2]
 WIDTH = 4
 """The lanes in a register."""
-_PER_WORD = 8
-_RUN = WIDTH * _PER_WORD
-"""The int4 weights in a register."""
-_RUN_FLOATS = 5 * WIDTH
-_EXPONENT, _LEAST_NORMAL, _HIGH_NIBBLES = 0x7F800000, 2.0**-126, -0x10
 
 
 @dataclass(frozen=True)
@@ -67,11 +57,13 @@ class NeonDot(Isa):
     def decode(self, element: Element) -> DecodeMicrokernels:
         return NeonDecode(FloatDot(), element)
 
-    def int4(self, activations: Element, group: int, scales: Element, tokens: int) -> Int4Microkernels:
+    def quantised_gemm(
+        self, activations: Element, weights: Element, group: int, scales: Element, tokens: int
+    ) -> Int4Microkernels | None:
         if activations is Element.FLOAT32:
-            return super().int4(activations, group, scales, tokens)
+            return super().quantised_gemm(activations, weights, group, scales, tokens)
         tile = (1, 4) if tokens == 1 else (4, 2)
-        return _Int4InBytes(ByteDot(), Element.INT4, *tile, unroll=UNIT, segment=1 << 30, group=group, scales=scales)
+        return ByteMicrokernels(ByteDot(), weights, *tile, unroll=UNIT, segment=1 << 30, group=group, scales=scales)
 
 
 def pinned(value: Vector, lane: ir.Type | None = None, lanes: int = WIDTH) -> Vector:
@@ -150,63 +142,3 @@ class NeonDecode(DecodeMicrokernels):
             return acc
 
         return loop(chunks, [filled(0.0, F32, WIDTH)] * (len(keys) * height), add_chunk)
-
-
-class _Int4InBytes(Int4Microkernels):
-    """For activations in float16 or bfloat16. As in `micro_int4`, a word's eight become int16 under one exponent.
-
-    But each is then split into two signed bytes, 256 * high + low. A register of weights gives two of bytes, by one
-    shift and one mask that leave 16 times each weight. So 32 weights take four `sdot`. Their activations are packed as
-    five registers: the high bytes of the even channels and of the odd ones, the low bytes likewise, and the steps.
-    """
-
-    unit_floats = UNIT // _RUN * _RUN_FLOATS
-    _lanes = WIDTH
-
-    @instruction
-    def pack_unit(self, target: Floats, channels: Floats) -> None:
-        for run in range(UNIT // _RUN):
-            x = joined([load(channels + (run * _RUN + first)) for first in range(0, _RUN, LANES)])
-            largest = filled(0.0, F32, WIDTH)
-            for channel in range(_PER_WORD):
-                largest = larger_size(largest, x.shuffled(range(channel, _RUN, _PER_WORD)))
-            # The two bytes reach only 2**15 - 129, so the last numbers below a power of two count as that power.
-            power = ((largest * (2.0**-14 + 2.0**-21)).bits_as(I32) & _EXPONENT).bits_as(F32)
-            step = maximum(power, largest.like(16 * _LEAST_NORMAL))
-            inverse = (step.like(1.0) / step).shuffled(lane // WIDTH for lane in range(LANES))
-            halves = [fma(x.shuffled(range(odd, _RUN, 2)), inverse, ROUNDER).bits_as(I32) for odd in (0, 1)]
-            registers = [part.converted("trunc", I8) for part in (*((half + 128) >> 8 for half in halves), *halves)]
-            registers.append(fma(largest, 0.0, step * (1 / 16)))  # NaN unless all eight are finite
-            for index, register in enumerate(registers):
-                (target + (run * _RUN_FLOATS + index * WIDTH)).write(register.ir)
-
-    def _over_channels(
-        self, a: RowsAt, height: int, rows: list[Pointer[Any]], scales: list[int], iterations: int, ahead: Ahead
-    ) -> list[Vector]:
-        def iterate(iteration: int, acc: list[Vector]) -> list[Vector]:
-            self._prefetch(rows, iteration, ahead)
-            for run in range(UNIT // _RUN):
-                group = floor_div(iteration * UNIT + run * _RUN, self.group)
-                factors = [self._word_scales(pointer(row, self.scales) + group) for row in scales]
-                weights = [_widened(row + (iteration * (UNIT // _PER_WORD) + run * WIDTH)) for row in rows]
-                for token in range(height):
-                    packed = row_at(a, token, Element.FLOAT32) + (iteration * self.unit_floats + run * _RUN_FLOATS)
-                    *numbers, step = (pinned(read(packed + at, I32, WIDTH)) for at in range(0, _RUN_FLOATS, WIDTH))
-                    for cell, (pair, factor) in enumerate(zip(weights, factors, strict=True), token * len(rows)):
-                        high = self._add_bytes(pair, numbers[:2], step.like(0))
-                        sums = to_floats(self._add_bytes(pair, numbers[2:], high << 8)) * step.bits_as(F32)
-                        acc[cell] = pinned(fma(sums, factor, acc[cell]))
-            return acc
-
-        return loop(iterations, [filled(0.0, F32, WIDTH)] * (height * len(rows)), iterate)
-
-    def _add_bytes(self, weights: list[Vector], numbers: list[Vector], acc: Vector) -> Vector:
-        for pair in zip(weights, numbers, strict=True):
-            acc = self.dot.multiply_add(*pair, acc)
-        return acc
-
-
-def _widened(source: Pointer[Any]) -> list[Vector]:
-    """Return 16 times each of 32 int4 weights, as bytes: those of the even channels, and those of the odd ones."""
-    nibbles = read(source, I8, LANES)
-    return [x.bits_as(I32, WIDTH) for x in (nibbles << 4, nibbles & _HIGH_NIBBLES)]
