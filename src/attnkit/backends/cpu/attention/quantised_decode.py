@@ -40,6 +40,7 @@ from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import CACHE_LINE, Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
 
+_STREAMS = 2
 _LISTED = Streams.size // Element.INT64.size - LANES  # microkernels look a few lines further
 
 
@@ -79,7 +80,7 @@ def quantised_decode(
 
     forget(work.ahead)
     operands.expect_keys(args, block, start, min(start + BLOCK_KEYS, stop), work.ahead)
-    position, due = interleave(work.ahead, work.streams)
+    position, due = interleave(work.ahead, work.streams, _STREAMS)
     fetch_listed(position, due)
     while start < stop:
         end = min(start + BLOCK_KEYS, stop)
@@ -265,7 +266,7 @@ def _locate(args: AttentionArgs, view: Strided, block: RowBlock, start: int, end
     operands.locate_tokens(args, view, block, start, end, work.addresses)
     for key in range(end - start, round_up(end - start, TILE_KEYS)):
         work.addresses[key] = work.addresses[key - 1]
-    _, due = interleave(work.ahead, work.streams)
+    _, due = interleave(work.ahead, work.streams, _STREAMS)
     return ceil_div(due // CACHE_LINE, block.heads)
 
 
