@@ -3,6 +3,8 @@
 import errno
 import os
 import re
+import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 
 import attnkit
 from attnkit.backends.cpu import isa
+from attnkit.backends.cpu.attention.int8_prefill import attend_in_int8, int8_prefill
 from attnkit.backends.cpu.attention.prefill import prefill
 from attnkit.backends.cpu.gemm.packed import drive_packed
 from attnkit.backends.cpu.isa import amx, tiles
@@ -21,6 +24,8 @@ from attnkit.runtime import kernel
 from attnkit.runtime.compiler import assembly
 from attnkit.runtime.instructions import pointer
 from attnkit.runtime.language import Variant, instruction, step
+from attnkit.samples import distance
+from tests.support import formula
 from tests.support.accuracy import assert_accurate, check_attention
 from tests.support.linear_formula import numbers_of, product
 from tests.support.memory import guarded
@@ -114,6 +119,19 @@ def test_bytes_are_exact_and_wrap_around(run_on, kind, of_b):
     np.testing.assert_array_equal(run_on(Multiply([kind]), c, a, b), expected)
 
 
+class Unconfigured(tuple):
+    @instruction
+    def emit(self, address) -> None:
+        tiles.tile_unit().zero(0)
+
+
+@pytest.mark.large
+def test_tiles_that_were_not_configured_kill_the_process(tmp_path):
+    code = "from tests.backends.cpu.test_amx import *; kernel.load(run, isa.select(NAME), Unconfigured()).run(0)"
+    child = subprocess.run([sys.executable, "-c", code], env=os.environ | {"ATTNKIT_CACHE_DIR": str(tmp_path)})
+    assert -child.returncode in (signal.SIGILL, signal.SIGTRAP)
+
+
 class InMemory(tiles.Tiles):
     """A thread's tile configuration, and then how often one was loaded."""
 
@@ -179,6 +197,12 @@ def test_prefill(on_amx, size, value_size):
     check_attention({"q": q, "k": k, "v": v, "mask_mode": "band", "win_left": 50, "win_right": 0})
 
 
+def test_int8_prefill(on_amx):
+    q, k, v = (torch.randn(1, tokens, 1, 75).bfloat16() for tokens in (111, 203, 203))
+    call = {"q": q, "k": k, "v": v, "mask_mode": "band", "win_left": 50, "win_right": 0}
+    assert 0.005 < distance(attnkit.flash_attn(**call, precision="int8"), formula.flash_attn(**call)[0]) < 0.03
+
+
 @pytest.mark.parametrize("stored", [None, "int8"])
 @pytest.mark.parametrize("transposed", [False, True], ids=["rows", "transposed"])
 def test_linear(on_amx, stored, transposed):
@@ -201,9 +225,11 @@ GEMM = AMX.tile_gemm(Element.BFLOAT16, Element.BFLOAT16)
     [
         (prefill, (AMX.prefill(Element.BFLOAT16),), ["tdpbf16ps"] * 2, 5),
         pytest.param(prefill, (AMX.prefill(Element.INT8),), ["tdpbssd", "tdpbsud"], 5, marks=pytest.mark.large),
+        pytest.param(int8_prefill, (AMX.int8_prefill(False),), ["tdpbssd"], 5, marks=pytest.mark.large),
+        (attend_in_int8, (AMX.int8_prefill(False),), ["tdpbsud"], 5),
         (drive_packed, (GEMM, PrefillMicrokernels(GEMM.dot)), ["tdpbf16ps"], 4),
     ],
-    ids=["prefill", "int8", "gemm"],
+    ids=["prefill", "int8", "int8 scores", "int8 values", "gemm"],
 )
 def test_inner_loops_keep_four_tiles_of_sums_inside_one_configuration(stage, constants, products, loads):
     code = assembly(Variant(stage, AMX, constants))

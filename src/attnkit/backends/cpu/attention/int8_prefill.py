@@ -98,6 +98,7 @@ def int8_prefill(
     rows, tile = round_up(row_count(block), LANES), local(ScoreTile)
     _pack_queries(args, block, work, rows, micro)
     reset(state, rows, args.v.channels)
+    claimed = micro.dot.claim()
 
     while start < stop:
         end = min(start + args.block_keys, stop)
@@ -117,6 +118,7 @@ def int8_prefill(
                 invoke(args.int8.attend, args, block, tile, work, state)
             tile.row += tile.rows
         start = end
+    micro.dot.restore(claimed)
     transpose_blocks(state.acc, pitch_of(rows), rows, ceil_div(args.v.channels, LANES))
 
 
@@ -136,7 +138,7 @@ def _qk(
             fetch(work.ahead, tile.prefetch_bytes)
             s, first = work.s + key * tile.rows, tile.skipped + key
             added = (s if chunk else own.mean_terms + tile.row), (tile.rows if chunk else 0)
-            k = (dot.packed(work.k) + (chunk * k_pitch + first * LANES), k_pitch), own.k_scales + first
+            k = (dot.packed(work.k) + (chunk * k_pitch + first * micro.key_stride), k_pitch), own.k_scales + first
             micro.scaled_qk((s, tile.rows), added, q, starts, k, tile.keys - key, taken)
 
 
@@ -193,11 +195,13 @@ def attend_in_int8(
 
     acc_pitch, v_pitch = pitch_of(row_count(block)), pitch_of(args.block_keys)
     p, p_sums, rescales = ((work.s, stride), work.prob_steps + tile.row), own.p_sums + tile.row, work.rescale + tile.row
+    claimed = micro.dot.claim()
     for chunk in range(ceil_div(args.v.channels, LANES)):
         fetch(work.ahead, tile.prefetch_bytes)
         acc, first = state.acc + (chunk * acc_pitch + tile.row * LANES), chunk * LANES
         v = (micro.dot.packed(work.v) + (chunk * v_pitch + tile.skipped * LANES), keys), own.v_scales + first
         micro.scaled_pv(acc, rescales, p, p_sums, v, own.v_mean + first, args.v.channels - first)
+    micro.dot.restore(claimed)
 
 
 @step

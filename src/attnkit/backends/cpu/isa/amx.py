@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from attnkit.backends.cpu.isa.avx512 import Avx512
 from attnkit.backends.cpu.isa.avx512bf16 import Avx512Bf16
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
+from attnkit.backends.cpu.isa.micro_int8 import Int8Microkernels
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
-from attnkit.backends.cpu.isa.micro_tiles import TileBytes, TileGemm, TilePairs, TilePrefill
+from attnkit.backends.cpu.isa.micro_tiles import TileBytes, TileGemm, TileInt8, TilePairs, TilePrefill
 from attnkit.problem.view import Element
 
 _TILE_FEATURES = ("amx-tile", "amx-bf16", "amx-int8")
@@ -37,6 +38,9 @@ class Amx(Avx512):
     def prefill(self, element: Element) -> PrefillMicrokernels:
         dot = {Element.BFLOAT16: TilePairs(), Element.INT8: TileBytes()}.get(element)
         return TilePrefill(dot) if dot else super().prefill(element)
+
+    def int8_prefill(self, stored: bool) -> Int8Microkernels:
+        return TileInt8(TileBytes())
 
     def backward(self, element: Element) -> PrefillMicrokernels:
         return super().prefill(element)

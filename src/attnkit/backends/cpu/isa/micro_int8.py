@@ -43,7 +43,7 @@ from attnkit.runtime.values import F32, I8, I16, I32, Pointer, counting, loop
 SHORT_SPAN = 64
 """The most products that go into one lane's two sums of 16 bits."""
 _LARGEST = 127.0
-_PROB_LEVELS = 255.0  # where the dot takes unsigned numbers, as probabilities need no sign
+PROB_LEVELS = 255.0  # where the dot takes unsigned numbers, as probabilities need no sign
 _LONGEST = math.sqrt(2**15 - 1) - math.sqrt(SHORT_SPAN / 2) / 2 - 0.1  # less what rounding may add to a norm
 _LEAST_SCALE = 2.0**-126  # so that its reciprocal is finite
 _UNSIGNED_ROUNDER = 2.0**23  # adding it leaves the nearest integer in the low bits, and zeros up to the top byte
@@ -59,6 +59,14 @@ class Int8Microkernels(PrefillMicrokernels):
     span: ClassVar[int] = MAX_HEAD_SIZE
     """The most channels in a call of `scaled_qk`, and the most keys in one of `scaled_pv`."""
     sum_bits: ClassVar[int] = 32
+
+    @property
+    def _prob_levels(self) -> float:
+        return _LARGEST if self.dot.element is Element.INT8 and not self.dot.unsigned_offset else PROB_LEVELS
+
+    @property
+    def _keys_at_once(self) -> int:
+        return self.dot.key_step
 
     @instruction
     def row_scale(self, row: Floats, pitch: int, chunks: int) -> Vector:
@@ -107,16 +115,14 @@ class Int8Microkernels(PrefillMicrokernels):
     @instruction
     def exponentiate(self, s: Floats, stride: int, keys: int, top: Vector, scales: Floats) -> Vector:
         """Replace 16 rows of S by P = exp(S - top), quantised and packed. Store its scales, and return its sums."""
-        signed_bytes = self.dot.element is Element.INT8 and not self.dot.unsigned_offset
-        most = _LARGEST if signed_bytes else _PROB_LEVELS
-        levels, pack = isa().held(most), self._packer(stride)
+        levels, pack = isa().held(self._prob_levels), self._packer(stride)
 
         def take(column: Floats, group: int, probs: list[Vector], _: list[Vector]) -> list[Vector]:
             pack(column, group, probs, levels)
             return []
 
         (total,) = self._over_probs(s, stride, keys, top, 0, take)
-        store(scales, filled(1 / most))
+        store(scales, filled(1 / self._prob_levels))
         return total
 
     @instruction
@@ -164,7 +170,7 @@ class Int8Microkernels(PrefillMicrokernels):
 
         Return the sum of P, and then those sums.
         """
-        count, exponential = self.dot.key_step, isa().softmax_exp(True)
+        count, exponential = self._keys_at_once, isa().softmax_exp(True)
 
         def down(column: Floats, top: Vector) -> list[Vector]:
             def take_keys(group: int, totals: list[Vector]) -> list[Vector]:

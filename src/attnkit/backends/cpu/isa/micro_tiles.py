@@ -16,6 +16,7 @@ from typing import Annotated, Any
 from attnkit.backends.cpu.isa.avx512bf16 import PairDot
 from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
 from attnkit.backends.cpu.isa.micro_gemm import STRIP, GemmMicrokernels, RowsAt, row_at
+from attnkit.backends.cpu.isa.micro_int8 import PROB_LEVELS, Int8Microkernels, Scaled
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.isa.tiles import ROW_BYTES, Product, tile_unit
 from attnkit.backends.cpu.panels import SQUARE, Matrix
@@ -23,7 +24,7 @@ from attnkit.backends.cpu.simd.lanes import transpose
 from attnkit.backends.cpu.simd.memory import clear, load, move, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, read, splat, to_floats
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import address_of, ceil_div, floats_at, local, on_stack, pointer, smaller
+from attnkit.runtime.instructions import address_of, ceil_div, floats_at, local, on_stack, pointer, round_up, smaller
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Record
 from attnkit.runtime.values import I32, Pointer, counting, each_case, when
@@ -154,6 +155,47 @@ class TilePrefill(PrefillMicrokernels):
             for vector in range(vectors):
                 at = sums + (line * LANES + vector * SQUARE)
                 yield line, vector, to_floats(read(at, I32)) if self.dot.is_integer else load(at)
+
+
+@dataclass(frozen=True)
+class TileInt8(TilePrefill, Int8Microkernels):
+    @property
+    def _prob_levels(self) -> float:
+        return PROB_LEVELS
+
+    @property
+    def _keys_at_once(self) -> int:
+        return self.dot.depth
+
+    @instruction
+    def starting_sums(self, q: Matrix, chunks: int) -> Vector:
+        return splat(0.0)
+
+    @instruction
+    def scaled_qk(self, s: Matrix, added: Matrix, q: Scaled, starts: Floats, k: Scaled, keys: int, chunks: int) -> None:
+        (scores, rows), (queries, q_scales), (tokens, k_scales) = s, q, k
+        for vectors, sums in self._keys_by_queries(tokens, queries, rows, chunks * LANES):
+            row_scales = _vectors(q_scales, vectors)
+            for key, vector, x in self._lines(sums, vectors):
+                term = load(added[0] + (key * added[1] + vector * LANES))
+                store(scores + (key * vectors + vector) * LANES, fma(x * k_scales[key], row_scales[vector], term))
+
+    @instruction
+    def exponentiate(self, s: Floats, stride: int, keys: int, top: Vector, scales: Floats) -> Vector:
+        """The hidden keys that fill up the last tile must become zeros too."""
+        return super().exponentiate(s, stride, round_up(keys, self.dot.key_step), top, scales)
+
+    @instruction
+    def scaled_pv(
+        self, acc: Floats, rescale: Floats, p: Scaled, p_sums: Floats, v: Scaled, means: Floats, channels: int
+    ) -> None:
+        (probs, p_scales), ((values, keys), v_scales) = p, v
+        for vectors, sums in self._values_by_probs(values, probs, keys):
+            factors, units, totals = (_vectors(floats, vectors) for floats in (rescale, p_scales, p_sums))
+            for channel, vector, x in self._lines(sums, vectors):
+                cell = acc + (channel * LANES + vector * SQUARE)
+                kept = fma(totals[vector], means[channel], load(cell) * factors[vector])
+                store(cell, fma(x * units[vector], v_scales[channel], kept))
 
 
 def _widths(rows: int) -> Iterator[int]:
