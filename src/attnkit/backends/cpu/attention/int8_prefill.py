@@ -196,6 +196,7 @@ def attend_in_int8(
     acc_pitch, v_pitch = pitch_of(row_count(block)), pitch_of(args.block_keys)
     p, p_sums, rescales = ((work.s, stride), work.prob_steps + tile.row), own.p_sums + tile.row, work.rescale + tile.row
     claimed = micro.dot.claim()
+    micro.pack_p(p[0], keys)
     for chunk in range(ceil_div(args.v.channels, LANES)):
         fetch(work.ahead, tile.prefetch_bytes)
         acc, first = state.acc + (chunk * acc_pitch + tile.row * LANES), chunk * LANES

@@ -136,7 +136,7 @@ class Int8Microkernels(PrefillMicrokernels):
         ((probs, rows), p_scales), ((values, keys), v_scales), depth = p, v, self.dot.depth
         iterations, unroll = ceil_div(keys, self.dot.key_step), self.dot.key_step // depth
         for vectors, first, height in micro_tiles(rows, channels, self.tile_lines):
-            lines = Operand(values + first * depth, LANES * depth, depth, height)
+            lines = self._channels_of(values, first, height)
             panel = Operand(probs, vectors * LANES, LANES, vectors, unsigned=True)
             added = self._accumulate([filled(0.0)] * (height * vectors), lines, panel, iterations, unroll)
             for (line, vector), x in zip(itertools.product(range(height), range(vectors)), added, strict=True):

@@ -24,6 +24,7 @@ from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.isa.features import FAST_MATRICES
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
+from attnkit.backends.cpu.isa.micro_int8 import Int8Microkernels
 from attnkit.backends.cpu.isa.micro_prefill import Operand, PrefillMicrokernels
 from attnkit.backends.cpu.isa.neondot import WIDTH, ByteDot, Lane, NeonDecode, NeonDot, by_register, pinned
 from attnkit.backends.cpu.panels import SQUARE, Matrix
@@ -56,11 +57,18 @@ class NeonBf16(NeonDot):
         dot = self.dot(element)
         return _MatrixPrefill(dot) if isinstance(dot, _Matrices) else super().prefill(element)
 
+    def int8_prefill(self, stored: bool) -> Int8Microkernels:
+        return _MatrixInt8(_MatrixByteDot())
+
     def decode(self, element: Element) -> DecodeMicrokernels:
         return _PairDecode(_PairDot(), element) if element is Element.BFLOAT16 else super().decode(element)
 
     def gemm(self, weights: Element) -> GemmMicrokernels:
         return _MatrixGemm.fitting(self, weights, _PairDot()) if weights is Element.BFLOAT16 else super().gemm(weights)
+
+    def tile_gemm(self, activations: Element, weights: Element) -> GemmMicrokernels | None:
+        """int8 weights are packed as bfloat16, which holds them exactly."""
+        return self.gemm(activations) if (activations, weights) == (Element.BFLOAT16, Element.INT8) else None
 
 
 # The instructions
@@ -78,6 +86,14 @@ class _Matrices(Dot):
             return pinned(Vector(call("llvm.aarch64.neon.smmla.v4i32.v16i8", acc.ir.type, acc.ir, *operands)))
         return pinned(_on_bfloat16("bfmmla", a, b, acc)).bits_as(I32)
 
+    @instruction
+    def run_at_peak(self, memory: Floats, iterations: int) -> int:
+        factor, *starts = (read(memory + index * WIDTH, I32, WIDTH) for index in range(1 + isa().registers * 3 // 4))
+        results = loop(iterations, starts, lambda _, acc: [self.multiply_couples(factor, factor, x) for x in acc])
+        for index, result in enumerate(results):
+            (memory + (1 + index) * WIDTH).write(result.ir)
+        return iterations * len(starts) * WIDTH * 2 * 2 * self.depth  # each sum takes two lanes' products
+
     def _spelt_out(self, a: Vector, b: Vector, acc: Vector) -> Vector:
         """`bfmmla` rounds as two `bfdot` do."""
         for lane in (0, 1):
@@ -92,6 +108,7 @@ class _MatrixByteDot(ByteDot, _Matrices):
 
 class _PairDot(_Matrices):
     element = Element.BFLOAT16
+    rounds_probs = True
 
     def broadcast(self, source: Floats) -> Vector:
         return Lane.at(source, I16 if isa().emulated else BFloat(), 2)
@@ -278,6 +295,14 @@ class _MatrixPrefill(PrefillMicrokernels):
             return _add_squares(self.dot, squares, couples, right.at(0, 0))
 
         return _by_line(loop(iterations, _no_squares(lines.items), iterate))
+
+
+class _MatrixInt8(_MatrixPrefill, Int8Microkernels):
+    def _over_chunks(
+        self, acc: list[Vector], k: Operand, k_pitch: int, q: Operand, q_pitch: int, chunks: int
+    ) -> list[Vector]:
+        """`acc` is zero, since the keys need no offset."""
+        return self._over_channels(k, k_pitch, q, q_pitch, chunks * LANES)
 
 
 class _MatrixGemm(GemmMicrokernels):
