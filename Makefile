@@ -12,8 +12,16 @@ WINDOWS_PACKAGES := filelock fsspec jinja2 networkx sympy colorama numba platfor
 # Wine lacks parts of the C library, and the processor groups that Intel's OpenMP asks for.
 WINE_SETTINGS := WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml=" KMP_AFFINITY=disabled
 WINE_PYTHON := $(WINE_SETTINGS) PYTHONPATH="Z:$(CURDIR)/src" OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE wine "$(WINDOWS)/python.exe" -u
+ARM := $(CURDIR)/.venv-arm
+ARM_PIP := $(PYTHON) -m pip install --quiet --no-compile --only-binary=:all: --python-version 3.11 \
+	$(foreach glibc,_2_28 _2_27 2014,--platform manylinux$(glibc)_aarch64) --target .venv-arm/lib/python3.11/site-packages
+ARM_PACKAGES := filelock fsspec jinja2 networkx sympy numba platformdirs rich typer expecttest hypothesis pytest
+# With BF16 and I8MM, with the dot product alone, and with neither. qemu is far slower with SVE or signed pointers.
+ARM_CPUS := max,sve=off,pauth=off neoverse-n1 cortex-a72
+ARM_PYTHON := $(ONE_THREAD) PYTHONPATH=src qemu-aarch64 -cpu $$cpu -L "$(ARM)/aarch64-conda-linux-gnu/sysroot" \
+	"$(ARM)/bin/python3.11" -m tests.support.cross $(BIN)/python
 
-.PHONY: demo test test-oldest test-windows fuzz lint docs bench
+.PHONY: demo test test-oldest test-windows test-arm fuzz lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -32,6 +40,12 @@ test-windows: .venv-windows/.installed
 	: | $(WINE_PYTHON) -m attnkit.cli selftest 2>&1 | cat
 	: | $(WINE_PYTHON) -m attnkit.cli bench D4 N3 --rounds 1 2>&1 | cat
 	: | $(WINE_PYTHON) -m pytest $(or $(ARGS),@tests/portable.txt) 2>&1 | cat
+
+test-arm: .venv/.installed .venv-arm/.installed
+	set -e; for cpu in $(ARM_CPUS); do \
+		$(ARM_PYTHON) attnkit.cli selftest; \
+		$(ARM_PYTHON) pytest $(or $(ARGS),@tests/arm.txt); \
+	done
 
 fuzz: .venv/.installed
 	$(ONE_THREAD) $(BIN)/python -m tests.fuzz $(ARGS)
@@ -71,6 +85,14 @@ bench: .venv-bench/.installed .venv-bench/.built
 	$(WINDOWS_PIP) typer==0.20.0
 	$(WINE_SETTINGS) wineboot --init
 	$(WINE_SETTINGS) winecfg -v win10
+	touch $@
+
+# Later wheels of torch for Arm need CUDA's libraries.
+.venv-arm/.installed: constraints.txt
+	rm -rf .venv-arm
+	micromamba create --quiet --yes --prefix "$(ARM)" --platform linux-aarch64 -c conda-forge python=3.11 sysroot_linux-aarch64=2.28
+	$(ARM_PIP) --no-deps torch==2.9.1
+	$(ARM_PIP) -c constraints.txt $(ARM_PACKAGES)
 	touch $@
 
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/peers.txt benchmarks/peers-no-deps.txt

@@ -77,10 +77,14 @@ LOOPS = {
 """A variant, its multiplication, how many of its loops have 16 or more, and their least share of the instructions."""
 
 
+def multiplying_loops(variant, product):
+    return [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= LANES]
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_inner_loops_mostly_multiply_and_spill_nothing(name):
     variant, product, count, share = LOOPS[name]
-    loops = [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= LANES]
+    loops = multiplying_loops(variant, product)
     assert len(loops) == count
     for loop in loops:
         assert not re.findall(SPILL, loop)
