@@ -101,7 +101,7 @@ def int8_prefill(
     claimed = micro.dot.claim()
 
     while start < stop:
-        end = min(start + args.block_keys, stop)
+        end = min(_end_of_key_block(args, block, start), stop)
         _pack_key_block(args, block, start, end, work, micro)
         expect_next_key_block(args, block, end, stop, work.ahead)
         tile.row, tile.rows = 0, isa().prefill_rows
@@ -120,6 +120,17 @@ def int8_prefill(
         start = end
     micro.dot.restore(claimed)
     transpose_blocks(state.acc, pitch_of(rows), rows, ceil_div(args.v.channels, LANES))
+
+
+@step
+def _end_of_key_block(args: AttentionArgs, block: RowBlock, start: int) -> int:
+    """Give the first key a block of its own, where it is its own mean, and so exact.
+
+    It is often an attention sink, which would coarsen P's scale, and whose weight sets the size of the whole result.
+    """
+    if start == block.key_start and not args.int8.stored:
+        return start + 1
+    return start + args.block_keys - (start - block.key_start) % args.block_keys
 
 
 @step
@@ -264,9 +275,7 @@ def _pack_key_block(
 
     if not views.stored:
         pack(args, views.v, none, block, start, end, keys, work, floats)
-        # The first key is often an attention sink, whose small value is most of the result. As the mean, it is exact.
-        averaged = 1 if start == block.key_start else end - start
-        _quantise_values(v, pitch, end - start, averaged, v_chunks, work.int8, micro)
+        _quantise_values(v, pitch, end - start, v_chunks, work.int8, micro)
     elif views.rounds_probs:
         pack(args, views.v, none, block, start, end, keys, work, v)
     else:
@@ -306,7 +315,7 @@ def _quantise_keys(
     k: Pointer[Any], pitch: int, keys: int, chunks: int, own: Int8Workspace, micro: Int8Microkernels
 ) -> None:
     for chunk in range(chunks):
-        _centre(own.floats + chunk * pitch, keys, keys, own.k_mean + chunk * LANES, load(own.balance + chunk * LANES))
+        _centre(own.floats + chunk * pitch, keys, own.k_mean + chunk * LANES, load(own.balance + chunk * LANES))
     for key in range(keys):
         own.k_scales[key] = first_lane(micro.row_scale(own.floats + key * LANES, pitch, chunks))
     for key in range(keys):
@@ -318,11 +327,11 @@ def _quantise_keys(
 
 @step
 def _quantise_values(
-    v: Pointer[Any], pitch: int, keys: int, averaged: int, chunks: int, own: Int8Workspace, micro: Int8Microkernels
+    v: Pointer[Any], pitch: int, keys: int, chunks: int, own: Int8Workspace, micro: Int8Microkernels
 ) -> None:
     padded = round_up(keys, micro.dot.key_step)
     for chunk in range(chunks):
-        _centre(own.floats + chunk * pitch, keys, averaged, own.v_mean + chunk * LANES, splat(1.0))
+        _centre(own.floats + chunk * pitch, keys, own.v_mean + chunk * LANES, splat(1.0))
         scales = micro.channel_scales(own.floats + chunk * pitch, padded)
         store(own.v_scales + chunk * LANES, scales)
         factor = splat(1.0) / scales
@@ -331,12 +340,12 @@ def _quantise_values(
 
 
 @step
-def _centre(chunk: Floats, keys: int, averaged: int, means: Floats, factor: Vector) -> None:
-    """Replace one chunk of the key block by (x - mean) * factor, and store the mean, of its first `averaged` keys."""
+def _centre(chunk: Floats, keys: int, means: Floats, factor: Vector) -> None:
+    """Replace one chunk of the key block by (x - mean) * factor, and store the mean."""
     total = splat(0.0)
-    for key in range(averaged):
+    for key in range(keys):
         total += _if_finite(load(chunk + key * LANES))
-    mean = total * (1.0 / averaged)
+    mean = total * (1.0 / keys)
     store(means, mean)
     for key in range(keys):
         store(chunk + key * LANES, (load(chunk + key * LANES) - mean) * factor)
