@@ -10,10 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add, or_
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from llvmlite import ir
 
+from attnkit.backends.cpu.isa.dot import IntegerDot
 from attnkit.backends.cpu.isa.micro_prefill import Operand, PrefillMicrokernels, micro_tiles
 from attnkit.backends.cpu.panels import SQUARE, Matrix
 from attnkit.backends.cpu.simd.convert import to_integers
@@ -145,7 +146,7 @@ class Int8Microkernels(PrefillMicrokernels):
                 store(cell, fma(self._to_floats(x) * load(p_scales + lane), v_scales[first + line], kept))
 
     def _to_floats(self, sums: Vector) -> Vector:
-        return to_floats(self.dot.total(sums))
+        return to_floats(cast(IntegerDot, self.dot).total(sums))
 
     def _place_in_q(self, chunk: int, pitch: int) -> int:
         """A chunk of packed queries holds `depth` chunks of channels."""
