@@ -20,7 +20,11 @@ from attnkit.runtime import cache
 class _Commands(TyperGroup):
     def main(self, *arguments: Any, **options: Any) -> Any:
         """On Windows, Typer would expand wildcards and variables in the arguments of the script that `run` starts."""
-        return super().main(*arguments, **options | {"windows_expand_args": False})
+        try:
+            return super().main(*arguments, **options | {"windows_expand_args": False})
+        except run.Interrupted:
+            sys.excepthook = lambda *_: None  # `run` has shown the script's traceback
+            raise KeyboardInterrupt from None
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

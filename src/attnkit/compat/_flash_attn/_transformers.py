@@ -1,29 +1,27 @@
 """Hooks that make transformers 4 and 5 accept `attn_implementation="flash_attention_2"` on the drop-in, without a GPU.
 
 That takes their private names. Each hook reads all that it needs before it changes anything, so where a release has
-other names, `_after_import` warns and the module stays as it was.
+other names, `after_import` warns and the module stays as it was.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cache, wraps
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from attnkit.compat._flash_attn import flash_attn_varlen_qkvpacked_func
 from attnkit.compat._flash_attn.layers.rotary import RotaryEmbedding
 from attnkit.compat._flash_attn.ops.triton.rotary import apply_rotary
-from attnkit.compat._shared import warn_once
+from attnkit.compat._imports import after_import
 
 
 def convince_transformers() -> None:
     """Set the hooks without importing transformers, which reads an environment that a script may yet change."""
-    _after_import("transformers.utils.import_utils", _pass_availability_checks)
-    _after_import("transformers.modeling_flash_attention_utils", _adapt_loader)
-    _after_import("transformers.modeling_utils", _adapt_models)
-    _after_import("transformers.models.modernbert.modeling_modernbert", _adapt_modernbert)
+    after_import("transformers.utils.import_utils", _pass_availability_checks)
+    after_import("transformers.modeling_flash_attention_utils", _adapt_loader)
+    after_import("transformers.modeling_utils", _adapt_models)
+    after_import("transformers.models.modernbert.modeling_modernbert", _adapt_modernbert)
 
 
 def _available(*_: Any, **__: Any) -> bool:
@@ -114,41 +112,3 @@ def _adapt_modernbert(modeling: ModuleType) -> None:
             apply_rotary=apply_rotary,
             flash_attn_varlen_qkvpacked_func=flash_attn_varlen_qkvpacked_func,
         )
-
-
-def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
-    """Run `action` on a module once it is imported. If it misses a name there, warn and let the import go on."""
-    if sys.modules.get(name) is not None:
-        _act(action, sys.modules[name])
-    elif _ImportHook(name, action) not in sys.meta_path:
-        sys.meta_path.insert(0, _ImportHook(name, action))
-
-
-def _act(action: Callable[[ModuleType], None], module: ModuleType) -> None:
-    try:
-        action(module)
-    except (AttributeError, LookupError, TypeError) as error:
-        warn_once(f"attnkit leaves this release of {module.__name__} as it is, so it may refuse the drop-in: {error!r}")
-
-
-@dataclass(frozen=True)
-class _ImportHook:
-    """This finder asks the others for one module, and runs the action after that module's code."""
-
-    name: str
-    action: Callable[[ModuleType], None]
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != self.name:
-            return None
-        found = (finder.find_spec(name, *_) for finder in sys.meta_path if not isinstance(finder, _ImportHook))
-        spec: Any = next(filter(None, found), None)
-        if spec:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: ModuleType) -> None:
-                execute(module)
-                _act(self.action, module)
-
-            spec.loader.exec_module = execute_and_act
-        return spec

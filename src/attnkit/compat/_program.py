@@ -1,0 +1,59 @@
+"""What `attnkit run` sets up in each process of a program: the drop-ins, and `patch` for the models that it loads."""
+
+from functools import cache, partial, wraps
+from types import ModuleType
+from typing import Any
+
+from torch.nn import Module
+
+from attnkit.compat._imports import after_import
+from attnkit.compat._install import install
+from attnkit.compat._shared import warn_once
+from attnkit.compat.modules import patching
+
+_LOADERS = {
+    "transformers.modeling_utils": "PreTrainedModel",
+    "diffusers.models.modeling_utils": "ModelMixin",
+    "peft.peft_model": "PeftModel",
+    "huggingface_hub.hub_mixin": "ModelHubMixin",
+}
+"""The classes that define a `from_pretrained`, by module. Auto classes and pipelines call these."""
+
+
+def set_up(installs: dict[Any, dict[str, Any]], patch: bool) -> None:
+    """Call `install` with each name and its options. Children get these arguments as JSON."""
+    for name, options in installs.items():
+        install(name, **options)
+    if patch:
+        _patch_loaded_models()
+
+
+@cache
+def _patch_loaded_models() -> None:
+    for module, name in _LOADERS.items():
+        after_import(module, partial(_wrap_loader, name))
+
+
+def _wrap_loader(name: str, module: ModuleType) -> None:
+    base = getattr(module, name)
+    load = base.from_pretrained.__func__
+
+    @wraps(load)
+    def from_pretrained(*arguments: Any, **keywords: Any) -> Any:
+        loaded = load(*arguments, **keywords)
+        if isinstance(model := loaded[0] if isinstance(loaded, tuple) else loaded, Module):  # `output_loading_info`
+            _patch(model)
+        return loaded
+
+    base.from_pretrained = classmethod(from_pretrained)
+
+
+def _patch(model: Module) -> None:
+    try:
+        report = patching.patch(model)
+    except Exception as error:  # the program did not ask for this call, and works without it
+        patching.unpatch(model)
+        warn_once(f"attnkit leaves {type(model).__name__} as it is: {error!r}")
+    else:
+        if report.left and not report.swapped:
+            warn_once(f"attnkit leaves {type(model).__name__} as it is: {'; '.join(report.left)}")
