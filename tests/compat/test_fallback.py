@@ -282,6 +282,17 @@ def test_prefill_is_left_to_pytorchs_amx(length, dtype, implementation, left, sa
     assert ["AMX" in text for text in said()] == [True] * left
 
 
+@pytest.mark.large
+def test_leaving_prefill_to_pytorchs_amx_breaks_no_graph(said, monkeypatch):
+    monkeypatch.setattr(speed, "_HAS_AMX", True)
+    ours, theirs = (model.bfloat16() for model in pair("llama", "sdpa", num_hidden_layers=1))
+    ids = torch.randint(3, 50, (1, 64))
+    with torch.no_grad():
+        logits = torch.compile(ours, fullgraph=True, backend="eager")(ids, use_cache=False).logits
+        assert (logits - theirs(ids).logits).norm() < 0.03 * logits.norm()
+    assert_said_once(said, "AMX")
+
+
 def test_prefill_is_ours_again_with_our_own_amx_but_not_its_gradients(monkeypatch):
     monkeypatch.setattr(speed, "_HAS_AMX", True)
     query = torch.zeros(1, dtype=torch.bfloat16)

@@ -68,7 +68,7 @@ def workloads(isa: str) -> list[GenerationWorkload]:
 
     Elsewhere the linear layers would take nearly all of a bfloat16 model's time.
     """
-    dtype, prompt = (torch.bfloat16, 8000) if isa == "avx512bf16" else (torch.float32, 4000)
+    dtype, prompt = (torch.bfloat16, 8000) if isa in ("avx512bf16", "amx") else (torch.float32, 4000)
     return [GenerationWorkload(_MODEL, dtype, prompt), GenerationWorkload(_MODEL, dtype, _SHORT_PROMPT)]
 
 
