@@ -1,6 +1,6 @@
 """The calls that matter most on a GPU, compiled for one that is not there.
 
-    python -m tests.support.gpu_shapes 90 [NAME ...]
+    python -m tests.support.gpu_shapes 90 [NAME ...] [86 NAME ...]
 
 prints a line of JSON for each. Every input lies in memory that kills the process on access, so the host reads none.
 """
@@ -217,6 +217,9 @@ if __name__ == "__main__":
 
     launched = install(int(sys.argv[1]))
     for name in sys.argv[2:] or MAIN:
+        if name.isdigit():  # the calls after it are for another GPU
+            launched = install(int(name))
+            continue
         with attnkit.backend("triton"):
             (MAIN | FURTHER)[name]()
         print(json.dumps({"call": name, "kernels": [kernel.summary() for kernel in launched]}), flush=True)

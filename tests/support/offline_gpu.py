@@ -46,6 +46,7 @@ class Launched(NamedTuple):
         usage = dict(re.findall(r"(\w+):(\d+)", self.dump("--dump-resource-usage")))
         return {
             "name": self.name,
+            "target": re.search(r"\.target (\w+)", Path(self.ptx).read_text())[1],
             "registers": int(usage["REG"]),
             "spilled_bytes": int(usage["STACK"]),
             "shared_bytes": self.shared_bytes,

@@ -27,7 +27,7 @@ def compiled(release, capability, names, cache):
     command = [sys.executable, "-m", "tests.support.gpu_shapes", str(capability), *names]
     lines = subprocess.check_output(command, cwd=ROOT, env=os.environ | changes, text=True).splitlines()
     calls = {line["call"]: line["kernels"] for line in map(json.loads, lines)}
-    assert list(calls) == list(names)
+    assert list(calls) == [name for name in names if not name.isdigit()]
     return calls
 
 
@@ -78,12 +78,14 @@ def test_further_shapes(release, capability, tmp_path):
     assert not any(kernels[0]["spilled_bytes"] for call, kernels in calls.items() if call.startswith("linear"))
 
 
-@pytest.mark.parametrize(
-    ("capability", "call"),
-    [(86, "decode, D1024"), (89, "decode, fp8"), (100, "prefill"), (120, "MLA preprocessing, 64 tokens")],
-)
-def test_a_decisive_shape_fits_each_other_gpu(capability, call, tmp_path):
-    check_kernels(compiled("current", capability, [call], tmp_path), capability)
+def test_a_decisive_shape_fits_each_other_gpu(tmp_path):
+    """The widest head, float8's own conversion, Blackwell's GEMM, and the largest tiles that cannot shrink."""
+    chosen = {86: "decode, D1024", 89: "decode, fp8", 100: "prefill", 120: "MLA preprocessing, 64 tokens"}
+    first, *others = (str(word) for pair in chosen.items() for word in pair)
+    calls = compiled("current", first, others, tmp_path)
+    for capability, call in chosen.items():
+        check_kernels({call: calls[call]}, capability)
+        assert all(kernel["target"].startswith(f"sm_{capability}") for kernel in calls[call])
 
 
 @pytest.mark.large

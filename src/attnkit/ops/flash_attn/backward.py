@@ -122,7 +122,7 @@ def _sum_rows(name: str, terms: _Tensors, tensors: _Tensors) -> Tensor:
     """Add up the rows' terms of the gradient of the sinks or the slopes."""
     is_portable = gets_torch(terms[name].device)  # mps has no float64 or `segment_reduce`
     rows, shape = terms[name] if is_portable else terms[name].double(), tensors[name].shape
-    if shape == (0,):
+    if 0 in shape:
         return torch.zeros_like(tensors[name])
     if rows.ndim == len(shape) == 2:  # for each of the packed sequences
         starts = tensors["cu_seqlens_q"].long().clamp(0, rows.shape[1])
