@@ -93,7 +93,7 @@ def _why_no_triton() -> str | None:
         version = undisturbed(importlib.import_module, "triton").__version__
     except (ImportError, AttributeError):  # a folder of that name is a package without a version
         return "attnkit's kernels need Triton, which comes with the extra attnkit[gpu]"
-    return f"attnkit's kernels need Triton 3.6, and this is {version}" if TorchVersion(version) < (3, 6) else None
+    return f"attnkit's kernels need Triton 3.6, and this is {version}" if TorchVersion(version) < "3.6" else None
 
 
 @cache
