@@ -33,6 +33,7 @@ from attnkit.problem.lengths import Span, checked_spans, checked_spans_by_head
 from attnkit.problem.view import GROUP_CHANNELS, Addressing, Operands, Quantisation, Varies, View
 
 _ROWS_AT_ONCE, _SCORES_AT_ONCE = 256, 1 << 24  # they bound the memory that scores take
+_CHAIN = 256  # the most terms that one GEMM sums
 _KEY_BLOCK = 128  # matters only to int8 probabilities
 
 
@@ -88,11 +89,10 @@ def _differentiate_sequence(problem: AttentionGradientProblem, sequence: _Sequen
         probs, lse = _softmax(scores, options.sinks, sequence)
         probs, factors = probs.masked_fill(lse.isneginf(), 0), _dropout_factors(forward, sequence, positions)
         dprobs = (_gqa_matmul(dout[:, positions], v.mT) * factors).masked_fill(scores.isneginf(), 0)
-        delta = (probs * dprobs).sum(-1, keepdim=True)
-        if problem.dlse:
-            delta -= sequence.result(problem.dlse)[:, positions].masked_fill(lse.isneginf(), 0)
+        dlse = sequence.result(problem.dlse)[:, positions].masked_fill(lse.isneginf(), 0) if problem.dlse else 0.0
+        delta = (probs * dprobs).sum(-1, keepdim=True) - dlse
         dscores = probs * (dprobs - delta)
-        _add_option_gradients(problem, sequence, positions, scores, dscores, delta)
+        _add_option_gradients(problem, sequence, positions, scores, probs, dscores, delta, dlse)
         if options.softcap:
             dscores *= (1 - torch.tanh(products * options.scale / options.softcap).square()).nan_to_num()
         dq[:, positions] = _gqa_matmul(dscores * options.scale, k.nan_to_num(0, 0, 0))
@@ -108,15 +108,21 @@ def _add_option_gradients(
     sequence: _SequenceOperands,
     positions: Tensor,
     scores: Tensor,
+    probs: Tensor,
     dscores: Tensor,
     delta: Tensor,
+    dlse: Tensor | float,
 ) -> None:
-    if problem.dsinks and (sinks := problem.forward.scores.sinks):
+    sinks, dsinks = problem.forward.scores.sinks, torch.zeros_like(delta)
+    if sinks:
         logits = _with_sinks(scores, sinks, sequence)
-        sink_probs = logits.softmax(-1)[..., -1:].masked_fill(logits[..., -1:].isneginf(), 0)
-        sequence.result(problem.dsinks)[:, positions] = (-sink_probs * delta).float()
-    if problem.dslopes:
-        dslopes = -(dscores * sequence.distances(positions).abs()).sum(-1, keepdim=True)
+        dsinks = -delta * logits.softmax(-1)[..., -1:].masked_fill(logits[..., -1:].isneginf(), 0)
+    if problem.dsinks:
+        sequence.result(problem.dsinks)[:, positions] = dsinks.float()
+    if problem.dslopes:  # -sum(ds * reach). As sum(ds) = dlse - dsinks, the mean reach can be taken out first
+        reach = sequence.distances(positions).abs()
+        origin = (probs * reach).sum(-1, keepdim=True)
+        dslopes = (dscores * (origin - reach)).sum(-1, keepdim=True) - origin * (dlse - dsinks)
         sequence.result(problem.dslopes)[:, positions] = dslopes.float()
     if problem.dbias:
         dbias = sequence.entry(problem.dbias).flatten(-2)[..., : dscores.shape[-1]]
@@ -146,8 +152,10 @@ def _grouped(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
 
 
 def _gqa_matmul(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
-    """Multiply each query head's matrix by that of its KV head."""
-    return (_grouped(per_query_head, per_kv_head) @ per_kv_head).view(*per_query_head.shape[:2], -1)
+    """Multiply each query head's matrix by that of its KV head. Sums go in two levels, or float32's would drift."""
+    left, right = _grouped(per_query_head, per_kv_head).split(_CHAIN, -1), per_kv_head.split(_CHAIN, -2)
+    parts = [a @ b for a, b in zip(left, right, strict=True)]
+    return (torch.stack(parts).sum(0) if parts[1:] else parts[0]).view(*per_query_head.shape[:2], -1)
 
 
 def _apply_score_options(

@@ -43,7 +43,8 @@ class _MlaSteps:
 
     def read(self, view: View) -> Tensor:
         stored = view.on(self.operands)[0].flatten(-2)
-        return (stored.int().view(torch.float32) if view.element is Element.INT64 else stored).to(self.dtype)
+        numbers = stored.int().view(torch.float32) if view.element is Element.INT64 else stored
+        return numbers.to(self.dtype).contiguous()  # or strides would change a GEMM's last bits
 
     def read_or_zero(self, view: View | None) -> Tensor | float:
         return self.read(view) if view else 0.0
