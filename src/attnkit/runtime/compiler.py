@@ -5,15 +5,29 @@ This file alone uses Numba, and it uses its internals: `numba.cfunc` also compil
 process on an instruction that the host lacks, and `cache=True` misses changes to callees in other files.
 """
 
+import itertools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import FunctionType
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import codegen, compiler, compiler_machinery, imputils, registry, typed_passes, types, untyped_passes
+from numba.core import (
+    callconv,
+    codegen,
+    compiler,
+    funcdesc,
+    imputils,
+    lowering,
+    registry,
+    targetconfig,
+    typed_passes,
+    types,
+)
+from numba.core import ir as numba_ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.datamodel import models, register_default
 from numba.core.typing import signature, templates
@@ -31,18 +45,28 @@ _OPERATORS = ("add", "sub", "mul", "truediv", "iadd", "imul", "and_", "lt", "le"
 
 def object_code(variant: Variant) -> bytes:
     """Return the variant's code as an object file."""
-    machine = _machine(variant.target)
-    code = machine.emit_object(_optimised(variant, machine))
-    # An undefined symbol would load without complaint, and crash when it is called.
-    if unknown := undefined_symbols(code) - allowed_symbols(variant.target.triple):
-        raise RuntimeError(f"{variant.name} needs symbols that kernels may not use: {sorted(unknown)}")
-    return code
+    return front_end(variant)()
+
+
+def front_end(variant: Variant) -> Callable[[], bytes]:
+    """Do Numba's half of `object_code`, and return LLVM's, which another thread may run."""
+    text = _linked(variant)
+
+    def back_end() -> bytes:
+        machine = _machine(variant.target)
+        code = machine.emit_object(_optimised(text, machine))
+        # An undefined symbol would load without complaint, and crash when it is called.
+        if unknown := undefined_symbols(code) - allowed_symbols(variant.target.triple):
+            raise RuntimeError(f"{variant.name} needs symbols that kernels may not use: {sorted(unknown)}")
+        return code
+
+    return back_end
 
 
 def assembly(variant: Variant) -> str:
     """Return the variant's code as text, for people and tests to read."""
     machine = _machine(variant.target)
-    return machine.emit_assembly(_optimised(variant, machine))
+    return machine.emit_assembly(_optimised(_linked(variant), machine))
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
@@ -54,15 +78,18 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 
 @global_compiler_lock
-def _optimised(variant: Variant, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    """Link the entry point with every function that it reaches, and optimise them as one module."""
-    module = llvm.parse_assembly(str(_entry(variant)))
-    while missing := [f.name for f in module.functions if f.is_declaration and f.name in _definitions]:
-        module.link_in(llvm.parse_assembly(_definitions[missing[0]]))
+def _linked(variant: Variant) -> str:
+    """Return the IR of the entry point and of all that it reaches. Joining texts is quicker than LLVM's linker."""
+    parts = [_Part.of(_entry(variant))]
+    for part in parts:
+        parts += [found for name in part.declared if (found := _parts.get(name)) and found not in parts]
+    declared = {name: text for part in parts for name, text in part.declared.items() if name not in _parts}
+    return "\n".join([*declared.values(), *(part.text for part in parts)])
+
+
+def _optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name != ENTRY:
-            value.linkage = "internal"
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False  # kernels do their own
     passes = llvm.create_pass_builder(machine, tuning)
@@ -75,7 +102,7 @@ def _entry(variant: Variant) -> ir.Module:
     context, function = _context(), variant.step.function
     hints = [hint for name, hint in get_type_hints(function, include_extras=True).items() if name != "return"]
     given = [_parameter_type(hint) for hint in hints[: len(hints) - len(variant.constants)]]
-    module = context.create_module(ENTRY)
+    module = ir.Module(ENTRY)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), map(context.get_value_type, given)), ENTRY)
     builder = ir.IRBuilder(entry.append_basic_block())
     with emitting(builder, variant.target):
@@ -95,19 +122,46 @@ def _parameter_type(hint: Any) -> types.Type:
 # The front end: Numba lowers a step to unoptimised IR, once for each combination of argument types and target
 
 
-_definitions: dict[str, str] = {}
-"""The IR of every function lowered so far, by symbol. They are linked once, when a kernel is built."""
+class _Part(NamedTuple):
+    """A module's IR, in a form that can be joined to others."""
+
+    text: str
+    """What it defines. Its metadata and its globals have names that no other part uses."""
+    declared: dict[str, str]
+
+    @staticmethod
+    def of(module: ir.Module) -> "_Part":
+        declared = {function.name: str(function) for function in module.functions if function.is_declaration}
+        defined, number = [value for value in module.global_values if value.name not in declared], next(_part_numbers)
+        for value in defined:
+            value.linkage = "" if value.name == ENTRY else "internal"
+        text = _METADATA.sub(
+            lambda match: f"!{number << 12 | int(match[1])}", "\n".join(map(str, [*defined, *module.metadata]))
+        )
+        for value in defined:
+            if not isinstance(value, ir.Function):
+                text = text.replace(value.get_reference(), f'@"{value.name}.{number}"')
+        return _Part(text, declared)
+
+
+_METADATA = re.compile(r"!(\d+)")
+_part_numbers = itertools.count(1)
+_parts: dict[str, _Part] = {}
+"""Every function that was lowered so far, by symbol."""
 
 _BUILTINS = {"min": smaller, "max": larger}
 """Steps get these, which take two integers, because Numba would compile its own for the host, one by one."""
 
 
 class _Library(codegen.AOTCodeLibrary):
-    """A library that keeps its IR in `_definitions`, and generates no code."""
+    """A library that keeps its IR in `_parts`. It never calls LLVM, which may be busy with the kernel before."""
+
+    def create_ir_module(self, name: str) -> ir.Module:
+        return ir.Module(name)
 
     def add_ir_module(self, module: ir.Module) -> None:
-        text = str(module)
-        _definitions.update({function.name: text for function in module.functions if not function.is_declaration})
+        whole = _Part.of(module)
+        _parts.update({function.name: whole for function in module.functions if not function.is_declaration})
 
     def finalize(self) -> None:
         self._finalized = True
@@ -115,25 +169,6 @@ class _Library(codegen.AOTCodeLibrary):
 
 class _Codegen(codegen.AOTCPUCodegen):
     _library_class = _Library
-
-
-class _Pipeline(compiler.CompilerBase):
-    """A pipeline of only the passes that steps need, which halves the time that Numba takes."""
-
-    def define_pipelines(self) -> list[Any]:
-        passes = compiler_machinery.PassManager("attnkit")
-        for needed in (
-            untyped_passes.TranslateByteCode,
-            untyped_passes.FixupArgs,
-            untyped_passes.IRProcessing,
-            untyped_passes.GenericRewrites,  # for constant indices into tuples
-            typed_passes.NopythonTypeInference,
-            typed_passes.NativeLowering,
-            typed_passes.NoPythonBackend,
-        ):
-            passes.add_pass(needed)
-        passes.finalize()
-        return [passes]
 
 
 class _Typing:
@@ -156,17 +191,53 @@ class _Typing:
 def _context() -> Any:
     host = registry.cpu_target.target_context
     host.refresh()
-    return host.subtarget(_internal_codegen=_Codegen("attnkit"), typing_context=_Typing())
+    changes = {
+        "typing_context": _Typing(),
+        "enable_nrt": False,
+        "error_model": callconv.create_error_model("numpy", host),
+    }
+    context = host.subtarget(_internal_codegen=_Codegen("attnkit"), **changes)
+    context.get_abi_sizeof = lambda _: 0  # only for debug information
+    return context
 
 
 @cache
-def _lower(function: Callable[..., Any], arguments: tuple[types.Type, ...], target: Target) -> Any:
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.nrt, flags.error_model = False, "numpy"
-    function = FunctionType(function.__code__, function.__globals__ | _BUILTINS)
-    typing = _context().typing_context
-    return compiler.compile_extra(typing, _context(), function, arguments, None, flags, {}, pipeline_class=_Pipeline)
+def _library() -> _Library:
+    return _context().codegen().create_library("attnkit")
+
+
+class _Lowered(NamedTuple):
+    fndesc: Any
+    signature: Any
+
+
+@cache
+def _lower(function: Callable[..., Any], arguments: tuple[types.Type, ...], target: Target) -> _Lowered:
+    """Run only the stages of Numba that steps need, which takes a third of the time of its pipeline."""
+    context, flags = _context(), compiler.Flags()
+    code = compiler.run_frontend(FunctionType(function.__code__, function.__globals__ | _BUILTINS))
+    _index_by_constants(code)
+    with targetconfig.ConfigStack().enter(flags), context.push_code_library(_library()):
+        names, result, calls, _ = typed_passes.type_inference_stage(
+            context.typing_context, context, code, arguments, None
+        )
+        describe = funcdesc.PythonFunctionDescriptor.from_specialized_function
+        fndesc = describe(code, names, result, calls, mangler=context.mangler, inline=False, noalias=False, abi_tags=())
+        lowering.Lower(context, _library(), fndesc, code, metadata={}).lower()
+    return _Lowered(fndesc, signature(result, *arguments))
+
+
+def _index_by_constants(code: Any) -> None:
+    """Mark the indices that are constants, as the items of a tuple may differ in type."""
+    for block in code.blocks.values():
+        constants = {}
+        for assignment in block.find_insts(numba_ir.Assign):
+            value = assignment.value
+            if isinstance(value, numba_ir.Const):
+                constants[assignment.target.name] = value.value
+            elif isinstance(value, numba_ir.Expr) and value.op == "getitem" and value.index.name in constants:
+                index = constants[value.index.name]
+                assignment.value = numba_ir.Expr.static_getitem(value.value, index, value.index, value.loc)
 
 
 def _call(lowered: Any, builder: ir.IRBuilder, values: Any) -> ir.Value:

@@ -1,11 +1,14 @@
 """Load a kernel into the process, compiling it first if the cache lacks it."""
 
 import ctypes
+import functools
+import gc
 import pickle
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ import llvmlite.binding as llvm
 from attnkit.runtime import cache
 from attnkit.runtime.language import ENTRY, Target, Variant
 from attnkit.runtime.linking import supply_symbols
-from attnkit.runtime.process import undisturbed
+from attnkit.runtime.process import in_background, undisturbed
 
 _ON_RECORD = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _COMPILE = """
@@ -23,7 +26,7 @@ sys.path[:] = pickle.load(sys.stdin.buffer)
 from attnkit.runtime.kernel import Variant, _compiled_here
 step, rest = pickle.load(sys.stdin.buffer)
 with open(sys.argv[1], "wb") as code:
-    code.write(_compiled_here(Variant(pkgutil.resolve_name(step), *rest)))
+    code.write(_compiled_here(Variant(pkgutil.resolve_name(step), *rest))[0])
 """
 
 
@@ -53,25 +56,50 @@ def load(step: Any, target: Target, *constants: Hashable) -> Kernel:
     return _loaded.get(variant) or undisturbed(_load, variant)
 
 
-def _load(variant: Variant) -> Kernel:
-    """Load a variant, and keep the first that was loaded for ever, because records point into its code."""
-    return _loaded.get(variant) or _loaded.setdefault(variant, Kernel(cache.read(variant) or _compile(variant)))
+def load_together(*variants: Variant) -> None:
+    """Load variants ahead of their use. If they must be compiled, Numba works on one while LLVM finishes the last."""
+    if missing := [variant for variant in variants if variant not in _loaded]:
+        undisturbed(_load, *missing)
 
 
-def _compile(variant: Variant) -> bytes:
-    code = _compiled_elsewhere(variant) if _compiling else _compiled_here(variant)
-    cache.write(variant, code)
-    return code
+def _load(*variants: Variant) -> Kernel:
+    """Load variants, and return the first. One that is loaded stays for ever, because records point into its code."""
+    codes = {variant: cache.read(variant) for variant in variants if variant not in _loaded}
+    if missing := [variant for variant, code in codes.items() if code is None]:
+        _announce()
+        codes.update(
+            zip(missing, map(_compiled_elsewhere, missing) if _compiling else _compiled_here(*missing), strict=True)
+        )
+    for variant, code in codes.items():
+        assert code is not None
+        if variant in missing:
+            cache.write(variant, code)
+        _loaded.setdefault(variant, Kernel(code))
+    return _loaded[variants[0]]
 
 
-def _compiled_here(variant: Variant) -> bytes:
-    _compiling.append(variant)
+@functools.cache
+def _announce() -> None:
+    with suppress(AttributeError, ValueError, OSError):  # the program may have closed or removed the stream
+        if sys.stderr.isatty():
+            print("attnkit is compiling kernels for this CPU. Later runs will find them cached.", file=sys.stderr)
+
+
+def _compiled_here(*variants: Variant) -> list[bytes]:
+    _compiling.append(variants[0])
+    collecting = gc.isenabled()
+    gc.disable()  # Numba makes so many objects that collections would take a tenth of the time
     try:
-        from attnkit.runtime.compiler import object_code  # importing Numba takes longer than loading every kernel
+        from attnkit.runtime.compiler import front_end  # importing Numba takes longer than loading every kernel
 
-        return object_code(variant)
+        with ExitStack() as running:  # after an error too, no thread may be left inside LLVM
+            earlier = [running.enter_context(in_background(front_end(variant))) for variant in variants[:-1]]
+            last = front_end(variants[-1])()
+        return [*(outcome.result() for outcome in earlier), last]
     finally:
         _compiling.pop()
+        if collecting:
+            gc.enable()
 
 
 def _compiled_elsewhere(variant: Variant) -> bytes:

@@ -9,8 +9,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache, partial
 from traceback import walk_stack
 from types import FrameType, ModuleType
 from typing import Any, TypeVar
@@ -37,28 +39,35 @@ def undisturbed(job: Callable[..., _Result], *arguments: Any) -> _Result:
     """
     if threading.get_ident() != threading.main_thread().ident or threading.get_ident() in _holder:
         return _alone(job, *arguments)
-    results: list[_Result] = []
-    errors: list[BaseException] = []
+    with in_background(partial(_alone, job, *arguments)) as outcome:
+        pass
+    return outcome.result()
+
+
+@contextmanager
+def in_background(job: Callable[[], _Result]) -> Iterator[Future[_Result]]:
+    """Run a job in another thread while the `with` block runs, and wait for it at the block's end."""
+    outcome = Future[_Result]()
 
     def work() -> None:
         try:
-            results.append(_alone(job, *arguments))
+            outcome.set_result(job())
         except BaseException as error:
-            errors.append(error)
+            outcome.set_exception(error)
 
     helper = threading.Thread(target=work, name="attnkit loader", daemon=True)
     try:
         helper.start()
     except RuntimeError:  # the process may have no more threads
-        return _alone(job, *arguments)
-    while helper.is_alive():
-        helper.join(_WAKING)
-    # `join` returns before Linux has let the thread go. Under gevent it was no thread of its own.
-    while helper.native_id != threading.get_native_id() and os.path.exists(f"/proc/self/task/{helper.native_id}"):
-        time.sleep(0)
-    if errors:
-        raise errors.pop()
-    return results[0]
+        work()
+    try:
+        yield outcome
+    finally:
+        while helper.is_alive():
+            helper.join(_WAKING)
+        # `join` returns before Linux has let the thread go. Under gevent it was no thread of its own.
+        while helper.native_id != threading.get_native_id() and os.path.exists(f"/proc/self/task/{helper.native_id}"):
+            time.sleep(0)
 
 
 def _alone(job: Callable[..., _Result], *arguments: Any) -> _Result:

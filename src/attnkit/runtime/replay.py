@@ -15,7 +15,7 @@ from attnkit.problem.view import Element, Operands
 from attnkit.runtime import openmp
 from attnkit.runtime.instructions import clear_bytes, invoke, local, pointer
 from attnkit.runtime.kernel import Kernel, load
-from attnkit.runtime.language import Target, constant, step
+from attnkit.runtime.language import Target, Variant, constant, step
 from attnkit.runtime.record import Record, pointer_to
 from attnkit.runtime.strided import Bindings
 from attnkit.runtime.threads import Buffers, available
@@ -133,6 +133,9 @@ class Replayer:
 @step
 def play(script: _Script) -> None:
     script.finished = _bind(script) and _act(script)
+
+
+PLAYER = Variant(play, Target())
 
 
 @step

@@ -14,9 +14,9 @@ from attnkit.backends.cpu.attention.score_options import describe_scores
 from attnkit.backends.cpu.attention.softmax import PartialResult
 from attnkit.backends.cpu.attention.worker import carried_bytes, carry_prefix, run_work_tiles
 from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.panels import Packing, RowBindings, pack_rows
+from attnkit.backends.cpu.panels import Packing, RowBindings, pack_rows, unpack_rows
 from attnkit.backends.cpu.planner import PlanTables, describe_plan, planners, tune
-from attnkit.backends.cpu.planner.blocks import LARGE_HEAD
+from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_DECODE_ROWS
 from attnkit.backends.cpu.planner.records import KernelKind
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import AttentionProblem
@@ -24,7 +24,8 @@ from attnkit.problem.lengths import checked_spans_by_head
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Element, Operands
 from attnkit.runtime import replay, threads
-from attnkit.runtime.kernel import load
+from attnkit.runtime.kernel import load, load_together
+from attnkit.runtime.language import Variant
 from attnkit.runtime.record import pointer_to
 from attnkit.runtime.threads import Buffers
 
@@ -45,6 +46,7 @@ class AttentionLauncher:
         self._packed = isa.prefill(self._multiplied).dot.element
         describe_plan(self._plan, problem, self.bindings)
         self._plan.decode_rows = isa.decode_rows
+        self._load_ahead()
         self._describe_operands()
         self._describe_scores()
         self._choose_layout()
@@ -52,7 +54,8 @@ class AttentionLauncher:
         self._carried_bytes = carried_bytes(problem) if storage.prefixes else 0
         queries = storage.queries
         self._tables = PlanTables(self._plan, queries.capacity * (1 if queries.starts else problem.batch))
-        self._planners, self._worker = planners(problem), load(run_work_tiles, isa)
+        self._planners = [load(planner.step, planner.target) for planner in planners(problem)]
+        self._worker = load(run_work_tiles, isa)
         self._kernels = 0
         self._recipe, self._sizes = problem.schedule.recipe, Sizes.of(problem)
 
@@ -88,6 +91,18 @@ class AttentionLauncher:
             *replay.expect(plan, "valid", "kernels", "workers", "partials", "partial_rows"),
             replay.launch(self._worker, self._args, team if plan.workers > 1 else 1),
         ]
+
+    def _load_ahead(self) -> None:
+        """Load together the kernels that every call needs, as they then compile faster."""
+        storage, isa = self._problem.storage, self._isa
+        rows = storage.queries.capacity * self._plan.group
+        surely_prefill = rows > MAX_DECODE_ROWS and not (storage.queries.starts or storage.queries.lengths)
+        known = [Variant(prefill, isa, (isa.prefill(self._multiplied),))] if surely_prefill else []
+        small = (
+            Variant(pack_rows, isa, (Packing(storage.q.element),)),
+            Variant(unpack_rows, isa, (storage.out.element,)),
+        )
+        load_together(*known, *planners(self._problem), Variant(run_work_tiles, isa), *small, replay.PLAYER)
 
     def _load_kernels(self, kernels: int) -> None:
         """Load the prefill or the decode kernel only once a plan needs it: each takes seconds to compile."""

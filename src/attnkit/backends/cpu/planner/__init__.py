@@ -16,8 +16,7 @@ from attnkit.problem.attention import MAX_LENGTH, AttentionProblem
 from attnkit.problem.lengths import key_limits, query_limits
 from attnkit.problem.recipe import Sizes, Tuning
 from attnkit.problem.view import Element
-from attnkit.runtime.kernel import Kernel, load
-from attnkit.runtime.language import Target, step
+from attnkit.runtime.language import Target, Variant, step
 from attnkit.runtime.strided import Bindings
 from attnkit.runtime.threads import Scratch
 
@@ -64,10 +63,10 @@ def _plan_prefixes(plan: PlannerArgs) -> None:
         plan.sequences_padded[0] = plan.batch  # the next pass does that
 
 
-def planners(problem: AttentionProblem) -> list[Kernel]:
+def planners(problem: AttentionProblem) -> list[Variant]:
     """Return the planner of each pass over the keys. One pass must be carried out before the next is planned."""
     own = _plan_frames if problem.visibility.frames else plan_blocks
-    return [load(planner, Target()) for planner in ([_plan_prefixes, own] if problem.storage.prefixes else [own])]
+    return [Variant(planner, Target()) for planner in ([_plan_prefixes, own] if problem.storage.prefixes else [own])]
 
 
 def describe_sizes(plan: PlannerArgs, batch: int, sizes: Sizes) -> None:
