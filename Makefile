@@ -21,7 +21,7 @@ ARM_CPUS := max,sve=off,pauth=off neoverse-n1 cortex-a72
 ARM_PYTHON := $(ONE_THREAD) PYTHONPATH=src qemu-aarch64 -cpu $$cpu -L "$(ARM)/aarch64-conda-linux-gnu/sysroot" \
 	"$(ARM)/bin/python3.11" -m tests.support.cross $(BIN)/python
 
-.PHONY: demo test test-oldest test-windows test-arm fuzz lint docs bench
+.PHONY: demo test test-oldest test-windows test-arm fuzz lint docs bench wheel
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -58,6 +58,9 @@ lint: .venv/.installed
 
 docs: .venv/.installed
 	$(BIN)/mkdocs build --strict
+
+wheel: .venv/.installed
+	$(BIN)/python tools/build_wheel.py $(ARGS)
 
 bench: .venv-bench/.installed .venv-bench/.built
 	.venv-bench/bin/attnkit bench $(ARGS)

@@ -1,12 +1,15 @@
 import ctypes
+import sys
 from typing import Annotated
 
 import pytest
 
+from attnkit.runtime import cache, kernel
 from attnkit.runtime.compiler import object_code
 from attnkit.runtime.kernel import Kernel
 from attnkit.runtime.language import Target, Variant, instruction, step
 from attnkit.runtime.record import Floats, Record
+from attnkit.runtime.replay import PLAYER
 from attnkit.runtime.values import F32, Float, call
 
 
@@ -41,8 +44,8 @@ def use_the_c_library(example: Example) -> None:
 
 def test_python_and_kernels_agree_on_a_record():
     example = Example(factor=0.5, bounds=Bounds(low=1, high=9), numbers=(1, 2, 3, 4))
-    kernel = Kernel(object_code(Variant(scale_some, Target())))
-    kernel.run(ctypes.addressof(example))
+    loaded = Kernel(object_code(Variant(scale_some, Target())))
+    loaded.run(ctypes.addressof(example))
     assert (list(example.numbers), example.touched) == ([1, 1, 1.5, 2], 3)
 
 
@@ -54,3 +57,15 @@ def test_an_unlisted_symbol_is_refused():
 def test_python_cannot_call_a_step():
     with pytest.raises(TypeError, match="scale_some"):
         scale_some(Example())
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_terminal_is_told_once_that_kernels_are_compiling(terminal, monkeypatch, capsys):
+    monkeypatch.setattr(kernel, "_loaded", {})
+    monkeypatch.setattr(cache, "read", lambda variant: None)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    kernel._announce.cache_clear()
+    kernel.load_together(Variant(scale_some, Target()), PLAYER)
+    kernel._loaded.clear()
+    kernel.load(scale_some, Target())
+    assert capsys.readouterr().err.count("is compiling") == terminal

@@ -46,7 +46,7 @@ class ModelShape(NamedTuple):
 
 
 _COMMON = HeadShape(8, 2, 64)
-_ANY_MODEL = ModelShape(FLOATS, (_COMMON, HeadShape(2, 1, 512, rotary=64)))
+ANY_MODEL = ModelShape(FLOATS, (_COMMON, HeadShape(2, 1, 512, rotary=64)))
 
 
 def warmup(
@@ -71,9 +71,9 @@ def warmup(
 ) -> None:
     """Compile a model's CPU kernels now, so that its first call does not wait for them."""
     isa, dtypes = checked_isa(current_choice().isa, "ATTNKIT_ISA"), list(map(_dtype, dict.fromkeys(dtype_names or ())))
-    model, folder = _ANY_MODEL if name is None else read_model(name), _writable_cache()
+    model, folder = ANY_MODEL if name is None else read_model(name), _writable_cache()
     dtypes = dtypes or list(model.dtypes)
-    steps = [step for dtype in dtypes for step in _small_calls(model, dtype, training, quantised)]
+    steps = [step for dtype in dtypes for step in small_calls(model, dtype, training, quantised)]
     before, start = _kernels(folder), time.perf_counter()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     with Progress(*columns) as progress, attnkit.backend("cpu"):
@@ -152,7 +152,7 @@ def _heads_in(config: Any) -> Iterator[HeadShape]:
                 yield HeadShape(queries, queries, expanded)
 
 
-def _small_calls(
+def small_calls(
     model: ModelShape, dtype: torch.dtype, training: bool, quantised: bool
 ) -> list[tuple[str, Callable[[], None]]]:
     """Return the calls that compile the kernels of a model in one dtype, each with a title."""

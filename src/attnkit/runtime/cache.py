@@ -19,6 +19,7 @@ import platformdirs
 from attnkit.runtime.language import Variant
 from attnkit.runtime.permissions import REMEDY, UnsafeError, check_safe, safe_folder
 
+PRECOMPILED = Path(__file__).parents[1] / "precompiled"
 _KERNEL_SOURCES = ("problem", "runtime", "backends/cpu")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _FOLDER_MODE, _FILE_MODE = 0o755, 0o644  # others may read what root has filled
@@ -31,6 +32,10 @@ def directory() -> Path:
 
 def read(variant: Variant) -> bytes | None:
     """Return the object code, or None if the file is missing, unsafe or damaged: a truncated one would crash."""
+    with suppress(OSError):  # whoever can change these can change the package itself
+        shipped = PRECOMPILED / precompiled_name(variant)
+        if code := _unsealed(shipped, shipped.read_bytes()):
+            return code
     path = _path(variant)
     try:
         with (
@@ -38,11 +43,10 @@ def read(variant: Variant) -> bytes | None:
             open(parent / path.name, "rb", opener=partial(os.open, dir_fd=folder)) as file,
         ):
             check_safe(path, file.fileno())
-            checksum, code = file.read(_CHECKSUM_BYTES), file.read()
+            return _unsealed(path, file.read())
     except OSError as error:
         _warn_if_unsafe(error, path.parent)
         return None
-    return code if checksum == _checksum(path, code) else None
 
 
 def write(variant: Variant, code: bytes) -> None:
@@ -55,7 +59,7 @@ def write(variant: Variant, code: bytes) -> None:
             draft = parent / f"{path.stem}.{uuid.uuid4().hex}"
             try:
                 with open(draft, "xb", opener=partial(os.open, mode=_FILE_MODE, dir_fd=folder)) as file:
-                    file.write(_checksum(path, code) + code)
+                    file.write(sealed(path, code))
                 os.replace(draft, parent / path.name, src_dir_fd=folder, dst_dir_fd=folder)
             finally:
                 with suppress(FileNotFoundError):
@@ -84,12 +88,25 @@ def _warn_if_unsafe(error: OSError, folder: Path) -> None:
 
 
 def _path(variant: Variant) -> Path:
-    digest = hashlib.sha256(_toolchain() + variant.describe().encode()).hexdigest()
-    return directory() / f"{variant.name}-{digest[:32]}.kernel"
+    return directory() / _name(variant, _toolchain())
 
 
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
+def precompiled_name(variant: Variant) -> str:
+    """Name a kernel that comes with a wheel, and so serves whichever versions of Numba and LLVM its user has."""
+    return _name(variant, _SOURCES_AT_IMPORT)
+
+
+def _name(variant: Variant, origin: bytes) -> str:
+    return f"{variant.name}-{hashlib.sha256(origin + variant.describe().encode()).hexdigest()[:32]}.kernel"
+
+
+def sealed(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest() + code
+
+
+def _unsealed(path: Path, contents: bytes) -> bytes | None:
+    code = contents[_CHECKSUM_BYTES:]
+    return code if contents == sealed(path, code) else None
 
 
 @cache

@@ -9,6 +9,7 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from types import FunctionType
 from typing import Any, NamedTuple, get_type_hints
@@ -19,6 +20,7 @@ from numba.core import (
     callconv,
     codegen,
     compiler,
+    errors,
     funcdesc,
     imputils,
     lowering,
@@ -213,7 +215,7 @@ class _Lowered(NamedTuple):
 
 @cache
 def _lower(function: Callable[..., Any], arguments: tuple[types.Type, ...], target: Target) -> _Lowered:
-    """Run only the stages of Numba that steps need, which takes a third of the time of its pipeline."""
+    """Run only the stages of Numba that steps need."""
     context, flags = _context(), compiler.Flags()
     code = compiler.run_frontend(FunctionType(function.__code__, function.__globals__ | _BUILTINS))
     _index_by_constants(code)
@@ -230,14 +232,11 @@ def _lower(function: Callable[..., Any], arguments: tuple[types.Type, ...], targ
 def _index_by_constants(code: Any) -> None:
     """Mark the indices that are constants, as the items of a tuple may differ in type."""
     for block in code.blocks.values():
-        constants = {}
         for assignment in block.find_insts(numba_ir.Assign):
-            value = assignment.value
-            if isinstance(value, numba_ir.Const):
-                constants[assignment.target.name] = value.value
-            elif isinstance(value, numba_ir.Expr) and value.op == "getitem" and value.index.name in constants:
-                index = constants[value.index.name]
-                assignment.value = numba_ir.Expr.static_getitem(value.value, index, value.index, value.loc)
+            if isinstance(value := assignment.value, numba_ir.Expr) and value.op == "getitem":
+                with suppress(errors.ConstantInferenceError):
+                    index = code.infer_constant(value.index)
+                    assignment.value = numba_ir.Expr.static_getitem(value.value, index, value.index, value.loc)
 
 
 def _call(lowered: Any, builder: ir.IRBuilder, values: Any) -> ir.Value:
