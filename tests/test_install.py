@@ -29,7 +29,8 @@ def test_a_wheel_with_kernels_compiles_none_of_them(tmp_path):
         build_wheel.build({{x for x in needed if x.name in ("run_swiglu", "play")}}, Path({str(tmp_path)!r}))
     """
     run_python(script)
-    call = "import sys, attnkit, torch; x = torch.ones(3); print(attnkit.swiglu(30 * x, x).sum().item(), 'numba' in sys.modules)"
+    call = "import sys, attnkit, torch; x = torch.ones(3); print(attnkit.swiglu(30 * x, x).sum().item())"
+    call += "; print('numba' in sys.modules)"
     assert run_from_wheel(tmp_path, call, ATTNKIT_CACHE_DIR=str(tmp_path / "empty")) == ["90.0", "False"]
 
 
