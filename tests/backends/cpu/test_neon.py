@@ -175,6 +175,17 @@ def test_attention_by_matrices_meets_the_error_rule():
             check_attention(attention_call(70, size))
 
 
+@pytest.mark.parametrize(("size", "draws"), [(64, 96), (128, 24)])
+def test_sums_that_round_to_odd_keep_the_lse_within_the_error_rule(size, draws):
+    """With one sum over the whole head, one of these draws is off by a tenth or a fifth too much."""
+    for seed in range(draws):
+        torch.manual_seed(seed)
+        keys, mean, spread = (1, 3, 20, 90)[seed % 4], (0, 0, 1)[seed % 3], (1, 4)[seed % 2]
+        q, k = torch.randn(1, 40, 2, size) * spread + mean, torch.randn(1, keys, 2, size) + mean
+        with attnkit.backend("cpu", isa=RUNNABLE):
+            check_attention({"q": q.bfloat16(), "k": k.bfloat16(), "v": torch.randn(1, keys, 2, 64).bfloat16()})
+
+
 def test_linear_by_matrices_meets_the_error_rule():
     with attnkit.backend("cpu", isa=RUNNABLE):
         check_linear(torch.randn(53, 1102).bfloat16(), torch.randn(75, 1102).bfloat16())

@@ -57,7 +57,7 @@ from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorks
 from attnkit.backends.cpu.attention.rows import RowTable, apply_mask, is_prefix, seen_by
 from attnkit.backends.cpu.attention.softmax import PartialResult, online_softmax, reset
 from attnkit.backends.cpu.isa.dot import Dot
-from attnkit.backends.cpu.isa.micro_prefill import CHUNKS_AT_ONCE, PrefillMicrokernels
+from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.panels import clear_rows, pitch_of, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import RowBlock
@@ -199,7 +199,7 @@ def pv(
 
 @step
 def _chunks_at_once(args: AttentionArgs, dot: Dot) -> int:
-    return key_chunks(args) if dot.is_integer else CHUNKS_AT_ONCE * dot.depth
+    return key_chunks(args) if dot.is_integer else dot.chunks_at_once(key_chunks(args))
 
 
 # Packing. K and V are always copied, so that one microkernel serves every dtype, layout and page size.

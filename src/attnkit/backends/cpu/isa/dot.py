@@ -56,6 +56,11 @@ class Dot:
         """Return acc + a . b in each lane. Vectors may travel as float32, whatever their bits mean."""
         return fma(a, b, acc)
 
+    @instruction
+    def chunks_at_once(self, chunks: int) -> int:
+        """Return how many of a head's chunks one call of `qk` takes. Longer sums lose accuracy, and Q leaves L1."""
+        return 8 * self.depth
+
     def broadcast(self, source: Floats) -> Vector:
         """Return an operand that has the lane at this address in all of its own."""
         return filled(source[0])

@@ -26,8 +26,6 @@ from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats
 from attnkit.runtime.values import I8, I32, Pointer, counting, each_case, loop, when
 
-CHUNKS_AT_ONCE = 8
-"""Of packed Q, in one call of `qk`. Longer float sums lose accuracy, and their Q leaves the first-level cache."""
 _CHANNEL_STEP = 4
 """The loop of Q K^T is unrolled this much."""
 

@@ -32,7 +32,7 @@ from attnkit.backends.cpu.simd.convert import BFloat, to_bfloat16, truncated
 from attnkit.backends.cpu.simd.memory import HIGH_HALF, load
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, joined, magnitude, read, select
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import address_of, ceil_div, floats_at, floor_div, prefetch, round_up
+from attnkit.runtime.instructions import address_of, ceil_div, floats_at, floor_div, prefetch, round_up, smaller
 from attnkit.runtime.language import constant, instruction, step
 from attnkit.runtime.record import Floats
 from attnkit.runtime.values import F32, I8, I16, I32, I64, Pointer, call, counting, current_target, emit, emitting, loop
@@ -109,6 +109,11 @@ class _MatrixByteDot(ByteDot, _Matrices):
 class _PairDot(_Matrices):
     element = Element.BFLOAT16
     rounds_probs = True
+
+    @instruction
+    def chunks_at_once(self, chunks: int) -> int:
+        """Take 32 channels of a head of up to 64, and else 64. One sum, rounded to odd, can put the lse too far off."""
+        return smaller(ceil_div(chunks, 4), 2) * self.depth
 
     def broadcast(self, source: Floats) -> Vector:
         return Lane.at(source, I16 if isa().emulated else BFloat(), 2)

@@ -35,7 +35,7 @@ from attnkit.backends.cpu.attention.backward.records import (
 from attnkit.backends.cpu.attention.rows import RowTable, apply_mask, describe_rows, locate_rows, seen_by
 from attnkit.backends.cpu.attention.softmax import merge_statistics, online_softmax, reset
 from attnkit.backends.cpu.isa.dot import Dot
-from attnkit.backends.cpu.isa.micro_prefill import CHUNKS_AT_ONCE, PrefillMicrokernels
+from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.panels import clear_rows, pitch_of, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import row_count
 from attnkit.backends.cpu.planner.records import RowBlock
@@ -132,8 +132,9 @@ def _scores(
     ):
         row_pitch, key_pitch, depth = pitch_of(rows), pitch_of(args.block_keys), micro.dot.depth
         keys = round_up(tile.keys, micro.dot.key_step)
-        for chunk in range(0, ceil_div(channels, LANES), CHUNKS_AT_ONCE * depth):
-            taken = min(CHUNKS_AT_ONCE * depth * LANES, channels - chunk * LANES)
+        at_once = micro.dot.chunks_at_once(ceil_div(channels, LANES))
+        for chunk in range(0, ceil_div(channels, LANES), at_once):
+            taken = min(at_once * LANES, channels - chunk * LANES)
             left = by_row + chunk // depth * row_pitch, row_pitch
             for key in range(0, keys, LANES):
                 fetch(work.ahead, tile.prefetch_bytes)
