@@ -87,6 +87,15 @@ def test_nan_and_infinity_stay_in_their_row_and_column(backend, dtype):
         check_linear(x, weight)
 
 
+@pytest.mark.parametrize("stored", ["int8", "int4"])
+def test_the_largest_integers_overflow_no_sum(backend, stored):
+    x = torch.full((1, 128), -1.9921875, dtype=torch.bfloat16)
+    quantised, scale = attnkit.quantise_weight(drawn(torch.bfloat16, (32, 128))[0], stored)
+    for byte in (0x77, 0x7F, 0x80, 0x88):
+        quantised.view(torch.uint8).fill_(byte)
+        check_linear(x, quantised, None, scale)
+
+
 FUSIONS = {
     "q, k and v after Llama's norm": (Fusion(eps=1e-5, round_first=True), (96, 35, 35), ("norm_weight",)),
     "SwiGLU after Gemma's norm": (

@@ -7,7 +7,7 @@ from typing import ClassVar
 from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
-from attnkit.backends.cpu.isa.micro_int4 import Int4Microkernels
+from attnkit.backends.cpu.isa.micro_int4 import Int4Microkernels, OneTokenMicrokernels
 from attnkit.backends.cpu.isa.micro_int8 import Int8Microkernels
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.isa.micro_quantised import QuantisedMicrokernels
@@ -90,7 +90,9 @@ class Isa(Target):
         self, activations: Element, weights: Element, group: int, scales: Element, tokens: int
     ) -> Int4Microkernels | None:
         """Return the microkernels for a few tokens by quantised weights, or None if `gemm` is to widen them."""
-        return Int4Microkernels.of(self, activations, group, scales, tokens) if weights is Element.INT4 else None
+        if weights is Element.INT4:
+            return Int4Microkernels.of(self, activations, group, scales, tokens)
+        return OneTokenMicrokernels.by_int8(self) if tokens == 1 and activations is not Element.FLOAT32 else None
 
     def tile_gemm(self, activations: Element, weights: Element) -> GemmMicrokernels | None:
         """Return the microkernels of a matrix unit, if there is one for these, which needs the weights packed."""

@@ -6,7 +6,10 @@ then scaled. The activations are packed in the order in which the nibbles come o
 float32    Flipping a nibble's top bit makes it the weight plus 8, and masking nibble j leaves 16**j times that, with
            no shift. So the activations are divided by 16**j, and are followed by -8 times their sums.
 16 bits    Each word's eight activations are int16, and share an exponent. That keeps 15 bits of the largest, which is
-           far more than the result has, and takes two thirds as many instructions.
+           far more than the result has, and takes two thirds as many instructions. Shifts are the scarcest, so the
+           lower three nibbles are masked as above, and only the top one keeps its sign.
+
+A single 16-bit token goes by int8 weights in int16 too, in half the instructions that float32 takes.
 """
 
 from dataclasses import dataclass
@@ -17,7 +20,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from llvmlite import ir
 
-from attnkit.backends.cpu.isa.dot import Dot
+from attnkit.backends.cpu.isa.dot import Dot, in_register
 from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels, RowsAt, row_at
 from attnkit.backends.cpu.prefetch import Ahead
 from attnkit.backends.cpu.simd.convert import from_float16, to_integers
@@ -38,7 +41,7 @@ from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, floor_div, pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I16, I32, Pointer, emit, loop
+from attnkit.runtime.values import F32, I8, I16, I32, Pointer, emit, loop
 
 if TYPE_CHECKING:
     from attnkit.backends.cpu.isa.generic import Isa
@@ -110,7 +113,10 @@ class Int4Microkernels(GemmMicrokernels):
         groups = read(first, ir.IntType(8 * self.scales.size), count)
         words = [lane % _WORDS * _PER_WORD // self.group for lane in range(self._lanes)]
         if self.scales is Element.BFLOAT16:  # one shuffle both spreads and widens them
-            halves = (half for word in words for half in (count, word))
+            if isa().register_lanes >= _WORDS:  # the load broadcasts, so that the shuffle stays within 128 bits
+                groups = in_register(groups.shuffled(half % count for half in range(2 * self._lanes)))
+                words = [lane // 4 * 8 + word for lane, word in enumerate(words)]
+            halves = (half for word in words for half in (groups.lanes, word))
             return groups.shuffled(halves, groups.like(0)).bits_as(F32, self._lanes)
         return (from_float16(groups) if self.scales is Element.FLOAT16 else groups.bits_as(F32)).shuffled(words)
 
@@ -118,33 +124,74 @@ class Int4Microkernels(GemmMicrokernels):
 class _InWords(Int4Microkernels):
     """For activations in float16 or bfloat16."""
 
-    unit_floats = _STEPS * _WORDS + _WORDS
+    unit_floats = (_STEPS + 2) * _WORDS
     _lanes = _WORDS
+
+    def _channels(self, index: int) -> range:
+        """Return the channels of a unit that one of its steps multiplies, two in each lane."""
+        return range(index, UNIT, _STEPS)
 
     @instruction
     def pack_unit(self, target: Floats, channels: Floats) -> None:
         unit = joined([load(channels + index * LANES) for index in range(_STEPS)])
-        largest = reduce(
-            larger_size, (unit.shuffled(range(n, UNIT, _PER_WORD)) for n in range(_PER_WORD)), filled(0.0, F32, _WORDS)
-        )
+        steps = [unit.shuffled(self._channels(index)) for index in range(_STEPS)]
+        largest = reduce(larger_size, _halves(steps), filled(0.0, F32, _WORDS))
         step = maximum((largest.bits_as(I32) & _EXPONENT).bits_as(F32) * 2.0**-14, largest.like(_LEAST_NORMAL))
         inverse = (step.like(1.0) / step).shuffled(lane // 2 for lane in range(LANES))
-        for index in range(_STEPS):
-            (target + index * _WORDS).write(to_integers(unit.shuffled(range(index, UNIT, _STEPS)) * inverse, I16).ir)
+        numbers = [to_integers(x * inverse, I16) for x in steps]
+        for index, x in enumerate(numbers):
+            (target + index * _WORDS).write(x.ir)
         (target + _STEPS * _WORDS).write(fma(largest, 0.0, step).ir)  # NaN unless all eight are finite
+        offsets = reduce(add, _halves([x.converted("sext", I32) for x in numbers[:-1]])) * -8
+        (target + (_STEPS + 1) * _WORDS).write(offsets.ir)
 
     def _word_sums(self, tokens: list[Floats], rows: list[Vector]) -> list[Vector]:
         sums = {}
         for row, words in enumerate(rows):
-            cells = [words.like(0)] * len(tokens)
-            for index in range(_STEPS):
-                on_top = words.bits_as(I16, LANES) << 12 - 4 * index
-                weights = Vector(emit().ashr(on_top.ir, on_top.like(12).ir)).bits_as(I32, _WORDS)
+            cells = [read(at + (_STEPS + 1) * _WORDS, I32, _WORDS) for at in tokens]
+            halves, flipped = words.bits_as(I16, LANES), (words ^ _TOP_BITS).bits_as(I16, LANES)
+            nibbles = [(flipped >> 4 * index) & 15 for index in range(_STEPS - 1)]
+            for index, nibble in enumerate([*nibbles, Vector(emit().ashr(halves.ir, halves.like(12).ir))]):
+                weights = nibble.bits_as(I32, _WORDS)
                 numbers = (read(at + index * _WORDS, I32, _WORDS) for at in tokens)
                 cells = [self.dot.multiply_add(x, weights, cell) for x, cell in zip(numbers, cells, strict=True)]
             for token, (at, cell) in enumerate(zip(tokens, cells, strict=True)):
                 sums[token, row] = to_floats(cell.bits_as(I32)) * read(at + _STEPS * _WORDS, F32, _WORDS)
         return [sums[cell] for cell in sorted(sums)]
+
+
+class OneTokenMicrokernels(_InWords):
+    """For one token in float16 or bfloat16, by int8 weights."""
+
+    @classmethod
+    def by_int8(cls, target: "Isa") -> "OneTokenMicrokernels":
+        return cls(target.dot(Element.INT16), Element.INT8, 1, 4, unroll=UNIT, segment=1 << 30)
+
+    def _channels(self, index: int) -> range:
+        return range(index * LANES, (index + 1) * LANES)
+
+    def _over_channels(
+        self, a: RowsAt, height: int, rows: list[Pointer[Any]], scales: list[int], iterations: int, ahead: Ahead
+    ) -> list[Vector]:
+        def iterate(iteration: int, acc: list[Vector]) -> list[Vector]:
+            self._prefetch(rows, iteration, ahead)
+            at = row_at(a, 0, Element.FLOAT32) + iteration * self.unit_floats
+            step = read(at + _STEPS * _WORDS, F32, _WORDS)
+            return [fma(self._sums(at, row + iteration * UNIT), step, x) for row, x in zip(rows, acc, strict=True)]
+
+        return loop(iterations, [filled(0.0, F32, _WORDS)] * len(rows), iterate)
+
+    def _sums(self, token: Floats, row: Pointer[Any]) -> Vector:
+        cell = filled(0, I32, _WORDS)
+        for index in range(_STEPS):
+            weights = read(row + index * LANES, I8, LANES).converted("sext", I16).bits_as(I32, _WORDS)
+            cell = self.dot.multiply_add(read(token + index * _WORDS, I32, _WORDS), weights, cell)
+        return to_floats(cell.bits_as(I32))
+
+
+def _halves(steps: list[Vector]) -> list[Vector]:
+    """Return the first and the second number of each lane's pair, for each step."""
+    return [x.shuffled(range(half, LANES, 2)) for x in steps for half in range(2)]
 
 
 @step
