@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module, Parameter, functional
 
 from attnkit.backends import has_kernels
 from attnkit.literals import WeightDtype
@@ -40,14 +40,23 @@ class QuantisedWeight(Tensor):
     held_dtype: torch.dtype
     """The same as `dtype`, which is slow to read from a subclass."""
 
-    def __new__(cls, quantised: Tensor, scale: Tensor, dtype: torch.dtype, transposed: bool = False) -> Any:
+    def __new__(
+        cls,
+        quantised: Tensor,
+        scale: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        transposed: bool = False,
+        *,
+        requires_grad: bool = False,
+    ) -> Any:
+        if scale is None or dtype is None:  # accelerate makes a parameter as `type(old)(new, requires_grad=...)`
+            return Parameter(quantised, requires_grad)
         *experts, outputs, channels = quantised.shape
         channels *= 1 if quantised.dtype == torch.int8 else _PER_WORD
         shape = (*experts, channels, outputs) if transposed else (*experts, outputs, channels)
-        return make_wrapper_subclass(cls, shape, dtype=dtype, device=quantised.device)
-
-    def __init__(self, quantised: Tensor, scale: Tensor, dtype: torch.dtype, transposed: bool = False) -> None:
+        self = make_wrapper_subclass(cls, shape, dtype=dtype, device=quantised.device, requires_grad=requires_grad)
         self.quantised, self.scale, self.held_dtype, self.transposed = quantised, scale, dtype, transposed
+        return self
 
     @classmethod
     def _of(cls, weight: Tensor, stored: WeightDtype, transposed: bool, **options: Any) -> "QuantisedWeight":

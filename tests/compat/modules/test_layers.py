@@ -267,7 +267,7 @@ def test_bad_arguments(model, weights, message):
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
 @torch.no_grad()
 def test_experts(served, monkeypatch, family, weights):
     monkeypatch.setattr(speed, "is_faster", lambda *_: True)

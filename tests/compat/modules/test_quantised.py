@@ -232,3 +232,17 @@ def test_a_model_that_reads_its_weights_dtype():
     got = model(tokens(3), decoder_input_ids=tokens(2)).logits
     attnkit.unpatch(model)
     assert relative_error(got, model(tokens(3), decoder_input_ids=tokens(2)).logits) < 1e-4
+
+
+def test_offloading_as_accelerate_does_it():
+    def put(value):
+        layer._parameters["weight"] = type(layer.weight)(value, requires_grad=layer.weight.requires_grad)
+
+    model = quantised()
+    layer, floats = model.body[0], as_floats(model)
+    saved = layer.state_dict()["weight"]
+    put(layer.weight.to("meta"))
+    assert isinstance(layer.weight, QuantisedWeight)
+    assert layer.weight.is_meta
+    put(saved)
+    assert_same(model, floats)

@@ -52,7 +52,7 @@ def _release_checkpoint(model: Module) -> None:
 
 def _quantise(places: list[Place], layer: Place, stored: WeightDtype) -> None:
     module, weight = layer[0], getattr(*layer)
-    transposed = module.is_transposed if experts.is_experts(module) else not isinstance(module, Linear)
+    transposed = experts.is_transposed(module) if experts.is_experts(module) else not isinstance(module, Linear)
     outputs, channels = (weight.mT if transposed else weight).shape[-2:]
     if channels % _GROUP_SIZE or outputs < _LEAST_INT4_OUTPUTS:
         stored = "int8"
