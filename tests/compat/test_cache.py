@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForSeq2SeqLM, DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicSlidingWindowLayer
 from transformers.integrations.executorch import register_dynamic_cache_export_support
 
 from attnkit.compat.transformers.cache import grows, let_grow
@@ -27,9 +28,9 @@ from tests.compat.tiny_models import (
 )
 
 
-def growing_layer(crops_in_place=True):
+def growing_layer(crops_in_place=True, layer=None):
     cache = DynamicCache()
-    cache.layers.append(DynamicLayer())
+    cache.layers.append(DynamicLayer() if layer is None else layer)
     let_grow(cache, crops_in_place=crops_in_place)
     return cache.layers[0]
 
@@ -69,13 +70,17 @@ ACTIONS = {
 
 
 @settings(max_examples=150)
-@given(st.lists(st.sampled_from(list(ACTIONS)), max_size=8))
-def test_any_use_leaves_the_stock_contents(names):
-    ours, stock = growing_layer(), DynamicLayer()
+@given(st.lists(st.sampled_from(list(ACTIONS)), max_size=8), st.sampled_from([None, 20, 28]))
+def test_any_use_leaves_the_stock_contents(names, window):
+    stock = DynamicSlidingWindowLayer(window) if window else DynamicLayer()
+    if window and {"crop", "append to a copy"} & set(names):
+        stock.activate_past_recording()
+    ours = growing_layer(layer=copy.copy(stock))
     for name in ["append several", "append several", *names, "append"]:
         with torch.no_grad():
             ACTIONS[name](ours), ACTIONS[name](stock)
         torch.testing.assert_close((ours.keys, ours.values), (stock.keys, stock.values), rtol=0, atol=0)
+        assert ours.get_seq_length() == stock.get_seq_length()
 
 
 def test_copies_grow_with_the_logarithm_of_the_length():
@@ -140,7 +145,7 @@ def generated_cache(model, **options):
 )
 def test_only_the_models_own_plain_layers_grow(run):
     model, _ = decoder("gemma2")
-    assert kinds(run(model)) == [False, True]
+    assert kinds(run(model)) == [True, True]
     assert kinds(run(model, cache=DynamicCache(config=model.config))) == [False, False]
 
 

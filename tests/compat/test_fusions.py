@@ -9,8 +9,9 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrize
-from transformers import AutoModel, AutoModelForSpeechSeq2Seq, DynamicCache, StaticCache
+from transformers import AutoModel, AutoModelForSpeechSeq2Seq, DynamicCache, DynamicLayer, StaticCache
 from transformers.models.llama import modeling_llama as llama
 
 from attnkit.compat.transformers import attention, fusions, patch
@@ -140,6 +141,21 @@ def test_gradients(family, recorded):
     assert len(recorded) == {"gpt2": 0, "phi": 2}.get(family, 4)
 
 
+@pytest.mark.parametrize(("family", "kind", "calls"), [("llama", "none", 0), ("llama", "left", 2), ("gpt2", "none", 0)])
+def test_small_attention_under_autograd_stays_with_sdpa(family, kind, calls, monkeypatch):
+    def loss(model):
+        return model(tokens(), attention_mask=padding(kind)).logits[:, 3:].square().mean()
+
+    models, seen = [stock(family, implementation="sdpa", **SIZES | CAUSAL[family]) for _ in range(2)], []
+    patch(models[0])
+    monkeypatch.setattr(attention, "flash_attn", lambda *a, **k: seen.append(1) or flash_attn.flash_attn(*a, **k))
+    assert_gradients_agree(models, loss)
+    assert len(seen) == calls
+    monkeypatch.setattr(attention.speed, "_LEAST_RECORDED_ATTENTION", 0)
+    loss(models[0])
+    assert len(seen) == calls + 2
+
+
 @pytest.mark.parametrize("family", ["llama", exhaustive("gemma3_text"), exhaustive("gpt2")])
 @torch.no_grad()
 def test_bfloat16_is_as_close_as_stock(family):
@@ -170,6 +186,57 @@ def test_a_decode_step_is_six_launches_a_layer_and_lowers_nothing(launches, monk
         "fused_linear residual": 4,
     }
     assert (len(calls), cache.layers[0].keys.data_ptr()) == (2, address)
+
+
+@pytest.mark.parametrize(
+    ("family", "window", "kind"),
+    [("llama", None, "left"), ("qwen3", 26, "none"), exhaustive("phi3", 99, "left"), exhaustive("mistral", 26, "left")],
+)
+def test_repeated_steps_are_played_from_a_record(family, window, kind, launches):
+    """A window of 26 is full after six steps. Its layer then writes its own cache, and has no record."""
+    models = new_causal(family, sliding_window=window)
+    assert_agree(models, lambda model: generate(model, kind, steps=10))
+    late = {"qwen3": 3, "mistral": 6}.get(family, 0)
+    writes = ["k_cache" in label for label in launches.elements() if label.startswith("fused_rope")]
+    assert (writes.count(True), writes.count(False)) == (4, 2 + late)
+    assert_agree(models, lambda model: generate(model, kind, steps=10, num_beams=2))
+
+
+def test_a_record_follows_the_cache_and_the_inputs():
+    def run(model):
+        def steps(count, batch=2, **options):
+            return [model(ids, cache=cache, **options).logits.flatten() for ids in tokens(count, batch).split(1, 1)]
+
+        cache = model(tokens(2)).cache
+        logits = steps(66)  # which outgrow the buffers
+        cache.crop(-3)
+        logits += (
+            steps(3) + steps(1, attention_mask=padding("holes", 69)) + steps(1, attention_mask=padding("left", 70))
+        )
+        cache.batch_select_indices(torch.tensor([1]))
+        return torch.cat(logits + steps(3, batch=1))
+
+    assert_agree(causal(), run)
+
+
+@pytest.mark.parametrize("name", ["input_layernorm", "self_attn.o_proj", "mlp", "mlp.act_fn"])
+@torch.no_grad()
+def test_no_record_skips_a_hook(name):
+    model, seen = new_causal()[0], []
+    with layers_of(model)[0].get_submodule(name).register_forward_hook(lambda *_: seen.append(name)):
+        generate(model, steps=6)
+    assert len(seen) == 6
+
+
+@torch.no_grad()
+def test_a_record_keeps_no_buffer_of_the_cache():
+    model, _ = causal()
+    cache = model(tokens()).cache
+    for _ in range(4):
+        model(tokens(1), cache=cache)
+    memory = StorageWeakRef(cache.layers[0].keys.untyped_storage())
+    cache.reset()
+    assert memory.expired()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -274,6 +341,16 @@ def new_data(module):
         module.weight.data = 2 * module.weight.data
 
 
+def transposed_data(module):
+    if hasattr(module, "weight") and len(set(module.weight.shape)) == 1:
+        module.weight.data = module.weight.data.t()
+
+
+def swapped(module):
+    if hasattr(module, "weight"):
+        torch.utils.swap_tensors(module.weight, nn.Parameter(2 * module.weight))
+
+
 def new_child(module):
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
@@ -289,13 +366,15 @@ def new_epsilon(module):
     [
         *(("qwen3", change) for change in (CHANGES["hook"], new_weight)),
         *(exhaustive("qwen3", change) for change in (*list(CHANGES.values())[1:], new_child, new_epsilon)),
-        ("gpt2", new_data),  # these two read their weights through views
-        exhaustive("phi3", new_data),
+        *(("gpt2", change) for change in (new_data, transposed_data, swapped)),  # these two read weights through views
+        *(exhaustive("phi3", change) for change in (new_data, swapped)),
     ],
 )
 def test_a_change_between_two_steps_is_seen(family, change):
     def run(model, name):
-        cache = model(tokens(1), cache=model(tokens()).cache).cache
+        cache = model(tokens()).cache
+        for _ in range(2):  # the second is recorded
+            model(tokens(1), cache=cache)
         change(layers_of(model)[1].get_submodule(name))
         return model(tokens(1), cache=cache).logits
 
@@ -358,6 +437,7 @@ def test_replaced_children_and_parametrised_weights(launches):
         (llama, "apply_rotary_pos_emb"),
         (llama, "rotate_half"),
         (DynamicCache, "update"),
+        (DynamicLayer, "update"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

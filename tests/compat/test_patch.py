@@ -81,7 +81,6 @@ def test_the_report():
         "swapped    2 x fused attention: Gemma2Attention",
         "swapped    2 x fused MLP: Gemma2MLP",
         "swapped   15 x linear: Linear",
-        "left       1 x cache: DynamicSlidingWindowLayer (not a plain list of keys)",
     ]
     assert patch(stock("gpt2", **SIZES)).left == {"norm: LayerNorm (PyTorch's is fused already)": 5}
 

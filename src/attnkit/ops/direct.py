@@ -1,8 +1,10 @@
 """Calls that go straight to a backend. All that calls of one kind share is prepared once, and quickly found again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from operator import itemgetter
+from threading import get_ident
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -16,7 +18,10 @@ from attnkit.runtime.torch_internals import empty_strided_cpu, guard_of, is_watc
 
 Direct = Callable[[dict[str, Tensor]], Any]
 """Adds the results to a call's tensors, fills them, and returns them: a tuple, or a tensor if there is one."""
+Launch = tuple[Run, dict[str, Tensor]]
+"""A backend's function, and the operands that it was given."""
 
+_recordings: dict[int, list[Launch]] = {}
 _KINDS, _OPTION_SETS, _RECENT_KINDS = 256, 32, 8
 _Kind = TypeVar("_Kind")
 
@@ -40,11 +45,22 @@ def direct_call(
         for name, allocate in missing:
             tensors[name] = allocate()
         run(tensors)
+        if _recordings and (launches := _recordings.get(get_ident())) is not None:
+            launches.append((run, tensors))
         if targets:
             torch.autograd.graph.increment_version([tensors[name] for name in written])
         return returned(tensors)
 
     return call
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """List this thread's direct calls. Each may be run again, on tensors of the same `Spec`s that do not overlap."""
+    try:
+        yield _recordings.setdefault(get_ident(), [])
+    finally:
+        _recordings.pop(get_ident(), None)
 
 
 def _allocator(spec: Spec) -> Callable[[], Tensor]:

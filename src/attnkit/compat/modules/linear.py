@@ -50,12 +50,17 @@ def operands_of(module: Any) -> Operands | None:
     if not (bias is None or type(bias) is Parameter) or (is_grad_enabled() and has_backward_hooks(state)):
         return None
     if type(weight) is Parameter:
-        return (
-            (weight if isinstance(module, Linear) else weight.t(), bias, None) if weight.dtype in speed.SERVED else None
-        )
+        if weight.dtype not in speed.SERVED:
+            return None
+        return weight if isinstance(module, Linear) else viewable(weight).t(), bias, None
     if type(weight) is not QuantisedWeight or weight.transposed is isinstance(module, Linear):
         return None
     return None if is_grad_enabled() and weight.requires_grad else (weight.quantised, bias, weight.scale)
+
+
+def viewable(parameter: Tensor) -> Tensor:
+    """A view that is kept would hold its base, and `torch.utils.swap_tensors` refuses a parameter that is held."""
+    return parameter if is_grad_enabled() else parameter.data
 
 
 class LinearCall(Call):

@@ -19,6 +19,7 @@ _LEAST_WIDTH = 128  # a narrower weight leaves our micro-tiles short of work
 _MOST_NATIVE_ROWS = 128  # beyond them, both sides run at the rate of the CPU's arithmetic
 _LEAST_RECORDED_WORK = 1 << 22  # pays for the dispatcher and for a backward pass in Python
 _LEAST_AUTOCAST_ROWS = 32  # pay for casting the weight, which PyTorch does only once
+_LEAST_RECORDED_ATTENTION = 1 << 21  # multiplications in Q K^T, which pay for a backward pass in Python
 _LEAST_AMX_QUERIES = 64  # from here on, PyTorch's attention packs its keys for oneDNN's AMX kernels
 _HAS_AMX = has_amx()
 
@@ -60,6 +61,12 @@ def is_faster(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> boo
 
 def is_faster_in_training(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> bool:
     return dtype in _EMULATED and rows * outputs * channels >= _LEAST_RECORDED_WORK
+
+
+def is_small_attention(query: Tensor, keys: int) -> bool:
+    """Whether PyTorch's attention is faster than ours, for a call that autograd records."""
+    is_native = query.dtype is torch.float32 and query.is_cpu and not torch.is_autocast_enabled("cpu")
+    return is_native and query.numel() * keys < _LEAST_RECORDED_ATTENTION
 
 
 def attends_slower(query: Tensor, queries: int) -> bool:

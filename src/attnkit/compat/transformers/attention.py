@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from attnkit.compat.modules import speed
 from attnkit.compat.transformers import fallback, keywords
@@ -15,6 +16,7 @@ from attnkit.compat.transformers.mask import is_causal_marker, is_compact, unpac
 from attnkit.literals import Precision
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.problem.attention import MAX_HEAD_SIZE
+from attnkit.runtime.torch_internals import is_watched
 
 PRECISION = "_attnkit_precision"
 """A module's attribute, if `patch` was given one."""
@@ -45,7 +47,13 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend over (B, N, S, D) tensors. Return (B, Sq, Nq, Dv), and the probabilities if `eager` served the call."""
-    layer_mask = _layer_mask(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
+    layer_mask = layer_mask_of(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
+    is_plain = not (dropout or softcap) and layer_mask.ranges is layer_mask.dense is s_aux is position_bias is None
+    if is_plain and query.requires_grad and _is_for_sdpa(module, query, key, value, options):
+        out = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=layer_mask.causal, scale=scaling, enable_gqa=True
+        )
+        return out.transpose(1, 2).contiguous(), None
     if (texts := keywords.packed_ranges(module, query, key.shape[-2], layer_mask.ranges, options)) is not None:
         ranges = layer_mask.ranges
         layer_mask = layer_mask._replace(ranges=texts if ranges is None else texts.clamp(*ranges.split(1, dim=-1)))
@@ -82,7 +90,7 @@ def attend_to_buffers(
     if module.training or not keywords.are_plain(module, options) or _stock_is_faster(module, query, query.shape[1]):
         return None
     try:
-        causal, ranges, hidden, dense = _layer_mask(module, mask, None, query.shape[1], buffers.filled[0].shape[2])
+        causal, ranges, hidden, dense = layer_mask_of(module, mask, None, query.shape[1], buffers.filled[0].shape[2])
         if hidden is not None or dense is not None:  # they have an entry for each key
             return None
         key, value, lengths = buffers.for_attention()
@@ -107,7 +115,7 @@ def precision_of(module: Any, *tensors: Tensor) -> Precision | None:
     return precision if precision and all(x.is_cpu and not x.requires_grad for x in tensors) else None
 
 
-def _layer_mask(module: Any, mask: Tensor | None, is_causal: bool | None, queries: int, keys: int) -> _LayerMask:
+def layer_mask_of(module: Any, mask: Tensor | None, is_causal: bool | None, queries: int, keys: int) -> _LayerMask:
     if mask is None:
         return _LayerMask(queries > 1 and _is_causal(module, is_causal))
     if not is_compact(mask):
@@ -132,6 +140,16 @@ def _obstacle(query: Tensor, value: Tensor) -> str | None:
     if query.shape[-1] > MAX_HEAD_SIZE or value.shape[-1] > MAX_HEAD_SIZE:
         return f"its heads have at most {MAX_HEAD_SIZE} channels"
     return fallback.why_not_for(query)
+
+
+def _is_for_sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    """Whether this is self-attention, so small that `sdpa`, which the module had, is faster under autograd."""
+    if is_watched() or getattr(module, "__dict__", {}).get(fallback.REPLACED) != "sdpa":
+        return False
+    (batch, _, queries, channels), shape = query.shape, key.shape
+    if shape != value.shape or shape != (batch, shape[1], queries, channels) or isinstance(module, AbsorbsLatents):
+        return False
+    return speed.is_small_attention(query, queries) and keywords.are_plain(module, options)
 
 
 def _stock_is_faster(module: Any, query: Tensor, queries: int) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from attnkit.runtime.torch_internals import dict_version
+from attnkit.runtime.torch_internals import dict_version, guard_of
 
 Kept = dict[Module, tuple["Snapshot", Any]]
 
@@ -50,7 +50,7 @@ def bound(module: Any, bind: Callable[[Any], Any]) -> Any:
 
 
 class Snapshot:
-    """The classes, code, attributes, configurations, forward hooks and weights' addresses of a module and its parts."""
+    """The classes, code, attributes, configurations, forward hooks and weights' places in a module and its parts."""
 
     def __init__(self, root: Module) -> None:
         modules = list(root.modules())
@@ -72,10 +72,12 @@ class Snapshot:
         for known in filter(None, (getattr(type(module), "_stock_code", None) for module in modules)):
             code.update(zip(known.owners, known.names, strict=True))
         self._code = tuple(zip(*code, strict=True))
-        self._marks = self._read()
+        self._marks, self._guard = self._read(), guard_of(*self._plain)
 
     def is_current(self) -> bool:
-        return list(map(type, self._objects)) == self._classes and self._read() == self._marks
+        if list(map(type, self._objects)) != self._classes:
+            return False
+        return self._read() == self._marks and self._guard(*self._plain)
 
     def _read(self) -> list[Any]:
         return [

@@ -1,7 +1,7 @@
 """Appending to a KV cache in place, where transformers' own copies itself for every token.
 
-A layer that grows is still exactly a `DynamicLayer`, as export and some models require. It has a few methods of its
-own, as attributes, which its copies and pickles leave out.
+A layer that grows keeps its exact class, as export and some models require. It has a few methods of its own, as
+attributes, which its copies and pickles leave out. A sliding-window layer grows until its window is full.
 """
 
 import weakref
@@ -9,13 +9,21 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.compiler import is_compiling
 from transformers import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
+GROWING = (DynamicLayer, DynamicSlidingWindowLayer)
 _SMALL_BYTES = 1 << 16  # `cat` copies this much in the time that writing through views takes
 _LEAST_CAPACITY = 64  # tokens. Kernels are set up again for each new capacity
-_CACHE_UPDATE = DynamicCache.update
+_UPDATES = {
+    kind.update
+    for kind in (DynamicCache, *GROWING)
+    if hasattr(kind.update, "__code__") and kind.update.__code__.co_filename.startswith(transformers.__path__[0])
+}
+"""The methods that a write may stand in for. A program may replace them, as to try out a quantised cache."""
 _METHODS = ("update", "reorder_cache", "reset", "__getstate__")
 
 
@@ -43,24 +51,31 @@ def settle(cache: Any, *, keeps_growing: bool) -> None:
                 vars(layer).pop(name, None)
 
 
-def growing_layer(cache: Any, index: int) -> "GrowingKV | None":
-    """Return the buffers of a layer that has tokens, if writing to them does all that `cache.update` would."""
-    if type(cache) is not DynamicCache or DynamicCache.update is not _CACHE_UPDATE or "update" in cache.__dict__:
+def growing_layer(cache: Any, index: int, count: int) -> "GrowingKV | None":
+    """Return the buffers of a layer that has tokens, if writing so many more does all that `cache.update` would."""
+    if type(cache) is not DynamicCache or DynamicCache.update not in _UPDATES or "update" in cache.__dict__:
         return None
     if torch.is_grad_enabled() or cache.offloading or index >= len(cache.layers):
         return None
     layer: Any = cache.layers[index]
-    has_tokens = type(layer) is DynamicLayer and layer.is_initialized and getattr(layer.keys, "ndim", 0) == 4
-    return _buffers_of(layer) if has_tokens else None
+    has_tokens = type(layer) in GROWING and layer.is_initialized and getattr(layer.keys, "ndim", 0) == 4
+    return _buffers_of(layer) if has_tokens and _only_appends(layer, count) else None
+
+
+def _only_appends(layer: Any, count: int) -> bool:
+    """Whether the layer's own `update` would do nothing else with so many tokens."""
+    if type(layer).update not in _UPDATES:
+        return False
+    return not layer.is_sliding or layer.keys.shape[-2] == layer.cumulative_length < layer.sliding_window - count
 
 
 def _plain_layers(cache: Any) -> list[Any]:
-    """Return the layers that can grow. Subclasses drop or compress tokens, and offloaded layers move at every step."""
+    """Return the layers that can grow. Other classes compress tokens, and offloaded layers move at every step."""
     if isinstance(cache, EncoderDecoderCache):
         cache = cache.self_attention_cache  # the other is written once
     if not isinstance(cache, DynamicCache) or cache.offloading:
         return []
-    return [layer for layer in cache.layers if type(layer) is DynamicLayer]
+    return [layer for layer in cache.layers if type(layer) in GROWING]
 
 
 def _buffers_of(layer: DynamicLayer) -> "GrowingKV | None":
@@ -91,10 +106,14 @@ class GrowingKV:
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         layer = self._layer()
-        if _is_worth_appending(layer) and self.append(key_states, value_states):
+        if (
+            _is_worth_appending(layer)
+            and _only_appends(layer, key_states.shape[-2])
+            and self.append(key_states, value_states)
+        ):
             return layer.keys, layer.values
         self.release()
-        return DynamicLayer.update(layer, key_states, value_states, *args, **kwargs)
+        return type(layer).update(layer, key_states, value_states, *args, **kwargs)
 
     def append(self, keys: Tensor, values: Tensor) -> bool:
         """Append, unless `cat` would promote or raise, where a write would round or broadcast. Say which."""
@@ -120,6 +139,8 @@ class GrowingKV:
         """Make the layer's `keys` and `values` the first tokens of the buffers."""
         layer, (keys, values) = self._layer(), self.whole
         self.filled = layer.keys, layer.values = keys.narrow(-2, 0, length), values.narrow(-2, 0, length)
+        if layer.is_sliding:
+            layer.cumulative_length = length
 
     def for_attention(self) -> tuple[Tensor, ...]:
         """Return the buffers as (B, capacity, N, D), and the tokens in each sequence. No shape changes with a step."""
@@ -129,7 +150,7 @@ class GrowingKV:
 
     def crop(self, tokens_to_remove: int) -> None:
         layer, in_use = self._layer(), self._are_in_use()
-        DynamicLayer.crop(layer, tokens_to_remove)
+        type(layer).crop(layer, tokens_to_remove)
         if in_use:
             self.show(layer.keys.shape[-2])
 
@@ -137,7 +158,7 @@ class GrowingKV:
         """Reorder straight into new buffers, so that a step of beam search copies once and not twice."""
         layer = self._layer()
         if torch.is_grad_enabled() or not self._are_in_use():
-            return DynamicLayer.reorder_cache(layer, beam_idx)
+            return type(layer).reorder_cache(layer, beam_idx)
         rows, length = beam_idx.tolist(), layer.keys.shape[-2]
         self._replace(*(buffer.new_empty(len(rows), *buffer.shape[1:]) for buffer in self.whole))
         for buffer, filled in zip(self.whole, self.filled, strict=True):
@@ -147,7 +168,7 @@ class GrowingKV:
 
     def reset(self) -> None:
         self.release()
-        DynamicLayer.reset(self._layer())
+        type(layer := self._layer()).reset(layer)
 
     def getstate(self) -> dict[str, Any]:
         """Return a stock layer's state, so that a copy shares no buffer and a pickle holds no unused memory."""

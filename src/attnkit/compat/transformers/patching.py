@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module
-from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnkit.backends import gets_torch
 from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
 from attnkit.compat.modules.patching import SLOW_BACKEND, check_weights, modules_in, patch_layers, unpatch_layers
 from attnkit.compat.modules.report import Report
-from attnkit.compat.transformers import families, fusions, latent, norms
+from attnkit.compat.transformers import bindings, families, fusions, latent, norms
 from attnkit.compat.transformers.attention import PRECISION
+from attnkit.compat.transformers.cache import GROWING
 from attnkit.compat.transformers.fallback import REPLACED
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.model import IMPLEMENTATION, GeneratingModel, PatchedModel, configs_of
@@ -71,6 +72,7 @@ def unpatch(model: object) -> None:
             if implementation != NAME:  # or a model that shares the config was patched first, and knows
                 setattr(config, IMPLEMENTATION, implementation)
     unpatch_layers(modules_in(model))
+    bindings.forget()
 
 
 def _obstacle(root: PreTrainedModel) -> str | None:
@@ -171,7 +173,5 @@ def _has_growing_layers(model: Any, report: Report) -> bool:
         layers = [type(layer) for layer in DynamicCache(config=model.config).layers]
     except (AttributeError, KeyError, ValueError):  # a model of several decoders, each with a cache of its own
         return False
-    report.left.update(
-        f"cache: {kind.__name__} (not a plain list of keys)" for kind in layers if kind is not DynamicLayer
-    )
-    return DynamicLayer in layers
+    report.left.update(f"cache: {kind.__name__} (not a plain list of keys)" for kind in layers if kind not in GROWING)
+    return any(kind in GROWING for kind in layers)

@@ -73,7 +73,7 @@ class Attention(Fused):
             kv_cache = kv_cache.self_attention_cache
         q, k, v = parts.qkv(x)
 
-        buffers = None if kv_cache is None else growing_layer(kv_cache, self.layer_idx)
+        buffers = None if kv_cache is None else growing_layer(kv_cache, self.layer_idx, x.shape[1])
         if buffers and (queries := self._appended(buffers, q, k, v, tables, parts.rotation)) is not None:
             if (out := attend_to_buffers(self, queries, buffers, mask, self._softcap(), arguments)) is not None:
                 return parts.finished(out, None, residual)

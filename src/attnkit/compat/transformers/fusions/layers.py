@@ -9,6 +9,7 @@ from attnkit.compat.transformers.fusions import attention
 from attnkit.compat.transformers.fusions.mlp import feed_forward
 from attnkit.compat.transformers.fusions.module import Arguments, Fused, Run
 from attnkit.compat.transformers.fusions.projection import Projection
+from attnkit.compat.transformers.fusions.steps import Steps
 
 
 class Layer(Fused):
@@ -28,13 +29,14 @@ class Layer(Fused):
 
     def _bind(self) -> Run:
         first, second = map(self._child, self._norms)
-        attend, mlp = self._modules[self._attends]._bind(first), feed_forward(self._child("mlp"), second)
+        module = self._modules[self._attends]
+        attend, mlp = module._bind(first), feed_forward(self._child("mlp"), second)
 
         def run(x: Tensor, arguments: Arguments) -> Tensor:
             x, _ = attend(x, arguments, x)
             return mlp(x, None, x)
 
-        return run
+        return Steps(module, run) if module._rotates else run
 
 
 class Phi3Layer(Layer):

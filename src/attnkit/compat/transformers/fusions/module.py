@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from torch import Tensor, is_autocast_enabled, is_grad_enabled
 from torch.nn import Dropout, Module
@@ -48,14 +48,14 @@ class Fused(Mixin):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         records = is_grad_enabled()
-        if (self._helps_autograd or not records) and not is_watched() and (args or kwargs):
+        if (self._helps_autograd or not records) and not is_watched():
             names = self._stock_code.parameters
-            arguments = dict(zip(names, args, strict=False), **kwargs)
-            is_well_formed = len(arguments) == len(args) + len(kwargs) and "past_key_values" not in kwargs
-            x = arguments.pop(names[0], None)
-            if is_well_formed and _is_served(x, _LEAST_RECORDED if records else 1):
+            if _is_served(x := args[0] if args else kwargs.get(names[0]), _LEAST_RECORDED if records else 1):
+                arguments = dict(zip(names, args, strict=False), **kwargs)
+                is_well_formed = len(arguments) == len(args) + len(kwargs) and "past_key_values" not in kwargs
+                del arguments[names[0]]
                 run = _bind(self) if records or _collector.get() else bound(self, _bind)
-                if run and self._takes(x, arguments):
+                if run and is_well_formed and self._takes(x, arguments):
                     return run(x, arguments)
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
@@ -86,8 +86,8 @@ def _bind(module: Fused) -> Run | None:
     return module._bind() if module._can_fuse() else None
 
 
-def _is_served(x: Any, least: int) -> bool:
-    if type(x) is not Tensor or not x.is_cpu or x.dtype not in FLOATS or x.is_nested or x.numel() < least:
+def _is_served(x: Any, least: int) -> TypeGuard[Tensor]:
+    if type(x) is not Tensor or x.numel() < least or not x.is_cpu or x.dtype not in FLOATS or x.is_nested:
         return False
     return not (is_autocast_enabled("cpu") or has_global_forward_hooks() or has_global_backward_hooks())
 

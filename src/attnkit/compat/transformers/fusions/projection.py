@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import activations
 
-from attnkit.compat.modules.linear import operands_of
+from attnkit.compat.modules.linear import operands_of, viewable
 from attnkit.compat.transformers import norms
 from attnkit.compat.transformers.fallback import REFUSALS
 from attnkit.compat.transformers.fusions.module import is_unobserved
@@ -79,7 +79,9 @@ class Projection:
         if not all(operands):
             return {}
         if self._gated and len(operands) == 1:
-            operands = zip(*((None, None) if part is None else part.chunk(2) for part in operands[0]), strict=True)
+            operands = zip(
+                *((None, None) if part is None else viewable(part).chunk(2) for part in operands[0]), strict=True
+            )
         named = list(zip(_NAMES, chain.from_iterable(operands), strict=False))
         if self._norm is not None:
             named += [(f"norm_{name}", self._norm._parameters.get(name)) for name in ("weight", "bias")]
