@@ -9,7 +9,7 @@ from attnkit.backends import current_choice
 from attnkit.ops.checks import FLOATS
 from attnkit.problem.view import Element
 from attnkit.runtime.process import imported
-from attnkit.runtime.torch_internals import has_amx, has_avx512_bf16
+from attnkit.runtime.torch_internals import assume_constant_result, has_amx, has_avx512_bf16
 
 _LEAST_WORK = 1 << 18  # with fewer multiplications, PyTorch is done before Python has launched our kernel
 _LEAST_WEIGHTS = (
@@ -77,7 +77,7 @@ def attends_slower(query: Tensor, queries: int) -> bool:
     return dtype == torch.bfloat16 and (query.requires_grad or not _has_tiles()) and queries >= _LEAST_AMX_QUERIES
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _has_tiles() -> bool:
     chosen = imported("attnkit.backends.cpu.isa").select(current_choice().isa)
     return chosen.tile_gemm(Element.BFLOAT16, Element.BFLOAT16) is not None
