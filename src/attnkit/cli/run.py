@@ -19,6 +19,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from attnkit.compat._device import DEVICES
 from attnkit.compat._flash_attn._setup import LATEST
 from attnkit.compat._install import DROP_INS
 from attnkit.compat._program import set_up
@@ -39,6 +40,9 @@ def run(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGUMENTS", help="For the script.")] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="Run a module, as `python -m` does.")] = False,
     patch: Annotated[bool, typer.Option("--patch", help="Patch every model that from_pretrained returns.")] = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Make the CPU answer to {one_of(DEVICES)}.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a real flash_attn too.")] = False,
     without: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help=f"Leave out {one_of(DROP_INS)}. Repeatable.")
@@ -48,17 +52,20 @@ def run(
     """Run an unchanged script or command, and its children, with the drop-ins installed."""
     if unknown := [name for name in without or () if name not in DROP_INS]:
         raise typer.BadParameter(f"{unknown[0]!r} is not {one_of(DROP_INS)}", param_hint="--without")
+    if device not in (None, *DEVICES):
+        raise typer.BadParameter(f"{device!r} is not {one_of(DEVICES)}", param_hint="--device")
     command = None if module or _is_python(script) else _find_command(script)
     installs: dict[str, dict[str, Any]] = {name: {"force": force} for name in DROP_INS if name not in (without or ())}
     installs.get("flash_attn", {}).update(version=flash_attn_version)
     sys.argv = [script, *(arguments or ())]
     folder = sysconfig.get_path("scripts") if command else Path.cwd() if module else Path(script).resolve().parent
     sys.path[0] = str(folder)
+    settings: dict[str, Any] = {"installs": installs, "patch": patch, "device": device}
     try:
-        set_up(installs, patch)
+        set_up(**settings)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--flash-attn-version") from None
-    _pass_to_children(installs=installs, patch=patch)
+    _pass_to_children(settings)
     if isinstance(command, str):
         _become(command)
     _run_as_main(script, module, command)
@@ -87,7 +94,7 @@ def _find_command(name: str) -> metadata.EntryPoint | str:
     raise typer.BadParameter(f"{name} {problem}", param_hint="SCRIPT")
 
 
-def _pass_to_children(**settings: Any) -> None:
+def _pass_to_children(settings: dict[str, Any]) -> None:
     path = os.pathsep.join(filter(None, [_CHILD_SITE, os.environ.get("PYTHONPATH")]))
     os.environ.update(ATTNKIT_RUN=json.dumps(settings), PYTHONPATH=path)
 

@@ -9,13 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args
 
+from attnkit.compat._device import ALIASES, DEVICES, Device, answer_to
 from attnkit.compat._shared import check_choice
 
 DropIn = Literal["flash_attn", "torch_npu"]
 DROP_INS: tuple[DropIn, ...] = get_args(DropIn)
 
 
-def install(name: DropIn, *, force: bool = False, module: object = None, **options: str) -> bool:
+def install(
+    name: DropIn, *, force: bool = False, module: object = None, device: Device | None = None, **options: str
+) -> bool:
     """Make `import <name>` give attnkit's drop-in, in this process.
 
     Args:
@@ -24,13 +27,15 @@ def install(name: DropIn, *, force: bool = False, module: object = None, **optio
             torch_npu, a real installation is left alone.
         module: A stub, which gets the drop-in's functions and keeps its other attributes. For "torch_npu", the default
             is a stub that is already in `sys.modules`.
+        device: "npu" or "cuda" makes the CPU answer to that name for the rest of the process, unless the machine has
+            such a device. With "cuda", a real flash_attn is replaced, as it has no GPU to run on.
         **options: For "flash_attn", `version` is the release of FlashAttention 2 to behave as, such as "2.6.3".
 
     Returns:
         True if the drop-in is now installed, and False if a real installation was left alone.
 
     Raises:
-        ValueError: If there is no such drop-in or version, or `module` is no module.
+        ValueError: If there is no such drop-in, device or version, or `module` is no module.
 
     Example:
         ```python
@@ -41,6 +46,10 @@ def install(name: DropIn, *, force: bool = False, module: object = None, **optio
     check_choice("name", name, DROP_INS)
     if module is not None and not hasattr(module, "__dict__"):
         raise ValueError(f"module is {module!r}, but must be a module or a mock of one")
+    if device is not None:
+        check_choice("device", device, DEVICES)
+        answer_to(device)
+    force = force or "cuda" in ALIASES
     package = importlib.import_module(f"{__package__}._{name}")
     if name == "torch_npu":  # a real one drives a device, and the tests of its users bring a stub
         force, loaded = False, sys.modules.get(name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from attnkit.compat._device import Device, answer_to
 from attnkit.compat._imports import after_import
 from attnkit.compat._install import install
 from attnkit.compat._shared import warn_once
@@ -20,8 +21,10 @@ _LOADERS = {
 """The classes that define a `from_pretrained`, by module. Auto classes and pipelines call these."""
 
 
-def set_up(installs: dict[Any, dict[str, Any]], patch: bool) -> None:
+def set_up(installs: dict[Any, dict[str, Any]], patch: bool, device: Device | None = None) -> None:
     """Call `install` with each name and its options. Children get these arguments as JSON."""
+    if device:
+        answer_to(device)
     for name, options in installs.items():
         install(name, **options)
     if patch:

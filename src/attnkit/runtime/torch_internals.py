@@ -133,6 +133,48 @@ dict_version: Callable[[dict[Any, Any]], Any] = _find("torch._C._dynamo.guards:d
 """Returns something that differs from its last result if the dict may have changed since."""
 
 
+# Standing in for a device
+
+DeviceContext: Any = _find("torch.utils._device:DeviceContext", type("DeviceContext", (), {}))
+TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+tree_leaves: Callable[[Any], list[Any]] = _find("torch.utils._pytree:tree_leaves")
+
+
+def plugin_device_name() -> str | None:
+    """Return the name that a plug-in has given to PyTorch's spare type of device, if one has."""
+    name = _find("torch._C:_get_privateuse1_backend_name", lambda: None)()
+    return None if name == "privateuseone" else name
+
+
+def name_plugin_device(name: str) -> None:
+    """Let `torch.device` parse this name. PyTorch would also take it for the accelerator, and look for its driver."""
+    torch.utils.rename_privateuse1_backend(name)
+    vars(torch._C).update(
+        _get_accelerator=lambda *_, **__: torch.device("cpu"), _accelerator_getAccelerator=lambda: None
+    )
+
+
+def replace_builtin(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Replace a C function of PyTorch by a wrapper, also in the tables that know functions by their identity."""
+    _find("torch.utils._device:_device_constructors", set)()  # it caches them, and modes are given the originals
+    wrapper = wrap(original := getattr(owner, name))
+    setattr(owner, name, wrapper)
+    if owner is not Tensor:
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name  # for pickle
+    if operator := _find("torch.jit._builtins:_find_builtin", lambda _: None)(original):
+        _find("torch.jit._builtins:_register_builtin")(wrapper, operator)
+    if original in (allowed := _find("torch.nn.parameter:UninitializedTensorMixin._allowed_methods", [])):
+        allowed.append(wrapper)
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors that this call of an operator changes."""
+    parameters = operator._schema.arguments
+    named = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    written = [named.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if leaf is not None]
+
+
 # Tensors
 
 

@@ -12,6 +12,8 @@ from typing import Any, get_args, get_origin
 import torch
 from torch import Tensor
 
+from attnkit.compat._device import npu_modules
+from attnkit.compat._torch_npu import _contrib
 from attnkit.compat._torch_npu._operator import NPU_DTYPES, OPERATORS, TENSOR_TYPES, Dtype, Lengths
 
 _TYPES: dict[Any, str] = TENSOR_TYPES | {bool: "bool", int: "int", float: "float", str: "str", None: "()"}
@@ -22,10 +24,12 @@ _TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence
 def set_up(modules: dict[str, ModuleType]) -> None:
     _define_operators()
     vars(modules["torch_npu"]).update(NPU_DTYPES)
-    # Programs take a successful import to mean that they may ask `torch.npu` about devices.
-    no_devices = importlib.util.module_from_spec(ModuleSpec("torch.npu", None))
-    vars(no_devices).update(is_available=lambda: False, device_count=lambda: 0)
-    vars(modules["torch_npu"])["npu"] = vars(torch).setdefault("npu", no_devices)
+    modules |= npu_modules()
+    modules["torch_npu.contrib"] = contrib = importlib.util.module_from_spec(ModuleSpec("torch_npu.contrib", None))
+    contrib.__path__ = _contrib.__path__
+    vars(modules["torch_npu"]).update(
+        npu=modules["torch_npu.npu"], contrib=contrib, __version__=torch.__version__.partition("+")[0]
+    )
 
 
 @cache

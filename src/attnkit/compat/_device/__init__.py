@@ -1,0 +1,116 @@
+"""Making the CPU answer to the name of an accelerator, for programs that were written for one.
+
+The functions that take a device are replaced by ones that translate it. A `TorchFunctionMode` would reach only one
+thread, slow every operator down, and push attnkit's own calls off their fast path.
+"""
+
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.utils.rnn import PackedSequence
+
+from attnkit.compat._device import arguments, graphs, runtime
+from attnkit.compat._device.arguments import ALIASES
+from attnkit.compat._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from attnkit.compat._imports import after_import
+from attnkit.compat._shared import warn_once
+from attnkit.runtime.torch_internals import name_plugin_device, plugin_device_name
+
+Device = Literal["npu", "cuda"]
+DEVICES: tuple[Device, ...] = get_args(Device)
+
+_TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+_NPU_PARTS = {"random": runtime.RANDOM, "amp": runtime.NPU_AMP}
+_OWN_KERNELS = ("torch", "attnkit", "triton", "torchvision", "torchaudio", "transformers")
+"""Packages that ask `is_cuda` to choose a kernel, and so get the truth."""
+
+
+def answer_to(name: Device) -> None:
+    """Make the CPU answer to this name in this process, for good, unless the machine has such a device."""
+    if name in ALIASES:
+        return
+    if torch.cuda.is_available() if name == "cuda" else plugin_device_name() is not None:
+        warn_once(f"attnkit leaves the device {name!r} as it is, since PyTorch has a real one or a plug-in for another")
+        return
+    ALIASES.add(name)
+    arguments.translate()
+    _add_methods(name)
+    (_fill_cuda if name == "cuda" else _fill_npu)()
+    after_import("transformers.utils.import_utils", _forget_devices)
+
+
+def _add_methods(name: Device) -> None:
+    def stay(self: Tensor, device: object = None, non_blocking: bool = False, **options: object) -> Tensor:
+        return self.to("cpu", **options)  # type: ignore[call-overload]
+
+    truth = getattr(Tensor, f"is_{name}", None)
+
+    def is_there(self: Tensor) -> bool:
+        return truth.__get__(self) if truth and runtime.is_asked_by(_OWN_KERNELS) else self.is_cpu
+
+    setattr(Tensor, name, stay)
+    setattr(Tensor, f"is_{name}", property(is_there))
+    for holder in (Module, PackedSequence):
+        setattr(holder, name, lambda self, *_, **__: self.to("cpu"))
+
+
+def _fill_cuda() -> None:
+    vars(torch.cuda).update(_shared_names(), CUDAGraph=graphs.Graph, get_device_name=runtime.name_of("cuda"))
+    vars(torch.cuda).update(get_device_properties=runtime.properties_of("cuda"))
+    vars(torch.cuda.random).update(runtime.RANDOM)
+    vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), runtime.nothing))
+
+
+def _fill_npu() -> None:
+    name_plugin_device("npu")
+    npu = vars(torch).setdefault("npu", module_from_spec(ModuleSpec("torch.npu", None)))
+    vars(npu).update(_shared_names(), **runtime.NPU, NPUGraph=graphs.Graph, get_device_name=runtime.name_of("npu"))
+    vars(npu).update(get_device_properties=runtime.properties_of("npu"), __path__=[])
+    for part, names in _NPU_PARTS.items():
+        vars(npu)[part] = module_from_spec(ModuleSpec(f"torch.npu.{part}", None))
+        vars(vars(npu)[part]).update(names)
+    sys.modules.update(npu_modules("torch"))
+    after_import("transformers.integrations.npu_flash_attention", _keep_every_option)
+    after_import("transformers.integrations.sdpa_attention", _keep_biases)
+
+
+def _shared_names() -> dict[str, object]:
+    types = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES}
+    return runtime.SHARED | runtime.RANDOM | types | {"graph": graphs.capture, "graph_pool_handle": runtime.nothing}
+
+
+def npu_modules(package: str = "torch_npu") -> dict[str, ModuleType]:
+    """Return `torch.npu` and its parts, by their names under a package.
+
+    Programs take a successful `import torch_npu` to mean that they may ask it about devices, so it is always there.
+    """
+    no_devices = module_from_spec(ModuleSpec("torch.npu", None))
+    vars(no_devices).update(is_available=lambda: False, device_count=lambda: 0)
+    npu = vars(torch).setdefault("npu", no_devices)
+    parts = {f"{package}.npu.{part}": getattr(npu, part) for part in _NPU_PARTS if "npu" in ALIASES}
+    return {f"{package}.npu": npu} | parts
+
+
+def _forget_devices(checks: ModuleType) -> None:
+    for name in DEVICES:
+        getattr(getattr(checks, f"is_torch_{name}_available"), "cache_clear", runtime.nothing)()
+
+
+def _keep_every_option(adapters: ModuleType) -> None:
+    """transformers' own adapters to `npu_fusion_attention` drop windows, softcap and sinks without a word."""
+    vars(adapters).update(
+        npu_flash_attn_func=flash_attn_func,
+        npu_flash_attn_varlen_func=flash_attn_varlen_func,
+        npu_flash_attn_with_kvcache=flash_attn_with_kvcache,
+    )
+
+
+def _keep_biases(sdpa: ModuleType) -> None:
+    """On an NPU, transformers turns an additive mask into a boolean one, which hides every key that has a bias."""
+    vars(sdpa)["_is_torch_npu_available"] = False

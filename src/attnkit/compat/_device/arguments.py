@@ -1,0 +1,166 @@
+"""Replacing the functions of PyTorch that take a device by ones that put the CPU in the place of its aliases."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.compat._device.runtime import nothing
+from attnkit.compat._imports import after_import
+from attnkit.runtime.torch_internals import DeviceContext, replace_builtin
+
+ALIASES: set[str] = set()
+"""The types of device that the CPU answers to."""
+
+FACTORIES: dict[Any, str] = {
+    torch: """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye
+        from_file full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand
+        rand_like randint randint_like randn randn_like randperm range scalar_tensor sparse_bsc_tensor sparse_bsr_tensor
+        sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor tensor tril_indices triu_indices
+        zeros zeros_like""",
+    torch.fft: "fftfreq rfftfreq",
+    torch.nested: "as_nested_tensor nested_tensor",
+    Tensor: "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros",
+}
+"""The names of the functions that take `device` as a keyword, by their owner."""
+
+_Function = Callable[..., Any]
+
+
+def translated(device: Any) -> Any:
+    """Return "cpu" for an alias, or for a bare index, which means the accelerator; anything else as it is."""
+    if isinstance(device, str):
+        return "cpu" if device.partition(":")[0] in ALIASES else device
+    if isinstance(device, torch.device):
+        return "cpu" if device.type in ALIASES else device
+    return "cpu" if type(device) is int else device
+
+
+@cache
+def translate() -> None:
+    for owner, names in FACTORIES.items():
+        for name in names.split():
+            replace_builtin(owner, name, _factory)
+    replace_builtin(Tensor, "to", _mover)
+    replace_builtin(Tensor, "pin_memory", lambda _: lambda self, device=None: self)
+    replace_builtin(Tensor, "record_stream", lambda _: nothing)
+    _replace(torch.nn.Module, "to", _mover)
+    _replace(DeviceContext, "__init__", _mover)  # for `with torch.device(...)`
+    _replace(torch.amp.GradScaler, "__init__", _scaler)
+    _replace(torch.autocast, "__init__", _autocast)
+    _replace(torch, "set_default_device", _default_setter)
+    _replace(torch, "Generator", _generator)
+    for name in ("is_autocast_enabled", "get_autocast_dtype"):
+        replace_builtin(torch, name, _autocast_getter)
+    torch.serialization.register_package(0, nothing, _restore)
+    if torch.distributed.is_available():
+        after_import("torch.distributed", _use_gloo)
+
+
+def _replace(owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
+    setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def _factory(create: _Function) -> _Function:
+    @wraps(create)
+    def create_on_cpu(*arguments: Any, **keywords: Any) -> Any:
+        if "device" in keywords:
+            keywords["device"] = translated(keywords["device"])
+        if "pin_memory" in keywords:
+            keywords["pin_memory"] = False
+        return create(*arguments, **keywords)
+
+    return create_on_cpu
+
+
+def _mover(move: _Function) -> _Function:
+    @wraps(move)
+    def move_to_cpu(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if "device" in keywords:
+            keywords["device"] = translated(keywords["device"])
+        elif arguments:
+            return move(self, translated(arguments[0]), *arguments[1:], **keywords)
+        return move(self, *arguments, **keywords)
+
+    return move_to_cpu
+
+
+def _default_setter(set_default: _Function) -> _Function:
+    @wraps(set_default)
+    def set_default_device(device: Any) -> None:
+        set_default(device if translated(device) is device else None)  # any other would leave a mode on
+
+    return set_default_device
+
+
+def _scaler(initialise: _Function) -> _Function:
+    @wraps(initialise)
+    def scale_on_cpu(self: Any, device: str = "cuda", *arguments: Any, **keywords: Any) -> None:
+        initialise(self, translated(device), *arguments, **keywords)
+
+    return scale_on_cpu
+
+
+def _autocast(initialise: _Function) -> _Function:
+    @wraps(initialise)
+    def cast_on_cpu(self: Any, device_type: str, dtype: Any = None, *arguments: Any, **keywords: Any) -> None:
+        if device_type in ALIASES:  # whose default is float16, unlike the CPU's
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype(device_type)
+        initialise(self, device_type, dtype, *arguments, **keywords)
+
+    return cast_on_cpu
+
+
+_is_autocast_enabled = torch.is_autocast_enabled
+
+
+def _autocast_getter(get: _Function) -> _Function:
+    @wraps(get)
+    def get_from_cpu(device_type: str = "cuda") -> Any:
+        return get("cpu" if device_type in ALIASES and _is_autocast_enabled("cpu") else device_type)
+
+    return get_from_cpu
+
+
+def _generator(real: Any) -> type:
+    class Translating(type(real)):  # type: ignore[misc]
+        def __call__(cls, device: Any = "cpu") -> Any:
+            return real(translated(device))
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+    return Translating("Generator", (real,), {"__module__": "torch", "__doc__": real.__doc__})
+
+
+def _restore(storage: Any, location: str) -> Any:
+    """Let `torch.load` keep on the CPU what was saved on an alias, or is mapped to one."""
+    return storage if location.partition(":")[0] in ALIASES else None
+
+
+def _use_gloo(distributed: ModuleType) -> None:
+    for name in ("init_process_group", "new_group", "barrier"):
+        _replace(distributed, name, _without_devices)
+    _replace(torch.nn.parallel.DistributedDataParallel, "__init__", _without_devices)
+
+
+def _without_devices(function: _Function) -> _Function:
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def on_cpu(*arguments: Any, **keywords: Any) -> Any:
+        call = signature.bind(*arguments, **keywords)
+        for name in ("device_id", "device_ids", "output_device"):
+            call.arguments.pop(name, None)
+        backend = str(call.arguments.get("backend")).lower()
+        is_default = backend == "none" and function.__name__ == "init_process_group"
+        if is_default or "nccl" in backend or "hccl" in backend:
+            call.arguments.update(backend="gloo")
+            call.arguments.pop("pg_options", None)
+        return function(*call.args, **call.kwargs)
+
+    return on_cpu

@@ -1,0 +1,1 @@
+"""`torch_npu.contrib`. Its modules act when they are imported, so `install` does not load them."""
