@@ -7,7 +7,7 @@ thread, slow every operator down, and push attnkit's own calls off their fast pa
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Literal, get_args
 
 import torch
@@ -61,17 +61,16 @@ def _add_methods(name: Device) -> None:
 
 
 def _fill_cuda() -> None:
-    vars(torch.cuda).update(_shared_names(), CUDAGraph=graphs.Graph, get_device_name=runtime.name_of("cuda"))
-    vars(torch.cuda).update(get_device_properties=runtime.properties_of("cuda"))
-    vars(torch.cuda.random).update(runtime.RANDOM)
-    vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), runtime.nothing))
+    names = _api("cuda")
+    vars(torch.cuda).update(names)
+    vars(torch.cuda.random).update({name: names[name] for name in runtime.RANDOM})
+    vars(torch.cuda.nvtx).update({name: lambda *_: None for name in ("range_push", "range_pop", "mark")})
 
 
 def _fill_npu() -> None:
     name_plugin_device("npu")
     npu = vars(torch).setdefault("npu", module_from_spec(ModuleSpec("torch.npu", None)))
-    vars(npu).update(_shared_names(), **runtime.NPU, NPUGraph=graphs.Graph, get_device_name=runtime.name_of("npu"))
-    vars(npu).update(get_device_properties=runtime.properties_of("npu"), __path__=[])
+    vars(npu).update(_api("npu"), **runtime.NPU, __path__=[])
     for part, names in _NPU_PARTS.items():
         vars(npu)[part] = module_from_spec(ModuleSpec(f"torch.npu.{part}", None))
         vars(vars(npu)[part]).update(names)
@@ -80,9 +79,16 @@ def _fill_npu() -> None:
     after_import("transformers.integrations.sdpa_attention", _keep_biases)
 
 
-def _shared_names() -> dict[str, object]:
-    types = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES}
-    return runtime.SHARED | runtime.RANDOM | types | {"graph": graphs.capture, "graph_pool_handle": runtime.nothing}
+def _api(device: Device) -> dict[str, object]:
+    names = runtime.SHARED | runtime.RANDOM | runtime.description_of(device)
+    names |= {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES}
+    names |= {f"{device.upper()}Graph": graphs.Graph, "graph": graphs.capture}
+    return {name: _renamed(value, name) if isinstance(value, FunctionType) else value for name, value in names.items()}
+
+
+def _renamed(function: FunctionType, name: str) -> FunctionType:
+    """Dynamo has a rule for each name in `torch.cuda`, and fails if two names give one function."""
+    return FunctionType(function.__code__, function.__globals__, name, function.__defaults__, function.__closure__)
 
 
 def npu_modules(package: str = "torch_npu") -> dict[str, ModuleType]:

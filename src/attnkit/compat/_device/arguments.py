@@ -47,7 +47,7 @@ def translate() -> None:
             replace_builtin(owner, name, _factory)
     replace_builtin(Tensor, "to", _mover)
     replace_builtin(Tensor, "pin_memory", lambda _: lambda self, device=None: self)
-    replace_builtin(Tensor, "record_stream", lambda _: nothing)
+    replace_builtin(Tensor, "record_stream", lambda _: lambda self, stream: None)
     _replace(torch.nn.Module, "to", _mover)
     _replace(DeviceContext, "__init__", _mover)  # for `with torch.device(...)`
     _replace(torch.amp.GradScaler, "__init__", _scaler)

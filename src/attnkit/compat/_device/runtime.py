@@ -41,14 +41,11 @@ def _constant(value: object) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-def name_of(kind: str) -> Callable[..., str]:
-    return _constant(_NAMES[kind])
-
-
-def properties_of(kind: str) -> Callable[..., SimpleNamespace]:
+def description_of(device: str) -> dict[str, object]:
     (major, minor), cores = _CAPABILITY, torch.get_num_threads()
     sizes = {"total_memory": _MEMORY, "multi_processor_count": cores, "cube_core_num": cores, "vector_core_num": cores}
-    return _constant(SimpleNamespace(name=_NAMES[kind], major=major, minor=minor, **sizes))
+    properties = SimpleNamespace(name=_NAMES[device], major=major, minor=minor, **sizes)
+    return {"get_device_name": _constant(properties.name), "get_device_properties": _constant(properties)}
 
 
 class Event(torch.Event):
@@ -125,7 +122,8 @@ RANDOM: dict[str, object] = {
 
 _COUNTERS = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached"
 _COMMANDS = """init set_device set_stream synchronize empty_cache ipc_collect reset_peak_memory_stats
-    reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached set_per_process_memory_fraction"""
+    reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached set_per_process_memory_fraction
+    graph_pool_handle"""
 
 SHARED: dict[str, object] = {
     "is_available": is_available,

@@ -26,7 +26,7 @@ def set_up(modules: dict[str, ModuleType]) -> None:
     vars(modules["torch_npu"]).update(NPU_DTYPES)
     modules |= npu_modules()
     modules["torch_npu.contrib"] = contrib = importlib.util.module_from_spec(ModuleSpec("torch_npu.contrib", None))
-    contrib.__path__ = _contrib.__path__
+    vars(contrib).update(__path__=_contrib.__path__, __attnkit__=_contrib)
     vars(modules["torch_npu"]).update(
         npu=modules["torch_npu.npu"], contrib=contrib, __version__=torch.__version__.partition("+")[0]
     )
