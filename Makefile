@@ -9,8 +9,8 @@ WINDOWS_PIP := $(PYTHON) -m pip install --quiet --no-compile --only-binary=:all:
 	--platform win_amd64 --python-version 3.11 --target .venv-windows/Lib/site-packages
 # pip reads dependencies as the host would, and would give torch those of Linux. So they are listed here.
 WINDOWS_PACKAGES := filelock fsspec jinja2 networkx sympy colorama numba platformdirs rich expecttest hypothesis pytest
-# Wine lacks parts of the C library, and the processor groups that Intel's OpenMP asks for.
-WINE_SETTINGS := WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml=" KMP_AFFINITY=disabled
+# Wine lacks parts of the C library, and what Intel's OpenMP needs to pin threads. Its installers and debugger stay off.
+WINE_SETTINGS := WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winedbg.exe=" KMP_AFFINITY=disabled
 WINE_PYTHON := $(WINE_SETTINGS) PYTHONPATH="Z:$(CURDIR)/src" OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE wine "$(WINDOWS)/python.exe" -u
 ARM := $(CURDIR)/.venv-arm
 ARM_PIP := $(PYTHON) -m pip install --quiet --no-compile --only-binary=:all: --python-version 3.11 \
