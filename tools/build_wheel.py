@@ -20,7 +20,7 @@ import attnkit
 from attnkit.backends.cpu import isa as instruction_sets
 from attnkit.backends.cpu.isa import ISAS, Isa
 from attnkit.cli.warmup import ANY_MODEL, small_calls
-from attnkit.runtime import cache, kernel
+from attnkit.runtime import cache, kernel, openmp
 from attnkit.runtime.compiler import object_code
 from attnkit.runtime.language import Target, Variant, loadable_triple, step
 
@@ -75,7 +75,8 @@ def main(
     if any(each.partition("-")[0] != architecture for each in triples):
         raise typer.BadParameter(f"the architecture must be this machine's, {architecture}", param_hint="--triple")
     sets = [each for name in isa or tuned for each in (tuned[name], *tuned[name].extended())]
-    needed = set().union(*map(variants_of, sets))
+    for_windows = {Variant(openmp.start_team, Target()), Variant(openmp.run_in_team, Target())}
+    needed = for_windows.union(*map(variants_of, sets))
     build({x._replace(target=replace(x.target, triple=each)) for x in needed for each in triples}, out)
 
 
