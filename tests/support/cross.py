@@ -36,7 +36,7 @@ def run(native_python, module, *arguments):
             send((f"{variant.step.function.__module__}:{variant.name}", variant[1:]), compiler.stdin)
             return pickle.load(compiler.stdout)
 
-        kernel._compiled_here, sys.argv[1:] = compiled, arguments
+        kernel._compiled_here, sys.argv[1:] = lambda *variants: list(map(compiled, variants)), arguments
         runpy.run_module(module, run_name="__main__")
 
 
