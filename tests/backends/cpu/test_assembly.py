@@ -129,3 +129,12 @@ def test_constants_are_reached_wherever_the_loader_puts_them():
     code = assembly(Variant(run_work_tiles, ISAS["avx2"]))
     assert re.search(r"movabsq\t\$\.LCPI", code)
     assert "(%rip)" not in code
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512bf16"])
+@pytest.mark.parametrize("weights", [Element.INT8, Element.INT4])
+def test_one_token_by_quantised_weights_multiplies_in_int16_within_lanes(isa, weights):
+    micro = ISAS[isa].quantised_gemm(Element.BFLOAT16, weights, 32, Element.BFLOAT16, 1)
+    (loop,) = [loop for loop in inner_loops(Variant(run_nt, ISAS[isa], (micro,))) if "prefetch" in loop]
+    assert len(re.findall("vpmaddwd|vpdpwssd", loop)) == 16
+    assert "vperm" not in loop

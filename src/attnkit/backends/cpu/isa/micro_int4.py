@@ -6,8 +6,8 @@ then scaled. The activations are packed in the order in which the nibbles come o
 float32    Flipping a nibble's top bit makes it the weight plus 8, and masking nibble j leaves 16**j times that, with
            no shift. So the activations are divided by 16**j, and are followed by -8 times their sums.
 16 bits    Each word's eight activations are int16, and share an exponent. That keeps 15 bits of the largest, which is
-           far more than the result has, and takes two thirds as many instructions. Shifts are the scarcest, so the
-           lower three nibbles are masked as above, and only the top one keeps its sign.
+           far more than the result has, and takes two thirds as many instructions. The nibbles are flipped as above,
+           because extending their signs would take twice the shifts.
 
 A single 16-bit token goes by int8 weights in int16 too, in half the instructions that float32 takes.
 """
@@ -41,7 +41,7 @@ from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, floor_div, pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I8, I16, I32, Pointer, emit, loop
+from attnkit.runtime.values import F32, I8, I16, I32, Pointer, loop
 
 if TYPE_CHECKING:
     from attnkit.backends.cpu.isa.generic import Isa
@@ -142,22 +142,19 @@ class _InWords(Int4Microkernels):
         for index, x in enumerate(numbers):
             (target + index * _WORDS).write(x.ir)
         (target + _STEPS * _WORDS).write(fma(largest, 0.0, step).ir)  # NaN unless all eight are finite
-        offsets = reduce(add, _halves([x.converted("sext", I32) for x in numbers[:-1]])) * -8
+        offsets = reduce(add, _halves([x.converted("sext", I32) for x in numbers])) * -8
         (target + (_STEPS + 1) * _WORDS).write(offsets.ir)
 
     def _word_sums(self, tokens: list[Floats], rows: list[Vector]) -> list[Vector]:
-        sums = {}
-        for row, words in enumerate(rows):
-            cells = [read(at + (_STEPS + 1) * _WORDS, I32, _WORDS) for at in tokens]
-            halves, flipped = words.bits_as(I16, LANES), (words ^ _TOP_BITS).bits_as(I16, LANES)
-            nibbles = [(flipped >> 4 * index) & 15 for index in range(_STEPS - 1)]
-            for index, nibble in enumerate([*nibbles, Vector(emit().ashr(halves.ir, halves.like(12).ir))]):
-                weights = nibble.bits_as(I32, _WORDS)
-                numbers = (read(at + index * _WORDS, I32, _WORDS) for at in tokens)
-                cells = [self.dot.multiply_add(x, weights, cell) for x, cell in zip(numbers, cells, strict=True)]
-            for token, (at, cell) in enumerate(zip(tokens, cells, strict=True)):
-                sums[token, row] = to_floats(cell.bits_as(I32)) * read(at + _STEPS * _WORDS, F32, _WORDS)
-        return [sums[cell] for cell in sorted(sums)]
+        """The rows take turns at each step: one row's chain of instructions would fill Zen 2's scheduler."""
+        flipped = [(words ^ _TOP_BITS).bits_as(I16, LANES) for words in rows]
+        cells = [read(at + (_STEPS + 1) * _WORDS, I32, _WORDS) for at in tokens for _ in rows]
+        for index in range(_STEPS):
+            weights = [((x >> 4 * index) & 15).bits_as(I32, _WORDS) for x in flipped]
+            pairs = product([read(at + index * _WORDS, I32, _WORDS) for at in tokens], weights)
+            cells = [self.dot.multiply_add(*pair, cell) for pair, cell in zip(pairs, cells, strict=True)]
+        steps = [read(at + _STEPS * _WORDS, F32, _WORDS) for at in tokens for _ in rows]
+        return [to_floats(cell.bits_as(I32)) * step for cell, step in zip(cells, steps, strict=True)]
 
 
 class OneTokenMicrokernels(_InWords):

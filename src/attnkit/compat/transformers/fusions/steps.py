@@ -91,7 +91,7 @@ class _Record:
         x, cos, sin, keys, values, *ranges = inputs
         buffers.show(start + 1)
         k, v, lengths = buffers.for_attention()
-        changing = (
+        changing: tuple[dict[str, Tensor], ...] = (
             {"x": x},
             {"cos": cos, "sin": sin, "k_cache": keys.narrow(2, start, 1), "v_cache": values.narrow(2, start, 1)},
             {"k": k, "v": v, "seqused_kv": lengths, **({"key_ranges": ranges[0]} if ranges else {})},
