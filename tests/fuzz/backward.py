@@ -10,6 +10,7 @@ from attnkit.ops.flash_attn.options import DIFFERENTIABLE, TENSORS, FlashAttnOpt
 from tests.support import formula
 
 _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(attnkit.flash_attn).parameters.items()}
+_DEFAULTS["max_and_sum"] = False
 
 
 def flash_attn_backward(dout, dlse, **call):

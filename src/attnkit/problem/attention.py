@@ -65,6 +65,7 @@ class Storage:
     v: View
     out: View
     lse: View | None
+    """With two channels it gets `row_max` and `row_sum` instead, which are -inf and 0 for a row without keys."""
     queries: Extents
     keys: Extents
     block_table: View | None = None

@@ -53,6 +53,8 @@ def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, hea
     storage, integers, queries, keys = problem.storage, problem.integers, sequence.queries, sequence.keys
     out = sequence.result(storage.out)[heads].zero_()
     lse = sequence.result(storage.lse)[heads].fill_(math.inf) if storage.lse else None
+    if lse is not None and lse.shape[-1] == 2:
+        lse[..., 0], lse[..., 1] = -math.inf, 0
     if queries.length == 0 or keys.length == 0:
         return
     q, k, v = sequence.q(), sequence.k(), sequence.v()
@@ -69,7 +71,9 @@ def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, hea
             probs = probs * sequence.per_head(integers.value_scales)
         empty = scores.isneginf().all(-1, keepdim=True)
         out[:, positions] = _gqa_matmul(probs, v).masked_fill(empty, 0)[heads].to(out.dtype)
-        if lse is not None:
+        if lse is not None and lse.shape[-1] == 2:
+            lse[:, positions] = _max_and_sum(scores, problem.scores.sinks, sequence)[heads].float()
+        elif lse is not None:
             lse[:, positions] = row_lse.masked_fill(row_lse.isneginf(), math.inf)[heads].float()
 
 
@@ -218,6 +222,13 @@ def _softmax(scores: Tensor, sinks: View | None, sequence: _SequenceOperands) ->
     """Return the keys' probabilities and the lse."""
     logits = _with_sinks(scores, sinks, sequence) if sinks else scores
     return logits.softmax(-1)[..., : scores.shape[-1]], logits.logsumexp(-1, keepdim=True)
+
+
+def _max_and_sum(scores: Tensor, sinks: View | None, sequence: _SequenceOperands) -> Tensor:
+    logits = _with_sinks(scores, sinks, sequence) if sinks else scores
+    row_max = logits.amax(-1, keepdim=True)
+    row_sum = (logits - row_max).exp().sum(-1, keepdim=True).masked_fill(row_max.isneginf(), 0)
+    return torch.cat([row_max, row_sum], -1)
 
 
 def _with_sinks(scores: Tensor, sinks: View, sequence: _SequenceOperands) -> Tensor:

@@ -82,7 +82,11 @@ def merge_kernel(states: tl.tuple, result: StateParams, args: MergeParams) -> No
     tl.store(outs, tl.where(row_sum == 0, 0.0, acc / row_sum), is_row[None, :, None] & is_channel)
     if result.lse is not None:
         lses = address(result.lse, outer, head, token)[None, :, None]
-        tl.store(lses, tl.where(row_sum == 0, INFINITY, row_max + tl.log(row_sum)), is_row[None, :, None])
+        if result.max_and_sum:
+            tl.store(lses, row_max, is_row[None, :, None])
+            tl.store(lses + 1, row_sum, is_row[None, :, None])
+        else:
+            tl.store(lses, tl.where(row_sum == 0, INFINITY, row_max + tl.log(row_sum)), is_row[None, :, None])
 
 
 def merge(problem: MergeProblem, gpu: Gpu) -> Run:

@@ -24,6 +24,8 @@ from attnkit.ops.flash_attn.options import (
     ENCODING,
     LENGTHS,
     SCORES,
+    TENSORS,
+    FlashAttnOptions,
     checked_options,
     from_arguments,
     to_arguments,
@@ -219,6 +221,23 @@ def flash_attn(
         mask_mode, win_left, win_right, layout_q, layout_kv, layout_out, softmax_scale, softcap, return_softmax_lse,
         batch_invariant, q_quant_mode, k_quant_mode, v_quant_mode, out_dtype, dropout_p, precision,
     )  # fmt: skip
+    direct = _prepare.unless_watched(tensors, options)
+    return direct(tensors) if direct else _run_watched(tensors, options)
+
+
+_KEYWORDS = flash_attn.__kwdefaults__ or {}
+_STATISTICS = {name: _KEYWORDS.get(name) for name in FlashAttnOptions._fields}
+_STATISTICS |= {"return_softmax_lse": True, "max_and_sum": True}
+_TENSORS = frozenset(TENSORS)
+
+
+def flash_attn_with_statistics(**keywords: Any) -> tuple[Tensor, Tensor]:
+    """Run `flash_attn`, and return `out` and the online softmax's statistics, which have no gradient.
+
+    They are shaped like the lse, with one more axis for `row_max` and `row_sum`. Dropout needs a `dropout_seed`.
+    """
+    tensors = {name: x for name, x in keywords.items() if x is not None and name in _TENSORS}
+    options = tuple([keywords.get(name, default) for name, default in _STATISTICS.items()])
     direct = _prepare.unless_watched(tensors, options)
     return direct(tensors) if direct else _run_watched(tensors, options)
 

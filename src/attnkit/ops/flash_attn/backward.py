@@ -46,7 +46,10 @@ class DirectAutograd(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
         ctx.names, ctx.options, ctx.choice = names, options, current_choice()
         tensors = dict(zip(names, inputs, strict=True))
-        return prepare(tensors, options)(tensors)
+        results = prepare(tensors, options)(tensors)
+        if isinstance(results, tuple) and FlashAttnOptions(*options).max_and_sum:
+            ctx.mark_non_differentiable(results[1])
+        return results
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
@@ -60,6 +63,8 @@ class DirectAutograd(torch.autograd.Function):
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     tensors, ctx.options = from_arguments(inputs)
     ctx.names = tuple(tensors)
+    if ctx.options.max_and_sum:
+        ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors.values())
 
@@ -67,7 +72,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors, needs = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.needs_input_grad
     wanted = [name for name, needed in zip(NAMES, needs, strict=False) if needed]
-    found = _differentiate(dout, dlse if ctx.options.return_softmax_lse else None, tensors, ctx.options, wanted)
+    has_lse = ctx.options.return_softmax_lse and not ctx.options.max_and_sum
+    found = _differentiate(dout, dlse if has_lse else None, tensors, ctx.options, wanted)
     return tuple(found[name] if name in wanted else None for name in NAMES[: len(needs)])
 
 
@@ -135,7 +141,7 @@ def _sum_rows(name: str, terms: _Tensors, tensors: _Tensors) -> Tensor:
 @Prepared
 def _prepare(specs: Specs, choice: Choice, *given: Any) -> Run:
     options = checked_options(given, paged=False)
-    forward, (out, lse) = lower(specs, options._replace(return_softmax_lse=True, precision=None))
+    forward, (out, lse) = lower(specs, options._replace(return_softmax_lse=True, precision=None, max_and_sum=False))
     if forward.storage.block_table or forward.storage.k_scales:
         raise NotImplementedError("attnkit.flash_attn, with a paged or quantised cache, has no backward pass")
     for name, result in (("dout", out), ("dlse", lse)):

@@ -58,7 +58,7 @@ def _lower_storage(specs: Specs, options: FlashAttnOptions) -> tuple[int, Storag
 
     results = _results(q, v, specs, options, dtype)
     out = layouts.view_in(options.layout_out, specs.get("out", results[0]))
-    lse = View.of(results[1], "BNS"[-len(results[1].shape) :], q.addressing) if options.return_softmax_lse else None
+    lse = View.of(results[1], _lse_axes(q, options), q.addressing) if options.return_softmax_lse else None
     q_scales, k_scales, v_scales = _lower_all_scales(specs, q, k, v, options, batch, dtype)
     q_rope, k_rope = _rotary_parts(q, k, specs, options)
     storage = Storage(q, k, v, out, lse, queries, keys, table, q_scales, k_scales, v_scales, q_rope, k_rope)
@@ -117,9 +117,13 @@ def _results(q: View, v: View, specs: Specs, options: FlashAttnOptions, dtype: t
     if "out" in specs:
         checks.check_like(specs["out"], results[0], "the result")
     if options.return_softmax_lse:
-        axes = "NS" if q.addressing is Addressing.PACKED else "BNS"
-        results.append(Spec.dense("lse", torch.float32, tuple(sizes[axis] for axis in axes), device))
+        sizes["D"] = 2
+        results.append(Spec.dense("lse", torch.float32, tuple(sizes[axis] for axis in _lse_axes(q, options)), device))
     return results
+
+
+def _lse_axes(q: View, options: FlashAttnOptions) -> str:
+    return ("NS" if q.addressing is Addressing.PACKED else "BNS") + ("D" if options.max_and_sum else "")
 
 
 def _rotary_parts(q: View, k: View, specs: Specs, options: FlashAttnOptions) -> tuple[View | None, View | None]:

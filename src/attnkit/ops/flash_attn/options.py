@@ -27,7 +27,7 @@ ARGUMENTS = (
     "int mask_mode, SymInt win_left, SymInt win_right, str layout_q, str layout_kv, str layout_out, "
     "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant, "
     "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype, "
-    "float dropout_p=0., Tensor? dropout_seed=None, str? precision=None"
+    "float dropout_p=0., Tensor? dropout_seed=None, str? precision=None, bool max_and_sum=False"
 )
 
 
@@ -50,6 +50,8 @@ class FlashAttnOptions(NamedTuple):
     out_dtype: torch.dtype | None
     dropout_p: float = 0.0
     precision: str | None = None
+    max_and_sum: bool = False
+    """Return `row_max` and `row_sum` in place of the lse. Only `flash_attn_with_statistics` asks for that."""
 
 
 NAMES = tuple(argument.split()[1].partition("=")[0] for argument in ARGUMENTS.split(", "))
@@ -73,6 +75,7 @@ def checked_options(given: tuple[Any, ...], paged: bool) -> FlashAttnOptions:
         out_dtype=None if raw.out_dtype is None else dtype_named("out_dtype", raw.out_dtype),
         dropout_p=probability("dropout_p", raw.dropout_p),
         precision=checked_precision(raw.precision),
+        max_and_sum=raw.max_and_sum,
     )
 
 

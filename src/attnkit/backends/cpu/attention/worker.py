@@ -10,7 +10,15 @@ for each work tile, a row block by a run of its keys:
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace
 from attnkit.backends.cpu.attention.rows import describe_rows, is_prefix, locate_rows
 from attnkit.backends.cpu.attention.score_options import of_head
-from attnkit.backends.cpu.attention.softmax import EMPTY_LSE, PartialResult, logsumexp, merge, merge_statistics, reset
+from attnkit.backends.cpu.attention.softmax import (
+    EMPTY_LSE,
+    HIDDEN,
+    PartialResult,
+    logsumexp,
+    merge,
+    merge_statistics,
+    reset,
+)
 from attnkit.backends.cpu.panels import clear_rows, divide_rows, pitch_of
 from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS, has_blocks, row_count
 from attnkit.backends.cpu.planner.records import KernelKind, RowBlock, WorkTile
@@ -116,7 +124,21 @@ def _epilogue(args: AttentionArgs, block: RowBlock, work: AttentionWorkspace, st
     if args.lse.address:
         locate_rows(args.plan, args.lse, work.rows, rows, work.addresses)
         for row in range(rows):
-            floats_at(work.addresses[row])[0] = logsumexp(state, row)
+            lse = floats_at(work.addresses[row])
+            if args.lse.channels == 1:
+                lse[0] = logsumexp(state, row)
+            elif state.row_sum[row] != 0:
+                lse[0], lse[1] = state.row_max[row], state.row_sum[row] + state.shortfall[row]
+            else:
+                _write_empty_lse(args, lse)
+
+
+@step
+def _write_empty_lse(args: AttentionArgs, lse: Floats) -> None:
+    if args.lse.channels == 1:
+        lse[0] = EMPTY_LSE
+    else:
+        lse[0], lse[1] = HIDDEN, 0.0
 
 
 @step
@@ -132,7 +154,7 @@ def _write_padding(args: AttentionArgs, sequence: int, work: AttentionWorkspace)
             for row in range(count):
                 work.addresses[row] = row_address(args.out, sequence, head, token + row)
                 if args.lse.address:
-                    floats_at(row_address(args.lse, sequence, head, token + row))[0] = EMPTY_LSE
+                    _write_empty_lse(args, floats_at(row_address(args.lse, sequence, head, token + row)))
             invoke(args.out.stage, args.out, work.addresses, count, work.q, 0)
         token += count
 

@@ -156,7 +156,9 @@ def _epilogue(
     if output.state.lse is not None:
         pointers = token_address(output.state.lse, rows, outer)[:, None]
         if output.state.max_and_sum:
-            tl.store(pointers, tl.where(row_sum == 0, INFINITY, tl.where(row_sum == row_sum, row_max, row_sum)), stored)
+            tl.store(
+                pointers, tl.where(row_sum == 0, -INFINITY, tl.where(row_sum == row_sum, row_max, row_sum)), stored
+            )
             tl.store(pointers + 1, row_sum, stored)
         else:
             tl.store(pointers, tl.where(row_sum == 0, INFINITY, row_max + tl.log(row_sum)), stored)
