@@ -6,7 +6,7 @@ import timeit
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -109,8 +109,12 @@ def latent_cache_calls() -> Timed:
 
 def main() -> None:
     attnkit.compat.install("torch_npu")
-    for name, adapter in adapters(sys.modules["torch_npu"]).items():
-        calls = latent_cache_calls() if name == "npu_kv_rmsnorm_rope_cache" else first_operator_call(adapter)
+    timed = adapters(sys.modules["torch_npu"])
+    qkv = cast(partial[Any], timed["npu_fusion_attention"]).args[:3]
+    stand_ins = {"npu_kv_rmsnorm_rope_cache": latent_cache_calls()}
+    stand_ins["npu_fusion_attention"] = partial(attnkit.flash_attn, *qkv, return_softmax_lse=True)
+    for name, adapter in timed.items():
+        calls = stand_ins.get(name) or first_operator_call(adapter)
         direct, added = microseconds(adapter, calls)
         print(f"{name:38}{added:6.1f} us on top of {direct:.0f}")
 

@@ -18,7 +18,7 @@ from tests.support.accuracy import assert_identical
 
 
 def no_npu_is_claimed():
-    assert all(map(importlib.util.find_spec, ("torch_npu", "torch_npu.atb")))
+    assert all(map(importlib.util.find_spec, ("torch_npu", "torch_npu.atb", "torch_npu.testing.testcase")))
     assert not any([torch.npu.is_available(), torch_npu.npu.device_count(), is_torch_npu_available()])
 
 
@@ -38,6 +38,19 @@ def torch_ops_takes_each_form_of_a_dtype():
     for given in (torch.quint4x2, 16, torch_npu.int4):
         wanted = torch_npu.npu_dynamic_quant(x, dst_type=torch.quint4x2)
         assert_identical(torch.ops.npu.npu_dynamic_quant(x, dst_type=given), wanted)
+
+
+def formats_have_names():
+    assert torch_npu.get_npu_format(torch.ones(2)) is torch_npu.Format.ND
+    assert torch_npu.Format.FRACTAL_NZ == 29
+
+
+def the_operators_of_a_whole_model_compile():
+    for name in ("npu_swiglu", "npu_mrope", "npu_quant_matmul", "npu_weight_quant_batchmatmul", "npu_mla_prolog_v3"):
+        adapter, call = getattr(torch_npu, name), samples()[name]
+        torch.compiler.reset()
+        compiled = torch.compile(adapter, fullgraph=True, backend="aot_eager")
+        assert_identical(outcome(compiled, call), outcome(adapter, call))
 
 
 def out_forms_write_their_targets():
@@ -80,6 +93,8 @@ def a_paged_loop_gives_the_greedy_tokens_of_smollm2():
 no_npu_is_claimed()
 torch_ops_has_every_operator()
 torch_ops_takes_each_form_of_a_dtype()
+formats_have_names()
+the_operators_of_a_whole_model_compile()
 out_forms_write_their_targets()
 a_step_compiles_into_one_graph()
 a_paged_loop_gives_the_greedy_tokens_of_smollm2()

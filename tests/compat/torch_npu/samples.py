@@ -21,7 +21,7 @@ def mla_arguments(call):
 def samples():
     """By name; that of vllm-ascend's own operators begins with their namespace."""
     torch.manual_seed(0)
-    return _attention() | _atb() | _caches() | _norms() | _preprocess()
+    return _attention() | _atb() | _caches() | _norms() | _preprocess() | _small() | _products() | _prologs()
 
 
 def _attention():
@@ -32,6 +32,7 @@ def _attention():
     v1 = v1_told | window | {"key": k, "actual_seq_lengths": [3, 4], "actual_seq_lengths_kv": torch.tensor([6, 3])}
     v2 = v2_told | window | {"key": k, "actual_seq_qlen": (3, 4), "actual_seq_kvlen": [6, 3]}
     padded = {"query": k, "key": k, "value": v, "atten_mask": f.TRIANGLE, "sparse_mode": 4}
+    training = padded | {"head_num": 2, "input_layout": "BSH", "pre_tockens": 1, "next_tockens": 0}
     pages = {"block_table": told["block_table"], "actual_seq_lengths": [6, 3]}
     return {
         "npu_fused_infer_attention_score": v1,
@@ -42,7 +43,8 @@ def _attention():
         "_npu_fused_infer_attention_score_v2_infer_output": v2_told,
         "npu_prompt_flash_attention": padded | {"pre_tokens": 1},
         "npu_incre_flash_attention": {"query": k[:2, :1], "key": k, "value": v} | pages,
-        "npu_fusion_attention": padded | {"head_num": 2, "input_layout": "BSH", "pre_tockens": 1, "next_tockens": 0},
+        "npu_fusion_attention": training,
+        "npu_fusion_attention_v3": training,
         "npu_attention_update": {"lse": [*torch.randn(3, 4)], "local_out": [*k], "update_type": 1},
     }
 
@@ -117,10 +119,59 @@ def _preprocess():
     }
 
 
+def _small():
+    (q, k), (cos, sin), row = torch.randn(2, 3, 2, 16), torch.randn(2, 3, 1, 16), torch.randn(16)
+    cached = {"query": q.flatten(1), "key": k.flatten(1), "head_size": 16, "cos_sin_cache": torch.randn(9, 16)}
+    return {
+        "npu_swiglu": {"self": q},
+        "npu_geglu": {"self": q},
+        "npu_gelu": {"self": q},
+        "npu_fast_gelu": {"self": q},
+        "npu_apply_rotary_pos_emb": {"query": q, "key": k, "cos": cos, "sin": sin, "layout": "TND"},
+        "_npu_rotary_embedding": cached | {"positions": torch.tensor([8, 0, 3]), "is_neox_style": True},
+        "npu_mrope": cached | {"positions": torch.arange(9).view(3, 3), "mrope_section": [4, 2, 2]},
+        "npu_quantize": {"self": q, "scales": row / 9, "zero_points": row, "dtype": torch.quint8, "axis": 2},
+        "npu_trans_quant_param": {"scale": row},
+        "npu_convert_weight_to_int4pack": {"weight": torch.randint(-8, 8, (4, 16), dtype=torch.int32)},
+        "npu_scatter_nd_update_": {"self": q, "indices": torch.tensor([[2], [-1], [0]]), "updates": k},
+        "npu_top_k_top_p": {"logits": q[0], "p": torch.tensor([0.5, 0.9]), "k": torch.tensor([9, 3])},
+        "get_npu_format": {"tensor": q},
+    }
+
+
+def _products():
+    x, weight = torch.randint(-9, 9, (2, 16, 16), dtype=torch.int8)
+    a, b, scale = torch.randn(2, 3, 16), torch.randn(2, 16, 4), torch.rand(16) / 9
+    into = {"tensor_a": a.transpose(0, 1), "tensor_b": b, "tensor_c": torch.zeros(3, 2, 4)}
+    return {
+        "npu_quant_matmul": {"x1": x, "x2": weight, "scale": scale},
+        "npu_weight_quant_batchmatmul": {"x": x.repeat(1, 8).float(), "weight": weight.repeat(8, 1)}
+        | {"antiquant_scale": scale},
+        "npu_transpose_batchmatmul": {"input": a, "weight": b},
+        "_C_ascend.batch_matmul_transpose": into,
+    }
+
+
+def prolog_arguments(*rows):
+    """For 2 heads with 8 + 16 channels, a query rank of 24, and latents of 32."""
+    shapes = {"token_x": (*rows, 40), "weight_dq": (40, 24), "weight_uq_qr": (24, 48), "weight_uk": (2, 8, 32)}
+    shapes |= {"weight_dkv_kr": (40, 48), "rmsnorm_gamma_cq": (24,), "rmsnorm_gamma_ckv": (32,)}
+    shapes |= {"rope_sin": (*rows, 16), "rope_cos": (*rows, 16)}
+    return {name: torch.randn(shape) / 2 for name, shape in shapes.items()}
+
+
+def _prologs():
+    call = prolog_arguments(3) | {"cache_index": torch.tensor([5, 0, 2])}
+    call |= {"kv_cache": torch.zeros(2, 4, 1, 32), "kr_cache": torch.zeros(2, 4, 1, 16)}
+    return {f"npu_mla_prolog{version}": call for version in ("", "_v2", "_v3")}
+
+
 def outcome(operator, call):
     """The results and the tensor arguments after a call on copies. Of a result left unfilled, only its shape."""
     copies = {id(x): x.clone() for x in call.values() if torch.is_tensor(x) and x is not f.TRIANGLE}
     result = operator(**{name: copies.get(id(x), x) for name, x in call.items()})
     if "infer_output" in operator.__name__:
         result = [torch.zeros_like(x) for x in result]
+    if isinstance(result, int):  # `assert_close` takes no enum
+        result = int(result)
     return result, {name: copies[id(x)] for name, x in call.items() if id(x) in copies}

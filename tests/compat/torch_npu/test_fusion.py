@@ -3,11 +3,14 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
-from attnkit.compat._torch_npu import npu_fusion_attention
+from attnkit.compat._torch_npu import npu_fusion_attention, npu_fusion_attention_v3
 from tests.compat.torch_npu import formulas as f
+from tests.support.accuracy import assert_identical
+from tests.support.tracing import Recorder
 
 DEFAULTS = {"pse": None, "padding_mask": None, "atten_mask": None, "scale": 1.0, "keep_prob": 1.0}
 DEFAULTS |= {"pre_tockens": 2**31 - 1, "next_tockens": 2**31 - 1, "inner_precise": 0, "prefix": None}
@@ -142,3 +145,42 @@ def test_tokens_after_the_last_sequence_are_padding():
 def test_the_maximum_of_a_row_under_the_lowest_bias():
     x, lowest = torch.randn(1, 5, 4, 16), torch.finfo(torch.float32).min
     assert (npu_fusion_attention(x, x, x, 4, "BSND", torch.full((1, 4, 5, 5), lowest))[1] == lowest).all()
+
+
+@pytest.mark.parametrize("layout", ["BSH", "BNSD", "TND"])
+def test_a_given_dropout_mask_and_its_gradients(layout):
+    q_lengths, kv_lengths = ([3, 5], [6, 3]) if layout == "TND" else ([3, 3], [5, 5])
+    q, k, v = f.sequences(q_lengths, 4, 8), f.sequences(kv_lengths, 2, 8), f.sequences(kv_lengths, 2, 8)
+    leaves, pse = [x.requires_grad_() for x in (*q, *k, *v)], torch.randn(2, 4, 5, 6)
+    keep = [torch.rand(4, len(a), len(b)) < 0.7 for a, b in zip(q, k, strict=True)]
+    keep[0][1, 2] = False
+    mask = torch.from_numpy(np.packbits(torch.cat([x.flatten() for x in keep]).numpy(), bitorder="little"))
+    join = torch.cat if layout == "TND" else lambda batch: f.laid_out(torch.stack(batch), layout)
+    options = {"actual_seq_qlen": f.totals(q), "actual_seq_kvlen": f.totals(k)} if layout == "TND" else {}
+    options |= {"atten_mask": f.TRIANGLE, "sparse_mode": 2, "keep_prob": 0.7}
+    run = partial(npu_fusion_attention, join(q), join(k), join(v), 4, layout, pse, **options)
+    p = [f.scores(q[b], k[b], 1.0, f.TRIANGLE, pse[b]).softmax(-1) * keep[b] / 0.7 for b in range(2)]
+    expected = join([torch.einsum("nij,jnd->ind", p[b], v[b].double().repeat_interleave(2, 1)) for b in range(2)])
+    results = [(x, *torch.autograd.grad(x.square().sum(), leaves)) for x in (run(dropout_mask=mask)[0], expected)]
+    for pair in zip(*results, strict=True):
+        f.close(*pair)
+    with pytest.raises(ValueError, match="dropout_mask has shape"):
+        run(dropout_mask=mask[:-1])
+
+
+def test_v3_takes_and_returns_tensors():
+    x, ends = torch.randn(5, 4, 16), torch.tensor([2, 5])
+    options = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends, "keep_prob": 0.5, "scale": 0.3}
+    *results, seed, offset = npu_fusion_attention_v3(x, x, x, 4, "TND", **options)
+    assert (seed.shape, seed.dtype) == (offset.shape, offset.dtype) == ((1,), torch.int64)
+    again = npu_fusion_attention(x, x, x, 4, "TND", **options, seed=seed.item(), offset=offset.item())
+    assert_identical(results, list(again[:4]))
+
+
+def test_the_statistics_come_from_the_only_pass_and_have_no_gradient():
+    x = torch.randn(1, 5, 4, 16, requires_grad=True)
+    with Recorder() as recorder:
+        watched = npu_fusion_attention(x, x, x, 4, "BSND")
+    assert [function.namespace for function, _ in recorder.calls].count("attnkit") == 1
+    for results in (watched, npu_fusion_attention(x, x, x, 4, "BSND")):
+        assert [result.requires_grad for result in results[:3]] == [True, False, False]

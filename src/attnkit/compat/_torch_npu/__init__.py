@@ -1,20 +1,28 @@
-"""The attention, cache and norm operators of torch_npu, on attnkit."""
+"""The operators of torch_npu, on attnkit."""
 
 from attnkit.compat._torch_npu import (
+    _activations,
     _atb_attention,
     _cache,
     _fusion,
     _inference,
     _latent_cache,
+    _matmul,
+    _mla_prolog,
     _norms,
     _preallocated,
+    _quantisation,
     _rotary,
+    _sampling,
     atb,
 )
 from attnkit.compat._torch_npu._operator import OPERATORS
 from attnkit.runtime.pickles import keep_loadable
 
-_MODULES = _atb_attention, _cache, _fusion, _inference, _latent_cache, _norms, _preallocated, _rotary, atb
+_MODULES = (
+    _activations, _atb_attention, _cache, _fusion, _inference, _latent_cache, _matmul, _mla_prolog, _norms,
+    _preallocated, _quantisation, _rotary, _sampling, atb,
+)  # fmt: skip
 """Importing one registers its `@operator`s. Those of vllm-ascend, and the `.out` forms, are only in `torch.ops`."""
 _ADAPTERS = {name: f for (namespace, name), f in OPERATORS.items() if namespace != "_C_ascend" and "." not in name}
 

@@ -1,13 +1,14 @@
 """torch_npu's operators that write tokens to a paged KV cache, read them back, and change its format."""
 
 import math
+from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnkit.compat._shared import check_choice, refuse, renamed, wrong_shape
-from attnkit.compat._torch_npu._operator import Dtype, Written, as_tensor, as_tuple, check_target, operator
+from attnkit.compat._torch_npu._operator import Dtype, Written, as_tensor, as_tuple, can_read, check_target, operator
 from attnkit.literals import PagedLayout
 from attnkit.ops.checks import INDICES
 from attnkit.ops.write_kv_cache import write_kv_cache
@@ -142,6 +143,40 @@ def _pages_and_rows(
     sequences = torch.repeat_interleave(lengths)
     positions = torch.arange(len(sequences), device=table.device) + (first + lengths - lengths.cumsum(0))[sequences]
     return table[sequences, positions // page_size], positions % page_size
+
+
+@operator("npu")
+def npu_scatter_nd_update_(self: Written, indices: Tensor, updates: Tensor) -> Tensor:
+    """Write `updates` where each row of `indices` points in the leading axes. A negative index writes nothing."""
+    if not indices.dim() or not 0 < indices.shape[-1] <= self.dim() or indices.dtype not in INDICES:
+        raise wrong_shape("indices", indices, f"int32 or int64, with rows of 1 to {self.dim()} indices")
+    depth = indices.shape[-1]
+    check_target("updates", updates, (*indices.shape[:-1], *self.shape[depth:]), self)
+    rows, values = indices.reshape(-1, depth), updates.reshape(indices.shape[:-1].numel(), *self.shape[depth:])
+    wanted = (rows >= 0).all(1)
+    if not can_read(rows) or not wanted.all():
+        rows, values = rows[wanted], values[wanted]
+    if can_read(rows) and (rows >= as_tensor(tuple(self.shape[:depth]), rows)).any():
+        raise ValueError(f"indices reach {rows.amax(0).tolist()}, but must stay inside {tuple(self.shape[:depth])}")
+    return self.index_put_(rows.unbind(1), values)
+
+
+class Format(IntEnum):
+    """The orders in which an NPU may store a tensor."""
+
+    UNDEFINED = -1
+    NCHW = 0
+    NHWC = 1
+    ND = 2
+    NC1HWC0 = 3
+    FRACTAL_Z = 4
+    FRACTAL_NZ = 29
+
+
+@operator("npu")
+def get_npu_format(tensor: Tensor) -> int:
+    """Return `Format.ND`, the plain order, which is the only one off an NPU."""
+    return Format.ND
 
 
 @operator("npu")

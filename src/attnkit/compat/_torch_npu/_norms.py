@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnkit.compat._shared import check_choice, refuse, unimplemented, wrong_shape
 from attnkit.compat._torch_npu._operator import OPERATORS, Dtype, as_tensor, as_tuple, operator
+from attnkit.compat._torch_npu._quantisation import packed_int4
 from attnkit.ops.norm import rms_norm
 
 _NAMES = {"weight": "gamma", "bias": "beta", "eps": "epsilon"}
@@ -189,9 +190,7 @@ def npu_dynamic_quant(
     scale = z.abs().amax(-1, keepdim=True) / largest
     scale = scale.masked_fill(scale == 0, 1)
     values = (z / scale).round_().clamp_(-largest - 1, largest).to(torch.int8)
-    if per_item > 1:
-        values = (values[..., ::2] & 15 | values[..., 1::2] << 4).contiguous().view(torch.int32)
-    return values.contiguous(), scale.squeeze(-1)
+    return packed_int4("input", values) if per_item > 1 else values.contiguous(), scale.squeeze(-1)
 
 
 def _smoothing(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | None) -> Tensor:

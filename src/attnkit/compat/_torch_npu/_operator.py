@@ -52,7 +52,7 @@ def operator(
 ) -> Callable[[Adapter], Adapter]:
     """Register an adapter in `OPERATORS`, and make its errors use torch_npu's names.
 
-    Arguments of type `Dtype`, which are all keyword-only, reach the adapter as a `torch.dtype` or None.
+    Keywords of type `Dtype` reach the adapter as a `torch.dtype` or None. A positional one needs `as_dtype`.
 
     Args:
         namespace: Its namespace in `torch.ops`.
@@ -70,7 +70,7 @@ def operator(
         @wraps(function)
         def adapter(*arguments: Any, **keywords: Any) -> Any:
             if not special.isdisjoint(keywords):
-                keywords = {name: _as_dtype(name, x) if name in dtypes else x for name, x in keywords.items()}
+                keywords = {name: as_dtype(name, x) if name in dtypes else x for name, x in keywords.items()}
                 given = dict(zip(positional, arguments, strict=False)) | keywords
                 refuse(**{name: x for name, x in keywords.items() if name in lacking and not _restates(name, given)})
             try:
@@ -87,7 +87,7 @@ def operator(
     return decorate
 
 
-def _as_dtype(name: str, given: Any) -> torch.dtype | None:
+def as_dtype(name: str, given: Any) -> torch.dtype | None:
     if given is None or isinstance(given, torch.dtype):
         return given
     if type(given) is not int or given not in _DTYPES:
@@ -135,6 +135,20 @@ def first_rows(table: Tensor, count: int) -> Tensor:
     """Drop the rows after the first `count`, which engines preallocate for larger batches."""
     shape = table.shape
     return table[:count] if shape and shape[0] > count else table
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def can_read(x: Tensor) -> bool:
+    """Tell whether a tensor's contents can be looked at, without waiting for a device or breaking a trace."""
+    return x.is_cpu and type(x) is Tensor and not is_compiling()
+
+
+def check_float(name: str, x: Tensor) -> None:
+    if not x.is_floating_point():
+        checks.check_dtype(Spec.of(name, x), checks.FLOATS)
 
 
 def check_target(name: str, target: Tensor, shape: Sequence[int], like: Tensor) -> None:

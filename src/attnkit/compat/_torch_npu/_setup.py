@@ -14,6 +14,7 @@ from torch import Tensor
 
 from attnkit.compat._device import npu_modules
 from attnkit.compat._torch_npu import _contrib
+from attnkit.compat._torch_npu._cache import Format
 from attnkit.compat._torch_npu._operator import NPU_DTYPES, OPERATORS, TENSOR_TYPES, Dtype, Lengths
 
 _TYPES: dict[Any, str] = TENSOR_TYPES | {bool: "bool", int: "int", float: "float", str: "str", None: "()"}
@@ -23,7 +24,7 @@ _TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence
 
 def set_up(modules: dict[str, ModuleType]) -> None:
     _define_operators()
-    vars(modules["torch_npu"]).update(NPU_DTYPES)
+    vars(modules["torch_npu"]).update(NPU_DTYPES, Format=Format)
     modules |= npu_modules()
     modules["torch_npu.contrib"] = contrib = importlib.util.module_from_spec(ModuleSpec("torch_npu.contrib", None))
     vars(contrib).update(__path__=_contrib.__path__, __attnkit__=_contrib)

@@ -1,0 +1,3 @@
+"""The helpers that tests written for torch_npu import."""
+
+__all__: list[str] = []
