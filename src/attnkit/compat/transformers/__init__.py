@@ -12,8 +12,8 @@ import warnings
 
 import transformers
 
+from attnkit import literals
 from attnkit.compat.modules.report import Report
-from attnkit.literals import Precision, WeightDtype
 
 _UNSUPPORTED = None
 
@@ -25,7 +25,9 @@ if (5, 27) <= tuple(map(int, transformers.__version__.split(".")[:2])) < (6, 0):
 else:
     _UNSUPPORTED = f"found transformers {transformers.__version__}, but patch works with 5.27 and later releases of 5.x"
 
-    def patch(model: object, *, weights: WeightDtype | None = None, precision: Precision | None = None) -> Report:
+    def patch(
+        model: object, *, weights: literals.WeightDtype | None = None, precision: literals.Precision | None = None
+    ) -> Report:
         """Warn that this version of transformers is not supported, and leave the model as it is."""
         warnings.warn(f"attnkit leaves the model as it is: {_UNSUPPORTED}", stacklevel=2)
         report = Report()
