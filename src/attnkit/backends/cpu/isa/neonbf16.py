@@ -170,6 +170,7 @@ def _sum_to_odd(a: Vector, b: Vector) -> Vector:
 def _outlined(name: str, function: Callable[..., Vector], *operands: Vector) -> Vector:
     """Call a twin's instruction as a function. Spelt out at each of its hundreds of uses, it would compile slowly."""
     module, kind = emit().module, ir.VectorType(I32, WIDTH)
+    name = f"{emit().function.name}.{name}"  # each step has its own copy, as their modules are joined as text
     if name not in module.globals:
         outlined = ir.Function(module, ir.FunctionType(kind, [kind] * len(operands)), name)
         outlined.linkage = "internal"
