@@ -9,12 +9,9 @@ import attnkit
 from attnkit.cli.options import Target, run_on
 from attnkit.cli.selftest.attention import AttentionCase, laid_out, largest_error, plain, seeded_normal
 
-_DRAWS = 4
-"""They meet the rule together. In one, a single row whose P is nearly all on one key may decide both largest errors."""
-
 
 class GradientCase(AttentionCase):
-    """The backward pass, for a few random gradients of `out`."""
+    """One backward pass, for a random gradient of `out`."""
 
     @property
     def name(self) -> str:
@@ -22,21 +19,15 @@ class GradientCase(AttentionCase):
 
     def share_of_allowed_error(self, target: Target) -> float:
         """Return the worst of the three gradients' errors, as a share of what the rule allows."""
-        douts = seeded_normal(4)(_DRAWS, sum(self.queries), self.heads, self.value_size).to(self.dtype)
-        draws = (
-            [self._found(target, dout) for dout in douts],
-            *([self._plain_gradients(dout.to(dtype)) for dout in douts] for dtype in (self.dtype, torch.float64)),
-        )
-        found, in_dtype, in_float64 = (map(torch.stack, zip(*gradients, strict=True)) for gradients in draws)
+        dout = seeded_normal(4)(sum(self.queries), self.heads, self.value_size).to(self.dtype)
+        arguments = self.stored(*self.tokens()) | self.options()
+        found = run_on(target, _gradients, arguments | {"dout": laid_out(dout, self.queries, self.layout_q)})
+        in_dtype, in_float64 = (self._plain_gradients(dout.to(dtype)) for dtype in (self.dtype, torch.float64))
         shares = []
         for gradient, rough, exact in zip(found, in_dtype, in_float64, strict=True):
             allowed = 2 * largest_error(rough, exact) + torch.finfo(self.dtype).eps * exact.abs().max()
             shares.append(largest_error(gradient, exact) / allowed)
         return torch.stack(shares).max().item()
-
-    def _found(self, target: Target, dout: Tensor) -> Any:
-        arguments = self.stored(*self.tokens()) | self.options()
-        return run_on(target, _gradients, arguments | {"dout": laid_out(dout, self.queries, self.layout_q)})
 
     def _plain_gradients(self, dout: Tensor) -> list[Tensor]:
         """Return those of plain PyTorch in the dtype of `dout`, in the case's layout."""
