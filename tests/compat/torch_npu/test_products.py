@@ -6,7 +6,7 @@ import torch
 from attnkit.compat import _torch_npu as npu
 from attnkit.compat._torch_npu._operator import OPERATORS
 from tests.compat.torch_npu import formulas as f
-from tests.compat.torch_npu.samples import prolog_arguments
+from tests.compat.torch_npu.samples import outcome, prolog_arguments, samples
 from tests.support.accuracy import assert_identical
 
 
@@ -97,6 +97,14 @@ def test_batched_products(size):
     f.same_quantised(y, expected.reshape(3, 1, -1) * cut(scale))
     assert OPERATORS["_C_ascend", "batch_matmul_transpose"](a, b, out) is None
     f.close(out, expected)
+
+
+@pytest.mark.parametrize("name", ["npu_weight_quant_batchmatmul", "npu_transpose_batchmatmul", "npu_mla_prolog"])
+def test_autocast_changes_nothing(name):
+    adapter, call = vars(npu)[name], samples()[name]
+    with torch.autocast("cpu"):
+        results = outcome(adapter, call)
+    assert_identical(results, outcome(adapter, call))
 
 
 def prolog(given, q_scale=1.0, k_scale=1.0):

@@ -179,8 +179,10 @@ def _over_kept_keys(call: Keywords, hiding: Tensor, keep_prob: float) -> Tensor:
     """Apply a given dropout mask, which no kernel reads: attend to the kept keys, and weigh that by their share."""
     if (bias := call["attn_bias"]) is not None:
         hiding = hiding + bias[..., : hiding.shape[2], : hiding.shape[3]]
-    out, kept = flash_attn(**dict(call, attn_bias=hiding), return_softmax_lse=True)
-    _, lse = flash_attn(**dict(call, v=call["v"][..., :1]), return_softmax_lse=True)  # this one has a gradient
+    only_kept: Keywords = call | {"attn_bias": hiding}
+    narrow: Keywords = call | {"v": call["v"][..., :1]}
+    out, kept = flash_attn(**only_kept, return_softmax_lse=True)
+    _, lse = flash_attn(**narrow, return_softmax_lse=True)  # unlike the statistics, it has a gradient
     share = (kept - lse).masked_fill(kept == math.inf, -math.inf).exp() / keep_prob
     return (out * (share if call["layout_q"] == "BNSD" else share.mT).unsqueeze(-1)).to(out.dtype)
 

@@ -99,7 +99,7 @@ def _integer_product(x: Tensor, weight: Tensor) -> Tensor:
         return torch.stack([_integer_product(*pair) for pair in pairs])
     ones = torch.ones(weight.shape[1], dtype=torch.float32, device=x.device)
     runs = zip(x.float().split(_EXACT_DEPTH, -1), weight.T.split(_EXACT_DEPTH, -1), strict=True)
-    with _without_autocast(x):
+    with without_autocast(x):
         return reduce(torch.add, (linear(*run, weight_scale=ones).int() for run in runs))
 
 
@@ -140,7 +140,7 @@ def npu_weight_quant_batchmatmul(
     bias = None if bias is None else _by_column("bias", bias, shape[1]).expand(shape[1])
 
     in_one_launch = antiquant_offset is quant_scale is None and (shape[0] == 1 or weight.dtype == torch.int32)
-    with _without_autocast(x):
+    with without_autocast(x):
         if in_one_launch and (bias is None or bias.dtype == x.dtype):
             return _scaled_product(x, weight, scale, group, bias)
         wide = x.float()  # so that the result is rounded once
@@ -194,7 +194,8 @@ def _by_group(name: str, values: Tensor, shape: tuple[int, int]) -> Tensor:
     return values
 
 
-def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Keep the inputs' dtype in the products that make up one of torch_npu's operators."""
     is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
@@ -242,9 +243,10 @@ def batch_matmul_transpose(
 def batched_product(x: Tensor, weight: Tensor) -> Tensor:
     """Return (B, m, k) @ (B, k, n). `linear` needs a launch for each batch, so small ones are left to PyTorch."""
     batch, rows, depth = x.shape
-    if batch and x.is_cpu and have_kernels(x, weight) and is_faster(rows, weight.shape[2], depth, x.dtype):
-        return torch.stack([linear(inputs, part.T) for inputs, part in zip(x, weight, strict=True)])
-    return torch.bmm(x, weight)
+    with without_autocast(x):
+        if batch and x.is_cpu and have_kernels(x, weight) and is_faster(rows, weight.shape[2], depth, x.dtype):
+            return torch.stack([linear(inputs, part.T) for inputs, part in zip(x, weight, strict=True)])
+        return torch.bmm(x, weight)
 
 
 def _permuted(name: str, x: Tensor, order_name: str, order: Lengths) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from attnkit.compat._shared import check_choice, unimplemented, wrong_shape
 from attnkit.compat._torch_npu._latent_cache import npu_kv_rmsnorm_rope_cache
-from attnkit.compat._torch_npu._matmul import batched_product
+from attnkit.compat._torch_npu._matmul import batched_product, without_autocast
 from attnkit.compat._torch_npu._operator import Dtype, Written, operator
 from attnkit.compat._torch_npu._rotary import npu_interleave_rope
 from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape, checked_epsilon, finite
@@ -186,11 +186,12 @@ def _prolog(
     (heads, plain, _), rotary, tokens = given.weight_uk.shape, given.rope_cos.shape[-1], x.shape[0]
     cos, sin = (table.reshape(tokens, 1, 1, rotary) for table in (given.rope_cos, given.rope_sin))
 
-    c = rms_norm(linear(x, given.weight_dq.T), gamma_cq, eps=eps_cq)
-    u, r = linear(c, given.weight_uq_qr.T).view(tokens, heads, plain + rotary).split_with_sizes((plain, rotary), -1)
+    with without_autocast(x):
+        c = rms_norm(linear(x, given.weight_dq.T), gamma_cq, eps=eps_cq)
+        queries, kv = linear(c, given.weight_uq_qr.T), linear(x, given.weight_dkv_kr.T)[:, None, None]
+    u, r = queries.view(tokens, heads, plain + rotary).split_with_sizes((plain, rotary), -1)
     q = batched_product(u.transpose(0, 1), given.weight_uk).transpose(0, 1).contiguous()
     q_rope = npu_interleave_rope(r[:, None], cos, sin)[:, 0]
-    kv = linear(x, given.weight_dkv_kr.T)[:, None, None]
     npu_kv_rmsnorm_rope_cache(
         kv, gamma_ckv, cos, sin, slots, *caches, epsilon=eps_ckv, cache_mode=_PAGED.get(mode, "PA")
     )
