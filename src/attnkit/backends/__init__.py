@@ -85,7 +85,7 @@ def why_no_kernels(device: torch.device) -> str | None:
         return "attnkit has no kernels for ROCm"
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return "attnkit's kernels need compute capability 8.0, and this GPU has {}.{}".format(*capability)
-    return _why_no_triton()
+    return _why_no_triton() or undisturbed(_why_no_driver)
 
 
 def _why_no_triton() -> str | None:
@@ -94,6 +94,15 @@ def _why_no_triton() -> str | None:
     except (ImportError, AttributeError):  # a folder of that name is a package without a version
         return "attnkit's kernels need Triton, which comes with the extra attnkit[gpu]"
     return f"attnkit's kernels need Triton 3.6, and this is {version}" if TorchVersion(version) < "3.6" else None
+
+
+def _why_no_driver() -> str | None:
+    """Triton builds its driver in C at the first use. A slim container lacks the compiler, or Python's headers."""
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # its own are of many types, such as an assertion for a missing libcuda
+        return f"attnkit's kernels need Triton's driver, which fails to start: {error!r}"
+    return None
 
 
 @cache

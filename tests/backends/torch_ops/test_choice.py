@@ -3,6 +3,7 @@
 import sys
 import warnings
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -32,10 +33,11 @@ def _forget_devices():
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(capability=(8, 0), triton="3.6.0", hip=None):
+    def pretend(capability=(8, 0), triton="3.6.0", hip=None, driver_error=None):
         monkeypatch.setattr(torch.cuda, "get_device_capability", {CUDA: capability}.__getitem__)
         monkeypatch.setattr(torch.version, "hip", hip)
-        monkeypatch.setitem(sys.modules, "triton", triton and SimpleNamespace(__version__=triton))
+        module = Mock(__version__=triton, **{"runtime.driver.active.get_current_target.side_effect": driver_error})
+        monkeypatch.setitem(sys.modules, "triton", triton and module)
 
     return pretend
 
@@ -54,6 +56,7 @@ def tensor_on(device, dtype=torch.float16):
         (CUDA, {"capability": (7, 5)}, "this GPU has 7.5"),
         (CUDA, {"triton": None}, r"attnkit\[gpu\]"),
         (CUDA, {"triton": "3.5.1"}, "this is 3.5.1"),
+        (CUDA, {"driver_error": RuntimeError("Failed to find C compiler")}, "driver.*C compiler"),
     ],
 )
 def test_a_device_without_kernels_gets_torch_and_one_warning(machine, monkeypatch, device, facts, why):
