@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -143,3 +144,16 @@ def test_an_unknown_command_is_refused(command, name, complaint):
     result = command("run", name)
     assert result.exit_code == 2
     assert complaint in result.output
+
+
+@posix
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_a_program_that_the_system_cannot_run_is_refused(command, monkeypatch, tmp_path, platform):
+    (program := tmp_path / "program").write_bytes(bytes(64))
+    program.chmod(0o755)
+    for name, stand_in in {"sys": Mock(platform=platform, path=[""]), "signal": Mock(), "set_up": Mock()}.items():
+        monkeypatch.setattr(run, name, stand_in)
+    monkeypatch.setattr(run, "_pass_to_children", Mock())
+    result = command("run", program)
+    assert result.exit_code == 2
+    assert "cannot be run" in " ".join(result.output.replace("│", " ").split())

@@ -67,7 +67,10 @@ def run(
         raise typer.BadParameter(str(error), param_hint="--flash-attn-version") from None
     _pass_to_children(settings)
     if isinstance(command, str):
-        _become(command)
+        try:
+            _become(command)
+        except OSError as error:
+            raise typer.BadParameter(f"{command} cannot be run: {error.strerror}", param_hint="SCRIPT") from None
     _run_as_main(script, module, command)
 
 
@@ -108,10 +111,7 @@ def _become(program: str) -> NoReturn:
         raise SystemExit(status - 2**32 if status >= 2**31 else status)  # Python exits with a signed 32-bit number
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
         signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execv(program, sys.argv)
-    except OSError as error:
-        raise typer.BadParameter(f"{program} cannot be run: {error.strerror}", param_hint="SCRIPT") from None
+    os.execv(program, sys.argv)
 
 
 def _run_as_main(script: str, module: bool, entry_point: metadata.EntryPoint | None) -> None:
