@@ -71,10 +71,10 @@ def is_small_attention(query: Tensor, keys: int) -> bool:
 
 def attends_slower(query: Tensor, queries: int) -> bool:
     """Whether PyTorch's attention would multiply in AMX's tiles where ours would not, as in any backward pass."""
-    if not (_HAS_AMX and query.is_cpu):
+    if not (_HAS_AMX and query.is_cpu and queries >= _LEAST_AMX_QUERIES):
         return False
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
-    return dtype == torch.bfloat16 and (query.requires_grad or not _has_tiles()) and queries >= _LEAST_AMX_QUERIES
+    return dtype == torch.bfloat16 and (query.requires_grad or not _has_tiles())
 
 
 @assume_constant_result
