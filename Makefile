@@ -21,7 +21,7 @@ ARM_CPUS := max,sve=off,pauth=off neoverse-n1 cortex-a72
 ARM_PYTHON := $(ONE_THREAD) PYTHONPATH=src qemu-aarch64 -cpu $$cpu -L "$(ARM)/aarch64-conda-linux-gnu/sysroot" \
 	"$(ARM)/bin/python3.11" -m tests.support.cross $(BIN)/python
 
-.PHONY: demo test test-oldest test-windows test-arm fuzz lint docs bench wheel
+.PHONY: demo test test-oldest test-newest test-windows test-arm fuzz lint docs bench wheel
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,10 @@ test: .venv/.installed
 # transformers needs Python 3.11, so what imports it is left out. That torch may hang as it destroys a Gloo group.
 test-oldest: .venv-oldest/.installed
 	$(ONE_THREAD) .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(WITHOUT_TRANSFORMERS) -k "not under_torchrun" $(ARGS)
+
+# .venv holds the older Triton and transformers that some tests load.
+test-newest: .venv/.installed .venv-newest/.installed
+	$(ONE_THREAD) ATTNKIT_TRITON_3_6="$(CURDIR)/.venv/triton-3.6" .venv-newest/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # Python under Wine needs pipes for its standard streams.
 test-windows: SHELL := bash
@@ -77,6 +81,13 @@ bench: .venv-bench/.installed .venv-bench/.built
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet -c constraints-oldest.txt -e ".[plot,test]"
 	.venv-oldest/bin/pip uninstall --quiet --yes triton
+	touch $@
+
+# No pins: what a user's pip installs today. Delete the folder to get later releases.
+.venv-newest/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet -e ".[dev]"
+	.venv-newest/bin/pip list | grep -E "^(torch|triton|transformers|numba) "
 	touch $@
 
 # The newest Typer needs pydantic, which needs a library that Wine 8 lacks.
