@@ -20,8 +20,9 @@ from attnkit.runtime import cache
 class _Commands(TyperGroup):
     def main(self, *arguments: Any, **options: Any) -> Any:
         """On Windows, Typer would expand wildcards and variables in the arguments of the script that `run` starts."""
+        options["windows_expand_args"] = False
         try:
-            return super().main(*arguments, **options | {"windows_expand_args": False})
+            return super().main(*arguments, **options)
         except run.Interrupted:
             sys.excepthook = lambda *_: None  # `run` has shown the script's traceback
             raise KeyboardInterrupt from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args
 
-from attnkit.compat._device import ALIASES, DEVICES, Device, answer_to
+from attnkit.compat._device import ANSWERED, DEVICES, Device, answer_to
 from attnkit.compat._shared import check_choice
 
 DropIn = Literal["flash_attn", "torch_npu"]
@@ -49,7 +49,7 @@ def install(
     if device is not None:
         check_choice("device", device, DEVICES)
         answer_to(device)
-    force = force or "cuda" in ALIASES
+    force = force or "cuda" in ANSWERED
     package = importlib.import_module(f"{__package__}._{name}")
     if name == "torch_npu":  # a real one drives a device, and the tests of its users bring a stub
         force, loaded = False, sys.modules.get(name)

@@ -1,5 +1,6 @@
 """What programs do with a device. `attnkit run --device NAME -m pytest` runs this, since the set-up is for good."""
 
+import cProfile
 import io
 import json
 import os
@@ -20,7 +21,7 @@ from attnkit.runtime.torch_internals import is_watched
 
 NAME = json.loads(os.environ["ATTNKIT_RUN"])["device"]
 api = getattr(torch, NAME)
-spellings = pytest.mark.parametrize("device", [NAME, f"{NAME}:1", torch.device(NAME, 0), 0], ids=repr)
+spellings = pytest.mark.parametrize("device", [NAME, f"{NAME}:1", torch.device(NAME, 0), torch.device(0), 0], ids=repr)
 
 
 def moved(x):
@@ -40,6 +41,7 @@ def test_tensors_and_modules_stay_on_the_cpu(device):
     for tensor in tensors:
         assert (tensor.device.type, getattr(tensor, f"is_{NAME}"), tensor.tolist()) == ("cpu", True, [1, 1])
     assert x.to(device, torch.float16).dtype == x.to(torch.float16).dtype == torch.float16
+    assert x.type(f"torch.{NAME}.HalfTensor").type() == x.type(api.HalfTensor).type() == "torch.HalfTensor"
     assert not getattr(x.to("meta"), f"is_{NAME}")
     assert moved(nn.LazyLinear(3).to(device))(x).shape == (3,)
 
@@ -68,6 +70,7 @@ def test_default_devices_and_the_fast_path():
         assert attnkit.nn.RMSNorm(16)(torch.ones(2, 16)).dtype == torch.float32
 
 
+@pytest.mark.filterwarnings("error")
 def test_random_numbers():
     api.manual_seed_all(3)
     state, first = api.get_rng_state(), torch.rand(4, device=NAME)
@@ -102,6 +105,8 @@ def test_streams_events_and_memory():
         time.sleep(0.01)
         api.current_stream().wait_event(stream.record_event(end))
     api.synchronize()
+    torch.Stream().wait_stream(stream)
+    assert isinstance(stream, torch.Stream)
     assert start.elapsed_time(end) >= 9
     assert api.max_memory_allocated() <= api.mem_get_info()[0] <= api.get_device_properties(0).total_memory
 
@@ -152,6 +157,8 @@ def _scripted(x):
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_compilers():
     def function(x):
+        assert x.is_cuda if NAME == "cuda" else x.is_npu
+        api.synchronize()
         return (
             moved(x).to(NAME) + torch.ones(2, device=NAME) + x.new_ones(2, device=NAME) + torch.tensor(1, device=NAME)
         )
@@ -171,6 +178,22 @@ def test_transformers_matches_eager_with_a_window_and_softcap(implementation):
         wanted = [model(tokens, mask)[0][:, 2:] for mask in masks]
         attnkit.patch(model) if implementation == "patch" else model.set_attn_implementation(implementation)
         assert_close([model(tokens, mask)[0][:, 2:] for mask in masks], wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_transformers_fetches_no_kernels_for_the_device():
+    from transformers.integrations.hub_kernels import get_device_type
+
+    assert get_device_type(torch.device(NAME, 0)) == "cpu"
+
+
+def test_patched_layers_stay_fused():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16, "vocab_size": 32}
+    attnkit.patch(model := moved(transformers.LlamaModel(transformers.LlamaConfig(**sizes))).eval())
+    with torch.no_grad(), cProfile.Profile() as profile:
+        model(torch.ones(1, 1, dtype=torch.long, device=NAME))
+    called = {getattr(entry.code, "co_name", None) for entry in profile.getstats()}
+    assert "forward" in called
+    assert "rotate_half" not in called
 
 
 def test_transformers_keeps_an_additive_mask():

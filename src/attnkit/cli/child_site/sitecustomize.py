@@ -4,7 +4,7 @@ import os
 import sys
 
 if sys.version_info >= (3, 10) and "ATTNKIT_RUN" in os.environ:
-    import _attnkit_child
+    import _attnkit_child  # type: ignore[import-not-found]
 
     sys.meta_path.insert(0, _attnkit_child.LazySetUp(os.environ["ATTNKIT_RUN"]))
 

@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import FunctionType, ModuleType
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from attnkit.runtime.torch_internals import name_plugin_device, plugin_device_na
 
 Device = Literal["npu", "cuda"]
 DEVICES: tuple[Device, ...] = get_args(Device)
+ANSWERED: set[Device] = set()
 
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 _NPU_PARTS = {"random": runtime.RANDOM, "amp": runtime.NPU_AMP}
@@ -33,16 +34,23 @@ _OWN_KERNELS = ("torch", "attnkit", "triton", "torchvision", "torchaudio", "tran
 
 def answer_to(name: Device) -> None:
     """Make the CPU answer to this name in this process, for good, unless the machine has such a device."""
-    if name in ALIASES:
+    if name in ANSWERED:
         return
-    if torch.cuda.is_available() if name == "cuda" else plugin_device_name() is not None:
+    if torch.cuda.is_available() if name == "cuda" else plugin_device_name() and name not in ALIASES:
         warn_once(f"attnkit leaves the device {name!r} as it is, since PyTorch has a real one or a plug-in for another")
         return
+    ANSWERED.add(name)
     ALIASES.add(name)
+    if not plugin_device_name():  # for "cuda" too, as `torch.device(0)` needs an accelerator and takes this one
+        name_plugin_device("npu")
+        ALIASES.add("npu")
+        # `torch.manual_seed` warns of a device that lacks these.
+        vars(_npu()).update(_is_in_bad_fork=lambda: False, manual_seed_all=runtime.nothing)
     arguments.translate()
     _add_methods(name)
     (_fill_cuda if name == "cuda" else _fill_npu)()
     after_import("transformers.utils.import_utils", _forget_devices)
+    after_import("transformers.integrations.hub_kernels", _fetch_no_kernels)
 
 
 def _add_methods(name: Device) -> None:
@@ -65,11 +73,12 @@ def _fill_cuda() -> None:
     vars(torch.cuda).update(names)
     vars(torch.cuda.random).update({name: names[name] for name in runtime.RANDOM})
     vars(torch.cuda.nvtx).update({name: lambda *_: None for name in ("range_push", "range_pop", "mark")})
+    vars(torch.accelerator)["synchronize"] = lambda device=None: None  # which Dynamo calls for `torch.cuda`'s
+    after_import("torch._dynamo.variables.tensor", _answer_in_graphs)
 
 
 def _fill_npu() -> None:
-    name_plugin_device("npu")
-    npu = vars(torch).setdefault("npu", module_from_spec(ModuleSpec("torch.npu", None)))
+    npu = _npu()
     vars(npu).update(_api("npu"), **runtime.NPU, __path__=[])
     for part, names in _NPU_PARTS.items():
         vars(npu)[part] = module_from_spec(ModuleSpec(f"torch.npu.{part}", None))
@@ -91,16 +100,35 @@ def _renamed(function: FunctionType, name: str) -> FunctionType:
     return FunctionType(function.__code__, function.__globals__, name, function.__defaults__, function.__closure__)
 
 
-def npu_modules(package: str = "torch_npu") -> dict[str, ModuleType]:
-    """Return `torch.npu` and its parts, by their names under a package.
-
-    Programs take a successful `import torch_npu` to mean that they may ask it about devices, so it is always there.
-    """
+def _npu() -> ModuleType:
+    """Programs take a successful `import torch_npu` to mean that they may ask `torch.npu` about devices."""
     no_devices = module_from_spec(ModuleSpec("torch.npu", None))
     vars(no_devices).update(is_available=lambda: False, device_count=lambda: 0)
-    npu = vars(torch).setdefault("npu", no_devices)
-    parts = {f"{package}.npu.{part}": getattr(npu, part) for part in _NPU_PARTS if "npu" in ALIASES}
-    return {f"{package}.npu": npu} | parts
+    return vars(torch).setdefault("npu", no_devices)
+
+
+def npu_modules(package: str = "torch_npu") -> dict[str, ModuleType]:
+    """Return `torch.npu` and its parts, by their names under a package."""
+    parts = {f"{package}.npu.{part}": getattr(_npu(), part) for part in _NPU_PARTS if "npu" in ANSWERED}
+    return {f"{package}.npu": _npu()} | parts
+
+
+def _answer_in_graphs(variables: ModuleType) -> None:
+    """Dynamo works `is_cuda` out from the device, without reading the property."""
+    truth = variables.TensorVariable.method_attr_is_cuda
+
+    def is_cuda(tensor: Any, frame: Any) -> Any:
+        if tensor.device is None or frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_KERNELS:
+            return truth(tensor, frame)
+        return sys.modules["torch._dynamo.variables"].ConstantVariable.create(tensor.device.type == "cpu")
+
+    variables.TensorVariable.method_attr_is_cuda = is_cuda
+
+
+def _fetch_no_kernels(hub: ModuleType) -> None:
+    """`from_pretrained` would download kernels for the device that its `device_map` names."""
+    if type_of := vars(hub).get("get_device_type"):
+        vars(hub)["get_device_type"] = lambda *given, **named: arguments.translated(type_of(*given, **named))
 
 
 def _forget_devices(checks: ModuleType) -> None:

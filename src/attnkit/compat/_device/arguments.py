@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._device.runtime import nothing
+from attnkit.compat._device.runtime import Event, Stream, nothing
 from attnkit.compat._imports import after_import
 from attnkit.runtime.torch_internals import DeviceContext, replace_builtin
 
 ALIASES: set[str] = set()
-"""The types of device that the CPU answers to."""
+"""The types of device that mean the CPU."""
 
 FACTORIES: dict[Any, str] = {
     torch: """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye
@@ -46,6 +46,7 @@ def translate() -> None:
         for name in names.split():
             replace_builtin(owner, name, _factory)
     replace_builtin(Tensor, "to", _mover)
+    replace_builtin(Tensor, "type", _converter)
     replace_builtin(Tensor, "pin_memory", lambda _: lambda self, device=None: self)
     replace_builtin(Tensor, "record_stream", lambda _: lambda self, stream: None)
     _replace(torch.nn.Module, "to", _mover)
@@ -53,7 +54,10 @@ def translate() -> None:
     _replace(torch.amp.GradScaler, "__init__", _scaler)
     _replace(torch.autocast, "__init__", _autocast)
     _replace(torch, "set_default_device", _default_setter)
-    _replace(torch, "Generator", _generator)
+    generator = torch.Generator
+    _replace_class("Generator", lambda device="cpu": generator(translated(device)))
+    _replace_class("Stream", Stream)
+    _replace_class("Event", Event)
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
         replace_builtin(torch, name, _autocast_getter)
     torch.serialization.register_package(0, nothing, _restore)
@@ -87,6 +91,16 @@ def _mover(move: _Function) -> _Function:
         return move(self, *arguments, **keywords)
 
     return move_to_cpu
+
+
+def _converter(convert: _Function) -> _Function:
+    @wraps(convert)
+    def convert_on_cpu(self: Tensor, dtype: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(dtype, str) and dtype.count(".") == 2 and dtype.split(".")[1] in ALIASES:
+            dtype = f"torch.{dtype.split('.')[2]}"  # from "torch.cuda.HalfTensor"
+        return convert(self, dtype, *arguments, **keywords)
+
+    return convert_on_cpu
 
 
 def _default_setter(set_default: _Function) -> _Function:
@@ -126,15 +140,22 @@ def _autocast_getter(get: _Function) -> _Function:
     return get_from_cpu
 
 
-def _generator(real: Any) -> type:
-    class Translating(type(real)):  # type: ignore[misc]
-        def __call__(cls, device: Any = "cpu") -> Any:
-            return real(translated(device))
+def _replace_class(name: str, create: _Function) -> None:
+    """Make a class of `torch` create something else. `isinstance` and subclasses work as before."""
+    real = getattr(torch, name)
+
+    class Redirecting(type(real)):  # type: ignore[misc]
+        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+            return (create if cls is stand_in else super().__call__)(*arguments, **keywords)
 
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real)
+            return isinstance(instance, real) if cls is stand_in else super().__instancecheck__(instance)
 
-    return Translating("Generator", (real,), {"__module__": "torch", "__doc__": real.__doc__})
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, real) if cls is stand_in else super().__subclasscheck__(other)
+
+    stand_in = Redirecting(name, (real,), {"__module__": "torch", "__doc__": real.__doc__})
+    setattr(torch, name, stand_in)
 
 
 def _restore(storage: Any, location: str) -> Any:

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -15,7 +16,7 @@ from torch import Tensor
 _NAMES = {"cuda": "CPU (attnkit)", "npu": "Ascend910B (CPU, attnkit)"}  # Ascend's scripts choose operators by the name
 _CAPABILITY = 8, 0  # the least for bfloat16 and FlashAttention 2
 _MEMORY = 64 << 30
-_INTERNAL = ("torch", "attnkit", "triton")
+_INTERNAL = ("torch", "attnkit", "triton", "kernels")
 
 
 def is_asked_by(packages: Container[str]) -> bool:
@@ -133,8 +134,9 @@ SHARED: dict[str, object] = {
     "is_bf16_supported": _constant(True),
     "is_current_stream_capturing": _constant(False),
     "mem_get_info": _constant((_MEMORY, _MEMORY)),
-    "memory_stats": lambda device=None: {},
+    "memory_stats": lambda device=None: defaultdict(int),
     "memory_summary": _constant(""),
+    "default_generators": (torch.default_generator,),
     "Event": Event,
     "Stream": Stream,
     **dict.fromkeys(("current_stream", "default_stream"), _constant(Stream())),
@@ -151,7 +153,6 @@ NPU: dict[str, object] = {
     "matmul": SimpleNamespace(allow_hf32=False),
     "conv": SimpleNamespace(allow_hf32=False),
     "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
-    "_is_in_bad_fork": _constant(False),  # `torch.manual_seed` warns of a device that lacks it
 }
 
 

@@ -2,5 +2,5 @@
 
 from attnkit.compat import _device
 
-if "npu" in _device.ALIASES:
+if "npu" in _device.ANSWERED:
     _device.answer_to("cuda")
