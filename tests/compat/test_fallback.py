@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, GenerationConfig
+from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 from transformers.models.llama import modeling_llama
 
 import attnkit
@@ -217,22 +217,6 @@ def test_code_from_elsewhere_gets_the_mask_that_sdpa_would():
     ours = copy.deepcopy(wanted)
     assert "attention: OwnModel" in patch(ours).swapped
     assert_agree((ours, wanted), lambda model: model(tokens(), attention_mask=padding("right")).last_hidden_state)
-
-
-@pytest.mark.parametrize("patched", [True, False])
-def test_continuous_batching(patched, said):
-    def generated(model):
-        batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
-        config = GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1)
-        results = model.generate_batch([tokens(n, 1)[0].tolist() for n in (5, 9)], config, batching)
-        return [result.generated_tokens for result in results.values()]
-
-    ours, eager = new_decoder("llama", patched)
-    wanted = generated(eager)
-    assert generated(ours) == wanted
-    assert list(map(len, wanted)) == [4, 4]
-    assert ours.config._attn_implementation == "attnkit"
-    assert_said_once(said, "continuous batching")
 
 
 def test_whisper_is_still_patched_after_timestamps():

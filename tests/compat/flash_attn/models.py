@@ -1,6 +1,8 @@
 """A script: transformers' models give the logits of `eager` with `flash_attention_2`, once the drop-in is installed."""
 
 import copy
+from pkgutil import resolve_name
+from unittest import mock
 
 import torch
 from transformers import GenerationConfig
@@ -36,7 +38,11 @@ def check_continuous_batching(models):
     from transformers import ContinuousBatchingConfig
 
     sizes = ContinuousBatchingConfig(num_blocks=8, block_size=16, max_batch_tokens=32)
-    replies = flash.generate_batch(prompts, settings, continuous_batching_config=sizes, progress_bar=False)
+    allocator = "transformers.generation.continuous_batching.cache_allocators.FullAttentionCacheAllocator"
+    with mock.patch(f"{allocator}.update", autospec=True, side_effect=resolve_name(allocator).update) as update:
+        replies = flash.generate_batch(prompts, settings, continuous_batching_config=sizes, progress_bar=False)
+    assert {len(call.args[4]) for call in update.call_args_list} == {0}, "it gathered a copy of the cache"
+    assert flash.config._attn_implementation == "flash_attention_2"
     wanted = [eager.generate(torch.tensor([prompt]), settings)[0, -4:].tolist() for prompt in prompts]
     assert [reply.generated_tokens for reply in replies.values()] == wanted
 

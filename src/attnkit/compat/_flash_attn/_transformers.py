@@ -22,6 +22,7 @@ def convince_transformers() -> None:
     after_import("transformers.modeling_flash_attention_utils", _adapt_loader)
     after_import("transformers.modeling_utils", _adapt_models)
     after_import("transformers.models.modernbert.modeling_modernbert", _adapt_modernbert)
+    after_import("transformers.generation.continuous_batching.continuous_api", _adapt_batching)
 
 
 def _available(*_: Any, **__: Any) -> bool:
@@ -95,6 +96,26 @@ def _allow_sinks(base: Any) -> None:
         return choose(model, *arguments, **keywords)
 
     base._check_and_adjust_attn_implementation = choose_with_sinks
+
+
+@cache
+def _adapt_batching(api: ModuleType) -> None:
+    """On a CPU transformers hands FlashAttention a copy of the paged cache, so let attnkit's attention stand in."""
+    if (choose := getattr(api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)) is None:
+        return
+
+    @wraps(choose)
+    def choose_in_place(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        choose(manager, model, *arguments, **keywords)
+        if model.config._attn_implementation == "flash_attention_2" and model.device.type == "cpu":
+            from attnkit.compat import transformers as adapter
+
+            if not adapter._UNSUPPORTED:
+                from attnkit.compat.transformers.batching import stand_in
+
+                stand_in(manager, model)
+
+    api.ContinuousBatchingManager.switch_to_cb_friendly_attn = choose_in_place
 
 
 @cache

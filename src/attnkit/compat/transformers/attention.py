@@ -20,6 +20,8 @@ from attnkit.runtime.torch_internals import is_watched
 
 PRECISION = "_attnkit_precision"
 """A module's attribute, if `patch` was given one."""
+PACKED_ATTENTION = "attnkit_packed_attention"
+"""The keyword in which the cache of continuous batching leaves the function that attends to it."""
 
 
 class _LayerMask(NamedTuple):
@@ -47,6 +49,9 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend over (B, N, S, D) tensors. Return (B, Sq, Nq, Dv), and the probabilities if `eager` served the call."""
+    if (packed := options.pop(PACKED_ATTENTION, None)) is not None:
+        given = {"scaling": scaling, "softcap": softcap, "s_aux": s_aux, "position_bias": position_bias}
+        return packed(module, query, key, value, attention_mask, given, options), None
     layer_mask = layer_mask_of(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
     is_plain = not (dropout or softcap) and layer_mask.ranges is layer_mask.dense is s_aux is position_bias is None
     if is_plain and query.requires_grad and _is_for_sdpa(module, query, key, value, options):
@@ -70,7 +75,7 @@ def attend(
 
     fallback.warn(module, reason)
     scores = {"softcap": softcap, "s_aux": s_aux, "position_bias": position_bias}
-    options.update({name: given for name, given in scores.items() if given is not None})
+    options.update({name: option for name, option in scores.items() if option is not None})
     stock, is_eager = fallback.stock_attention(module, bool(needs_eager or softcap or s_aux is not None))
     if isinstance(module, AbsorbsLatents):
         key, value = module.expand_now(key, value)

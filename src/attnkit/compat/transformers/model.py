@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch.compiler import is_compiling
 from transformers import Cache, PreTrainedConfig
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from attnkit.compat.modules.mixins import Mixin, UnpicklesAs
 from attnkit.compat.transformers import bindings, cache
@@ -64,8 +65,9 @@ class GeneratingModel(PatchedModel):
         if is_compiling():
             return super().__call__(*args, **kwargs)
         given = _caches_among([*args, *kwargs.values()])
-        if given and isinstance(given[0], Hashable):
-            output = bindings.keeping(self, given[0], super().__call__, *args, **kwargs)  # type: ignore[arg-type]
+        held = given[0] if given else kwargs.get("cache")  # that of continuous batching is no `Cache`
+        if isinstance(held, (Cache, PagedAttentionCache)) and isinstance(held, Hashable):
+            output = bindings.keeping(self, held, super().__call__, *args, **kwargs)  # type: ignore[arg-type]
         else:
             output = super().__call__(*args, **kwargs)
         if (in_use := _generation.caches) is not None:

@@ -1,7 +1,7 @@
 """Making "attnkit" an attention implementation that works wherever the stock ones do.
 
 transformers has registries for the attention and mask functions. Three more places accept only the names that they
-know. Each is wrapped here, and behaves as before for every other name.
+know, and the paged cache gathers its keys. Each is wrapped here, and behaves as before for every other name.
 """
 
 import warnings
@@ -14,7 +14,7 @@ from transformers.generation import ContinuousBatchingManager
 
 from attnkit.compat.modules.mixins import subclass
 from attnkit.compat.modules.report import Report
-from attnkit.compat.transformers import fallback, families
+from attnkit.compat.transformers import batching, families, paged
 from attnkit.compat.transformers.attention import attend
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.mask import build_mask
@@ -42,7 +42,9 @@ def register() -> None:
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, build_mask)  # without it, padding would never reach `attend`
     _wrap(PreTrainedModel, "get_correct_attn_implementation", _choose_implementation)
-    _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _batch_on_stock_attention)
+    _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", batching.choose_attention)
+    if batching.has_known_interface():
+        _wrap(batching.PagedAttentionCache, "update", paged.update)
     _wrap(PreTrainedConfig, "output_attentions", _switch_to_eager)
     keep_loadable({f"{__package__}.{path}": value for path, value in _RELEASED.items()})
 
@@ -69,15 +71,6 @@ def _choose_implementation(
         model.config._attn_implementation = chosen  # its parts' too
     warnings.warn(f'attnkit leaves {type(model).__name__} on "{chosen}" attention: {reason}', stacklevel=1)
     return chosen
-
-
-def _batch_on_stock_attention(stock: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    if model.config._attn_implementation != NAME:
-        return stock(manager, model, *args, **kwargs)
-    fallback.warn(model, "it does not serve continuous batching")
-    model.set_attn_implementation(fallback.replaced_implementation(model))
-    stock(manager, model, *args, **kwargs)
-    manager._original_attn_impl = NAME  # which the manager sets again when it stops
 
 
 def _switch_to_eager(stock: Callable[..., None], config: PreTrainedConfig, output_attentions: bool) -> None:
