@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--longest", type=int, default=128, help="tokens; the prompts rise evenly to this length")
     parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
