@@ -130,10 +130,12 @@ class _Part(NamedTuple):
     text: str
     """What it defines. Its metadata and its globals have names that no other part uses."""
     declared: dict[str, str]
+    """What it shares with other parts: their functions, LLVM's, and variables that a kernel has only once."""
 
     @staticmethod
     def of(module: ir.Module) -> "_Part":
-        declared = {function.name: str(function) for function in module.functions if function.is_declaration}
+        shared = [x for x in module.global_values if x.linkage == "linkonce_odr" or getattr(x, "is_declaration", False)]
+        declared = {value.name: str(value) for value in shared}
         defined, number = [value for value in module.global_values if value.name not in declared], next(_part_numbers)
         for value in defined:
             value.linkage = "" if value.name == ENTRY else "internal"

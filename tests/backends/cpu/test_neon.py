@@ -16,6 +16,7 @@ from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.panels import Packing, pack_rows, unpack_rows
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.cli.selftest.gradients import GRADIENT_CASES
 from attnkit.problem.view import Element
 from attnkit.runtime import kernel
 from attnkit.runtime.compiler import assembly
@@ -208,3 +209,9 @@ def test_the_twin_gives_the_same_bits(queries):
         real = attend(call)
     with attnkit.backend("cpu", isa="neonbf16-twin"):
         assert_identical(attend(call), real)
+
+
+def test_float32_gradients_of_a_row_with_nearly_all_its_weight_on_one_key():
+    """dP - delta then cancels, and dq shows every rounding of delta. These tiles' order of sums is the worst for it."""
+    (case,) = (case for case in GRADIENT_CASES if case.dtype == torch.float32)
+    assert case.share_of_allowed_error(RUNNABLE.replace("neonbf16", "neondot")) <= 1

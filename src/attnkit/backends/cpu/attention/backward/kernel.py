@@ -7,7 +7,9 @@
         delta = rescale * delta + sum over keys of P * dP
         stash P, dP and row_max
 
-    delta = delta / row_sum - dlse
+    delta = delta / row_sum
+    delta += sum over keys of P * (dP - delta)  which is 0 but for rounding; only for float32
+    delta -= dlse
 
     for each key block:
         P  = stashed P * exp(stashed row_max - row_max) / row_sum
@@ -43,6 +45,7 @@ from attnkit.backends.cpu.prefetch import fetch
 from attnkit.backends.cpu.simd.exp import exp
 from attnkit.backends.cpu.simd.memory import clear, keep_lanes, load, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, magnitude, maximum, select, splat
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, floats_at, invoke, local, round_up
 from attnkit.runtime.language import constant, instruction, step
 from attnkit.runtime.record import CACHE_LINE, Floats, Record
@@ -86,6 +89,12 @@ def differentiate(
                 _softmax(args, tile, work)  # P, row_max, row_sum and delta
 
     _finish_statistics(args, block, work)
+    for start in range(first, end if args.q.element == Element.FLOAT32 else first, args.block_keys):
+        tile.row, tile.rows, tile.start = 0, 0, start
+        while _next_tile(args, tile, rows, work.rows, memory):
+            if tile.keys > 0:
+                _correct_delta(tile, work)
+    _finish_delta(args, block, work)
 
     for start in range(first, end, args.block_keys):
         keys = min(args.block_keys, end - start)
@@ -181,8 +190,8 @@ def _weigh(p: Floats, dp: Floats, stride: int, keys: int) -> Vector:
 
 @step
 def _finish_statistics(args: GradientArgs, block: RowBlock, work: GradientWorkspace) -> None:
-    """Add any sink to `row_sum`, and finish `delta`. A sink is a score whose dP is 0."""
-    plan, count, table, spare = args.shares.plan, row_count(block), work.rows, work.rescale
+    """Add any sink to `row_sum`, and divide `delta` by it. A sink is a score whose dP is 0."""
+    count, table, spare = row_count(block), work.rows, work.rescale
     for row in range(0, count, LANES):
         delta, sink_prob = load(work.delta + row), splat(0.0)
         if args.sinks.address:
@@ -195,6 +204,42 @@ def _finish_statistics(args: GradientArgs, block: RowBlock, work: GradientWorksp
         store(work.inverse_sum + row, inverse)
         store(work.delta + row, select(row_sum <= 0.0, 0.0, delta / row_sum))
         store(spare + row, sink_prob * inverse)
+        store(work.correction + row, splat(0.0) - sink_prob * inverse * load(work.delta + row))
+
+
+@step
+def _correct_delta(tile: _Tile, work: GradientWorkspace) -> None:
+    """Where one key has most of a row's P, its dP - delta cancels, and would leave only the rounding of two sums."""
+    for lane in range(0, tile.rows, LANES):
+        row = tile.row + lane
+        left = _deviation(tile.p + lane, tile.dp + lane, tile.rows, tile.keys, load(work.delta + row))
+        store(work.correction + row, fma(left, _stash_factor(tile, lane, work), load(work.correction + row)))
+
+
+@instruction
+def _deviation(p: Floats, dp: Floats, stride: int, keys: int, delta: Vector) -> Vector:
+    """Return the sum of P * (dP - delta)."""
+
+    def take_two(iteration: int, sums: list[Vector]) -> list[Vector]:
+        places = [(iteration * 2 + key) * stride for key in range(2)]
+        return [fma(magnitude(load(p + at)), load(dp + at) - delta, x) for at, x in zip(places, sums, strict=True)]
+
+    even, odd = loop(ceil_div(keys, 2), [filled(0.0)] * 2, take_two)
+    return even + odd
+
+
+@step
+def _stash_factor(tile: _Tile, lane: int, work: GradientWorkspace) -> Vector:
+    """Return what turns the stashed P of 16 rows into their final one."""
+    row = tile.row + lane
+    return exp(load(tile.row_max + lane) - load(work.state.row_max + row)) * load(work.inverse_sum + row)
+
+
+@step
+def _finish_delta(args: GradientArgs, block: RowBlock, work: GradientWorkspace) -> None:
+    plan, count, table, sink_probs = args.shares.plan, row_count(block), work.rows, work.rescale
+    for row in range(0, count if args.q.element == Element.FLOAT32 else 0, LANES):
+        store(work.delta + row, load(work.delta + row) + load(work.correction + row))
     if args.dlse.address:
         locate_rows(plan, args.dlse, table, count, work.addresses)
         for row in range(count):
@@ -202,7 +247,7 @@ def _finish_statistics(args: GradientArgs, block: RowBlock, work: GradientWorksp
     if args.dsinks.address and plan.sequences[block.sequence].keys.length:
         locate_rows(plan, args.dsinks, table, count, work.addresses)
         for row in range(count):
-            floats_at(work.addresses[row])[0] = -spare[row] * work.delta[row]
+            floats_at(work.addresses[row])[0] = -sink_probs[row] * work.delta[row]
     for row in range(0, count, LANES):
         store(work.rescale + row, splat(1.0))  # dQ is only added to
 
@@ -225,7 +270,7 @@ def _score_gradients(
                 clear(p_out + key * ROW_STRIDE)
                 clear(ds_out + key * ROW_STRIDE)
         if keys:
-            factor = exp(load(tile.row_max + lane) - load(work.state.row_max + row)) * load(work.inverse_sum + row)
+            factor = _stash_factor(tile, lane, work)
             terms = factor, factor * args.dropout.factor, load(work.delta + row)
             _through_softmax(tile.p + lane, dp, stride, keys, terms, p_out + skipped * ROW_STRIDE, dot)
             if args.scores.differentiate:

@@ -63,6 +63,7 @@ class GradientWorkspace(Record):
     addresses: Annotated[Ints, max(BLOCK_ROWS, MAX_BLOCK_KEYS)]
     rescale: Annotated[Floats, BLOCK_ROWS]
     inverse_sum: Annotated[Floats, BLOCK_ROWS]
+    correction: Annotated[Floats, BLOCK_ROWS]
     delta: Annotated[Floats, BLOCK_ROWS]
     scores: ScoresWorkspace
     kept: KeptMasks
