@@ -29,13 +29,13 @@ def test_a_real_installation_is_never_shadowed_and_stubs_keep_their_mocks(tmp_pa
         assert not hasattr(real, "npu_rms_norm") and not hasattr(torch.ops.npu, "npu_rms_norm")
 
         for stub in (types.ModuleType("torch_npu"), MagicMock()):
-            stub.npu_rms_norm = stub.npu_grouped_matmul = stub.npu = mock = MagicMock()
+            stub.npu_rms_norm = stub.unrelated = stub.npu = mock = MagicMock()
             sys.modules["torch_npu"] = stub
             sys.modules.pop("torch_npu.atb", None)
             assert install("torch_npu") and install("torch_npu") and importlib.util.find_spec("torch_npu")
             import torch_npu
             from torch_npu.atb import npu_ring_mla
-            assert torch_npu is stub and stub.npu_grouped_matmul is stub.npu is mock and stub.atb.npu_ring_mla is npu_ring_mla
+            assert torch_npu is stub and stub.unrelated is stub.npu is mock and stub.atb.npu_ring_mla is npu_ring_mla
             assert stub.npu_rms_norm(torch.full((4,), 2.0), torch.ones(4), 12.0)[1].item() == 0.25
 
         other = types.SimpleNamespace()
