@@ -40,6 +40,7 @@ def run(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGUMENTS", help="For the script.")] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="Run a module, as `python -m` does.")] = False,
     patch: Annotated[bool, typer.Option("--patch", help="Patch every model that from_pretrained returns.")] = False,
+    sdpa: Annotated[bool, typer.Option("--sdpa", help="Run PyTorch's own attention on attnkit.")] = False,
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"Make the CPU answer to {one_of(DEVICES)}.")
     ] = None,
@@ -57,6 +58,8 @@ def run(
     command = None if module or _is_python(script) else _find_command(script)
     installs: dict[str, dict[str, Any]] = {name: {"force": force} for name in DROP_INS if name not in (without or ())}
     installs.get("flash_attn", {}).update(version=flash_attn_version)
+    if sdpa:
+        installs["sdpa"] = {}
     sys.argv = [script, *(arguments or ())]
     folder = sysconfig.get_path("scripts") if command else Path.cwd() if module else Path(script).resolve().parent
     sys.path[0] = str(folder)

@@ -4,11 +4,11 @@ from importlib import import_module
 from types import ModuleType
 
 from attnkit.compat import cann
-from attnkit.compat._install import install
+from attnkit.compat._install import install, uninstall
 
-__all__ = ["cann", "install"]
+__all__ = ["cann", "install", "uninstall"]
 
-install.__module__ = __name__  # so that a pickle names the public path
+install.__module__ = uninstall.__module__ = __name__  # so that a pickle names the public path
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args
 
+from attnkit.compat import _torch_sdpa
 from attnkit.compat._device import ANSWERED, DEVICES, Device, answer_to
 from attnkit.compat._shared import check_choice
 
@@ -17,12 +18,17 @@ DROP_INS: tuple[DropIn, ...] = get_args(DropIn)
 
 
 def install(
-    name: DropIn, *, force: bool = False, module: object = None, device: Device | None = None, **options: str
+    name: DropIn | Literal["sdpa"],
+    *,
+    force: bool = False,
+    module: object = None,
+    device: Device | None = None,
+    **options: str,
 ) -> bool:
-    """Make `import <name>` give attnkit's drop-in, in this process.
+    """Make `import <name>` give attnkit's drop-in, or run PyTorch's own attention on attnkit, in this process.
 
     Args:
-        name: "flash_attn" or "torch_npu".
+        name: "flash_attn", "torch_npu", or "sdpa" for PyTorch's `scaled_dot_product_attention` on the CPU.
         force: Replace a real flash_attn too, which still gets what attnkit cannot serve. Otherwise, and always for
             torch_npu, a real installation is left alone.
         module: A stub, which gets the drop-in's functions and keeps its other attributes. For "torch_npu", the default
@@ -32,7 +38,7 @@ def install(
         **options: For "flash_attn", `version` is the release of FlashAttention 2 to behave as, such as "2.6.3".
 
     Returns:
-        True if the drop-in is now installed, and False if a real installation was left alone.
+        True if the drop-in is now installed, and False if a real installation, or PyTorch's attention, was left alone.
 
     Raises:
         ValueError: If there is no such drop-in, device or version, or `module` is no module.
@@ -43,12 +49,16 @@ def install(
         from flash_attn import flash_attn_func
         ```
     """
-    check_choice("name", name, DROP_INS)
+    check_choice("name", name, (*DROP_INS, "sdpa"))
+    if name == "sdpa" and (module is not None or options):
+        raise ValueError(f"{next(iter(options), 'module')} is given, but 'sdpa' takes no such option")
     if module is not None and not hasattr(module, "__dict__"):
         raise ValueError(f"module is {module!r}, but must be a module or a mock of one")
     if device is not None:
         check_choice("device", device, DEVICES)
         answer_to(device)
+    if name == "sdpa":
+        return _torch_sdpa.install()
     force = force or "cuda" in ANSWERED
     package = importlib.import_module(f"{__package__}._{name}")
     if name == "torch_npu":  # a real one drives a device, and the tests of its users bring a stub
@@ -66,6 +76,25 @@ def install(
         del sys.modules[path]
     sys.modules.update(modules)
     return True
+
+
+def uninstall(name: Literal["sdpa"]) -> bool:
+    """Give PyTorch its own attention back. A backward pass that is still to come works all the same.
+
+    Args:
+        name: "sdpa". The other drop-ins stay, as code may have imported them.
+
+    Returns:
+        Whether it was installed.
+
+    Example:
+        ```python
+        attnkit.compat.install("sdpa")
+        attnkit.compat.uninstall("sdpa")
+        ```
+    """
+    check_choice("name", name, ["sdpa"])
+    return _torch_sdpa.uninstall()
 
 
 def _is_compiled(module: Any) -> bool:

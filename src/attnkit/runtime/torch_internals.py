@@ -116,6 +116,24 @@ def called_module() -> torch.nn.Module | None:
     return module if isinstance(module, torch.nn.Module) else None
 
 
+# Overriding PyTorch's kernels
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """Keep Dynamo out of a function and all that it calls. `torch.compiler.disable` adds a microsecond to each call."""
+    try:
+        frames = _find("torch._C._dynamo:eval_frame")
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):  # Dynamo then breaks its graph there
+        pass
+
+
+def forget_kernels(operator: Any) -> None:
+    """Have the tracers' dispatcher look an operator's kernels up again."""
+    getattr(operator, "_dispatch_cache", {}).clear()
+
+
 # The CPU
 
 has_amx: Callable[[], bool] = _find("torch.cpu:_is_amx_tile_supported", _assumed)

@@ -36,6 +36,10 @@ SERVED, _EMULATED = _dtypes()
 """The dtypes for which PyTorch has no hardware that our kernels lack; and those for which it has no fast GEMM."""
 
 
+def lacks_gemm(dtype: torch.dtype) -> bool:
+    return dtype in _EMULATED
+
+
 def is_plainly_slower(x: Tensor, weight: Tensor, outputs: int) -> bool:
     """A quick answer for the layers on which a microsecond more of choosing would show."""
     if (work := x.numel() * outputs) < _LEAST_WORK:

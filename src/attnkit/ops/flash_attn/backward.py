@@ -92,7 +92,7 @@ def _differentiate(
         dout = q.new_zeros(()).expand(_shape_of_out(tensors, checked_options(options, paged=False)))
     given = {"dout": dout} if dlse is None else {"dout": dout, "dlse": dlse}
     if not torch.is_grad_enabled() and only_autograd_watches(tensors | given):
-        return _gradients(tensors | given, options, wanted, torch.empty_like)
+        return gradients(tensors | given, options, wanted, torch.empty_like)
     absent, extras = q.new_empty(0, dtype=torch.float32), [name in wanted for name in EXTRAS]
     arguments = to_arguments(tensors, checked_options(options, paged=False))
     found = _backward_operator(dout, absent if dlse is None else dlse, absent, extras, *arguments)
@@ -104,7 +104,7 @@ def _shape_of_out(tensors: _Tensors, options: FlashAttnOptions) -> tuple[int, ..
     return *q.shape[:-1], tensors["v"].shape[-1]
 
 
-def _gradients(
+def gradients(
     tensors: _Tensors, options: tuple[Any, ...], wanted: Collection[str], like: Callable[[Tensor], Tensor]
 ) -> _Tensors:
     """Run the backend's kernel. The gradient of a tensor is the operand with a "d" before its name."""
@@ -186,7 +186,7 @@ def _real_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], 
     tensors.pop("metadata", None)
     given = {"dout": dout, "dlse": dlse} if dlse.numel() else {"dout": dout}
     dense = partial(torch.empty_like, memory_format=torch.contiguous_format)
-    return _padded(_gradients(tensors | given, options, _found(tensors, extras), dense), lse)
+    return _padded(gradients(tensors | given, options, _found(tensors, extras), dense), lse)
 
 
 def _fake_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
