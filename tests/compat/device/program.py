@@ -1,6 +1,7 @@
 """What programs do with a device. `attnkit run --device NAME -m pytest` runs this, since the set-up is for good."""
 
 import cProfile
+import importlib
 import io
 import json
 import os
@@ -164,6 +165,7 @@ def test_compilers():
         )
 
     assert torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(2)).tolist() == [4, 4]
+    assert importlib.import_module("torch._inductor.codecache").CacheBase.get_system()["hash"]
     assert torch.jit.script(_scripted)(torch.ones(2)).tolist() == [2, 2]
 
 

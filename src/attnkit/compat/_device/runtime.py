@@ -46,6 +46,7 @@ def description_of(device: str) -> dict[str, object]:
     (major, minor), cores = _CAPABILITY, torch.get_num_threads()
     sizes = {"total_memory": _MEMORY, "multi_processor_count": cores, "cube_core_num": cores, "vector_core_num": cores}
     properties = SimpleNamespace(name=_NAMES[device], major=major, minor=minor, **sizes)
+    properties.gcnArchName = properties.name  # for the key of Inductor's cache
     return {"get_device_name": _constant(properties.name), "get_device_properties": _constant(properties)}
 
 
