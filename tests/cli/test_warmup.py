@@ -22,14 +22,13 @@ from attnkit.compat.transformers import patch
 from attnkit.runtime import cache, kernel
 from tests.compat import tiny_models as tiny
 
-usual, really_compile, compiled = str(cache.directory()), kernel._compile, []
+usual, really_compile, compiled = str(cache.directory()), kernel._compiled_here, []
 os.environ["ATTNKIT_CACHE_DIR"] = str(folder / "cache")
 
 def borrow(variant):
     compiled.append(variant.describe())
     with mock.patch.dict(os.environ, ATTNKIT_CACHE_DIR=usual):
-        code = cache.read(variant) or really_compile(variant)
-    cache.write(variant, code)
+        code = cache.read(variant) or really_compile(variant)[0]
     return code
 
 def warm_up(family, *flags, **options):
@@ -46,7 +45,7 @@ def generate(model):
         tiny.generated_logits(model, tiny.tokens(length), tiny.padding(padding, length))
     assert not compiled, compiled
 
-kernel._compile = borrow
+kernel._compiled_here = lambda *variants: list(map(borrow, variants))
 generate(warm_up("llama", head_dim=16))
 assert any(cache.directory().glob("*.kernel"))
 

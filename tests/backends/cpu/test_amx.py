@@ -184,9 +184,9 @@ def on_amx(monkeypatch):
 
     def shared(variant):
         is_plain = variant.target == isa.select(NAME) != AMX and "Tile" not in repr(variant.constants)
-        return load(variant._replace(target=plain) if is_plain else variant)
+        return variant._replace(target=plain) if is_plain else variant
 
-    monkeypatch.setattr(kernel, "_load", shared)
+    monkeypatch.setattr(kernel, "_load", lambda *variants: load(*map(shared, variants)))
     with attnkit.backend("cpu", isa=NAME):
         yield
 
