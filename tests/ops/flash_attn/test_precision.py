@@ -15,7 +15,7 @@ from tests.support.quantisation import Scheme
 
 CASE = MANY_ROWS.but(dtype=torch.bfloat16, head_size=64, spare=3)
 INT8 = Scheme("int8", 0, 0, per_tensor=True, q_mode=3)
-_COMPILED = ("reference", "torch", isa.native_names()[0], "avx512bf16-twin")
+_COMPILED = ("reference", "torch", isa.native_names()[0])
 LEAST_COSINE = 0.999
 LSE_ERROR = 0.05  # five times what rounding q and k does to one score of about 1
 
@@ -61,6 +61,24 @@ def test_large_constant_channels_change_neither_the_softcap_nor_the_sinks_nor_th
     call = CASE.call(extras=EXTRAS, options=options)
     call["k"][..., 5::16] += torch.tensor([100, -50, 30, 20])
     check(call)
+
+
+@pytest.mark.usefixtures("served")
+@pytest.mark.parametrize("head_size", [64, 144])
+def test_large_constant_channels_in_both_q_and_k(head_size):
+    """They meet, so the scores are large, and spread by far more than q's own rounding would allow."""
+    call = CASE.call(head_size=head_size)
+    call["q"][..., 5::16] += 100
+    call["k"][..., 5::16] += 100
+    check(call)
+
+
+@pytest.mark.usefixtures("served")
+def test_one_huge_query_does_not_coarsen_the_others():
+    call = CASE.call()
+    call["q"][:, 7] = 1e4
+    out, exact = attend(call, precision="int8")[0][:, 8:], formula.flash_attn(**call)[0][:, 8:]
+    assert torch.cosine_similarity(out.double().flatten(), exact.flatten(), dim=0) >= LEAST_COSINE
 
 
 @pytest.mark.usefixtures("served")

@@ -1,17 +1,19 @@
 """The prefill kernel with int8 GEMMs, after SageAttention. Its loop and layouts are those of `prefill`.
 
-    Q8 = round(Q / balance / q_scale)                        a scale for each row; balance = sqrt(mean of |Q|)
+    Q8 = round((Q - q_mean) / balance / q_scale)             a scale for each row; balance = sqrt(mean |Q - q_mean|)
     for each key block:
         K8 = round((K - k_mean) * balance / k_scale)         a scale for each key
         V8 = round((V - v_mean) / v_scale)                   a scale for each channel
         for each micro-panel of rows:
-            S   = scale * (Q8 K8^T * q_scale * k_scale + Q . k_mean)        then the score options, and the mask
+            S   = scale * (Q8 K8^T * q_scale * k_scale + Q . k_mean + q_mean . (K - k_mean))
+                                                             then the score options, and the mask
             P8  = round(P / p_scale)                         a scale for each row; P as in the online softmax
             acc = rescale * acc + P8 V8 * p_scale * v_scale + sum of P * v_mean
 
-Real models have large channels that hardly vary. The means, over the block's keys, take them out of K and V, and are
-added back in float32, so the softcap, the sinks and the lse see whole scores. `balance` moves half of Q's into K, as
-SmoothQuant does. A key block is quantised as it is packed: there is no pass beforehand, and no copy of a cache.
+Real models have large channels that hardly vary. The means, over the block's rows or keys, take them out, and are
+added back in float32, so the softcap, the sinks and the lse see whole scores. `balance` moves half of the unevenness
+of Q's channels into K, as SmoothQuant does. A key block is quantised as it is packed: there is no pass beforehand, and
+no copy of a cache.
 
 If q, k and v are stored as int8, they are Q8, K8 and V8 as they are. P V then stays in float32, unless the call allows
 P to be rounded. A rotary part is always multiplied in float32.
@@ -42,7 +44,7 @@ from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS, row_count
 from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.prefetch import fetch
 from attnkit.backends.cpu.simd.convert import ROUNDER
-from attnkit.backends.cpu.simd.lanes import first_lane
+from attnkit.backends.cpu.simd.lanes import first_lane, lane_sum
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, isa, magnitude, select, splat, square_root
 from attnkit.problem.attention import AttentionProblem
@@ -53,6 +55,9 @@ from attnkit.runtime.record import Floats
 from attnkit.runtime.values import Pointer
 
 _LEAST_SIDE = 80  # with fewer rows for each KV head, or fewer keys, quantising takes longer than it saves
+_LEAST_MEAN = (
+    1 / 8
+)  # as a share of a channel's energy. A smaller mean may be one huge row's, and would coarsen the rest
 _INFINITY = math.inf
 
 
@@ -150,12 +155,18 @@ def _qk(
             s, first = work.s + key * tile.rows, tile.skipped + key
             added = (s if chunk else own.mean_terms + tile.row), (tile.rows if chunk else 0)
             k = (dot.packed(work.k) + (chunk * k_pitch + first * micro.key_stride), k_pitch), own.k_scales + first
-            micro.scaled_qk((s, tile.rows), added, q, starts, k, tile.keys - key, taken)
+            terms = added, _key_terms_of(own, chunk, micro) + first
+            micro.scaled_qk((s, tile.rows), terms, q, starts, k, tile.keys - key, taken)
 
 
 @step
 def _starts_of(own: Int8Workspace, chunk: int, micro: Int8Microkernels) -> Floats:
     return own.starts + chunk * LANES // micro.span * MAX_BLOCK_ROWS
+
+
+@step
+def _key_terms_of(own: Int8Workspace, chunk: int, micro: Int8Microkernels) -> Floats:
+    return own.key_terms + chunk * LANES // micro.span * MAX_BLOCK_KEYS
 
 
 @step
@@ -246,10 +257,12 @@ def _pack_queries(
         for row in range(rows):
             own.q_scales[row] = stored_score_scale(args, work, row) * args.scale
         _fill(own.k_scales, MAX_BLOCK_KEYS, 1.0)
+        _fill(own.key_terms, MAX_BLOCK_KEYS, 0.0)
         _fill(own.v_scales, args.v.channels, 1.0)
         _fill(own.v_mean, args.v.channels, 0.0)
     else:
-        _quantise_queries(work.q, pitch, rows, chunks, args.scale, own, micro)
+        _smooth_queries(work.q, pitch, row_count(block), chunks, args.scale, own)
+        _quantise_queries(pitch, rows, chunks, args.scale, own, micro)
     micro.pack_q(own.q, pitch, rows, chunks, own.starts, micro.dot)
     for chunk in range(0, chunks, micro.span // LANES):
         for row in range(0, rows, LANES):
@@ -288,18 +301,35 @@ def _pack_key_block(
 
 
 @step
-def _quantise_queries(
-    q: Floats, pitch: int, rows: int, chunks: int, softmax_scale: float, own: Int8Workspace, micro: Int8Microkernels
-) -> None:
+def _smooth_queries(q: Floats, pitch: int, rows: int, chunks: int, softmax_scale: float, own: Int8Workspace) -> None:
+    """Leave (Q - q_mean) / balance in `own.q`."""
     for chunk in range(chunks):
-        total, end = splat(0.0), chunk * pitch + rows * LANES
-        for at in range(chunk * pitch, end, LANES):
-            total += magnitude(_if_finite(load(q + at)))
+        first, total = chunk * pitch, splat(0.0)
+        mean = _large_means(q + first, rows)
+        for row in range(rows):
+            total += magnitude(_if_finite(load(q + (first + row * LANES)) - mean))
         balance = square_root(total * (1.0 / rows))
+        store(own.q_mean + chunk * LANES, mean * softmax_scale)
         store(own.balance + chunk * LANES, balance)
         factor = select(balance > 0.0, splat(1.0) / balance, splat(0.0))
-        for at in range(chunk * pitch, end, LANES):
-            store(own.q + at, load(q + at) * factor)
+        for at in range(first, first + round_up(rows, LANES) * LANES, LANES):
+            store(own.q + at, (load(q + at) - mean) * factor)
+
+
+@step
+def _large_means(chunk: Floats, rows: int) -> Vector:
+    total = squares = splat(0.0)
+    for row in range(rows):
+        x = _if_finite(load(chunk + row * LANES))
+        total, squares = total + x, fma(x, x, squares)
+    mean = total * (1.0 / rows)
+    return select(mean * total > squares * _LEAST_MEAN, mean, splat(0.0))
+
+
+@step
+def _quantise_queries(
+    pitch: int, rows: int, chunks: int, softmax_scale: float, own: Int8Workspace, micro: Int8Microkernels
+) -> None:
     for row in range(rows):
         own.q_scales[row] = first_lane(micro.row_scale(own.q + row * LANES, pitch, chunks))
     for row in range(rows):
@@ -315,7 +345,16 @@ def _quantise_keys(
     k: Pointer[Any], pitch: int, keys: int, chunks: int, own: Int8Workspace, micro: Int8Microkernels
 ) -> None:
     for chunk in range(chunks):
-        _centre(own.floats + chunk * pitch, keys, own.k_mean + chunk * LANES, load(own.balance + chunk * LANES))
+        _centre(own.floats + chunk * pitch, keys, own.k_mean + chunk * LANES)
+    for first in range(0, chunks, micro.span // LANES):
+        terms = _key_terms_of(own, first, micro)
+        for key in range(keys):
+            term = splat(0.0)
+            for chunk in range(first, min(first + micro.span // LANES, chunks)):
+                centred = own.floats + (chunk * pitch + key * LANES)
+                term = fma(load(centred), load(own.q_mean + chunk * LANES), term)
+                store(centred, load(centred) * load(own.balance + chunk * LANES))
+            terms[key] = lane_sum(term)
     for key in range(keys):
         own.k_scales[key] = first_lane(micro.row_scale(own.floats + key * LANES, pitch, chunks))
     for key in range(keys):
@@ -331,7 +370,7 @@ def _quantise_values(
 ) -> None:
     padded = round_up(keys, micro.dot.key_step)
     for chunk in range(chunks):
-        _centre(own.floats + chunk * pitch, keys, own.v_mean + chunk * LANES, splat(1.0))
+        _centre(own.floats + chunk * pitch, keys, own.v_mean + chunk * LANES)
         scales = micro.channel_scales(own.floats + chunk * pitch, padded)
         store(own.v_scales + chunk * LANES, scales)
         factor = splat(1.0) / scales
@@ -340,15 +379,15 @@ def _quantise_values(
 
 
 @step
-def _centre(chunk: Floats, keys: int, means: Floats, factor: Vector) -> None:
-    """Replace one chunk of the key block by (x - mean) * factor, and store the mean."""
+def _centre(chunk: Floats, keys: int, means: Floats) -> None:
+    """Replace one chunk of the key block by x - mean, and store the mean."""
     total = splat(0.0)
     for key in range(keys):
         total += _if_finite(load(chunk + key * LANES))
     mean = total * (1.0 / keys)
     store(means, mean)
     for key in range(keys):
-        store(chunk + key * LANES, (load(chunk + key * LANES) - mean) * factor)
+        store(chunk + key * LANES, load(chunk + key * LANES) - mean)
 
 
 @step

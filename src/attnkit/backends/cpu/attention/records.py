@@ -73,6 +73,8 @@ class Int8Workspace(Record):
     floats: Annotated[Floats, _KEY_PANEL]
     """The key block's K and then its V, before they are quantised. Then its rotary part."""
     balance: Annotated[Floats, MAX_HEAD_SIZE]
+    q_mean: Annotated[Floats, MAX_HEAD_SIZE]
+    """It is multiplied by the softmax's scale."""
     k_mean: Annotated[Floats, MAX_HEAD_SIZE]
     v_mean: Annotated[Floats, MAX_HEAD_SIZE]
     q_scales: Annotated[Floats, MAX_BLOCK_ROWS]
@@ -80,6 +82,8 @@ class Int8Workspace(Record):
     v_scales: Annotated[Floats, MAX_HEAD_SIZE]
     starts: Annotated[Floats, MAX_HEAD_SIZE // SHORT_SPAN * MAX_BLOCK_ROWS]
     """The `starting_sums`, as [span][row]."""
+    key_terms: Annotated[Floats, MAX_HEAD_SIZE // SHORT_SPAN * MAX_BLOCK_KEYS + LANES]
+    """What Q's mean adds to the scores, as [span][key]."""
     mean_terms: Annotated[Floats, MAX_BLOCK_ROWS]
     p_sums: Annotated[Floats, MAX_BLOCK_ROWS]
     """For each row: what K's mean adds to its scores, and what V's mean is multiplied by."""

@@ -51,6 +51,8 @@ _UNSIGNED_ROUNDER = 2.0**23  # adding it leaves the nearest integer in the low b
 
 Scaled = tuple[Matrix, Floats]
 """A quantised matrix, and a scale for each of its rows, keys or channels."""
+Terms = tuple[Matrix, Floats]
+"""What is added to scores: a matrix, as [key][row], and a number for each key."""
 
 
 @dataclass(frozen=True)
@@ -100,16 +102,17 @@ class Int8Microkernels(PrefillMicrokernels):
         return (sums.like(0) - sums).bits_as(F32, LANES)
 
     @instruction
-    def scaled_qk(self, s: Matrix, added: Matrix, q: Scaled, starts: Floats, k: Scaled, keys: int, chunks: int) -> None:
-        """Compute s[key, row] = k[key] . q[row], with both scales, + added[key, row], for up to 16 keys."""
+    def scaled_qk(self, s: Matrix, terms: Terms, q: Scaled, starts: Floats, k: Scaled, keys: int, chunks: int) -> None:
+        """Compute s[key, row] = k[key] . q[row], with both scales, + the terms, for up to 16 keys."""
         (scores, rows), ((queries, q_pitch), q_scales), ((tokens, k_pitch), k_scales) = s, q, k
+        (added, added_stride), key_terms = terms
         for vectors, first, height in micro_tiles(rows, keys, self.tile_lines):
             lines = Operand(tokens + first * LANES, self.dot.depth, LANES, height)
             acc = [load(starts + vector * LANES) for vector in range(vectors)] * height
             acc = self._over_chunks(acc, lines, k_pitch, Operand(queries, LANES, SQUARE, vectors), q_pitch, chunks)
             for (line, vector), x in zip(itertools.product(range(height), range(vectors)), acc, strict=True):
                 key, lane = first + line, vector * LANES
-                term = load(added[0] + (key * added[1] + lane))
+                term = load(added + (key * added_stride + lane)) + key_terms[key]
                 score = fma(self._to_floats(x) * k_scales[key], load(q_scales + lane), term)
                 store(scores + (key * vectors * LANES + lane), score)
 

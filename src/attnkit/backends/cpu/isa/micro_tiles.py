@@ -16,7 +16,7 @@ from typing import Annotated, Any
 from attnkit.backends.cpu.isa.avx512bf16 import PairDot
 from attnkit.backends.cpu.isa.dot import Dot, IntegerDot
 from attnkit.backends.cpu.isa.micro_gemm import STRIP, GemmMicrokernels, RowsAt, row_at
-from attnkit.backends.cpu.isa.micro_int8 import PROB_LEVELS, Int8Microkernels, Scaled
+from attnkit.backends.cpu.isa.micro_int8 import PROB_LEVELS, Int8Microkernels, Scaled, Terms
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.isa.tiles import ROW_BYTES, Product, tile_unit
 from attnkit.backends.cpu.panels import SQUARE, Matrix
@@ -172,12 +172,13 @@ class TileInt8(TilePrefill, Int8Microkernels):
         return splat(0.0)
 
     @instruction
-    def scaled_qk(self, s: Matrix, added: Matrix, q: Scaled, starts: Floats, k: Scaled, keys: int, chunks: int) -> None:
+    def scaled_qk(self, s: Matrix, terms: Terms, q: Scaled, starts: Floats, k: Scaled, keys: int, chunks: int) -> None:
         (scores, rows), (queries, q_scales), (tokens, k_scales) = s, q, k
+        (added, added_stride), key_terms = terms
         for vectors, sums in self._keys_by_queries(tokens, queries, rows, chunks * LANES):
             row_scales = _vectors(q_scales, vectors)
             for key, vector, x in self._lines(sums, vectors):
-                term = load(added[0] + (key * added[1] + vector * LANES))
+                term = load(added + (key * added_stride + vector * LANES)) + key_terms[key]
                 store(scores + (key * vectors + vector) * LANES, fma(x * k_scales[key], row_scales[vector], term))
 
     @instruction
