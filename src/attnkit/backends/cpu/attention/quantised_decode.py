@@ -9,6 +9,9 @@ Unlike `decode`, it holds S and P as [row][key], with keys in the lanes. So scal
 no lane idles however few the rows, and neighbouring probabilities make the pairs that integer GEMMs take. Score options
 need [key][row], so calls that have them go to `decode`, as do the others that `microkernels_for` turns down.
 
+Integer GEMMs round P * v_scale against its largest in the key block. That key normally sets the size of the result too,
+but not if its value is 0. A row whose result turns out too small for that rounding is done again in float32.
+
 The packed queries are in `work.k`, and `acc` is in `work.v` until the end, both as [chunk][row][channel].
 """
 
@@ -41,6 +44,7 @@ from attnkit.runtime.record import CACHE_LINE, Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
 
 _STREAMS = 2
+_MOST_SHRINKAGE = 16  # a result may be this much smaller than P's scale allows for, and still suit float16
 _LISTED = Streams.size // Element.INT64.size - LANES  # microkernels look a few lines further
 
 
@@ -48,6 +52,8 @@ def microkernels_for(problem: AttentionProblem, args: AttentionArgs, target: Isa
     """Return the microkernels with which this kernel runs the problem, or None if `decode` must."""
     storage, scales = problem.storage, problem.storage.k_scales
     if not scales or scales.tokens_per_scale > 1 or storage.k_rope or problem.integers:
+        return None
+    if storage.out.element is Element.FLOAT32:  # P's 15 bits would show
         return None
     if args.scores.apply or args.dropout.apply or storage.segments:
         return None
@@ -69,6 +75,26 @@ def quantised_decode(
     micro: QuantisedMicrokernels,
 ) -> None:
     """Leave in `state` the attention of the block's rows over the keys from `start` to `stop`."""
+    rows = row_count(block)
+    for row in range(0, rows, LANES):
+        store(work.quantised.heavy_shares + row, splat(1 / MOST_HEAVY_KEYS))
+    again = 1
+    while again:
+        _attend(args, block, start, stop, work, state, micro)
+        again = _stop_rounding_coarse_rows(args, work, rows, micro) if micro.integer_pv else 0
+    _restore_acc(args, work, state.acc, rows, micro)
+
+
+@step
+def _attend(
+    args: AttentionArgs,
+    block: RowBlock,
+    start: int,
+    stop: int,
+    work: AttentionWorkspace,
+    state: PartialResult,
+    micro: QuantisedMicrokernels,
+) -> None:
     rows, k, v = row_count(block), operands.keys_of(args, block), operands.values_of(args, block)
     operands.pack_queries(args, block, work, rows, pitch_of(rows))
     _arrange_queries(args, work, rows, micro)
@@ -77,6 +103,8 @@ def quantised_decode(
     reset(state, rows, v.channels)
     for at in range(0, rows * round_up(v.channels, micro.chunk), LANES):
         store(work.v + at, splat(0.0))
+    for row in range(0, rows, LANES):
+        store(work.quantised.coarseness + row, splat(0.0))
 
     forget(work.ahead)
     operands.expect_keys(args, block, start, min(start + BLOCK_KEYS, stop), work.ahead)
@@ -90,7 +118,6 @@ def quantised_decode(
         operands.expect_keys(args, block, end, min(end + BLOCK_KEYS, stop), work.ahead)
         _pv(args, v, block, start, end, work, state, micro)
         start = end
-    _restore_acc(args, work, state.acc, rows, micro)
 
 
 @step
@@ -144,6 +171,7 @@ def _online_softmax(work: AttentionWorkspace, state: PartialResult, rows: int, s
         rescale, peaks = merge_statistics(state, row, load(work.factors + row), splat(0.0))
         store(work.rescale + row, rescale)
         store(work.quantised.peaks + row, peaks)
+        store(work.quantised.coarseness + row, load(work.quantised.coarseness + row) * rescale * rescale)
     for row in range(rows):
         state.row_sum[row] += _exponentiate(work.s + row * BLOCK_KEYS, state.row_max[row])
 
@@ -188,7 +216,7 @@ def _pv(
     for head in range(block.heads):
         read_scales(args, args.v_scales, block, head, start, end, 1.0, work)
         due, first = _prefetch_surplus(work.streams.lines, head, share, chunks * chunk_lines), head * per_head
-        if args.v_scales.offset.address and args.v_scales.varies == Varies.BY_TOKEN:
+        if _has_offsets_by_token(args):
             _gather_offsets(work, first, first + per_head)
         while first < (head + 1) * per_head:
             height, chunk, group = min(tile_rows, (head + 1) * per_head - first), 0, 0
@@ -198,6 +226,7 @@ def _pv(
                     for row in range(height):
                         probs, scales = work.s + (first + row) * BLOCK_KEYS, work.scales + group * BLOCK_KEYS
                         work.factors[row] = micro.pack_probs(own.probs + row * BLOCK_KEYS, probs, scales)
+                        own.coarseness[first + row] += work.factors[row] * work.factors[row]
                     group += 1
                 breadth = micro.pv_chunks(height, chunks - chunk)
                 acc, p = (work.v + (chunk * pitch + first * micro.chunk), pitch), (own.probs, work.factors)
@@ -216,7 +245,7 @@ def _take_heavy_keys(work: AttentionWorkspace, state: PartialResult, first: int,
     """
     own, count = work.quantised, 0
     for row in range(first, stop):
-        limit = state.row_sum[row] / MOST_HEAVY_KEYS
+        limit = state.row_sum[row] * own.heavy_shares[row]
         for at in range(row * BLOCK_KEYS, (row + 1) * BLOCK_KEYS if own.peaks[row] > limit else 0):
             if work.s[at] > limit:
                 own.heavy_places[count], own.heavy_probs[count] = at, work.s[at]
@@ -236,6 +265,28 @@ def _add_heavy_keys(
             group = chunk * micro.chunk // GROUP_CHANNELS if micro.grouped else 0
             acc, value = work.v + (chunk * pitch + row * micro.chunk), work.addresses[key] + work.value_chunks[chunk]
             micro.add_value(acc, base + value, own.heavy_probs[index] * work.scales[group * BLOCK_KEYS + key])
+
+
+@step
+def _stop_rounding_coarse_rows(
+    args: AttentionArgs, work: AttentionWorkspace, rows: int, micro: QuantisedMicrokernels
+) -> int:
+    """Make every key heavy in the rows whose result is too small for P's rounding. Return how many there are."""
+    own, found, has_offsets = work.quantised, 0, _has_offsets_by_token(args)
+    for row in range(rows):
+        sizes, offset = splat(0.0), splat(work.offset_sums[row] if has_offsets else 0.0)
+        for chunk in range(ceil_div(args.v.channels, micro.chunk)):
+            for lane in range(0, micro.chunk, LANES):
+                sizes = larger_size(sizes, load(work.v + ((chunk * rows + row) * micro.chunk + lane)) + offset)
+        allowed = lane_maximum(sizes) * _MOST_SHRINKAGE / micro.largest_value
+        if own.coarseness[row] > allowed * allowed and own.heavy_shares[row] > 0:
+            own.heavy_shares[row], found = 0.0, found + 1
+    return found
+
+
+@step
+def _has_offsets_by_token(args: AttentionArgs) -> bool:
+    return args.v_scales.offset.address != 0 and args.v_scales.varies == Varies.BY_TOKEN
 
 
 @step

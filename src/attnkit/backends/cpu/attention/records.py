@@ -139,8 +139,12 @@ class QuantisedWorkspace(Record):
     """One row of q or `acc`, in its own order."""
     peaks: Annotated[Floats, MAX_DECODE_ROWS]
     """Each row's largest probability in the key block."""
-    heavy_probs: Annotated[Floats, TILE_ROWS * LANES]
-    heavy_places: Annotated[Ints, TILE_ROWS * LANES]
+    coarseness: Annotated[Floats, MAX_DECODE_ROWS]
+    """The sum of the squares of the magnitudes against which each row's P was rounded."""
+    heavy_shares: Annotated[Floats, MAX_DECODE_ROWS]
+    """The share of each row's sum above which a key is heavy."""
+    heavy_probs: Annotated[Floats, TILE_ROWS * BLOCK_KEYS]
+    heavy_places: Annotated[Ints, TILE_ROWS * BLOCK_KEYS]
     """The probabilities that were taken out of a micro-tile of P, and their indices there."""
     low_starts: Annotated[Ints, MAX_DECODE_ROWS + LANES]
     low_chunks: Annotated[Ints, MAX_DECODE_ROWS * WIDEST // LANES]

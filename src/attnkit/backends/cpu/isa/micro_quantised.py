@@ -212,6 +212,10 @@ class QuantisedMicrokernels:
 
     # P V
 
+    @property
+    def largest_value(self) -> float:
+        return _scalar({Element.INT4: 8.0, Element.FLOAT4: 6.0}.get(self.element, 128.0))
+
     @instruction
     def pack_probs(self, target: Floats, probs: Floats, scales: Floats) -> float:
         """Pack a row of P times the values' scales, and return its factor for `pv`."""
