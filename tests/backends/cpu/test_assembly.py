@@ -75,7 +75,10 @@ def test_microkernels_use_full_vectors_and_spill_none(variant, product, least):
 
 
 @pytest.mark.parametrize("step", [int8_prefill, attend_in_int8], ids=["scores", "values"])
-@pytest.mark.parametrize(("name", "product"), [("avx512bf16", r"vpdpbusd\t.*zmm"), ("avx2", r"vpmaddubsw\t.*ymm")])
+@pytest.mark.parametrize(
+    ("name", "product"),
+    [("avx512bf16", r"vpdpbusd\t.*zmm"), pytest.param("avx2", r"vpmaddubsw\t.*ymm", marks=pytest.mark.large)],
+)
 def test_int8_prefill_multiplies_bytes_and_spills_none(step, name, product):
     variant = Variant(step, ISAS[name], (ISAS[name].int8_prefill(stored=False),))
     loops = [loop for loop in inner_loops(variant) if len(re.findall(product, loop)) >= 10]
@@ -105,7 +108,10 @@ def test_gemm_microkernels_fill_the_registers_and_spill_none(variant, product):
 
 @pytest.mark.parametrize(
     ("isa", "element", "product"),
-    [("avx512bf16", Element.FLOAT4, r"vpdpwssd\t.*zmm"), ("avx2", Element.INT8, r"vpmaddwd\t.*ymm")],
+    [
+        ("avx512bf16", Element.FLOAT4, r"vpdpwssd\t.*zmm"),
+        pytest.param("avx2", Element.INT8, r"vpmaddwd\t.*ymm", marks=pytest.mark.large),
+    ],
     ids=["fp4-vnni", "int8-avx2"],
 )
 def test_quantised_decode_multiplies_integers_and_spills_none(isa, element, product):

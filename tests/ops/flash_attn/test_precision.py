@@ -15,7 +15,7 @@ from tests.support.quantisation import Scheme
 
 CASE = MANY_ROWS.but(dtype=torch.bfloat16, head_size=64, spare=3)
 INT8 = Scheme("int8", 0, 0, per_tensor=True, q_mode=3)
-_COMPILED = ("reference", "torch", isa.native_names()[0])
+_COMPILED = ("reference", "torch", isa.native_names()[0], "avx2")
 LEAST_COSINE = 0.999
 LSE_ERROR = 0.05  # five times what rounding q and k does to one score of about 1
 
@@ -66,11 +66,13 @@ def test_large_constant_channels_change_neither_the_softcap_nor_the_sinks_nor_th
 @pytest.mark.usefixtures("served")
 @pytest.mark.parametrize("head_size", [64, 144])
 def test_large_constant_channels_in_both_q_and_k(head_size):
-    """They meet, so the scores are large, and spread by far more than q's own rounding would allow."""
+    """The softmax is peaked, so an lse is off by as much as one score is. The constants must not add to that."""
     call = CASE.call(head_size=head_size)
     call["q"][..., 5::16] += 100
     call["k"][..., 5::16] += 100
-    check(call)
+    (out, lse), (exact, exact_lse) = attend(call, precision="int8"), formula.flash_attn(**call)
+    assert torch.cosine_similarity(out.double().flatten(), exact.flatten(), dim=0) >= LEAST_COSINE
+    assert (lse - exact_lse)[exact_lse.isfinite()].abs().mean() <= LSE_ERROR / 2
 
 
 @pytest.mark.usefixtures("served")
