@@ -46,7 +46,7 @@ def _quick_and_quiet(monkeypatch):
 def copies(monkeypatch):
     """The type of layer, for each copy that transformers gathers from a cache."""
     found = []
-    for name in ("FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator"):
+    for name in ("FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator", "MLACacheAllocator"):
         kind = getattr(cache_allocators, name)
 
         def update(self, key, value, layer, read_index, write_index, stock=kind.update):
@@ -74,6 +74,13 @@ def test_a_window_is_read_in_place_as_its_ring_wraps(window, copies):
     assert not copies
 
 
+def test_latents_are_expanded_where_they_cannot_be_absorbed():
+    ours, eager = new_decoder("deepseek_v3")
+    ours.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda module, inputs, output: 2 * output)
+    eager.model.layers[0].self_attn.kv_b_proj.weight.data *= 2
+    assert_batches_like(ours, eager)
+
+
 def test_a_layer_that_changes_the_cached_values_gets_a_copy(copies):
     assert_batches_like(*build("diffllama", **SIZES))
     assert copies
@@ -82,7 +89,7 @@ def test_a_layer_that_changes_the_cached_values_gets_a_copy(copies):
 @pytest.mark.large
 def test_compiled_steps_are_padded(copies):
     compiled = CompileConfig(backend="eager", mode=None, fullgraph=False)
-    padding = {"q_padding_interval_size": 8, "kv_padding_interval_size": 32}
+    padding = {"q_padding_interval_size": 16, "kv_padding_interval_size": 32}
     assert_batches_like(*decoder("qwen3"), varlen_compile_config=compiled, decode_compile_config=compiled, **padding)
     assert "full_attention" not in copies
 
@@ -110,11 +117,10 @@ def test_another_interface_gets_the_stock_attention(monkeypatch):
 def test_another_layout_is_copied(monkeypatch, copies):
     kind = cache_allocators.FullAttentionCacheAllocator
 
-    def swap_keys_and_values(self, *arguments, stock=kind.register_cache_tensor):
-        stock(self, *arguments)
-        self._kv_token_views = {layer: views[::-1] for layer, views in self._kv_token_views.items()}
+    def with_keys_and_values_swapped(self, key, value, *others, stock=kind.update):
+        return stock(self, value, key, *others)[::-1]
 
-    monkeypatch.setattr(kind, "register_cache_tensor", swap_keys_and_values)
+    monkeypatch.setattr(kind, "update", with_keys_and_values_swapped)
     with pytest.warns(UserWarning, match="a copy of the paged cache"):
         assert_batches_like(*decoder("llama"))
     assert copies

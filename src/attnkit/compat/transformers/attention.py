@@ -49,9 +49,9 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend over (B, N, S, D) tensors. Return (B, Sq, Nq, Dv), and the probabilities if `eager` served the call."""
-    if (packed := options.pop(PACKED_ATTENTION, None)) is not None:
+    if PACKED_ATTENTION in options:
         given = {"scaling": scaling, "softcap": softcap, "s_aux": s_aux, "position_bias": position_bias}
-        return packed(module, query, key, value, attention_mask, given, options), None
+        return _attend_packed(module, query, key, value, attention_mask, given, options), None
     layer_mask = layer_mask_of(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
     is_plain = not (dropout or softcap) and layer_mask.ranges is layer_mask.dense is s_aux is position_bias is None
     if is_plain and query.requires_grad and _is_for_sdpa(module, query, key, value, options):
@@ -83,6 +83,11 @@ def attend(
     if not is_eager:
         options["is_causal"] = layer_mask.causal and mask is None
     return stock(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
+
+
+@torch.compiler.disable  # or each step's function would be compiled anew
+def _attend_packed(*call: Any) -> Tensor:
+    return call[-1].pop(PACKED_ATTENTION)(*call)
 
 
 def attend_to_buffers(

@@ -20,7 +20,13 @@ from attnkit.compat.transformers.attention import PACKED_ATTENTION
 from attnkit.compat.transformers.families import NAME, MaskUse
 
 _UPDATE_PARAMETERS = ["self", "key_states", "value_states", "layer_idx", "kwargs"]
-_STEP_KEYWORDS = {"cu_seq_lens_q": Tensor, "cu_seq_lens_k": dict[str, Tensor]}
+_STEP_KEYWORDS = {
+    "cu_seq_lens_q": Tensor,
+    "cu_seq_lens_k": dict[str, Tensor],
+    "read_index": list[Tensor],
+    "write_index": list[Tensor],
+}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _TRIAL_TOKENS = 2
 
 _managers: WeakSet[Any] = WeakSet()
@@ -44,7 +50,7 @@ def has_known_interface() -> bool:
 
 def choose_attention(stock: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     """Stand in for `switch_to_cb_friendly_attn`, which refuses our name."""
-    if model.config._attn_implementation != NAME:
+    if NAME not in (model.config._attn_implementation, model.config.get_text_config()._attn_implementation):
         if manager not in _managers or not stand_in(manager, model):
             stock(manager, model, *args, **kwargs)
     elif reason := _admit(manager, model):
@@ -76,6 +82,8 @@ def _admit(manager: Any, model: Any) -> str | None:
         return "this release of transformers has changed its paged cache"
     if any(not parameter.is_cpu for parameter in model.parameters()):
         return "the model is not on a CPU"
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        return f"the model has layers of type {min(others)}"
     if families.mask_use(config) is MaskUse.SLICES_ROWS:
         return "the model drops some of its queries"
     trial, positions = _Trial(), torch.arange(_TRIAL_TOKENS)[None]
@@ -109,7 +117,6 @@ class _Trial(PagedAttentionCache):
         kwargs[PACKED_ATTENTION] = partial(self._attend, layer_idx, (key_states, value_states))
         return key_states, value_states
 
-    @torch.compiler.disable
     def _attend(self, layer_idx: int, written: paged.Pair, *call: Any) -> Tensor:
         module, query, key, value, mask, scores, options = call
         if mask is not None or scores["position_bias"] is not None:

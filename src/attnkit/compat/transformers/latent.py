@@ -39,19 +39,26 @@ class AbsorbsLatents(Mixin):
         self, attention: Callable[..., Tensor], query: Tensor, latents: Tensor, rotary_keys: Tensor
     ) -> Tensor:
         """Attend with `attention`, which is `flash_attn` with its options, from (B, N, S, D) to (B, S, N, Dv)."""
-        if not (is_plain_linear(self.kv_b_proj) and self._absorbing_is_cheaper(query, latents)):
-            return attention(query, *self.expand_now(latents, rotary_keys))
+        queries, keys = query.shape[2], latents.shape[2]
+        if self.absorbs(queries, keys, queries * keys):
+            return self.attend_absorbed(attention, query, latents, rotary_keys)
+        return attention(query, *self.expand_now(latents, rotary_keys))
+
+    def attend_absorbed(
+        self, attention: Callable[..., Tensor], query: Tensor, latents: Tensor, rotary_keys: Tensor
+    ) -> Tensor:
         nope = self.qk_nope_head_dim
         w_uk, w_uv = self.kv_b_proj.weight.unflatten(0, (query.shape[1], -1)).split([nope, self.v_head_dim], dim=1)
         absorbed = torch.einsum("bhsn,hnl->bhsl", query[..., :nope], w_uk)
         mixed = attention(absorbed, latents, latents, q_rope=query[..., nope:], k_rope=rotary_keys)
         return torch.einsum("bshl,hvl->bshv", mixed, w_uv)
 
-    def _absorbing_is_cheaper(self, query: Tensor, latents: Tensor) -> bool:
-        """It projects the queries in place of the keys, but each pair of them takes a longer product."""
-        queries, (keys, latent) = query.shape[2], latents.shape[2:]
-        expanded = self.qk_nope_head_dim + self.v_head_dim
-        return (keys - queries) * latent * expanded > queries * keys * (2 * latent - expanded)
+    def absorbs(self, queries: int, keys: int, pairs: int) -> bool:
+        """Absorbing projects the queries in place of the keys, but each pair of them takes a longer product."""
+        if not is_plain_linear(self.kv_b_proj):
+            return False
+        latent, expanded = self.kv_b_proj.in_features, self.qk_nope_head_dim + self.v_head_dim
+        return (keys - queries) * latent * expanded > pairs * (2 * latent - expanded)
 
 
 def is_latent_attention(module: Module) -> bool:

@@ -60,14 +60,14 @@ class Step:
             return  # every key is new
         if self.window:
             read_index = read_index.masked_scatter(read_index == allocator.sentinel_index, write_index)
+        self.read_index = read_index
         columns = torch.arange(0, self.longest, 1 if self.has_wrapped else page_size)
         firsts = read_index[(self.cu_seqlens_kv[:-1, None] + columns).clamp(max=self.keys - 1)]
         self.table = firsts if self.has_wrapped else firsts // stride
 
-    @torch.compiler.disable
     def attend(
         self,
-        pages: Pair | None,
+        pages: _Pages | None,
         module: Any,
         query: Tensor,
         key: Tensor,
@@ -91,17 +91,24 @@ class Step:
             precision=precision_of(module, query, key, value),
         )
 
-        def attend_to_copies(q: Tensor, k: Tensor, v: Tensor, **rotary: Tensor) -> Tensor:
-            rotary = {name: _packed(x, self.queries if name == "q_rope" else self.keys) for name, x in rotary.items()}
-            q, k, v = _packed(q, self.queries), _packed(k, self.keys), _packed(v, self.keys)
-            return _padded(attention(q, k, v, cu_seqlens_kv=self.cu_seqlens_kv, **rotary), query)
-
-        if pages:
-            out = attention(_packed(query, self.queries), *pages, block_table=self.table, seqused_kv=self.lengths)
+        def attend_to_pages(q: Tensor, k: Tensor, v: Tensor, **rotary: Tensor) -> Tensor:
+            if rotary:
+                rotary["q_rope"] = _packed(rotary["q_rope"], self.queries)
+            out = attention(_packed(q, self.queries), k, v, block_table=self.table, seqused_kv=self.lengths, **rotary)
             return _padded(out, query)
-        if isinstance(module, AbsorbsLatents):
-            return module.attend_to_latents(attend_to_copies, query, key, value)
-        return attend_to_copies(query, key, value)
+
+        is_latent = isinstance(module, AbsorbsLatents)
+        if pages:
+            in_place = pages.by_slot if self.has_wrapped else pages.by_block
+            if not is_latent:
+                return attend_to_pages(query, *in_place)
+            if module.absorbs(self.queries, self.keys, int((self.cu_seqlens_q.diff().long() * self.lengths).sum())):
+                return module.attend_absorbed(attend_to_pages, query, *in_place)
+            key, value = (part[self.read_index].permute(1, 2, 0, 3) for part in pages.by_slot)
+        if is_latent:
+            key, value = module.expand_now(key, value)
+        q, k, v = _packed(query, self.queries), _packed(key, self.keys), _packed(value, self.keys)
+        return _padded(attention(q, k, v, cu_seqlens_kv=self.cu_seqlens_kv), query)
 
 
 def _packed(x: Tensor, tokens: int) -> Tensor:
@@ -152,17 +159,14 @@ def update(
 
     if pages and step.slots is not None:
         write_kv_cache(key_states[0].transpose(0, 1), value_states[0].transpose(0, 1), *pages.by_block, step.slots)
-        in_use = None if step.table is None else pages.by_slot if step.has_wrapped else pages.by_block
-        kwargs[PACKED_ATTENTION] = partial(step.attend, in_use)
+        kwargs[PACKED_ATTENTION] = partial(step.attend, None if step.table is None else pages)
         return key_states, value_states
 
     gathered = stock(cache, key_states, value_states, layer_idx, kwargs)
-    if layer_idx not in reader.pages and id(config) in served_in_place and not getattr(config, "kv_lora_rank", None):
+    if layer_idx not in reader.pages and id(config) in served_in_place:
         reader.pages[layer_idx] = _find_pages(allocator, layer_idx, (key_states, value_states), kwargs)
         if reader.pages[layer_idx] is None:
-            warn_once(
-                "attnkit attends to a copy of the paged cache: this release of transformers lays it out otherwise"
-            )
+            warn_once("attnkit attends to a copy of the paged cache, as transformers has changed its layout")
     kwargs[PACKED_ATTENTION] = partial(step.attend, None)
     return gathered
 
@@ -174,12 +178,14 @@ def _find_pages(allocator: Any, layer_idx: int, written: Pair, kwargs: dict[str,
         slots = kwargs["write_index"][allocator.index]
         token = int((slots != allocator.write_trash_index).int().argmax())
         block, offset = divmod(int(slots[token]), stride)
-        keys, values = allocator._kv_page_views[layer_idx]  # which overlap, and run through all layers' pages
-        by_block = keys[:: stride // page_size], values[:: stride // page_size]
+        views = getattr(allocator, "_latent_token_views", None) or allocator._kv_token_views
+        # They overlap, and run on through the other layers' pages. Latents have no axis for their one head.
+        keys, values = (view.view(len(view), -1, view.shape[-1]) for view in views[layer_idx])
+        by_block = keys.unfold(0, page_size, stride).movedim(-1, 1), values.unfold(0, page_size, stride).movedim(-1, 1)
         for part, new in zip(by_block, written, strict=True):
             torch.testing.assert_close(part[block, offset], new[0, :, token], rtol=0, atol=0, equal_nan=True)
         end = (len(by_block[0]) - 1) * stride + page_size  # the same in all layers, which so share a lowered call
-        by_slot = keys.view(-1, 1, *keys.shape[2:])[:end], values.view(-1, 1, *values.shape[2:])[:end]
+        by_slot = keys[:end, None], values[:end, None]
         return _Pages(by_block, by_slot) if hasattr(allocator, "sentinel_index") else None
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         return None
