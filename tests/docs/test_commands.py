@@ -60,7 +60,7 @@ def check_torchrun(*arguments):
 
 
 def check_pip(_, *arguments):
-    for extras in re.findall(r"\[(.*?)\]", " ".join(arguments)):
+    for extras in re.findall(r"(?:attnkit|\.)\[(.*?)\]", " ".join(arguments)):  # ours, not those of other packages
         for extra in extras.split(","):
             assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text("utf-8")
 
