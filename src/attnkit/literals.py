@@ -57,6 +57,10 @@ NormType: TypeAlias = (
 
 WeightDtype: TypeAlias = Literal["int8", "int4"]
 
+# patch
+
+CacheDtype: TypeAlias = Literal["int8"]
+
 # swiglu
 
 GateActivation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]

@@ -35,6 +35,19 @@ def set_up(installs: dict[Any, dict[str, Any]], patch: bool, device: Device | No
 def _patch_loaded_models() -> None:
     for module, name in _LOADERS.items():
         after_import(module, partial(_wrap_loader, name))
+    after_import("sentence_transformers", _wrap_sentence_transformer)
+
+
+def _wrap_sentence_transformer(module: ModuleType) -> None:
+    """Its model is patched already, but only the whole tells whether that may skip its padding."""
+    build = module.SentenceTransformer.__init__
+
+    @wraps(build)
+    def __init__(self: Module, *arguments: Any, **keywords: Any) -> None:
+        build(self, *arguments, **keywords)
+        _patch(self)
+
+    module.SentenceTransformer.__init__ = __init__
 
 
 def _wrap_loader(name: str, module: ModuleType) -> None:

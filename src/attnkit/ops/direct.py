@@ -1,6 +1,6 @@
 """Calls that go straight to a backend. All that calls of one kind share is prepared once, and quickly found again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from operator import itemgetter
@@ -61,6 +61,20 @@ def recording() -> Iterator[list[Launch]]:
         yield _recordings.setdefault(get_ident(), [])
     finally:
         _recordings.pop(get_ident(), None)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Do `x.to(dtype)` as a launch that `recording` lists."""
+    if x.dtype is dtype:
+        return x
+    copy(tensors := {"source": x, "target": torch.empty_like(x, dtype=dtype)})
+    if _recordings and (launches := _recordings.get(get_ident())) is not None:
+        launches.append((copy, tensors))
+    return tensors["target"]
+
+
+def copy(tensors: Mapping[str, Tensor]) -> None:
+    tensors["target"].copy_(tensors["source"])
 
 
 def _allocator(spec: Spec) -> Callable[[], Tensor]:

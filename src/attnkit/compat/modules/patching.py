@@ -10,7 +10,7 @@ from attnkit.backends import gets_torch
 from attnkit.compat.modules import experts, linear, quantising, speed
 from attnkit.compat.modules.calls import is_compiled, remove_call
 from attnkit.compat.modules.report import Report
-from attnkit.literals import Precision, WeightDtype
+from attnkit.literals import CacheDtype, Precision, WeightDtype
 from attnkit.nn import QuantisedWeight
 from attnkit.ops.checks import FLOATS, one_of
 from attnkit.ops.flash_attn.options import checked_precision
@@ -18,7 +18,14 @@ from attnkit.ops.flash_attn.options import checked_precision
 SLOW_BACKEND = "the torch backend is slower than the stock code"
 
 
-def patch(model: object, *, weights: WeightDtype | None = None, precision: Precision | None = None) -> Report:
+def patch(
+    model: object,
+    *,
+    weights: WeightDtype | None = None,
+    precision: Precision | None = None,
+    kv_cache: CacheDtype | None = None,
+    skip_padding: bool | None = None,
+) -> Report:
     """Run a model's linear layers on attnkit's kernels, in each call where those are faster.
 
     The model is changed in place. A model of transformers gets all that `attnkit.compat.transformers.patch` does.
@@ -28,6 +35,9 @@ def patch(model: object, *, weights: WeightDtype | None = None, precision: Preci
         model: An `nn.Module`, or something that holds some, such as a pipeline.
         weights: "int8" or "int4" quantises the layers' weights and frees the originals. None changes no weight.
         precision: "int8" gives the attention of a model of transformers that option of `flash_attn`.
+        kv_cache: "int8" stores the keys and values of a model of transformers in 8 bits, on a CPU.
+        skip_padding: Whether an encoder of transformers computes only its real tokens, and returns zeros for padding.
+            None means True inside a SentenceTransformer that pools by the mask, and otherwise False.
 
     Returns:
         What was swapped, and what was left and why.
@@ -39,14 +49,15 @@ def patch(model: object, *, weights: WeightDtype | None = None, precision: Preci
         ```
     """
     modules, report = modules_in(model), Report()
-    check_weights(weights)
-    checked_precision(precision)
+    check_options(weights, precision, kv_cache, skip_padding)
+    options = {"precision": precision, "kv_cache": kv_cache, "skip_padding": skip_padding}
     if adapter := _adapter_for(modules):
         if not adapter._UNSUPPORTED:
-            return adapter.patch(model, weights=weights, precision=precision)
+            return adapter.patch(model, weights=weights, **options)
         report.left[f"attention, norms and cache: {type(model).__name__} ({adapter._UNSUPPORTED})"] += 1
-    elif precision:
-        report.left[f"precision: {type(model).__name__} (only the attention of transformers takes it)"] += 1
+    else:
+        for name in filter(options.get, options):
+            report.left[f"{name}: {type(model).__name__} (only the attention of transformers takes it)"] += 1
     patch_layers(modules, weights, report)
     return report
 
@@ -62,9 +73,14 @@ def unpatch(model: object) -> None:
     unpatch_layers(modules)
 
 
-def check_weights(weights: object) -> None:
+def check_options(weights: object, precision: object, kv_cache: object, skip_padding: object) -> None:
     if weights is not None and not (isinstance(weights, str) and weights in get_args(WeightDtype)):
         raise ValueError(f"weights is {weights!r}, but must be None, 'int8' or 'int4'")
+    checked_precision(precision)
+    if kv_cache is not None and not (isinstance(kv_cache, str) and kv_cache in get_args(CacheDtype)):
+        raise ValueError(f"kv_cache is {kv_cache!r}, but must be None or 'int8'")
+    if skip_padding is not None and not isinstance(skip_padding, bool):
+        raise ValueError(f"skip_padding is {skip_padding!r}, but must be None, True or False")
 
 
 def modules_in(holder: object) -> Module:

@@ -26,7 +26,12 @@ else:
     _UNSUPPORTED = f"found transformers {transformers.__version__}, but patch works with 5.27 and later releases of 5.x"
 
     def patch(
-        model: object, *, weights: literals.WeightDtype | None = None, precision: literals.Precision | None = None
+        model: object,
+        *,
+        weights: literals.WeightDtype | None = None,
+        precision: literals.Precision | None = None,
+        kv_cache: literals.CacheDtype | None = None,
+        skip_padding: bool | None = None,
     ) -> Report:
         """Warn that this version of transformers is not supported, and leave the model as it is."""
         warnings.warn(f"attnkit leaves the model as it is: {_UNSUPPORTED}", stacklevel=2)

@@ -11,6 +11,7 @@ from attnkit.compat.modules import speed
 from attnkit.compat.transformers import fallback, keywords
 from attnkit.compat.transformers.cache import GrowingKV
 from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
+from attnkit.compat.transformers.int8_cache import Int8States, attend_to_int8, layer_behind
 from attnkit.compat.transformers.latent import AbsorbsLatents
 from attnkit.compat.transformers.mask import is_causal_marker, is_compact, unpack_compact
 from attnkit.literals import Precision
@@ -207,7 +208,9 @@ def _fused(
     )
     if isinstance(module, AbsorbsLatents):
         return module.attend_to_latents(attention, query, key, value)
-    return attention(query, key, value)
+    if not query.requires_grad and (layer := layer_behind(key, value)):
+        return attend_to_int8(attention, query, layer)
+    return attention(query, *(states.floats() if type(states) is Int8States else states for states in (key, value)))
 
 
 def _per_pair(name: str, tensor: Tensor, queries: int, keys: int) -> Tensor:

@@ -51,15 +51,26 @@ def settle(cache: Any, *, keeps_growing: bool) -> None:
                 vars(layer).pop(name, None)
 
 
+def give_up(layer: DynamicLayer) -> bool:
+    """Stop growing a layer, and say whether it then has all its stock methods."""
+    if _buffers_of(layer):
+        for name in ("crop", *_METHODS):
+            vars(layer).pop(name, None)
+    return type(layer).update in _UPDATES and vars(layer).keys().isdisjoint(_METHODS)
+
+
 def growing_layer(cache: Any, index: int, count: int) -> "GrowingKV | None":
     """Return the buffers of a layer that has tokens, if writing so many more does all that `cache.update` would."""
-    if type(cache) is not DynamicCache or DynamicCache.update not in _UPDATES or "update" in cache.__dict__:
-        return None
-    if torch.is_grad_enabled() or cache.offloading or index >= len(cache.layers):
-        return None
-    layer: Any = cache.layers[index]
+    layer = direct_layer(cache, index)
     has_tokens = type(layer) in GROWING and layer.is_initialized and getattr(layer.keys, "ndim", 0) == 4
     return _buffers_of(layer) if has_tokens and _only_appends(layer, count) else None
+
+
+def direct_layer(cache: Any, index: int) -> Any:
+    """Return a layer, if `cache.update` would do nothing but call its `update`, and autograd is off."""
+    if type(cache) is not DynamicCache or DynamicCache.update not in _UPDATES or "update" in cache.__dict__:
+        return None
+    return None if torch.is_grad_enabled() or cache.offloading or index >= len(cache.layers) else cache.layers[index]
 
 
 def _only_appends(layer: Any, count: int) -> bool:
@@ -146,7 +157,7 @@ class GrowingKV:
         """Return the buffers as (B, capacity, N, D), and the tokens in each sequence. No shape changes with a step."""
         batch, _, length, _ = self.filled[0].shape
         self._by_token = self._by_token or tuple(buffer.transpose(1, 2) for buffer in self.whole)
-        return *self._by_token, _lengths(batch, length)
+        return *self._by_token, lengths_of(batch, length)
 
     def crop(self, tokens_to_remove: int) -> None:
         layer, in_use = self._layer(), self._are_in_use()
@@ -212,7 +223,7 @@ def _is_worth_appending(layer: Any) -> bool:
 
 
 @lru_cache(4)
-def _lengths(batch: int, length: int) -> Tensor:
+def lengths_of(batch: int, length: int) -> Tensor:
     """All the layers of a step share one."""
     return torch.full((batch,), length, dtype=torch.int32, device="cpu")
 

@@ -163,7 +163,7 @@ def _compact_mask(pattern: _Pattern, used: Tensor | None, use: MaskUse) -> Tenso
         return None
     if shape is _MaskShape.BLOCKS and (is_tracing(ranges) or not _is_exact(pattern, ranges, used)):
         return None
-    return _pack(ranges.expand(pattern.batch, -1, -1), hidden)
+    return pack_compact(ranges.expand(pattern.batch, -1, -1), hidden)
 
 
 def _shape_of(function: Any) -> _MaskShape:
@@ -235,7 +235,7 @@ def is_causal_marker(mask: Tensor) -> bool:
     return mask.dtype == _COMPACT and mask.shape[-1] == 0
 
 
-def _pack(ranges: Tensor, hidden: Tensor | None = None) -> Tensor:
+def pack_compact(ranges: Tensor, hidden: Tensor | None = None) -> Tensor:
     """Make a compact mask of (B, Sq or 1, 2) ranges and, if given, (B, Skv) flags of hidden keys."""
     table = ranges.int()
     if hidden is not None:

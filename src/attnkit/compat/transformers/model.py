@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,11 +12,13 @@ from transformers import Cache, PreTrainedConfig
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 from attnkit.compat.modules.mixins import Mixin, UnpicklesAs
-from attnkit.compat.transformers import bindings, cache
+from attnkit.compat.transformers import bindings, cache, int8_cache
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.keywords import request
 
 IMPLEMENTATION = "_attn_implementation_internal"  # the public setter overwrites the parts' too
+OPTIONS = "_attnkit_options"
+"""A model's attribute, if `patch` was given options that its weights do not hold. So they follow copies and pickles."""
 
 
 def configs_of(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
@@ -44,7 +47,8 @@ class PatchedModel(Mixin):
 
         new, arguments, state = super().__reduce_ex__(protocol)
         others = [(config, config._attn_implementation) for config in configs_of(self.config)]
-        calls = [UnpicklesAs(operator.methodcaller("__setstate__", state), self), UnpicklesAs(patch, self)]
+        again = partial(patch, **options) if (options := vars(self).get(OPTIONS)) else patch
+        calls = [UnpicklesAs(operator.methodcaller("__setstate__", state), self), UnpicklesAs(again, self)]
         calls += [UnpicklesAs(setattr, config, IMPLEMENTATION, name) for config, name in others if name != NAME]
         return new, arguments, calls, None, None, operator.is_  # the calls have set the state, so this sets nothing
 
@@ -65,11 +69,16 @@ class GeneratingModel(PatchedModel):
         if is_compiling():
             return super().__call__(*args, **kwargs)
         given = _caches_among([*args, *kwargs.values()])
+        if quantises := "kv_cache" in vars(self).get(OPTIONS, ()):
+            for each in given:
+                int8_cache.quantise(each, self)
         held = given[0] if given else kwargs.get("cache")  # that of continuous batching is no `Cache`
         if isinstance(held, (Cache, PagedAttentionCache)) and isinstance(held, Hashable):
             output = bindings.keeping(self, held, super().__call__, *args, **kwargs)  # type: ignore[arg-type]
         else:
             output = super().__call__(*args, **kwargs)
+        for each in _caches_among(output) if quantises else ():
+            int8_cache.quantise(each, self)
         if (in_use := _generation.caches) is not None:
             for each in _caches_among(output):
                 in_use.setdefault(each, True)

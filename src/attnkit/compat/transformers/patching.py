@@ -4,27 +4,39 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module
-from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnkit.backends import gets_torch
 from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
-from attnkit.compat.modules.patching import SLOW_BACKEND, check_weights, modules_in, patch_layers, unpatch_layers
+from attnkit.compat.modules.patching import SLOW_BACKEND, check_options, modules_in, patch_layers, unpatch_layers
 from attnkit.compat.modules.report import Report
-from attnkit.compat.transformers import bindings, families, fusions, latent, norms
+from attnkit.compat.transformers import bindings, families, fusions, int8_cache, latent, norms, padding
 from attnkit.compat.transformers.attention import PRECISION
 from attnkit.compat.transformers.cache import GROWING
 from attnkit.compat.transformers.fallback import REPLACED
 from attnkit.compat.transformers.families import NAME
-from attnkit.compat.transformers.model import IMPLEMENTATION, GeneratingModel, PatchedModel, configs_of
-from attnkit.literals import Precision, WeightDtype
+from attnkit.compat.transformers.model import (
+    IMPLEMENTATION,
+    OPTIONS,
+    GeneratingModel,
+    PatchedModel,
+    configs_of,
+)
+from attnkit.literals import CacheDtype, Precision, WeightDtype
 from attnkit.ops.checks import FLOATS, one_of
-from attnkit.ops.flash_attn.options import checked_precision
 
 _BEFORE = "_before_attnkit"
 """A model's attribute: its configurations, each with the implementation that it had. So they follow copies."""
 
 
-def patch(model: object, *, weights: WeightDtype | None = None, precision: Precision | None = None) -> Report:
+def patch(
+    model: object,
+    *,
+    weights: WeightDtype | None = None,
+    precision: Precision | None = None,
+    kv_cache: CacheDtype | None = None,
+    skip_padding: bool | None = None,
+) -> Report:
     """Give a transformers model attnkit's attention, norms and linear layers, a growing cache, and absorbed MLA.
 
     The model is changed in place, and keeps its parameters, hooks and state dict. What attnkit cannot serve is left
@@ -34,6 +46,9 @@ def patch(model: object, *, weights: WeightDtype | None = None, precision: Preci
         model: A `PreTrainedModel`, or something that holds some, such as a pipeline or a PEFT or compiled wrapper.
         weights: "int8" or "int4" quantises the linear layers' weights and frees the originals. None changes no weight.
         precision: "int8" gives attention that option of `flash_attn`, on a CPU and in calls that need no gradient.
+        kv_cache: "int8" stores the keys and values in 8 bits, on a CPU.
+        skip_padding: Whether an encoder computes only its real tokens, and returns zeros for padding.
+            None means True inside a SentenceTransformer that pools by the mask, and otherwise False.
 
     Returns:
         What was swapped, and what was left and why.
@@ -41,10 +56,10 @@ def patch(model: object, *, weights: WeightDtype | None = None, precision: Preci
     Example:
         print(attnkit.compat.transformers.patch(model))
     """
-    check_weights(weights)
-    checked_precision(precision)
-    report, left = Report(), set[Module]()
-    for root in _roots(model):
+    check_options(weights, precision, kv_cache, skip_padding)
+    report, left, roots = Report(), set[Module](), _roots(model)
+    pooled = {root for part in padding.pooled_by_mask(modules_in(model)) for root in _outermost_models(part)}
+    for root in roots:
         if why := _obstacle(root):
             report.left[f"model: {type(root).__name__} ({why})"] += 1
             left.update(root.modules())
@@ -54,6 +69,8 @@ def patch(model: object, *, weights: WeightDtype | None = None, precision: Preci
             _swap(module, report)
         fusions.fuse(root, report)
         _set_precision(root, precision, report)
+        padding.set_skipping(root, skips := root in pooled if skip_padding is None else skip_padding, report)
+        _keep_options(root, {"precision": precision, "skip_padding": skips}, kv_cache, report)
     patch_layers(modules_in(model), weights, report, left)
     return report
 
@@ -68,6 +85,7 @@ def unpatch(model: object) -> None:
         mix_out(module)
         vars(module).pop(REPLACED, None)
         vars(module).pop(PRECISION, None)
+        vars(module).pop(OPTIONS, None)
         for config, implementation in vars(module).pop(_BEFORE, ()):
             if implementation != NAME:  # or a model that shares the config was patched first, and knows
                 setattr(config, IMPLEMENTATION, implementation)
@@ -130,6 +148,38 @@ def _set_precision(root: PreTrainedModel, precision: Precision | None, report: R
         report.swapped.update(f"{precision} prefill: {type(model).__name__}" for model in _outermost_served(root))
 
 
+def _keep_options(root: PreTrainedModel, options: dict[str, Any], kv_cache: CacheDtype | None, report: Report) -> None:
+    models = [module for module in root.modules() if isinstance(module, PreTrainedModel)]
+    for model in models:
+        vars(model).pop(OPTIONS, None)
+        is_int8 = kv_cache and isinstance(model, GenerationMixin) and _takes_int8_cache(model, report)
+        if given := {name: value for name, value in (options | {"kv_cache": is_int8 and kv_cache}).items() if value}:
+            vars(model)[OPTIONS] = given
+    if kv_cache and not any(isinstance(model, GenerationMixin) for model in models):
+        report.left[f"int8 cache: {type(root).__name__} (it does not generate)"] += 1
+
+
+def _takes_int8_cache(model: Any, report: Report) -> bool:
+    kinds = _cache_layers(model)
+    if model.config.get_text_config(decoder=True)._attn_implementation != NAME:
+        why = "its attention is not attnkit's"
+    elif any(map(latent.is_latent_attention, model.modules())):
+        why = "it caches latents"
+    elif not any(parameter.is_cpu or parameter.is_meta for parameter in model.parameters()):
+        why = "only on a CPU"
+    elif int8_cache.is_compiled_anywhere(model):
+        why = "it is compiled or offloaded, or its forward was replaced"
+    elif DynamicLayer not in kinds:
+        why = "no layer keeps all its keys"
+    else:
+        report.swapped[f"int8 cache: {type(model).__name__}"] += 1
+        others = (kind.__name__ for kind in kinds if kind is not DynamicLayer)
+        report.left.update(f"int8 cache: {name} (only for full attention)" for name in others)
+        return True
+    report.left[f"int8 cache: {type(model).__name__} ({why})"] += 1
+    return False
+
+
 def _configs_under(model: PreTrainedModel) -> list[PreTrainedConfig]:
     """Some layers hold a copy of their model's configuration, and must agree with it on the form of the mask."""
     held = (vars(module).get("config") for module in model.modules())
@@ -166,12 +216,16 @@ def _swap(module: Module, report: Report) -> None:
         report.swapped[f"{part}: {type(module).__name__}"] += 1
 
 
-def _has_growing_layers(model: Any, report: Report) -> bool:
+def _cache_layers(model: Any) -> list[type]:
     if not model._supports_default_dynamic_cache():
-        return False
+        return []
     try:
-        layers = [type(layer) for layer in DynamicCache(config=model.config).layers]
+        return [type(layer) for layer in DynamicCache(config=model.config).layers]
     except (AttributeError, KeyError, ValueError):  # a model of several decoders, each with a cache of its own
-        return False
+        return []
+
+
+def _has_growing_layers(model: Any, report: Report) -> bool:
+    layers = _cache_layers(model)
     report.left.update(f"cache: {kind.__name__} (not a plain list of keys)" for kind in layers if kind not in GROWING)
     return any(kind in GROWING for kind in layers)

@@ -4,7 +4,7 @@ The weights that each launch streams push Python out of the caches, so finding a
 results costs several times what it does in a loop. A record keeps both, and takes only what changes with a step.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,20 +14,11 @@ from attnkit.compat.transformers import keywords
 from attnkit.compat.transformers.attention import layer_mask_of
 from attnkit.compat.transformers.cache import GrowingKV, growing_layer
 from attnkit.compat.transformers.fusions.module import Arguments, Run
-from attnkit.ops.direct import Launch, recording
+from attnkit.compat.transformers.int8_cache import int8_layer
+from attnkit.ops.direct import Launch, copy, recording
 from attnkit.runtime.torch_internals import guard_of
 
 _MOST_SEQUENCES = 16  # a record keeps the values between its launches, and a larger step hides its Python anyway
-_SIGNS = ("norm_weight", "k_cache", "seqused_kv", "residual", "norm_weight", "residual")
-"""An operand of each launch. One is missing if any module of the layer had to be called."""
-_CHANGING = (
-    ("x",),
-    ("cos", "sin", "k_cache", "v_cache"),
-    ("k", "v", "seqused_kv", "key_ranges"),
-    ("residual",),
-    (),
-    ("out",),
-)
 
 
 class Steps:
@@ -48,17 +39,16 @@ class Steps:
             return record.play(*step)
         with recording() as launches:
             y = self._run(x, arguments)
-        is_whole = len(launches) == len(_SIGNS) and all(
-            sign in each[1] for sign, each in zip(_SIGNS, launches, strict=True)
-        )
-        self._record = _Record(launches, step[1], y) if is_whole else None
+        kind = _Record if isinstance(step[0], GrowingKV) else _Int8Record
+        self._record = kind(launches, step[1], y) if kind.is_whole(launches) else None
         return y
 
-    def _step(self, x: Tensor, arguments: Arguments) -> tuple[GrowingKV, tuple[Tensor, ...], int] | None:
+    def _step(self, x: Tensor, arguments: Arguments) -> tuple[Any, tuple[Tensor, ...], int] | None:
         """Return the cache, the tensors that may differ from the last step's, and where the token goes."""
         options = arguments.copy()
         mask, tables = options.pop("attention_mask", None), options.pop("position_embeddings")
-        buffers = growing_layer(options.pop("cache", None), self._attention.layer_idx, 1)
+        cache, index = options.pop("cache", None), self._attention.layer_idx
+        buffers = growing_layer(cache, index, 1) or int8_layer(cache, index)
         if not buffers or not keywords.are_plain(self._attention, options):
             return None
         start = buffers.make_room(1)
@@ -75,30 +65,73 @@ class Steps:
 class _Record:
     """It holds none of a step's own tensors, so the cache's buffers can be freed."""
 
+    _SIGNS: ClassVar[tuple[str, ...]] = ("norm_weight", "k_cache", "seqused_kv", "residual", "norm_weight", "residual")
+    """An operand of each launch. One is missing if any module of the layer had to be called."""
+    _CHANGING: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("x",),
+        ("cos", "sin", "k_cache", "v_cache"),
+        ("k", "v", "seqused_kv", "key_ranges"),
+        ("residual",),
+        (),
+        ("out",),
+    )
+
     def __init__(self, launches: list[Launch], inputs: tuple[Tensor, ...], y: Tensor) -> None:
-        self._runs = [run for run, _ in launches]
-        self._kept = [
-            {name: tensor for name, tensor in operands.items() if name not in changing}
-            for (_, operands), changing in zip(launches, _CHANGING, strict=True)
-        ]
+        self._runs, self._kept, names = [run for run, _ in launches], [], iter(self._CHANGING)
+        for run, operands in launches:
+            changing = () if run is copy else next(names)
+            self._kept.append({name: tensor for name, tensor in operands.items() if name not in changing})
         self._guard, self._conditions = guard_of(*inputs), (len(inputs), current_choice())
         self._like_y = torch.empty_like(y)
+
+    @classmethod
+    def is_whole(cls, launches: list[Launch]) -> bool:
+        kernels = [operands for run, operands in launches if run is not copy]
+        return len(kernels) == len(cls._SIGNS) and all(map(dict.__contains__, kernels, cls._SIGNS))
 
     def serves(self, inputs: tuple[Tensor, ...]) -> bool:
         return self._conditions == (len(inputs), current_choice()) and self._guard(*inputs)
 
-    def play(self, buffers: GrowingKV, inputs: tuple[Tensor, ...], start: int) -> Tensor:
-        x, cos, sin, keys, values, *ranges = inputs
-        buffers.show(start + 1)
-        k, v, lengths = buffers.for_attention()
-        changing: tuple[dict[str, Tensor], ...] = (
-            {"x": x},
-            {"cos": cos, "sin": sin, "k_cache": keys.narrow(2, start, 1), "v_cache": values.narrow(2, start, 1)},
-            {"k": k, "v": v, "seqused_kv": lengths, **({"key_ranges": ranges[0]} if ranges else {})},
-            {"residual": x},
-            {},
-            {"out": (y := torch.empty_like(self._like_y))},
-        )
-        for run, operands in zip(self._runs, list(map(dict.__or__, self._kept, changing)), strict=True):
+    def play(self, buffers: Any, inputs: tuple[Tensor, ...], start: int) -> Tensor:
+        x, y = inputs[0], torch.empty_like(self._like_y)
+        changing = iter(({"x": x}, *self._attention(buffers, inputs, start), {"residual": x}, {}, {"out": y}))
+        every = [
+            kept if run is copy else kept | next(changing) for run, kept in zip(self._runs, self._kept, strict=True)
+        ]
+        for run, operands in zip(self._runs, every, strict=True):
             run(operands)
         return y
+
+    def _attention(self, buffers: Any, inputs: tuple[Tensor, ...], start: int) -> tuple[dict[str, Tensor], ...]:
+        """Lengthen the cache, and return what changes in the launches from the rotation to attention."""
+        _, cos, sin, keys, values, *ranges = inputs
+        buffers.show(start + 1)
+        k, v, lengths = buffers.for_attention()
+        return (
+            {"cos": cos, "sin": sin, "k_cache": keys.narrow(2, start, 1), "v_cache": values.narrow(2, start, 1)},
+            {"k": k, "v": v, "seqused_kv": lengths, **({"key_ranges": ranges[0]} if ranges else {})},
+        )
+
+
+class _Int8Record(_Record):
+    """An int8 cache is written by a launch of its own."""
+
+    _SIGNS = ("norm_weight", "cos", "slots", "seqused_kv", *_Record._SIGNS[3:])
+    _CHANGING = (
+        ("x",),
+        ("cos", "sin"),
+        ("k_cache", "v_cache", "k_scale", "v_scale", "slots"),
+        ("k", "v", "k_scale", "v_scale", "seqused_kv", "key_ranges"),
+        *_Record._CHANGING[3:],
+    )
+
+    @classmethod
+    def is_whole(cls, launches: list[Launch]) -> bool:
+        """The rotation must take q as the projection left it. Otherwise the heads' norms have been called."""
+        return super().is_whole(launches) and launches[1][1]["q"].ndim == 3
+
+    def _attention(self, buffers: Any, inputs: tuple[Tensor, ...], start: int) -> tuple[dict[str, Tensor], ...]:
+        _, cos, sin, _, _, _, _, *ranges = inputs
+        written = buffers.to_write(1)
+        buffers.length += 1
+        return {"cos": cos, "sin": sin}, written, buffers.to_read() | ({"key_ranges": ranges[0]} if ranges else {})
