@@ -86,12 +86,23 @@ def test_a_layer_that_changes_the_cached_values_gets_a_copy(copies):
     assert copies
 
 
-@pytest.mark.large
-def test_compiled_steps_are_padded(copies):
+def compiled_decode():
+    """Any compiled step makes transformers pad them all."""
     compiled = CompileConfig(backend="eager", mode=None, fullgraph=False)
-    padding = {"q_padding_interval_size": 16, "kv_padding_interval_size": 32}
-    assert_batches_like(*decoder("qwen3"), varlen_compile_config=compiled, decode_compile_config=compiled, **padding)
+    return {"decode_compile_config": compiled, "q_padding_interval_size": 8, "kv_padding_interval_size": 128}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_padded_steps(family, monkeypatch, copies):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    assert_batches_like(*decoder(family), **compiled_decode())
     assert "full_attention" not in copies
+
+
+@pytest.mark.large
+def test_compiled_steps(copies):
+    assert_batches_like(*new_decoder("llama", num_hidden_layers=1), **compiled_decode(), max_requests_per_batch=1)
+    assert not copies
 
 
 def test_a_kept_manager_outlives_unpatch():

@@ -56,7 +56,7 @@ class Step:
             return  # the ring is about to overwrite keys that the first queries see
         page_size, stride = allocator.tokens_per_page, allocator.block_physical_stride
         self.slots = write_index // stride * page_size + write_index % stride
-        if not len(read_index):
+        if self.keys == self.queries:
             return  # every key is new
         if self.window:
             read_index = read_index.masked_scatter(read_index == allocator.sentinel_index, write_index)
@@ -162,6 +162,8 @@ def update(
         kwargs[PACKED_ATTENTION] = partial(step.attend, None if step.table is None else pages)
         return key_states, value_states
 
+    if step.keys == step.queries:  # a padded step would read back what it has just written
+        kwargs["read_index"] = [index[:0] for index in kwargs["read_index"]]
     gathered = stock(cache, key_states, value_states, layer_idx, kwargs)
     if layer_idx not in reader.pages and id(config) in served_in_place:
         reader.pages[layer_idx] = _find_pages(allocator, layer_idx, (key_states, value_states), kwargs)
