@@ -19,7 +19,8 @@ def main(
     steps: int = 64,
 ) -> None:
     floats = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
-    attnkit.patch(int8 := copy.deepcopy(floats), kv_cache="int8")
+    shared = {id(weight): weight for weight in floats.parameters()}  # where they lie changes a step by a tenth
+    attnkit.patch(int8 := copy.deepcopy(floats, shared), kv_cache="int8")
     attnkit.patch(floats)
     text = " ".join(" ".join(topics[topic] for topic in ("execmodel", "types")).split())
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModel, BertTokenizer
 
 import attnkit
+from attnkit.compat import _program
 from attnkit.compat.transformers import padding as skipping
 from attnkit.compat.transformers import patch, unpatch
 from attnkit.compat.transformers.fusions.recognition import code_of, names_checksum, original, source_checksum
@@ -84,7 +85,7 @@ def test_the_report_says_what_keeps_its_padding():
     assert build("llama")[2].left["padding: LlamaModel (no way to skip it is written for its code)"]
 
 
-def test_it_is_the_default_in_a_sentence_transformer_that_pools_by_the_mask(tmp_path):
+def test_it_is_the_default_in_a_sentence_transformer_that_pools_by_the_mask(tmp_path, monkeypatch):
     package = pytest.importorskip("sentence_transformers")
     stock("bert", AutoModel, **SIZES).save_pretrained(tmp_path)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
@@ -97,3 +98,7 @@ def test_it_is_the_default_in_a_sentence_transformer_that_pools_by_the_mask(tmp_
     assert not attnkit.patch(model, skip_padding=False).swapped["skipped padding: BertEncoder"]
     model[1] = torch.nn.Identity()
     assert not attnkit.patch(model).swapped["skipped padding: BertEncoder"]
+
+    monkeypatch.setattr(package.SentenceTransformer, "__init__", package.SentenceTransformer.__init__)  # to restore it
+    _program._wrap_sentence_transformer(package)  # as `attnkit run --patch` does
+    assert skips(package.SentenceTransformer(str(tmp_path), device="cpu")[0].model)
