@@ -8,6 +8,7 @@ import os
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -91,6 +92,7 @@ def test_files(tmp_path):
     torch.save(x := torch.rand(3), file := io.BytesIO())
     for location in (NAME, torch.device(NAME, 0), {"cpu": f"{NAME}:0"}):
         assert_close(torch.load(io.BytesIO(file.getvalue()), map_location=location), x)
+    assert_close(torch.load(io.BytesIO(file.getvalue()), map_location=lambda storage, _: moved(storage)), x)
     save_file({"x": x}, tmp_path / "x")
     assert_close(load_file(tmp_path / "x", device=f"{NAME}:0")["x"], x)
     assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
@@ -110,6 +112,9 @@ def test_streams_events_and_memory():
     assert isinstance(stream, torch.Stream)
     assert start.elapsed_time(end) >= 9
     assert api.max_memory_allocated() <= api.mem_get_info()[0] <= api.get_device_properties(0).total_memory
+    if NAME == "cuda":
+        api.memory.reset_peak_memory_stats()
+        assert api.streams.Stream().query()
 
 
 def test_a_graph_replays_on_new_contents():
@@ -139,6 +144,20 @@ def test_training_under_autocast():
     assert not torch.equal(model.weight, before)
     with torch.autocast(device_type=NAME, dtype=torch.bfloat16):
         assert model(x).dtype == torch.get_autocast_dtype(NAME) == torch.bfloat16
+        assert NAME != "cuda" or torch.get_autocast_gpu_dtype() == torch.bfloat16
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("custom_fwd", [api.amp.custom_fwd, partial(torch.amp.custom_fwd, device_type=NAME)])
+def test_a_custom_function_casts_its_inputs(custom_fwd):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        @custom_fwd(cast_inputs=torch.float32)
+        def forward(ctx, x):
+            return x * x
+
+    with torch.autocast(NAME):
+        assert Square.apply(torch.tensor(1000, dtype=torch.float16)).item() == 1e6
 
 
 def test_distributed(tmp_path):
@@ -166,7 +185,8 @@ def test_compilers():
 
     assert torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(2)).tolist() == [4, 4]
     assert importlib.import_module("torch._inductor.codecache").CacheBase.get_system()["hash"]
-    assert torch.jit.script(_scripted)(torch.ones(2)).tolist() == [2, 2]
+    torch.jit.save(torch.jit.script(_scripted), file := io.BytesIO())
+    assert torch.jit.load(io.BytesIO(file.getvalue()), NAME)(torch.ones(2)).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("implementation", ["flash_attention_2", "patch"])

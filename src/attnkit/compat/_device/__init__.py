@@ -66,12 +66,15 @@ def _add_methods(name: Device) -> None:
     setattr(Tensor, f"is_{name}", property(is_there))
     for holder in (Module, PackedSequence):
         setattr(holder, name, lambda self, *_, **__: self.to("cpu"))
+    for storage in (torch.UntypedStorage, torch.TypedStorage):  # which a `map_location` function is given
+        setattr(storage, name, lambda self, *_, **__: self)
 
 
 def _fill_cuda() -> None:
     names = _api("cuda")
     vars(torch.cuda).update(names)
-    vars(torch.cuda.random).update({name: names[name] for name in runtime.RANDOM})
+    for part in (torch.cuda.random, torch.cuda.memory, torch.cuda.streams, torch.cuda.graphs):
+        vars(part).update({name: names[name] for name in vars(part).get("__all__", vars(part)) if name in names})
     vars(torch.cuda.nvtx).update({name: lambda *_: None for name in ("range_push", "range_pop", "mark")})
     vars(torch.accelerator)["synchronize"] = lambda device=None: None  # which Dynamo calls for `torch.cuda`'s
     after_import("torch._dynamo.variables.tensor", _answer_in_graphs)

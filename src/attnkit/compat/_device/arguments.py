@@ -60,6 +60,9 @@ def translate() -> None:
     _replace_class("Event", Event)
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
         replace_builtin(torch, name, _autocast_getter)
+    replace_builtin(torch, "get_autocast_gpu_dtype", lambda _: lambda: torch.get_autocast_dtype("cuda"))
+    _replace(torch.amp, "custom_fwd", _input_caster)
+    _replace(torch.jit, "load", _script_loader)
     torch.serialization.register_package(0, nothing, _restore)
     if torch.distributed.is_available():
         after_import("torch.distributed", _use_gloo)
@@ -129,6 +132,15 @@ def _autocast(initialise: _Function) -> _Function:
     return cast_on_cpu
 
 
+def _input_caster(decorate: _Function) -> _Function:
+    @wraps(decorate)
+    def cast_on_cpu(*arguments: Any, device_type: str, **keywords: Any) -> Any:
+        """`cast_inputs` reaches only the tensors whose device has this type."""
+        return decorate(*arguments, device_type=translated(device_type), **keywords)
+
+    return cast_on_cpu
+
+
 _is_autocast_enabled = torch.is_autocast_enabled
 
 
@@ -161,6 +173,15 @@ def _replace_class(name: str, create: _Function) -> None:
 def _restore(storage: Any, location: str) -> Any:
     """Let `torch.load` keep on the CPU what was saved on an alias, or is mapped to one."""
     return storage if location.partition(":")[0] in ALIASES else None
+
+
+def _script_loader(load: _Function) -> _Function:
+    @wraps(load)
+    def load_on_cpu(f: Any, map_location: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """TorchScript's files do not pass through `_restore`, and may have been saved on a device."""
+        return load(f, "cpu" if map_location is None else translated(map_location), *arguments, **keywords)
+
+    return load_on_cpu
 
 
 def _use_gloo(distributed: ModuleType) -> None:
