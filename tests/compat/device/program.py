@@ -170,6 +170,13 @@ def test_distributed(tmp_path):
     assert model.module.weight.grad.tolist() == [[1, 1]]
 
 
+def test_accelerate_finds_the_device():
+    accelerator = pytest.importorskip("accelerate").Accelerator(mixed_precision="fp16")
+    assert (accelerator.device.type, accelerator.native_amp) == (NAME, True)
+    assert accelerator.prepare(nn.Linear(2, 1))(torch.ones(2, device=accelerator.device)).is_cpu
+    assert torch.accelerator.current_accelerator(check_available=True) is None
+
+
 def _scripted(x):
     return x.to(torch.float64) + torch.ones(2, device=x.device)
 

@@ -5,6 +5,7 @@ thread, slow every operator down, and push attnkit's own calls off their fast pa
 """
 
 import sys
+from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import FunctionType, ModuleType
@@ -39,6 +40,8 @@ def answer_to(name: Device) -> None:
     if torch.cuda.is_available() if name == "cuda" else plugin_device_name() and name not in ALIASES:
         warn_once(f"attnkit leaves the device {name!r} as it is, since PyTorch has a real one or a plug-in for another")
         return
+    if not ANSWERED:
+        _show_to_accelerate(name)
     ANSWERED.add(name)
     ALIASES.add(name)
     if not plugin_device_name():  # for "cuda" too, as `torch.device(0)` needs an accelerator and takes this one
@@ -51,6 +54,17 @@ def answer_to(name: Device) -> None:
     (_fill_cuda if name == "cuda" else _fill_npu)()
     after_import("transformers.utils.import_utils", _forget_devices)
     after_import("transformers.integrations.hub_kernels", _fetch_no_kernels)
+
+
+def _show_to_accelerate(name: Device) -> None:
+    """If accelerate finds no device, each of torchrun's workers trains alone, and float16 is ignored."""
+    truth = torch.accelerator.current_accelerator
+
+    @wraps(truth)
+    def current_accelerator(*given: Any, **named: Any) -> torch.device | None:
+        return torch.device(name) if runtime.is_asked_by(["accelerate"]) else truth(*given, **named)
+
+    vars(torch.accelerator)["current_accelerator"] = current_accelerator
 
 
 def _add_methods(name: Device) -> None:
