@@ -20,6 +20,7 @@ from tests.compat.tiny_models import (
     stock,
     tokens,
 )
+from tests.support.tracing import torchscript
 
 
 def attend(query=None, mask=None, **options):
@@ -160,7 +161,7 @@ def test_a_torchscript_trace_serves_other_lengths(family, options):
             return self.model(ids, attention_mask=mask, use_cache=False).last_hidden_state
 
     ours, eager = map(Encoder, build(family, AutoModel, **SIZES | options))
-    traced = torch.jit.trace(ours, (tokens(), padding("none")))
+    traced = torchscript().trace(ours, (tokens(), padding("none")))
     assert "attnkit::flash_attn" in str(traced.inlined_graph)
     for ids, mask in (tokens(9), padding("holes", 9)), (tokens(30, 1), padding("right", 30)[:1]):
         assert_agree((traced, eager), lambda model, ids=ids, mask=mask: model(ids, mask)[mask.bool()])

@@ -502,8 +502,9 @@ def test_autocast_tracers_and_other_devices(launches):
     with torch.autocast("cpu", torch.bfloat16):
         assert model(tokens()).logits.dtype == torch.bfloat16
     mlp, x = layers_of(model)[0].mlp, torch.randn(3, 32)
-    traced, compiled = torch.jit.trace(mlp, x, check_trace=False), torch.compile(mlp, backend="eager", fullgraph=True)
-    results = traced(-x), compiled(-x)
+    results = [torch.compile(mlp, backend="eager", fullgraph=True)(-x)]
+    if hasattr(torch.jit, "trace"):
+        results.append(torch.jit.trace(mlp, x, check_trace=False)(-x))
     assert copy.deepcopy(mlp).to("meta")(x.to("meta")).is_meta
     assert not launches
     assert all(relative_error(result, mlp(-x)) < 1e-4 for result in results)

@@ -37,7 +37,7 @@ def inputs(query, key, value=None, **options):
 def test_the_samples_of_pytorchs_own_tests(dtype):
     from torch.testing._internal.common_methods_invocations import sample_inputs_scaled_dot_product_attention
 
-    def plain(query, key, value, attn_mask=0, is_causal=False, dropout_p=0.0):
+    def plain(query, key, value, attn_mask=0, is_causal=False, dropout_p=0.0, enable_gqa=False):
         scores = query @ key.mT / math.sqrt(query.shape[-1]) + attn_mask
         hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1) & is_causal
         return scores.masked_fill(hidden, -math.inf).softmax(-1) @ value

@@ -1,6 +1,15 @@
-"""What reaches PyTorch's dispatcher."""
+"""What reaches PyTorch's dispatcher, and its tracers."""
 
+import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def torchscript():
+    """Returns `torch.jit`, or skips the test: PyTorch 2.16 has neither `trace` nor `script`."""
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
+    return torch.jit
 
 
 class Recorder(TorchDispatchMode):

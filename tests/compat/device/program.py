@@ -192,8 +192,9 @@ def test_compilers():
 
     assert torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(2)).tolist() == [4, 4]
     assert importlib.import_module("torch._inductor.codecache").CacheBase.get_system()["hash"]
-    torch.jit.save(torch.jit.script(_scripted), file := io.BytesIO())
-    assert torch.jit.load(io.BytesIO(file.getvalue()), NAME)(torch.ones(2)).tolist() == [2, 2]
+    if hasattr(torch.jit, "script"):
+        torch.jit.save(torch.jit.script(_scripted), file := io.BytesIO())
+        assert torch.jit.load(io.BytesIO(file.getvalue()), NAME)(torch.ones(2)).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("implementation", ["flash_attention_2", "patch"])

@@ -17,6 +17,7 @@ import attnkit
 from attnkit.compat.modules import speed
 from tests.compat.tiny_models import SIZES, relative_error, stock, tokens
 from tests.support.process import run_python
+from tests.support.tracing import torchscript
 
 WIDTH = 512
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2, "head_dim": 8}
@@ -184,8 +185,8 @@ def test_training_in_bfloat16(served, how):
         lambda model, x: torch.compile(model, fullgraph=True, backend="eager"),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torchscript().script(model),
+        lambda model, x: torchscript().trace(model, x),
     ],
     ids=["compile", "export", "fx", "script", "trace"],
 )
@@ -200,7 +201,7 @@ def test_tracers_find_the_stock_model(trace):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_script_is_left_as_it_is():
     model = pair()[1]
-    script = torch.jit.script(copy.deepcopy(model))
+    script = torchscript().script(copy.deepcopy(model))
     assert not attnkit.patch(script, weights="int4").swapped
     attnkit.unpatch(script)
     assert_same((script, model))

@@ -10,6 +10,7 @@ import attnkit
 from tests.support.accuracy import assert_identical
 from tests.support.memory import map_tensors
 from tests.support.samples import SAMPLES, inputs_of, with_fresh_targets
+from tests.support.tracing import torchscript
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.*deprecated", "ignore::torch.jit.TracerWarning", "error:Output nr"
@@ -49,7 +50,7 @@ def test_every_operator(sample):
         pytest.skip("the tracer takes no list of bools, and a trace runs its backward pass eagerly")
     call, other = make(sample, 5), make(sample, 37)
     module = Scaled(sample, call)
-    traced = torch.jit.trace(module, tensors_of(call))
+    traced = torchscript().trace(module, tensors_of(call))
     torch.testing.assert_close(traced(*tensors_of(other)), Scaled(sample, other)(*tensors_of(other)))
 
 
@@ -110,8 +111,8 @@ DIFFERENTIABLE = {
 @pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
 def test_a_saved_trace_has_the_results_and_gradients_of_other_sizes(function, first):
     module, file = Block(function), io.BytesIO()
-    torch.jit.save(torch.jit.trace(module, torch.randn(*first, 32)), file)
-    traced = torch.jit.load(io.BytesIO(file.getvalue()))
+    torchscript().save(torchscript().trace(module, torch.randn(*first, 32)), file)
+    traced = torchscript().load(io.BytesIO(file.getvalue()))
     for sizes in ((3, 9), (1, 4), (2, 1)):
         x = torch.randn(*sizes, 32, requires_grad=True)
         results = [(out := run(x), torch.autograd.grad(out.sin().sum(), x)) for run in (traced, module)]
@@ -121,7 +122,7 @@ def test_a_saved_trace_has_the_results_and_gradients_of_other_sizes(function, fi
 def test_lengths_in_a_list_follow_the_sizes_that_they_came_from():
     module = Block(lambda x: attnkit.unpad_flash_attention(x[0], x[0], x[0], kv_seq_len=[2, x.shape[1] - 2]))
     x = torch.randn(1, 9, 32)
-    assert_identical(torch.jit.trace(module, torch.randn(1, 5, 32))(x), module(x))
+    assert_identical(torchscript().trace(module, torch.randn(1, 5, 32))(x), module(x))
 
 
 def test_a_traced_write_still_refuses_a_gradient():
@@ -131,7 +132,7 @@ def test_a_traced_write_still_refuses_a_gradient():
         return k_cache + x.sum()
 
     with torch.no_grad():
-        traced = torch.jit.trace(Block(written), torch.randn(1, 5, 32))
+        traced = torchscript().trace(Block(written), torch.randn(1, 5, 32))
     with pytest.raises(NotImplementedError, match="has no backward pass"):
         traced(torch.randn(1, 3, 32)).sum().backward()
 
@@ -156,4 +157,4 @@ class Latent(torch.nn.Module):
 
 def test_the_latent_attention_modules():
     module, x = Latent(), torch.randn(3, 9, 32)
-    assert_identical(torch.jit.trace(module, torch.randn(1, 5, 32))(x), module(x))
+    assert_identical(torchscript().trace(module, torch.randn(1, 5, 32))(x), module(x))

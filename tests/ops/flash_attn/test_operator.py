@@ -11,6 +11,7 @@ from tests.support.accuracy import assert_identical, attend
 from tests.support.cases import EXTRAS, FEW_ROWS, Case, indices
 from tests.support.memory import STRIDES, map_tensors
 from tests.support.quantisation import Scheme
+from tests.support.tracing import torchscript
 
 OPERATOR = torch.ops.attnkit.flash_attn.default
 pytestmark = pytest.mark.usefixtures("compile_only_once")
@@ -99,7 +100,7 @@ TRACERS = {
     "make_fx, fake": lambda inputs: make_fx(Attention(), tracing_mode="fake")(*inputs),
     "make_fx, symbolic": lambda inputs: make_fx(Attention(), tracing_mode="symbolic")(*inputs),
     "make_fx, before dispatch": lambda inputs: make_fx(Attention(), pre_dispatch=True)(*inputs),
-    "jit.trace": lambda inputs: torch.jit.trace(Attention(), inputs),
+    "jit.trace": lambda inputs: torchscript().trace(Attention(), inputs),
     "export": lambda inputs: torch.export.export(Attention(), inputs, strict=False).module(),
     "export, strict": lambda inputs: torch.export.export(Attention(), inputs, strict=True).module(),
     "functionalize": lambda inputs: torch.func.functionalize(Attention()),

@@ -8,7 +8,7 @@ import attnkit
 from tests.support.accuracy import assert_identical
 from tests.support.memory import STRIDES, map_tensors
 from tests.support.norms import EVERY_KIND, PLAIN, full_call, run
-from tests.support.tracing import Recorder
+from tests.support.tracing import Recorder, torchscript
 
 LENGTHS = (5, 17, 40)
 
@@ -98,7 +98,7 @@ class InPlace(torch.nn.Module):
 TRACERS = {
     "make_fx": lambda inputs: make_fx(InPlace())(*inputs),
     "make_fx, symbolic": lambda inputs: make_fx(InPlace(), tracing_mode="symbolic")(*inputs),
-    "jit.trace": lambda inputs: torch.jit.trace(InPlace(), inputs),
+    "jit.trace": lambda inputs: torchscript().trace(InPlace(), inputs),
     "export": lambda inputs: torch.export.export(InPlace(), inputs).module(),
     "functionalize": lambda inputs: torch.func.functionalize(InPlace()),
 }
