@@ -3,7 +3,7 @@
 import ctypes
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -170,6 +170,24 @@ def name_plugin_device(name: str) -> None:
     vars(torch._C).update(
         _get_accelerator=lambda *_, **__: torch.device("cpu"), _accelerator_getAccelerator=lambda: None
     )
+
+
+DYNAMO_TENSORS = "torch._dynamo.variables.tensor"
+
+
+def answer_is_cuda_in_graphs(told_the_truth: Container[str], variables: Any) -> None:
+    """Let CPU tensors pass for CUDA's outside some packages, given the module `DYNAMO_TENSORS`.
+
+    Dynamo works `is_cuda` out from the device, without reading the property.
+    """
+    truth = variables.TensorVariable.method_attr_is_cuda
+
+    def is_cuda(tensor: Any, frame: Any) -> Any:
+        if tensor.device is None or frame.f_globals.get("__name__", "").partition(".")[0] in told_the_truth:
+            return truth(tensor, frame)
+        return sys.modules["torch._dynamo.variables"].ConstantVariable.create(tensor.device.type == "cpu")
+
+    variables.TensorVariable.method_attr_is_cuda = is_cuda
 
 
 def replace_builtin(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:

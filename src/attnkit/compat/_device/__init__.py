@@ -5,7 +5,7 @@ thread, slow every operator down, and push attnkit's own calls off their fast pa
 """
 
 import sys
-from functools import wraps
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import FunctionType, ModuleType
@@ -21,7 +21,12 @@ from attnkit.compat._device.arguments import ALIASES
 from attnkit.compat._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from attnkit.compat._imports import after_import
 from attnkit.compat._shared import warn_once
-from attnkit.runtime.torch_internals import name_plugin_device, plugin_device_name
+from attnkit.runtime.torch_internals import (
+    DYNAMO_TENSORS,
+    answer_is_cuda_in_graphs,
+    name_plugin_device,
+    plugin_device_name,
+)
 
 Device = Literal["npu", "cuda"]
 DEVICES: tuple[Device, ...] = get_args(Device)
@@ -91,7 +96,7 @@ def _fill_cuda() -> None:
         vars(part).update({name: names[name] for name in vars(part).get("__all__", vars(part)) if name in names})
     vars(torch.cuda.nvtx).update({name: lambda *_: None for name in ("range_push", "range_pop", "mark")})
     vars(torch.accelerator)["synchronize"] = lambda device=None: None  # which Dynamo calls for `torch.cuda`'s
-    after_import("torch._dynamo.variables.tensor", _answer_in_graphs)
+    after_import(DYNAMO_TENSORS, partial(answer_is_cuda_in_graphs, _OWN_KERNELS))
 
 
 def _fill_npu() -> None:
@@ -128,18 +133,6 @@ def npu_modules(package: str = "torch_npu") -> dict[str, ModuleType]:
     """Return `torch.npu` and its parts, by their names under a package."""
     parts = {f"{package}.npu.{part}": getattr(_npu(), part) for part in _NPU_PARTS if "npu" in ANSWERED}
     return {f"{package}.npu": _npu()} | parts
-
-
-def _answer_in_graphs(variables: ModuleType) -> None:
-    """Dynamo works `is_cuda` out from the device, without reading the property."""
-    truth = variables.TensorVariable.method_attr_is_cuda
-
-    def is_cuda(tensor: Any, frame: Any) -> Any:
-        if tensor.device is None or frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_KERNELS:
-            return truth(tensor, frame)
-        return sys.modules["torch._dynamo.variables"].ConstantVariable.create(tensor.device.type == "cpu")
-
-    variables.TensorVariable.method_attr_is_cuda = is_cuda
 
 
 def _fetch_no_kernels(hub: ModuleType) -> None:
