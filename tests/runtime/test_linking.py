@@ -83,5 +83,7 @@ def test_code_for_apple_silicon_reaches_the_c_library_at_any_distance():
     assert mach_o_relocations(object_code(Variant(use_all_that_is_allowed, APPLE_ARM))) == {got_page, got_offset}
 
 
-def test_an_update_of_macos_keeps_the_cache():
-    assert loadable_triple("arm64-apple-darwin25.0.0") == APPLE_ARM.triple
+def test_a_system_has_one_triple_so_that_its_cache_and_its_wheel_fit():
+    """The tuned instruction sets say "aarch64", and a Mac's process says "arm64"."""
+    assert loadable_triple("aarch64-apple-darwin25.0.0") == APPLE_ARM.triple
+    assert loadable_triple("aarch64-conda-linux-gnu") == LINUX_ARM.triple

@@ -43,7 +43,7 @@ def test_a_team_has_the_size_that_was_asked_for():
         assert [roll_call(team) for team in (pool.available(), 2, 1, 3)] == [3, 2, 1, 3]
 
 
-@pytest.mark.skipif("arm64-apple" in Target.triple, reason="a ctypes callback cannot be variadic there")
+@pytest.mark.skipif("aarch64-apple" in Target.triple, reason="a ctypes callback cannot be variadic there")
 def test_a_runtime_without_gnus_interface_is_called_as_it_documents(patch_runtime):
     asked = []
 

@@ -61,10 +61,16 @@ class Known:
 
 
 def loadable_triple(triple: str) -> str:
-    """Return the triple to build for, if a process of that one is to load the code."""
-    if "-apple-" in triple:  # without the system's version, whose every update would empty the cache
-        return triple.partition("-")[0] + "-apple-macosx11.0"
-    return triple.partition("-")[0] + "-pc-windows-msvc-elf" if "-windows-" in triple else triple
+    """Return the triple to build for, if a process of that one is to load the code.
+
+    It is part of each kernel's name, so a system has one spelling, without its version or the maker of its LLVM.
+    """
+    architecture = triple.partition("-")[0].replace("arm64", "aarch64")
+    if "-apple-" in triple:
+        return f"{architecture}-apple-macosx11.0"
+    if "-windows-" in triple:
+        return f"{architecture}-pc-windows-msvc-elf"
+    return f"{architecture}-unknown-linux-gnu" if triple.endswith("-linux-gnu") else triple
 
 
 @dataclass(frozen=True)

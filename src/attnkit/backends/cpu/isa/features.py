@@ -40,7 +40,7 @@ _ARM = {
 
 @cache
 def host_features() -> frozenset[str]:
-    if Target.triple.startswith(("aarch64", "arm64")):
+    if Target.triple.startswith("aarch64"):
         found = frozenset(name for name, feature in _ARM.items() if _is_present(feature))
         return found if _is_apples() else found | {FAST_MATRICES}
     features = undisturbed(llvm.get_host_cpu_features)  # it takes llvmlite's lock

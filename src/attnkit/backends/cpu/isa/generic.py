@@ -37,7 +37,7 @@ class Isa(Target):
     """The float32 in one vector register."""
     registers: int = 16 if Target.triple == X86 else ARM_REGISTERS
 
-    converts_float16: bool = Target.triple.startswith(("aarch64", "arm64"))
+    converts_float16: bool = Target.triple.startswith("aarch64")
     """Whether one instruction converts between float16 and float32."""
     masks_loads: bool = False
     """Whether one instruction loads the first few items of a vector, whatever their type."""
