@@ -30,8 +30,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 
 
 def test_the_table_has_every_public_operator():
-    operators = set(attnkit.__all__) - {"Plan", "backend", "compat", "nn", "quantise_weight"}
-    assert {name.partition(",")[0] for name in SAMPLES} == operators
+    others = {"Plan", "Report", "backend", "compat", "nn", "patch", "quantise_weight", "unpatch"}
+    assert {name.partition(",")[0] for name in SAMPLES} == set(attnkit.__all__) - others
 
 
 def assert_repeats(run, monkeypatch):
