@@ -192,6 +192,8 @@ def answer_is_cuda_in_graphs(told_the_truth: Container[str], variables: Any) -> 
 
 def replace_builtin(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     """Replace a C function of PyTorch by a wrapper, also in the tables that know functions by their identity."""
+    if not hasattr(owner, name):
+        return
     _find("torch.utils._device:_device_constructors", set)()  # it caches them, and modes are given the originals
     wrapper = wrap(original := getattr(owner, name))
     setattr(owner, name, wrapper)

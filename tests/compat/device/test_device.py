@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnkit
+from attnkit.compat._device import arguments
 from tests.support.process import attnkit_run
 
 
@@ -19,3 +20,9 @@ def test_an_unknown_device_is_refused():
     with pytest.raises(ValueError, match="device is 'tpu'"):
         attnkit.compat.install("torch_npu", device="tpu")
     assert not hasattr(torch.Tensor, "npu")
+
+
+@pytest.mark.parametrize("replace", [arguments._replace, arguments.replace_builtin])
+def test_a_function_that_this_pytorch_lacks_is_passed_over(replace):
+    replace(torch.jit, "dropped", lambda original: original)
+    assert not hasattr(torch.jit, "dropped")

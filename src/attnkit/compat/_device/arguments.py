@@ -69,7 +69,8 @@ def translate() -> None:
 
 
 def _replace(owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
-    setattr(owner, name, wrap(getattr(owner, name)))
+    if hasattr(owner, name):  # PyTorch 2.16 has no `torch.jit.load`, for one
+        setattr(owner, name, wrap(getattr(owner, name)))
 
 
 def _factory(create: _Function) -> _Function:
