@@ -118,6 +118,9 @@ def called_module() -> torch.nn.Module | None:
 
 # Overriding PyTorch's kernels
 
+OPERATORS_MODULE = "torch._ops"
+"""Where the Python code of `torch.ops` is."""
+
 
 def hide_from_dynamo(function: Any) -> None:
     """Keep Dynamo out of a function and all that it calls. `torch.compiler.disable` adds a microsecond to each call."""

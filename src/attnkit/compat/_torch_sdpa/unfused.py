@@ -10,6 +10,7 @@ from attnkit.compat._sdpa import scaled_dot_product_attention
 from attnkit.compat._torch_sdpa import limits
 from attnkit.compat._torch_sdpa.fused import Stock
 from attnkit.ops.dispatch import only_autograd_watches, present
+from attnkit.runtime.torch_internals import OPERATORS_MODULE
 
 OPERATOR = "_scaled_dot_product_attention_math"
 
@@ -26,7 +27,7 @@ def _wants_probabilities() -> bool:
     """Tell whether Python code called the operator itself, and so gets the second result, which SDPA drops."""
     caller = sys._getframe(2).f_back  # of `forward`
     return caller is not None and (
-        OPERATOR in caller.f_code.co_names or caller.f_globals.get("__name__") == "torch._ops"
+        OPERATOR in caller.f_code.co_names or caller.f_globals.get("__name__") == OPERATORS_MODULE
     )
 
 
