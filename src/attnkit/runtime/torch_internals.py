@@ -171,7 +171,9 @@ def name_plugin_device(name: str) -> None:
     """Let `torch.device` parse this name. PyTorch would also take it for the accelerator, and look for its driver."""
     torch.utils.rename_privateuse1_backend(name)
     vars(torch._C).update(
-        _get_accelerator=lambda *_, **__: torch.device("cpu"), _accelerator_getAccelerator=lambda: None
+        _get_accelerator=lambda *_, **__: torch.device("cpu"),
+        _accelerator_getAccelerator=lambda: None,
+        _accelerator_getDeviceIndex=lambda: 0,
     )
 
 
