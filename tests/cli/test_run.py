@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from attnkit.cli import run
 from tests.support.process import attnkit_run
@@ -101,6 +102,9 @@ def test_patch_reaches_a_loader_and_survives_a_failure(monkeypatch, tmp_path):
     config = transformers.BertConfig(vocab_size=8, hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
     transformers.BertModel(config).save_pretrained(tmp_path)
     assert transformers.AutoModel.from_pretrained(tmp_path).config._attn_implementation == "attnkit"
+    _program.patching.patch(model := transformers.BertModel(config), skip_padding=True)
+    _program._patch(model)  # as PEFT's loader does with a model that it is given
+    assert not model(torch.ones(1, 2, dtype=torch.long), torch.tensor([[1, 0]]))[0][0, 1].any()
     monkeypatch.setattr("attnkit.compat.transformers.fusions.fuse", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="leaves BertModel as it is: ZeroDivisionError"):
         assert transformers.AutoModel.from_pretrained(tmp_path).config._attn_implementation == "sdpa"

@@ -1,5 +1,6 @@
 """What `attnkit run` sets up in each process of a program: the drop-ins, and `patch` for the models that it loads."""
 
+import sys
 from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any
@@ -64,7 +65,14 @@ def _wrap_loader(name: str, module: ModuleType) -> None:
     base.from_pretrained = classmethod(from_pretrained)
 
 
+def _has_options(model: Module) -> bool:
+    adapter = sys.modules.get("attnkit.compat.transformers.model")
+    return adapter is not None and any(adapter.OPTIONS in vars(module) for module in model.modules())
+
+
 def _patch(model: Module) -> None:
+    if _has_options(model):  # the program has patched a part itself, and another call would undo its choice
+        return
     try:
         report = patching.patch(model)
     except Exception as error:  # the program did not ask for this call, and works without it
