@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(
     not (_torch_sdpa.SERVED and hasattr(torch.library, "get_kernel")), reason="PyTorch keeps its attention here"
 )
 FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+MATH = torch._scaled_dot_product_attention_math
 
 
 @contextmanager
@@ -221,6 +222,7 @@ LEFT = {
     "forward mode": lambda: tangent(*tensors()),
     "vmap of dropout": lambda: torch.vmap(sdpa, randomness="different")(*tensors(), dropout_p=0.5),
     "probabilities": lambda: torch._scaled_dot_product_attention_math(*tensors()),
+    "probabilities, by another name": lambda: MATH(*tensors()),
     "probabilities, by torch.ops": lambda: getattr(torch.ops.aten, unfused.OPERATOR)(*tensors()),
 }
 

@@ -26,9 +26,11 @@ def forward(stock: Stock, q: Tensor, k: Tensor, v: Tensor, *others: Any, **optio
 def _wants_probabilities() -> bool:
     """Tell whether Python code called the operator itself, and so gets the second result, which SDPA drops."""
     caller = sys._getframe(2).f_back  # of `forward`
-    return caller is not None and (
-        OPERATOR in caller.f_code.co_names or caller.f_globals.get("__name__") == OPERATORS_MODULE
-    )
+    if caller is None:
+        return False
+    names, scope = caller.f_code.co_names, caller.f_globals
+    is_renamed = any(scope.get(name) is getattr(torch, OPERATOR) for name in names)
+    return OPERATOR in names or is_renamed or scope.get("__name__") == OPERATORS_MODULE
 
 
 def _attend(
