@@ -136,11 +136,12 @@ def mla_preprocess(tokens=16, stored=BF16):
     )
 
 
-def linear(tokens, stored, dtype=BF16, transposed=False):
+def linear(tokens, stored, dtype=BF16, transposed=False, biased=True):
     channels = 4096 // (8 if stored == INT32 else 1)
     weight = sealed(channels, 11008, dtype=stored).T if transposed else sealed(11008, channels, dtype=stored)
     scale = sealed(11008, 128, dtype=dtype) if stored == INT32 else sealed(11008, dtype=torch.float32)
-    attnkit.linear(sealed(tokens, 4096, dtype=dtype), weight, sealed(11008, dtype=dtype), weight_scale=scale)
+    bias = sealed(11008, dtype=dtype) if biased else None
+    attnkit.linear(sealed(tokens, 4096, dtype=dtype), weight, bias, weight_scale=scale)
 
 
 _latent = partial(paged, kv_heads=1, head_size=576, latent=512)
@@ -157,7 +158,7 @@ MAIN = {
     "swiglu": swiglu,
     "MLA preprocessing": mla_preprocess,
     "linear, int4, one row": partial(linear, 1, INT32),
-    "linear, int8, many rows": partial(linear, 2048, INT8),
+    "linear, int8, many rows": partial(linear, 2048, INT8, biased=False),  # a bias is read an element at a time
 }
 FURTHER = {
     "compressed mask": compressed,

@@ -10,8 +10,8 @@ from attnkit.backends.cpu.simd.vector import Vector, fma, magnitude, maximum, se
 from attnkit.runtime.language import instruction
 from attnkit.runtime.values import F32, I32
 
-# Minimax fits, lowest power first. Of (2**f - 1) / f on [-1/2, 1/2], giving 2**f within 1e-4, 1e-7 and 1e-8:
-_ROUGH = (0.693282928, 0.242210959, 0.0550089306)
+# Minimax fits, lowest power first. Of (2**f - 1) / f on [-1/2, 1/2], giving 2**f within 3e-6, 1e-7 and 1e-8:
+_ROUGH = (0.693124193, 0.240240986, 0.0559064268, 0.00958285342)
 _QUICK = (0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271)
 _PRECISE = (0.693147188, 0.240226498, 0.0555035743, 0.00961823749, 0.00133907355, 0.000154035126)
 # Of (tanh(x) - x) / x**3, in x**2:
