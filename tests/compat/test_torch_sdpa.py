@@ -113,6 +113,8 @@ CALLS = {
 @pytest.mark.parametrize("passes", [("forward", "backward"), ("forward",), ("backward",)], ids="+".join)
 def test_either_pass_fits_pytorchs_other(name, passes, served, any_size):
     inputs, options = CALLS[name]()
+    if name == "causal and mask" and torch.__version__ >= "2.16":
+        pytest.skip("PyTorch refuses the two together")
     check(inputs, *(installed if which in passes else nullcontext for which in ("forward", "backward")), **options)
     assert tuple(served) == passes
 
@@ -145,7 +147,7 @@ def test_one_launcher_serves_every_size_and_layout(dtype, served, any_size):
 
 UNFUSED = {
     "mask with a gradient": lambda: [*tensors(order=(0, 2, 1)), torch.randn(4, 20, 33, requires_grad=True)],
-    "three axes": lambda: [x[0] for x in tensors()],
+    "five axes": lambda: [x[None] for x in tensors()],
     "broadcast batch": lambda: [tensors()[0], *tensors(batch=1)[1:], with_hidden_row(20, 33)],
     "narrow values": lambda: [*tensors()[:2], tensors(channels=8)[2]],
 }
@@ -184,7 +186,7 @@ def test_a_checkpoint_draws_the_same_mask(reentrant, served, any_size):
 
 
 def test_inputs_may_change_before_the_math_kernels_backward_pass(served, any_size):
-    q, k, v = (x[0] for x in tensors())
+    q, k, v = (x[None] for x in tensors())
     wanted = torch.autograd.grad(sdpa(q.requires_grad_(), k, v).sum(), q)
     with installed():
         out = sdpa(q, k, v)
@@ -203,7 +205,7 @@ def math_only(q, k, v):
 
 
 def tangent(q, k, v):
-    return torch.func.jvp(sdpa, (q[0], k[0], v[0]), (q[1], k[1], v[1]))
+    return torch.func.jvp(sdpa, (q[None], k[None], v[None]), (k[None, :, :, :20], v[None], k[None]))
 
 
 LEFT = {
@@ -269,7 +271,7 @@ def test_vmap_of_grad(served, any_size):
 
 def test_compiled_graphs_follow_install_and_uninstall(served, any_size):
     def attend(q, k, v):
-        return sdpa(q, k, v) + sdpa(q[0], k[0], v[0])
+        return sdpa(q, k, v) + sdpa(q[None], k[None], v[None])
 
     inputs, compiled = tensors(), torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
     with installed():
