@@ -15,7 +15,7 @@ def step(backend):
     model.set_attention_backend(backend)
     with torch.profiler.profile() as profile:
         out = model(*inputs, **positions).sample
-    assert any(event.name == "attnkit::flash_attn" for event in profile.events()) == (backend != "native")
+    assert any(event.name == "DirectAutograd" for event in profile.events()) == (backend != "native")
     return out, torch.autograd.grad(out.square().sum(), list(model.parameters()), materialize_grads=True)
 
 
