@@ -28,14 +28,15 @@ from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.prefetch import Ahead, forget
 from attnkit.backends.cpu.simd.lanes import rotate
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
-from attnkit.backends.cpu.simd.vector import LANES
+from attnkit.backends.cpu.simd.vector import LANES, splat
 from attnkit.backends.cpu.streams import fetch_listed, interleave
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
-from attnkit.runtime.language import step
+from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset, row_bytes
 
+_FLOAT32_CHAIN = 32  # keys in one sum of P V. The rounding of a longer one shows in a float32 result
 _BLOCK_BYTES = 96 << 10
 """A key block is just larger than this, so that it stays in L2 while as many bytes of values are prefetched."""
 _Channels = tuple[Strided, QuantisationRecord, Floats, Ints, Floats]
@@ -166,21 +167,32 @@ def _pv(
     view = operands.values_of(args, block)
     pitch, stride, chunks = pitch_of(rows), round_up(rows, LANES), ceil_div(view.channels, LANES)
     position, pace = _locate(args, view, block, start, end, work, micro)
-    steps = ceil_div(count, micro.dot.key_step)
+    chain, ones = _FLOAT32_CHAIN if _is_float32(micro) else count, work.factors
+    store(ones, splat(1.0))
     tile_rows = even_share(per_head, micro.tile_rows)
     for head in range(block.heads):
         tokens, base = _head_of(args, view, args.v_scales, block, head, start, count, work, micro)
         row, row_stop = head * per_head, (head + 1) * per_head
         while row < row_stop:
             height, chunk = min(tile_rows, row_stop - row), 0
-            rescale, p = work.rescale + row, (work.s + row, stride)
             while chunk < chunks:
                 breadth = micro.pv_chunks(height, chunks - chunk)
-                acc, ahead = state.acc + (chunk * pitch + row * LANES), (position, breadth * micro.dot.key_step * pace)
-                v = tokens, base, work.value_chunks + chunk
-                micro.pv((acc, pitch), rescale, p, height, v, breadth, steps, ahead)
-                chunk, position = chunk + breadth, position + steps * ahead[1]
+                acc, each = state.acc + (chunk * pitch + row * LANES), breadth * micro.dot.key_step * pace
+                for key in range(0, count, chain):
+                    rescale, p = ones if key else work.rescale + row, (work.s + (key * stride + row), stride)
+                    v, steps = (
+                        (tokens + key, base, work.value_chunks + chunk),
+                        ceil_div(min(count - key, chain), micro.dot.key_step),
+                    )
+                    micro.pv((acc, pitch), rescale, p, height, v, breadth, steps, (position, each))
+                    position += steps * each
+                chunk += breadth
             row += height
+
+
+@instruction
+def _is_float32(micro: DecodeMicrokernels) -> bool:
+    return micro.element is Element.FLOAT32
 
 
 # Finding K and V, and pacing their prefetching.
