@@ -27,6 +27,7 @@ _ACCOUNTED_FOR = frozenset(
         *("use_cache", "cache_position", "seq_idx", "num_items_in_batch", "return_dict", "logits_to_keep", "labels"),
         *("shift_labels", "output_hidden_states", "output_router_logits", "token_type_ids", "mm_token_type_ids"),
         *("special_tokens_mask", "offset_mapping", "length", "overflow_to_sample_mapping"),  # from a tokenizer
+        "tokenizer",  # for stop strings, which `generate` passes on too
     )
 )
 
