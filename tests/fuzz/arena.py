@@ -19,7 +19,7 @@ from tests.support.process import stop_replays
 _POISON = 0xFF  # NaN in every float, and -1 in every signed integer
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _spare_blocks = defaultdict(list)
-_gradients, _new_zeros = backward._gradients, torch.Tensor.new_zeros
+_gradients, _new_zeros = backward.gradients, torch.Tensor.new_zeros
 
 
 def bits(x):
@@ -80,7 +80,7 @@ class Arena:
         self._remembered = [block.copy() for block in self._blocks]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(direct, "empty_strided_cpu", result)
-            patch.setattr(backward, "_gradients", gradients)
+            patch.setattr(backward, "gradients", gradients)
             stop_replays(patch)
             patch.setattr(Scratch, "reserve", _reserve_before_a_guard)
             yield
