@@ -75,7 +75,7 @@ class Spec(NamedTuple):
 
     @staticmethod
     def dense(name: str, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> "Spec":
-        strides = [1]
+        strides = [1] if shape else []
         for size in shape[:0:-1]:
             strides.insert(0, strides[0] * size)
         return Spec(name, dtype, shape, tuple(strides), device)

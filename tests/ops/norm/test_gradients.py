@@ -191,3 +191,12 @@ def assert_backward_raises(name, call):
 @pytest.mark.parametrize("quant", QUANTS)
 def test_backward_of_a_quantised_call_raises(name, quant):
     assert_backward_raises(name, full_call(name, (4, 8), quant=quant))
+
+
+def test_one_row_has_an_rstd_without_axes():
+    x, weight, dy = torch.randn(3, 33)
+    rstd = x.square().mean().rsqrt()
+    found = attnkit.rms_norm_backward(grad_out=dy, x=x, rstd=rstd, weight=weight)
+    inputs = x.clone().requires_grad_(), weight.clone().requires_grad_()
+    wanted = torch.autograd.grad(inputs[0] * inputs[0].square().mean().rsqrt() * inputs[1], inputs, dy)
+    torch.testing.assert_close(tuple(found), wanted)
