@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import attnkit
 from tests.support import norm_formula
 from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.memory import STRIDES, map_tensors
