@@ -45,8 +45,8 @@ def direct_call(
         for name, allocate in missing:
             tensors[name] = allocate()
         run(tensors)
-        if _recordings and (launches := _recordings.get(get_ident())) is not None:
-            launches.append((run, tensors))
+        if _recordings:
+            _note(run, tensors)
         if targets:
             torch.autograd.graph.increment_version([tensors[name] for name in written])
         return returned(tensors)
@@ -63,13 +63,17 @@ def recording() -> Iterator[list[Launch]]:
         _recordings.pop(get_ident(), None)
 
 
+def _note(run: Run, tensors: dict[str, Tensor]) -> None:
+    if (launches := _recordings.get(get_ident())) is not None:
+        launches.append((run, tensors))
+
+
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Do `x.to(dtype)` as a launch that `recording` lists."""
     if x.dtype is dtype:
         return x
     copy(tensors := {"source": x, "target": torch.empty_like(x, dtype=dtype)})
-    if _recordings and (launches := _recordings.get(get_ident())) is not None:
-        launches.append((copy, tensors))
+    _note(copy, tensors)
     return tensors["target"]
 
 
