@@ -7,7 +7,7 @@ import pytest
 
 from attnkit.bench import catalogue, plot
 from attnkit.bench.peers import LLAMA_CPP, PEERS
-from attnkit.bench.report import BenchReport, Comparison, Timing
+from attnkit.bench.report import BenchReport, Comparison, PairResult, Timing
 
 MACHINE = {"attnkit": "1", "torch": "2", "cpu": "Some CPU", "backend": "cpu", "isa": "avx2", "threads": 2}
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -38,6 +38,22 @@ def test_wins_and_losses_are_against_the_fastest_accurate_peer(tmp_path):
         assert drawn[drawn.index(title) + 2] == verdict
     assert {"PyTorch, 3.00 ms", "vLLM, 1.00 ms", f"0.125{TIMES}"} <= set(drawn)
     assert "AMD PACE" not in drawn
+
+
+def test_whole_models_are_held_against_the_stock_float_model(tmp_path):
+    def pair(precision, against, ours, theirs):
+        timings = (Timing("library", "form", time / 1e3, [], 0, True) for time in (ours, theirs))
+        return PairResult("decode-smollm2", f"decode, {precision}", against, *timings, theirs / ours)
+
+    pairs = [
+        pair("bfloat16", "stock sdpa", 10, 30),
+        pair("int8", "patch, bfloat16", 6, 10),
+        pair("int8", "llama.cpp", 6, 4),
+    ]
+    (tmp_path / "run.json").write_text(json.dumps(asdict(BenchReport(MACHINE, speedups=pairs))))
+    plot.redraw(tmp_path / "chart.svg", tmp_path / "run.json")
+    times = [text for text in texts(tmp_path / "chart.svg") if text.endswith(" ms")]
+    assert times == ["30.0 ms", f"3.0{TIMES}, 10.0 ms", "30.0 ms", f"5.0{TIMES}, 6.00 ms", f"7.5{TIMES}, 4.00 ms"]
 
 
 def test_saved_runs_give_the_same_small_picture(tmp_path):

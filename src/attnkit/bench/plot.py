@@ -1,6 +1,7 @@
 """A report as a picture. Only `--plot` imports this module, since it needs matplotlib.
 
-The main chart has a row for each workload, with every peer's time over attnkit's. Cliffs and speed-ups follow as bars.
+Whole models come first, as speed-ups over stock transformers. The kernels' chart has a row for each workload, with
+every peer's time over attnkit's. Cliffs and other speed-ups follow as bars.
 """
 
 import json
@@ -14,7 +15,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 
+from attnkit.bench.catalogue import MODELS
+from attnkit.bench.peers import LLAMA_CPP
 from attnkit.bench.report import BenchReport, Comparison, PairResult, Timing, duration, fastest
+from attnkit.bench.workloads.model import PATCHED, STOCK
 
 _INK, _GREY, _WIN = "#1f2328", "#656d76", "#0969da"
 _TITLE, _BAR, _AROUND_BARS = 0.7, 0.22, 0.5  # inches
@@ -30,6 +34,7 @@ _WIDTH, _ROW, _ABOVE, _BELOW = 9.0, 0.38, 0.3, 0.85  # inches
 _LOSS, _STRIPE = "#cf222e", "#f6f8fa"
 _NAMES_AT, _SCALE_AT, _SCALE_WIDTH, _VERDICTS_AT, _TIMES_AT = 0.02, 0.34, 0.36, 0.73, 0.98  # shares of the width
 _SLOWEST = 8  # peers beyond this are drawn at the edge
+_MODEL_ROW, _LEGEND = 0.5, 0.35  # inches
 _LEVEL = 0.02  # far less than two runs differ by
 
 _PEERS = {
@@ -59,7 +64,14 @@ _WORKLOADS = {
     "M2": "MLA layer",
     **dict.fromkeys(("L1", "L2", "L3", "L4"), "Linear layer"),
 }
+_RUNNERS = {
+    STOCK: ("stock transformers", "#afb8c1"),
+    PATCHED: ("attnkit.patch(model)", _WIN),
+    LLAMA_CPP.name: ("llama.cpp", "#d4a72c"),
+}
 
+_ModelTimes = dict[tuple[str, str], dict[str, Timing]]
+"""For a workload's name and description, the timing of each of `_RUNNERS` that ran it."""
 _Row = tuple[str, Comparison]
 """A row of the chart: a title and its comparison."""
 
@@ -79,22 +91,32 @@ def redraw(picture: str, *json_files: str) -> None:
     for saved in (saved for run in runs for saved in run["comparisons"]):
         saved["timings"] = [Timing(**timing) for timing in saved["timings"]]
         comparisons[saved["workload"]] = Comparison(*(saved[name] for name in signature(Comparison).parameters))
-    save(BenchReport(runs[0]["machine"], comparisons=list(comparisons.values())), Path(picture))
+    models = [
+        PairResult(**saved | {side: Timing(**saved[side]) for side in ("timing", "nearest_timing")})
+        for run in runs
+        for saved in run["speedups"]
+        if saved["phase"] in MODELS
+    ]
+    save(BenchReport(runs[0]["machine"], comparisons=list(comparisons.values()), speedups=models), Path(picture))
 
 
 def _draw(report: BenchReport) -> Figure:
-    """Draw the workloads in one chart, and then a panel for the cliffs of each phase and each group of speed-ups."""
+    """Draw the two charts, and then a panel for the cliffs of each phase and each group of speed-ups."""
+    models, others = _model_times(report.speedups), [pair for pair in report.speedups if pair.phase not in MODELS]
     rows = [(_WORKLOADS.get(each.workload.partition("-")[0], each.workload), each) for each in report.comparisons]
     rows += [(case.model, case.comparison) for case in report.sweep]
     panels = _by_phase(report.cliffs, lambda phase: f"Cliffs in {phase}: share of the nearest round shape's rate")
-    panels += _by_phase(report.speedups, lambda group: f"{group[0].upper()}{group[1:]}: relative speed")
-    heights = _TITLE, _chart_height(rows) if rows else 0, *(_panel_height(pairs) for _, pairs in panels)
+    panels += _by_phase(others, lambda group: f"{group[0].upper()}{group[1:]}: relative speed")
+    charts = _models_height(models) if models else 0, _chart_height(rows) if rows else 0
+    heights = _TITLE, *charts, *(_panel_height(pairs) for _, pairs in panels)
     figure = Figure((_WIDTH, sum(heights)))
     grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
     _title(figure.add_subfigure(grid[0]), report)
+    if models:
+        _draw_models(figure.add_subfigure(grid[1]), models)
     if rows:
-        _draw_chart(figure.add_subfigure(grid[1]), rows)
-    for place, panel in enumerate(panels, 2):
+        _draw_chart(figure.add_subfigure(grid[2]), rows)
+    for place, panel in enumerate(panels, 3):
         _panel(figure.add_subfigure(grid[place]), *panel)
     return figure
 
@@ -106,6 +128,52 @@ def _title(figure: FigureBase, report: BenchReport) -> None:
     figure.text(0.02, 0.5, f"attnkit on {where}", size=13, weight="bold")
     versions = "attnkit {attnkit}, {backend} backend; PyTorch {torch}".format(**machine)
     figure.text(0.02, 0.2, versions, size=8.5, color=_GREY)
+
+
+def _model_times(pairs: list[PairResult]) -> _ModelTimes:
+    """Gather each model's timings. Stock transformers has no quantised weights, so there its float model counts."""
+    models: _ModelTimes = {}
+    stock = {pair.phase: pair.nearest_timing for pair in pairs if pair.phase in MODELS and pair.nearest == STOCK}
+    for pair in pairs:
+        if pair.phase in stock:
+            timings = models.setdefault((pair.phase, pair.shape), {})
+            timings |= {STOCK: stock[pair.phase], PATCHED: pair.timing}
+            if pair.nearest == LLAMA_CPP.name:
+                timings[pair.nearest] = pair.nearest_timing
+    return models
+
+
+def _models_height(models: _ModelTimes) -> float:
+    return _LEGEND + len(models) * _MODEL_ROW
+
+
+def _draw_models(figure: FigureBase, models: _ModelTimes) -> None:
+    """Draw three bars for each model, whose lengths are speeds over that of stock transformers."""
+    tall = 1 - _LEGEND / _models_height(models)
+    table, scale = figure.add_axes((0, 0, 1, tall)), figure.add_axes((_SCALE_AT, 0, _TIMES_AT - _SCALE_AT, tall))
+    legend = {}
+    for place, ((name, description), timings) in enumerate(models.items()):
+        _name_row(table, place, MODELS[name].model.rpartition("/")[2], description)
+        for level, (runner, (title, colour)) in enumerate(_RUNNERS.items(), -1):
+            if timing := timings.get(runner):
+                speed = timings[STOCK].seconds / timing.seconds
+                legend[title] = bar = scale.barh(place + level * 0.27, speed, 0.24, color=colour)
+                factor = f"{speed:.1f}\N{MULTIPLICATION SIGN}, " * (runner != STOCK)
+                label = factor + duration(timing.seconds) + ", inaccurate" * (not timing.accurate)
+                scale.bar_label(bar, [label], padding=3, size=7.5, weight="bold" if runner == PATCHED else "normal")
+    for axes, width in ((table, 1), (scale, 1.15 * scale.get_xlim()[1])):
+        axes.set(xlim=(0, width), ylim=(len(models) - 0.5, -0.5))
+        axes.set_axis_off()
+    corner = {"loc": "upper left", "bbox_to_anchor": (_SCALE_AT - 0.01, 1)}
+    figure.legend(legend.values(), legend, frameon=False, fontsize=9, ncols=len(legend), **corner)
+    figure.text(_NAMES_AT, (1 + tall) / 2, "Speed over stock transformers; longer is faster", size=8.5, color=_GREY)
+
+
+def _name_row(table: Axes, place: int, title: str, details: str) -> None:
+    if place % 2 == 0:
+        table.axhspan(place - 0.5, place + 0.5, _NAMES_AT / 2, 1 - _NAMES_AT / 2, color=_STRIPE, linewidth=0)
+    table.text(_NAMES_AT, place - 0.04, title, size=10)
+    table.text(_NAMES_AT, place + 0.32, details, size=7.5, color=_GREY)
 
 
 def _by_phase(pairs: list[PairResult], title: Callable[[str], str]) -> list[tuple[str, list[PairResult]]]:
@@ -173,10 +241,7 @@ def _lay_out(scale: Axes, comparisons: list[Comparison]) -> None:
 
 def _describe(table: Axes, place: int, title: str, comparison: Comparison) -> None:
     """Write a row's text: the workload on the left, and the verdict and attnkit's time on the right."""
-    if place % 2 == 0:
-        table.axhspan(place - 0.5, place + 0.5, _NAMES_AT / 2, 1 - _NAMES_AT / 2, color=_STRIPE, linewidth=0)
-    table.text(_NAMES_AT, place - 0.04, title, size=10)
-    table.text(_NAMES_AT, place + 0.32, f"{comparison.workload}: {comparison.description}", size=7.5, color=_GREY)
+    _name_row(table, place, title, f"{comparison.workload}: {comparison.description}")
     verdict, colour = _verdict(comparison)
     table.text(_VERDICTS_AT, place - 0.04, verdict, size=10, color=colour, weight="bold")
     if peer := comparison.fastest_peer:
