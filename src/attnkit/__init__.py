@@ -8,6 +8,7 @@ from attnkit.compat._sdpa import scaled_dot_product_attention
 from attnkit.compat.modules.patching import patch, unpatch
 from attnkit.compat.modules.report import Report
 from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.lightning_indexer import lightning_indexer
 from attnkit.ops.linear import linear
 from attnkit.ops.linear.quantise import quantise_weight
 from attnkit.ops.merge_attention_states import merge_attention_states
@@ -35,6 +36,7 @@ __all__ = [
     "flash_attn_metadata",
     "gather_pre_rms_norm",
     "layer_norm",
+    "lightning_indexer",
     "linear",
     "merge_attention_states",
     "mla_preprocess",

@@ -15,6 +15,7 @@ from torch.torch_version import TorchVersion
 from attnkit.literals import BackendName
 from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem, MergeProblem
 from attnkit.problem.cache_write import CacheWriteProblem
+from attnkit.problem.indexer import IndexerProblem
 from attnkit.problem.linear import LinearProblem
 from attnkit.problem.mla_preprocess import MlaPreprocessProblem
 from attnkit.problem.norm import NormGradientProblem, NormProblem
@@ -37,6 +38,7 @@ class Backend(NamedTuple):
 
     attention: Callable[[AttentionProblem], Run]
     attention_gradient: Callable[[AttentionGradientProblem], Run]
+    indexer: Callable[[IndexerProblem], Run]
     norm: Callable[[NormProblem], Run]
     norm_gradient: Callable[[NormGradientProblem], Run]
     linear: Callable[[LinearProblem], Run]

@@ -26,6 +26,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
     return Backend(
         attention=launching("attention.launch", "AttentionLauncher"),
         attention_gradient=launching("attention.backward.launch", "GradientLauncher"),
+        indexer=launching("indexer.launch", "IndexerLauncher"),
         norm=launching("norm.launch", "NormLauncher"),
         norm_gradient=launching("norm.launch", "NormGradientLauncher"),
         linear=launching("linear.launch", "LinearLauncher"),

@@ -13,6 +13,7 @@ import torch
 from attnkit.backends import Backend, Run
 from attnkit.backends.reference.attention import attend, differentiate_attention, merge_states
 from attnkit.backends.reference.cache_write import write_cache
+from attnkit.backends.reference.indexer import select_keys
 from attnkit.backends.reference.linear import project
 from attnkit.backends.reference.mla_preprocess import preprocess
 from attnkit.backends.reference.norm import differentiate, normalise
@@ -31,6 +32,7 @@ def formulas_in(dtype: torch.dtype) -> Backend:
     return Backend(
         attention=by(attend),
         attention_gradient=by(differentiate_attention),
+        indexer=by(select_keys),
         norm=by(normalise),
         norm_gradient=by(differentiate),
         linear=by(project),

@@ -29,6 +29,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
     return Backend(
         attention=partial(TritonAttention, gpu=gpu),
         attention_gradient=partial(TritonAttentionGradient, gpu=gpu),
+        indexer=_no_indexer,
         norm=partial(norm, gpu=gpu),
         norm_gradient=partial(norm_gradient, gpu=gpu),
         linear=partial(linear, gpu=gpu),
@@ -38,6 +39,10 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         cache_write=partial(cache_write, gpu=gpu),
         mla_preprocess=partial(TritonMlaPreprocess, gpu=gpu),
     )
+
+
+def _no_indexer(problem: Any) -> Any:
+    raise NotImplementedError("lightning_indexer has no Triton kernel")
 
 
 def _repair_triton_3_6() -> None:
