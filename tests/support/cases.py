@@ -42,6 +42,9 @@ class Case:
     scheme: quantisation.Scheme | None = None
     """If q is quantised too, `dtype` is that of the result."""
     rope_size: int = 0
+    topk: int | None = None
+    """If given, each query has a list of so many entries, or with `lists_by_head` one for each KV head."""
+    lists_by_head: bool = False
     options: dict = field(default_factory=dict)
     seed: int = 0
 
@@ -79,7 +82,17 @@ class _Builder:
             call |= self.scales("k", scheme.k_mode, case.head_size) | self.scales("v", scheme.v_mode, value_size)
         if q_stored:
             call |= self.query_scales(scheme.q_mode)
+        if case.topk is not None:
+            lists = list(map(self.key_lists, case.q_lengths, case.kv_lengths))
+            call |= self.unpaged(case.layout_q, "q", key_indices=lists)
         return call | {name: getattr(self, name)() for name in case.extras} | case.options
+
+    def key_lists(self, queries, keys):
+        """Keys repeat. Half of the lists end early, some at once, and what follows the end is no valid index."""
+        topk, shape = self.case.topk, (queries, self.case.kv_heads if self.case.lists_by_head else 1)
+        ends = self.integers(-topk // 8, 2 * topk + 1, *shape, 1).clamp(min=0) * (keys > 0)
+        lists, entry = self.integers(0, max(keys, 1), *shape, topk), torch.arange(topk)
+        return lists.masked_fill(entry == ends, -1).masked_fill(entry > ends, 999_999).to(self.case.index_dtype)
 
     def tokens(self, stored, *shape):
         if stored is None:

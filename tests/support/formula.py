@@ -29,7 +29,7 @@ def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
         tensors = ("q", q, queries), ("k", k, keys), ("v", v, keys)
         q_b, k_b, v_b = (_real(*tensor, b, given).to(precision) for tensor in tensors)
         if q_b.numel() and k_b.numel():
-            _tokens(out, queries, b)[:], _tokens(lse, queries, b)[:] = _sequence(q_b, k_b, v_b, b, given)
+            _tokens(out, queries, b)[:], _tokens(lse, queries, b)[:] = _sequence(q_b, k_b, v_b, queries, b, given)
     if layout_q == "BNSD":
         return out.transpose(1, 2) if given("layout_out") == "BSND" else out, lse[..., 0]
     return out, lse[..., 0].mT
@@ -86,7 +86,7 @@ def result_dtype(q, out_dtype=None, **_):
     return q.dtype if q.itemsize > 1 else asked or torch.bfloat16
 
 
-def _sequence(q, k, v, b, given):
+def _sequence(q, k, v, queries, b, given):
     heads, rows, size = q.shape
     keys = k.shape[1]
     j, diagonal = torch.arange(keys), torch.arange(rows)[:, None] + keys - rows
@@ -118,6 +118,13 @@ def _sequence(q, k, v, b, given):
     if (ranges := given("key_ranges")) is not None:
         first, end = in_sequence(ranges, 2).split(1, -1)
         hidden |= (j < first) | (j >= end)
+
+    if (lists := given("key_indices")) is not None:  # a key that is listed n times weighs n times as much
+        lists = _tokens(lists, queries, b).long()
+        listed = (lists == -1).cumsum(-1) == 0
+        counts = torch.zeros(len(lists), rows, keys).scatter_add(-1, lists * listed, listed.float())
+        counts = counts.repeat_interleave(heads // len(lists), 0)
+        s, hidden = s + counts.clamp(min=1).double().log().to(s.dtype), hidden | (counts == 0)
 
     sinks = given("sinks")
     sinks = torch.full((heads,), -math.inf) if sinks is None or len(sinks) == 0 else sinks

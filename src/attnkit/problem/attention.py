@@ -21,6 +21,7 @@ from attnkit.problem.view import Quantisation, View
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**31 - 2**10
 """Kernels compare positions in 32 bits, and round them up to whole blocks."""
+END_OF_LIST = -1
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,17 @@ class Visibility:
     key_ranges: View | None = None
     """A further range of keys, [first, end), for each query."""
     frames: Frames | None = None
+    key_indices: View | None = None
+    """A list of keys for each query: int32 or int64 positions within the sequence, on the channel axis. It is addressed
+    like q, and has one head, or one for each KV head.
+
+    A query sees only the keys in its list, and of those only the ones that the other options leave it. Every option
+    refers to a key's position, not to its place in the list. The first `END_OF_LIST` ends a list, and what follows is
+    ignored. A key that is listed twice counts twice. Other entries must be below the sequence's length, and not
+    negative. The lists of unused queries are not read.
+
+    It goes with no frames, segments, lengths per head, dropout, plan, quantised q or int8 GEMMs.
+    """
 
 
 class Alibi(NamedTuple):

@@ -1,4 +1,4 @@
-"""The rules for the contents of lengths and block tables, with the error for each.
+"""The rules for the contents of lengths, block tables and key indices, with the error for each.
 
 The first three functions are the rules, and the CPU's planner compiles them for its own fast check, so they keep to the
 subset of Python that kernels use. It takes its limits from `query_limits` and `key_limits` too. The rest applies the
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents, Scores, Storage
+from attnkit.problem.attention import END_OF_LIST, MAX_LENGTH, AttentionProblem, Extents, Scores, Storage
 from attnkit.problem.recipe import HEADER, Sizes, checked_tuning
 from attnkit.problem.view import Addressing, Operands, Varies, View
 
@@ -49,6 +49,8 @@ def checked_spans(problem: AttentionProblem, operands: Operands, head: int = 0) 
     _check_limits(query_limits(problem), queries, "queries")
     _check_limits(key_limits(problem), keys, "keys")
     spans = list(zip(queries, keys, strict=True))
+    if key_indices := problem.visibility.key_indices:
+        _check_key_indices(key_indices, spans, operands)
     if recipe := problem.schedule.recipe:
         _check_plan(recipe, recipe.on(operands).flatten().tolist(), problem, spans)
     return spans
@@ -105,6 +107,18 @@ def _check_pages(table: View, cache: View, keys: list[Span], operands: Operands)
         for column, page in enumerate(row.flatten()[: -(-span.length // page_size)].tolist()):
             if page_margin(page, pages) < 0:
                 raise ValueError(f"{table.name}[{b}, {column}] is {page}, but the cache has {pages} pages")
+
+
+def _check_key_indices(view: View, spans: list[tuple[Span, Span]], operands: Operands) -> None:
+    for b, (queries, keys) in enumerate(spans):
+        lists = view.on(operands)[b if view.shape.outer > 1 else 0].narrow(1, queries.start, queries.length)[:, :, 0]
+        is_bad = ((lists < 0) | (lists >= keys.length)) & ((lists == END_OF_LIST).cumsum(-1) == 0)
+        if is_bad.any():
+            head, query, entry = is_bad.nonzero()[0].tolist()
+            raise ValueError(
+                f"{view.name} holds {int(lists[head, query, entry])} in entry {entry} for query {query} of sequence "
+                f"{b}, but must hold -1 or the position of one of that sequence's {keys.length} keys"
+            )
 
 
 class Limit(NamedTuple):

@@ -4,7 +4,7 @@ S   = options(Q K^T), and -inf where a key is not visible
 P   = softmax(S)
 out = P V,   lse = log(sum(exp(S)))
 
-A query that sees no key gets an `out` of 0.
+A query that sees no key gets an `out` of 0. The columns of S are all the sequence's keys, or each query's listed ones.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def attend(problem: AttentionProblem, operands: Operands, dtype: torch.dtype) ->
     for kv_head, spans in enumerate(passes):
         queries_before = 0
         for index, (queries, keys) in enumerate(spans):
-            sequence = _SequenceOperands(storage, operands, dtype, index, queries, keys, queries_before)
+            sequence = _SequenceOperands(problem, operands, dtype, index, queries, keys, queries_before)
             _attend_sequence(problem, sequence, slice(kv_head * heads, (kv_head + 1) * heads))
             queries_before += queries.length
 
@@ -59,10 +59,11 @@ def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, hea
         return
     q, k, v = sequence.q(), sequence.k(), sequence.v()
     for positions in sequence.row_blocks():
-        scores = _gqa_matmul(q[:, positions], k.mT)
+        columns = sequence.columns(positions)
+        scores = columns.dot(q[:, positions], k)
         if integers:
             scores = scores * sequence.per_head(integers.score_scales)
-        scores = _masked_scores(scores, problem, sequence, positions)
+        scores = _masked_scores(scores, problem, sequence, positions, columns)
         probs, row_lse = _softmax(scores, problem.scores.sinks, sequence)
         probs = probs * _dropout_factors(problem, sequence, positions)
         if integers and integers.prob_steps:
@@ -70,7 +71,7 @@ def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, hea
         if integers:
             probs = probs * sequence.per_head(integers.value_scales)
         empty = scores.isneginf().all(-1, keepdim=True)
-        out[:, positions] = _gqa_matmul(probs, v).masked_fill(empty, 0)[heads].to(out.dtype)
+        out[:, positions] = columns.mix(probs, v).masked_fill(empty, 0)[heads].to(out.dtype)
         if lse is not None and lse.shape[-1] == 2:
             lse[:, positions] = _max_and_sum(scores, problem.scores.sinks, sequence)[heads].float()
         elif lse is not None:
@@ -79,29 +80,31 @@ def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, hea
 
 def differentiate_attention(problem: AttentionGradientProblem, operands: Operands, dtype: torch.dtype) -> None:
     for index, (queries, keys) in enumerate(checked_spans(problem.forward, operands)):
-        sequence = _SequenceOperands(problem.forward.storage, operands, dtype, index, queries, keys, 0)
+        sequence = _SequenceOperands(problem.forward, operands, dtype, index, queries, keys, 0)
         _differentiate_sequence(problem, sequence)
 
 
 def _differentiate_sequence(problem: AttentionGradientProblem, sequence: _SequenceOperands) -> None:
     forward, options = problem.forward, problem.forward.scores
     q, k, v, dout = sequence.q(), sequence.k(), sequence.v(), sequence.result(problem.dout).to(sequence.dtype)
-    dq, dk, dv = map(torch.zeros_like, (q, k, v))
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+    finite_k = k.nan_to_num(0, 0, 0)
     for positions in sequence.row_blocks():
-        products = _gqa_matmul(q[:, positions], k.mT)
-        scores = _masked_scores(products, forward, sequence, positions)
+        columns = sequence.columns(positions)
+        products = columns.dot(q[:, positions], k)
+        scores = _masked_scores(products, forward, sequence, positions, columns)
         probs, lse = _softmax(scores, options.sinks, sequence)
         probs, factors = probs.masked_fill(lse.isneginf(), 0), _dropout_factors(forward, sequence, positions)
-        dprobs = (_gqa_matmul(dout[:, positions], v.mT) * factors).masked_fill(scores.isneginf(), 0)
+        dprobs = (columns.dot(dout[:, positions], v) * factors).masked_fill(scores.isneginf(), 0)
         dlse = sequence.result(problem.dlse)[:, positions].masked_fill(lse.isneginf(), 0) if problem.dlse else 0.0
         delta = (probs * dprobs).sum(-1, keepdim=True) - dlse
         dscores = probs * (dprobs - delta)
-        _add_option_gradients(problem, sequence, positions, scores, probs, dscores, delta, dlse)
+        _add_option_gradients(problem, sequence, positions, columns, scores, probs, dscores, delta, dlse)
         if options.softcap:
             dscores *= (1 - torch.tanh(products * options.scale / options.softcap).square()).nan_to_num()
-        dq[:, positions] = _gqa_matmul(dscores * options.scale, k.nan_to_num(0, 0, 0))
-        dk += _grouped(dscores * options.scale, k).mT @ _grouped(q[:, positions], k)
-        dv += _grouped(probs * factors, k).mT @ _grouped(dout[:, positions], k)
+        dq[:, positions] = columns.mix(dscores * options.scale, finite_k)
+        columns.add_to_keys(dk, dscores * options.scale, q[:, positions])
+        columns.add_to_keys(dv, probs * factors, dout[:, positions])
     sequence.store(dq, sequence.queries, problem.dq, problem.dq_rope)
     sequence.store(dk, sequence.keys, problem.dk, problem.dk_rope)
     sequence.store(dv, sequence.keys, problem.dv)
@@ -111,6 +114,7 @@ def _add_option_gradients(
     problem: AttentionGradientProblem,
     sequence: _SequenceOperands,
     positions: Tensor,
+    columns: _Columns,
     scores: Tensor,
     probs: Tensor,
     dscores: Tensor,
@@ -124,22 +128,21 @@ def _add_option_gradients(
     if problem.dsinks:
         sequence.result(problem.dsinks)[:, positions] = dsinks.float()
     if problem.dslopes:  # -sum(ds * reach). As sum(ds) = dlse - dsinks, the mean reach can be taken out first
-        reach = sequence.distances(positions).abs()
+        reach = sequence.distances(positions, columns).abs()
         origin = (probs * reach).sum(-1, keepdim=True)
         dslopes = (dscores * (origin - reach)).sum(-1, keepdim=True) - origin * (dlse - dsinks)
         sequence.result(problem.dslopes)[:, positions] = dslopes.float()
     if problem.dbias:
-        dbias = sequence.entry(problem.dbias).flatten(-2)[..., : dscores.shape[-1]]
+        dbias = sequence.entry(problem.dbias).flatten(-2)
         rows = dbias.narrow(1, int(positions[0]), len(positions)) if dbias.shape[1] > 1 else dbias
-        rows += dscores.sum_to_size(rows.shape)
+        columns.add_to_pairs(rows, dscores)
 
 
 def _masked_scores(
-    products: Tensor, problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor
+    products: Tensor, problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor, columns: _Columns
 ) -> Tensor:
-    distance = sequence.distances(positions)
-    scores = _apply_score_options(products, problem.scores, sequence, positions, distance)
-    return scores.where(_visible(problem.visibility, sequence, positions, distance), -math.inf)
+    scores = _apply_score_options(products, problem.scores, sequence, positions, columns)
+    return scores.where(_visible(problem.visibility, sequence, positions, columns), -math.inf)
 
 
 def _dropout_factors(problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor) -> Tensor | float:
@@ -162,11 +165,89 @@ def _gqa_matmul(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
     return (torch.stack(parts).sum(0) if parts[1:] else parts[0]).view(*per_query_head.shape[:2], -1)
 
 
+@dataclass(frozen=True)
+class _Columns:
+    """The keys that a row block's scores stand for: all those of the sequence."""
+
+    key: Tensor
+    """Each column's position in the sequence, or -1 for none."""
+
+    def dot(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        """Return rows @ tokens^T, as in Q K^T."""
+        return _gqa_matmul(rows, tokens.mT)
+
+    def mix(self, scores: Tensor, tokens: Tensor) -> Tensor:
+        """Return scores @ tokens, as in P V."""
+        return _gqa_matmul(scores, tokens)
+
+    def add_to_keys(self, gradient: Tensor, scores: Tensor, rows: Tensor) -> None:
+        """Add scores^T @ rows to a gradient of the sequence's keys or values."""
+        gradient += _grouped(scores, gradient).mT @ _grouped(rows, gradient)
+
+    def of(self, pairs: Tensor) -> Tensor:
+        """Return these columns of a mask or a bias."""
+        return pairs[..., : len(self.key)]
+
+    def add_to_pairs(self, gradient: Tensor, scores: Tensor) -> None:
+        columns = self.of(gradient)
+        columns += scores.sum_to_size(columns.shape)
+
+
+@dataclass(frozen=True)
+class _ListedColumns(_Columns):
+    """The keys of each query's list: `key` is (heads, rows, topk). A query's KV head is multiplied as a head apart."""
+
+    kv_heads: int
+
+    def dot(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        return self._swapped(_gqa_matmul(self._swapped(rows), self._gathered(tokens).mT))
+
+    def mix(self, scores: Tensor, tokens: Tensor) -> Tensor:
+        return self._swapped(_gqa_matmul(self._swapped(scores), self._gathered(tokens)))
+
+    def add_to_keys(self, gradient: Tensor, scores: Tensor, rows: Tensor) -> None:
+        head, lists = self._lists()
+        terms = (self._swapped(scores).mT @ self._swapped(rows)).masked_fill(lists[..., None] < 0, 0)
+        places = head * gradient.shape[1] + lists.clamp(min=0)
+        _add_at(gradient.view(-1, gradient.shape[-1]), places.flatten(), terms.flatten(0, 1))
+
+    def of(self, pairs: Tensor) -> Tensor:
+        return pairs.expand(*self.key.shape[:2], -1).gather(-1, self.key.clamp(min=0))
+
+    def add_to_pairs(self, gradient: Tensor, scores: Tensor) -> None:
+        heads, rows = (torch.arange(size, device=scores.device) for size in gradient.shape[:2])
+        places = (heads[:, None, None] * len(rows) + rows[:, None]) * gradient.shape[2] + self.key.clamp(min=0)
+        sums = scores.new_zeros(gradient.numel())
+        _add_at(sums, places.flatten(), scores.flatten())
+        gradient += sums.view(gradient.shape)
+
+    def _lists(self) -> tuple[Tensor, Tensor]:
+        """Return the KV head and the keys of each list."""
+        lists = self.key[:: len(self.key) // self.kv_heads].flatten(0, 1)
+        return torch.arange(len(lists), device=lists.device)[:, None] // self.key.shape[1], lists
+
+    def _gathered(self, tokens: Tensor) -> Tensor:
+        head, lists = self._lists()
+        return tokens[head, lists].masked_fill(lists[..., None] < 0, 0)
+
+    def _swapped(self, x: Tensor) -> Tensor:
+        """Turn (KV heads * group, rows, n) into (KV heads * rows, group, n), or back."""
+        return x.unflatten(0, (self.kv_heads, -1)).transpose(1, 2).flatten(0, 1)
+
+
+def _add_at(target: Tensor, places: Tensor, terms: Tensor) -> None:
+    """Add terms whose places may repeat, by the operator that is deterministic on the device."""
+    if target.is_cpu:
+        target.index_add_(0, places, terms)
+    else:
+        target.index_put_((places,), terms, accumulate=True)
+
+
 def _apply_score_options(
-    scores: Tensor, options: Scores, sequence: _SequenceOperands, positions: Tensor, distance: Tensor
+    scores: Tensor, options: Scores, sequence: _SequenceOperands, positions: Tensor, columns: _Columns
 ) -> Tensor:
     """Apply each option that is set, in the order of the fields of `Scores`. The tests hold every backend to this."""
-    keys = scores.shape[-1]
+    distance = sequence.distances(positions, columns)
     for field in fields(Scores):
         option = getattr(options, field.name)
         match field.name:
@@ -187,9 +268,9 @@ def _apply_score_options(
             case "distance_bias":
                 scores = _add_bias(scores, sequence.entry(option).flatten(1)[:, (-distance).clamp(min=0)])
             case "bias":
-                scores = _add_bias(scores, sequence.rows(option, positions)[..., :keys])
+                scores = _add_bias(scores, columns.of(sequence.rows(option, positions)))
             case "hidden":
-                scores = scores.masked_fill(sequence.rows(option, positions)[..., :keys] != 0, -math.inf)
+                scores = scores.masked_fill(columns.of(sequence.rows(option, positions)) != 0, -math.inf)
             case name:
                 raise NotImplementedError(f"the reference backend has no formula for the score option {name}")
     return scores
@@ -200,10 +281,10 @@ def _add_bias(scores: Tensor, bias: Tensor) -> Tensor:
     return (scores + bias.to(scores.dtype)).masked_fill(bias.isneginf(), -math.inf)
 
 
-def _visible(visibility: Visibility, sequence: _SequenceOperands, positions: Tensor, distance: Tensor) -> Tensor:
-    """Tell which keys each query sees. `distance` is how far a key lies after the query's diagonal."""
-    visible = (-visibility.left <= distance) & (distance <= visibility.right)
-    key = torch.arange(distance.shape[-1], device=distance.device)
+def _visible(visibility: Visibility, sequence: _SequenceOperands, positions: Tensor, columns: _Columns) -> Tensor:
+    """Tell which keys each query sees."""
+    key, distance = columns.key, sequence.distances(positions, columns)
+    visible = (key >= 0) & (-visibility.left <= distance) & (distance <= visibility.right)
     if visibility.key_ranges:
         first, end = sequence.rows(visibility.key_ranges, positions).split(1, dim=-1)
         visible = visible & (first <= key) & (key < end)
@@ -250,7 +331,7 @@ def _quantised_probs(scores: Tensor, step: Tensor) -> Tensor:
 class _SequenceOperands:
     """The part of each operand that belongs to one sequence, gathered and dequantised."""
 
-    storage: Storage
+    problem: AttentionProblem
     operands: Operands
     dtype: torch.dtype
     index: int
@@ -258,12 +339,19 @@ class _SequenceOperands:
     keys: Span
     queries_before: int
 
+    @property
+    def storage(self) -> Storage:
+        return self.problem.storage
+
     def entry(self, view: View) -> Tensor:
         return view.on(self.operands)[self.index if view.shape.outer > 1 else 0]
 
     def row_blocks(self) -> tuple[Tensor, ...]:
         """Return the queries' positions, a block at a time; none if there are no scores."""
         q, scores_per_row = self.storage.q.on(self.operands), self.storage.q.shape.head * self.keys.length
+        if (lists := self.problem.visibility.key_indices) and scores_per_row:  # the gathered keys count too
+            gathered = self.storage.k.shape.head * max(self.storage.key_channels, self.storage.v.channels)
+            scores_per_row = (self.storage.q.shape.head + gathered) * max(lists.channels, 1)
         if not (self.queries.length and scores_per_row):
             return ()
         rows = min(max(_SCORES_AT_ONCE // scores_per_row, 1), _ROWS_AT_ONCE)
@@ -287,10 +375,19 @@ class _SequenceOperands:
         for view, part in zip(views, tokens.split([view.channels for view in views], -1), strict=True):
             self.entry(view)[:, span.start : span.start + span.length, 0] = part
 
-    def distances(self, positions: Tensor) -> Tensor:
+    def columns(self, positions: Tensor) -> _Columns:
+        if not (view := self.problem.visibility.key_indices):
+            return _Columns(torch.arange(self.keys.length, device=positions.device))
+        lists = self.result(view)[:, positions].long()
+        lists = lists if view.channels else pad(lists, (0, 1), value=attention.END_OF_LIST)
+        lists = lists.masked_fill((lists == attention.END_OF_LIST).cumsum(-1) > 0, -1)
+        by_head = lists[:, None].expand(-1, self.storage.q.shape.head // len(lists), -1, -1).flatten(0, 1)
+        return _ListedColumns(by_head, self.storage.k.shape.head)
+
+    def distances(self, positions: Tensor, columns: _Columns) -> Tensor:
         """Return how far each key lies after each query's diagonal."""
         diagonal = positions + self.keys.length - self.queries.length
-        return torch.arange(self.keys.length, device=positions.device) - diagonal[:, None]
+        return columns.key - diagonal[:, None]
 
     def q(self) -> Tensor:
         storage = self.storage

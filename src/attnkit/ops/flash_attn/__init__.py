@@ -72,6 +72,7 @@ class SharedKeywords(TypedDict, total=False):
     dropout_p: float
     dropout_seed: Tensor | None
     precision: Precision | None
+    key_indices: Tensor | None
 
 
 class _Keywords(SharedKeywords, total=False):
@@ -136,6 +137,7 @@ def flash_attn(
     dropout_p: float = 0.0,
     dropout_seed: Tensor | None = None,
     precision: Precision | None = None,
+    key_indices: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute softmax(scale * q @ k^T) @ v over the keys that each query may see.
 
@@ -183,6 +185,8 @@ def flash_attn(
         dropout_p: The chance that a probability is zeroed. The others are divided by 1 - dropout_p.
         dropout_seed: One int64 on q's device, which fixes dropout's mask. By default PyTorch's generator draws it.
         precision: "int8" lets prefill on the CPU round q, k, v and the probabilities to 8 bits, which is faster.
+        key_indices: int32 or int64, laid out like q: (B, Sq, 1 or Nkv, topk) by default. A query sees only the keys
+            at these positions of its sequence, with any mask on top. The first -1 ends a list.
 
     Returns:
         `out`, or `(out, lse)` if `return_softmax_lse`. `lse` is float32, of shape (B, Nq, Sq), or (Nq, Tq) for TND.
@@ -208,6 +212,8 @@ def flash_attn(
         tensors.update(present((*SCORES, "out"), (sinks, attn_mask, alibi_slopes, attn_bias, key_ranges, out)))
     if not (q_scale is k_scale is v_scale is k_offset is v_offset is q_rope is k_rope is None):
         tensors.update(present(ENCODING, (q_scale, k_scale, v_scale, k_offset, v_offset, q_rope, k_rope)))
+    if key_indices is not None:
+        tensors["key_indices"] = key_indices
     if metadata is not None:
         if not isinstance(metadata, Plan):
             raise ValueError(f"metadata is of type {type(metadata).__name__}, but must be an attnkit.Plan")

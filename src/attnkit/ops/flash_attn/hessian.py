@@ -45,6 +45,8 @@ def hessian_product(tensors: _Tensors, tangents: _Tensors, options: FlashAttnOpt
 
     `tangents` holds the gradients of the first pass's results, by the names of the inputs that they belong to.
     """
+    if "key_indices" in tensors:
+        raise NotImplementedError("attnkit.flash_attn, with key_indices, has no second derivative")
     problem, _ = lower(specs_of(tensors), options)
     unread = problem.scores.hidden is None and not (
         may_be_explicit(problem, specs_of(tensors)) and is_explicit(problem, tensors)

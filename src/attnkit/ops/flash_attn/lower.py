@@ -10,7 +10,16 @@ from attnkit.ops.checks import FLOATS, HALVES, INDICES, bad_shape, check_dtype, 
 from attnkit.ops.flash_attn.compressed_mask import has_compressed_shape
 from attnkit.ops.flash_attn.options import FlashAttnOptions, reaches, row_order
 from attnkit.ops.quantisation import QUANTISED_ELEMENTS, ScaleMode
-from attnkit.problem.attention import Alibi, AttentionProblem, Extents, Schedule, Scores, Storage, Visibility
+from attnkit.problem.attention import (
+    MAX_LENGTH,
+    Alibi,
+    AttentionProblem,
+    Extents,
+    Schedule,
+    Scores,
+    Storage,
+    Visibility,
+)
 from attnkit.problem.dropout import Dropout
 from attnkit.problem.recipe import HEADER
 from attnkit.problem.view import Addressing, Element, Quantisation, Spec, Specs, Varies, View
@@ -27,7 +36,8 @@ def lower(specs: Specs, options: FlashAttnOptions) -> tuple[AttentionProblem, li
     checks.check_one_device(on_device)
     batch, storage, results = _lower_storage(specs, options)
     left, right = reaches(options.mask_mode, options.win_left, options.win_right)
-    visibility = Visibility(left, right, lower_key_ranges(specs, batch))
+    key_indices = _lower_key_indices(specs, options, storage)
+    visibility = Visibility(left, right, lower_key_ranges(specs, batch), key_indices=key_indices)
     scores = _lower_scores(specs, options, batch, storage)
     schedule = Schedule(row_order(options.layout_q), options.batch_invariant, _recipe(specs, batch, options))
     dropout = _lower_dropout(specs, options, storage)
@@ -211,6 +221,29 @@ def lower_key_ranges(specs: Specs, batch: int) -> View | None:
     if len(spec.shape) != 3 or spec.shape[0] not in (1, batch) or spec.shape[2] != 2:
         raise bad_shape(spec, f"({batch} or 1, queries or 1, 2)")
     return View.of(spec, "BSD")
+
+
+def _lower_key_indices(specs: Specs, options: FlashAttnOptions, storage: Storage) -> View | None:
+    if (spec := specs.get("key_indices")) is None:
+        return None
+    check_dtype(spec, INDICES)
+    q, kv_heads, axes = storage.q.shape, storage.k.shape.head, layouts.LAYOUTS[options.layout_q].axes
+    view = layouts.view_in(options.layout_q, spec) if len(spec.shape) == len(axes) else None
+    if not view or view.shape.outer != q.outer or view.shape.token != q.token or view.shape.head not in (1, kv_heads):
+        sizes = {"B": q.outer, "S": q.token, "N": "1" if kv_heads == 1 else f"1 or {kv_heads}", "D": "topk"}
+        raise bad_shape(spec, f"({', '.join(str(sizes[axis]) for axis in axes)}) in layout {options.layout_q}")
+    if view.channels > MAX_LENGTH:
+        raise ValueError(f"key_indices has lists of {view.channels} keys, but the limit is {MAX_LENGTH}")
+    unserved = {
+        "dropout_p is above 0": options.dropout_p,
+        "precision is 'int8'": options.precision,
+        "metadata is given": "metadata" in specs,
+        "q is quantised": storage.q_scales,
+    }
+    for reason, holds in unserved.items():
+        if holds:
+            raise NotImplementedError(f"key_indices is given, but must be None when {reason}")
+    return view
 
 
 def _lower_scores(specs: Specs, options: FlashAttnOptions, batch: int, storage: Storage) -> Scores:

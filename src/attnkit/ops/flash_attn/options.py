@@ -27,7 +27,8 @@ ARGUMENTS = (
     "int mask_mode, SymInt win_left, SymInt win_right, str layout_q, str layout_kv, str layout_out, "
     "float? softmax_scale, float softcap, bool return_softmax_lse, bool batch_invariant, "
     "int q_quant_mode, int k_quant_mode, int v_quant_mode, ScalarType? out_dtype, "
-    "float dropout_p=0., Tensor? dropout_seed=None, str? precision=None, bool max_and_sum=False"
+    "float dropout_p=0., Tensor? dropout_seed=None, str? precision=None, bool max_and_sum=False, "
+    "Tensor? key_indices=None"
 )
 
 

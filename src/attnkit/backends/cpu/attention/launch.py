@@ -36,6 +36,8 @@ class AttentionLauncher:
     """Holds an `AttentionArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
+        if problem.visibility.key_indices:
+            raise NotImplementedError("the cpu backend does not support key_indices")
         self._problem, self._isa, self.bindings = problem, isa, RowBindings(isa)
         self._args, self._stage = AttentionArgs(), self.bindings.stage
         self._plan = self._args.plan

@@ -46,6 +46,8 @@ class TritonAttention:
     """A prepared problem. Its kernel is chosen at the first call, which shows where the keys and values lie."""
 
     def __init__(self, problem: AttentionProblem, gpu: Gpu) -> None:
+        if problem.visibility.key_indices:
+            raise NotImplementedError("the triton backend does not support key_indices")
         if problem.may_round_to_int8:
             raise unsupported("int8 precision")
         check_lengths_in_shapes(problem)

@@ -36,6 +36,8 @@ class GradientLauncher:
     """Holds a `GradientArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionGradientProblem, isa: Isa) -> None:
+        if problem.forward.visibility.key_indices:
+            raise NotImplementedError("the cpu backend does not support key_indices")
         forward, storage = problem.forward, problem.forward.storage
         self._problem, self._bindings = problem, RowBindings(isa)
         self._args = args = GradientArgs()

@@ -40,6 +40,8 @@ class TritonAttentionGradient:
     """A prepared problem. Its first call finds the largest tiles that fit."""
 
     def __init__(self, problem: AttentionGradientProblem, gpu: Gpu) -> None:
+        if problem.forward.visibility.key_indices:
+            raise NotImplementedError("the triton backend does not support key_indices")
         check_lengths_in_shapes(problem.forward)
         self._problem, self._gpu = problem, gpu
         self._launches: _GradientLaunches | None = None
