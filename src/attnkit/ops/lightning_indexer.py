@@ -1,4 +1,4 @@
-"""`lightning_indexer`, which lowers to an `IndexerProblem`. Its lengths, layouts and masks are those of `flash_attn`."""
+"""`lightning_indexer`, which lowers to an `IndexerProblem`. Its lengths, layouts and masks are `flash_attn`'s."""
 
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypedDict, overload
