@@ -104,6 +104,24 @@ class Frames(NamedTuple):
     key_frames: int
 
 
+class Tile(IntEnum):
+    """What a mask leaves of a tile of queries by keys."""
+
+    HIDDEN = 0  # no pair is visible
+    EDGE = 1  # the mask decides for each pair
+    WHOLE = 2  # every pair is visible, and the mask is not asked
+
+
+class BlockMap(NamedTuple):
+    """A block-sparse mask, whose edges `Scores.hidden` refines. It goes with no bias, frames, prefixes or lists."""
+
+    tiles: View
+    """A uint8 `Tile` for each [sequence or 1, query head or 1, tile of queries or 1, contiguous tile of keys]."""
+    queries: int
+    keys: int
+    """The size of a tile. The first tile begins at a sequence's first query and key."""
+
+
 @dataclass(frozen=True)
 class Visibility:
     """The keys that each query sees. Kernels skip the others, so they cost nothing."""
@@ -125,6 +143,7 @@ class Visibility:
 
     It goes with no frames, segments, lengths per head, dropout, plan, quantised q or int8 GEMMs.
     """
+    block_map: BlockMap | None = None
 
 
 class Alibi(NamedTuple):

@@ -131,11 +131,16 @@ class Limit(NamedTuple):
 def query_limits(problem: AttentionProblem) -> list[Limit]:
     per_row = problem.scores.hidden, problem.scores.bias, problem.visibility.key_ranges
     by_position = (view for view in per_row if view and view.addressing is Addressing.PADDED)
-    return [Limit(view.name, view.shape.token) for view in by_position if view.shape.token != 1]
+    limits = [Limit(view.name, view.shape.token) for view in by_position if view.shape.token != 1]
+    if (blocks := problem.visibility.block_map) and blocks.tiles.shape.token != 1:
+        limits.append(Limit(blocks.tiles.name, blocks.tiles.shape.token * blocks.queries))
+    return limits
 
 
 def key_limits(problem: AttentionProblem) -> list[Limit]:
     limits = [Limit(view.name, view.channels) for view in (problem.scores.hidden, problem.scores.bias) if view]
+    if blocks := problem.visibility.block_map:
+        limits.append(Limit(blocks.tiles.name, blocks.tiles.channels * blocks.keys))
     for scales in (problem.storage.k_scales, problem.storage.v_scales):
         if scales and scales.varies is not Varies.BY_CHANNEL and scales.scale.addressing is not Addressing.PAGED:
             limits.append(Limit(scales.scale.name, scales.scale.shape.token * scales.tokens_per_scale))

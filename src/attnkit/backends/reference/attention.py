@@ -21,11 +21,13 @@ from attnkit.problem import attention
 from attnkit.problem.attention import (
     AttentionGradientProblem,
     AttentionProblem,
+    BlockMap,
     Frames,
     MergeProblem,
     Scores,
     Segment,
     Storage,
+    Tile,
     Visibility,
 )
 from attnkit.problem.dropout import kept
@@ -141,8 +143,18 @@ def _add_option_gradients(
 def _masked_scores(
     products: Tensor, problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor, columns: _Columns
 ) -> Tensor:
-    scores = _apply_score_options(products, problem.scores, sequence, positions, columns)
+    tiles = _tiles(problem.visibility.block_map, sequence, positions)
+    scores = _apply_score_options(products, problem.scores, sequence, positions, columns, tiles < Tile.WHOLE)
+    scores = scores.masked_fill(tiles == Tile.HIDDEN, -math.inf)
     return scores.where(_visible(problem.visibility, sequence, positions, columns), -math.inf)
+
+
+def _tiles(blocks: BlockMap | None, sequence: _SequenceOperands, positions: Tensor) -> Tensor:
+    """Return the `Tile` that each pair lies in. Without a map, the mask decides everywhere."""
+    if blocks is None:
+        return positions.new_full((), Tile.EDGE)
+    keys = torch.arange(sequence.keys.length, device=positions.device)
+    return sequence.rows(blocks.tiles, positions // blocks.queries)[..., keys // blocks.keys]
 
 
 def _dropout_factors(problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor) -> Tensor | float:
@@ -244,7 +256,7 @@ def _add_at(target: Tensor, places: Tensor, terms: Tensor) -> None:
 
 
 def _apply_score_options(
-    scores: Tensor, options: Scores, sequence: _SequenceOperands, positions: Tensor, columns: _Columns
+    scores: Tensor, options: Scores, sequence: _SequenceOperands, positions: Tensor, columns: _Columns, edges: Tensor
 ) -> Tensor:
     """Apply each option that is set, in the order of the fields of `Scores`. The tests hold every backend to this."""
     distance = sequence.distances(positions, columns)
@@ -270,7 +282,7 @@ def _apply_score_options(
             case "bias":
                 scores = _add_bias(scores, columns.of(sequence.rows(option, positions)))
             case "hidden":
-                scores = scores.masked_fill(columns.of(sequence.rows(option, positions)) != 0, -math.inf)
+                scores = scores.masked_fill((columns.of(sequence.rows(option, positions)) != 0) & edges, -math.inf)
             case name:
                 raise NotImplementedError(f"the reference backend has no formula for the score option {name}")
     return scores

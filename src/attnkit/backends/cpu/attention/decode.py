@@ -18,6 +18,7 @@ Layouts: the lanes of a vector hold 16 channels, a chunk, except in the softmax,
 """
 
 from attnkit.backends.cpu.attention import operands
+from attnkit.backends.cpu.attention.block_map import next_key_block
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
 from attnkit.backends.cpu.attention.rows import apply_mask
 from attnkit.backends.cpu.attention.softmax import PartialResult, online_softmax, reset
@@ -61,14 +62,14 @@ def decode(
     _find_chunks(args, k, work.key_chunks, micro.element)
     _find_chunks(args, operands.values_of(args, block), work.value_chunks, micro.element)
     reset(state, rows, args.v.channels)
-    block_keys = _block_keys(args, block)
+    origin, block_keys = start, _block_keys(args, block)
+    start, end = next_key_block(args.plan, work.scores.map, origin, block_keys, start, stop)
 
     forget(work.ahead)
-    operands.expect_keys(args, block, start, min(start + block_keys, stop), work.ahead)
+    operands.expect_keys(args, block, start, end, work.ahead)
     position, due = interleave(work.ahead, work.streams, _stream_count(block))
     fetch_listed(position, due)
     while start < stop:
-        end = min(start + block_keys, stop)
         keys = end - start
 
         # S = scale * Q K^T, while this key block's values are prefetched
@@ -92,9 +93,10 @@ def decode(
             invoke(args.dequantise.probs, args, block, work, 0, stride, start, keys)
 
         # acc = rescale * acc + P V, while the next key block's keys are prefetched
-        operands.expect_keys(args, block, end, min(end + block_keys, stop), work.ahead)
+        next_start, next_end = next_key_block(args.plan, work.scores.map, origin, block_keys, end, stop)
+        operands.expect_keys(args, block, next_start, next_end, work.ahead)
         _pv(args, block, start, end, work, state, micro)
-        start = end
+        start, end = next_start, next_end
     _restore_acc(args, state.acc, rows, pitch, micro.element)
 
 

@@ -22,6 +22,7 @@ P to be rounded. A rotary part is always multiplied in float32.
 import math
 from typing import Any
 
+from attnkit.backends.cpu.attention.block_map import enter_key_block, next_key_block
 from attnkit.backends.cpu.attention.operands import key_chunks, pack_queries
 from attnkit.backends.cpu.attention.prefill import (
     ScoreTile,
@@ -80,13 +81,11 @@ def describe_int8(record: Int8Record, problem: AttentionProblem, target: Isa, bi
         record.v.stage = record.k.stage if record.rounds_probs else record.v.stage
 
 
-def load_int8_prefill(record: Int8Record, target: Isa, bindings: RowBindings) -> int:
-    """Load the kernel and its stages, and return its address."""
+def load_int8_stages(record: Int8Record, target: Isa, bindings: RowBindings) -> None:
     integers, floats = target.int8_prefill(bool(record.stored)), target.prefill(Element.FLOAT32)
     record.attend = bindings.stage(*((attend_in_int8, integers) if record.rounds_probs else (attend_in_floats, floats)))
     if record.k_rope.channels:
         record.add_rotary = bindings.stage(add_rotary_scores, floats)
-    return bindings.stage(int8_prefill, integers)
 
 
 @step
@@ -105,10 +104,12 @@ def int8_prefill(
     reset(state, rows, args.v.channels)
     claimed = micro.dot.claim()
 
+    start, end = _next_key_block(args, block, start, stop, work)
     while start < stop:
-        end = min(_end_of_key_block(args, block, start), stop)
         _pack_key_block(args, block, start, end, work, micro)
-        expect_next_key_block(args, block, end, stop, work.ahead)
+        next_start, next_end = _next_key_block(args, block, end, stop, work)
+        expect_next_key_block(args, block, next_start, next_end, work.ahead)
+        enter_key_block(args.plan, work.scores.map, work.rows, start, end)
         tile.row, tile.rows = 0, isa().prefill_rows
         prefetch_share = ceil_div(work.ahead.queued, ceil_div(rows, tile.rows))
         while tile.row < rows:
@@ -122,20 +123,23 @@ def int8_prefill(
                     invoke(args.int8.add_rotary, args, block, tile, work)
                 invoke(args.int8.attend, args, block, tile, work, state)
             tile.row += tile.rows
-        start = end
+        start, end = next_start, next_end
     micro.dot.restore(claimed)
     transpose_blocks(state.acc, pitch_of(rows), rows, ceil_div(args.v.channels, LANES))
 
 
 @step
-def _end_of_key_block(args: AttentionArgs, block: RowBlock, start: int) -> int:
+def _next_key_block(
+    args: AttentionArgs, block: RowBlock, key: int, stop: int, work: AttentionWorkspace
+) -> tuple[int, int]:
     """Give the first key a block of its own, where it is its own mean, and so exact.
 
     It is often an attention sink, which would coarsen P's scale, and whose weight sets the size of the whole result.
     """
+    start, end = next_key_block(args.plan, work.scores.map, block.key_start, args.block_keys, key, stop)
     if start == block.key_start and not args.int8.stored:
-        return start + 1
-    return start + args.block_keys - (start - block.key_start) % args.block_keys
+        return start, min(start + 1, end)
+    return start, min(start + args.block_keys - (start - block.key_start) % args.block_keys, end)
 
 
 @step

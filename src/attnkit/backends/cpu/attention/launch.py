@@ -3,9 +3,10 @@
 import ctypes
 
 from attnkit.backends.cpu.attention import quantisation
+from attnkit.backends.cpu.attention.block_map import describe_block_map
 from attnkit.backends.cpu.attention.decode import add_rotary_scores, decode
 from attnkit.backends.cpu.attention.dropout import describe_dropout, drop_probs
-from attnkit.backends.cpu.attention.int8_prefill import describe_int8, load_int8_prefill, uses_int8_prefill
+from attnkit.backends.cpu.attention.int8_prefill import describe_int8, int8_prefill, load_int8_stages, uses_int8_prefill
 from attnkit.backends.cpu.attention.prefill import prefill
 from attnkit.backends.cpu.attention.quantised_decode import microkernels_for, quantised_decode
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, SegmentRecord
@@ -99,20 +100,27 @@ class AttentionLauncher:
         storage, isa = self._problem.storage, self._isa
         rows = storage.queries.capacity * self._plan.group
         surely_prefill = rows > MAX_DECODE_ROWS and not (storage.queries.starts or storage.queries.lengths)
-        known = [Variant(prefill, isa, (isa.prefill(self._multiplied),))] if surely_prefill else []
+        known = [self._prefill_variant()] if surely_prefill else []
         small = (
             Variant(pack_rows, isa, (Packing(storage.q.element),)),
             Variant(unpack_rows, isa, (storage.out.element,)),
         )
         load_together(*known, *planners(self._problem), Variant(run_work_tiles, isa), *small, replay.PLAYER)
 
+    def _prefill_variant(self) -> Variant:
+        isa = self._isa
+        if uses_int8_prefill(self._problem):
+            return Variant(int8_prefill, isa, (isa.int8_prefill(bool(self._problem.storage.q_scales)),))
+        return Variant(prefill, isa, (isa.prefill(self._multiplied),))
+
     def _load_kernels(self, kernels: int) -> None:
         """Load the prefill or the decode kernel only once a plan needs it: each takes seconds to compile."""
         args, isa, storage = self._args, self._isa, self._problem.storage
-        if kernels & KernelKind.PREFILL and uses_int8_prefill(self._problem):
-            args.prefill = load_int8_prefill(args.int8, isa, self.bindings)
-        elif kernels & KernelKind.PREFILL:
-            args.prefill = self._stage(prefill, isa.prefill(self._multiplied))
+        if kernels & KernelKind.PREFILL:
+            kernel, _, constants = self._prefill_variant()
+            args.prefill = self._stage(kernel, *constants)
+            if kernel is int8_prefill:
+                load_int8_stages(args.int8, isa, self.bindings)
         if kernels & KernelKind.DECODE and (micro := microkernels_for(self._problem, args, isa)):
             args.decode = self._stage(quantised_decode, micro)
         elif kernels & KernelKind.DECODE:
@@ -148,7 +156,8 @@ class AttentionLauncher:
         args, scores, integers = self._args, self._problem.scores, self._problem.integers
         args.scale = scores.scale
         self.bindings.describe(args.sinks, scores.sinks)
-        describe_scores(args.scores, scores, integers, self.bindings)
+        describe_scores(args.scores, self._problem, self.bindings)
+        describe_block_map(self._plan.block_map, self._problem.visibility.block_map, self.bindings)
         describe_dropout(args.dropout, self._problem.dropout, drop_probs, self.bindings)
         if integers and integers.prob_steps:
             args.dequantise.probs = self._stage(quantisation.round_probs)

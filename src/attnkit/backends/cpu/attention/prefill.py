@@ -12,7 +12,7 @@
             row_max = new_max
 
 The mask gives each row one run of keys: causal, a window, or `key_ranges`. The score options are all else that changes
-S, such as softcap, ALiBi, a bias or a dense mask.
+S, such as softcap, ALiBi, a bias or a dense mask. With a block map, the loops skip its hidden tiles (see `block_map`).
 
 The result is partial, and not yet divided. With split-KV, several calls take different keys of one row block. `worker`
 merges their results, adds any sink, and only then writes out = acc / row_sum and the log-sum-exp, lse.
@@ -39,6 +39,7 @@ optional stage by its address, `local` puts a record on the stack, and `dot.pack
 
 from typing import Any
 
+from attnkit.backends.cpu.attention.block_map import enter_key_block, next_key_block
 from attnkit.backends.cpu.attention.operands import (
     expect_block,
     expect_keys,
@@ -101,10 +102,13 @@ def prefill(
     reset(state, rows, args.v.channels)
     claimed = micro.dot.claim()
 
+    origin, tiles = start, work.scores.map
+    start, end = next_key_block(args.plan, tiles, origin, args.block_keys, start, stop)
     while start < stop:
-        end = min(start + args.block_keys, stop)
         v = _pack_key_block(args, block, start, end, work, micro)
-        expect_next_key_block(args, block, end, stop, work.ahead)
+        next_start, next_end = next_key_block(args.plan, tiles, origin, args.block_keys, end, stop)
+        expect_next_key_block(args, block, next_start, next_end, work.ahead)
+        enter_key_block(args.plan, tiles, work.rows, start, end)
         tile.row, tile.rows = 0, isa().prefill_rows
         prefetch_share = ceil_div(work.ahead.queued, ceil_div(rows, tile.rows))
         while tile.row < rows:
@@ -117,7 +121,7 @@ def prefill(
                 softmax(args, block, tile, work, state, micro.dot)  # the mask; P, row_max, row_sum and rescale
                 pv(args, block, tile, v, work, state, micro)  # acc = rescale * acc + P V
             tile.row += tile.rows
-        start = end
+        start, end = next_start, next_end
     micro.dot.restore(claimed)
     transpose_blocks(state.acc, pitch, rows, ceil_div(args.v.channels, LANES))
 
@@ -251,10 +255,10 @@ def pack(
 
 
 @step
-def expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
-    """Queue the key block that begins at `start`. After the last come `out` and, most likely, the next row block."""
+def expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, end: int, ahead: Prefetcher) -> None:
+    """Queue the keys from `start` to `end`. After the last come `out` and, most likely, the next row block."""
     forget(ahead)
-    if start >= stop:
+    if start >= end:
         if not is_prefix(args.plan, block):
             expect_block(args.plan, args.out, block, ahead)
         following = address_of(block) + RowBlock.size
@@ -264,8 +268,7 @@ def expect_next_key_block(args: AttentionArgs, block: RowBlock, start: int, stop
         if block.heads != 1 or is_prefix(args.plan, block):  # a decode block or a shared prefix, packed otherwise
             return
         expect_block(args.plan, args.q, block, ahead)
-        start, stop = block.key_start, block.key_stop
-    end = min(start + args.block_keys, stop)
+        start, end = block.key_start, min(block.key_start + args.block_keys, block.key_stop)
     expect_keys(args, block, start, end, ahead)
     expect_values(args, block, start, end, ahead)
 

@@ -20,7 +20,7 @@ from attnkit.runtime.strided import Strided, row_address
 
 MAX_BLOCK_KEYS = 128
 """The most keys in a key block. Half as many fit a float32 panel if D + Dv passes `LARGE_HEAD`."""
-_VECTORS = MAX_BLOCK_ROWS // LANES
+VECTORS = MAX_BLOCK_ROWS // LANES
 
 
 class RowTable(Record):
@@ -31,11 +31,12 @@ class RowTable(Record):
     position: Annotated[Ints, MAX_BLOCK_ROWS]
     first_key: Annotated[Int32s, MAX_BLOCK_ROWS]
     end_key: Annotated[Int32s, MAX_BLOCK_ROWS]
-    some_first: Annotated[Ints, _VECTORS]
-    some_end: Annotated[Ints, _VECTORS]
-    """For each vector of rows, the keys that some row sees. The prefill kernel skips the others."""
-    all_first: Annotated[Ints, _VECTORS]
-    all_end: Annotated[Ints, _VECTORS]
+    some_first: Annotated[Ints, VECTORS]
+    some_end: Annotated[Ints, VECTORS]
+    """For each vector of rows, the keys that some row sees. The prefill kernel skips the others.
+    A block map narrows them for each key block."""
+    all_first: Annotated[Ints, VECTORS]
+    all_end: Annotated[Ints, VECTORS]
     """The keys that all its rows see, which need no mask."""
 
 

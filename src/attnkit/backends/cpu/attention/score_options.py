@@ -7,18 +7,19 @@ back through it. The rest of the backend knows no option by name: `describe_scor
 
 from typing import Annotated
 
+from attnkit.backends.cpu.attention.block_map import MapRows, look_up_tiles
 from attnkit.backends.cpu.attention.rows import RowTable
 from attnkit.backends.cpu.attention.softmax import HIDDEN
 from attnkit.backends.cpu.panels import SQUARE, RowBindings, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
 from attnkit.backends.cpu.planner.records import PlannerArgs, SequenceRecord
-from attnkit.backends.cpu.planner.sequences import diagonal, sequence_of
+from attnkit.backends.cpu.planner.sequences import diagonal, row_in, sequence_of
 from attnkit.backends.cpu.simd import vector
 from attnkit.backends.cpu.simd.exp import soft_cap
 from attnkit.backends.cpu.simd.memory import add_first, keep_lanes, load, load_integers, store
 from attnkit.backends.cpu.simd.vector import F64, LANES, Vector, filled, fma, maximum, minimum, select, splat
-from attnkit.problem.attention import AttentionGradientProblem, Int8Gemms, Scores
-from attnkit.problem.view import Addressing, Element
+from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem, Scores
+from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, floats_at, invoke, pointer, round_up
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Int32s, Ints, Record
@@ -34,6 +35,8 @@ class ScoresRecord(Record):
     look_up: int
     apply: int
     """The addresses of the two stages, or 0 if there is nothing for them to do."""
+    mask: int
+    """That of the stage that `apply` ends with, or 0. With a block map it runs on edge tiles alone."""
     factors: Strided
     clamps: int
     least: float
@@ -64,6 +67,7 @@ class ScoresRecord(Record):
 class ScoresWorkspace(Record):
     """What is looked up once for each row of a block."""
 
+    map: MapRows
     diagonal: Annotated[Int32s, MAX_BLOCK_ROWS]
     factor: Annotated[Floats, MAX_BLOCK_ROWS]
     prob_factor: Annotated[Floats, MAX_BLOCK_ROWS]
@@ -82,10 +86,13 @@ class ScoresWorkspace(Record):
     """Room for a vector for each row, or for each key of a key block, which has fewer."""
 
 
-def describe_scores(options: ScoresRecord, scores: Scores, integers: Int8Gemms | None, bindings: RowBindings) -> None:
-    if not integers and scores == Scores(scores.scale, sinks=scores.sinks):
+def describe_scores(options: ScoresRecord, problem: AttentionProblem, bindings: RowBindings) -> None:
+    scores, integers = problem.scores, problem.integers
+    if not (integers or problem.visibility.block_map) and scores == Scores(scores.scale, sinks=scores.sinks):
         return
     options.look_up, options.apply = bindings.stage(look_up_rows), bindings.stage(apply_score_options)
+    if scores.bias or scores.hidden:
+        options.mask = bindings.stage(apply_dense_masks)
     for name in ("factors", "distance_bias", "bias", "hidden"):
         bindings.reads(getattr(options, name), getattr(scores, name))
     options.distance_bias.channel_stride = -options.distance_bias.token_stride
@@ -118,6 +125,7 @@ def describe_gradients(options: ScoresRecord, problem: AttentionGradientProblem,
 def look_up_rows(options: ScoresRecord, work: ScoresWorkspace, plan: PlannerArgs, rows: RowTable, count: int) -> None:
     """Look up what the options need of each of a block's rows."""
     count = round_up(count, LANES)
+    look_up_tiles(plan, work.map, rows, count)
     for row in range(count):
         head, position = rows.head[row], rows.position[row]
         sequence = sequence_of(plan, rows.sequence[row], head // plan.group)
@@ -146,11 +154,7 @@ def of_head(view: Strided, head: int) -> float:
 
 @step
 def _row_of(view: Strided, sequence: SequenceRecord, head: int, position: int) -> int:
-    if view.addressing == Addressing.PACKED:
-        position += sequence.queries_before
-    elif view.addressing == Addressing.DIAGONAL:
-        position = max(diagonal(sequence, position), 0)  # a head without keys has rows all the same
-    return row_address(view, sequence.index, head, position)
+    return row_address(view, sequence.index, head, row_in(view, sequence, position))
 
 
 @step
@@ -181,6 +185,17 @@ def apply_score_options(
     if options.distance_bias.address:
         _fetch_by_distance(options.distance_bias, work, row, start, count)
         _add_bias(s, stride, count, work.dense)
+    if work.map.apply:
+        invoke(work.map.apply, work.map, options.mask, options, work, row, s, stride, start, count)
+    elif options.mask:
+        invoke(options.mask, options, work, row, s, stride, start, count)
+
+
+@step
+def apply_dense_masks(
+    options: ScoresRecord, work: ScoresWorkspace, row: int, s: Floats, stride: int, start: int, count: int
+) -> None:
+    """Apply the last two options, `bias` and `hidden`."""
     if options.bias.address:
         _fetch_dense(options.bias, work.bias + row, start, count, work.dense)
         _add_bias(s, stride, count, work.dense)

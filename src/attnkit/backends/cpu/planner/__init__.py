@@ -2,6 +2,7 @@
 
     read_sequences    reads and checks the call's lengths and block table                          (sequences.py)
     cut_blocks        packs each KV head's query heads into rows, and cuts those into row blocks   (blocks.py)
+    survey_block      finds what a block map leaves of a row block                                 (block_map.py)
     assign_tiles      gives each worker work tiles: a row block by a run of its keys               (assign.py)
 
 Callers change lengths in place, so it runs for every call, as compiled code.

@@ -4,10 +4,18 @@ There are three ways to cut: `cut_blocks` for most calls, `cut_frames` for the m
 the first pass of cascade attention.
 """
 
-from attnkit.backends.cpu.planner.records import Costs, FramesRecord, KernelKind, PlannerArgs, RowBlock, SequenceRecord
+from attnkit.backends.cpu.planner.records import (
+    FULL_DENSITY,
+    Costs,
+    FramesRecord,
+    KernelKind,
+    PlannerArgs,
+    RowBlock,
+    SequenceRecord,
+)
 from attnkit.backends.cpu.planner.sequences import entry, hull, keys_of_rows, sequence_of, visible_keys
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
-from attnkit.runtime.instructions import ceil_div, round_up
+from attnkit.runtime.instructions import ceil_div, invoke, round_up
 from attnkit.runtime.language import step
 
 _ROW_GRAIN = 16
@@ -28,6 +36,7 @@ _LEAST_INVARIANT_SPLIT = 1024
 
 @step
 def cut_blocks(plan: PlannerArgs) -> None:
+    tiles = plan.block_map.tiles
     for index in range(plan.batch):
         if has_blocks(plan, plan.sequences[index]):
             first = plan.block_count
@@ -35,11 +44,16 @@ def cut_blocks(plan: PlannerArgs) -> None:
             for at in range(first, plan.block_count):
                 # Every run holds the same positions, and finding their keys may read a range for each.
                 block = plan.blocks[at]
-                if at < first + per_run or plan.head_step:
+                if at < first + per_run or plan.head_step or tiles.head_stride:
                     _find_keys(plan, block)
+                    if tiles.address:
+                        invoke(plan.block_map.survey, plan, block)
                 else:
                     twin = plan.blocks[at - per_run]
                     block.key_start, block.key_stop, block.split_keys = twin.key_start, twin.key_stop, twin.split_keys
+                    block.density = twin.density
+                if tiles.address:
+                    block.key_cost = max(block.key_cost * block.density // FULL_DENSITY, 1)
 
 
 @step

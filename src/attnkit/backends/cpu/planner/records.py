@@ -6,6 +6,8 @@ from attnkit.runtime.record import Counter, Ints, Record
 from attnkit.runtime.strided import Strided
 from attnkit.runtime.values import Pointer
 
+FULL_DENSITY = 1024
+
 
 class KernelKind(IntEnum):
     """The attention kernel that a row block gets. The values are bits, so that a set of kernels is one number."""
@@ -55,6 +57,22 @@ class FramesRecord(Record):
     key_frames: int
 
 
+class BlockMapRecord(Record):
+    """A `BlockMap`, as compiled code sees it. A call has one if `tiles` has an address."""
+
+    tiles: Strided
+    queries: int
+    keys: int
+    is_summary: int
+    """Whether it only sums up the mask, which may then be applied to any tile."""
+    survey: int
+    look_up: int
+    seek: int
+    narrow: int
+    apply: int
+    """The addresses of its stages."""
+
+
 class RowBlock(Record):
     """Query rows that share their keys: some packed rows of one KV head, or all the few rows of several."""
 
@@ -68,6 +86,8 @@ class RowBlock(Record):
     first_in_frame: int
     unseen_in_frame: int
     """Of each frame of keys, the rows see a run that starts at `first_in_frame` and leaves out this many."""
+    density: int
+    """With a block map, the share of those keys that a row sees on average, out of `FULL_DENSITY`."""
     kernel: int
     fixed_cost: int
     key_cost: int
@@ -126,6 +146,7 @@ class PlannerArgs(Record):
     """The mask: a query sees `left` keys before its diagonal and `right` after it. See `visible_keys`."""
     key_ranges: Strided
     frames: FramesRecord
+    block_map: BlockMapRecord
     queries: ExtentsRecord
     keys: ExtentsRecord
     block_table: Strided

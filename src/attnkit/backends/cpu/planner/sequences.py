@@ -8,7 +8,7 @@ from attnkit.backends.cpu.planner.records import ExtentsRecord, PlannerArgs, Seq
 from attnkit.problem.attention import RowOrder
 from attnkit.problem.lengths import length_is_valid, page_margin, start_is_valid
 from attnkit.problem.recipe import HEADER
-from attnkit.problem.view import Element
+from attnkit.problem.view import Addressing, Element
 from attnkit.runtime.instructions import ceil_div, pointer
 from attnkit.runtime.language import constant, step
 from attnkit.runtime.strided import Strided, integer_at, row_address
@@ -106,6 +106,16 @@ def unpack_row(plan: PlannerArgs, sequence: SequenceRecord, row: int) -> tuple[i
 @step
 def diagonal(sequence: SequenceRecord, position: int) -> int:
     return position + sequence.keys.length - sequence.queries.length
+
+
+@step
+def row_in(view: Strided, sequence: SequenceRecord, position: int) -> int:
+    """Return a query's row in a tensor that has one for each, such as a mask."""
+    if view.addressing == Addressing.PACKED:
+        return position + sequence.queries_before
+    if view.addressing == Addressing.DIAGONAL:
+        return max(diagonal(sequence, position), 0)  # a head without keys has rows all the same
+    return position
 
 
 @step

@@ -1,11 +1,12 @@
 """The plan of the backward pass: the rows of all KV heads, end to end, cut into shares of equal cost.
 
 A *pair* is one KV head of one sequence. Its dK and dV are sums over its rows, so a cut inside a pair leaves partial
-sums, each in a slot of shared memory. The cuts depend on the lengths and the number of shares, never on timing.
+sums, each in a slot of shared memory. The cuts depend on the call and the number of shares, never on timing.
 """
 
-from attnkit.backends.cpu.planner.records import PlannerArgs, SequenceRecord
+from attnkit.backends.cpu.planner.records import FULL_DENSITY, PlannerArgs, RowBlock, SequenceRecord
 from attnkit.backends.cpu.planner.sequences import keys_of_rows, read_sequences
+from attnkit.runtime.instructions import invoke, local
 from attnkit.runtime.language import step
 from attnkit.runtime.record import Counter, Ints, Record
 from attnkit.runtime.values import Pointer
@@ -36,7 +37,7 @@ class SharePlan(Record):
     """Whether the pairs are in order of head and then sequence, rather than the reverse."""
     most_shares: int
     costs: Ints
-    """The cost of a pair, for each sequence."""
+    """The cost of each pair, as [sequence][KV head]."""
     cuts: Pointer[Cut]
     shares: int
     slots: int
@@ -54,15 +55,18 @@ def plan_shares(shares: SharePlan) -> None:
     total = shares.longest = shares.shares = shares.slots = shares.shares_claimed[0] = plan.workers_arrived[0] = 0
     for index in range(plan.batch):
         sequence = plan.sequences[index]
-        shares.costs[index] = _FIXED_KEYS + sequence.keys.length // 2
-        for row in range(0, sequence.queries.length * plan.group, _ROW_GRAIN):
-            shares.costs[index] += _cost_of_rows(plan, sequence, row)
-        total, shares.longest = total + plan.kv_heads * shares.costs[index], max(shares.longest, sequence.keys.length)
+        shares.longest, cost = max(shares.longest, sequence.keys.length), 0
+        for head in range(plan.kv_heads):
+            if head == 0 or plan.block_map.tiles.head_stride:
+                cost = _FIXED_KEYS + sequence.keys.length // 2
+                for row in range(0, sequence.queries.length * plan.group, _ROW_GRAIN):
+                    cost += _cost_of_rows(plan, sequence, head, row)
+            shares.costs[index * plan.kv_heads + head], total = cost, total + cost
     wanted = shares.most_shares if total * plan.channels >= _LEAST_SHARED_COST else 1
     each, done, pairs = total // wanted, 0, plan.batch * plan.kv_heads
     for pair in range(pairs):
-        index, _ = unpack_pair(shares, pair)
-        sequence, cost = plan.sequences[index], shares.costs[index]
+        index, head = unpack_pair(shares, pair)
+        sequence, cost = plan.sequences[index], shares.costs[index * plan.kv_heads + head]
         if shares.shares < wanted and done + cost // 2 > shares.shares * each and _stays_whole(plan, cost, each):
             _add_cut(shares, pair, 0)
         elif shares.shares < wanted and done + cost > shares.shares * each and not _stays_whole(plan, cost, each):
@@ -70,7 +74,7 @@ def plan_shares(shares: SharePlan) -> None:
             for row in range(0, max(sequence.queries.length * plan.group, 1), _ROW_GRAIN):
                 if shares.shares < wanted and reached >= shares.shares * each:
                     _add_cut(shares, pair, row)
-                reached += _cost_of_rows(plan, sequence, row)
+                reached += _cost_of_rows(plan, sequence, head, row)
         done += cost
     shares.cuts[shares.shares].pair, shares.cuts[shares.shares].row = pairs, 0
 
@@ -81,10 +85,16 @@ def _stays_whole(plan: PlannerArgs, cost: int, share: int) -> bool:
 
 
 @step
-def _cost_of_rows(plan: PlannerArgs, sequence: SequenceRecord, row: int) -> int:
+def _cost_of_rows(plan: PlannerArgs, sequence: SequenceRecord, head: int, row: int) -> int:
     stop = min(row + _ROW_GRAIN, sequence.queries.length * plan.group)
     first, end = keys_of_rows(plan, sequence, row, stop) if row < stop else (0, 0)
-    return _FIXED_KEYS + end - first
+    if not plan.block_map.tiles.address or first >= end:
+        return _FIXED_KEYS + end - first
+    block = local(RowBlock)
+    block.sequence, block.head, block.heads, block.row_start, block.row_stop = sequence.index, head, 1, row, stop
+    block.key_start, block.key_stop = first, end
+    invoke(plan.block_map.survey, plan, block)
+    return _FIXED_KEYS + (block.key_stop - block.key_start) * block.density // FULL_DENSITY
 
 
 @step

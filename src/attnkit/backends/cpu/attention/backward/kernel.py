@@ -34,6 +34,7 @@ from attnkit.backends.cpu.attention.backward.records import (
     GradientWorkspace,
     KeyMemory,
 )
+from attnkit.backends.cpu.attention.block_map import enter_key_block
 from attnkit.backends.cpu.attention.rows import RowTable, apply_mask, describe_rows, locate_rows, seen_by
 from attnkit.backends.cpu.attention.softmax import merge_statistics, online_softmax, reset
 from attnkit.backends.cpu.isa.dot import Dot
@@ -82,7 +83,8 @@ def differentiate(
     tile.prefetch_bytes = round_up(work.ahead.queued // (2 * calls), CACHE_LINE)
 
     for start in range(first, end, args.block_keys):
-        tile.row, tile.rows, tile.start = 0, 0, start
+        if not _enter(args, tile, start, work):
+            continue
         while _next_tile(args, tile, rows, work.rows, memory):
             if tile.keys > 0:
                 _scores(args, tile, rows, work, memory, micro)  # S and dP
@@ -90,7 +92,8 @@ def differentiate(
 
     _finish_statistics(args, block, work)
     for start in range(first, end if args.q.element == Element.FLOAT32 else first, args.block_keys):
-        tile.row, tile.rows, tile.start = 0, 0, start
+        if not _enter(args, tile, start, work):
+            continue
         while _next_tile(args, tile, rows, work.rows, memory):
             if tile.keys > 0:
                 _correct_delta(tile, work)
@@ -98,7 +101,8 @@ def differentiate(
 
     for start in range(first, end, args.block_keys):
         keys = min(args.block_keys, end - start)
-        tile.row, tile.rows, tile.start = 0, 0, start
+        if not _enter(args, tile, start, work):
+            continue
         while _next_tile(args, tile, rows, work.rows, memory):
             _score_gradients(args, block, tile, keys, work, micro.dot)  # P and dS
             if tile.keys > 0:
@@ -106,6 +110,13 @@ def differentiate(
         _add_dkv(args, block, start, keys, work, memory, micro)
 
     _write_rows(args, block, work)
+
+
+@step
+def _enter(args: GradientArgs, tile: _Tile, start: int, work: GradientWorkspace) -> bool:
+    """Go to just before the first micro-panel of the key block at `start`. Return False if a block map hides it."""
+    tile.row, tile.rows, tile.start = 0, 0, start
+    return enter_key_block(args.shares.plan, work.scores.map, work.rows, start, start + args.block_keys)
 
 
 @step

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnkit.backends.cpu.attention.backward.records import BLOCK_ROWS, GradientArgs, GradientWorkspace
 from attnkit.backends.cpu.attention.backward.worker import run_shares
+from attnkit.backends.cpu.attention.block_map import describe_block_map
 from attnkit.backends.cpu.attention.dropout import describe_dropout, drop_gradients
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS
 from attnkit.backends.cpu.attention.score_options import describe_gradients, describe_scores
@@ -47,7 +48,8 @@ class GradientLauncher:
         self._packed = isa.dot(storage.k.element).element
         self._describe_operands()
         args.scale = forward.scores.scale
-        describe_scores(args.scores, forward.scores, None, self._bindings)
+        describe_scores(args.scores, forward, self._bindings)
+        describe_block_map(self._plan.block_map, forward.visibility.block_map, self._bindings)
         describe_gradients(args.scores, problem, self._bindings)
         describe_dropout(args.dropout, forward.dropout, drop_gradients, self._bindings)
         self._bias = problem.dbias and _BiasSums(args, problem.dbias, forward.batch, forward.group)
@@ -74,7 +76,7 @@ class GradientLauncher:
     def _make_plan(self, operands: Operands, buffers: Buffers, most_shares: int) -> None:
         shares, plan = self._shares, self._plan
         costs_at = plan.batch * SequenceRecord.size
-        cuts_at = costs_at + plan.batch * Element.INT64.size
+        cuts_at = costs_at + plan.batch * plan.kv_heads * Element.INT64.size
         start = buffers.of_call["tables"].reserve(cuts_at + (most_shares + 1) * Cut.size)
         plan.sequences, shares.costs, shares.cuts = map(pointer_to, (start, start + costs_at, start + cuts_at))
         shares.most_shares = most_shares
