@@ -16,6 +16,7 @@ from attnkit.bench.workloads.attention import (
     Unpad,
 )
 from attnkit.bench.workloads.linear import LinearWorkload
+from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining, visible
 from attnkit.samples import FORMATS, ShuffledPages, distance
 
 SMALL = [
@@ -44,6 +45,26 @@ def test_every_form_computes_the_workload(library, workload):
         with attnkit.backend("reference"):
             sample = workload.sample(call.result(call.run()))
         torch.testing.assert_close(sample.double(), workload.exact_sample(), atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        MaskedAttention((90,), 2, 2, 32),
+        MaskedAttention((90,), 2, 2, 32, pattern="random", additive=True),
+        MaskedAttention((90,) * 2, 4, 2, 32, decode=True, pattern="padding"),
+        MaskedTraining(1, 90, 2, 2, 32),
+    ],
+)
+def test_a_masked_workload_is_computed(workload):
+    (form,) = getattr(importlib.import_module(ATTNKIT.module), workload.family)(workload).values()
+    with attnkit.backend("reference"):
+        sample = workload.sample(form(workload.inputs()).run())
+    torch.testing.assert_close(sample.double(), workload.exact_sample(), atol=0.02, rtol=0.01)
+
+
+def test_the_documents_leave_an_eighth_of_the_pairs():
+    assert visible("documents", 3000).float().mean() == pytest.approx(1 / 8, rel=0.01)
 
 
 @pytest.mark.parametrize("stored", FORMATS, ids=lambda stored: stored.name)

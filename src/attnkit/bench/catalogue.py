@@ -17,6 +17,7 @@ import torch
 from attnkit.bench.workloads import Workload, attention
 from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode, SdpaCall, SharedPrefix, Unpad
 from attnkit.bench.workloads.linear import LinearWorkload
+from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
 from attnkit.bench.workloads.model import RANDOM_QWEN, ModelWorkload
 from attnkit.bench.workloads.norm import NormWorkload
@@ -213,12 +214,30 @@ def _rounded_prefills() -> Iterator[WorkloadPair]:
         yield WorkloadPair(f"{name}, int8", "the default", attention.RoundedPrefill.like(work), work)
 
 
+def _dense_masks() -> Iterator[WorkloadPair]:
+    for dtype in (torch.float32, torch.bfloat16):
+        plain, name = AttentionWorkload((3000,), 4, 4, 64, dtype=dtype), dtype_name(dtype)
+        for pattern in ("documents", "nothing hidden", "random"):
+            yield WorkloadPair(f"{pattern}, {name}", "no mask", MaskedAttention.like(plain, pattern=pattern), plain)
+        yield WorkloadPair(f"documents as a bias, {name}", "no mask", MaskedAttention.like(plain, additive=True), plain)
+        training = AttentionTraining(1, 3000, 4, 4, 64, dtype=dtype)
+        yield WorkloadPair(f"documents, training, {name}", "no mask", MaskedTraining(**vars(training)), training)
+    for name, plain in (
+        ("encoder", AttentionWorkload((512,) * 8, 12, 12, 64)),
+        ("decode", replace(_D1, page_size=None)),
+    ):
+        yield WorkloadPair(f"half padding, {name}", "no mask", MaskedAttention.like(plain, pattern="padding"), plain)
+
+
 SPEEDUPS = {
     "caches": list(_quantised_caches()),
     "precision": list(_rounded_prefills()),
     "scaling": [
         WorkloadPair("D2 on all threads", "one thread", _D2, _D2, baseline_threads=1),
         WorkloadPair("D2 with 655360 keys", "65536 keys", replace(_D2, keys=(655360,)), _D2),
+    ],
+    "sparse": [
+        *_dense_masks(),
     ],
     "unpad": list(_unpad_types()),
 }

@@ -36,6 +36,7 @@ _QUANTISED_CACHES = {
     samples.FLOAT8_BY_TOKEN.name: Target(1.3, 1),
     samples.FLOAT4.name: Target(1.2, 1),
 }
+_SPARSE = {"documents, float32": Target(3, 3), "nothing hidden, float32": Target(0.91, 0.91)}
 
 
 def standings(report: BenchReport) -> Iterator[TargetResult]:
@@ -66,6 +67,8 @@ def _of_pair(pair: PairResult) -> Target | None:
     stored_as = pair.shape.rpartition(", ")[2]
     if pair.phase == "caches":
         return _QUANTISED_CACHES.get(stored_as)
+    if pair.phase == "sparse":
+        return _SPARSE.get(pair.shape)
     if pair.phase == "precision":
         return Target(1.4, 1.2)
     if pair.phase == "decode-qwen" and pair.nearest.startswith(PATCHED):

@@ -10,6 +10,7 @@ from attnkit.bench import workloads
 from attnkit.bench.workloads import Forms, TimedCall
 from attnkit.bench.workloads.attention import STEPS_PER_UNIT, AttentionInputs, AttentionWorkload
 from attnkit.bench.workloads.linear import LinearInputs, LinearWorkload
+from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining, visible
 from attnkit.bench.workloads.mla import LayerInputs, MlaLayerWorkload, MlaPreprocessWorkload, Preprocessed
 from attnkit.bench.workloads.model import ModelForms, ModelWorkload
 from attnkit.bench.workloads.norm import Normed, NormInputs, NormWorkload
@@ -71,6 +72,21 @@ def rounded_prefill(work: workloads.attention.RoundedPrefill) -> Forms:
         return call._replace(run=partial(call.run, precision="int8"))
 
     return {layout: partial(rounded, make) for layout, make in attention(work).items()}
+
+
+def masked_attention(work: MaskedAttention) -> Forms:
+    def form(inputs: AttentionInputs) -> TimedCall:
+        hidden = ~visible(work.pattern, work.keys[0])[None, None]
+        options: dict[str, Any] = {"attn_mask": hidden}
+        if work.additive:
+            options = {"attn_bias": torch.zeros_like(hidden, dtype=work.dtype).masked_fill(hidden, -torch.inf)}
+        return TimedCall(partial(attnkit.flash_attn, *map(work.batched, inputs), **options))
+
+    return {"BSND": form}
+
+
+def masked_training(work: MaskedTraining) -> Forms:
+    return {"BSND": lambda inputs: inputs.step(partial(attnkit.flash_attn, attn_mask=work.hidden()))}
 
 
 def sdpa_call(work: workloads.attention.SdpaCall) -> Forms:

@@ -84,11 +84,13 @@ class AttentionTraining(_Training):
         """Return the gradients of the last KV head of the last sequence."""
         return torch.cat([self._last_group(gradient).flatten() for gradient in result])
 
+    def hidden(self) -> Tensor:
+        return torch.ones(self.tokens, self.tokens, dtype=torch.bool).triu(1 if self.causal else self.tokens)
+
     def exact_sample(self, chance: float = 0.0) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             scores = q @ k.mT * self.head_size**-0.5
-            hidden = torch.ones_like(scores[0], dtype=torch.bool).triu(1 if self.causal else self.tokens)
-            return dropout(scores.masked_fill(hidden, -torch.inf).softmax(-1), chance) @ v
+            return dropout(scores.masked_fill(self.hidden(), -torch.inf).softmax(-1), chance) @ v
 
         leaves, dout = self.inputs()
         last = TrainingInputs(tuple(map(self._last_group, leaves)), self._last_group(dout))
