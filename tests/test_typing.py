@@ -11,6 +11,7 @@ import pytest
 import attnkit
 from attnkit import literals
 from attnkit.ops.flash_attn import _Keywords
+from attnkit.ops.lightning_indexer import _Keywords as _IndexerKeywords
 from attnkit.ops.mla_preprocess import _MlaKeywords
 from attnkit.ops.norm import _LayerNormKeywords, _RmsNormKeywords
 from attnkit.ops.unpad_flash_attention.options import number_of
@@ -44,6 +45,8 @@ def good(x: Tensor, flag: bool, number: int, mode: MaskMode, quant: NormQuant | 
     assert_type(cann.flash_attn(x, x, x, mask_mode=3, layout_kv="PA_NZ", block_table=x), Pair)
     assert_type(attnkit.scaled_dot_product_attention(x, x, x, is_causal=True), Tensor)
     assert_type(attnkit.unpad_flash_attention(x, x, x, type=12, mask_type="MASK_TYPE_NORM"), Tensor)
+    assert_type(attnkit.lightning_indexer(x, x, x, topk=number, mask_mode=mode, key_ranges=maybe), Tensor)
+    assert_type(attnkit.lightning_indexer(x, x, x, topk=8, return_scores=True), Pair)
     assert_type(attnkit.merge_attention_states([x], [x], layout="TND"), Pair)
     assert_type(attnkit.plan(1, [5], num_heads=2, sparse_mode=3, kv_dtype="int4"), attnkit.Plan)
 
@@ -90,6 +93,7 @@ def bad(x: Tensor) -> None:
     cann.flash_attn(x, x, x, win_lft=3)  # refused
     attnkit.flash_attn_metadata(2, 2, 8, mask_mode="casual")  # refused
     attnkit.unpad_flash_attention(x, x, x, type="encode")  # refused
+    attnkit.lightning_indexer(x, x, x)  # refused
     attnkit.merge_attention_states([x], [x], layout="BHSD")  # refused
     attnkit.write_kv_cache(x, x, x, x, x, layout_kv="BSND")  # refused
     attnkit.plan(1, 1, num_heads=1, q_dtype="float61")  # refused
@@ -124,6 +128,7 @@ def test_mypy_refuses_the_bad_calls_and_knows_the_results_of_the_good(tmp_path):
     ("function", "keywords", "spelt_out"),
     [
         (attnkit.flash_attn, _Keywords, {"return_softmax_lse"}),
+        (attnkit.lightning_indexer, _IndexerKeywords, {"topk", "return_scores"}),
         (attnkit.mla_preprocess, _MlaKeywords, {"cache_mode", "return_q_latent"}),
         (attnkit.rms_norm, _RmsNormKeywords, {"quant"}),
         (attnkit.layer_norm, _LayerNormKeywords, {"quant"}),

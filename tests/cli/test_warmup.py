@@ -63,6 +63,10 @@ assert not compiled, compiled
 for family in ("gemma2", "gpt_oss", "falcon", "deepseek_v3"):
     generate(warm_up(family))
 
+warm_up("llama", head_dim=16, index_topk=4)
+attnkit.lightning_indexer(x, x[:, :, :1], x[..., 0].float(), topk=9, mask_mode="causal", return_scores=True)
+assert not compiled, compiled
+
 model = warm_up("llama", "--training", head_dim=16, attention_dropout=0.1).train()
 patch(model)
 for length, padding in ((3, "none"), (150, "holes")):

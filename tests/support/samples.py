@@ -81,6 +81,15 @@ def _planned(length):
     return _ragged_decode(length) | {"metadata": plan}
 
 
+def _indexer(queries, keys):
+    call = {
+        "q": torch.randn(1, queries, 6, 48),
+        "k": torch.randn(1, keys, 1, 48),
+        "weights": torch.randn(1, queries, 6),
+    }
+    return call | {"topk": 20, "mask_mode": "causal", "return_scores": True}
+
+
 def _sdpa(length):
     """In bfloat16, which autocast leaves alone."""
     return {name: torch.randn(1, 2, length, 48).bfloat16() for name in ("query", "key", "value")} | {"is_causal": True}
@@ -152,6 +161,8 @@ SAMPLES = {
     "scaled_dot_product_attention": Sample(attnkit.scaled_dot_product_attention, _sdpa, True),
     "unpad_flash_attention": Sample(attnkit.unpad_flash_attention, _encoder),
     "unpad_flash_attention, relay": Sample(attnkit.unpad_flash_attention, _relay),
+    "lightning_indexer": Sample(attnkit.lightning_indexer, lambda length: _indexer(length, length + 9)),
+    "lightning_indexer, split-KV": Sample(attnkit.lightning_indexer, lambda length: _indexer(1, 24 * length)),
     "merge_attention_states": Sample(attnkit.merge_attention_states, _merge),
     "write_kv_cache": Sample(attnkit.write_kv_cache, _write),
     "linear": Sample(attnkit.linear, _linear(None, 45), True),

@@ -43,6 +43,7 @@ class HeadShape(NamedTuple):
 class ModelShape(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     heads: tuple[HeadShape, ...]
+    has_indexer: bool = False
 
 
 _COMMON = HeadShape(8, 2, 64)
@@ -125,7 +126,8 @@ def read_model(name: str) -> ModelShape:
     dtype = next((part.dtype for part in parts if part.dtype in FLOATS), torch.float32)
     stated = [heads for part in parts for heads in _heads_in(part) if heads.size + heads.rotary <= MAX_HEAD_SIZE]
     # Some layers' heads go by other names, as in vision towers. Common heads need the same kernels as those.
-    return ModelShape((dtype,), tuple(dict.fromkeys([_COMMON, *stated])))
+    has_indexer = any(getattr(part, "index_topk", None) for part in parts)
+    return ModelShape((dtype,), tuple(dict.fromkeys([_COMMON, *stated])), has_indexer)
 
 
 def _sub_configs(config: Any) -> Iterator[Any]:
@@ -166,6 +168,8 @@ def small_calls(
         "norms": partial(_normalise, dtype),
         "norms in float32": partial(_normalise, torch.float32),  # some models keep their residuals in it
     }
+    if model.has_indexer:
+        steps["the lightning indexer"] = partial(_index, dtype)
     if quantised:
         steps["quantised weights"] = partial(_multiply_quantised, dtype)
         steps["int8 prefill"] = partial(_attend, model, dtype, _PREFILL_TOKENS, precision="int8")
@@ -204,6 +208,12 @@ def _modify_scores(model: ModelShape, dtype: torch.dtype) -> None:
         _attend(model, dtype, 1, attn_mask=for_each_key(dtype=mask_dtype))
     for bias_dtype in (*FLOATS, torch.float64):
         _attend(model, dtype, 1, attn_bias=for_each_key(dtype=bias_dtype))
+
+
+def _index(dtype: torch.dtype) -> None:
+    """Models find their indexer's scores in their own dtype, or in float32."""
+    for x in (torch.zeros(1, 1, 1, _WIDTH, dtype=each) for each in (dtype, torch.float32)):
+        attnkit.lightning_indexer(x, x, x[..., 0], topk=1)
 
 
 def _train_attention(model: ModelShape, dtype: torch.dtype) -> None:

@@ -296,6 +296,17 @@ def _gated(x: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
     return *(out.detach() for out in outs), *gradients
 
 
+def _to_index(queries: int, keys: int, heads: int) -> dict[str, Any]:
+    """Small integers, so that no rounding swaps two keys."""
+    shapes = {"q": (1, queries, heads, 72), "k": (1, keys, 1, 72), "weights": (1, queries, heads)}
+    return {name: _normal(*shape).round() for name, shape in shapes.items()}
+
+
+def _indexed(**tensors: Any) -> tuple[Tensor, ...]:
+    indices, scores = attnkit.lightning_indexer(**tensors, topk=50, mask_mode="causal", return_scores=True)
+    return indices.float(), scores.masked_fill(indices < 0, 0)
+
+
 STEP_CASES = (
     StepCase("cache write and decode", _decode, partial(_serving, 8, 2, 128)),
     StepCase("the same with int8", _decode, partial(_serving, 8, 2, 128, torch.int8)),
@@ -306,6 +317,8 @@ STEP_CASES = (
     StepCase("unpad_flash_attention, relay over tensor lists", _unpad, _cascade),
     StepCase("unpad_flash_attention, razor_fusion", _unpad, _razor),
     StepCase("unpad_flash_attention, int8 prefill", _unpad, _int8_prefill),
+    StepCase("lightning_indexer, prefill", _indexed, partial(_to_index, 37, 77, 5)),
+    StepCase("the same, decode", _indexed, partial(_to_index, 1, 1500, 20)),
     StepCase("rope, with gradients", _rotated, partial(_rotary, 70)),
     StepCase("the same, interleaved", partial(_rotated, interleaved=True, half_tables=True), partial(_rotary, 35)),
     StepCase("swiglu, with gradients", _gated, lambda: {"x": 2 * _normal(67, 2 * 1029), "dout": _normal(67, 1029)}),
