@@ -22,7 +22,7 @@ OPTIONS = {
 
 @pytest.fixture(autouse=True)
 def _served(request):
-    if "backend" in request.fixturenames and request.getfixturevalue("backend") not in ("reference", "torch"):
+    if "backend" in request.fixturenames and request.getfixturevalue("backend") == "triton":
         pytest.skip("this backend refuses key_indices")
 
 

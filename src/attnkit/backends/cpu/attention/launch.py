@@ -18,6 +18,7 @@ from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.panels import Packing, RowBindings, pack_rows, unpack_rows
 from attnkit.backends.cpu.planner import PlanTables, describe_plan, planners, tune
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_DECODE_ROWS
+from attnkit.backends.cpu.planner.key_lists import attach_lists
 from attnkit.backends.cpu.planner.records import KernelKind
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import AttentionProblem
@@ -37,8 +38,6 @@ class AttentionLauncher:
     """Holds an `AttentionArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionProblem, isa: Isa) -> None:
-        if problem.visibility.key_indices:
-            raise NotImplementedError("the cpu backend does not support key_indices")
         self._problem, self._isa, self.bindings = problem, isa, RowBindings(isa)
         self._args, self._stage = AttentionArgs(), self.bindings.stage
         self._plan = self._args.plan
@@ -67,6 +66,8 @@ class AttentionLauncher:
         self.bindings.bind(operands)
         if self._carried_bytes:
             args.carried = pointer_to(buffers.of_call["carried"].reserve(self._carried_bytes))
+        if plan.lists.heads:
+            attach_lists(plan, buffers.of_call["lists"])
         args.workspaces = buffers.of_workers["attention"].reserve(team * AttentionWorkspace.size)
         for planner in self._planners:
             plan.workers = team
@@ -76,7 +77,7 @@ class AttentionLauncher:
             planner.run(self._plan_address)
             if not plan.valid:
                 checked_spans_by_head(self._problem, operands)  # it raises the error for the rule that is broken
-                raise RuntimeError("the lengths or the block table changed during the call")
+                raise RuntimeError("the lengths, the block table or the key indices changed during the call")
             if plan.kernels & ~self._kernels:
                 self._load_kernels(plan.kernels)
             if plan.partials:
@@ -98,7 +99,7 @@ class AttentionLauncher:
     def _load_ahead(self) -> None:
         """Load together the kernels that every call needs, as they then compile faster."""
         storage, isa = self._problem.storage, self._isa
-        rows = storage.queries.capacity * self._plan.group
+        rows = (1 if self._plan.lists.heads else storage.queries.capacity) * self._plan.group
         surely_prefill = rows > MAX_DECODE_ROWS and not (storage.queries.starts or storage.queries.lengths)
         known = [self._prefill_variant()] if surely_prefill else []
         small = (

@@ -4,6 +4,8 @@
     paged KV            it is at [block_table[b, j // page_size], j % page_size]
     listed, a prefix    it is in the tensor of the sequence's segment
 
+With `key_indices`, key j of a row block is the key at the position that entry j of its list holds.
+
 `stretch` alone knows the difference. The kernels get a list of addresses from `locate_tokens`.
 """
 
@@ -13,6 +15,7 @@ from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorks
 from attnkit.backends.cpu.attention.rows import locate_rows
 from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import token_of
+from attnkit.backends.cpu.planner.key_lists import position_of
 from attnkit.backends.cpu.planner.records import PlannerArgs, RowBlock
 from attnkit.backends.cpu.planner.sequences import entry, unpack_row
 from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
@@ -71,6 +74,9 @@ def values_inside_keys(args: AttentionArgs, block: RowBlock) -> bool:
 @step
 def stretch(args: AttentionArgs, view: Strided, block: RowBlock, key: int, stop: int) -> tuple[int, int]:
     """Return the address of `key` in the block's first head, and how many keys before `stop` follow at one stride."""
+    if block.listed:
+        key = position_of(block.listed, key)
+        stop = key + 1
     if not view.page_size:
         token, count = token_of(args.plan.frames, block, key, stop)
         first = args.plan.sequences[block.sequence].keys.start
@@ -105,7 +111,7 @@ def pack_tokens(
     pitch = pitch_of(args.block_keys)
     invoke(view.stage, view, work.addresses, count, head * view.head_stride, view.channels, panel, pitch)
     if scales.varies == Varies.BY_GROUP:
-        invoke(args.dequantise.groups, scales, block.sequence, block.head + head, start, count, panel, pitch)
+        invoke(args.dequantise.groups, scales, block, head, start, count, panel, pitch)
 
 
 # Queueing them for the prefetcher.

@@ -17,6 +17,7 @@ from attnkit.backends.cpu.attention.softmax import PartialResult
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import row_count
+from attnkit.backends.cpu.planner.key_lists import position_of
 from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.simd.convert import ROUNDER, power_of_two
 from attnkit.backends.cpu.simd.exp import exp
@@ -136,12 +137,12 @@ def scale_acc(args: AttentionArgs, block: RowBlock, work: AttentionWorkspace, st
 
 @step
 def scale_groups(
-    scales: QuantisationRecord, sequence: int, head: int, start: int, count: int, panel: Floats, pitch: int
+    scales: QuantisationRecord, block: RowBlock, head: int, start: int, count: int, panel: Floats, pitch: int
 ) -> None:
     """Scale a panel of keys or values, by scales that vary with both the token and the channel."""
     view = scales.scale
     for key in range(count):
-        exponents = row_address(view, sequence, head, start + key)
+        exponents = row_address(view, block.sequence, block.head + head, position_of(block.listed, start + key))
         for group in range(view.channels):
             factor = power_of_two(integer_at(view, exponents + group * view.channel_stride))
             for chunk in range(group * GROUP_CHANNELS // LANES, (group + 1) * GROUP_CHANNELS // LANES):

@@ -57,6 +57,8 @@ def microkernels_for(problem: AttentionProblem, args: AttentionArgs, target: Isa
         return None
     if args.scores.apply or args.dropout.apply or storage.segments:
         return None
+    if problem.visibility.key_indices and scales.varies is Varies.BY_GROUP:  # exponents are read in runs
+        return None
     if any(x.strides.channel != 1 or x.channels < GROUP_CHANNELS for x in (storage.k, storage.v)):
         return None
     # A query in float16, or one that was scaled, would have a low term in most chunks.

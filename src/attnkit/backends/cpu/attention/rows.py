@@ -38,17 +38,22 @@ class RowTable(Record):
     all_first: Annotated[Ints, VECTORS]
     all_end: Annotated[Ints, VECTORS]
     """The keys that all its rows see, which need no mask."""
+    listed: Annotated[Ints, 8]
+    """The block's `listed` comes first."""
 
 
 @step
 def describe_rows(plan: PlannerArgs, block: RowBlock, rows: RowTable) -> None:
     count, owner, kv_head, packed = row_count(block), plan.sequences[block.sequence], block.head, block.row_start
+    rows.listed[0] = block.listed
     for row in range(round_up(count, LANES)):
         index, (position, member) = block.sequence, unpack_row(plan, owner, packed)
         if is_prefix(plan, block):
             index, position = plan.members[owner.queries.start + position], 0
         rows.sequence[row], rows.head[row], rows.position[row] = index, kv_head * plan.group + member, position
         rows.first_key[row], rows.end_key[row] = visible_keys(plan, sequence_of(plan, index, kv_head), position)
+        if block.listed:  # the planner has masked the list
+            rows.first_key[row], rows.end_key[row] = 0, block.key_stop
         if row + 1 < count:
             packed += 1
             if packed == block.row_stop:

@@ -8,10 +8,11 @@ back through it. The rest of the backend knows no option by name: `describe_scor
 from typing import Annotated
 
 from attnkit.backends.cpu.attention.block_map import MapRows, look_up_tiles
-from attnkit.backends.cpu.attention.rows import RowTable
+from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, RowTable
 from attnkit.backends.cpu.attention.softmax import HIDDEN
 from attnkit.backends.cpu.panels import SQUARE, RowBindings, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
+from attnkit.backends.cpu.planner.key_lists import position_of
 from attnkit.backends.cpu.planner.records import PlannerArgs, SequenceRecord
 from attnkit.backends.cpu.planner.sequences import diagonal, row_in, sequence_of
 from attnkit.backends.cpu.simd import vector
@@ -82,6 +83,10 @@ class ScoresWorkspace(Record):
     """How far into a part each row's gradients are."""
     dbias: Annotated[Ints, 8]
     """The address of the part in hand comes first."""
+    listed: Annotated[Ints, 8]
+    """The block's `listed` comes first."""
+    key_offsets: Annotated[Ints, MAX_BLOCK_KEYS]
+    """Room for where each key of a key block is: in its sequence, or in a row of a dense mask."""
     dense: Annotated[Floats, MAX_BLOCK_ROWS * LANES]
     """Room for a vector for each row, or for each key of a key block, which has fewer."""
 
@@ -124,7 +129,7 @@ def describe_gradients(options: ScoresRecord, problem: AttentionGradientProblem,
 @step
 def look_up_rows(options: ScoresRecord, work: ScoresWorkspace, plan: PlannerArgs, rows: RowTable, count: int) -> None:
     """Look up what the options need of each of a block's rows."""
-    count = round_up(count, LANES)
+    count, work.listed[0] = round_up(count, LANES), rows.listed[0]
     look_up_tiles(plan, work.map, rows, count)
     for row in range(count):
         head, position = rows.head[row], rows.position[row]
@@ -179,8 +184,10 @@ def apply_score_options(
             store(s + (options.derivative_at + key * stride), maximum(fma(tanh, tanh * -1.0, 1.0), splat(0.0)))
     if options.alibi_slopes.address:
         slope, diagonals, root = load(work.slope + row), load_integers(work.diagonal + row), options.alibi_root
+        listed = work.listed[0]
         for key in range(count):
-            at, distance = s + key * stride, vector.magnitude(vector.to_floats(diagonals - (start + key)))
+            at, position = s + key * stride, position_of(listed, start + key)
+            distance = vector.magnitude(vector.to_floats(diagonals - position))
             store(at, fma(vector.square_root(distance) if root else distance, slope, load(at)))
     if options.distance_bias.address:
         _fetch_by_distance(options.distance_bias, work, row, start, count)
@@ -197,10 +204,10 @@ def apply_dense_masks(
 ) -> None:
     """Apply the last two options, `bias` and `hidden`."""
     if options.bias.address:
-        _fetch_dense(options.bias, work.bias + row, start, count, work.dense)
+        _fetch_dense(options.bias, work.bias + row, start, count, work)
         _add_bias(s, stride, count, work.dense)
     if options.hidden.address:
-        _fetch_dense(options.hidden, work.hidden + row, start, count, work.dense)
+        _fetch_dense(options.hidden, work.hidden + row, start, count, work)
         for key in range(count):
             keep_lanes(s + key * stride, vector.is_zero(load(work.dense + key * LANES)), HIDDEN)
 
@@ -218,7 +225,13 @@ def differentiate_score_options(
     summed: Element,
 ) -> None:
     """Add dS to the gradients of the bias and the slopes, and take it back through the softcap. `rows` are real."""
-    if options.dbias.address:
+    listed = work.listed[0]
+    if options.dbias.address and listed:
+        for lane in range(rows):
+            sums = pointer(work.dbias[0] + work.dbias_rows[row + lane], summed)
+            for key in range(count):
+                add_first(sums + position_of(listed, start + key), splat(ds[key * stride + lane]), 1)
+    elif options.dbias.address:
         for key in range(count):
             store(work.dense + key * LANES, load(ds + key * stride))
         transpose_blocks(work.dense, SQUARE, LANES, ceil_div(count, LANES))
@@ -227,18 +240,20 @@ def differentiate_score_options(
             for key in range(0, count, LANES):
                 add_first(sums + key, load(work.dense + (key + lane) * LANES), count - key)
     if options.alibi_slopes.address:
-        total = _weigh_distances(ds, stride, load_integers(work.diagonal + row) - start, count)
+        for key in range(count):
+            work.key_offsets[key] = position_of(listed, start + key)
+        total = _weigh_distances(ds, stride, load_integers(work.diagonal + row), work.key_offsets, count)
         store(work.dslope + row, fma(total, options.alibi_sign, load(work.dslope + row)))
     for key in range(count if options.derivative_at else 0):
         store(ds + key * stride, load(ds + key * stride) * load(ds + (key * stride - options.derivative_at)))
 
 
 @instruction
-def _weigh_distances(ds: Floats, stride: int, diagonals: Vector, count: int) -> Vector:
+def _weigh_distances(ds: Floats, stride: int, diagonals: Vector, positions: Ints, count: int) -> Vector:
     """Return the sum of dS * |diagonal - key|. It is taken in float64, as its terms are large and mostly cancel."""
 
     def take_key(key: int, total: list[Vector]) -> list[Vector]:
-        term = load(ds + key * stride) * vector.magnitude(vector.to_floats(diagonals - key))
+        term = load(ds + key * stride) * vector.magnitude(vector.to_floats(diagonals - positions[key]))
         return [total[0] + term.converted("fpext", F64)]
 
     return loop(count, [filled(0.0, F64)], take_key)[0].converted("fptrunc", F32)
@@ -252,10 +267,28 @@ def _add_bias(s: Floats, stride: int, count: int, dense: Floats) -> None:
 
 
 @step
-def _fetch_dense(view: Strided, rows: Ints, start: int, count: int, dense: Floats) -> None:
-    """Read a bias or a mask as the scores are laid out: a vector for each key, with 16 rows in the lanes."""
-    invoke(view.stage, view, rows, LANES, start * view.channel_stride, count, dense, SQUARE)
-    transpose_blocks(dense, SQUARE, LANES, ceil_div(count, LANES))
+def _fetch_dense(view: Strided, rows: Ints, start: int, count: int, work: ScoresWorkspace) -> None:
+    """Read a bias or a mask into `work.dense` as the scores are laid out: a vector for each key, rows in the lanes."""
+    if work.listed[0]:
+        _gather_dense(view, rows, start, count, work)
+        return
+    invoke(view.stage, view, rows, LANES, start * view.channel_stride, count, work.dense, SQUARE)
+    transpose_blocks(work.dense, SQUARE, LANES, ceil_div(count, LANES))
+
+
+@step
+def _gather_dense(view: Strided, rows: Ints, start: int, count: int, work: ScoresWorkspace) -> None:
+    """Read the entries of listed keys, each as a row of one channel. The heads of a query often share theirs."""
+    dense, entries = work.dense, work.dense + MAX_BLOCK_KEYS * LANES
+    for key in range(count):
+        work.key_offsets[key] = position_of(work.listed[0], start + key) * view.channel_stride
+    invoke(view.stage, view, work.key_offsets, count, rows[0], 1, entries, 0)
+    for key in range(count):
+        store(dense + key * LANES, splat(entries[key * LANES]))
+    for lane in range(1, LANES if view.head_stride else 1):
+        invoke(view.stage, view, work.key_offsets, count, rows[lane], 1, entries, 0)
+        for key in range(count):
+            dense[key * LANES + lane] = entries[key * LANES]
 
 
 @step

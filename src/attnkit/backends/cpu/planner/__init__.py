@@ -3,6 +3,7 @@
     read_sequences    reads and checks the call's lengths and block table                          (sequences.py)
     cut_blocks        packs each KV head's query heads into rows, and cuts those into row blocks   (blocks.py)
     survey_block      finds what a block map leaves of a row block                                 (block_map.py)
+    cut_lists         cuts them instead if each query has a list of keys                           (key_lists.py)
     assign_tiles      gives each worker work tiles: a row block by a run of its keys               (assign.py)
 
 Callers change lengths in place, so it runs for every call, as compiled code.
@@ -11,9 +12,10 @@ Callers change lengths in place, so it runs for every call, as compiled code.
 from attnkit.backends.cpu.planner import records
 from attnkit.backends.cpu.planner.assign import assign_tiles
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks, cut_frames, cut_prefixes
+from attnkit.backends.cpu.planner.key_lists import cut_lists, read_lists
 from attnkit.backends.cpu.planner.records import Costs, KernelKind, PlannerArgs
 from attnkit.backends.cpu.planner.sequences import read_sequences
-from attnkit.problem.attention import MAX_LENGTH, AttentionProblem
+from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, RowOrder
 from attnkit.problem.lengths import key_limits, query_limits
 from attnkit.problem.recipe import Sizes, Tuning
 from attnkit.problem.view import Element
@@ -39,7 +41,7 @@ def _begin(plan: PlannerArgs) -> bool:
     return plan.valid != 0
 
 
-# Three planners, so that a call compiles only the way of cutting that it needs.
+# Four planners, so that a call compiles only the way of cutting that it needs.
 
 
 @step
@@ -57,6 +59,15 @@ def _plan_frames(plan: PlannerArgs) -> None:
 
 
 @step
+def _plan_lists(plan: PlannerArgs) -> None:
+    if _begin(plan):
+        read_lists(plan)
+    if plan.valid:
+        cut_lists(plan)
+        assign_tiles(plan)
+
+
+@step
 def _plan_prefixes(plan: PlannerArgs) -> None:
     if _begin(plan):
         cut_prefixes(plan)
@@ -66,7 +77,8 @@ def _plan_prefixes(plan: PlannerArgs) -> None:
 
 def planners(problem: AttentionProblem) -> list[Variant]:
     """Return the planner of each pass over the keys. One pass must be carried out before the next is planned."""
-    own = _plan_frames if problem.visibility.frames else plan_blocks
+    visibility = problem.visibility
+    own = _plan_lists if visibility.key_indices else _plan_frames if visibility.frames else plan_blocks
     return [Variant(planner, Target()) for planner in ([_plan_prefixes, own] if problem.storage.prefixes else [own])]
 
 
@@ -94,6 +106,10 @@ def describe_plan(plan: PlannerArgs, problem: AttentionProblem, bindings: Bindin
     plan.frames = records.FramesRecord(*problem.visibility.frames or ())
     bindings.describe(plan.recipe, schedule.recipe)
     bindings.describe(plan.key_ranges, problem.visibility.key_ranges)
+    if lists := problem.visibility.key_indices:
+        bindings.describe(plan.lists.given, lists)
+        plan.lists.heads, plan.lists.queries = lists.shape.head, lists.shape.outer * lists.shape.token
+        plan.row_order = RowOrder.POSITION_MAJOR  # only the heads of one query share keys
     for side, limits in (("queries", query_limits), ("keys", key_limits)):
         extents, given = getattr(plan, side), getattr(storage, side)
         extents.capacity = given.capacity
@@ -119,7 +135,7 @@ class PlanTables:
         # Every run of rows ends in one short block, and only heads that fill a block get a run of their own.
         frames = plan.frames
         runs = plan.batch * (1 + (frames.length and frames.query_frames * -(-frames.length // frames.tile)))
-        runs = min(runs, max(queries, plan.batch))
+        runs = queries if plan.lists.heads else min(runs, max(queries, plan.batch))
         self.most_blocks = blocks = plan.kv_heads * (runs + 2 * (queries * plan.group // plan.block_rows))
         members_at = (
             (plan.batch + plan.prefixes) * (plan.kv_heads if plan.head_step else 1) * records.SequenceRecord.size

@@ -1,7 +1,7 @@
 """Cuts the rows of each sequence into row blocks, and gives each its keys, its kernel and its cost.
 
 There are three ways to cut: `cut_blocks` for most calls, `cut_frames` for the mask of `Frames`, and `cut_prefixes` for
-the first pass of cascade attention.
+the first pass of cascade attention. `key_lists` has one more.
 """
 
 from attnkit.backends.cpu.planner.records import (
@@ -66,16 +66,22 @@ def _cut_sequence(plan: PlannerArgs, index: int) -> int:
     """Add a sequence's blocks, without their keys. Return how many of them cover all its positions once."""
     length, first = plan.sequences[index].queries.length, plan.block_count
     rows = length * plan.group
-    cheaper = _key_cost(plan, plan.decode, rows) < _key_cost(plan, plan.prefill, round_up(rows, _ROW_GRAIN))
-    if rows <= (MAX_DECODE_ROWS if cheaper else plan.decode_rows):
+    if gets_decode_kernel(plan, rows):
         _add_decode_blocks(plan, index, rows)
         return 1
     # A block that ran from the end of one head into the start of the next would need the keys of both ends.
     run = length if plan.row_order == RowOrder.HEAD_MAJOR and length >= plan.block_rows else rows
     for head in range(plan.kv_heads):
         for run_start in range(0, rows, run):
-            _add_prefill_blocks(plan, index, head, run_start, run_start + run)
+            add_prefill_blocks(plan, index, head, run_start, run_start + run)
     return (plan.block_count - first) // (plan.kv_heads * (rows // run))
+
+
+@step
+def gets_decode_kernel(plan: PlannerArgs, rows: int) -> bool:
+    """Tell which kernel is for so many rows that share their keys."""
+    cheaper = _key_cost(plan, plan.decode, rows) < _key_cost(plan, plan.prefill, round_up(rows, _ROW_GRAIN))
+    return rows <= (MAX_DECODE_ROWS if cheaper else plan.decode_rows)
 
 
 @step
@@ -90,25 +96,23 @@ def _add_decode_blocks(plan: PlannerArgs, index: int, rows: int) -> None:
         heads = min(heads, ceil_div(plan.kv_heads * plan.batch, plan.workers))
     head = 0
     while head < plan.kv_heads:
-        _add_block(plan, index, KernelKind.DECODE.value, head, min(heads, plan.kv_heads - head), 0, rows)
+        add_block(plan, index, KernelKind.DECODE.value, head, min(heads, plan.kv_heads - head), 0, rows)
         head += heads
 
 
 @step
-def _add_prefill_blocks(plan: PlannerArgs, index: int, head: int, row_start: int, row_stop: int) -> None:
+def add_prefill_blocks(plan: PlannerArgs, index: int, head: int, row_start: int, row_stop: int) -> None:
     block_rows = round_up(even_share(row_stop - row_start, plan.block_rows), _ROW_GRAIN)
     for row in range(row_start, row_stop, block_rows):
-        _add_block(plan, index, KernelKind.PREFILL.value, head, 1, row, min(row + block_rows, row_stop))
+        add_block(plan, index, KernelKind.PREFILL.value, head, 1, row, min(row + block_rows, row_stop))
 
 
 @step
-def _add_block(
-    plan: PlannerArgs, index: int, kernel: int, head: int, heads: int, row_start: int, row_stop: int
-) -> None:
+def add_block(plan: PlannerArgs, index: int, kernel: int, head: int, heads: int, row_start: int, row_stop: int) -> None:
     block = plan.blocks[plan.block_count]
     block.sequence, block.kernel, block.head, block.heads = index, kernel, head, heads
     block.row_start, block.row_stop = row_start, row_stop
-    block.split_keys, block.unseen_in_frame = MAX_LENGTH, 0
+    block.split_keys, block.unseen_in_frame, block.listed = MAX_LENGTH, 0, 0
     costs, rows = plan.decode, row_stop - row_start
     if kernel == KernelKind.PREFILL:
         costs, rows = plan.prefill, round_up(rows, _ROW_GRAIN)
@@ -129,6 +133,12 @@ def _find_keys(plan: PlannerArgs, block: RowBlock) -> None:
     sequence = sequence_of(plan, block.sequence, block.head)
     first, end = keys_of_rows(plan, sequence, block.row_start, block.row_stop)
     block.key_start, block.key_stop = max(first, sequence.shared_keys), max(end, sequence.shared_keys)
+    set_invariant_splits(plan, sequence, block)
+
+
+@step
+def set_invariant_splits(plan: PlannerArgs, sequence: SequenceRecord, block: RowBlock) -> None:
+    """For `batch_invariant`, choose KV splits that depend on the block's own keys alone."""
     if plan.batch_invariant and sequence.queries.length * plan.group <= plan.block_rows:
         split_keys = ceil_div(block.key_stop - block.key_start, MOST_SPLITS)
         block.split_keys = round_up(max(split_keys, _LEAST_INVARIANT_SPLIT), SPLIT_GRAIN)
@@ -163,7 +173,7 @@ def cut_frames(plan: PlannerArgs) -> None:
             start = 0
             while start < sequence.queries.length:
                 stop, first_block = _end_of_run(frames, start, sequence.queries.length), plan.block_count
-                _add_prefill_blocks(plan, index, head, start * plan.group, stop * plan.group)
+                add_prefill_blocks(plan, index, head, start * plan.group, stop * plan.group)
                 first, unseen = _view_of_frames(frames, start)
                 for at in range(first_block, plan.block_count):
                     block = plan.blocks[at]

@@ -73,6 +73,28 @@ class BlockMapRecord(Record):
     """The addresses of its stages."""
 
 
+class KeyList(Record):
+    """The keys that a query's list holds and its mask leaves: `count` of them, as int32 at the address `positions`."""
+
+    positions: int
+    count: int
+
+
+class KeyListsRecord(Record):
+    """The problem's `key_indices`. A call has them unless `heads` is 0."""
+
+    given: Strided
+    heads: int
+    queries: int
+    """How many there is room for, in all the sequences."""
+    read: int
+    """The address of `read_lists`, in the backward pass."""
+    table: Pointer[KeyList]
+    """As [query][head]."""
+    room: int
+    """The address of the lists that had to be copied."""
+
+
 class RowBlock(Record):
     """Query rows that share their keys: some packed rows of one KV head, or all the few rows of several."""
 
@@ -83,6 +105,8 @@ class RowBlock(Record):
     row_stop: int
     key_start: int
     key_stop: int
+    listed: int
+    """If not 0, the block's keys are the entries of a `KeyList`, and these are its `positions`."""
     first_in_frame: int
     unseen_in_frame: int
     """Of each frame of keys, the rows see a run that starts at `first_in_frame` and leaves out this many."""
@@ -146,6 +170,7 @@ class PlannerArgs(Record):
     """The mask: a query sees `left` keys before its diagonal and `right` after it. See `visible_keys`."""
     key_ranges: Strided
     frames: FramesRecord
+    lists: KeyListsRecord
     block_map: BlockMapRecord
     queries: ExtentsRecord
     keys: ExtentsRecord

@@ -4,6 +4,7 @@ A *pair* is one KV head of one sequence. Its dK and dV are sums over its rows, s
 sums, each in a slot of shared memory. The cuts depend on the call and the number of shares, never on timing.
 """
 
+from attnkit.backends.cpu.planner.key_lists import list_of
 from attnkit.backends.cpu.planner.records import FULL_DENSITY, PlannerArgs, RowBlock, SequenceRecord
 from attnkit.backends.cpu.planner.sequences import keys_of_rows, read_sequences
 from attnkit.runtime.instructions import invoke, local
@@ -50,6 +51,8 @@ class SharePlan(Record):
 def plan_shares(shares: SharePlan) -> None:
     plan = shares.plan
     plan.valid = read_sequences(plan)
+    if plan.valid and plan.lists.heads:
+        invoke(plan.lists.read, plan)
     if not plan.valid:
         return
     total = shares.longest = shares.shares = shares.slots = shares.shares_claimed[0] = plan.workers_arrived[0] = 0
@@ -87,6 +90,9 @@ def _stays_whole(plan: PlannerArgs, cost: int, share: int) -> bool:
 @step
 def _cost_of_rows(plan: PlannerArgs, sequence: SequenceRecord, head: int, row: int) -> int:
     stop = min(row + _ROW_GRAIN, sequence.queries.length * plan.group)
+    if plan.lists.heads and row < stop:  # each query has a vector of rows to itself
+        queries = (stop - 1) // plan.group + 1 - row // plan.group
+        return queries * (_FIXED_KEYS + list_of(plan, sequence, head, row // plan.group).count)
     first, end = keys_of_rows(plan, sequence, row, stop) if row < stop else (0, 0)
     if not plan.block_map.tiles.address or first >= end:
         return _FIXED_KEYS + end - first

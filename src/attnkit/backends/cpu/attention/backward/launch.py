@@ -15,6 +15,7 @@ from attnkit.backends.cpu.attention.score_options import describe_gradients, des
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.panels import Packing, RowBindings, pack_rows, panel_floats
 from attnkit.backends.cpu.planner import describe_plan
+from attnkit.backends.cpu.planner.key_lists import attach_lists, read_lists
 from attnkit.backends.cpu.planner.records import SequenceRecord
 from attnkit.backends.cpu.planner.shares import Cut, plan_shares
 from attnkit.backends.cpu.simd.vector import LANES
@@ -37,8 +38,6 @@ class GradientLauncher:
     """Holds a `GradientArgs` record that is filled in but for what changes between calls."""
 
     def __init__(self, problem: AttentionGradientProblem, isa: Isa) -> None:
-        if problem.forward.visibility.key_indices:
-            raise NotImplementedError("the cpu backend does not support key_indices")
         forward, storage = problem.forward, problem.forward.storage
         self._problem, self._bindings = problem, RowBindings(isa)
         self._args = args = GradientArgs()
@@ -57,11 +56,15 @@ class GradientLauncher:
             load(plan_shares, Target()),
             load(run_shares, isa, isa.backward(storage.k.element)),
         )
+        if self._plan.lists.heads:
+            self._plan.lists.read = load(read_lists, Target()).address
         self._laid_out_for = -1
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         args, shares, team = self._args, self._shares, threads.available()
         self._bindings.bind(operands)
+        if self._plan.lists.heads:
+            attach_lists(self._plan, buffers.of_call["lists"])
         self._make_plan(operands, buffers, team if team == 1 or self._bias else team * _SHARES_EACH)
         if shares.slots * args.slot_bytes > team * _SLOT_BYTES_EACH:
             self._make_plan(operands, buffers, team)
@@ -83,7 +86,7 @@ class GradientLauncher:
         self._planner.run(self._address)
         if not plan.valid:
             checked_spans(self._problem.forward, operands)  # it raises the error for the rule that is broken
-            raise RuntimeError("the lengths changed during the call")
+            raise RuntimeError("the lengths or the key indices changed during the call")
         if shares.longest != self._laid_out_for:
             self._lay_out(shares.longest)
 
@@ -96,11 +99,15 @@ class GradientLauncher:
         args.scores.derivative_at = plane if args.scores.softcap else 0
         args.dp_at = plane + args.scores.derivative_at
         args.stash_floats = BLOCK_ROWS + args.dp_at + plane
-        args.slot_bytes = blocks * (args.key_chunks + args.value_chunks) * chunk_floats * _FLOAT
+        dkv_block_bytes, lists = (args.key_chunks + args.value_chunks) * chunk_floats * _FLOAT, self._plan.lists
+        args.slot_bytes = blocks * dkv_block_bytes
+        if lists.heads:  # only one list is packed at a time
+            blocks = -(-lists.given.channels // keys)
         kv_bytes = blocks * (2 * args.key_chunks + args.value_chunks) * chunk_floats * self._packed.size
         args.dkv_at = GradientWorkspace.size + kv_bytes
         args.stash_at = args.dkv_at + args.slot_bytes
-        args.workspace_bytes = args.stash_at + blocks * args.stash_floats * _FLOAT
+        args.listed_dkv_at = args.stash_at + blocks * args.stash_floats * _FLOAT
+        args.workspace_bytes = args.listed_dkv_at + (blocks * dkv_block_bytes if lists.heads else 0)
         self._laid_out_for = longest
 
     def _describe_operands(self) -> None:

@@ -51,6 +51,8 @@ class GradientArgs(Record):
     """Each workspace is followed by its `kv`, `dkv` and `stash`, whose sizes depend on the longest sequence."""
     dkv_at: int
     stash_at: int
+    listed_dkv_at: int
+    """With `key_indices`, `kv` and `stash` have the size of one list, and so has a second `dkv` that lies here."""
     slots: int
     slot_bytes: int
     """The address of the partial sums of dK and dV, and the size of each."""

@@ -5,6 +5,9 @@ for each pair in the share, a KV head of a sequence:
     for each row block of the pair's rows in this share:
         differentiate(...)                      writes dQ, and adds to dK and dV
     write dK and dV                             if the pair is cut, the last thread to finish adds its pieces, in order
+
+With `key_indices` a row block has the heads of one query. It packs the keys of its own list, and their gradients are
+then added to the pair's, one entry after another.
 """
 
 import math
@@ -16,6 +19,7 @@ from attnkit.backends.cpu.attention.operands import expect_block, expect_rows
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.panels import clear_rows, pitch_of
 from attnkit.backends.cpu.planner.blocks import even_share
+from attnkit.backends.cpu.planner.key_lists import position_of, take_list
 from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.planner.shares import Cut, unpack_pair
 from attnkit.backends.cpu.prefetch import Prefetcher, forget
@@ -67,13 +71,26 @@ def _run_pair(
     if is_piece:
         memory.dkv = _slot(args, cut.slot if start else following.slot - 1)
 
-    _pack_keys(args, block, work, memory, micro)
+    total, block.listed, block.key_stop = memory.dkv, 0, plan.sequences[block.sequence].keys.length
+    if plan.lists.heads:
+        chunks = ceil_div(block.key_stop, args.block_keys) * (args.key_chunks + args.value_chunks)
+        clear_rows(total, pitch_of(args.block_keys), args.block_keys, chunks * LANES)
+        memory.dkv = floats_at(address_of(work) + args.listed_dkv_at)
+    else:
+        _pack_keys(args, block, work, memory, micro)
     block.row_stop = start
     while block.row_stop < stop:
-        rows = round_up(even_share(stop - block.row_stop, BLOCK_ROWS), LANES)
-        block.row_start, block.row_stop = block.row_stop, min(block.row_stop + rows, stop)
+        end = min(round_up(block.row_stop + 1, plan.group), stop) if plan.lists.heads else stop
+        rows = round_up(even_share(end - block.row_stop, BLOCK_ROWS), LANES)
+        block.row_start, block.row_stop = block.row_stop, min(block.row_stop + rows, end)
+        if plan.lists.heads:
+            take_list(plan, block)
+            _pack_keys(args, block, work, memory, micro)
         _expect_next(args, block, pair, stop, work.ahead)
         differentiate(args, block, work, memory, micro)
+        if plan.lists.heads:
+            _add_listed(args, block, memory.dkv, total)
+    memory.dkv, block.listed = total, 0
 
     if is_piece:
         leader = args.shares.cuts[cut.leader if start else following.leader]
@@ -81,6 +98,22 @@ def _run_pair(
             return
         memory.dkv = _add_pieces(args, block, leader)
     _write_keys(args, block, work, memory.dkv)
+
+
+@step
+def _add_listed(args: GradientArgs, block: RowBlock, listed: Floats, total: Floats) -> None:
+    """Add the gradients of a list's keys to those of the pair's."""
+    chunks, pitch = args.key_chunks + args.value_chunks, pitch_of(args.block_keys)
+    for key in range(block.key_stop):
+        source, target = _gradient_of(args, listed, key), _gradient_of(args, total, position_of(block.listed, key))
+        for chunk in range(chunks):
+            store(target + chunk * pitch, load(target + chunk * pitch) + load(source + chunk * pitch))
+
+
+@step
+def _gradient_of(args: GradientArgs, dkv: Floats, key: int) -> Floats:
+    chunk = key // args.block_keys * (args.key_chunks + args.value_chunks)
+    return dkv + (chunk * pitch_of(args.block_keys) + key % args.block_keys * LANES)
 
 
 @step
@@ -138,8 +171,8 @@ def _bias_part(args: GradientArgs, pair: int) -> int:
 def _pack_keys(
     args: GradientArgs, block: RowBlock, work: GradientWorkspace, memory: KeyMemory, micro: PrefillMicrokernels
 ) -> None:
-    """Pack all the pair's keys and values, with zeros up to a multiple of 16, and clear their gradients."""
-    length, pitch, dot = args.shares.plan.sequences[block.sequence].keys.length, pitch_of(args.block_keys), micro.dot
+    """Pack the pair's or the list's keys and values, with zeros up to a multiple of 16, and clear their gradients."""
+    length, pitch, dot = block.key_stop, pitch_of(args.block_keys), micro.dot
     k, dkv, chunks = dot.packed(memory.kv), memory.dkv, args.key_chunks + args.value_chunks
     for start in range(0, length, args.block_keys):
         count = min(args.block_keys, length - start)
@@ -171,9 +204,9 @@ def _copy_finite(
 def _locate_keys(
     args: GradientArgs, view: Strided, block: RowBlock, start: int, count: int, work: GradientWorkspace
 ) -> None:
-    first = row_address(view, block.sequence, block.head, args.shares.plan.sequences[block.sequence].keys.start + start)
+    first = row_address(view, block.sequence, block.head, args.shares.plan.sequences[block.sequence].keys.start)
     for key in range(count):
-        work.addresses[key] = first + key * view.token_stride
+        work.addresses[key] = first + position_of(block.listed, start + key) * view.token_stride
 
 
 @step
