@@ -11,7 +11,10 @@ from tests.support.process import threads
 
 
 def grid(batch, heads, queries, keys):
-    return [torch.arange(size).view(-1, *[1] * axis) for axis, size in zip((3, 2, 1, 0), (batch, heads, queries, keys), strict=True)]
+    return [
+        torch.arange(size).view(-1, *[1] * axis)
+        for axis, size in zip((3, 2, 1, 0), (batch, heads, queries, keys), strict=True)
+    ]
 
 
 def block_mask(mask_mod, batch, heads, queries, keys, size=(32, 32)):
@@ -48,7 +51,10 @@ def tokens(batch=2, heads=4, kv_heads=2, queries=75, keys=150, dtype=torch.float
 
 def check(inputs, make_score_mod=None, learned=(), mask=None):
     """Hold `out`, the lse and the gradients of the inputs and the `learned` tensors to the error rule."""
-    weights = torch.randn(*inputs[0].shape[:3], inputs[2].shape[3]).to(inputs[0].dtype), torch.randn(inputs[0].shape[:3])
+    weights = (
+        torch.randn(*inputs[0].shape[:3], inputs[2].shape[3]).to(inputs[0].dtype),
+        torch.randn(inputs[0].shape[:3]),
+    )
 
     def results(function, convert=lambda x: x, **options):
         leaves = [convert(x).detach().requires_grad_() for x in (*inputs, *learned)]

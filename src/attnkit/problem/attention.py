@@ -16,7 +16,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from attnkit.problem.dropout import Dropout
-from attnkit.problem.view import Quantisation, View
+from attnkit.problem.program import Mod
+from attnkit.problem.view import Quantisation, Spec, View
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**31 - 2**10
@@ -161,10 +162,11 @@ class Scores:
     For a query at position i, with its diagonal at key d = i + Lkv - Lq, and a key j:
 
         s = (q . k) * scale * factors[i]
+        s = score_mod(s, b, h, i, j)
         s = min(max(s, clamp[0]), clamp[1])
         s = softcap * tanh(s / softcap)
         s = s + alibi(|d - j|) + distance_bias[d - j] + bias[i, j]
-        s = -inf where hidden[i, j] is not 0, or bias[i, j] is -inf, or `Visibility` leaves the key out
+        s = -inf where hidden[i, j] is not 0, bias[i, j] is -inf, mask_mod(b, h, i, j) is false, or `Visibility` says so
         p = exp(s) / (sum over j of exp(s) + exp(sink))
 
     An option that is None, or a softcap of 0, is skipped.
@@ -172,6 +174,7 @@ class Scores:
 
     scale: float
     factors: View | None = None
+    score_mod: Mod | None = None
     clamp: tuple[float, float] | None = None
     softcap: float = 0.0
     alibi: Alibi | None = None
@@ -179,6 +182,8 @@ class Scores:
     """For causal attention: an entry for each head and, on the token axis, each distance before the diagonal."""
     bias: View | None = None
     hidden: View | None = None
+    mask_mod: Mod | None = None
+    """The two programs go with no other option, prefixes or lists. Triton has neither."""
     sinks: View | None = None
     """A further logit for each head, which has no value."""
 
@@ -246,8 +251,9 @@ class AttentionGradientProblem:
         ds = p * (dp - sum(p * dp) + dlse)          dq = ds @ k * scale, dk = ds^T @ q * scale, through any softcap
 
     `forward` has float tensors, padded or packed, and of the score options only the softcap, linear ALiBi, `bias`,
-    `hidden` and the sinks. Each gradient has the dtype and shape of its tensor. Every token in use is written, with
-    zeros if nothing depends on it; padding is not. A NaN in a hidden key or value reaches no gradient.
+    `hidden`, the programs and the sinks. Each gradient has the dtype and shape of its tensor. Every token in use is
+    written, with zeros if nothing depends on it; padding is not. A NaN in a hidden key or value reaches no
+    gradient.
     """
 
     forward: AttentionProblem
@@ -263,6 +269,8 @@ class AttentionGradientProblem:
     """Each row's term of those two gradients: float32, shaped like the lse, and zeros at the start."""
     dbias: View | None
     """Contiguous float32, and zeros at the start."""
+    dcaptured: tuple[Spec | None, ...] = ()
+    """Likewise for each tensor of `score_mod`, or None if its gradient is not wanted."""
 
 
 class AttentionState(NamedTuple):

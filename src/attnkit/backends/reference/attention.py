@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnkit.backends.reference.cache_write import from_element
+from attnkit.backends.reference.programs import evaluate
 from attnkit.problem import attention
 from attnkit.problem.attention import (
     AttentionGradientProblem,
@@ -32,6 +33,7 @@ from attnkit.problem.attention import (
 )
 from attnkit.problem.dropout import kept
 from attnkit.problem.lengths import Span, checked_spans, checked_spans_by_head
+from attnkit.problem.program import derivative
 from attnkit.problem.view import GROUP_CHANNELS, Addressing, Operands, Quantisation, Varies, View
 
 _ROWS_AT_ONCE, _SCORES_AT_ONCE = 256, 1 << 24  # they bound the memory that scores take
@@ -102,6 +104,11 @@ def _differentiate_sequence(problem: AttentionGradientProblem, sequence: _Sequen
         delta = (probs * dprobs).sum(-1, keepdim=True) - dlse
         dscores = probs * (dprobs - delta)
         _add_option_gradients(problem, sequence, positions, columns, scores, probs, dscores, delta, dlse)
+        if mod := options.score_mod:
+            backward = derivative(mod.program, [slot for slot, spec in enumerate(problem.dcaptured) if spec])
+            inputs = sequence.pairs(positions, columns) | {"score": products * options.scale, "dscore": dscores}
+            dscores = evaluate(backward, mod, inputs, sequence.operands, sequence.dtype, problem.dcaptured)
+            dscores = dscores.expand_as(probs)
         if options.softcap:
             dscores *= (1 - torch.tanh(products * options.scale / options.softcap).square()).nan_to_num()
         dq[:, positions] = columns.mix(dscores * options.scale, finite_k)
@@ -269,6 +276,13 @@ def _apply_score_options(
                 pass
             case "factors":
                 scores = scores * sequence.rows(option, positions)
+            case "score_mod":
+                inputs = sequence.pairs(positions, columns) | {"score": scores}
+                scores = evaluate(option.program, option, inputs, sequence.operands, scores.dtype).expand_as(scores)
+            case "mask_mod":
+                inputs = sequence.pairs(positions, columns)
+                seen = evaluate(option.program, option, inputs, sequence.operands, scores.dtype)
+                scores = scores.masked_fill(~seen & edges, -math.inf)
             case "clamp":
                 scores = scores.clamp(*option)
             case "softcap":
@@ -400,6 +414,16 @@ class _SequenceOperands:
         """Return how far each key lies after each query's diagonal."""
         diagonal = positions + self.keys.length - self.queries.length
         return columns.key - diagonal[:, None]
+
+    def pairs(self, positions: Tensor, columns: _Columns) -> dict[str, Tensor]:
+        """Return the positions that a program takes."""
+        heads = torch.arange(self.storage.q.shape.head, device=positions.device)[:, None, None]
+        return {
+            "sequence": heads.new_full((), self.index),
+            "head": heads,
+            "query": positions[:, None],
+            "key": columns.key,
+        }
 
     def q(self) -> Tensor:
         storage = self.storage

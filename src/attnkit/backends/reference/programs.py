@@ -75,7 +75,7 @@ def evaluate(
 
 
 def _in_float32(program: Program) -> list[bool]:
-    """Find the steps that do not depend on the score, and what leads to them. Float64 would put T5's buckets elsewhere."""
+    """Find the step functions of positions, and what leads to them. Float64 would move the edges of T5's buckets."""
     single, inputs = [False] * len(program.nodes), program.inputs()
     for index, node in reversed(list(enumerate(program.nodes))):
         from_floats = any(program.nodes[arg].kind == FLOAT for arg in node.args)
@@ -94,7 +94,10 @@ def _within(tensor: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def _accumulate(gradient: Tensor, indices: Sequence[Tensor], terms: Tensor) -> Tensor:
     within = _within(gradient, indices)
-    places = sum((index * stride for index, stride in zip(within, gradient.stride(), strict=True)), terms.new_zeros((), dtype=torch.int64))
+    places = sum(
+        (index * stride for index, stride in zip(within, gradient.stride(), strict=True)),
+        terms.new_zeros((), dtype=torch.int64),
+    )
     sums = terms.sum_to_size(places.shape)
     gradient.view(-1).index_add_(0, places.flatten(), sums.flatten().to(gradient.dtype))
     return terms

@@ -188,7 +188,9 @@ def _checked_tokens(query: Any, key: Any, value: Any, enable_gqa: bool, block_ma
         rule = "a multiple of that" if enable_gqa else "the same number of heads, unless enable_gqa=True"
         raise ValueError(f"key has {kv_heads} heads and query has {heads}, but query must have {rule}")
     if query.is_cpu and torch.is_autocast_enabled("cpu"):
-        tensors = {name: x.to(torch.get_autocast_dtype("cpu")) if x.dtype in FLOATS else x for name, x in tensors.items()}
+        tensors = {
+            name: x.to(torch.get_autocast_dtype("cpu")) if x.dtype in FLOATS else x for name, x in tensors.items()
+        }
     if batch != kv_batch:
         if kv_batch != 1 or value.shape[0] != 1 or block_mask is None or block_mask.kv_num_blocks.shape[0] != batch:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Turns PyTorch's `BlockMask` into the tiles of a `BlockMap`. Its lists may change in place, so each call reads them."""
+"""Turns PyTorch's `BlockMask` into a `BlockMap`'s tiles. Its lists may change in place, so each call reads them."""
 
 from functools import lru_cache
 from typing import Any
@@ -27,10 +27,12 @@ def tiles_of(block_mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, 
     if min(sizes) < _UNBOUNDED and tuple(block_mask.seq_lengths) != (queries, keys):
         which = "smaller" if queries > block_mask.seq_lengths[0] or keys > block_mask.seq_lengths[1] else "larger"
         raise ValueError(
-            f"block_mask was created for block_mask.shape={block_mask.shape} but got q_len={queries} and kv_len={keys}. "
-            f"As the block mask was created for a {which} length than you're using it for, create a new one"
+            f"block_mask was created for block_mask.shape={block_mask.shape} but got q_len={queries} and "
+            f"kv_len={keys}. As it was created for a {which} length than you're using it for, create a new block mask"
         )
-    named = {name: x for name, field in zip(_NAMES, _LISTS, strict=True) if (x := getattr(block_mask, field)) is not None}
+    named = {
+        name: x for name, field in zip(_NAMES, _LISTS, strict=True) if (x := getattr(block_mask, field)) is not None
+    }
     height, width = min(int(sizes[0]), SMALL), min(int(sizes[1]), SMALL)
     arguments = list(named.values()), [batch, heads, -(-queries // height), -(-keys // width)]
     for name, tensor in named.items():

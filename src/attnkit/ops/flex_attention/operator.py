@@ -199,7 +199,9 @@ def _from_arguments(arguments: Sequence[Any]) -> tuple[_Tensors, Options]:
     """Under `torch.func` the captured tensors come one by one, and not in their list."""
     options, rest = Options(*arguments[len(NAMES) : _LIST_AT]), arguments[_LIST_AT:]
     captured, count = rest[0] if rest and isinstance(rest[0], list) else rest, options.score_tensors
-    return present(NAMES, arguments) | named("score_mod", captured[:count]) | named("mask_mod", captured[count:]), options
+    return present(NAMES, arguments) | named("score_mod", captured[:count]) | named(
+        "mask_mod", captured[count:]
+    ), options
 
 
 def _real(*arguments: Any) -> tuple[Tensor, ...]:
@@ -239,7 +241,9 @@ def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | No
 
 def _gradients_for(tensors: _Tensors, slots: list[int]) -> _Tensors:
     captured = [_name("score_mod", slot) for slot in slots]
-    if len(set(slots)) < len(slots) or not all(name in tensors and tensors[name].is_floating_point() for name in captured):
+    if len(set(slots)) < len(slots) or not all(
+        name in tensors and tensors[name].is_floating_point() for name in captured
+    ):
         raise ValueError(f"slots is {slots}, but must name distinct float tensors of score_mod")
     found = {name: torch.empty_like(tensors[name]) for name in TOKENS}
     return found | {name: tensors[name].new_zeros(tensors[name].shape, dtype=torch.float32) for name in captured}
@@ -259,9 +263,12 @@ def _fake_backward(dout: Tensor, dlse: Tensor | None, slots: list[int], *argumen
 
 
 _ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? tiles, Tensor? score_numbers, Tensor? mask_numbers, str score_mod, "
-    "str mask_mod, int score_tensors, int tile_queries, int tile_keys, float scale, bool statistics, Tensor[] captured"
+    "Tensor query, Tensor key, Tensor value, Tensor? tiles, Tensor? score_numbers, Tensor? mask_numbers, "
+    "str score_mod, str mask_mod, int score_tensors, int tile_queries, int tile_keys, float scale, bool statistics, "
+    "Tensor[] captured"
 )
 _BACKWARD_SCHEMA = f"(Tensor dout, Tensor? dlse, int[] slots, {_ARGUMENTS}) -> Tensor[]"
-_operator = register("flex_attention", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _real, _fake, (_remember, _backward))
+_operator = register(
+    "flex_attention", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _real, _fake, (_remember, _backward)
+)
 _backward_operator = register("_flex_attention_backward", _BACKWARD_SCHEMA, _real_backward, _fake_backward)

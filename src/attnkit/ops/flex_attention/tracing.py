@@ -85,7 +85,9 @@ class _Tape:
             tokens = self.token(args[0]), ("static", args[1], type(args[1]))
         else:
             tokens = tuple(map(self.token, args))
-        self.steps.append((name, tokens, tuple((key, self.token(x)) for key, x in keywords.items()) if keywords else ()))
+        self.steps.append(
+            (name, tokens, tuple((key, self.token(x)) for key, x in keywords.items()) if keywords else ())
+        )
         if self._with_grad and not is_grad_enabled():
             self.steps.append(("opaque", (len(_INPUTS) + len(self.steps) - 1,), ()))
         return Traced(self, len(_INPUTS) + len(self.steps) - 1)

@@ -85,7 +85,7 @@ _LEVELS = {"sequence": _Level.NOTHING, "head": _Level.ROW, "query": _Level.ROW, 
 
 @dataclass(frozen=True)
 class Typed:
-    """A program with all else that its code depends on. It is a constant of its stage, and so keys the compile cache."""
+    """A program with all else that its code depends on. As a constant of its stage, it keys the compile cache."""
 
     program: Program
     elements: tuple[Element, ...]
@@ -172,7 +172,9 @@ class CapturedSums:
 
 def _summed_in(backward: Program, slot: int, gradient: Spec, extents: tuple[int, ...]) -> Element:
     nodes = [node for node in backward.nodes if node.op == "accumulate" and node.detail == slot]
-    axes = [(backward.nodes[arg].op, size) for node in nodes for arg, size in zip(node.args, gradient.shape, strict=False)]
+    axes = [
+        (backward.nodes[arg].op, size) for node in nodes for arg, size in zip(node.args, gradient.shape, strict=False)
+    ]
     is_per_pair = len(nodes) == 1 and all(
         extent == 1 or any(op == position and size >= extent for op, size in axes)
         for position, extent in zip(POSITIONS, extents, strict=True)
@@ -252,7 +254,7 @@ def _emit(
 
 
 _Values = dict[Any, Vector]
-"""By the name of an input, the number of a node, or a node that indexes and a level: that level's part of its offset."""
+"""By an input's name, by a node's number, or by that number and a level, for the level's part of the node's offset."""
 
 
 class _Emitter:
