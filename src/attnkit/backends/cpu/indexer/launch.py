@@ -13,6 +13,7 @@ from attnkit.backends.cpu.indexer.blocks import plan_blocks
 from attnkit.backends.cpu.indexer.records import MAX_BLOCK_QUERIES, IndexerArgs, IndexerWorkspace, QueryBlock
 from attnkit.backends.cpu.indexer.scoring import score_keys
 from attnkit.backends.cpu.indexer.selection import list_best, most_entries, write_indices, write_scores
+from attnkit.backends.cpu.indexer.sorting import LARGEST_BLOCK
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.panels import SQUARE, Packing, RowBindings, pack_rows
 from attnkit.backends.cpu.planner import describe_plan
@@ -86,7 +87,7 @@ class IndexerLauncher:
             checked_spans(self._problem.products, operands)  # it raises the error for the rule that is broken
             raise RuntimeError("the lengths or the block table changed during the call")
 
-        entries = 2 * min(most_entries(self._problem.topk), args.most_keys) + 1
+        entries = min(most_entries(self._problem.topk), args.most_keys) + LARGEST_BLOCK
         args.entries_at = args.scores_at + args.own_scores * _FLOAT
         args.workspace_bytes = args.entries_at + -(-entries * _ENTRY // CACHE_LINE) * CACHE_LINE
         shared_at = plan.workers * args.workspace_bytes
@@ -144,7 +145,7 @@ def _find_visible_keys(args: IndexerArgs, block: QueryBlock, work: IndexerWorksp
 def _list_keys(args: IndexerArgs, block: QueryBlock, query: int, row: Floats, work: IndexerWorkspace) -> None:
     first, keys, topk = work.first_key[query], work.end_key[query] - work.first_key[query], args.indices.channels
     entries = pointer(address_of(work) + args.entries_at, _INT64)
-    count = list_best(row + (first - block.key_start), first, keys, topk, entries, work.histograms) if keys else 0
+    count = list_best(row + (first - block.key_start), first, keys, topk, entries) if keys else 0
     token = args.plan.sequences[block.sequence].queries.start + block.position + query
     write_indices(entries, count, topk, pointer(row_address(args.indices, block.sequence, 0, token), _INT32))
     if args.scores.address:

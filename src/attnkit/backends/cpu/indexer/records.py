@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-from attnkit.backends.cpu.indexer.selection import Histograms
 from attnkit.backends.cpu.panels import panel_floats
 from attnkit.backends.cpu.planner.records import PlannerArgs
 from attnkit.backends.cpu.prefetch import Prefetcher
@@ -83,6 +82,5 @@ class IndexerWorkspace(Record):
     addresses: Annotated[Ints, MAX_TILE_KEYS]
     s: Annotated[Floats, LANES * MAX_TILE_KEYS]
     """One group's products with a tile of keys, as [line][key]."""
-    histograms: Histograms
     ahead: Prefetcher
     keys: Annotated[Floats, panel_floats(MAX_TILE_KEYS, MAX_HEAD_SIZE)]

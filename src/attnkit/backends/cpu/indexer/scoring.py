@@ -40,7 +40,7 @@ def score_keys(
     micro: PrefillMicrokernels,
 ) -> None:
     """Fill scores[query, key - block.key_start] for the keys from `start` to `stop`, or at least the visible ones."""
-    width, chunks = isa().prefill_rows, ceil_div(args.k.channels, LANES)
+    width = isa().prefill_rows
     lines, weights = floats_at(address_of(work) + args.lines_at), floats_at(address_of(work) + args.weights_at)
     groups = ceil_div(block.in_use, args.group_queries) * args.query_groups
     _pack_queries(args, block, work, lines, weights, micro)
@@ -48,11 +48,9 @@ def score_keys(
 
     for key in range(start, stop, width):
         end = min(key + width, stop)
-        _locate_keys(args, block, key, end, work)
-        invoke(args.k.stage, args.k, work.addresses, end - key, 0, args.k.channels, work.keys, pitch_of(width))
-        micro.pack_q(work.keys, pitch_of(width), width, chunks, work.s, micro.dot)
         _expect_keys(args, block, end, min(end + width, stop), work)
-        prefetch_bytes = round_up(ceil_div(work.ahead.queued, groups), CACHE_LINE)
+        prefetch_bytes = round_up(ceil_div(work.ahead.queued, groups + width // LANES), CACHE_LINE)
+        _pack_keys(args, block, key, end, prefetch_bytes, work, micro)
         group = lines
         for query in range(0, block.in_use, args.group_queries):
             queries = min(args.group_queries, block.in_use - query)
@@ -130,6 +128,26 @@ def _pack_queries(
     for query in range(block.in_use):
         address = row_address(args.weights, block.sequence, 0, first + query)
         read_row(args.weights, address, args.heads, weights + query * args.query_groups * LANES)
+
+
+@step
+def _pack_keys(
+    args: IndexerArgs,
+    block: QueryBlock,
+    start: int,
+    stop: int,
+    prefetch_bytes: int,
+    work: IndexerWorkspace,
+    micro: PrefillMicrokernels,
+) -> None:
+    """Pack a tile of keys, a vector at a time. The lanes past `stop` hold anything."""
+    k, pitch = args.k, pitch_of(isa().prefill_rows)
+    _locate_keys(args, block, start, stop, work)
+    for key in range(0, stop - start, LANES):
+        panel = work.keys + key * LANES
+        invoke(k.stage, k, work.addresses + key, min(stop - start - key, LANES), 0, k.channels, panel, pitch)
+        fetch(work.ahead, prefetch_bytes)
+        micro.pack_q(panel, pitch, LANES, ceil_div(k.channels, LANES), work.s, micro.dot)
 
 
 @step

@@ -3,21 +3,22 @@
     order     = a score's bits, as an int32 that compares as the score ranks
     threshold = by bisection, an order that `topk` keys reach, or a few more      each try counts a vector at a time
     entries   = the keys that reach it, by position                               of those that tie with it, only enough
-    result    = the first `topk` of a stable radix sort of the entries
+    result    = the first `topk` of the entries, sorted
 
 An entry is (BEST - order) << 31 | position. No input makes any of these steps slow: there are at most 32 tries.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
+from attnkit.backends.cpu.indexer.sorting import sort
 from attnkit.backends.cpu.simd.lanes import first_lanes
 from attnkit.backends.cpu.simd.memory import load, load_integers
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, read, select
 from attnkit.problem.indexer import NO_KEY
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import address_of, ceil_div, clear_bytes, pointer, round_up
+from attnkit.runtime.instructions import address_of, ceil_div, pointer, round_up
 from attnkit.runtime.language import constant, instruction, step
-from attnkit.runtime.record import Floats, Int32s, Ints, Record
+from attnkit.runtime.record import Floats, Int32s, Ints
 from attnkit.runtime.values import BOOL, I32, I64, Int, as_int, call, emit, loop
 
 _WORD = 64
@@ -26,14 +27,9 @@ SPARE_SCORES = _WORD + LANES
 """What may be overwritten after a query's scores. The odd vector keeps queries out of each other's cache sets."""
 _BEST, _WORST = 2**31 - 1, -(2**31)
 """The orders of a NaN, and of no key."""
-_POSITION_BITS, _DIGIT_BITS, _DIGITS = 31, 8, 4
-_RADIX = 1 << _DIGIT_BITS
+_POSITION_BITS = 31
 _MINUS_INFINITY = -0x800000  # as a float32's bits
 _INT32 = constant(Element.INT32)
-
-
-class Histograms(Record):
-    counts: Annotated[Int32s, _DIGITS * _RADIX]
 
 
 def most_entries(topk: int) -> int:
@@ -45,17 +41,17 @@ _most_entries = step(most_entries)
 
 
 @step
-def list_best(scores: Floats, first: int, keys: int, topk: int, entries: Ints, histograms: Histograms) -> int:
+def list_best(scores: Floats, first: int, keys: int, topk: int, entries: Ints) -> int:
     """Sort the best of the `keys` scores into `entries`, and return how many to list. They begin at position `first`.
 
-    The scores are overwritten. `entries` has room for twice `most_entries`, or twice the keys.
+    The scores are overwritten. `entries` has room to sort `most_entries`, or all the keys.
     """
     orders, padded = pointer(address_of(scores), _INT32), round_up(keys, _WORD)
     for key in range(0, padded, LANES):
         _store_orders(orders + key, load(scores + key), keys - key)
     threshold, ties = _find_threshold(orders, keys, topk)
     count = _collect(orders, padded, first, threshold, ties, entries)
-    _sort(entries, entries + count, count, histograms.counts)
+    sort(entries, count)
     return min(count, topk)
 
 
@@ -83,27 +79,13 @@ def _collect(orders: Int32s, padded: int, first: int, threshold: int, ties: int,
         while chosen:
             key = start + _lowest_bit(chosen)
             chosen &= chosen - 1
+            if orders[key] == threshold:
+                ties -= 1
+                if ties < 0:
+                    continue
             entries[count] = (_BEST - orders[key]) << _POSITION_BITS | (first + key)
-            ties -= orders[key] == threshold
-            count += (ties >= 0) | (orders[key] != threshold)
+            count += 1
     return count
-
-
-@step
-def _sort(entries: Ints, spare: Ints, count: int, counts: Int32s) -> None:
-    """Sort by order, from the lowest digit up. Equal orders stay as they are, by position."""
-    clear_bytes(address_of(counts), Histograms.size)
-    for index in range(count):
-        _tally(counts, entries[index] >> _POSITION_BITS)
-    _counts_to_starts(counts)
-    for digit in range(_DIGITS):
-        starts, shift = counts + digit * _RADIX, _POSITION_BITS + digit * _DIGIT_BITS
-        for index in range(count):
-            entry = entries[index]
-            bucket = entry >> shift & _RADIX - 1
-            place = starts[bucket]
-            starts[bucket], spare[place] = place + 1, entry
-        entries, spare = spare, entries
 
 
 @step
@@ -150,27 +132,3 @@ def _bits_above(orders: Int32s, bound: int) -> Any:
 @instruction
 def _lowest_bit(bits: int) -> Any:
     return Int(call("llvm.cttz.i64", I64, as_int(bits), BOOL(1)))
-
-
-@instruction
-def _tally(counts: Int32s, number: int) -> None:
-    for digit in range(_DIGITS):
-        bucket = Int(emit().and_(emit().lshr(as_int(number), I64(digit * _DIGIT_BITS)), I64(_RADIX - 1)))
-        counts[bucket + digit * _RADIX] += 1
-
-
-@instruction
-def _counts_to_starts(counts: Int32s) -> None:
-    """Replace each count by the sum of those before it in its histogram."""
-
-    def scan(index: int, before: list[Vector]) -> list[Vector]:
-        for digit in range(_DIGITS):
-            at = counts + (digit * _RADIX + index * LANES)
-            sums = own = load_integers(at)
-            for distance in (1, 2, 4, 8):
-                sums += own.like(0).shuffled(range(LANES - distance, 2 * LANES - distance), sums)
-            at.write((before[digit] + sums - own).ir)
-            before[digit] += sums.shuffled([LANES - 1] * LANES)
-        return before
-
-    loop(_RADIX // LANES, [filled(0, I32)] * _DIGITS, scan)
