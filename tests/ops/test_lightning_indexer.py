@@ -84,7 +84,6 @@ def test_heads_and_their_sizes(backend, dtype, heads, size):
 
 
 @pytest.mark.parametrize("isa", ["amx-twin", "neonbf16-twin"])
-@pytest.mark.large
 def test_matrix_units(isa):
     with attnkit.backend("cpu", isa=isa):
         for heads, size in [(3, 40), (17, 7), (64, 128), (2, 300)]:

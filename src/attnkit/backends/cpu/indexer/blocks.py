@@ -54,7 +54,7 @@ def _describe(args: IndexerArgs, block: QueryBlock, sequence: SequenceRecord, po
 
 @step
 def _cost(args: IndexerArgs, block: QueryBlock) -> int:
-    per_key = (block.in_use * args.heads + _PACKING_HEADS) * ceil_div(args.k.channels, 16)
+    per_key = (block.in_use * args.heads + _PACKING_HEADS) * ceil_div(args.q.channels, 16)
     return per_key * (block.key_stop - block.key_start) + block.queries * args.indices.channels * _ENTRY_COST
 
 

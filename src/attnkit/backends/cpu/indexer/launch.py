@@ -60,7 +60,11 @@ class IndexerLauncher:
         describe_plan(args.plan, problem.products, bindings)
         bindings.describe(args.q, storage.q)
         args.q.stage = bindings.stage(pack_rows, Packing(storage.q.element, micro.dot.element))
-        bindings.reads(args.k, storage.k)
+        bindings.describe(args.k, storage.k)
+        if micro.dot.depth == 2 and _lies_in_pairs(storage.k):  # copied as they are, they need no conversion
+            args.k.element, args.k.channels = Element.FLOAT32, storage.k.channels // 2
+            args.k.item_size = args.k.channel_stride = _FLOAT
+        args.k.stage = bindings.stage(pack_rows, Packing(Element(args.k.element)))
         bindings.reads(args.weights, _heads_as_channels(problem.weights))
         bindings.describe(args.indices, problem.indices)
         bindings.describe(args.scores, problem.scores)
@@ -94,6 +98,10 @@ class IndexerLauncher:
         args.workspaces = buffers.of_workers["indexer"].reserve(shared_at + args.shared_score_count * _FLOAT)
         args.shared_scores = pointer_to(args.workspaces + shared_at)
         threads.launch(self._worker, ctypes.addressof(args), plan.workers)
+
+
+def _lies_in_pairs(view: View) -> bool:
+    return view.strides.channel == 1 and view.shape.group == 1 and view.channels % 2 == 0
 
 
 def _heads_as_channels(view: View) -> View:

@@ -43,6 +43,7 @@ class IndexerArgs(Record):
     """It holds the lengths, the mask and the block table. Of its tables, only `sequences` is filled."""
     q: Strided
     k: Strided
+    """If its channels are multiplied in pairs, and lie so, each pair counts as one float32."""
     weights: Strided
     """Its channels are the heads."""
     indices: Strided

@@ -16,6 +16,7 @@ from typing import Any
 
 from attnkit.backends.cpu.attention.operands import expect_rows
 from attnkit.backends.cpu.indexer.records import IndexerArgs, IndexerWorkspace, QueryBlock
+from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
 from attnkit.backends.cpu.panels import SQUARE, pitch_of, read_row
 from attnkit.backends.cpu.planner.sequences import entry, hull
@@ -23,10 +24,12 @@ from attnkit.backends.cpu.prefetch import fetch, forget
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, maximum
 from attnkit.runtime.instructions import address_of, ceil_div, floats_at, invoke, round_up
-from attnkit.runtime.language import instruction, step
+from attnkit.runtime.language import constant, instruction, step
 from attnkit.runtime.record import CACHE_LINE, Floats
 from attnkit.runtime.strided import row_address
 from attnkit.runtime.values import Pointer, loop, when
+
+_WHOLE_LANES = constant(Dot())
 
 
 @step
@@ -77,11 +80,11 @@ def _sees_any(work: IndexerWorkspace, query: int, queries: int, start: int, stop
 @step
 def _qk(args: IndexerArgs, group: Pointer[Any], lines: int, work: IndexerWorkspace, micro: PrefillMicrokernels) -> None:
     """Compute S for one group into `work.s`, a few chunks of the channels at a time."""
-    width, chunks, dot = isa().prefill_rows, ceil_div(args.k.channels, LANES), micro.dot
+    width, chunks, dot = isa().prefill_rows, ceil_div(args.q.channels, LANES), micro.dot
     chunk, pitch = 0, pitch_of(width)
     while chunk < chunks:
         taken = dot.chunks_at_once(chunks)
-        channels = min(taken * LANES, args.k.channels - chunk * LANES)
+        channels = min(taken * LANES, args.q.channels - chunk * LANES)
         keys, queries = (work.keys + chunk // dot.depth * pitch, pitch), (group + chunk * SQUARE, SQUARE)
         micro.qk((work.s, width), chunk, keys, work.s, queries, lines, channels, 1.0)
         chunk += taken
@@ -147,7 +150,10 @@ def _pack_keys(
         panel = work.keys + key * LANES
         invoke(k.stage, k, work.addresses + key, min(stop - start - key, LANES), 0, k.channels, panel, pitch)
         fetch(work.ahead, prefetch_bytes)
-        micro.pack_q(panel, pitch, LANES, ceil_div(k.channels, LANES), work.s, micro.dot)
+        if micro.dot.depth == 1 or k.channels < args.q.channels:  # each lane already holds what it should
+            micro.pack_q(panel, pitch, LANES, ceil_div(k.channels, LANES), work.s, _WHOLE_LANES)
+        else:
+            micro.pack_q(panel, pitch, LANES, ceil_div(k.channels, LANES), work.s, micro.dot)
 
 
 @step
