@@ -21,7 +21,8 @@ def mla_arguments(call):
 def samples():
     """By name; that of vllm-ascend's own operators begins with their namespace."""
     torch.manual_seed(0)
-    return _attention() | _atb() | _caches() | _norms() | _preprocess() | _small() | _products() | _prologs()
+    kinds = _attention, _atb, _caches, _norms, _preprocess, _small, _products, _prologs, _sparse
+    return {name: call for kind in kinds for name, call in kind().items()}
 
 
 def _attention():
@@ -164,6 +165,17 @@ def _prologs():
     call = prolog_arguments(3) | {"cache_index": torch.tensor([5, 0, 2])}
     call |= {"kv_cache": torch.zeros(2, 4, 1, 32), "kr_cache": torch.zeros(2, 4, 1, 16)}
     return {f"npu_mla_prolog{version}": call for version in ("", "_v2", "_v3")}
+
+
+def _sparse():
+    q, k, lengths = torch.randn(4, 2, 16), torch.randn(3, 4, 1, 16), torch.tensor([6, 3]).int()
+    both = {"query": q, "key": k, "layout_query": "TND", "actual_seq_lengths_query": torch.tensor([3, 4]).int()}
+    both["block_table"] = torch.tensor([[2, 0], [1, 1]]).int()
+    indexer = both | {"weights": torch.randn(4, 2), "layout_key": "PA_BSND", "actual_seq_lengths_key": lengths}
+    attention = both | {"value": -k, "layout_kv": "PA_BSND", "actual_seq_lengths_kv": lengths, "scale_value": 0.2}
+    attention["sparse_indices"] = torch.tensor([2, 0, -1]).int().repeat(4, 1, 1)
+    calls = {"npu_lightning_indexer": indexer | {"sparse_count": 3}, "npu_sparse_flash_attention": attention}
+    return calls | {f"_C_ascend.{name}": call for name, call in calls.items()}
 
 
 def outcome(operator, call):

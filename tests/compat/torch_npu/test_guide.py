@@ -72,6 +72,7 @@ def test_each_argument_is_refused_or_has_no_effect_just_if_the_table_says_so(nam
 
 
 FIA, LATENTS = "npu_fused_infer_attention_score", "npu_kv_rmsnorm_rope_cache"
+INDEXER, SPARSE = "npu_lightning_indexer", "npu_sparse_flash_attention"
 MISTAKES = [
     (FIA, {"actual_seq_lengths": [3, 1]}, r"\[0, \*actual_seq_lengths\]\[2\] is 1"),
     (FIA, {"actual_seq_lengths": None}, "actual_seq_lengths is None"),
@@ -84,6 +85,15 @@ MISTAKES = [
     (FIA, {"key": [1]}, "key is of type list"),
     (FIA, {"input_layout": "SBH"}, "input_layout is 'SBH'"),
     ("npu_incre_flash_attention", {"query": torch.ones(2, 2, 32)}, "query has shape"),
+    (INDEXER, {"actual_seq_lengths_key": None}, "actual_seq_lengths_key is None"),
+    (INDEXER, {"actual_seq_lengths_key": torch.tensor([6, 9])}, r"actual_seq_lengths_key\[1\] is 9"),
+    (INDEXER, {"actual_seq_lengths_query": torch.tensor([3, 5])}, "actual_seq_lengths_query"),
+    (INDEXER, {"layout_key": "BSND"}, "layout_key is 'BSND'"),
+    (INDEXER, {"sparse_count": 0}, "sparse_count is 0"),
+    (SPARSE, {"block_table": None}, "block_table must be given"),
+    (SPARSE, {"sparse_block_size": 0}, "sparse_block_size is 0"),
+    (SPARSE, {"sparse_indices": torch.full((4, 1, 2), -2)}, "sparse_indices holds -2"),
+    (SPARSE, {"sparse_indices": torch.zeros(4, 2).int()}, "sparse_indices has shape"),
     ("npu_fusion_attention", {"actual_seq_qlen": [4]}, "actual_seq_qlen"),
     ("_npu_paged_attention", {"context_lens": torch.tensor([4, 5, 1, 1])}, r"context_lens\[1\] is 5"),
     ("_npu_paged_attention", {"out": torch.zeros(4, 2, 16).half()}, "out has dtype float16"),

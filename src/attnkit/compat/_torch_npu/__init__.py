@@ -14,6 +14,7 @@ from attnkit.compat._torch_npu import (
     _quantisation,
     _rotary,
     _sampling,
+    _sparse,
     atb,
 )
 from attnkit.compat._torch_npu._operator import OPERATORS
@@ -21,7 +22,7 @@ from attnkit.runtime.pickles import keep_loadable
 
 _MODULES = (
     _activations, _atb_attention, _cache, _fusion, _inference, _latent_cache, _matmul, _mla_prolog, _norms,
-    _preallocated, _quantisation, _rotary, _sampling, atb,
+    _preallocated, _quantisation, _rotary, _sampling, _sparse, atb,
 )  # fmt: skip
 """Importing one registers its `@operator`s. Those of vllm-ascend, and the `.out` forms, are only in `torch.ops`."""
 _ADAPTERS = {name: f for (namespace, name), f in OPERATORS.items() if namespace != "_C_ascend" and "." not in name}
