@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from attnkit.compat.modules import speed
-from attnkit.compat.transformers import fallback, keywords
+from attnkit.compat.transformers import fallback, keywords, selection
 from attnkit.compat.transformers.cache import GrowingKV
 from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
 from attnkit.compat.transformers.int8_cache import Int8States, attend_to_int8, layer_behind
@@ -53,9 +53,19 @@ def attend(
     if PACKED_ATTENTION in options:
         given = {"scaling": scaling, "softcap": softcap, "s_aux": s_aux, "position_bias": position_bias}
         return _attend_packed(module, query, key, value, attention_mask, given, options), None
-    layer_mask = layer_mask_of(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
-    is_plain = not (dropout or softcap) and layer_mask.ranges is layer_mask.dense is s_aux is position_bias is None
-    if is_plain and query.requires_grad and _is_for_sdpa(module, query, key, value, options):
+    if selection.is_listing(listing := attention_mask) or selection.is_listing(listing := options.get("block_indices")):
+        layer_mask, lists = _LayerMask(False), selection.unpack(listing)
+        options.pop("block_indices", None)
+    else:
+        layer_mask = layer_mask_of(module, attention_mask, is_causal, query.shape[-2], key.shape[-2])
+        lists = selection.lists_in(options["indices"], query) if "indices" in options else None
+    is_plain = layer_mask.ranges is layer_mask.dense is lists is s_aux is position_bias is None
+    if (
+        is_plain
+        and not (dropout or softcap)
+        and query.requires_grad
+        and _is_for_sdpa(module, query, key, value, options)
+    ):
         out = functional.scaled_dot_product_attention(
             query, key, value, is_causal=layer_mask.causal, scale=scaling, enable_gqa=True
         )
@@ -65,12 +75,15 @@ def attend(
         layer_mask = layer_mask._replace(ranges=texts if ranges is None else texts.clamp(*ranges.split(1, dim=-1)))
 
     reason, needs_eager = keywords.obstacle(module, options) or (_obstacle(query, value), False)
-    if reason is None and not softcap and s_aux is None and _stock_is_faster(module, query, query.shape[-2]):
+    rate = dropout if dropout and getattr(module, "training", True) else 0.0  # some layers leave this to `eager`
+    if lists is not None and (reason or rate or _prefers_mask(module, lists, query, key, value)):
+        layer_mask, lists = _narrowed(layer_mask, lists, query, key), None
+    if reason is None and not softcap and s_aux is lists is None and _stock_is_faster(module, query, query.shape[-2]):
         reason = "PyTorch's uses AMX for long bfloat16 prompts (`attnkit selftest` tells whether attnkit's should)"
     if reason is None:
-        rate = dropout if dropout and getattr(module, "training", True) else 0.0  # some layers leave this to `eager`
         try:
-            return _fused(module, query, key, value, layer_mask, rate, scaling, softcap, s_aux, position_bias), None
+            out = _fused(module, query, key, value, layer_mask, lists, rate, scaling, softcap, s_aux, position_bias)
+            return out, None
         except fallback.REFUSALS as refusal:  # if the call is at fault, the stock function raises in its turn
             reason = str(refusal)
 
@@ -80,6 +93,8 @@ def attend(
     stock, is_eager = fallback.stock_attention(module, bool(needs_eager or softcap or s_aux is not None))
     if isinstance(module, AbsorbsLatents):
         key, value = module.expand_now(key, value)
+    if lists is not None:
+        layer_mask = _narrowed(layer_mask, lists, query, key)
     mask = _stock_mask(layer_mask, query, key.shape[-2], is_eager)
     if not is_eager:
         options["is_causal"] = layer_mask.causal and mask is None
@@ -167,12 +182,30 @@ def _stock_is_faster(module: Any, query: Tensor, queries: int) -> bool:
     return speed.attends_slower(query, queries) and fallback.replaced_implementation(module) == "sdpa"
 
 
+def _prefers_mask(module: Any, lists: Tensor, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if isinstance(module, AbsorbsLatents):
+        group, widths = module.costs_of_lists(query)
+    else:
+        group, widths = query.shape[1] // key.shape[1], (query.shape[-1] + value.shape[-1],) * 2
+    return selection.mask_is_faster(lists, query, key.shape[-2], group, widths)
+
+
+def _narrowed(layer_mask: _LayerMask, lists: Tensor, query: Tensor, key: Tensor) -> _LayerMask:
+    """Hide the keys that are not listed by a dense mask."""
+    listed, dense = selection.as_mask(lists, query.shape[1], key.shape[-2]), layer_mask.dense
+    if layer_mask.hidden_keys is not None:
+        listed = listed & ~layer_mask.hidden_keys[:, None]
+    dense = listed if dense is None else dense.where(listed, _hiding_value(dense.dtype))
+    return layer_mask._replace(hidden_keys=None, dense=dense)
+
+
 def _fused(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     layer_mask: _LayerMask,
+    lists: Tensor | None,
     dropout: float,
     scaling: float | None,
     softcap: float | None,
@@ -204,10 +237,14 @@ def _fused(
         softcap=softcap or 0.0,
         sinks=None if sinks is None else sinks.float(),
         dropout_p=dropout,
-        precision=None if dropout else precision_of(module, query, key, value),
+        precision=None if dropout or lists is not None else precision_of(module, query, key, value),
     )
+    if lists is not None:
+        attention = partial(attention, key_indices=selection.as_key_indices(lists, keys))
     if isinstance(module, AbsorbsLatents):
-        return module.attend_to_latents(attention, query, key, value)
+        return module.attend_to_latents(
+            attention, query, key, value, 0 if lists is None else min(lists.shape[-1], keys)
+        )
     if not query.requires_grad and (layer := layer_behind(key, value)):
         return attend_to_int8(attention, query, layer)
     return attention(query, *(states.floats() if type(states) is Int8States else states for states in (key, value)))
@@ -225,8 +262,9 @@ def _stock_mask(layer_mask: _LayerMask, query: Tensor, keys: int, additive: bool
     """The mask that `eager` takes if `additive`, and else that of `sdpa`, whose own `is_causal` is top left."""
     causal, ranges, hidden_keys, mask = layer_mask
     queries = query.shape[-2]
-    if causal and queries > 1 and (additive or queries != keys or ranges is not None):
-        mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+    if causal and queries > 1 and (additive or queries != keys or ranges is not None or mask is not None):
+        earlier = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+        mask = earlier if mask is None else mask & earlier
     if ranges is not None:
         (first, end), columns = ranges[:, None].split(1, dim=-1), torch.arange(keys, device=query.device)
         visible = (first <= columns) & (columns < end)

@@ -13,9 +13,9 @@ import transformers
 from torch import Tensor
 from torch.compiler import is_compiling
 from transformers import DynamicCache, DynamicLayer, EncoderDecoderCache
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCompressedLayer, DynamicSlidingWindowLayer
 
-GROWING = (DynamicLayer, DynamicSlidingWindowLayer)
+GROWING = (DynamicLayer, DynamicSlidingWindowLayer, DynamicCompressedLayer)
 _SMALL_BYTES = 1 << 16  # `cat` copies this much in the time that writing through views takes
 _LEAST_CAPACITY = 64  # tokens. Kernels are set up again for each new capacity
 _UPDATES = {
@@ -81,7 +81,7 @@ def _only_appends(layer: Any, count: int) -> bool:
 
 
 def _plain_layers(cache: Any) -> list[Any]:
-    """Return the layers that can grow. Other classes compress tokens, and offloaded layers move at every step."""
+    """Return the layers that can grow. Other classes change their keys, and offloaded layers move at every step."""
     if isinstance(cache, EncoderDecoderCache):
         cache = cache.self_attention_cache  # the other is written once
     if not isinstance(cache, DynamicCache) or cache.offloading:
@@ -168,7 +168,7 @@ class GrowingKV:
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         """Reorder straight into new buffers, so that a step of beam search copies once and not twice."""
         layer = self._layer()
-        if torch.is_grad_enabled() or not self._are_in_use():
+        if torch.is_grad_enabled() or not self._are_in_use() or type(layer) is DynamicCompressedLayer:
             return type(layer).reorder_cache(layer, beam_idx)
         rows, length = beam_idx.tolist(), layer.keys.shape[-2]
         self._replace(*(buffer.new_empty(len(rows), *buffer.shape[1:]) for buffer in self.whole))

@@ -33,6 +33,7 @@ _SPECIAL = {
     **dict.fromkeys(("gemma4", "gemma4_unified"), MaskUse.SLICES_ROWS),
     **dict.fromkeys(("doge", "falcon", "lasr", "lightglue", "nemotron_asr_streaming", "t5gemma2"), MaskUse.EDITS),
     **dict.fromkeys(("beit", "Gemma4AudioConfig"), MaskUse.ADDS),
+    **dict.fromkeys(("hy_v4", "hy_v4_vl"), MaskUse.PASSES_ON),  # they claim only `eager`, for their sinks
     "recurrent_gemma": MaskUse.READS_PADDING,
     "pegasus_x": MaskUse.EAGER_ONLY,  # claims flash attention, but its encoder has attention code of its own
 }
@@ -46,8 +47,6 @@ def obstacle(model: PreTrainedModel, under_construction: bool = False) -> str | 
         return "it has none, or its own code"
     if config.output_attentions:
         return "config.output_attentions is set"
-    if _family(type(config)) == "minimax_m3_vl" and "indexed_attention" in getattr(config, "layer_types", ()):
-        return "its attention is block-sparse"  # and gets a mask only under the stock names
     if mask_use(config) not in (MaskUse.EDITS, MaskUse.ADDS) and any(map(_reads_masks_in_other_code, model.modules())):
         return "a layer has code of its own that takes the mask"
     if under_construction and _picks_layers_by_name(type(model)):

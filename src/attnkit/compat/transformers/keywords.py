@@ -21,7 +21,8 @@ from attnkit.compat.transformers.families import all_models
 _ACCOUNTED_FOR = frozenset(
     (
         *("output_attentions", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k"),  # honoured below
-        *("sliding_window", "indices"),  # the mask says the same
+        "indices",  # honoured by `attend`
+        "sliding_window",  # the mask says the same
         *("max_length_q", "max_length_k", "deterministic"),  # hints for FlashAttention
         # For other parts of a model, which passes all its keywords on to every layer.
         *("use_cache", "cache_position", "seq_idx", "num_items_in_batch", "return_dict", "logits_to_keep", "labels"),

@@ -9,14 +9,18 @@ from torch.nn import Linear, Module
 
 from attnkit.compat.modules.mixins import Mixin
 from attnkit.compat.transformers.families import NAME
+from attnkit.compat.transformers.selection import NEGLIGIBLE
 from attnkit.problem.attention import MAX_HEAD_SIZE
 from attnkit.runtime.torch_internals import has_global_forward_hooks
 
-_CLASSES = {
-    "transformers.models.deepseek_v2.modeling_deepseek_v2.DeepseekV2Attention",
-    "transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention",
-    "transformers.models.deepseek_v32.modeling_deepseek_v32.DeepseekV32Attention",
+_LAYERS = {
+    **{"deepseek_v2": "DeepseekV2Attention", "deepseek_v3": "DeepseekV3Attention"},
+    **{"deepseek_v32": "DeepseekV32Attention", "axk2": "AXK2Attention", "dots3_note": "Dots3NoteTextAttention"},
+    **{"glm_moe_dsa": "GlmMoeDsaAttention", "glm5_next": "Glm5NextTextAttention", "hy_v4": "HYV4Attention"},
+    **{"hy_v4_vl": "HYV4VLAttention", "mistral_large4": "MistralLarge4TextAttention"},
 }
+"""By family, those that expand as DeepSeek does, and only hand the result to the attention function."""
+_CLASSES = {f"transformers.models.{family}.modeling_{family}.{name}" for family, name in _LAYERS.items()}
 
 
 class AbsorbsLatents(Mixin):
@@ -36,11 +40,15 @@ class AbsorbsLatents(Mixin):
         return super().expand_kv(latents, rotary_keys)  # type: ignore[misc]
 
     def attend_to_latents(
-        self, attention: Callable[..., Tensor], query: Tensor, latents: Tensor, rotary_keys: Tensor
+        self, attention: Callable[..., Tensor], query: Tensor, latents: Tensor, rotary_keys: Tensor, listed: int
     ) -> Tensor:
-        """Attend with `attention`, which is `flash_attn` with its options, from (B, N, S, D) to (B, S, N, Dv)."""
+        """Attend with `attention`, which is `flash_attn` with its options, from (B, N, S, D) to (B, S, N, Dv).
+
+        If each query has `listed` keys of its own, expanded heads would each have to gather them.
+        """
         queries, keys = query.shape[2], latents.shape[2]
-        if self.absorbs(queries, keys, queries * keys):
+        shares_lists = listed and query.numel() * listed > NEGLIGIBLE and is_plain_linear(self.kv_b_proj)
+        if shares_lists or self.absorbs(queries, keys, queries * keys):
             return self.attend_absorbed(attention, query, latents, rotary_keys)
         return attention(query, *self.expand_now(latents, rotary_keys))
 
@@ -50,7 +58,8 @@ class AbsorbsLatents(Mixin):
         nope = self.qk_nope_head_dim
         w_uk, w_uv = self.kv_b_proj.weight.unflatten(0, (query.shape[1], -1)).split([nope, self.v_head_dim], dim=1)
         absorbed = torch.einsum("bhsn,hnl->bhsl", query[..., :nope], w_uk)
-        mixed = attention(absorbed, latents, latents, q_rope=query[..., nope:], k_rope=rotary_keys)
+        rope = {"q_rope": query[..., nope:], "k_rope": rotary_keys} if rotary_keys.shape[-1] else {}
+        mixed = attention(absorbed, latents, latents, **rope)
         return torch.einsum("bshl,hvl->bshv", mixed, w_uv)
 
     def absorbs(self, queries: int, keys: int, pairs: int) -> bool:
@@ -59,6 +68,13 @@ class AbsorbsLatents(Mixin):
             return False
         latent, expanded = self.kv_b_proj.in_features, self.qk_nope_head_dim + self.v_head_dim
         return (keys - queries) * latent * expanded > pairs * (2 * latent - expanded)
+
+    def costs_of_lists(self, query: Tensor) -> tuple[int, tuple[int, int]]:
+        """Return the `group` and the `widths` of `mask_is_faster`. Absorbed heads all share the keys of a list."""
+        expanded = query.shape[-1] + self.v_head_dim
+        if not is_plain_linear(self.kv_b_proj):
+            return 1, (expanded, expanded)
+        return query.shape[1], (2 * self.kv_b_proj.in_features + query.shape[-1] - self.qk_nope_head_dim, expanded)
 
 
 def is_latent_attention(module: Module) -> bool:

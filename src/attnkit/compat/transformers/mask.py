@@ -29,7 +29,7 @@ from transformers.utils.import_utils import is_tracing
 
 from attnkit.compat.transformers.families import MaskUse, layers_say_causal, mask_use
 
-_COMPACT = torch.uint32
+COMPACT = torch.uint32
 _ROWS_AT_ONCE = 128  # bounds the memory that `_is_exact` takes
 
 
@@ -224,15 +224,15 @@ def _bisect(pattern: _Pattern, rows: Tensor, start: Tensor) -> Tensor:
 
 
 def is_compact(mask: Tensor) -> bool:
-    return mask.dtype == _COMPACT
+    return mask.dtype == COMPACT
 
 
 def _causal_marker(batch: int, device: torch.device | str) -> Tensor:
-    return torch.empty(batch, 1, 1, 0, dtype=_COMPACT, device=device)
+    return torch.empty(batch, 1, 1, 0, dtype=COMPACT, device=device)
 
 
 def is_causal_marker(mask: Tensor) -> bool:
-    return mask.dtype == _COMPACT and mask.shape[-1] == 0
+    return mask.dtype == COMPACT and mask.shape[-1] == 0
 
 
 def pack_compact(ranges: Tensor, hidden: Tensor | None = None) -> Tensor:
@@ -240,7 +240,7 @@ def pack_compact(ranges: Tensor, hidden: Tensor | None = None) -> Tensor:
     table = ranges.int()
     if hidden is not None:
         table = torch.cat([pad(hidden.int()[..., None], (2, 0)), pad(table, (0, 1))], dim=1)
-    return table[:, None].view(_COMPACT)
+    return table[:, None].view(COMPACT)
 
 
 def unpack_compact(mask: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor | None]:

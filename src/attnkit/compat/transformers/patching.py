@@ -10,7 +10,7 @@ from attnkit.backends import gets_torch
 from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
 from attnkit.compat.modules.patching import SLOW_BACKEND, check_options, modules_in, patch_layers, unpatch_layers
 from attnkit.compat.modules.report import Report
-from attnkit.compat.transformers import bindings, families, fusions, int8_cache, latent, norms, padding
+from attnkit.compat.transformers import bindings, families, fusions, int8_cache, latent, norms, padding, selection
 from attnkit.compat.transformers.attention import PRECISION
 from attnkit.compat.transformers.cache import GROWING
 from attnkit.compat.transformers.fallback import REPLACED
@@ -129,6 +129,7 @@ def _switch_attention(root: PreTrainedModel, report: Report) -> None:
     for module in root.modules():
         if (config := switched.get(id(vars(module).get("config")))) and config._attn_implementation != NAME:
             vars(module)[REPLACED] = config._attn_implementation or "eager"
+    selection.prepare_for_blocks()
     for config in filter(None, switched.values()):
         setattr(config, IMPLEMENTATION, NAME)
 

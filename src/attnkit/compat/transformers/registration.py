@@ -14,7 +14,7 @@ from transformers.generation import ContinuousBatchingManager
 
 from attnkit.compat.modules.mixins import subclass
 from attnkit.compat.modules.report import Report
-from attnkit.compat.transformers import batching, families, paged
+from attnkit.compat.transformers import batching, families, paged, selection
 from attnkit.compat.transformers.attention import attend
 from attnkit.compat.transformers.families import NAME
 from attnkit.compat.transformers.mask import build_mask
@@ -41,6 +41,7 @@ _RELEASED = {
 def register() -> None:
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, build_mask)  # without it, padding would never reach `attend`
+    selection.register()
     _wrap(PreTrainedModel, "get_correct_attn_implementation", _choose_implementation)
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", batching.choose_attention)
     if batching.has_known_interface():
@@ -64,6 +65,8 @@ def _choose_implementation(
     """A model that cannot be served keeps the implementation that it has, or is built with its default one."""
     reason = families.obstacle(model, is_init_check) if requested_attention == NAME else None
     if reason is None:
+        if requested_attention == NAME:
+            selection.prepare_for_blocks()
         return stock(model, requested_attention, is_init_check)
     current = model.config._attn_implementation
     chosen = stock(model, None if current == NAME else current, is_init_check)

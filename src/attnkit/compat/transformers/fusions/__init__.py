@@ -9,7 +9,7 @@ from attnkit.compat.modules.mixins import Mixin, mix_in
 from attnkit.compat.modules.report import Report
 from attnkit.compat.transformers import bindings
 from attnkit.compat.transformers.families import NAME
-from attnkit.compat.transformers.fusions import attention, layers, mlp
+from attnkit.compat.transformers.fusions import attention, indexer, layers, mlp
 from attnkit.compat.transformers.fusions.module import Fused
 from attnkit.compat.transformers.fusions.recognition import code_of, find_original
 
@@ -35,6 +35,12 @@ ORIGINALS: dict[str, tuple[int, int, type[Fused]]] = {
     "mpnet.MPNetSelfAttention": (0x1488B4F3, 0x69E67673, attention.MpnetAttention),
     "vit.ViTAttention": (0x116F8185, 0xEAC500DC, attention.Attention),
     "whisper.WhisperAttention": (0x5D83B241, 0xE726C24A, attention.WhisperAttention),
+    "deepseek_v32.DeepseekV32Indexer": (0x5959BD2C, 0x60F72C06, indexer.DeepseekIndexer),
+    "glm_moe_dsa.GlmMoeDsaIndexer": (0x2F14E3B2, 0x3FBC9851, indexer.GlmIndexer),
+    "hy_v4.HYV4Indexer": (0x5FC92991, 0xBE82B10F, indexer.HyIndexer),
+    "mistral_large4.MistralLarge4TextIndexer": (0xAB15A5DC, 0x3E0CEC88, indexer.MistralIndexer),
+    "glm5_next.Glm5NextTextIndexer": (0x15DD4C3F, 0x3D3AC0B5, indexer.Glm5Indexer),
+    "qwen4.Qwen4TextQSAIndexer": (0xCD945963, 0x79E32225, indexer.Qwen4Indexer),
     "llama.LlamaDecoderLayer": (0x555598AB, 0x0A27AAC1, layers.Layer),
     "mixtral.MixtralDecoderLayer": (0xE49D42C4, 0x028316B7, layers.Layer),
     "gemma2.Gemma2DecoderLayer": (0xB031295C, 0x71C19C27, layers.Gemma2Layer),
@@ -62,6 +68,8 @@ def fuse(model: Module, report: Report) -> None:
                 _pin(type(module), stock)
         if isinstance(module, GradientCheckpointingLayer) and _has_no_fusion(module):
             report.left[f"fusion: {type(module).__name__} (none is written for its code)"] += 1
+        if isinstance(part := module._modules.get("indexer"), Module) and not isinstance(part, indexer.Indexer):
+            report.left[f"indexer: {type(part).__name__} (its code is not known to be the lightning indexer)"] += 1
     report.swapped.update(f"{each._part}: {type(each).__name__}" for each in model.modules() if isinstance(each, Fused))
 
 

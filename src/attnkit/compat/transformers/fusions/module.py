@@ -19,7 +19,6 @@ Arguments = dict[str, Any]
 Run = Callable[..., Any]
 """Takes x and the `Arguments`, which it may use up."""
 
-_LEAST_RECORDED = 1 << 17  # numbers in x. With fewer, recording our operators costs autograd more than they save
 _collector = output_capturing._active_collector
 _DROPOUT = Dropout.forward if is_stock(Dropout.forward) else None
 
@@ -35,7 +34,9 @@ class Fused(Mixin):
     _dropouts: ClassVar[tuple[str, ...]] = ()
     """The dropout modules that the fusion leaves out."""
     _helps_autograd: ClassVar[bool] = False
-    """Whether the fusion has an operator with a gradient: `rope` or `swiglu`."""
+    """Whether the fusion also runs under autograd, as it has `rope` or `swiglu`, or a result without a gradient."""
+    _least_recorded: ClassVar[int] = 1 << 17
+    """Numbers in x. With fewer, recording our operators costs autograd more than they save."""
     _stock_code: ClassVar[Code]
     _modules: dict[str, Any]
     training: bool
@@ -50,7 +51,7 @@ class Fused(Mixin):
         records = is_grad_enabled()
         if (self._helps_autograd or not records) and not is_watched():
             names = self._stock_code.parameters
-            if _is_served(x := args[0] if args else kwargs.get(names[0]), _LEAST_RECORDED if records else 1):
+            if _is_served(x := args[0] if args else kwargs.get(names[0]), self._least_recorded if records else 1):
                 arguments = dict(zip(names, args, strict=False), **kwargs)
                 is_well_formed = len(arguments) == len(args) + len(kwargs) and "past_key_values" not in kwargs
                 del arguments[names[0]]
