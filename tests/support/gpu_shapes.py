@@ -66,6 +66,23 @@ def training_with_every_option():
     training_with_dropout(32, tokens=(4, 64), **per_head, **rotary, **masks, **scores)
 
 
+def documents(**options):
+    """Both passes, under a mask that all heads and sequences share."""
+    training(attn_mask=sealed(1, 2048, 2048, dtype=torch.bool), mask_mode="none", **options)
+
+
+def indexer(tokens, heads=64, head_size=128, dtype=BF16, **options):
+    """DeepSeek-V3.2's, over a paged cache. PyTorch really selects here, so the cache is short."""
+    q, weights = sealed(2, tokens, heads, head_size, dtype=dtype), sealed(2, tokens, heads, dtype=torch.float32)
+    options |= {"block_table": sealed(2, 64, dtype=INT32), "seqused_kv": sealed(2, dtype=INT32), "mask_mode": "causal"}
+    attnkit.lightning_indexer(q, sealed(128, 64, 1, head_size, dtype=dtype), weights, topk=2048, **options)
+
+
+def sparse_training(head_size=128, value_size=None, heads=32, kv_heads=2, **options):
+    lists = sealed(1, 64, 1, 128, dtype=INT32)
+    training(head_size, value_size, tokens=(1, 64), heads=heads, kv_heads=kv_heads, key_indices=lists, **options)
+
+
 def compressed():
     """The mask is real, as PyTorch compares it here; on a GPU the device would."""
     q, mask = sealed(4, 2048, 32, 128), torch.zeros(2048, 2048, dtype=torch.bool)
@@ -160,6 +177,23 @@ MAIN = {
     "linear, int4, one row": partial(linear, 1, INT32),
     "linear, int8, many rows": partial(linear, 2048, INT8, biased=False),  # a bias is read an element at a time
 }
+SPARSE = {
+    "prefill, mask": lambda: prefill(attn_mask=sealed(8192, 8192, dtype=torch.bool), mask_mode="none"),
+    "sparse MLA decode": lambda: _latent(heads=16, key_indices=sealed(16, 1, 2048, dtype=INT32)),
+    "indexer, decode": partial(indexer, 1),
+    "training, mask": documents,
+    "training, mask, D64": partial(documents, head_size=64),
+    "training, mask, float32": partial(documents, head_size=64, dtype=torch.float32),
+    "decode, mask": lambda: paged(attn_mask=sealed(16, 1, 4096, dtype=torch.bool)),
+    "sparse decode": lambda: paged(key_indices=sealed(16, 8, 512, dtype=torch.int64)),
+    "sparse MLA decode, 128 heads": lambda: _latent(heads=128, key_indices=sealed(16, 1, 2048, dtype=INT32)),
+    "sparse training": sparse_training,
+    "sparse training, bias": lambda: sparse_training(64, attn_bias=sealed(1, 1, 64, 64)),
+    "sparse training, MLA": partial(sparse_training, 576, 512, heads=128, kv_heads=1),
+    "indexer, prefill": partial(indexer, 256, return_scores=True),
+    "indexer, 3 heads of 192": partial(indexer, 256, 3, 192),
+    "indexer, float32": partial(indexer, 256, dtype=torch.float32),
+}
 FURTHER = {
     "compressed mask": compressed,
     "prefill, D64": partial(prefill, 64),
@@ -222,6 +256,6 @@ if __name__ == "__main__":
             launched = install(int(name))
             continue
         with attnkit.backend("triton"):
-            (MAIN | FURTHER)[name]()
+            (MAIN | SPARSE | FURTHER)[name]()
         print(json.dumps({"call": name, "kernels": [kernel.summary() for kernel in launched]}), flush=True)
         launched.clear()

@@ -7,7 +7,7 @@ from triton import OutOfResources
 import attnkit
 from attnkit.backends.triton import tiles
 from attnkit.backends.triton.attention.backward import launcher
-from attnkit.backends.triton.gpu import Launch
+from attnkit.backends.triton.gpu import Gpu, Launch
 from attnkit.ops.flash_attn import compressed_mask
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cases import Case
@@ -20,7 +20,8 @@ DROPOUT = {"dropout_p": 0.3, "dropout_seed": torch.tensor(-0x123456789ABCDEF)}
 def small_tiles(change_gpu):
     def use(*sizes, **changes):
         small = tiles.GradientTiles(16, 16, 4, 1, *sizes)
-        change_gpu(tiles=tiles.INTERPRETER._replace(gradient=(small,) * 5, float32_gradient=small), **changes)
+        table = Gpu.of(torch.device("cpu")).tiles
+        change_gpu(tiles=table._replace(gradient=(small,) * 5, float32_gradient=small), **changes)
 
     return use
 
@@ -85,7 +86,7 @@ def test_every_kernel_finds_the_same_huge_scores(triton_backend):
     torch.testing.assert_close(found["v"], on_the_reference(gradients, ours, call, (0,))["v"])
 
 
-def test_all_the_kernels_shrink_if_one_does_not_fit(monkeypatch, triton_backend):
+def test_all_the_kernels_shrink_if_one_does_not_fit(monkeypatch, interpreter):
     def refusing(gpu, kernel, grid, batch, tile, *arguments, **options):
         def run(operands):
             if kernel is launcher.dkv_kernel and tile.BLOCK_N.value > 64:

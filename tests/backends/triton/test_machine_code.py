@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 
-from tests.support.gpu_shapes import FURTHER, MAIN
+from tests.support.gpu_shapes import FURTHER, MAIN, SPARSE
 from tests.support.offline_gpu import MODELS
 
 ROOT = Path(__file__).parents[3]
@@ -41,14 +42,20 @@ def check_kernels(calls, capability):
         for kernel in kernels:
             assert kernel["shared_bytes"] <= MODELS[capability].shared_bytes, call
             if (
-                kernel["name"] in ("attention_kernel", "gemm_kernel", "linear_kernel", *BACKWARD)
+                kernel["name"] in ("attention_kernel", "gemm_kernel", "linear_kernel", "rank_kernel", *BACKWARD)
                 and "float32" not in call
             ):
                 assert uses(kernel, ("mma.", "wgmma.mma")), call
 
 
-@pytest.mark.parametrize("capability", TUNED)
-@pytest.mark.parametrize("release", ["current", "3.6"])
+def builds(*by_default):
+    """Each release for each tuned GPU. Those not named need `--exhaustive`."""
+    every = product(["current", "3.6"], TUNED)
+    cases = [pytest.param(*build, marks=() if build in by_default else pytest.mark.large) for build in every]
+    return pytest.mark.parametrize(("release", "capability"), cases)
+
+
+@builds(("current", 80), ("current", 90), ("3.6", 90))
 def test_the_main_shapes(release, capability, tmp_path):
     calls = compiled(release, capability, MAIN, tmp_path)
     check_kernels(calls, capability)
@@ -67,9 +74,25 @@ def test_the_main_shapes(release, capability, tmp_path):
         assert all(uses(calls["prefill"][0], instruction) for instruction in ("wgmma.mma", "cp.async.bulk.tensor"))
 
 
-@pytest.mark.large
-@pytest.mark.parametrize("capability", TUNED)
-@pytest.mark.parametrize("release", ["current", "3.6"])
+@builds(("current", 90), ("3.6", 80))
+def test_the_main_sparse_shapes(release, capability, tmp_path):
+    calls = compiled(release, capability, ["prefill, mask", "sparse MLA decode", "indexer, decode"], tmp_path)
+    check_kernels(calls, capability)
+    for call, kernels in calls.items():
+        assert not any(kernel["spilled_bytes"] for kernel in kernels), call
+        assert any(uses(kernel, "cp.async.cg") for kernel in kernels), f"{call} does not pipeline whole vectors"
+
+
+@builds()
+def test_every_sparse_shape(release, capability, tmp_path):
+    calls = compiled(release, capability, SPARSE, tmp_path)
+    check_kernels(calls, capability)
+    for call, kernels in calls.items():
+        assert not any(uses(kernel, ("atom.", "red.")) for kernel in kernels), call
+        assert release != "current" or not any(kernel["spilled_bytes"] for kernel in kernels), call
+
+
+@builds()
 def test_further_shapes(release, capability, tmp_path):
     calls = compiled(release, capability, FURTHER, tmp_path)
     check_kernels(calls, capability)
@@ -92,4 +115,4 @@ def test_a_decisive_shape_fits_each_other_gpu(tmp_path):
 @pytest.mark.parametrize("capability", UNTUNED)
 @pytest.mark.parametrize("release", ["current", "3.6"])
 def test_every_shape_fits_the_other_gpus(release, capability, tmp_path):
-    check_kernels(compiled(release, capability, MAIN | FURTHER, tmp_path), capability)
+    check_kernels(compiled(release, capability, MAIN | SPARSE | FURTHER, tmp_path), capability)

@@ -1,11 +1,14 @@
 """On a GPU nothing checks lengths, tables and slots. Whatever they hold, no access falls outside the tensors."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import attnkit
+from attnkit.backends.triton.attention import block_lists
 from attnkit.backends.triton.attention.backward.launcher import TritonAttentionGradient
-from attnkit.backends.triton.gpu import Gpu
+from attnkit.backends.triton.gpu import Gpu, allocate
 from tests.support import mla
 from tests.support.accuracy import assert_identical, attend
 from tests.support.cache_writes import INT8, assert_same_bits, copied, make_call
@@ -30,7 +33,7 @@ def test_lengths_that_shapes_give_are_still_checked(shape):
 
 
 def fenced(call, side):
-    return map_tensors(lambda x: guarded(x, side), call)
+    return map_tensors(lambda x: guarded(x, side) if x.is_cpu else x, call)
 
 
 @sides
@@ -60,6 +63,33 @@ def test_attentions_backward_pass(monkeypatch, names, side, wild):
     call = case.call(extras=("attn_bias", "key_ranges", "sinks", "alibi_slopes"))
     call[f"{names}_q"][1] = call[f"{names}_kv"][1] = wild
     gradients(ours, call)
+
+
+@pytest.mark.parametrize(("side", "wild"), [("start", -(2**31)), ("end", 2**63 - 1)])
+def test_block_lists(monkeypatch, small_blocks, side, wild):
+    small_blocks()
+    monkeypatch.setattr(block_lists, "allocate", lambda specs: fenced(allocate(specs), side))
+    call = Case((3, 1), (17, 2), 1, 1, 16, layout_q="TND", index_dtype=torch.int64).call()
+    call["cu_seqlens_q"][1] = call["cu_seqlens_kv"][1] = wild
+    gradients(ours, fenced(call | {"attn_mask": torch.zeros(3, 17, dtype=torch.bool)}, side))
+
+
+@pytest.mark.parametrize(("side", "layout"), [("start", "BSND"), ("end", "PA_BBND")])
+def test_a_bad_key_index_names_no_key_or_ends_the_list(side, layout):
+    call = Case((1,), (9,), 1, layout_kv=layout).call()
+    run = partial(gradients, ours) if layout == "BSND" else attend
+    expected = run(call | {"key_indices": torch.tensor([[[[4, -1]]]])})
+    wild = torch.tensor([[[[4, 9, 2**32 + 1, *reversed(WILD), 1]]]])
+    assert_identical(run(fenced(call | {"key_indices": wild}, side)), expected)
+
+
+@pytest.mark.parametrize(("side", "wild"), [("start", -(2**31)), ("end", 2**63 - 1)])
+def test_the_indexer(side, wild):
+    call = Case((3, 1), (20, 9), 1, layout_q="TND", layout_kv="PA_BBND", index_dtype=torch.int64).call()
+    call["cu_seqlens_q"][1] = call["seqused_kv"][1] = call["block_table"][1, 0] = wild
+    call["weights"] = torch.ones(4, 2)
+    del call["v"]
+    attnkit.lightning_indexer(**fenced(call, side), topk=4)
 
 
 @sides

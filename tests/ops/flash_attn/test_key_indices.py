@@ -20,12 +20,6 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _served(request):
-    if "backend" in request.fixturenames and request.getfixturevalue("backend") == "triton":
-        pytest.skip("this backend refuses key_indices")
-
-
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option(backend, option, group):
     check_attention(SPARSE.call(group=group, seed=len(option), **OPTIONS[option]))

@@ -13,6 +13,7 @@ from attnkit.backends.triton.attention.backward.launcher import TritonAttentionG
 from attnkit.backends.triton.attention.launcher import TritonAttention
 from attnkit.backends.triton.cache_write import cache_write
 from attnkit.backends.triton.gpu import Gpu
+from attnkit.backends.triton.indexer import TritonIndexer
 from attnkit.backends.triton.linear import linear
 from attnkit.backends.triton.merge import merge
 from attnkit.backends.triton.mla_preprocess import TritonMlaPreprocess
@@ -29,7 +30,7 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
     return Backend(
         attention=partial(TritonAttention, gpu=gpu),
         attention_gradient=partial(TritonAttentionGradient, gpu=gpu),
-        indexer=_no_indexer,
+        indexer=partial(TritonIndexer, gpu=gpu),
         norm=partial(norm, gpu=gpu),
         norm_gradient=partial(norm_gradient, gpu=gpu),
         linear=partial(linear, gpu=gpu),
@@ -39,10 +40,6 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
         cache_write=partial(cache_write, gpu=gpu),
         mla_preprocess=partial(TritonMlaPreprocess, gpu=gpu),
     )
-
-
-def _no_indexer(problem: Any) -> Any:
-    raise NotImplementedError("lightning_indexer has no Triton kernel")
 
 
 def _repair_triton_3_6() -> None:

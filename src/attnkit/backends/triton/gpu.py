@@ -4,7 +4,7 @@ A launch's grid and arguments are worked out once for a problem. Each call then 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnkit.backends.triton import tiles
-from attnkit.problem.view import Operands
+from attnkit.problem.view import Operands, Spec
 from attnkit.runtime.process import imported
 
 ALIGNMENT = 16  # bytes: of the widest load, and what Triton specialises on
@@ -152,6 +152,11 @@ def _operands_in(field: Any) -> list[Placeholder]:
     if isinstance(field, tuple):
         return [operand for inner in field for operand in _operands_in(inner)]
     return [field] if isinstance(field, Placeholder) else []
+
+
+def allocate(specs: Iterable[Spec]) -> dict[str, Tensor]:
+    """Return scratch tensors for one call. They come from PyTorch's allocator, which a CUDA graph can capture."""
+    return {spec.name: torch.empty(spec.shape, dtype=spec.dtype, device=spec.device) for spec in specs}
 
 
 def ceil_div(count: int, size: int) -> int:

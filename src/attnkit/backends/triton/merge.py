@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends import Run
-from attnkit.backends.triton.gpu import Gpu, Launch, ceil_div, power_of_two
+from attnkit.backends.triton.gpu import Gpu, Launch, allocate, ceil_div, power_of_two
 from attnkit.backends.triton.numerics import INFINITY, larger, largest
 from attnkit.backends.triton.strided import TensorRef, address, channel_offset, int64, strided
 from attnkit.problem.attention import AttentionState, MergeProblem
@@ -126,4 +126,4 @@ class StateBuffers:
         self.state = AttentionState(*(View.of(spec, "BSND") for spec in self._specs))
 
     def allocate(self) -> Operands:
-        return {spec.name: torch.empty(spec.shape, dtype=spec.dtype, device=spec.device) for spec in self._specs}
+        return allocate(self._specs)

@@ -45,8 +45,18 @@ def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 @triton.jit
 def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """Return the maximum along an axis, which is kept, or NaN if there is one. `tl.max` would skip it."""
-    keys = tl.where(x == x, _ordered(x.to(tl.int32, bitcast=True)), _MAGNITUDE)
-    return _ordered(tl.max(keys, axis, keep_dims=True)).to(tl.float32, bitcast=True)
+    return from_sort_key(tl.max(sort_key(x), axis, keep_dims=True))
+
+
+@triton.jit
+def sort_key(x: tl.tensor) -> tl.tensor:
+    """Return an int32 that sorts like the float, with NaN above all."""
+    return tl.where(x == x, _ordered(x.to(tl.int32, bitcast=True)), _MAGNITUDE)
+
+
+@triton.jit
+def from_sort_key(key: tl.tensor) -> tl.tensor:
+    return _ordered(key).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -67,6 +67,8 @@ class TileTable(NamedTuple):
     """The tiles for quantised weights beside float32 activations."""
     elements: int = 2048
     """The size of a tile in the kernels that only stream memory."""
+    workspace: int = 1 << 26
+    """The 4-byte words of scratch memory at which the sparse operators cut their queries into chunks."""
 
 
 # fmt: off
@@ -107,6 +109,16 @@ INTERPRETER = TileTable(  # it pays by the operation, not by the element
 
 def table_for(capability: tuple[int, int]) -> TileTable:
     return {(8, 0): AMPERE, (9, 0): HOPPER}.get(capability, DEFAULT)
+
+
+def width_class(channels: int) -> int:
+    """Return the column of a table for keys or values of this many channels."""
+    return next(index for index, most in enumerate(WIDTHS) if channels <= most)
+
+
+def stages_with_lookups(stages: int, lookups: int) -> int:
+    """Return Triton's `num_stages`, which it divides among the keys and each table or list that leads to them."""
+    return (stages - 1) * (lookups + 1) + 1
 
 
 _Tiles = TypeVar("_Tiles", Tiles, GradientTiles)

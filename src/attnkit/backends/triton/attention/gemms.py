@@ -142,7 +142,7 @@ def qk_gemm(
         scores *= q.scale
     if kv.k_rope is not None:
         rope = load_tokens(kv.k_rope, head_source(kv.k_rope, rows), keys, 0, kv.BLOCK_D_ROPE)
-        scores = _dot(q.rope, tl.trans(rope), scores)
+        scores = dot(q.rope, tl.trans(rope), scores)
     return scores
 
 
@@ -155,15 +155,15 @@ def pv_gemm(
     if kv.v_scales is not None and kv.v_scales.varies == "BY_TOKEN":
         p *= _per_key(kv.v_scales.scale, kv.v_scales, rows, keys)
     if v.dtype == tl.float32:  # summed in two levels: one chain over all the keys would lose too much
-        acc = tl.fma(acc, rescale, _dot(p, v, tl.zeros_like(acc)))
+        acc = tl.fma(acc, rescale, dot(p, v, tl.zeros_like(acc)))
     elif kv.prob_steps is not None:
         steps = nearest(divide(p, tl.abs(per_head(kv.prob_steps, rows))[:, None]), 0.0, _LARGEST_PROB)
-        acc = _dot(steps.to(v.dtype), v, acc * rescale)
+        acc = dot(steps.to(v.dtype), v, acc * rescale)
     elif kv.quantised:
         high, low = _high_and_low(p)
-        acc = _dot(high, v, _dot(low, v, acc * rescale))
+        acc = dot(high, v, dot(low, v, acc * rescale))
     else:
-        acc = _dot(p.to(v.dtype), v, acc * rescale)
+        acc = dot(p.to(v.dtype), v, acc * rescale)
     if kv.v_scales is not None and kv.v_scales.varies == "BY_TOKEN" and kv.v_scales.offset is not None:
         acc += tl.sum(p * _per_key(kv.v_scales.offset, kv.v_scales, rows, keys), 1, keep_dims=True)
     return acc
@@ -184,7 +184,7 @@ def dequantise_out(kv: KVParams, rows: ProgramRows, out: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """Return acc + a @ b, without TF32."""
     if a.dtype == tl.float32 and a.shape[1] > _LONGEST_CHAIN:
         chains: tl.constexpr = a.shape[1] // _LONGEST_CHAIN
@@ -199,10 +199,10 @@ def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 def _dot_terms(q: QueryTerms, b: tl.tensor, acc: tl.tensor, terms: tl.constexpr) -> tl.tensor:
     """Return acc + q @ b, adding the smallest term first."""
     if terms == 3:
-        acc = _dot(q.rest, b, acc)
+        acc = dot(q.rest, b, acc)
     if terms >= 2:
-        acc = _dot(q.low, b, acc)
-    return _dot(q.high, b, acc)
+        acc = dot(q.low, b, acc)
+    return dot(q.high, b, acc)
 
 
 @triton.jit

@@ -30,13 +30,13 @@ from attnkit.backends.triton.attention.mask import (
     MaskParams,
     apply_mask,
     in_frame,
-    key_blocks,
     visible_keys,
     within,
 )
 from attnkit.backends.triton.attention.paged_kv import (
     KVParams,
     KVSource,
+    gather_keys,
     load_block,
     locate_keys,
     own_source,
@@ -45,6 +45,7 @@ from attnkit.backends.triton.attention.paged_kv import (
 )
 from attnkit.backends.triton.attention.row_block import BatchParams, ProgramRows, per_head, program_rows, token_address
 from attnkit.backends.triton.attention.scores import ScoreParams, apply_options, load_row_options
+from attnkit.backends.triton.attention.walk import block_at, listed_keys, plan_walk
 from attnkit.backends.triton.merge import StateParams
 from attnkit.backends.triton.numerics import INFINITY, divide, larger
 from attnkit.backends.triton.strided import TensorRef, channel_offset
@@ -67,6 +68,7 @@ def attention_kernel(
     queries: QueryParams,
     kv: KVParams,
     mask: MaskParams,
+    lists: TensorRef | None,  # the block lists of a dense mask or bias
     score_options: ScoreParams | None,
     fused_scale: float | None,  # in place of `score_options`, if a positive scale is the only one
     dropout: DropoutParams | None,
@@ -90,20 +92,25 @@ def attention_kernel(
         own, prefix = own_source(kv, rows), shared_prefix(kv, rows)
         for run in range(_run_count(kv, mask)):  # nearly always one, and then the compiler removes this loop
             source, visible = _key_run(batch, kv, mask, rows, own, prefix, all_visible, run)
-            needed, bounds = key_blocks(visible, rows, kv.BLOCK_N)
+            walk, bounds = plan_walk(batch, mask, lists, rows, visible, kv.BLOCK_N)
             # Three loops are compiled: over the masked blocks at the left edge, if there is one; over the blocks that
-            # every row sees whole; and over the masked blocks at the right edge. No other block is read.
-            for phase in tl.static_range(0 if mask.has_left_edge else 1, 3):
+            # every row sees whole; and over the other masked blocks. No other block is read.
+            has_left_phase: tl.constexpr = mask.has_left_edge and lists is None
+            for phase in tl.static_range(2 if mask.indices is not None else 0 if has_left_phase else 1, 3):
                 # From 0, as Triton forgets the alignment of all addresses in a loop whose start an earlier loop gave.
                 for i in range(bounds[phase + 1] - bounds[phase]):
                     masked: tl.constexpr = phase != 1
-                    start = (bounds[phase] + i) * kv.BLOCK_N
-                    keys, token = locate_keys(kv, rows, source, needed, start, masked)
+                    start = block_at(lists, walk.entries, bounds[phase] + i) * kv.BLOCK_N
+                    if mask.indices is None:
+                        keys, token = locate_keys(kv, rows, source, walk.needed, start, masked)
+                    else:
+                        position, exists = listed_keys(mask, walk, start, kv.BLOCK_N)
+                        keys, token = gather_keys(kv, rows, source, walk.needed, position, exists), 0
 
                     k = load_block(kv.k, source.k, k_descriptor, rows, keys, token, kv.BLOCK_D, masked)
                     scores = qk_gemm(queries, q, kv, rows, source, keys, k)
                     if score_options is not None:
-                        scores = apply_options(scores, score_options, row_options, rows, keys)
+                        scores = apply_options(scores, score_options, row_options, rows, keys, masked or lists is None)
                     if masked:
                         scores = apply_mask(scores, mask, visible, keys)
 

@@ -16,6 +16,7 @@ from triton import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attnkit.backends.triton.attention import paged_kv
+from attnkit.backends.triton.attention.block_lists import MaskSummary, needs_summary
 from attnkit.backends.triton.attention.dropout import dropout_params
 from attnkit.backends.triton.attention.gemms import query_params
 from attnkit.backends.triton.attention.kernel import OutputParams, attention_kernel
@@ -25,13 +26,14 @@ from attnkit.backends.triton.attention.row_block import (
     batch_params,
     count_blocks,
     needs_queries_before,
-    typical_length,
+    query_rows,
+    typical_rows,
 )
 from attnkit.backends.triton.attention.scores import score_params
 from attnkit.backends.triton.gpu import ALIGNMENT, Gpu, Launch, Placeholder, power_of_two, unsupported
 from attnkit.backends.triton.merge import StateBuffers, merge_launch, state_params
 from attnkit.backends.triton.strided import strided
-from attnkit.backends.triton.tiles import LEAST_BLOCK, ROW_CLASSES, WIDTHS, Tiles, shrinking
+from attnkit.backends.triton.tiles import LEAST_BLOCK, ROW_CLASSES, Tiles, shrinking, stages_with_lookups, width_class
 from attnkit.problem.attention import LEAST_PROB_BLOCK, AttentionProblem, Scores, Storage
 from attnkit.problem.lengths import check_lengths_in_shapes, checked_spans_by_head, spans_of
 from attnkit.problem.view import Addressing, Operands, View
@@ -46,8 +48,6 @@ class TritonAttention:
     """A prepared problem. Its kernel is chosen at the first call, which shows where the keys and values lie."""
 
     def __init__(self, problem: AttentionProblem, gpu: Gpu) -> None:
-        if problem.visibility.key_indices:
-            raise NotImplementedError("the triton backend does not support key_indices")
         if problem.may_round_to_int8:
             raise unsupported("int8 precision")
         check_lengths_in_shapes(problem)
@@ -103,11 +103,11 @@ def _words(words: list[int]) -> Tensor:
 
 
 class _AttentionLaunch:
-    """The kernel with one choice of tiles, followed by a merge if it splits the keys."""
+    """The kernel with one choice of tiles: after a summary of any dense mask, and before a merge of any KV splits."""
 
     def __init__(self, problem: AttentionProblem, tiles: Tiles, v_in_k: bool, aligned: bool, gpu: Gpu) -> None:
         storage, fused = problem.storage, _fuses_scale(problem)
-        row_blocks, programs = count_blocks(problem, storage.queries, problem.group, tiles.block_m)
+        row_blocks, programs = count_blocks(problem, storage.queries, query_rows(problem, tiles.block_m), tiles.block_m)
         splits = _kv_splits(problem, tiles, programs, gpu)
         self._partials = StateBuffers("split", storage.out, splits, gpu) if splits > 1 else None
         if self._partials:
@@ -115,6 +115,9 @@ class _AttentionLaunch:
         state = state_params(*self._partials.state) if self._partials else state_params(storage.out, storage.lse)
         packed = tl.constexpr(storage.out.addressing is Addressing.PACKED)
         kv = paged_kv.kv_params(problem, tiles.block_n, v_in_k, aligned, gpu)
+        summarises, is_listed = needs_summary(problem, tiles.block_n), bool(problem.visibility.key_indices)
+        self._summary = MaskSummary(problem, tiles.block_m, tiles.block_n, gpu) if summarises else None
+        by_tma = tiles.tma and gpu.has_tma and aligned and not is_listed
         self._attend = Launch(
             gpu,
             attention_kernel,
@@ -123,14 +126,15 @@ class _AttentionLaunch:
             query_params(storage, kv, gpu),
             kv,
             mask_params(problem),
+            self._summary and self._summary.key_blocks,
             None if fused else score_params(problem),
             problem.scores.scale if fused else None,
             dropout_params(problem.dropout),
             OutputParams(state, storage.out.shape.outer, packed, strided(problem.scores.sinks)),
             strided(problem.schedule.only_if),
-            *(_tma_descriptors(storage, kv) if tiles.tma and gpu.has_tma and aligned else (None, None)),
+            *(_tma_descriptors(storage, kv) if by_tma else (None, None)),
             warps=tiles.warps,
-            stages=2 * tiles.stages - 1 if storage.block_table else tiles.stages,  # Triton spends half on the table
+            stages=stages_with_lookups(tiles.stages, bool(storage.block_table) + (summarises or is_listed)),
             frugal=True,
         )
 
@@ -138,6 +142,8 @@ class _AttentionLaunch:
         """Run and return True, unless the compiled kernel turns out to need more than the GPU has."""
         if self._partials:
             operands = {**operands, **self._partials.allocate()}
+        if self._summary:
+            operands = self._summary(operands)
         try:
             self._attend(operands)
         except OutOfResources:
@@ -167,17 +173,15 @@ def _shrinking_tiles(problem: AttentionProblem, gpu: Gpu) -> Iterator[Tiles]:
 def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> Tiles:
     """Look the tiles up by a typical sequence's rows and the head size, and narrow them if registers will be short."""
     storage = problem.storage
-    if problem.schedule.batch_invariant:
-        rows = int(ROW_CLASSES["short"])
-    else:
-        rows = typical_length(problem, storage.queries) * problem.group
+    is_listed = bool(problem.visibility.key_indices)
+    rows = ROW_CLASSES["short"] if problem.schedule.batch_invariant and not is_listed else typical_rows(problem)
     row_class = next(name for name, most in ROW_CLASSES.items() if rows <= most)
     width = max(storage.key_channels, storage.v.channels)
-    tiles = gpu.tiles.attention[row_class][next(index for index, most in enumerate(WIDTHS) if width <= most)]
+    tiles = gpu.tiles.attention[row_class][width_class(width)]
     if storage.q.element.dtype == torch.float32:
         return gpu.tiles.float32._replace(block_m=min(gpu.tiles.float32.block_m, tiles.block_m))
     small_pages = storage.block_table and storage.k.shape.token % tiles.block_n
-    if _fuses_scale(problem) and not small_pages and not problem.dropout:
+    if _fuses_scale(problem) and not (small_pages or is_listed or problem.dropout):
         return tiles
     scores = gpu.tiles.scores_per_warp * tiles.warps // (2 if paged_kv.is_quantised(problem) else 1)
     return tiles._replace(block_n=min(tiles.block_n, scores // tiles.block_m))
@@ -189,6 +193,7 @@ def _kv_splits(problem: AttentionProblem, tiles: Tiles, programs: int, gpu: Gpu)
         return 1
     storage = problem.storage
     keys = min(storage.keys.capacity, problem.visibility.left + problem.visibility.right + tiles.block_m)
+    keys = indices.channels if (indices := problem.visibility.key_indices) else keys
     rows = storage.out.shape.outer * storage.k.shape.head * storage.queries.capacity * problem.group
     filling = gpu.processors * tiles.fill // programs
     affordable = _WORKSPACE_ELEMENTS // (rows * power_of_two(storage.out.channels))

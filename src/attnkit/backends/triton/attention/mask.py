@@ -4,7 +4,8 @@ Every `mask_mode` arrives as a window around the diagonal, which is aligned to t
 
     diagonal - left <= position <= diagonal + right
 
-so a causal mask is `right = 0`. Key ranges and frames narrow that further. A dense mask is a score option instead.
+so a causal mask is `right = 0`. Key ranges and frames narrow that further. A dense mask is a score option instead,
+and `walk.py` has what it and `key_indices` change.
 """
 
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkit.backends.triton.attention.key_indices import IndexParams, index_params
 from attnkit.backends.triton.attention.row_block import (
     BatchParams,
     PerRow,
@@ -33,6 +35,7 @@ class MaskParams(NamedTuple):
     right: int | None
     key_ranges: PerRow | None
     frames: Frames | None
+    indices: IndexParams | None
     has_left_edge: tl.constexpr
     """Whether a row's keys may start after position 0."""
 
@@ -41,7 +44,8 @@ def mask_params(problem: AttentionProblem) -> MaskParams:
     given = problem.visibility
     left, right = (reach if reach < MAX_LENGTH else None for reach in (given.left, given.right))
     has_left_edge = left is not None or any((given.key_ranges, given.frames, problem.storage.prefixes))
-    return MaskParams(left, right, per_row(given.key_ranges), given.frames, tl.constexpr(has_left_edge))
+    indices = index_params(given.key_indices)
+    return MaskParams(left, right, per_row(given.key_ranges), given.frames, indices, tl.constexpr(has_left_edge))
 
 
 class KeyRange(NamedTuple):
@@ -71,18 +75,23 @@ def visible_keys(mask: MaskParams, batch: BatchParams, rows: ProgramRows) -> Key
 def key_blocks(visible: KeyRange, rows: ProgramRows, BLOCK_N: tl.constexpr) -> tl.tuple:
     """Return the range of keys that any row sees, and four bounds on the key blocks of this program's KV split.
 
-    The split is [start, stop), and all splits are equally long. Every row sees all of [inner_start, inner_stop).
+    The split is [start, stop). Every row sees all of [inner_start, inner_stop).
     """
     sees_any = rows.used & (visible.first < visible.end)
     end = tl.max(tl.where(sees_any, visible.end, 0))
     first = tl.minimum(tl.min(tl.where(sees_any, visible.first, end)), end)
-    first_block, end_block = first // BLOCK_N, tl.cdiv(end, BLOCK_N)
-    per_split = tl.cdiv(end_block - first_block, tl.num_programs(1))
-    start = tl.minimum(first_block + per_split * tl.program_id(1), end_block)
-    stop = tl.minimum(start + per_split, end_block)
+    start, stop = split_share(first // BLOCK_N, tl.cdiv(end, BLOCK_N))
     inner_start = tl.minimum(tl.maximum(tl.cdiv(tl.max(tl.where(rows.used, visible.first, 0)), BLOCK_N), start), stop)
     inner_stop = tl.minimum(tl.maximum(tl.min(tl.where(rows.used, visible.end, end)) // BLOCK_N, inner_start), stop)
     return KeyRange(first, end), (start, inner_start, inner_stop, stop)
+
+
+@triton.jit
+def split_share(first: tl.tensor, end: tl.tensor) -> tl.tuple:
+    """Return the part of the blocks [first, end) that this program's KV split takes. All are equally long."""
+    per_split = tl.cdiv(end - first, tl.num_programs(1))
+    start = tl.minimum(first + per_split * tl.program_id(1), end)
+    return start, tl.minimum(start + per_split, end)
 
 
 @triton.jit

@@ -159,11 +159,28 @@ def locate_keys(
         outer = load_clamped(address(kv.block_table, outer, 0, start // kv.page_size), 0, kv.pages - 1)
         first = start % kv.page_size
         token = first + offset
-    else:  # each key looks up its own page
-        column = tl.minimum(position, needed.end - 1) // kv.page_size
-        outer = load_clamped(address(kv.block_table, outer, 0, column), 0, kv.pages - 1)
-        token = position % kv.page_size
+    else:
+        outer, token = _pages_of(kv, rows, needed, position)
     return TokenIndex(outer, token, rows.sequence, position, exists), first
+
+
+@triton.jit
+def gather_keys(
+    kv: KVParams, rows: ProgramRows, source: KVSource, needed: KeyRange, position: tl.tensor, exists: tl.tensor
+) -> TokenIndex:
+    """Return the index of keys at any positions."""
+    if kv.block_table is None:
+        outer, token = rows.sequence, source.origin + position
+    else:
+        outer, token = _pages_of(kv, rows, needed, position)
+    return TokenIndex(outer, token, rows.sequence, position, exists)
+
+
+@triton.jit
+def _pages_of(kv: KVParams, rows: ProgramRows, needed: KeyRange, position: tl.tensor) -> tl.tuple:
+    """Look up each key's page, and its place in that."""
+    column = tl.minimum(position, needed.end - 1) // kv.page_size
+    return load_clamped(address(kv.block_table, rows.sequence, 0, column), 0, kv.pages - 1), position % kv.page_size
 
 
 @triton.jit

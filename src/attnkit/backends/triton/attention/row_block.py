@@ -5,6 +5,8 @@ GQA packing puts the `group` query heads of one KV head in the same block, so th
     position = row // group
     head     = kv_head * group + row % group
 
+With `key_indices` no two queries share their keys. Each then takes whole blocks, and `group` above is rounded up.
+
 The host never reads the lengths, so the grid covers the capacity, and each program finds its own sequence. In the
 backward pass some programs own a block of keys instead, and find it in the same way.
 """
@@ -16,7 +18,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.triton.gpu import ceil_div
-from attnkit.backends.triton.strided import TensorRef, address, int64, load_clamped, strided
+from attnkit.backends.triton.strided import TensorRef, TokenIndex, address, int64, load_clamped, strided
 from attnkit.problem.attention import MAX_LENGTH, AttentionProblem, Extents
 from attnkit.problem.lengths import Limit, key_limits, query_limits
 from attnkit.problem.view import Addressing, Spec, View
@@ -45,6 +47,7 @@ class BatchParams(NamedTuple):
     queries_before: TensorRef | None
     kv_heads: tl.constexpr
     group: tl.constexpr
+    query_rows: tl.constexpr
     BLOCK_M: tl.constexpr
 
 
@@ -61,8 +64,18 @@ def batch_params(problem: AttentionProblem, row_blocks: int, block_m: int) -> Ba
         lengths(storage.queries, query_limits(problem)),
         lengths(storage.keys, key_limits(problem) + no_pages),
         strided(QUERIES_BEFORE) if needs_queries_before(problem) else None,
-        *map(tl.constexpr, (storage.k.shape.head, problem.group, block_m)),
+        *map(tl.constexpr, (storage.k.shape.head, problem.group, query_rows(problem, block_m), block_m)),
     )
+
+
+def query_rows(problem: AttentionProblem, block_m: int) -> int:
+    """Return the rows that each query takes."""
+    return ceil_div(problem.group, block_m) * block_m if problem.visibility.key_indices else problem.group
+
+
+def typical_rows(problem: AttentionProblem) -> int:
+    """Return how many rows typically share their keys."""
+    return problem.group * (1 if problem.visibility.key_indices else typical_length(problem, problem.storage.queries))
 
 
 def count_blocks(problem: AttentionProblem, side: Extents, group: int, block: int) -> tuple[int, int]:
@@ -123,14 +136,23 @@ def program_rows(batch: BatchParams) -> tl.tuple:
     """
     program = tl.program_id(0)
     block = batch.row_blocks - 1 - program % batch.row_blocks
-    owner, first_row = _locate_block(batch, batch.queries, batch.row_blocks, block, batch.group, batch.BLOCK_M)
-    return packed_rows(batch, owner, first_row), first_row < owner.q_span.capacity * batch.group
+    owner, row = locate_block(batch, batch.queries, program, batch.row_blocks, block, batch.query_rows, batch.BLOCK_M)
+    return packed_rows(batch, owner, row), row < owner.q_span.capacity * batch.query_rows
 
 
 @triton.jit
 def program_keys(batch: BatchParams, key_blocks: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
     """Return the `SequenceHead` of this program's block of keys, and the block's first position."""
-    return _locate_block(batch, batch.keys, key_blocks, tl.program_id(0) % key_blocks, 1, BLOCK_N)
+    program = tl.program_id(0)
+    return locate_block(batch, batch.keys, program, key_blocks, program % key_blocks, 1, BLOCK_N)
+
+
+@triton.jit
+def keys_from(owner: SequenceHead, start: tl.tensor, BLOCK_N: tl.constexpr) -> TokenIndex:
+    """Return the BLOCK_N keys from position `start`, as they are stored unless the cache is paged."""
+    position = start + tl.arange(0, BLOCK_N)
+    token, exists = owner.kv_span.start + position, position < owner.kv_span.length
+    return TokenIndex(owner.sequence, token, owner.sequence, position, exists)
 
 
 @triton.jit
@@ -140,9 +162,13 @@ def sequence_head(batch: BatchParams, sequence: tl.tensor, kv_head: tl.tensor) -
 
 @triton.jit
 def packed_rows(batch: BatchParams, owner: SequenceHead, first_row: tl.tensor) -> ProgramRows:
-    row = (first_row % batch.group).to(tl.int32) + tl.arange(0, batch.BLOCK_M)
-    head = owner.kv_head * batch.group + row % batch.group
-    return rows_at(owner, head, first_row // batch.group + row // batch.group)
+    row = (first_row % batch.query_rows).to(tl.int32) + tl.arange(0, batch.BLOCK_M)
+    head = owner.kv_head * batch.group + row % batch.query_rows
+    position = first_row // batch.query_rows + row // batch.query_rows
+    if batch.query_rows > batch.group:  # the spare rows are neither used nor stored
+        position = tl.where(row < batch.group, position, tl.maximum(position, owner.q_span.capacity))
+        head = tl.where(row < batch.group, head, 0)
+    return rows_at(owner, head, position)
 
 
 @triton.jit
@@ -155,21 +181,27 @@ def rows_at(owner: SequenceHead, head: tl.tensor, position: tl.tensor) -> Progra
 
 
 @triton.jit
-def _locate_block(
-    batch: BatchParams, side: LengthParams, blocks: tl.tensor, block: tl.tensor, group: tl.constexpr, size: tl.constexpr
+def locate_block(
+    batch: BatchParams,
+    side: LengthParams,
+    program: tl.tensor,
+    blocks: tl.tensor,
+    block: tl.tensor,
+    group: tl.constexpr,
+    size: tl.constexpr,
 ) -> tl.tuple:
-    """Return whose block of rows or keys this program has, and how far into that sequence it starts."""
-    outer = tl.program_id(0) // blocks
+    """Return whose block of rows or keys a program has, and how far into that sequence it starts."""
+    outer = program // blocks
     kv_head = outer % batch.kv_heads
     sequence = outer // batch.kv_heads if side.starts is None else _owner(batch, side, block, group, size)
     owner = sequence_head(batch, sequence, kv_head)
     if side.starts is not None:
-        block -= _first_block(_span(side, sequence, 0).start, sequence, group, size)
+        block -= first_block(_span(side, sequence, 0).start, sequence, group, size)
     return owner, int64(tl.maximum(block, 0)) * size
 
 
 @triton.jit
-def _first_block(start: tl.tensor, sequence: tl.tensor, group: tl.constexpr, size: tl.constexpr) -> tl.tensor:
+def first_block(start: tl.tensor, sequence: tl.tensor, group: tl.constexpr, size: tl.constexpr) -> tl.tensor:
     """Return a packed sequence's first block. With a spare block for each sequence, its start alone gives that."""
     return int64(start) * group // size + sequence
 
@@ -183,7 +215,7 @@ def _owner(
     for first in range(1, batch.size, _STARTS_AT_ONCE):
         other = first + tl.arange(0, _STARTS_AT_ONCE)
         start = tl.load(address(side.starts, other, 0, 0), other < batch.size, 0)
-        sequence += tl.sum(((other < batch.size) & (_first_block(start, other, group, size) <= block)).to(tl.int32))
+        sequence += tl.sum(((other < batch.size) & (first_block(start, other, group, size) <= block)).to(tl.int32))
     return sequence
 
 

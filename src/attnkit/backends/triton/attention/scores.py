@@ -80,8 +80,14 @@ def load_row_options(options: ScoreParams, batch: BatchParams, rows: ProgramRows
 
 @triton.jit
 def apply_options(
-    scores: tl.tensor, options: ScoreParams, row: LoadedOptions, rows: ProgramRows, keys: TokenIndex
+    scores: tl.tensor,
+    options: ScoreParams,
+    row: LoadedOptions,
+    rows: ProgramRows,
+    keys: TokenIndex,
+    dense: tl.constexpr,
 ) -> tl.tensor:
+    """Apply the options. `dense` is false for a tile that the dense mask and the bias are known to leave untouched."""
     scores *= row.scale
     if options.clamp is not None:
         scores = tl.where(scores < options.clamp[0], options.clamp[0], scores)  # unlike tl.maximum, this keeps NaN
@@ -96,6 +102,17 @@ def apply_options(
         table = address(options.distance_bias, rows.sequence, rows.head, 0)[:, None]
         bias = tl.load(table + int64(distance) * options.distance_bias.token, exists & (distance >= 0), 0)
         scores = _add_bias(scores, bias)
+    if dense:
+        scores = apply_dense(scores, options, row, rows, keys)
+    return scores
+
+
+@triton.jit
+def apply_dense(
+    scores: tl.tensor, options: ScoreParams, row: LoadedOptions, rows: ProgramRows, keys: TokenIndex
+) -> tl.tensor:
+    """Apply the options that have an entry for each pair of a query and a key."""
+    exists = rows.used[:, None] & keys.exists
     if options.bias is not None:
         bias = tl.load(row.bias_pointer + channel_offset(options.bias.at, keys.position), exists, 0)
         scores = _add_bias(scores, bias)

@@ -14,6 +14,9 @@ With p = exp(scores - row_max) / row_sum and ds = p * (dp - delta), each of the 
 
 No two programs add to one number, so there are no atomics, and every run gives the same bits. By GQA packing, the
 query heads of a KV head are rows of one sweep, and sum into its dk and dv for free.
+
+With the block lists of a dense mask or bias, a sweep is two loops: over the whole tiles, which read neither, and over
+those at an edge. With `key_indices`, `by_query.py` finds dk and dv.
 """
 
 from typing import NamedTuple
@@ -22,11 +25,12 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.triton.attention.backward.tile import (
+    Block,
     Matrix,
     TileParams,
+    Tokens,
     add_product,
     differentiate,
-    keys_from,
     load_keys,
     load_rows,
     load_slice,
@@ -34,11 +38,14 @@ from attnkit.backends.triton.attention.backward.tile import (
     store_slice,
     store_statistics,
 )
+from attnkit.backends.triton.attention.block_lists import load_list
 from attnkit.backends.triton.attention.kernel import add_sink, load_sinks, online_softmax
-from attnkit.backends.triton.attention.mask import key_blocks, row_blocks, sees_block, visible_keys
+from attnkit.backends.triton.attention.key_indices import times_listed
+from attnkit.backends.triton.attention.mask import row_blocks, sees_block, visible_keys
 from attnkit.backends.triton.attention.row_block import (
     BatchParams,
     ProgramRows,
+    keys_from,
     packed_rows,
     program_keys,
     program_rows,
@@ -47,27 +54,35 @@ from attnkit.backends.triton.attention.row_block import (
     token_address,
 )
 from attnkit.backends.triton.attention.scores import slope_gradient
+from attnkit.backends.triton.attention.walk import Walk, block_at, listed_keys, plan_walk
 from attnkit.backends.triton.numerics import INFINITY, divide
-from attnkit.backends.triton.strided import TensorRef, address, channel_offset, int64
+from attnkit.backends.triton.strided import TensorRef, TokenIndex, address, channel_offset, int64
 
 
 @triton.jit
 def statistics_kernel(
-    batch: BatchParams, tile: TileParams, dlse: TensorRef | None, sinks: TensorRef | None, dsinks: TensorRef | None
+    batch: BatchParams,
+    tile: TileParams,
+    lists: TensorRef | None,
+    dlse: TensorRef | None,
+    sinks: TensorRef | None,
+    dsinks: TensorRef | None,
 ) -> None:
     rows, has_rows = program_rows(batch)
-    if has_rows & _is_wanted(tile):
+    if has_rows & is_wanted(tile):
         row_max = tl.full((batch.BLOCK_M, 1), -INFINITY, tl.float32)
         row_sum = tl.zeros((batch.BLOCK_M, 1), tl.float32)
         delta = tl.zeros((batch.BLOCK_M, 1), tl.float32)
         q = load_rows(tile, rows)
-        first, end = _seen_key_blocks(tile, batch, rows)
-        for block in range(first, end):
-            start = block * tile.BLOCK_N
-            k = load_keys(tile, rows, start)
-            _products, scores, dp, _kept = recompute(tile, batch, rows, start, q, k)
-            row_max, row_sum, p, rescale = online_softmax(scores, row_max, row_sum, None)
-            delta = delta * rescale + tl.sum(p * dp, 1, keep_dims=True)
+        walk, bounds = _plan_sweep(tile, batch, lists, rows)
+        for edge in tl.static_range(1 if lists is None else 0, 2):
+            for step in range(bounds[edge], bounds[edge + 1]):
+                start = block_at(lists, walk.entries, step) * tile.BLOCK_N
+                keys = tile_keys(tile, rows, walk, start)
+                k = load_keys(tile, rows, keys)
+                _products, scores, dp, _kept = recompute(tile, batch, rows, start, keys, q, k, edge)
+                row_max, row_sum, p, rescale = online_softmax(scores, row_max, row_sum, None)
+                delta = delta * rescale + tl.sum(p * dp, 1, keep_dims=True)
 
         has_keys, used = row_sum != 0, rows.used[:, None]
         delta = divide(delta, row_sum)
@@ -86,23 +101,31 @@ def statistics_kernel(
 
 @triton.jit
 def dq_kernel(
-    batch: BatchParams, tile: TileParams, dq: Matrix, dq_rope: Matrix | None, dslopes: TensorRef | None
+    batch: BatchParams,
+    tile: TileParams,
+    lists: TensorRef | None,
+    dq: Matrix,
+    dq_rope: Matrix | None,
+    dslopes: TensorRef | None,
 ) -> None:
     rows, has_rows = program_rows(batch)
-    if has_rows & _is_wanted(tile):
-        acc, rope_acc = _zeros(dq, batch.BLOCK_M), _zeros(dq_rope, batch.BLOCK_M)
+    if has_rows & is_wanted(tile):
+        acc, rope_acc = zeros_of(dq, batch.BLOCK_M), zeros_of(dq_rope, batch.BLOCK_M)
         dslope = tl.zeros((batch.BLOCK_M,), tl.float32)
         q = load_rows(tile, rows)
-        first, end = _seen_key_blocks(tile, batch, rows)
-        for block in range(first, end):
-            start = block * tile.BLOCK_N
-            k = load_keys(tile, rows, start)
-            found = differentiate(tile, batch, rows, start, q, k)
-            acc = add_product(acc, found.dproducts, _finite(load_slice(tile.keys.main, k.tokens, k.main)))
-            if dq_rope is not None:
-                rope_acc = add_product(rope_acc, found.dproducts, _finite(load_slice(tile.keys.rope, k.tokens, k.rope)))
-            if dslopes is not None:
-                dslope += slope_gradient(found.dscores, tile.score_options, rows, keys_from(rows, start, tile.BLOCK_N))
+        walk, bounds = _plan_sweep(tile, batch, lists, rows)
+        for edge in tl.static_range(1 if lists is None else 0, 2):
+            for step in range(bounds[edge], bounds[edge + 1]):
+                start = block_at(lists, walk.entries, step) * tile.BLOCK_N
+                keys = tile_keys(tile, rows, walk, start)
+                k = load_keys(tile, rows, keys)
+                found = differentiate(tile, batch, rows, start, keys, q, k, edge)
+                acc = add_product(acc, found.dproducts, _finite(load_slice(tile.keys.main, k.tokens, k.main)))
+                if dq_rope is not None:
+                    rope = _finite(load_slice(tile.keys.rope, k.tokens, k.rope))
+                    rope_acc = add_product(rope_acc, found.dproducts, rope)
+                if dslopes is not None:
+                    dslope += slope_gradient(found.dscores, tile.score_options, rows, keys)
 
         store_slice(dq, q.tokens, acc * tile.score_options.scale)
         if dq_rope is not None:
@@ -113,28 +136,63 @@ def dq_kernel(
 
 @triton.jit
 def dkv_kernel(
-    batch: BatchParams, tile: TileParams, blocks: int, dk: Matrix, dk_rope: Matrix | None, dv: Matrix
+    batch: BatchParams,
+    tile: TileParams,
+    lists: TensorRef | None,
+    blocks: int,
+    dk: Matrix,
+    dk_rope: Matrix | None,
+    dv: Matrix,
 ) -> None:
     owner, position = program_keys(batch, blocks, tile.BLOCK_N)
-    if (position < owner.kv_span.length) & _is_wanted(tile):
+    if (position < owner.kv_span.length) & is_wanted(tile):
         start = position.to(tl.int32)
-        k_acc, rope_acc, v_acc = _zeros(dk, tile.BLOCK_N), _zeros(dk_rope, tile.BLOCK_N), _zeros(dv, tile.BLOCK_N)
-        k = load_keys(tile, owner, start)
-        first, end = row_blocks(tile.mask, batch, owner, start, tile.BLOCK_N)
-        for block in range(first, end):
-            rows = packed_rows(batch, owner, int64(block) * batch.BLOCK_M)
-            q = load_rows(tile, rows)
-            found = differentiate(tile, batch, rows, start, q, k)
-            p, ds = tl.trans(found.p.to(q.main.dtype)), tl.trans(found.dproducts.to(q.main.dtype))
-            v_acc = add_product(v_acc, p, load_slice(tile.queries.value, q.tokens, q.value))
-            k_acc = add_product(k_acc, ds, load_slice(tile.queries.main, q.tokens, q.main))
-            if dk_rope is not None:
-                rope_acc = add_product(rope_acc, ds, load_slice(tile.queries.rope, q.tokens, q.rope))
+        sums = zeros_of(dk, tile.BLOCK_N), zeros_of(dk_rope, tile.BLOCK_N), zeros_of(dv, tile.BLOCK_N)
+        keys = keys_from(owner, start, tile.BLOCK_N)
+        k = load_keys(tile, owner, keys)
+        if lists is None:
+            first, end = row_blocks(tile.mask, batch, owner, start, tile.BLOCK_N)
+            entries, bounds = 0, (first, first, end)
+        else:
+            whole, count, entries = load_list(lists, owner, blocks)
+            bounds = 0, whole, count
+        for edge in tl.static_range(1 if lists is None else 0, 2):
+            for step in range(bounds[edge], bounds[edge + 1]):
+                rows = packed_rows(batch, owner, int64(block_at(lists, entries, step)) * batch.BLOCK_M)
+                sums = add_dkv(sums, tile, batch, rows, start, keys, k, edge)
+        store_dkv(tile, sums, k.tokens, dk, dk_rope, dv)
 
-        store_slice(dv, k.tokens, v_acc if tile.dropout is None else v_acc * tile.dropout.factor)
-        store_slice(dk, k.tokens, k_acc * tile.score_options.scale)
-        if dk_rope is not None:
-            store_slice(dk_rope, k.tokens, rope_acc * tile.score_options.scale)
+
+@triton.jit
+def add_dkv(
+    sums: tl.tuple,
+    tile: TileParams,
+    batch: BatchParams,
+    rows: ProgramRows,
+    start: tl.tensor,
+    keys: TokenIndex,
+    k: Block,
+    dense: tl.constexpr,
+) -> tl.tuple:
+    """Add a row block's terms to the sums of dk, dk_rope and dv."""
+    k_acc, rope_acc, v_acc = sums
+    q = load_rows(tile, rows)
+    found = differentiate(tile, batch, rows, start, keys, q, k, dense)
+    p, ds = tl.trans(found.p.to(q.main.dtype)), tl.trans(found.dproducts.to(q.main.dtype))
+    v_acc = add_product(v_acc, p, load_slice(tile.queries.value, q.tokens, q.value))
+    k_acc = add_product(k_acc, ds, load_slice(tile.queries.main, q.tokens, q.main))
+    if tile.queries.rope is not None:
+        rope_acc = add_product(rope_acc, ds, load_slice(tile.queries.rope, q.tokens, q.rope))
+    return k_acc, rope_acc, v_acc
+
+
+@triton.jit
+def store_dkv(tile: TileParams, sums: tl.tuple, tokens: Tokens, dk: Matrix, dk_rope: Matrix | None, dv: Matrix) -> None:
+    k_acc, rope_acc, v_acc = sums
+    store_slice(dv, tokens, v_acc if tile.dropout is None else v_acc * tile.dropout.factor)
+    store_slice(dk, tokens, k_acc * tile.score_options.scale)
+    if dk_rope is not None:
+        store_slice(dk_rope, tokens, rope_acc * tile.score_options.scale)
 
 
 class BiasAxes(NamedTuple):
@@ -158,7 +216,7 @@ class BiasParams(NamedTuple):
 @triton.jit
 def dbias_kernel(batch: BatchParams, tile: TileParams, bias: BiasParams) -> None:
     """Sum one tile of the bias's gradient, or a share of its terms. The rows of a tile here are of one head."""
-    if _is_wanted(tile):
+    if is_wanted(tile):
         blocks = tl.cdiv(bias.keys, tile.BLOCK_N)
         start, own = tl.program_id(0) % blocks * tile.BLOCK_N, _unravel(tl.program_id(0) // blocks, bias.own)
         terms = bias.summed.sequences * bias.summed.heads * bias.summed.row_blocks
@@ -173,8 +231,12 @@ def dbias_kernel(batch: BatchParams, tile: TileParams, bias: BiasParams) -> None
             for block in range(own.row_blocks + term.row_blocks, end, bias.own.row_blocks * bias.summed.row_blocks):
                 rows = rows_at(owner, head + tl.zeros_like(row), int64(block) * batch.BLOCK_M + row)
                 if tl.max(sees_block(tile.mask, batch, rows, start, tile.BLOCK_N).to(tl.int32)) != 0:
-                    q, k = load_rows(tile, rows), load_keys(tile, owner, start)
-                    acc += differentiate(tile, batch, rows, start, q, k).dscores.to(tl.float64)
+                    q, keys = load_rows(tile, rows), keys_from(owner, start, tile.BLOCK_N)
+                    ds = differentiate(tile, batch, rows, start, keys, q, load_keys(tile, owner, keys), True).dscores
+                    if tile.mask.indices is not None:
+                        counts = times_listed(tile.mask.indices, rows, keys)
+                        ds = tl.where(counts == 0, 0.0, ds * counts)
+                    acc += ds.to(tl.float64)
 
         outer, key = tl.program_id(1) * bias.own.sequences + own.sequences, start + tl.arange(0, tile.BLOCK_N)
         pointers = address(bias.dbias, outer, own.heads, 0) + channel_offset(bias.dbias, key)
@@ -192,18 +254,30 @@ def _unravel(index: tl.tensor, sizes: BiasAxes) -> BiasAxes:
 
 
 @triton.jit
-def _is_wanted(tile: TileParams) -> tl.tensor:
+def is_wanted(tile: TileParams) -> tl.tensor:
     return tl.full((), True, tl.int1) if tile.only_if is None else tl.load(tile.only_if.pointer) != 0
 
 
 @triton.jit
-def _seen_key_blocks(tile: TileParams, batch: BatchParams, rows: ProgramRows) -> tl.tuple:
-    _, bounds = key_blocks(visible_keys(tile.mask, batch, rows), rows, tile.BLOCK_N)
-    return bounds[0], bounds[3]
+def _plan_sweep(tile: TileParams, batch: BatchParams, lists: TensorRef | None, rows: ProgramRows) -> tl.tuple:
+    """Return a row block's `Walk`, and three bounds on its steps: the whole tiles of a block list, and all others."""
+    walk, bounds = plan_walk(batch, tile.mask, lists, rows, visible_keys(tile.mask, batch, rows), tile.BLOCK_N)
+    return walk, (bounds[0], bounds[0 if lists is None else 2], bounds[3])
 
 
 @triton.jit
-def _zeros(gradient: Matrix | None, tokens: tl.constexpr) -> tl.tensor:
+def tile_keys(tile: TileParams, rows: ProgramRows, walk: Walk, start: tl.tensor) -> TokenIndex:
+    """Return the BLOCK_N keys from `start`: a position, or with `key_indices` an entry of the query's list."""
+    if tile.mask.indices is None:
+        keys = keys_from(rows, start, tile.BLOCK_N)
+    else:
+        position, exists = listed_keys(tile.mask, walk, start, tile.BLOCK_N)
+        keys = TokenIndex(rows.sequence, rows.kv_span.start + position, rows.sequence, position, exists)
+    return keys
+
+
+@triton.jit
+def zeros_of(gradient: Matrix | None, tokens: tl.constexpr) -> tl.tensor:
     return tl.zeros((tokens, 1 if gradient is None else gradient.width), tl.float32)
 
 

@@ -11,6 +11,8 @@ import torch
 import triton.language as tl
 from triton import OutOfResources
 
+from attnkit.backends import Run
+from attnkit.backends.triton.attention.backward.by_query import DkvByQuery
 from attnkit.backends.triton.attention.backward.kernels import (
     BiasAxes,
     BiasParams,
@@ -20,13 +22,20 @@ from attnkit.backends.triton.attention.backward.kernels import (
     statistics_kernel,
 )
 from attnkit.backends.triton.attention.backward.tile import Matrix, Side, TileParams
+from attnkit.backends.triton.attention.block_lists import MaskSummary, needs_summary
 from attnkit.backends.triton.attention.dropout import dropout_params
 from attnkit.backends.triton.attention.mask import mask_params
-from attnkit.backends.triton.attention.row_block import batch_params, count_blocks, typical_length
+from attnkit.backends.triton.attention.row_block import (
+    batch_params,
+    count_blocks,
+    query_rows,
+    typical_length,
+    typical_rows,
+)
 from attnkit.backends.triton.attention.scores import score_params
-from attnkit.backends.triton.gpu import Gpu, Launch, ceil_div, power_of_two, unsupported
+from attnkit.backends.triton.gpu import Gpu, Launch, allocate, ceil_div, power_of_two, unsupported
 from attnkit.backends.triton.strided import strided
-from attnkit.backends.triton.tiles import LEAST_BLOCK, WIDTHS, GradientTiles, shrinking
+from attnkit.backends.triton.tiles import LEAST_BLOCK, GradientTiles, shrinking, stages_with_lookups, width_class
 from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem
 from attnkit.problem.lengths import check_lengths_in_shapes, checked_spans
 from attnkit.problem.view import Operands, Spec, View
@@ -40,8 +49,6 @@ class TritonAttentionGradient:
     """A prepared problem. Its first call finds the largest tiles that fit."""
 
     def __init__(self, problem: AttentionGradientProblem, gpu: Gpu) -> None:
-        if problem.forward.visibility.key_indices:
-            raise NotImplementedError("the triton backend does not support key_indices")
         check_lengths_in_shapes(problem.forward)
         self._problem, self._gpu = problem, gpu
         self._launches: _GradientLaunches | None = None
@@ -66,7 +73,9 @@ class _GradientLaunches:
         forward, storage = problem.forward, problem.forward.storage
         outer, heads, tokens = storage.q.shape[:3]
         self._statistics = Spec.dense(_STATISTICS, torch.float32, (outer, heads, 3, tokens), gpu.device)
-        row_blocks, row_programs = count_blocks(forward, storage.queries, forward.group, tiles.block_m)
+        row_blocks, row_programs = count_blocks(
+            forward, storage.queries, query_rows(forward, tiles.block_m), tiles.block_m
+        )
         key_blocks, key_programs = count_blocks(forward, storage.keys, 1, tiles.block_n)
         matrix = partial(_matrix, tiles)
         batch = batch_params(forward, row_blocks, tiles.block_m)
@@ -81,7 +90,12 @@ class _GradientLaunches:
             BLOCK_N=tl.constexpr(tiles.block_n),
         )
 
+        indices, summarises = forward.visibility.key_indices, needs_summary(forward, tiles.block_n)
+        self._summary = MaskSummary(forward, tiles.block_m, tiles.block_n, gpu, backward=True) if summarises else None
+        lists = self._summary and self._summary.key_blocks
+
         def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, stages: int = tiles.stages) -> Launch:
+            stages = stages_with_lookups(stages, summarises or bool(indices))
             return Launch(gpu, kernel, grid, batch, tile, *arguments, warps=tiles.warps, stages=stages, fma=False)
 
         def slices(*gradients: View | None) -> int:
@@ -89,12 +103,17 @@ class _GradientLaunches:
 
         dq, dkv = (problem.dq, problem.dq_rope), (problem.dk, problem.dk_rope, problem.dv)
         per_row = map(strided, (problem.dlse, forward.scores.sinks, problem.dsinks))
-        dkv_stages = tiles.stages if tiles.pipelines_dkv else 1
-        self._launches = [
-            launch(statistics_kernel, (row_programs,), *per_row),
-            launch(dq_kernel, (row_programs, 1, slices(*dq)), *map(matrix, dq), strided(problem.dslopes)),
-            launch(dkv_kernel, (key_programs, 1, slices(*dkv)), key_blocks, *map(matrix, dkv), stages=dkv_stages),
+        self._launches: list[Run] = [
+            launch(statistics_kernel, (row_programs,), lists, *per_row),
+            launch(dq_kernel, (row_programs, 1, slices(*dq)), lists, *map(matrix, dq), strided(problem.dslopes)),
         ]
+        if indices:
+            by_query = DkvByQuery(problem, indices.channels, tiles.block_n, slices(*dkv), launch, matrix, gpu)
+            self._launches.append(by_query)
+        else:
+            arguments = self._summary and self._summary.row_blocks, key_blocks, *map(matrix, dkv)
+            stages = tiles.stages if tiles.pipelines_dkv else 1
+            self._launches.append(launch(dkv_kernel, (key_programs, 1, slices(*dkv)), *arguments, stages=stages))
         self._dbias, self._splits = problem.dbias, 1
         if problem.dbias and row_programs and key_programs:
             bias, programs, self._splits = _plan_bias(forward, problem.dbias, tiles, gpu)
@@ -102,8 +121,7 @@ class _GradientLaunches:
 
     def try_run(self, operands: Operands) -> bool:
         """Run and return True, unless a compiled kernel turns out to need more than the GPU has."""
-        spec = self._statistics
-        operands = {**operands, _STATISTICS: torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)}
+        operands = {**(self._summary(operands) if self._summary else operands), **allocate([self._statistics])}
         dbias = operands[self._dbias.name] if self._dbias and self._splits > 1 else None
         if dbias is not None:  # zeros, so that a pass that `only_if` stops adds nothing
             operands[_PARTIAL_SUMS] = dbias.new_zeros(self._splits, *dbias.shape)
@@ -128,12 +146,13 @@ def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> GradientTiles:
     """Look the tiles up by the head size, and cut them down if a typical sequence is short."""
     storage = problem.storage
     width = max(storage.key_channels, storage.v.channels)
-    tiles = gpu.tiles.gradient[next(index for index, most in enumerate(WIDTHS) if width <= most)]
+    tiles = gpu.tiles.gradient[width_class(width)]
     if storage.q.element.dtype == torch.float32:
         tiles = gpu.tiles.float32_gradient
-    if problem.schedule.batch_invariant:
+    indices = problem.visibility.key_indices
+    if problem.schedule.batch_invariant and not indices:
         return tiles
-    rows, keys = typical_length(problem, storage.queries) * problem.group, typical_length(problem, storage.keys)
+    rows, keys = typical_rows(problem), indices.channels if indices else typical_length(problem, storage.keys)
     return tiles._replace(block_m=_cut_down(tiles.block_m, rows), block_n=_cut_down(tiles.block_n, keys))
 
 

@@ -73,8 +73,7 @@ def load_rows(tile: TileParams, rows: ProgramRows) -> Block:
 
 
 @triton.jit
-def load_keys(tile: TileParams, owner: SequenceHead, start: tl.tensor) -> Block:
-    keys = keys_from(owner, start, tile.BLOCK_N)
+def load_keys(tile: TileParams, owner: SequenceHead, keys: TokenIndex) -> Block:
     return _load_block(tile.keys, Tokens(keys.outer, owner.kv_head, keys.token, keys.exists))
 
 
@@ -86,18 +85,17 @@ def _load_block(side: Side, tokens: Tokens) -> Block:
 
 
 @triton.jit
-def keys_from(owner: SequenceHead, start: tl.tensor, BLOCK_N: tl.constexpr) -> TokenIndex:
-    position = start + tl.arange(0, BLOCK_N)
-    token, exists = owner.kv_span.start + position, position < owner.kv_span.length
-    return TokenIndex(owner.sequence, token, owner.sequence, position, exists)
-
-
-@triton.jit
 def recompute(
-    tile: TileParams, batch: BatchParams, rows: ProgramRows, start: tl.tensor, q: Block, k: Block
+    tile: TileParams,
+    batch: BatchParams,
+    rows: ProgramRows,
+    start: tl.tensor,
+    keys: TokenIndex,
+    q: Block,
+    k: Block,
+    dense: tl.constexpr,
 ) -> tl.tuple:
     """Return q @ k.T, the scores, dp and dropout's mask. Where a key is hidden, its score is -inf and dp is 0."""
-    keys = keys_from(rows, start, tile.BLOCK_N)
     zeros = tl.zeros((batch.BLOCK_M, tile.BLOCK_N), tl.float32)
 
     products = add_product(zeros, q.main, tl.trans(k.main))
@@ -105,7 +103,8 @@ def recompute(
     if tile.queries.rope is not None:
         products = add_product(products, q.rope, tl.trans(k.rope))
         products = _add_further_channels(products, tile.queries.rope, q.tokens, tile.keys.rope, k.tokens)
-    scores = apply_options(products, tile.score_options, load_row_options(tile.score_options, batch, rows), rows, keys)
+    row_options = load_row_options(tile.score_options, batch, rows)
+    scores = apply_options(products, tile.score_options, row_options, rows, keys, dense)
     visible = visible_keys(tile.mask, batch, rows)
     scores = apply_mask(scores, tile.mask, KeyRange(visible.first, tl.where(rows.used, visible.end, 0)), keys)
 
@@ -129,9 +128,16 @@ class TileGradients(NamedTuple):
 
 @triton.jit
 def differentiate(
-    tile: TileParams, batch: BatchParams, rows: ProgramRows, start: tl.tensor, q: Block, k: Block
+    tile: TileParams,
+    batch: BatchParams,
+    rows: ProgramRows,
+    start: tl.tensor,
+    keys: TokenIndex,
+    q: Block,
+    k: Block,
+    dense: tl.constexpr,
 ) -> TileGradients:
-    products, scores, dp, kept = recompute(tile, batch, rows, start, q, k)
+    products, scores, dp, kept = recompute(tile, batch, rows, start, keys, q, k, dense)
     statistics = token_address(tile.statistics, rows, rows.sequence)
     row_max = tl.load(statistics, rows.used, 0.0)[:, None]
     inverse_sum = tl.load(statistics + channel_offset(tile.statistics, 1), rows.used, 0.0)[:, None]
