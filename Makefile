@@ -20,8 +20,12 @@ ARM_PACKAGES := filelock fsspec jinja2 networkx sympy numba platformdirs rich ty
 ARM_CPUS := max,sve=off,pauth=off neoverse-n1 cortex-a72
 ARM_PYTHON := $(ONE_THREAD) PYTHONPATH=src qemu-aarch64 -cpu $$cpu -L "$(ARM)/aarch64-conda-linux-gnu/sysroot" \
 	"$(ARM)/bin/python3.11" -m tests.support.cross $(BIN)/python
+# The torch that is pinned for .venv may be a CPU build, and a CUDA build chooses its own Triton.
+GPU_TORCH ?= torch
+GPU_PYTHON ?= .venv-gpu/bin/python
+GPU_STEPS := gpu-test gpu-bench gpu-test-untried gpu-tune
 
-.PHONY: demo test test-oldest test-newest test-windows test-arm fuzz lint docs bench wheel
+.PHONY: demo test test-oldest test-newest test-windows test-arm fuzz lint docs bench wheel has-gpu $(GPU_STEPS)
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -69,6 +73,13 @@ wheel: .venv/.installed
 bench: .venv-bench/.installed .venv-bench/.built
 	.venv-bench/bin/attnkit bench $(ARGS)
 
+$(GPU_STEPS): gpu-%: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.installed)
+	PYTHONPATH="$(CURDIR)/src" $(GPU_PYTHON) tools/check_gpu.py $* $(ARGS)
+
+# Asked before several GB are downloaded.
+has-gpu:
+	@nvidia-smi --list-gpus 2> /dev/null || { echo "This step needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
@@ -88,6 +99,13 @@ bench: .venv-bench/.installed .venv-bench/.built
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet -e ".[dev]"
 	.venv-newest/bin/pip list | grep -E "^(torch|triton|transformers|numba) "
+	touch $@
+
+.venv-gpu/.installed: pyproject.toml constraints.txt | has-gpu
+	$(PYTHON) -m venv .venv-gpu
+	grep -vE "^(torch|triton)==" constraints.txt > .venv-gpu/constraints.txt
+	.venv-gpu/bin/pip install --quiet $(GPU_TORCH)
+	.venv-gpu/bin/pip install --quiet -c .venv-gpu/constraints.txt -e ".[gpu,transformers,test]"
 	touch $@
 
 # The newest Typer needs pydantic, which needs a library that Wine 8 lacks.

@@ -70,7 +70,7 @@ def _timings(
     for library, module in libraries.items():
         for form, make in getattr(module, work.family, lambda _: {})(work).items():
             try:
-                call = _on_device(make(moved(inputs, device)), device)
+                call = on_device(make(moved(inputs, device)), device)
                 error = distance(work.sample(call.result(call.run())).cpu(), exact)
                 timings.append(judged(library, form, [seconds(call.run) for _ in range(rounds)], error, work, exact))
             except Exception as failure:
@@ -81,7 +81,7 @@ def _timings(
     return timings
 
 
-def _on_device(call: TimedCall, device: torch.device) -> TimedCall:
+def on_device(call: TimedCall, device: torch.device) -> TimedCall:
     """Move a call's keyword tensors to the device, since forms make their lengths and tables on the host."""
     if not isinstance(run := call.run, partial):
         return call
