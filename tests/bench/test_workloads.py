@@ -15,6 +15,7 @@ from attnkit.bench.workloads.attention import (
     SharedPrefix,
     Unpad,
 )
+from attnkit.bench.workloads.indexer import IndexerWorkload
 from attnkit.bench.workloads.linear import LinearWorkload
 from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining, visible
 from attnkit.samples import FORMATS, ShuffledPages, distance
@@ -61,6 +62,15 @@ def test_a_masked_workload_is_computed(workload):
     with attnkit.backend("reference"):
         sample = workload.sample(form(workload.inputs()).run())
     torch.testing.assert_close(sample.double(), workload.exact_sample(), atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("queries", [1, 50])
+def test_an_indexer_workload_is_computed(queries, plain):
+    workload = IndexerWorkload(queries, 60, 3, 16, topk=20, dtype=torch.float32, plain=plain)
+    (form,) = importlib.import_module(ATTNKIT.module).indexer(workload).values()
+    with attnkit.backend("reference"):
+        torch.testing.assert_close(workload.sample(form(workload.inputs()).run()), workload.exact_sample())
 
 
 def test_the_documents_leave_an_eighth_of_the_pairs():

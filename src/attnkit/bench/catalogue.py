@@ -16,6 +16,7 @@ import torch
 
 from attnkit.bench.workloads import Workload, attention
 from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode, SdpaCall, SharedPrefix, Unpad
+from attnkit.bench.workloads.indexer import IndexerWorkload
 from attnkit.bench.workloads.linear import LinearWorkload
 from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
@@ -229,6 +230,13 @@ def _dense_masks() -> Iterator[WorkloadPair]:
         yield WorkloadPair(f"half padding, {name}", "no mask", MaskedAttention.like(plain, pattern="padding"), plain)
 
 
+def _indexers() -> Iterator[WorkloadPair]:
+    for phase, queries, keys in (("decode", 1, 65536), ("prefill", 4096, 4096)):
+        for heads, dtype in ((64, torch.bfloat16), (4, torch.bfloat16), (4, torch.float32)):
+            work, name = IndexerWorkload(queries, keys, heads, dtype=dtype), f"{heads} heads, {dtype_name(dtype)}"
+            yield WorkloadPair(f"indexer, {phase}, {name}", "PyTorch", work, replace(work, plain=True))
+
+
 SPEEDUPS = {
     "caches": list(_quantised_caches()),
     "precision": list(_rounded_prefills()),
@@ -238,6 +246,7 @@ SPEEDUPS = {
     ],
     "sparse": [
         *_dense_masks(),
+        *_indexers(),
     ],
     "unpad": list(_unpad_types()),
 }

@@ -9,6 +9,7 @@ import attnkit
 from attnkit.bench import workloads
 from attnkit.bench.workloads import Forms, TimedCall
 from attnkit.bench.workloads.attention import STEPS_PER_UNIT, AttentionInputs, AttentionWorkload
+from attnkit.bench.workloads.indexer import IndexerWorkload
 from attnkit.bench.workloads.linear import LinearInputs, LinearWorkload
 from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining, visible
 from attnkit.bench.workloads.mla import LayerInputs, MlaLayerWorkload, MlaPreprocessWorkload, Preprocessed
@@ -87,6 +88,13 @@ def masked_attention(work: MaskedAttention) -> Forms:
 
 def masked_training(work: MaskedTraining) -> Forms:
     return {"BSND": lambda inputs: inputs.step(partial(attnkit.flash_attn, attn_mask=work.hidden()))}
+
+
+def indexer(work: IndexerWorkload) -> Forms:
+    if work.plain:
+        return {"PyTorch": lambda inputs: TimedCall(partial(work.in_pytorch, inputs))}
+    run = partial(attnkit.lightning_indexer, topk=work.topk, mask_mode="causal")
+    return {"BSND": lambda inputs: TimedCall(partial(run, *inputs))}
 
 
 def sdpa_call(work: workloads.attention.SdpaCall) -> Forms:
