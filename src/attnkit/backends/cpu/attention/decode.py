@@ -40,6 +40,7 @@ from attnkit.runtime.strided import Strided, channel_offset, row_bytes
 _FLOAT32_CHAIN = 32  # keys in one sum of P V. The rounding of a longer one shows in a float32 result
 _BLOCK_BYTES = 96 << 10
 """A key block is just larger than this, so that it stays in L2 while as many bytes of values are prefetched."""
+_LISTED_KEYS = 64  # nothing hides the wait for a first key block, which is long if its keys are scattered
 _Channels = tuple[Strided, QuantisationRecord, Floats, Ints, Floats]
 """The keys' plain or rotary channels: their view and scales, their queries, their chunks' offsets, and their scores."""
 
@@ -105,6 +106,8 @@ def _block_keys(args: AttentionArgs, block: RowBlock) -> int:
     if args.plan.keys_in_order:  # the key blocks then show in the result, so they must not depend on the heads
         return args.block_keys
     keys = round_up(_BLOCK_BYTES // (block.heads * row_bytes(args.k)) + 1, LANES)
+    if block.listed:
+        keys = min(keys, _LISTED_KEYS)
     return min(keys, args.block_keys)  # even in place, so that strides do not change the key blocks
 
 

@@ -6,13 +6,13 @@
 
 With `key_indices`, key j of a row block is the key at the position that entry j of its list holds.
 
-`stretch` alone knows the difference. The kernels get a list of addresses from `locate_tokens`.
+`stretch` knows the difference. The kernels get a list of addresses from `locate_tokens`.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 from attnkit.backends.cpu.attention.records import AttentionArgs, AttentionWorkspace, QuantisationRecord
-from attnkit.backends.cpu.attention.rows import locate_rows
+from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, locate_rows
 from attnkit.backends.cpu.panels import pitch_of
 from attnkit.backends.cpu.planner.blocks import token_of
 from attnkit.backends.cpu.planner.key_lists import position_of
@@ -22,11 +22,15 @@ from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import RowOrder
 from attnkit.problem.view import Varies
-from attnkit.runtime.instructions import ceil_div, invoke, round_up
+from attnkit.runtime.instructions import ceil_div, floor_div, invoke, local, prefetch, round_up
 from attnkit.runtime.language import step
-from attnkit.runtime.record import Ints
-from attnkit.runtime.strided import Strided, row_address, row_bytes
+from attnkit.runtime.record import Ints, Record
+from attnkit.runtime.strided import Strided, integer_at, row_address, row_bytes
 from attnkit.runtime.values import Pointer
+
+
+class _Located(Record):
+    addresses: Annotated[Ints, MAX_BLOCK_KEYS]
 
 
 @step
@@ -87,12 +91,33 @@ def stretch(args: AttentionArgs, view: Strided, block: RowBlock, key: int, stop:
 
 @step
 def locate_tokens(args: AttentionArgs, view: Strided, block: RowBlock, start: int, stop: int, addresses: Ints) -> None:
+    if block.listed:
+        _locate_listed(args.plan, view, block, start, stop, addresses)
+        return
     key, stride = start, view.token_stride
     while key < stop:
         address, count = stretch(args, view, block, key, stop)
         for token in range(count):
             addresses[key - start + token] = address + token * stride
         key += count
+
+
+@step
+def _locate_listed(plan: PlannerArgs, view: Strided, block: RowBlock, start: int, stop: int, addresses: Ints) -> None:
+    """Find a list's keys in one tight loop, rather than with a `stretch` for each."""
+    listed, stride, page_size, page_stride = block.listed, view.token_stride, view.page_size, view.outer_stride
+    if not page_size:
+        first = row_address(view, block.sequence, block.head, plan.sequences[block.sequence].keys.start)
+        for key in range(start, stop):
+            addresses[key - start] = first + position_of(listed, key) * stride
+        return
+    first, table = row_address(view, 0, block.head, 0), plan.block_table
+    pages, step = row_address(table, block.sequence, 0, 0), table.token_stride
+    for key in range(start, stop):
+        position = position_of(listed, key)
+        column = floor_div(position, page_size)
+        page = integer_at(table, pages + column * step)
+        addresses[key - start] = first + page * page_stride + (position - column * page_size) * stride
 
 
 @step
@@ -157,6 +182,9 @@ def _expect_scales(
 @step
 def _expect(args: AttentionArgs, view: Strided, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
     """Queue the tokens from `start` to `stop`, of all the block's heads, for prefetching."""
+    if block.listed and view.address and view.channel_stride <= view.item_size and not view.group_stride:
+        _expect_listed(args.plan, view, block, start, stop, ahead)
+        return
     together = 1 if _is_head_major(view) else block.heads
     for head in range(0, block.heads if view.address else 0, together):
         key = start
@@ -164,6 +192,24 @@ def _expect(args: AttentionArgs, view: Strided, block: RowBlock, start: int, sto
             address, count = stretch(args, view, block, key, stop)
             expect_rows(view, address + head * view.head_stride, together, count, ahead)
             key += count
+
+
+@step
+def _expect_listed(plan: PlannerArgs, view: Strided, block: RowBlock, start: int, stop: int, ahead: Prefetcher) -> None:
+    """Queue a list's keys, and touch both ends of each at once.
+
+    Each key is on a page that the TLB lacks, and a prefetch waits for the walk of the page table. In a burst the walks
+    overlap. Spread over the microkernels they would stall those, one after another, and double a decode step's time.
+    """
+    addresses, size, heads = local(_Located).addresses, row_bytes(view), block.heads
+    if view.head_stride == size:
+        heads, size = 1, size * heads
+    _locate_listed(plan, view, block, start, stop, addresses)
+    for key in range(stop - start):
+        prefetch(addresses[key])
+        prefetch(addresses[key] + size - 1)
+    for key in range(stop - start):
+        expect_strided(ahead, addresses[key], size, view.head_stride, heads)
 
 
 @step

@@ -29,6 +29,7 @@ from attnkit.runtime.threads import Scratch
 _INT32 = constant(Element.INT32)
 _ENTRY_BYTES = Element.INT32.size
 _SCAN = 64  # entries that are checked at once, with no branch
+_COLD_KEYS = 32  # the decode kernel waits for its first scattered keys as long as it computes on so many
 _PREFILL_ROWS = 16
 """With many queries a decode block takes only the KV heads that fill a vector, so that their keys stay in the cache."""
 
@@ -133,8 +134,10 @@ def cut_lists(plan: PlannerArgs) -> None:
                     add_prefill_blocks(plan, index, head, row, row + plan.group)
             head += heads
         for at in range(first, plan.block_count):
-            take_list(plan, plan.blocks[at])
-            set_invariant_splits(plan, sequence, plan.blocks[at])
+            block = plan.blocks[at]
+            take_list(plan, block)
+            set_invariant_splits(plan, sequence, block)
+            block.fixed_cost += min(block.key_stop, _COLD_KEYS) * block.key_cost if is_decode else 0
 
 
 @step
