@@ -7,6 +7,7 @@
     int8_prefill    the prefill kernel with int8 GEMMs, for `precision="int8"` and for int8 queries
     rows            GQA packing, and the mask
     block_map       sparse attention: skips hidden tiles, and masks only edge tiles
+    dense_masks     sums up a dense mask or a bias in a block map, and masks edge tiles
     softmax         the online softmax, and the merge of partial results
     score_options   softcap, ALiBi, biases and explicit masks, and their derivatives
     dropout         draws dropout's mask, and applies it in both passes

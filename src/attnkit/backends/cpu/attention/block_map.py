@@ -4,8 +4,8 @@
     enter_key_block     narrows it further for each vector of 16 rows, so that micro-panels skip keys too
     apply_block_map     hides what is left of hidden tiles, and runs the mask on edge tiles alone
 
-Key blocks keep their places, so skipping changes no bit of a result. The work is in stages, which a call without a map
-never compiles.
+Key blocks keep their places, and in a batch-invariant call their first keys too, so that a map then changes no bit of a
+result. The work is in stages, which a call without a map never compiles.
 """
 
 from typing import Annotated
@@ -28,7 +28,6 @@ from attnkit.runtime.record import Floats, Int32s, Ints, Record
 from attnkit.runtime.strided import row_address
 
 _BYTE = constant(Element.UINT8)
-_GRAIN = 2 * LANES  # a key block loses its first keys in multiples of this, which leaves every kernel's sums in order
 _HAS_HIDDEN, _HAS_EDGE, _HAS_WHOLE = 1 << Tile.HIDDEN, 1 << Tile.EDGE, 1 << Tile.WHOLE
 _WHOLE, _HIDDEN = int(Tile.WHOLE), int(Tile.HIDDEN)
 
@@ -52,7 +51,9 @@ class MapRows(Record):
     found_start: int
     found_end: int
     """The result of `_seek`."""
-    spare: Annotated[Ints, 2]
+    grain: int
+    """A key block loses its first keys in multiples of this."""
+    spare: int
 
 
 def describe_block_map(record: BlockMapRecord, given: BlockMap | None, bindings: RowBindings) -> None:
@@ -62,9 +63,10 @@ def describe_block_map(record: BlockMapRecord, given: BlockMap | None, bindings:
         load_stages(record, bindings)
 
 
-def load_stages(record: BlockMapRecord, bindings: RowBindings) -> None:
+def load_stages(record: BlockMapRecord, bindings: RowBindings, *others: Variant) -> None:
+    """Load the map's stages. `others` are loaded with them, as they then compile faster."""
     scalar = {"survey": survey_block, "look_up": _look_up, "seek": _seek, "narrow": _narrow}
-    kernel.load_together(*(Variant(stage, Target()) for stage in scalar.values()))
+    kernel.load_together(*others, *(Variant(stage, Target()) for stage in scalar.values()))
     for name, stage in scalar.items():
         setattr(record, name, kernel.load(stage, Target()).address)
     record.apply = bindings.stage(apply_block_map)
@@ -99,6 +101,7 @@ def enter_key_block(plan: PlannerArgs, own: MapRows, rows: RowTable, start: int,
 def _look_up(plan: PlannerArgs, own: MapRows, rows: RowTable, count: int) -> None:
     given, listed = plan.block_map, 0
     own.vectors, own.width, own.apply, own.is_summary = count // LANES, given.keys, given.apply, given.is_summary
+    own.grain = MAX_BLOCK_KEYS if plan.batch_invariant else LANES
     for vector in range(own.vectors):
         own.starts[vector] = listed
         own.band_first[vector], own.band_end[vector] = rows.some_first[vector], rows.some_end[vector]
@@ -120,7 +123,7 @@ def _seek(own: MapRows, origin: int, width: int, key: int, stop: int) -> None:
         end = min(start + width, stop)
         first, own.found_end = _seen(own, 0, own.vectors, key, end)
         if own.found_end:
-            own.found_start = max(first - (first - start) % _GRAIN, key)
+            own.found_start = max(first - (first - start) % own.grain, key)
             return
         key = start = end
     own.found_start = own.found_end = stop

@@ -5,6 +5,7 @@ import ctypes
 from attnkit.backends.cpu.attention import quantisation
 from attnkit.backends.cpu.attention.block_map import describe_block_map
 from attnkit.backends.cpu.attention.decode import add_rotary_scores, decode
+from attnkit.backends.cpu.attention.dense_masks import MaskSummary
 from attnkit.backends.cpu.attention.dropout import describe_dropout, drop_probs
 from attnkit.backends.cpu.attention.int8_prefill import describe_int8, int8_prefill, load_int8_stages, uses_int8_prefill
 from attnkit.backends.cpu.attention.prefill import prefill
@@ -51,6 +52,7 @@ class AttentionLauncher:
         self._load_ahead()
         self._describe_operands()
         self._describe_scores()
+        self._summary = MaskSummary(problem, self._plan, self.bindings) if MaskSummary.suits(problem) else None
         self._choose_layout()
         self._describe_segments()
         self._carried_bytes = carried_bytes(problem) if storage.prefixes else 0
@@ -69,6 +71,8 @@ class AttentionLauncher:
         if plan.lists.heads:
             attach_lists(plan, buffers.of_call["lists"])
         args.workspaces = buffers.of_workers["attention"].reserve(team * AttentionWorkspace.size)
+        if self._summary:
+            self._summary.attach(buffers, team)
         for planner in self._planners:
             plan.workers = team
             if self._recipe:

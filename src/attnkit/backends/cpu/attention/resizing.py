@@ -43,6 +43,8 @@ class ResizingLauncher(AttentionLauncher):
             k.stride() == v.stride(),
             operands["scale"],
         )
+        if self._summary:
+            self._summary.lay_out()
         super().run(operands, buffers)
 
 

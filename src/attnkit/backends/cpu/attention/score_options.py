@@ -8,6 +8,7 @@ back through it. The rest of the backend knows no option by name: `describe_scor
 from typing import Annotated
 
 from attnkit.backends.cpu.attention.block_map import MapRows, look_up_tiles
+from attnkit.backends.cpu.attention.dense_masks import flag_element, hide_pairs
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, RowTable
 from attnkit.backends.cpu.attention.softmax import HIDDEN
 from attnkit.backends.cpu.panels import SQUARE, RowBindings, transpose_blocks
@@ -97,7 +98,7 @@ def describe_scores(options: ScoresRecord, problem: AttentionProblem, bindings: 
         return
     options.look_up, options.apply = bindings.stage(look_up_rows), bindings.stage(apply_score_options)
     if scores.bias or scores.hidden:
-        options.mask = bindings.stage(apply_dense_masks)
+        options.mask = bindings.stage(apply_dense_masks, flag_element(scores.hidden))
     for name in ("factors", "distance_bias", "bias", "hidden"):
         bindings.reads(getattr(options, name), getattr(scores, name))
     options.distance_bias.channel_stride = -options.distance_bias.token_stride
@@ -200,16 +201,25 @@ def apply_score_options(
 
 @step
 def apply_dense_masks(
-    options: ScoresRecord, work: ScoresWorkspace, row: int, s: Floats, stride: int, start: int, count: int
+    options: ScoresRecord,
+    work: ScoresWorkspace,
+    row: int,
+    s: Floats,
+    stride: int,
+    start: int,
+    count: int,
+    flags: Element,
 ) -> None:
-    """Apply the last two options, `bias` and `hidden`."""
+    """Apply the last two options: `bias`, and `hidden`, which is read as `flags`."""
     if options.bias.address:
         _fetch_dense(options.bias, work.bias + row, start, count, work)
         _add_bias(s, stride, count, work.dense)
-    if options.hidden.address:
-        _fetch_dense(options.hidden, work.hidden + row, start, count, work)
+    if options.hidden.address and work.listed[0]:
+        _gather_dense(options.hidden, work.hidden + row, start, count, work)
         for key in range(count):
             keep_lanes(s + key * stride, vector.is_zero(load(work.dense + key * LANES)), HIDDEN)
+    elif options.hidden.address:
+        hide_pairs(options.hidden, work.hidden + row, s, stride, start, count, flags)
 
 
 @step

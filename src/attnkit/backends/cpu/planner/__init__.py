@@ -11,6 +11,7 @@ Callers change lengths in place, so it runs for every call, as compiled code.
 
 from attnkit.backends.cpu.planner import records
 from attnkit.backends.cpu.planner.assign import assign_tiles
+from attnkit.backends.cpu.planner.block_map import make_block_map
 from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks, cut_frames, cut_prefixes
 from attnkit.backends.cpu.planner.key_lists import cut_lists, read_lists
 from attnkit.backends.cpu.planner.records import Costs, KernelKind, PlannerArgs
@@ -47,6 +48,7 @@ def _begin(plan: PlannerArgs) -> bool:
 @step
 def plan_blocks(plan: PlannerArgs) -> None:
     if _begin(plan):
+        make_block_map(plan)
         cut_blocks(plan)
         assign_tiles(plan)
 

@@ -4,12 +4,19 @@ from attnkit.backends.cpu.planner.records import FULL_DENSITY, PlannerArgs, RowB
 from attnkit.backends.cpu.planner.sequences import row_in, sequence_of, unpack_row
 from attnkit.problem.attention import MAX_LENGTH, RowOrder, Tile
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import ceil_div, pointer
+from attnkit.runtime.instructions import ceil_div, invoke, pointer
 from attnkit.runtime.language import constant, step
 from attnkit.runtime.strided import row_address
 
 _BYTE = constant(Element.UINT8)
 _GRAIN = 128  # a block's first key moves by whole key blocks, so that the others hold the keys that they did
+
+
+@step
+def make_block_map(plan: PlannerArgs) -> None:
+    """Scan the dense masks, if the map is to come from them. The lengths must have passed their checks."""
+    if plan.block_map.summarise:
+        invoke(plan.block_map.summarise, plan.block_map.summary)
 
 
 @step

@@ -71,6 +71,9 @@ class BlockMapRecord(Record):
     narrow: int
     apply: int
     """The addresses of its stages."""
+    summarise: int
+    summary: int
+    """If not 0, the stage that first makes the map from the dense masks, and its argument."""
 
 
 class KeyList(Record):

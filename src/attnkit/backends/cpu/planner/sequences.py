@@ -149,18 +149,18 @@ def keys_of_rows(plan: PlannerArgs, sequence: SequenceRecord, row_start: int, ro
     """Return the shortest run of keys that holds all that these rows see."""
     last = sequence.queries.length - 1
     if last == 0 or (plan.row_order == RowOrder.HEAD_MAJOR and row_stop - row_start > last):
-        return _keys_of_positions(plan, sequence, 0, last)
+        return keys_of_positions(plan, sequence, 0, last)
     low, low_head = unpack_row(plan, sequence, row_start)
     high, high_head = unpack_row(plan, sequence, row_stop - 1)
     if plan.row_order == RowOrder.POSITION_MAJOR or low_head == high_head:
-        return _keys_of_positions(plan, sequence, low, high)
-    first, end = _keys_of_positions(plan, sequence, low, last)  # the end of one head, and the start of the next
-    next_first, next_end = _keys_of_positions(plan, sequence, 0, high)
+        return keys_of_positions(plan, sequence, low, high)
+    first, end = keys_of_positions(plan, sequence, low, last)  # the end of one head, and the start of the next
+    next_first, next_end = keys_of_positions(plan, sequence, 0, high)
     return hull(first, end, next_first, next_end)
 
 
 @step
-def _keys_of_positions(plan: PlannerArgs, sequence: SequenceRecord, low: int, high: int) -> tuple[int, int]:
+def keys_of_positions(plan: PlannerArgs, sequence: SequenceRecord, low: int, high: int) -> tuple[int, int]:
     if not plan.key_ranges.address:
         first, end = _band(plan, sequence, low, high)
         return (first, end) if first < end and plan.left + plan.right >= 0 else (0, 0)

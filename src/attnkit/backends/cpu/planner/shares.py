@@ -4,6 +4,7 @@ A *pair* is one KV head of one sequence. Its dK and dV are sums over its rows, s
 sums, each in a slot of shared memory. The cuts depend on the call and the number of shares, never on timing.
 """
 
+from attnkit.backends.cpu.planner.block_map import make_block_map
 from attnkit.backends.cpu.planner.key_lists import list_of
 from attnkit.backends.cpu.planner.records import FULL_DENSITY, PlannerArgs, RowBlock, SequenceRecord
 from attnkit.backends.cpu.planner.sequences import keys_of_rows, read_sequences
@@ -55,6 +56,7 @@ def plan_shares(shares: SharePlan) -> None:
         invoke(plan.lists.read, plan)
     if not plan.valid:
         return
+    make_block_map(plan)
     total = shares.longest = shares.shares = shares.slots = shares.shares_claimed[0] = plan.workers_arrived[0] = 0
     for index in range(plan.batch):
         sequence = plan.sequences[index]

@@ -9,6 +9,7 @@ from torch import Tensor
 from attnkit.backends.cpu.attention.backward.records import BLOCK_ROWS, GradientArgs, GradientWorkspace
 from attnkit.backends.cpu.attention.backward.worker import run_shares
 from attnkit.backends.cpu.attention.block_map import describe_block_map
+from attnkit.backends.cpu.attention.dense_masks import MaskSummary
 from attnkit.backends.cpu.attention.dropout import describe_dropout, drop_gradients
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS
 from attnkit.backends.cpu.attention.score_options import describe_gradients, describe_scores
@@ -49,6 +50,7 @@ class GradientLauncher:
         args.scale = forward.scores.scale
         describe_scores(args.scores, forward, self._bindings)
         describe_block_map(self._plan.block_map, forward.visibility.block_map, self._bindings)
+        self._summary = MaskSummary(forward, self._plan, self._bindings) if MaskSummary.suits(forward) else None
         describe_gradients(args.scores, problem, self._bindings)
         describe_dropout(args.dropout, forward.dropout, drop_gradients, self._bindings)
         self._bias = problem.dbias and _BiasSums(args, problem.dbias, forward.batch, forward.group)
@@ -63,10 +65,13 @@ class GradientLauncher:
     def run(self, operands: Operands, buffers: Buffers) -> None:
         args, shares, team = self._args, self._shares, threads.available()
         self._bindings.bind(operands)
+        if self._summary:
+            self._summary.attach(buffers, team)
         if self._plan.lists.heads:
             attach_lists(self._plan, buffers.of_call["lists"])
         self._make_plan(operands, buffers, team if team == 1 or self._bias else team * _SHARES_EACH)
         if shares.slots * args.slot_bytes > team * _SLOT_BYTES_EACH:
+            self._plan.block_map.summarise = 0  # the map is made
             self._make_plan(operands, buffers, team)
         team = team if shares.shares > 1 else 1
         args.workspaces = buffers.of_workers["attention"].reserve(team * args.workspace_bytes)
