@@ -14,6 +14,7 @@ import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attnkit.backends import Run
 from attnkit.backends.triton import tiles
 from attnkit.problem.view import Operands, Spec
 from attnkit.runtime.process import imported
@@ -152,6 +153,34 @@ def _operands_in(field: Any) -> list[Placeholder]:
     if isinstance(field, tuple):
         return [operand for inner in field for operand in _operands_in(inner)]
     return [field] if isinstance(field, Placeholder) else []
+
+
+class FirstThatFits:
+    """Runs the first of some choices whose kernels, once compiled, fit the GPU's shared memory, and keeps to it.
+
+    A choice may be given up at any launch, so its kernels must only overwrite.
+    """
+
+    def __init__(self, choices: Callable[[], Iterable[Run]]) -> None:
+        self._choices = choices
+        self._chosen: Run | None = None
+
+    def __call__(self, operands: Operands) -> None:
+        if self._chosen and _fits(self._chosen, operands):
+            return
+        for run in self._choices():
+            if _fits(run, operands):
+                self._chosen = run
+                return
+        raise unsupported("shared memory")
+
+
+def _fits(run: Run, operands: Operands) -> bool:
+    try:
+        run(operands)
+    except triton.OutOfResources:
+        return False
+    return True
 
 
 def allocate(specs: Iterable[Spec]) -> dict[str, Tensor]:

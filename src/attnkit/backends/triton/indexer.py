@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton import OutOfResources
 
 from attnkit.backends.triton.attention.gemms import LoadedQueries, QueryParams, dot, load_q, query_params
 from attnkit.backends.triton.attention.mask import MaskParams, key_blocks, mask_params, visible_keys
@@ -28,7 +27,7 @@ from attnkit.backends.triton.attention.row_block import (
     token_address,
     typical_length,
 )
-from attnkit.backends.triton.gpu import Gpu, Launch, Placeholder, ceil_div, power_of_two, unsupported
+from attnkit.backends.triton.gpu import FirstThatFits, Gpu, Launch, Placeholder, ceil_div, power_of_two
 from attnkit.backends.triton.numerics import INFINITY, from_sort_key, sort_key
 from attnkit.backends.triton.strided import TensorRef, channel_offset, int64, strided
 from attnkit.backends.triton.tiles import LEAST_BLOCK, Tiles, shrinking, stages_with_lookups, width_class
@@ -150,23 +149,14 @@ class TritonIndexer:
     def __init__(self, problem: IndexerProblem, gpu: Gpu) -> None:
         check_lengths_in_shapes(problem.products)
         self._problem, self._gpu = problem, gpu
-        self._launches: _IndexerLaunches | None = None
+        q, table = problem.products.storage.q, gpu.tiles
+        best = table.attention["prefill"][width_class(q.channels)] if q.element.size == 2 else table.float32
+        self._run = FirstThatFits(lambda: (_IndexerLaunches(problem, tiles, gpu) for tiles in shrinking(best)))
 
     def __call__(self, operands: Operands) -> None:
         if self._gpu.is_host:
             checked_spans(self._problem.products, operands)
-        if self._launches is None or not self._launches.try_run(operands):
-            self._launches = self._run_largest_that_fits(operands)
-
-    def _run_largest_that_fits(self, operands: Operands) -> "_IndexerLaunches":
-        q, table = self._problem.products.storage.q, self._gpu.tiles
-        best = (
-            table.float32 if q.element.dtype == torch.float32 else table.attention["prefill"][width_class(q.channels)]
-        )
-        for tiles in shrinking(best):
-            if (launches := _IndexerLaunches(self._problem, tiles, self._gpu)).try_run(operands):
-                return launches
-        raise unsupported("shared memory")
+        self._run(operands)
 
 
 class _IndexerLaunches:
@@ -197,15 +187,10 @@ class _IndexerLaunches:
         results = strided(problem.indices), strided(problem.scores), problem.topk, tl.constexpr(block_k)
         self._unpack = Launch(gpu, unpack_kernel, grid, batch, best, *results, warps=4)
 
-    def try_run(self, operands: Operands) -> bool:
-        """Run and return True, unless the compiled kernel turns out to need more than the GPU has."""
+    def __call__(self, operands: Operands) -> None:
         ranks = torch.empty(self._shape, dtype=torch.int64, device=self._device)
         operands = {**operands, _FIRST: (first := ranks.new_zeros(()))}
         for _ in range(0, self._blocks, self._chunk):
-            try:
-                self._rank({**operands, _RANKS: ranks.zero_()})
-            except OutOfResources:
-                return False
+            self._rank({**operands, _RANKS: ranks.zero_()})
             self._unpack({**operands, _RANKS: ranks.topk(self._kept).values})
             first += self._chunk
-        return True

@@ -6,13 +6,13 @@ replay one with other lengths.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, product
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attnkit.backends.triton.attention import paged_kv
@@ -30,7 +30,7 @@ from attnkit.backends.triton.attention.row_block import (
     typical_rows,
 )
 from attnkit.backends.triton.attention.scores import score_params
-from attnkit.backends.triton.gpu import ALIGNMENT, Gpu, Launch, Placeholder, power_of_two, unsupported
+from attnkit.backends.triton.gpu import ALIGNMENT, FirstThatFits, Gpu, Launch, Placeholder, power_of_two, unsupported
 from attnkit.backends.triton.merge import StateBuffers, merge_launch, state_params
 from attnkit.backends.triton.strided import strided
 from attnkit.backends.triton.tiles import LEAST_BLOCK, ROW_CLASSES, Tiles, shrinking, stages_with_lookups, width_class
@@ -53,7 +53,9 @@ class TritonAttention:
         check_lengths_in_shapes(problem)
         storage, prefixes = problem.storage, problem.storage.prefixes
         self._problem, self._gpu = problem, gpu
-        self._launches: dict[tuple[bool, bool], _AttentionLaunch] = {}
+        self._launches = {
+            key: FirstThatFits(partial(_choices, problem, *key, gpu)) for key in product((False, True), repeat=2)
+        }
 
         segments, (block_d, _, _, block_dv) = paged_kv.all_segments(storage), paged_kv.channel_blocks(storage)
         self._kv_names = [(k.name, v.name) for k, v in segments]
@@ -70,10 +72,7 @@ class TritonAttention:
         addresses = [(operands[k].data_ptr(), operands[v].data_ptr()) for k, v in self._kv_names]
         v_in_k = self._v_may_be_in_k and all(k == v for k, v in addresses)
         aligned = all((k | v) % ALIGNMENT == 0 for k, v in addresses)
-        operands = {**operands, **self._upload(operands)}
-        launch = self._launches.get((v_in_k, aligned))
-        if launch is None or not launch.try_run(operands):
-            self._launches[v_in_k, aligned] = self._run_largest_that_fits(v_in_k, aligned, operands)
+        self._launches[v_in_k, aligned]({**operands, **self._upload(operands)})
 
     def _upload(self, operands: Operands) -> dict[str, Tensor]:
         """Send what the call holds on the host, in one copy: some operators' lengths, and the segment table."""
@@ -86,12 +85,6 @@ class TritonAttention:
                 [word for entry in self._entries for word in paged_kv.entry_words(*entry, operands)]
             )
         return self._gpu.upload(held) if held else held
-
-    def _run_largest_that_fits(self, v_in_k: bool, aligned: bool, operands: Operands) -> "_AttentionLaunch":
-        for tiles in _shrinking_tiles(self._problem, self._gpu):
-            if (launch := _AttentionLaunch(self._problem, tiles, v_in_k, aligned, self._gpu)).try_run(operands):
-                return launch
-        raise unsupported("shared memory")
 
 
 def _may_be_inside(v: View, k: View) -> bool:
@@ -138,19 +131,14 @@ class _AttentionLaunch:
             frugal=True,
         )
 
-    def try_run(self, operands: Operands) -> bool:
-        """Run and return True, unless the compiled kernel turns out to need more than the GPU has."""
-        if self._partials:
-            operands = {**operands, **self._partials.allocate()}
+    def __call__(self, operands: Operands) -> None:
         if self._summary:
             operands = self._summary(operands)
-        try:
-            self._attend(operands)
-        except OutOfResources:
-            return False
+        if self._partials:
+            operands = {**operands, **self._partials.allocate()}
+        self._attend(operands)
         if self._partials:
             self._merge(operands)
-        return True
 
 
 def _fuses_scale(problem: AttentionProblem) -> bool:
@@ -164,10 +152,11 @@ def _rounds_probs(problem: AttentionProblem) -> bool:
     return bool(problem.integers and problem.integers.prob_steps)
 
 
-def _shrinking_tiles(problem: AttentionProblem, gpu: Gpu) -> Iterator[Tiles]:
+def _choices(problem: AttentionProblem, v_in_k: bool, aligned: bool, gpu: Gpu) -> Iterator[_AttentionLaunch]:
     least_n = LEAST_PROB_BLOCK if _rounds_probs(problem) else LEAST_BLOCK
-    tiles = _best_tiles(problem, gpu)
-    return shrinking(tiles._replace(block_n=max(tiles.block_n, least_n)), least_n)
+    best = _best_tiles(problem, gpu)
+    for tiles in shrinking(best._replace(block_n=max(best.block_n, least_n)), least_n):
+        yield _AttentionLaunch(problem, tiles, v_in_k, aligned, gpu)
 
 
 def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> Tiles:

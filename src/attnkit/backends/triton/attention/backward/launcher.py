@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from triton import OutOfResources
 
 from attnkit.backends import Run
 from attnkit.backends.triton.attention.backward.by_query import DkvByQuery
@@ -33,7 +32,7 @@ from attnkit.backends.triton.attention.row_block import (
     typical_rows,
 )
 from attnkit.backends.triton.attention.scores import score_params
-from attnkit.backends.triton.gpu import Gpu, Launch, allocate, ceil_div, power_of_two, unsupported
+from attnkit.backends.triton.gpu import FirstThatFits, Gpu, Launch, allocate, ceil_div, power_of_two
 from attnkit.backends.triton.strided import strided
 from attnkit.backends.triton.tiles import LEAST_BLOCK, GradientTiles, shrinking, stages_with_lookups, width_class
 from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem
@@ -51,23 +50,17 @@ class TritonAttentionGradient:
     def __init__(self, problem: AttentionGradientProblem, gpu: Gpu) -> None:
         check_lengths_in_shapes(problem.forward)
         self._problem, self._gpu = problem, gpu
-        self._launches: _GradientLaunches | None = None
+        best = _best_tiles(problem.forward, gpu)
+        self._run = FirstThatFits(lambda: (_GradientLaunches(problem, tiles, gpu) for tiles in shrinking(best)))
 
     def __call__(self, operands: Operands) -> None:
         if self._gpu.is_host:
             checked_spans(self._problem.forward, operands)
-        if self._launches is None or not self._launches.try_run(operands):
-            self._launches = self._run_largest_that_fits(operands)
-
-    def _run_largest_that_fits(self, operands: Operands) -> "_GradientLaunches":
-        for tiles in shrinking(_best_tiles(self._problem.forward, self._gpu)):
-            if (launches := _GradientLaunches(self._problem, tiles, self._gpu)).try_run(operands):
-                return launches
-        raise unsupported("shared memory")
+        self._run(operands)
 
 
 class _GradientLaunches:
-    """The kernels with one choice of tiles. They only overwrite, so another choice can start afresh at any point."""
+    """The kernels with one choice of tiles."""
 
     def __init__(self, problem: AttentionGradientProblem, tiles: GradientTiles, gpu: Gpu) -> None:
         forward, storage = problem.forward, problem.forward.storage
@@ -119,20 +112,15 @@ class _GradientLaunches:
             bias, programs, self._splits = _plan_bias(forward, problem.dbias, tiles, gpu)
             self._launches.append(launch(dbias_kernel, (programs, self._splits), bias))
 
-    def try_run(self, operands: Operands) -> bool:
-        """Run and return True, unless a compiled kernel turns out to need more than the GPU has."""
+    def __call__(self, operands: Operands) -> None:
         operands = {**(self._summary(operands) if self._summary else operands), **allocate([self._statistics])}
         dbias = operands[self._dbias.name] if self._dbias and self._splits > 1 else None
         if dbias is not None:  # zeros, so that a pass that `only_if` stops adds nothing
             operands[_PARTIAL_SUMS] = dbias.new_zeros(self._splits, *dbias.shape)
-        try:
-            for launch in self._launches:
-                launch(operands)
-        except OutOfResources:
-            return False
+        for launch in self._launches:
+            launch(operands)
         if dbias is not None:
             dbias += operands[_PARTIAL_SUMS].sum(0)
-        return True
 
 
 def _matrix(tiles: GradientTiles, view: View | None) -> Any:
