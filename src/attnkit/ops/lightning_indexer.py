@@ -13,7 +13,7 @@ from attnkit.ops import layouts
 from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_shape, flag, integer
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, fake_results, missing_gradient, present, register, specs_of, split
-from attnkit.ops.flash_attn import _check_hint
+from attnkit.ops.flash_attn import check_hint
 from attnkit.ops.flash_attn.lower import lower
 from attnkit.ops.flash_attn.options import LENGTHS, FlashAttnOptions, checked_layouts, checked_mask
 from attnkit.problem.attention import MAX_LENGTH
@@ -112,8 +112,8 @@ def lightning_indexer(
         indices = attnkit.lightning_indexer(q, k, weights, topk=64, mask_mode="causal")
         ```
     """
-    _check_hint("max_seqlen_q", max_seqlen_q)
-    _check_hint("max_seqlen_kv", max_seqlen_kv)
+    check_hint("max_seqlen_q", max_seqlen_q)
+    check_hint("max_seqlen_kv", max_seqlen_kv)
     optional = block_table, cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv, key_ranges
     tensors = {"q": q, "k": k, "weights": weights, **present(_OPTIONAL, optional)}
     given = topk, mask_mode, win_left, win_right, layout_q, layout_kv, return_scores

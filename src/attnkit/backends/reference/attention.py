@@ -48,12 +48,12 @@ def attend(problem: AttentionProblem, operands: Operands, dtype: torch.dtype) ->
     for kv_head, spans in enumerate(passes):
         queries_before = 0
         for index, (queries, keys) in enumerate(spans):
-            sequence = _SequenceOperands(problem, operands, dtype, index, queries, keys, queries_before)
+            sequence = SequenceOperands(problem, operands, dtype, index, queries, keys, queries_before)
             _attend_sequence(problem, sequence, slice(kv_head * heads, (kv_head + 1) * heads))
             queries_before += queries.length
 
 
-def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, heads: slice) -> None:
+def _attend_sequence(problem: AttentionProblem, sequence: SequenceOperands, heads: slice) -> None:
     storage, integers, queries, keys = problem.storage, problem.integers, sequence.queries, sequence.keys
     out = sequence.result(storage.out)[heads].zero_()
     lse = sequence.result(storage.lse)[heads].fill_(math.inf) if storage.lse else None
@@ -84,11 +84,11 @@ def _attend_sequence(problem: AttentionProblem, sequence: _SequenceOperands, hea
 
 def differentiate_attention(problem: AttentionGradientProblem, operands: Operands, dtype: torch.dtype) -> None:
     for index, (queries, keys) in enumerate(checked_spans(problem.forward, operands)):
-        sequence = _SequenceOperands(problem.forward, operands, dtype, index, queries, keys, 0)
+        sequence = SequenceOperands(problem.forward, operands, dtype, index, queries, keys, 0)
         _differentiate_sequence(problem, sequence)
 
 
-def _differentiate_sequence(problem: AttentionGradientProblem, sequence: _SequenceOperands) -> None:
+def _differentiate_sequence(problem: AttentionGradientProblem, sequence: SequenceOperands) -> None:
     forward, options = problem.forward, problem.forward.scores
     q, k, v, dout = sequence.q(), sequence.k(), sequence.v(), sequence.result(problem.dout).to(sequence.dtype)
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
@@ -121,7 +121,7 @@ def _differentiate_sequence(problem: AttentionGradientProblem, sequence: _Sequen
 
 def _add_option_gradients(
     problem: AttentionGradientProblem,
-    sequence: _SequenceOperands,
+    sequence: SequenceOperands,
     positions: Tensor,
     columns: _Columns,
     scores: Tensor,
@@ -148,15 +148,15 @@ def _add_option_gradients(
 
 
 def _masked_scores(
-    products: Tensor, problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor, columns: _Columns
+    products: Tensor, problem: AttentionProblem, sequence: SequenceOperands, positions: Tensor, columns: _Columns
 ) -> Tensor:
     tiles = _tiles(problem.visibility.block_map, sequence, positions)
     scores = _apply_score_options(products, problem.scores, sequence, positions, columns, tiles < Tile.WHOLE)
     scores = scores.masked_fill(tiles == Tile.HIDDEN, -math.inf)
-    return scores.where(_visible(problem.visibility, sequence, positions, columns), -math.inf)
+    return scores.where(visible_pairs(problem.visibility, sequence, positions, columns), -math.inf)
 
 
-def _tiles(blocks: BlockMap | None, sequence: _SequenceOperands, positions: Tensor) -> Tensor:
+def _tiles(blocks: BlockMap | None, sequence: SequenceOperands, positions: Tensor) -> Tensor:
     """Return the `Tile` that each pair lies in. Without a map, the mask decides everywhere."""
     if blocks is None:
         return positions.new_full((), Tile.EDGE)
@@ -164,7 +164,7 @@ def _tiles(blocks: BlockMap | None, sequence: _SequenceOperands, positions: Tens
     return sequence.rows(blocks.tiles, positions // blocks.queries)[..., keys // blocks.keys]
 
 
-def _dropout_factors(problem: AttentionProblem, sequence: _SequenceOperands, positions: Tensor) -> Tensor | float:
+def _dropout_factors(problem: AttentionProblem, sequence: SequenceOperands, positions: Tensor) -> Tensor | float:
     if not (dropout := problem.dropout):
         return 1.0
     seed, heads = dropout.seed.on(sequence.operands), problem.storage.q.shape.head
@@ -263,7 +263,7 @@ def _add_at(target: Tensor, places: Tensor, terms: Tensor) -> None:
 
 
 def _apply_score_options(
-    scores: Tensor, options: Scores, sequence: _SequenceOperands, positions: Tensor, columns: _Columns, edges: Tensor
+    scores: Tensor, options: Scores, sequence: SequenceOperands, positions: Tensor, columns: _Columns, edges: Tensor
 ) -> Tensor:
     """Apply each option that is set, in the order of the fields of `Scores`. The tests hold every backend to this."""
     distance = sequence.distances(positions, columns)
@@ -307,7 +307,7 @@ def _add_bias(scores: Tensor, bias: Tensor) -> Tensor:
     return (scores + bias.to(scores.dtype)).masked_fill(bias.isneginf(), -math.inf)
 
 
-def _visible(visibility: Visibility, sequence: _SequenceOperands, positions: Tensor, columns: _Columns) -> Tensor:
+def visible_pairs(visibility: Visibility, sequence: SequenceOperands, positions: Tensor, columns: _Columns) -> Tensor:
     """Tell which keys each query sees."""
     key, distance = columns.key, sequence.distances(positions, columns)
     visible = (key >= 0) & (-visibility.left <= distance) & (distance <= visibility.right)
@@ -325,20 +325,20 @@ def _visible_in_frames(frames: Frames, query: Tensor, key: Tensor) -> Tensor:
     return near | (query >= frames.query_frames * frames.length) | (key >= frames.key_frames * frames.length)
 
 
-def _softmax(scores: Tensor, sinks: View | None, sequence: _SequenceOperands) -> tuple[Tensor, Tensor]:
+def _softmax(scores: Tensor, sinks: View | None, sequence: SequenceOperands) -> tuple[Tensor, Tensor]:
     """Return the keys' probabilities and the lse."""
     logits = _with_sinks(scores, sinks, sequence) if sinks else scores
     return logits.softmax(-1)[..., : scores.shape[-1]], logits.logsumexp(-1, keepdim=True)
 
 
-def _max_and_sum(scores: Tensor, sinks: View | None, sequence: _SequenceOperands) -> Tensor:
+def _max_and_sum(scores: Tensor, sinks: View | None, sequence: SequenceOperands) -> Tensor:
     logits = _with_sinks(scores, sinks, sequence) if sinks else scores
     row_max = logits.amax(-1, keepdim=True)
     row_sum = (logits - row_max).exp().sum(-1, keepdim=True).masked_fill(row_max.isneginf(), 0)
     return torch.cat([row_max, row_sum], -1)
 
 
-def _with_sinks(scores: Tensor, sinks: View, sequence: _SequenceOperands) -> Tensor:
+def _with_sinks(scores: Tensor, sinks: View, sequence: SequenceOperands) -> Tensor:
     """A sink is one more score, which has no value."""
     return torch.cat([scores, sequence.per_head(sinks).expand(*scores.shape[:2], 1)], dim=-1)
 
@@ -354,7 +354,7 @@ def _quantised_probs(scores: Tensor, step: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _SequenceOperands:
+class SequenceOperands:
     """The part of each operand that belongs to one sequence, gathered and dequantised."""
 
     problem: AttentionProblem

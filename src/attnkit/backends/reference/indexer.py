@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from attnkit.backends.reference.attention import _SequenceOperands, _visible
+from attnkit.backends.reference.attention import SequenceOperands, visible_pairs
 from attnkit.problem.indexer import NO_KEY, IndexerProblem
 from attnkit.problem.lengths import checked_spans
 from attnkit.problem.view import Operands
@@ -24,13 +24,13 @@ def select_keys(problem: IndexerProblem, operands: Operands, dtype: torch.dtype)
     if problem.scores:
         problem.scores.on(operands).fill_(-math.inf)
     for index, (queries, keys) in enumerate(spans):
-        sequence = _SequenceOperands(products, operands, dtype, index, queries, keys, 0)
+        sequence = SequenceOperands(products, operands, dtype, index, queries, keys, 0)
         if not (blocks := sequence.row_blocks()):
             continue
         q, k, weights = sequence.q(), sequence.k()[0], sequence.result(problem.weights).to(dtype)
         for positions in blocks:
             scores = _scores(q[:, positions], k, weights[:, positions])
-            visible = _visible(products.visibility, sequence, positions, sequence.columns(positions))
+            visible = visible_pairs(products.visibility, sequence, positions, sequence.columns(positions))
             indices, best = _best(scores.float(), visible.view(scores.shape), problem.topk)
             sequence.result(problem.indices)[0, positions, : indices.shape[1]] = indices.int()
             if problem.scores:

@@ -198,8 +198,8 @@ def flash_attn(
         ```
     """
     if type(max_seqlen_q) is not int or type(max_seqlen_kv) is not int or max_seqlen_q < -1 or max_seqlen_kv < -1:
-        _check_hint("max_seqlen_q", max_seqlen_q)
-        _check_hint("max_seqlen_kv", max_seqlen_kv)
+        check_hint("max_seqlen_q", max_seqlen_q)
+        check_hint("max_seqlen_kv", max_seqlen_kv)
     tensors = {"q": q, "k": k, "v": v}
     # A loop would take a tenth of a small call's time, so a decode step's tensors are spelt out, and the rest grouped.
     if block_table is not None:
@@ -248,7 +248,7 @@ def flash_attn_with_statistics(**keywords: Any) -> tuple[Tensor, Tensor]:
     return direct(tensors) if direct else _run_watched(tensors, options)
 
 
-def _check_hint(name: str, hint: Any) -> None:
+def check_hint(name: str, hint: Any) -> None:
     if not isinstance(hint, Tensor):  # as from `lengths.max()`: reading it would wait for the device, and for nothing
         integer(name, hint, least=-1)
 
