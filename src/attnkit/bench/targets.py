@@ -17,7 +17,21 @@ class Target(NamedTuple):
 
 
 _LEVEL, _OF_READING = Target(1, 1), Target(0.85, 0.85)
+_TRAINING = {
+    **dict.fromkeys(("T1", "T2", "T3", "T4"), Target(1.4, 1.4)),
+    **dict.fromkeys(("T5", "T6", "T7"), Target(1.1, 1.1)),
+    **dict.fromkeys(("T8", "T9"), Target(3, 3)),
+    **dict.fromkeys(("T10", "T11", "T12"), _LEVEL),
+}
 _AGAINST_PEERS = {
+    **dict.fromkeys(("P1", "P2"), Target(1.35, 1.6)),
+    "P3": Target(1.35, 1.2),
+    "P4": Target(1.5, 1.7),
+    "D2": Target(2, 3),
+    "D3a": Target(1.6, 1.7),
+    "D4": Target(0.5, 0.8),
+    **{name: _TRAINING[name.removesuffix("-bf16")] for name in GROUPS["TRAINING"]},
+    **dict.fromkeys(("T1-bf16", "T2-bf16", "T3-bf16", "T4-bf16"), Target(2, 1.4)),
     **dict.fromkeys(GROUPS["LINEAR"] + GROUPS["SDPA"], _LEVEL),
     **dict.fromkeys(GROUPS["DECODE"], Target(1.15, 1.15)),
     "D1": Target(1.7, 2.5),

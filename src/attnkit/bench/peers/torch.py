@@ -122,16 +122,22 @@ def attention_training(work: AttentionTraining) -> Forms:
         q, k, v = (tokens.transpose(1, 2) for tokens in tensors)
         return scaled_dot_product_attention(q, k, v, dropout_p=work.dropout, **options).transpose(1, 2)
 
-    def form(dtype: torch.dtype, inputs: TrainingInputs) -> TimedCall:
-        return inputs.to(dtype).step(attend)
-
-    # Without instructions for bfloat16, PyTorch takes many times as long in it, and float32 is the form to beat.
-    dtype = work.dtype if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
-    return {f"SDPA, {dtype_name(dtype)}": partial(form, dtype)}
+    # Without instructions for bfloat16, PyTorch takes many times as long in it.
+    narrow = [work.dtype] if torch.cpu.get_capabilities().get("avx512_bf16") else []
+    return _training_forms("SDPA", attend, *narrow)
 
 
 def norm_training(work: NormTraining) -> Forms:
-    return {"eager": lambda inputs: inputs.step(work.stock)}
+    return _training_forms("eager", work.stock, work.dtype)
+
+
+def _training_forms(name: str, forward: Callable[..., Tensor], *dtypes: torch.dtype) -> Forms:
+    """Always offer float32 too: PyTorch's gradients in bfloat16 may be too inaccurate to count."""
+
+    def form(dtype: torch.dtype, inputs: TrainingInputs) -> TimedCall:
+        return inputs.to(dtype).step(forward)
+
+    return {f"{name}, {dtype_name(dtype)}": partial(form, dtype) for dtype in (*dtypes, torch.float32)}
 
 
 def linear_layer(work: LinearWorkload) -> Forms:
