@@ -15,6 +15,7 @@ from transformers import AutoConfig, DynamicCache, StaticCache
 
 import attnkit
 from attnkit.compat.transformers import attention, patch, selection, unpatch
+from attnkit.compat.transformers.cache import let_grow
 from attnkit.compat.transformers.fusions import indexer
 from tests.compat.tiny_models import (
     LENGTH,
@@ -22,6 +23,8 @@ from tests.compat.tiny_models import (
     WINDOW,
     assert_agree,
     assert_gradients_agree,
+    decoder,
+    generated_logits,
     padding,
     relative_error,
     tokens,
@@ -109,13 +112,12 @@ def real_states(model, kind="left", length=LENGTH):
     return model(tokens(length), attention_mask=mask, use_cache=False).last_hidden_state[mask.bool()]
 
 
-def decoded(model, kind="left", new_cache=DynamicCache, between=lambda cache: None):
+def decoded(model, kind="left", new_cache=DynamicCache):
     """A prompt, a second chunk of it, and three steps."""
     cache, mask, states = new_cache(config=model.config), padding(kind), []
     for start, end in ((0, 13), (13, 16), (16, 17), (17, 18), (18, 19)):
         output = model(tokens()[:, start:end], attention_mask=mask[:, :end], cache=cache)
         states.append(output.last_hidden_state)
-        between(cache)
     return torch.cat(states, dim=1)[mask.bool()]
 
 
@@ -172,14 +174,23 @@ def test_packed_texts(family):
     assert_agree(pair(family), lambda model: model(tokens(30, batch=1), **packing).last_hidden_state)
 
 
-def test_a_cache_that_grows_in_place_reorders_the_indexers_keys_too():
-    def run(model):
-        cache = DynamicCache(config=model.config)
-        if model is pair("deepseek_v32")[0]:
-            attnkit.compat.transformers.cache.let_grow(cache)
-        return decoded(model, "none", lambda config: cache, lambda cache: cache.reorder_cache(torch.tensor([1, 0])))
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_text"])
+def test_the_cache_grows_in_place(family):
+    caches = [DynamicCache(config=model.config) for model in pair(family)]
+    let_grow(caches[0])
+    remaining = iter(caches)
+    assert_agree(pair(family), lambda model: decoded(model, new_cache=lambda config: next(remaining)))
+    ours, theirs = (cache.layers[0] for cache in caches)
+    pickled = pickle.loads(pickle.dumps(ours))
+    for states in (lambda layer: layer.keys, lambda layer: layer.compressed_states["indexer"]):
+        assert relative_error(states(pickled), states(theirs)) < 1e-4
+        assert states(ours).untyped_storage().nbytes() > states(pickled).untyped_storage().nbytes()
 
-    assert_agree(pair("deepseek_v32"), run)
+
+def test_beam_search_and_cropping_keep_the_indexers_keys_in_step():
+    models, ids = decoder("deepseek_v32"), tokens(6, batch=1).repeat(1, 3)
+    assert_agree(models, lambda model: generated_logits(model, tokens(), padding("left"), steps=6, num_beams=3))
+    assert_agree(models, lambda model: generated_logits(model, ids, None, steps=8, prompt_lookup_num_tokens=3))
 
 
 @pytest.mark.parametrize("family", KINDS)

@@ -184,7 +184,7 @@ def _stock_is_faster(module: Any, query: Tensor, queries: int) -> bool:
 
 def _prefers_mask(module: Any, lists: Tensor, query: Tensor, key: Tensor, value: Tensor) -> bool:
     if isinstance(module, AbsorbsLatents):
-        group, widths = module.costs_of_lists(query)
+        group, widths = module.costs_of_lists(query, key.shape[-2])
     else:
         group, widths = query.shape[1] // key.shape[1], (query.shape[-1] + value.shape[-1],) * 2
     return selection.mask_is_faster(lists, query, key.shape[-2], group, widths)

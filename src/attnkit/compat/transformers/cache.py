@@ -46,6 +46,7 @@ def settle(cache: Any, *, keeps_growing: bool) -> None:
     for layer in _plain_layers(cache):
         if buffers := _buffers_of(layer):
             layer.keys, layer.values = buffers.compacted()
+            vars(layer).update(_compacted_streams(layer))
             buffers.release()
             for name in ("crop",) if keeps_growing else ("crop", *_METHODS):
                 vars(layer).pop(name, None)
@@ -64,6 +65,13 @@ def growing_layer(cache: Any, index: int, count: int) -> "GrowingKV | None":
     layer = direct_layer(cache, index)
     has_tokens = type(layer) in GROWING and layer.is_initialized and getattr(layer.keys, "ndim", 0) == 4
     return _buffers_of(layer) if has_tokens and _only_appends(layer, count) else None
+
+
+def lengthen_indexer_keys(cache: Any, index: int, length: int) -> None:
+    """Give the indexer's keys in a growing layer so many rows, or `update_compressed_states` would pad a copy."""
+    layer = direct_layer(cache, index)
+    if type(layer) is DynamicCompressedLayer and (buffers := _buffers_of(layer)):
+        buffers.lengthen_indexer_keys(length)
 
 
 def direct_layer(cache: Any, index: int) -> Any:
@@ -114,6 +122,8 @@ class GrowingKV:
         """The two buffers, (B, N, capacity, D)."""
         self.filled: tuple[Tensor, ...] = ()
         self._by_token: tuple[Tensor, ...] = ()
+        self._indexer_keys: tuple[Tensor, ...] = ()
+        """A buffer, and the view of it that the layer was last given."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         layer = self._layer()
@@ -153,6 +163,19 @@ class GrowingKV:
         if layer.is_sliding:
             layer.cumulative_length = length
 
+    def lengthen_indexer_keys(self, length: int) -> None:
+        streams = self._layer().compressed_states
+        if not self._are_in_use() or (keys := streams.get("indexer")) is None or length <= keys.shape[1]:
+            return
+        if self._indexer_keys and keys is self._indexer_keys[1] and length <= self._indexer_keys[0].shape[1]:
+            buffer = self._indexer_keys[0]
+        else:
+            buffer = _buffer_for(keys, length)
+            buffer[:, : keys.shape[1]] = keys
+        buffer[:, keys.shape[1] : length] = 0
+        streams["indexer"] = buffer[:, :length]
+        self._indexer_keys = buffer, streams["indexer"]
+
     def for_attention(self) -> tuple[Tensor, ...]:
         """Return the buffers as (B, capacity, N, D), and the tokens in each sequence. No shape changes with a step."""
         batch, _, length, _ = self.filled[0].shape
@@ -185,7 +208,7 @@ class GrowingKV:
         """Return a stock layer's state, so that a copy shares no buffer and a pickle holds no unused memory."""
         state = {name: value for name, value in vars(self._layer()).items() if name not in ("crop", *_METHODS)}
         state["keys"], state["values"] = self.compacted()
-        return state
+        return state | _compacted_streams(self._layer())
 
     def compacted(self) -> tuple[Tensor, Tensor]:
         """The layer's keys and values, copied if they may lie in the buffers."""
@@ -196,7 +219,7 @@ class GrowingKV:
         return layer.keys.clone(memory_format=contiguous), layer.values.clone(memory_format=contiguous)
 
     def release(self) -> None:
-        self.whole = self.filled = self._by_token = ()
+        self.whole = self.filled = self._by_token = self._indexer_keys = ()
 
     def _are_in_use(self) -> bool:
         layer = self._layer()
@@ -212,7 +235,14 @@ class GrowingKV:
             buffer.narrow(-2, start, states.shape[-2]).copy_(states)
 
     def _replace(self, *buffers: Tensor) -> None:
-        self.whole, self._by_token = buffers, ()
+        self.whole, self._by_token, self._indexer_keys = buffers, (), ()
+
+
+def _compacted_streams(layer: Any) -> dict[str, Any]:
+    """Return the attribute that holds an indexer's keys, if the layer has one, with copies that lie in no buffer."""
+    if type(layer) is not DynamicCompressedLayer:
+        return {}
+    return {"compressed_states": {name: states.clone() for name, states in layer.compressed_states.items()}}
 
 
 def _is_worth_appending(layer: Any) -> bool:

@@ -69,12 +69,15 @@ class AbsorbsLatents(Mixin):
         latent, expanded = self.kv_b_proj.in_features, self.qk_nope_head_dim + self.v_head_dim
         return (keys - queries) * latent * expanded > pairs * (2 * latent - expanded)
 
-    def costs_of_lists(self, query: Tensor) -> tuple[int, tuple[int, int]]:
+    def costs_of_lists(self, query: Tensor, keys: int) -> tuple[int, tuple[int, int]]:
         """Return the `group` and the `widths` of `mask_is_faster`. Absorbed heads all share the keys of a list."""
         expanded = query.shape[-1] + self.v_head_dim
         if not is_plain_linear(self.kv_b_proj):
             return 1, (expanded, expanded)
-        return query.shape[1], (2 * self.kv_b_proj.in_features + query.shape[-1] - self.qk_nope_head_dim, expanded)
+        _, heads, queries, channels = query.shape
+        absorbed = 2 * self.kv_b_proj.in_features + channels - self.qk_nope_head_dim
+        expansion = self.kv_b_proj.weight.numel() * (keys - queries) // (heads * max(queries * keys, 1))
+        return heads, (absorbed, min(absorbed, expanded + expansion))
 
 
 def is_latent_attention(module: Module) -> bool:

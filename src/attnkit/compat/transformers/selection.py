@@ -23,7 +23,7 @@ from attnkit.runtime.torch_internals import is_watched
 
 _BUILDER = "build_attention_mask_from_topk"
 _MINIMAX = "transformers.models.minimax_m3_vl.modeling_minimax_m3_vl"
-_GATHER_ROWS = 12  # gathering a key takes as long as multiplying it by so many rows
+_GATHER_ROWS = 20  # gathering a key takes as long as multiplying it by so many rows: 10 to 30, on Zen 5
 NEGLIGIBLE = 1 << 20
 """So many multiplications take less time than a few of PyTorch's operators do."""
 

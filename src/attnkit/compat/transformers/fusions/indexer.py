@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from attnkit.compat.transformers import fallback
+from attnkit.compat.transformers.cache import lengthen_indexer_keys
 from attnkit.compat.transformers.fusions.module import Arguments, Fused, Run
 from attnkit.ops.lightning_indexer import lightning_indexer
 
@@ -129,6 +130,7 @@ class DeepseekIndexer(Indexer):
         q, k = self._queries_and_keys(x, **arguments)
         k = self._stock("prepare_indexer_keys")(k.squeeze(2), attention_mask)
         if cache is not None:
+            lengthen_indexer_keys(cache, self.layer_idx, attention_mask.shape[-1] - 1)
             k = cache.update_compressed_states(k, self.layer_idx, attention_mask, x.shape[1])
         return q, k, _weights_of(self, x), _Budget(self.index_topk)
 
@@ -175,10 +177,11 @@ class PoolingIndexer(Indexer):
     def _pooled_keys(self: Any, states: Tensor, mask: Tensor, cache: Any, size: int) -> Tensor:
         tail = None if cache is None else cache.get_compression_tail(self.layer_idx)
         groups, tail = self._stock("prepare_compression_groups")(states, mask, group_size=size, tail=tail)
-        k, pooling = self._pool(groups), {"group_size": size, "tail": tail, "groups": groups}
-        return (
-            k if cache is None else cache.update_compressed_states(k, self.layer_idx, mask, states.shape[1], **pooling)
-        )
+        if cache is None:
+            return self._pool(groups)
+        lengthen_indexer_keys(cache, self.layer_idx, (mask.shape[-1] + size - 2) // size)
+        pooling = {"group_size": size, "tail": tail, "groups": groups}
+        return cache.update_compressed_states(self._pool(groups), self.layer_idx, mask, states.shape[1], **pooling)
 
 
 class Glm5Indexer(PoolingIndexer):
