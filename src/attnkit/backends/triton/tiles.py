@@ -56,7 +56,7 @@ class TileTable(NamedTuple):
     """The tiles for float32, whose GEMMs do not use tensor cores."""
     float32_gradient: GradientTiles = GradientTiles(16, 16, 8, 2, 16, 128)
     scores_per_warp: int = 1024
-    """The most scores that a warp holds if options, dropout or small pages need registers too; half if quantised."""
+    """The most scores that a warp holds if options, dropout or small pages need registers too. Some get half."""
     gemms: tuple[GemmTiles, ...] = (
         GemmTiles(16, 16, 512, 2, 5),  # narrow, so that every multiprocessor has weights to read
         GemmTiles(64, 32, 256, 4, 4),

@@ -172,7 +172,9 @@ def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> Tiles:
     small_pages = storage.block_table and storage.k.shape.token % tiles.block_n
     if _fuses_scale(problem) and not (small_pages or is_listed or problem.dropout):
         return tiles
-    scores = gpu.tiles.scores_per_warp * tiles.warps // (2 if paged_kv.is_quantised(problem) else 1)
+    is_dense = problem.scores.hidden or problem.scores.bias
+    is_heavy = paged_kv.is_quantised(problem) or (is_dense and not tiles.tma)  # TMA spares the registers of addresses
+    scores = gpu.tiles.scores_per_warp * tiles.warps // (2 if is_heavy else 1)
     return tiles._replace(block_n=min(tiles.block_n, scores // tiles.block_m))
 
 
