@@ -137,8 +137,17 @@ def test_constants_are_reached_wherever_the_loader_puts_them():
     assert "(%rip)" not in code
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512bf16"])
-@pytest.mark.parametrize("weights", [Element.INT8, Element.INT4])
+def test_one_bfloat16_token_by_int4_weights_looks_them_up_and_multiplies_pairs():
+    isa = ISAS["avx512bf16"]
+    micro = isa.quantised_gemm(Element.BFLOAT16, Element.INT4, 32, Element.BFLOAT16, 1)
+    (loop,) = [loop for loop in inner_loops(Variant(run_nt, isa, (micro,))) if "prefetch" in loop]
+    assert len(re.findall("vdpbf16ps.*zmm", loop)) == len(re.findall("vperm", loop)) == 16
+    assert not re.findall(SPILL, loop)
+
+
+@pytest.mark.parametrize(
+    ("isa", "weights"), [("avx2", Element.INT8), ("avx2", Element.INT4), ("avx512bf16", Element.INT8)]
+)
 def test_one_token_by_quantised_weights_multiplies_in_int16_within_lanes(isa, weights):
     micro = ISAS[isa].quantised_gemm(Element.BFLOAT16, weights, 32, Element.BFLOAT16, 1)
     (loop,) = [loop for loop in inner_loops(Variant(run_nt, ISAS[isa], (micro,))) if "prefetch" in loop]

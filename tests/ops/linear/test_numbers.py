@@ -41,7 +41,7 @@ def test_round_and_ragged_sizes(backend, tokens, transposed, dtype):
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize(("stored", "group"), [("int8", 0), ("int4", 16), ("int4", 32), ("int4", 128)])
 def test_quantised_weights(backend, tokens, stored, group, dtype):
-    for outputs, channels in [(131, 640), (35, 3 * group or 75)]:
+    for outputs, channels in [(131, 640), (33, max(group, 64)), (33, 9 * max(group, 64)), (35, 3 * group or 75)]:
         x, weight, bias = drawn(dtype, (tokens, channels), (outputs, channels), (outputs,))
         quantised, scale = attnkit.quantise_weight(weight, stored, group_size=group)
         check_linear(x, quantised, bias, scale)

@@ -124,14 +124,14 @@ def describe_product(
         _describe_packed(args, weights, tiles, bindings)
         args.pack = bindings.stage(packed.pack_token, tiles.dot)
     elif method is not Method.IN_PLACE:
-        paired = method is Method.PACKED and not is_quantised and isa.dot(weights.element).depth > 1
-        _describe_packed(args, weights, isa.gemm(weights.element if paired else Element.FLOAT32), bindings)
+        paired = method is Method.PACKED and isa.dot(x.element).depth > 1
+        _describe_packed(args, weights, isa.gemm(x.element if paired else Element.FLOAT32), bindings)
     elif is_quantised and (own := isa.quantised_gemm(x.element, weights.element, group, scales_element, tokens)):
         _describe_nt(args, weights, own, tokens, bindings, isa)
         args.pack = bindings.stage(micro_int4.pack_token, own)
-        args.a_stride = _spaced(args.padded_channels // UNIT * own.unit_floats * _FLOAT)
+        args.a_stride = _spaced(-(-args.padded_channels // own.unit) * own.unit_floats * _FLOAT)
     else:
-        multiplied = Element.FLOAT32 if is_quantised else weights.element
+        multiplied = isa.multiplies_int8_as(x.element) if is_quantised else weights.element
         micro = GemmMicrokernels.fitting(isa, weights.element, isa.dot(multiplied), single=tokens == 1)
         _describe_nt(args, weights, micro, tokens, bindings, isa)
         args.a_format = multiplied
@@ -178,7 +178,10 @@ def _describe_packed(args: GemmArgs, weights: View, micro: GemmMicrokernels, bin
     multiplied, depth, transposed = micro.weights, micro.dot.depth, _is_transposed(weights)
     bindings.describe(args.w, _swapped(weights) if transposed else weights)
     stage: tuple[Any, ...] = pack_rows, Packing(weights.element, multiplied)
-    if depth > 1 and not transposed:  # a pair is packed and transposed as if it were one float32
+    if weights.element is Element.INT4:  # a word is packed and transposed as if it were one float32
+        stage, args.w.pack_bits = (pack_rows, Packing(Element.FLOAT32)), 0
+        args.w.channels = weights.channels // weights.element.per_item
+    elif depth > 1 and not transposed:  # and so is a pair
         widens = weights.element is Element.INT8
         stage = (packed.pack_int8_pairs, micro.dot) if widens else (pack_rows, Packing(Element.FLOAT32))
         args.w.channels = weights.channels // depth

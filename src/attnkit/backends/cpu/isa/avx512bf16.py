@@ -1,7 +1,7 @@
 """AVX-512 with BF16 and VNNI. `vdpbf16ps` multiplies pairs of bfloat16: on AMD, at twice the rate of float32."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
@@ -9,21 +9,24 @@ from llvmlite import ir
 from attnkit.backends.cpu.isa.avx512 import Avx512
 from attnkit.backends.cpu.isa.dot import Dot, in_register
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels, Tokens
+from attnkit.backends.cpu.isa.micro_gemm import RowsAt, row_at
+from attnkit.backends.cpu.isa.micro_int4 import UNIT, Int4Microkernels
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.prefetch import Ahead
 from attnkit.backends.cpu.simd.convert import BFloat, to_bfloat16, truncated
 from attnkit.backends.cpu.simd.lanes import lane_sums
-from attnkit.backends.cpu.simd.memory import HIGH_HALF, load
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, read
+from attnkit.backends.cpu.simd.memory import HIGH_HALF, load, staging, store
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, joined, read, to_floats
 from attnkit.backends.cpu.streams import prefetch_listed
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import floats_at
+from attnkit.runtime.instructions import floats_at, floor_div, pointer
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats
-from attnkit.runtime.values import F32, I16, I32, Pointer, call, each_case, loop
+from attnkit.runtime.values import F32, I16, I32, Pointer, call, each_case, loop, when
 
 _QUARTER = LANES // 4
 """The lanes in a quarter of a vector. They hold 8 channels, which is half a chunk."""
+_NIBBLES = 4  # in 16 bits
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,17 @@ class Avx512Bf16(Avx512):
 
     def decode(self, element: Element) -> DecodeMicrokernels:
         return _PairDecode(PairDot(), element) if element is Element.BFLOAT16 else super().decode(element)
+
+    def quantised_gemm(
+        self, activations: Element, weights: Element, group: int, scales: Element, tokens: int
+    ) -> Int4Microkernels | None:
+        if (activations, weights) != (Element.BFLOAT16, Element.INT4):
+            return super().quantised_gemm(activations, weights, group, scales, tokens)
+        tile = (1, 4) if tokens == 1 else (8, 2)
+        return _PairInt4(PairDot(), weights, *tile, unroll=UNIT, segment=1 << 30, group=group, scales=scales)
+
+    def multiplies_int8_as(self, activations: Element) -> Element:
+        return activations if activations is Element.BFLOAT16 else Element.FLOAT32
 
 
 class PairDot(Dot):
@@ -63,7 +77,9 @@ class PairDot(Dot):
         return target.write(call("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFloat(), LANES), value.ir))
 
     def load_weights(self, row: Pointer[Any], index: int) -> Vector:
-        return read(row + index * 2 * LANES, I32)
+        if row.item is not Element.INT8:
+            return read(row + index * 2 * LANES, I32)
+        return truncated(joined([load(row + (2 * index + half) * LANES) for half in range(2)])).bits_as(I32, LANES)
 
     def row_loader(self) -> Callable[..., Vector]:
         picks = [lane // 2 + lane % 2 * 2 * LANES for lane in range(2 * LANES)]
@@ -122,6 +138,73 @@ class _PairDecode(DecodeMicrokernels):
             for key in range(self.tile_keys):
                 lanes = range(key % _QUARTER, _QUARTER * height, _QUARTER)
                 (scores + key * width).write(sums[key // _QUARTER].shuffled(lanes).ir)
+
+
+class _PairInt4(Int4Microkernels):
+    """For a few bfloat16 tokens by int4 weights. `vpermw` looks up the bfloat16 that a nibble stands for.
+
+    A cache line of weights, which is 16 words, makes four operands. Each lane sums a word's products, and is scaled.
+    A row may end with half a line, past which nothing is multiplied.
+    """
+
+    unit, unit_floats, _lanes = 2 * UNIT, UNIT, LANES
+
+    @instruction
+    def pack_unit(self, target: Floats, channels: Floats) -> None:
+        numbers = joined([truncated(load(channels + first)) for first in range(0, self.unit, LANES)])
+        for nibble in range(_NIBBLES):
+            (target + nibble * LANES).write(numbers.shuffled(range(nibble, self.unit, _NIBBLES)).ir)
+
+    def _over_channels(
+        self, a: RowsAt, height: int, rows: list[Pointer[Any]], scales: list[int], iterations: int, ahead: Ahead
+    ) -> list[Vector]:
+        lines, look_up = floor_div(iterations, 2), _nibble_table()
+
+        def take(line: int, words: int, acc: list[Vector]) -> list[Vector]:
+            def widened(x: Vector) -> Vector:
+                return x.shuffled(range(LANES), x.like(0)) if x.lanes < LANES else x
+
+            halves = [widened(read(row + line * LANES, I32, words)).bits_as(I16, 2 * LANES) for row in rows]
+            weights = [[look_up(x >> 4 * nibble).bits_as(I32, LANES) for x in halves] for nibble in range(_NIBBLES)]
+            group = floor_div(line * self.unit, self.group)
+            factors = [self._word_scales(pointer(row, self.scales) + group, words) for row in scales]
+            for token in range(height):
+                at = row_at(a, token, Element.FLOAT32) + line * self.unit_floats
+                sums = [filled(0.0)] * len(rows)
+                for nibble, operands in enumerate(weights):
+                    numbers = widened(read(at + nibble * LANES, F32, words))
+                    pairs = zip(operands, sums, strict=True)
+                    sums = [in_register(self.dot.multiply_add(operand, numbers, x)) for operand, x in pairs]
+                for cell, terms in enumerate(zip(sums, factors, strict=True), token * len(rows)):
+                    acc[cell] = in_register(fma(*terms, acc[cell]))
+            return acc
+
+        def take_line(line: int, acc: list[Vector]) -> list[Vector]:
+            replace(self, unroll=self.unit)._prefetch(rows, line, (ahead[0], 2 * ahead[1]))
+            return take(line, LANES, acc)
+
+        acc = _loop_if_any(lines, [filled(0.0)] * (height * len(rows)), take_line)
+        return _loop_if_any(iterations - 2 * lines, acc, lambda _, acc: take(lines, LANES // 2, acc))
+
+
+def _loop_if_any(count: int, acc: list[Vector], body: Callable[[int, list[Vector]], list[Vector]]) -> list[Vector]:
+    """Do what `loop` does, for a count that may be 0."""
+    cells = [staging(Element.FLOAT32) for _ in acc]
+    for cell, x in zip(cells, acc, strict=True):
+        store(cell, x)
+    with when(count, ">", 0):
+        for cell, x in zip(cells, loop(count, acc, body), strict=True):
+            store(cell, x)
+    return [load(cell) for cell in cells]
+
+
+def _nibble_table() -> Callable[[Vector], Vector]:
+    """Return a function that gives the int4 in the low bits of each 16 as a bfloat16. Call this outside the loop."""
+    if isa().emulated:
+        return lambda x: truncated(to_floats(((x & 15) ^ 8).converted("zext", I32) - 8))
+    numbers = Vector(ir.VectorType(F32, LANES)([float((nibble ^ 8) - 8) for nibble in range(LANES)]))
+    table = in_register(joined([truncated(numbers)] * 2))  # twice, as the instruction reads a fifth bit
+    return lambda x: Vector(call("llvm.x86.avx512.permvar.hi.512", table.ir.type, table.ir, x.ir))
 
 
 def _half_of(chunk: Floats, pitch: int, half: int) -> Floats:

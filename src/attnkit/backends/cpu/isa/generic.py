@@ -94,6 +94,10 @@ class Isa(Target):
             return Int4Microkernels.of(self, activations, group, scales, tokens)
         return OneTokenMicrokernels.by_int8(self) if tokens == 1 and activations is not Element.FLOAT32 else None
 
+    def multiplies_int8_as(self, activations: Element) -> Element:
+        """Return the element to which `gemm` widens int8 weights that it reads in place."""
+        return Element.FLOAT32
+
     def tile_gemm(self, activations: Element, weights: Element) -> GemmMicrokernels | None:
         """Return the microkernels of a matrix unit, if there is one for these, which needs the weights packed."""
         return None

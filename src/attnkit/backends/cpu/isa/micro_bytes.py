@@ -82,9 +82,9 @@ class ByteMicrokernels(Int4Microkernels):
 
         return loop(iterations, [filled(0.0, F32, _WIDTH)] * (height * len(rows)), iterate)
 
-    def _word_scales(self, first: Pointer[Any]) -> Vector:
+    def _word_scales(self, first: Pointer[Any], unit_words: int = _WIDTH) -> Vector:
         if self.scales is not Element.BFLOAT16:
-            return super()._word_scales(first)
+            return super()._word_scales(first, unit_words)
         # The shuffle that suits x86 would insert one half at a time.
         widened = read(first, I16, max(_RUN // self.group, 1)).converted("zext", I32) << 16
         return widened.bits_as(F32).shuffled(lane * _RUN // _WIDTH // self.group for lane in range(_WIDTH))

@@ -58,8 +58,9 @@ class Int4Microkernels(GemmMicrokernels):
 
     group: int = 32
     scales: Element = Element.FLOAT32
+    unit: ClassVar[int] = UNIT
     unit_floats: ClassVar[int] = UNIT + LANES
-    """The room that a unit of packed activations takes."""
+    """The activations that are packed together, and the room that they take."""
 
     @staticmethod
     def of(target: "Isa", activations: Element, group: int, scales: Element, tokens: int) -> "Int4Microkernels":
@@ -108,10 +109,10 @@ class Int4Microkernels(GemmMicrokernels):
                 sums = [fma(*pair, x) for pair, x in zip(product(numbers, weights), sums, strict=True)]
         return sums
 
-    def _word_scales(self, first: Pointer[Any]) -> Vector:
-        count = max(min(self._lanes, _WORDS) * _PER_WORD // self.group, 1)
+    def _word_scales(self, first: Pointer[Any], unit_words: int = _WORDS) -> Vector:
+        count = max(min(self._lanes, unit_words) * _PER_WORD // self.group, 1)
         groups = read(first, ir.IntType(8 * self.scales.size), count)
-        words = [lane % _WORDS * _PER_WORD // self.group for lane in range(self._lanes)]
+        words = [lane % unit_words * _PER_WORD // self.group for lane in range(self._lanes)]
         if self.scales is Element.BFLOAT16:  # one shuffle both spreads and widens them
             if isa().register_lanes >= _WORDS:  # the load broadcasts, so that the shuffle stays within 128 bits
                 groups = in_register(groups.shuffled(half % count for half in range(2 * self._lanes)))
@@ -193,5 +194,5 @@ def _halves(steps: list[Vector]) -> list[Vector]:
 
 @step
 def pack_token(target: Floats, row: Floats, channels: int, micro: Int4Microkernels) -> None:
-    for unit in range(ceil_div(channels, UNIT)):
-        micro.pack_unit(target + unit * micro.unit_floats, row + unit * UNIT)
+    for unit in range(ceil_div(channels, micro.unit)):
+        micro.pack_unit(target + unit * micro.unit_floats, row + unit * micro.unit)

@@ -83,7 +83,7 @@ def to_bfloat16(x: Vector) -> Vector:
 
 def truncated(x: Vector) -> Vector:
     """Return the bfloat16 that these float32 were widened from."""
-    return x.bits_as(I16, 2 * LANES).shuffled(range(1, 2 * LANES, 2))
+    return x.bits_as(I16, 2 * x.lanes).shuffled(range(1, 2 * x.lanes, 2))
 
 
 def _small_float(size: Vector, mantissa_bits: int, bias: int) -> Vector:
