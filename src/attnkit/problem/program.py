@@ -264,7 +264,7 @@ def _leaves(builder: Builder, program: Program, slots: Collection[int], seed: Te
     """Go back through the program, and give the score and each wanted load with its gradient."""
     wanted: list[bool] = []
     for node in program.nodes:
-        passes_on = (node.op in _DERIVATIVES or node.op == "opaque") and any(wanted[arg] for arg in node.args)
+        passes_on = node.op != "detach" and any(wanted[arg] for arg in node.args)
         is_leaf = node.op == "score" or (node.op == "load" and node.detail in slots)
         wanted.append(node.kind == FLOAT and (is_leaf or passes_on))
     terms = [Term(builder, index, node.kind) for index, node in enumerate(program.nodes)]
@@ -275,8 +275,9 @@ def _leaves(builder: Builder, program: Program, slots: Collection[int], seed: Te
         gradient = reduce(add, parts[index])
         if node.op == "opaque":
             raise NotImplementedError("score_mod uses an autograd.Function or no_grad, which cannot be differentiated")
-        if node.op not in _DERIVATIVES:
+        if node.op in ("score", "load"):
             yield node, gradient
+        if node.op not in _DERIVATIVES:
             continue
         of_args = _DERIVATIVES[node.op](gradient, terms[index], *(terms[arg] for arg in node.args))
         for arg, part in zip(node.args, of_args, strict=True):

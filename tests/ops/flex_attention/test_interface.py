@@ -70,7 +70,9 @@ def test_the_lists_decide_outside_edge_blocks():
     tokens, mask = inputs(queries=64, keys=64), flex.block_mask(flex.causal, 1, 1, 64, 64)
     mask.mask_mod = lambda b, h, i, j: i < j
     as_listed = SimpleNamespace(mask_mod=lambda b, h, i, j: (i // 32 > j // 32) | (i // 32 == j // 32) & (i < j))
-    torch.testing.assert_close(attnkit.flex_attention(*tokens, None, mask), flex.formula(*tokens, None, as_listed)[0].float())
+    torch.testing.assert_close(
+        attnkit.flex_attention(*tokens, None, mask), flex.formula(*tokens, None, as_listed)[0].float()
+    )
     mask.kv_num_blocks.zero_()
     assert not attnkit.flex_attention(*tokens, None, mask)[:, :, :32].any()
 
@@ -181,7 +183,7 @@ def test_a_bad_function_is_named(score_mod, error, words):
         ("kv_indices", lambda x: x - 1, "kv_indices holds -1"),
         ("kv_indices", lambda x: x.float(), "kv_indices has dtype"),
         ("full_kv_indices", lambda x: x + 9, "full_kv_indices holds 9"),
-        ("full_kv_indices", lambda x: x * 0, "repeats a block"),
+        ("kv_indices", lambda x: x * 0, "repeats a block"),
         ("mask_mod", lambda _: lambda b, h, i, j: i - j, "must return a bool"),
     ],
 )

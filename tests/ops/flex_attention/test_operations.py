@@ -157,4 +157,6 @@ def test_the_manual_lists_every_operation():
     from tests.docs.pages import PAGES, ROOT
 
     page = PAGES[ROOT / "docs/flex_attention.md"]
-    assert [name for name in OPERATIONS.keys() - {"getitem", "positive", "log_sigmoid"} if f"`{name}`" not in page] == []
+    assert [
+        name for name in OPERATIONS.keys() - {"getitem", "positive", "log_sigmoid"} if f"`{name}`" not in page
+    ] == []

@@ -16,7 +16,8 @@ _STEPPED = ("cast", "floor", "round", "fmod", "lt", "le", "eq")
 
 def _quotient(x: Tensor, y: Tensor) -> Tensor:
     """PyTorch raises for a divisor of 0, and the CPU traps where one of -1 overflows."""
-    return (x * y).where(y.abs() <= 1, x.div(y.where(y.abs() > 1, 1), rounding_mode="trunc"))
+    is_unit = (y >= -1) & (y <= 1)
+    return (x * y).where(is_unit, x.div(y.masked_fill(is_unit, 1), rounding_mode="trunc"))
 
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
