@@ -122,3 +122,26 @@ def t5_buckets(table, farthest=128):
         return score + table[(kv_idx > q_idx).long() * half + torch.where(distance < exact, distance, far), h]
 
     return score_mod
+
+
+def random_call(random, large):
+    """For the fuzzer. It keeps to a few programs, as each takes a compile."""
+    queries, keys = (300, 400) if large else (random.choice([1, 2, 5, 17, 40]), random.choice([1, 3, 16, 45, 140]))
+    batch, kv_heads, dtype = (
+        random.randint(1, 3),
+        random.randint(1, 2),
+        random.choice([torch.float32, torch.bfloat16, torch.float16]),
+    )
+    heads, sizes = kv_heads * random.choice([1, 3]), random.choices([1, 16, 24, 64], k=2)
+    call = dict(
+        zip(("query", "key", "value"), tokens(batch, heads, kv_heads, queries, keys, dtype, *sizes), strict=True)
+    )
+    call["score_mod"] = random.choice([None, alibi(torch.rand(heads) / 8), relative_table(torch.randn(heads, 800))])
+    if mask_mod := random.choice(
+        [None, sliding_window(random.randint(0, 50)), prefix_lm(torch.randint(keys, (batch,)))]
+    ):
+        size = random.choices([1, 7, 16, 32, 128], k=2)
+        call["block_mask"] = block_mask(mask_mod, batch, random.choice([1, heads]), queries, keys, tuple(size))
+    if mask_mod and random.random() < 0.2:
+        call |= {name: call[name][:1] for name in ("key", "value")}
+    return call | {"enable_gqa": True, "return_lse": random.random() < 0.5, "scale": random.choice([None, 0.1])}

@@ -197,6 +197,7 @@ def _checked_tokens(query: Any, key: Any, value: Any, enable_gqa: bool, block_ma
                 f"key has batch size {kv_batch}, but must have the same batch size as query, {batch}, or 1 if "
                 "block_mask has query's"
             )
+        check_tensors(tensors)
         tensors |= {name: tensors[name].expand(batch, -1, -1, -1) for name in TOKENS[1:]}
     return tensors
 

@@ -24,7 +24,7 @@ from attnkit.problem.attention import (
     Visibility,
 )
 from attnkit.problem.program import BOOL, FLOAT, INT, MAX_AXES, SMALL, Mod, Program
-from attnkit.problem.view import Spec, Specs, View
+from attnkit.problem.view import Operands, Spec, Specs, View
 
 TOKENS = ("query", "key", "value")
 NAMES = (*TOKENS, "block_mask", "score_mod's numbers", "mask_mod's numbers")
@@ -105,9 +105,9 @@ def _block_map(specs: Specs, options: Options, q: View) -> BlockMap | None:
         return None
     check_dtype(spec, [torch.uint8])
     tiles = layouts.view_in("BNSD", spec)
-    if tiles.shape.outer not in (1, q.shape.outer) or tiles.shape.head not in (1, q.shape.head) or tiles.strides[4] > 1:
-        raise bad_shape(spec, f"({q.shape.outer} or 1, {q.shape.head} or 1, rows, contiguous columns)")
-    if tiles.channels > 1 and not tiles.strides.channel:
+    if tiles.shape.outer not in (1, q.shape.outer) or tiles.shape.head not in (1, q.shape.head):
+        raise bad_shape(spec, f"({q.shape.outer} or 1, {q.shape.head} or 1, rows, columns)")
+    if tiles.channels > 1 and tiles.strides.channel != 1:
         raise bad_shape(spec, "contiguous along its last axis")
     return BlockMap(tiles, *(integer(name, getattr(options, name), 1, SMALL) for name in ("tile_queries", "tile_keys")))
 
@@ -140,10 +140,15 @@ def _has_no_pairs(specs: Specs) -> bool:
     return 0 in specs["query"].shape or 0 in specs["key"].shape
 
 
-def _see_nothing(operands: Any) -> None:
+def _see_nothing(operands: Operands) -> None:
     operands["out"].zero_()
     if "lse" in operands:
         operands["lse"][..., 0], operands["lse"][..., 1] = -math.inf, 0
+
+
+def _depend_on_nothing(operands: Operands) -> None:
+    for name in TOKENS:
+        operands[f"d{name}"].zero_()
 
 
 @Prepared
@@ -175,7 +180,7 @@ def _prepare_gradients(specs: Specs, choice: Choice, *given: Any) -> Run:
     if dlse := specs.get("dlse"):
         check_like(dlse, Spec.dense("the lse", torch.float32, out.shape[:3], out.device))
     if _has_no_pairs(specs):
-        return lambda operands: torch._foreach_zero_([operands[f"d{name}"] for name in TOKENS])
+        return _depend_on_nothing
     forward = _lower(specs, options, [out])
     dout, dq, dk, dv = (View.of(specs[f"d{name}"], "BNSD") for name in ("out", *TOKENS))
     dcaptured = tuple(specs.get(f"d{_name('score_mod', slot)}") for slot in range(options.score_tensors))
