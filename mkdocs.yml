@@ -5,7 +5,7 @@ theme: readthedocs
 nav:
   - index.md
   - Models and programs: [patch.md, transformers.md, flash_attn_drop_in.md, ascend.md, devices.md, sdpa.md, training.md, distributed.md]
-  - Operators: [flash_attn.md, unpad_flash_attention.md, sparse.md, quantisation.md, serving.md, planner.md, norm.md, linear.md, rope.md, mla.md]
+  - Operators: [flash_attn.md, unpad_flash_attention.md, sparse.md, flex_attention.md, quantisation.md, serving.md, planner.md, norm.md, linear.md, rope.md, mla.md]
   - Reference: [api.md, cli.md, settings.md, platforms.md, gpu.md, performance.md, glossary.md]
   - The code: [tutorial.md, architecture.md]
 

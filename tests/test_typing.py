@@ -47,6 +47,8 @@ def good(x: Tensor, flag: bool, number: int, mode: MaskMode, quant: NormQuant | 
     assert_type(attnkit.unpad_flash_attention(x, x, x, type=12, mask_type="MASK_TYPE_NORM"), Tensor)
     assert_type(attnkit.lightning_indexer(x, x, x, topk=number, mask_mode=mode, key_ranges=maybe), Tensor)
     assert_type(attnkit.lightning_indexer(x, x, x, topk=8, return_scores=True), Pair)
+    assert_type(attnkit.flex_attention(x, x, x, lambda score, b, h, i, j: score + x[h]), Tensor)
+    assert_type(attnkit.flex_attention(x, x, x, return_lse=True), Pair)
     assert_type(attnkit.merge_attention_states([x], [x], layout="TND"), Pair)
     assert_type(attnkit.plan(1, [5], num_heads=2, sparse_mode=3, kv_dtype="int4"), attnkit.Plan)
 

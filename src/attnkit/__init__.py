@@ -8,6 +8,7 @@ from attnkit.compat._sdpa import scaled_dot_product_attention
 from attnkit.compat.modules.patching import patch, unpatch
 from attnkit.compat.modules.report import Report
 from attnkit.ops.flash_attn import flash_attn
+from attnkit.ops.flex_attention import flex_attention
 from attnkit.ops.lightning_indexer import lightning_indexer
 from attnkit.ops.linear import linear
 from attnkit.ops.linear.quantise import quantise_weight
@@ -34,6 +35,7 @@ __all__ = [
     "compat",
     "flash_attn",
     "flash_attn_metadata",
+    "flex_attention",
     "gather_pre_rms_norm",
     "layer_norm",
     "lightning_indexer",

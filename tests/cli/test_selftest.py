@@ -9,6 +9,7 @@ from attnkit.backends.cpu import isa
 from attnkit.cli import selftest
 from attnkit.cli.options import checked_isa
 from attnkit.cli.selftest.attention import CASES, CPU_CASES
+from attnkit.cli.selftest.flex import FLEX_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
 from attnkit.cli.selftest.operators import LINEAR_CASES, NORM_CASES, STEP_CASES
 
@@ -20,6 +21,7 @@ def _only_attention_and_norms(monkeypatch):
     """The other cases have tests of their own."""
     monkeypatch.setattr(selftest, "STEP_CASES", ())
     monkeypatch.setattr(selftest, "CPU_CASES", ())
+    monkeypatch.setattr(selftest, "FLEX_CASES", ())
     monkeypatch.setattr(selftest, "MLA_CASES", ())
     monkeypatch.setattr(selftest, "LINEAR_CASES", ())
     monkeypatch.setattr(selftest, "GRADIENT_CASES", ())
@@ -43,6 +45,10 @@ def test_int8_precision_passes_and_a_wrong_result_would_not(monkeypatch):
     assert case.share_of_allowed_error(isa) < 1
     stand_in_for_the_kernels(monkeypatch, lambda arguments: {"softmax_scale": 0.1})
     assert case.share_of_allowed_error(isa) > 1
+
+
+def test_flex_attention_passes():
+    assert max(case.share_of_allowed_error(checked_isa(None, "isa")) for case in FLEX_CASES) < 1
 
 
 def test_the_kernels_pass(command, monkeypatch):

@@ -11,7 +11,7 @@ import torch
 import attnkit
 from tests.backends.cpu.planner.pairs import check_coverage
 from tests.fuzz import backward, calls, elementwise
-from tests.support import formula, indexer, linear_formula, norm_formula, unpad_formula
+from tests.support import flex, formula, indexer, linear_formula, norm_formula, unpad_formula
 
 _FLOAT32_SLACK = 2**-19  # what sums in float32 may add to a result's own rounding
 _INT8_SLACK = 2**-5
@@ -135,6 +135,9 @@ OPERATORS = {
         calls.unpad_flash_attention, 16, lambda call: [unpad_formula.unpad_flash_attention(**call)], _attention_slack
     ),
     "scaled_dot_product_attention": Operator(calls.scaled_dot_product_attention, 5, _sdpa, _attention_slack),
+    "flex_attention": Operator(
+        flex.random_call, 5, lambda call: flex.formula(**call)[: 1 + call["return_lse"]], _attention_slack
+    ),
     "flash_attn_metadata": Operator(calls.flash_attn_metadata, 3, check_plan=_check_metadata),
     "plan": Operator(calls.plan, 3, check_plan=check_coverage),
     "lightning_indexer": Operator(indexer.random_call, 5, indexer.lightning_indexer),

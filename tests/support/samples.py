@@ -22,6 +22,8 @@ class Sample(NamedTuple):
     make: Callable
     """The keyword arguments for a length."""
     differentiable: bool = False
+    takes_functions: bool = False
+    """Such a call is a graph break, and on a GPU it is PyTorch's."""
 
     def run(self, call):
         """The results, and then the arguments that were written."""
@@ -95,6 +97,19 @@ def _sdpa(length):
     return {name: torch.randn(1, 2, length, 48).bfloat16() for name in ("query", "key", "value")} | {"is_causal": True}
 
 
+def _flex(query, key, value, table):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return score + table[h, q_idx - kv_idx + 20]
+
+    return attnkit.flex_attention(query, key, value, score_mod, return_lse=True)
+
+
+def _with_table(length):
+    """In bfloat16, which autocast leaves alone."""
+    tokens = {name: torch.randn(1, 2, length, 48).bfloat16() for name in ("query", "key", "value")}
+    return tokens | {"table": torch.randn(2, 41)}
+
+
 def _encoder(length):
     return {name: torch.randn(length + 9, 2, 48) for name in "qkv"} | {"kv_seq_len": [length, 9]}
 
@@ -159,6 +174,7 @@ SAMPLES = {
     "flash_attn_metadata": Sample(_with_metadata, _ragged_decode, True),
     "plan": Sample(attnkit.flash_attn, _planned, True),
     "scaled_dot_product_attention": Sample(attnkit.scaled_dot_product_attention, _sdpa, True),
+    "flex_attention": Sample(_flex, _with_table, True, takes_functions=True),
     "unpad_flash_attention": Sample(attnkit.unpad_flash_attention, _encoder),
     "unpad_flash_attention, relay": Sample(attnkit.unpad_flash_attention, _relay),
     "lightning_indexer": Sample(attnkit.lightning_indexer, lambda length: _indexer(length, length + 9)),

@@ -30,7 +30,7 @@ def assert_near(found, expected):
         assert (x.double() - y).norm() <= 2 * max(torch.finfo(y.dtype).eps, 1e-5) * y.double().norm()
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", [name for name, sample in SAMPLES.items() if not sample.takes_functions])
 def test_streams_threads_graphs_and_the_compiler_change_no_bit(name):
     sample, call = SAMPLES[name], moved(SAMPLES[name].make(37), CUDA)
     expected = sample.run(with_fresh_targets(call))

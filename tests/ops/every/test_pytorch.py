@@ -11,7 +11,7 @@ from tests.support.samples import inputs_of, with_fresh_targets
 
 
 def test_one_compiled_graph_serves_every_length(sample, compile_only_once):
-    compiled = torch.compile(sample.run, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(sample.run, fullgraph=not sample.takes_functions, dynamic=True, backend="aot_eager")
     for length in (37, 5, 40):
         call = map_tensors(STRIDES["outer axes reversed"], sample.make(length))
         results, expected = (run(with_fresh_targets(call)) for run in (compiled, sample.run))
@@ -37,6 +37,8 @@ def other_defaults():
 
 @pytest.mark.each_value
 def test_modes_and_defaults_change_nothing(backend, sample):
+    if backend == "triton" and sample.takes_functions:
+        pytest.skip("PyTorch's function runs")
     call = sample.make(2)
     with other_defaults(), torch.inference_mode():
         direct = sample.run(with_fresh_targets(call))

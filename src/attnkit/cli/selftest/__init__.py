@@ -1,7 +1,7 @@
 """`attnkit selftest`: run seeded calls on this machine's kernels, and compare them with the float64 reference.
 
-`attention` and `gradients` have the cases of `flash_attn`, and `operators` all the others. Each case returns its call's
-error as a share of the error allowed, so a call passes with at most 1.
+`attention` and `gradients` have the cases of `flash_attn`, `flex` those of `flex_attention`, and `operators` all the
+others. Each case returns its call's error as a share of the error allowed, so a call passes with at most 1.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from attnkit.backends.cpu import isa
 from attnkit.cli import advice
 from attnkit.cli.options import Device, Target, checked_device, checked_isa, device_name, triton_device
 from attnkit.cli.selftest.attention import CASES, CPU_CASES, LONG_CASES
+from attnkit.cli.selftest.flex import FLEX_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
 from attnkit.cli.selftest.operators import LINEAR_CASES, MLA_CASES, NORM_CASES, STEP_CASES
 
@@ -40,7 +41,7 @@ def selftest(
     if gpu and isas:
         raise typer.BadParameter("instruction sets are the CPU's, so it cannot go with a GPU", param_hint="--isa")
     names: Sequence[Target] = [gpu] if gpu else _expanded(isas or [checked_isa(current_choice().isa, "ATTNKIT_ISA")])
-    cases = _cases(CPU_CASES if not gpu else () if on_torch else LONG_CASES)
+    cases = _cases((*CPU_CASES, *FLEX_CASES) if not gpu else () if on_torch else LONG_CASES)
     for name in names:
         where = device_name(gpu) if gpu else name
         console.print(f"{where}: each call's error, as a share of the error allowed", style="bold")
@@ -64,7 +65,7 @@ def _cases(further: Sequence[Any]) -> list[Any]:
 
 def wrong_calls(name: str) -> list[str]:
     """Return the names of the calls that fail on an instruction set."""
-    return [case.name for case in _cases(CPU_CASES) if not case.share_of_allowed_error(name) <= 1]
+    return [case.name for case in _cases((*CPU_CASES, *FLEX_CASES)) if not case.share_of_allowed_error(name) <= 1]
 
 
 def _expanded(given: list[str]) -> list[str]:

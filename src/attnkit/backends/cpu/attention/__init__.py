@@ -10,6 +10,7 @@
     dense_masks     sums up a dense mask or a bias in a block map, and masks edge tiles
     softmax         the online softmax, and the merge of partial results
     score_options   softcap, ALiBi, biases and explicit masks, and their derivatives
+    programs        compiles flex_attention's score_mod and mask_mod, and their derivatives
     dropout         draws dropout's mask, and applies it in both passes
     operands        finds q, k and v in any storage, paged or not, and packs them
     quantisation    scales and offsets of a quantised cache, and int8 probabilities

@@ -9,6 +9,15 @@ from typing import Annotated
 
 from attnkit.backends.cpu.attention.block_map import MapRows, look_up_tiles
 from attnkit.backends.cpu.attention.dense_masks import flag_element, hide_pairs
+from attnkit.backends.cpu.attention.programs import (
+    CapturedSums,
+    ModRecord,
+    Positions,
+    Typed,
+    describe_mod,
+    look_up_positions,
+    run_program,
+)
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, RowTable
 from attnkit.backends.cpu.attention.softmax import HIDDEN
 from attnkit.backends.cpu.panels import SQUARE, RowBindings, transpose_blocks
@@ -21,6 +30,7 @@ from attnkit.backends.cpu.simd.exp import soft_cap
 from attnkit.backends.cpu.simd.memory import add_first, keep_lanes, load, load_integers, store
 from attnkit.backends.cpu.simd.vector import F64, LANES, Vector, filled, fma, maximum, minimum, select, splat
 from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem, Scores
+from attnkit.problem.program import changes_dscore
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, floats_at, invoke, pointer, round_up
 from attnkit.runtime.language import instruction, step
@@ -40,6 +50,10 @@ class ScoresRecord(Record):
     mask: int
     """That of the stage that `apply` ends with, or 0. With a block map it runs on edge tiles alone."""
     factors: Strided
+    score_mod: ModRecord
+    mask_mod: ModRecord
+    modify: int
+    """The address of the stage that runs `score_mod`, or 0."""
     clamps: int
     least: float
     most: float
@@ -56,8 +70,10 @@ class ScoresRecord(Record):
     prob_steps: Strided
     differentiate: int
     """The address of that stage, in a backward pass that needs it."""
+    keeps_plane: int
+    """Whether that stage needs the softcap's derivative, or the scores that `score_mod` was given."""
     derivative_at: int
-    """If not 0, the softcap's derivative is kept so many floats after S, and so many before dS."""
+    """If not 0, those are kept so many floats after S, and so many before dS."""
     dbias: Strided
     """The sums of the bias's gradient. The outer axis goes over parts: what one KV head of a sequence adds to."""
     parts_per_sequence: int
@@ -70,6 +86,7 @@ class ScoresWorkspace(Record):
     """What is looked up once for each row of a block."""
 
     map: MapRows
+    positions: Positions
     diagonal: Annotated[Int32s, MAX_BLOCK_ROWS]
     factor: Annotated[Floats, MAX_BLOCK_ROWS]
     prob_factor: Annotated[Floats, MAX_BLOCK_ROWS]
@@ -99,6 +116,12 @@ def describe_scores(options: ScoresRecord, problem: AttentionProblem, bindings: 
     options.look_up, options.apply = bindings.stage(look_up_rows), bindings.stage(apply_score_options)
     if scores.bias or scores.hidden:
         options.mask = bindings.stage(apply_dense_masks, flag_element(scores.hidden))
+    if scores.score_mod:
+        describe_mod(options.score_mod, scores.score_mod, bindings)
+        options.modify = bindings.stage(apply_score_mod, Typed.of(scores.score_mod))
+    if scores.mask_mod:
+        describe_mod(options.mask_mod, scores.mask_mod, bindings)
+        options.mask = bindings.stage(apply_mask_mod, Typed.of(scores.mask_mod))
     for name in ("factors", "distance_bias", "bias", "hidden"):
         bindings.reads(getattr(options, name), getattr(scores, name))
     options.distance_bias.channel_stride = -options.distance_bias.token_stride
@@ -125,11 +148,22 @@ def describe_gradients(options: ScoresRecord, problem: AttentionGradientProblem,
         options.dbias.outer_stride = min(problem.forward.group, heads) * rows * keys * summed.size
     if dbias or problem.dslopes or options.softcap:
         options.differentiate = bindings.stage(differentiate_score_options, summed)
+    options.keeps_plane = options.softcap > 0
+
+
+def describe_score_mod(options: ScoresRecord, problem: AttentionGradientProblem, bindings: RowBindings) -> CapturedSums:
+    """Load the derivative of any `score_mod`, unless it would do nothing."""
+    sums = CapturedSums(options.score_mod, problem)
+    if sums.typed and (any(problem.dcaptured) or changes_dscore(sums.typed.program)):
+        options.differentiate = bindings.stage(differentiate_score_mod, sums.typed)
+        options.keeps_plane = sums.typed.program.reads("score")
+    return sums
 
 
 @step
 def look_up_rows(options: ScoresRecord, work: ScoresWorkspace, plan: PlannerArgs, rows: RowTable, count: int) -> None:
     """Look up what the options need of each of a block's rows."""
+    look_up_positions(work.positions, rows, count)
     count, work.listed[0] = round_up(count, LANES), rows.listed[0]
     look_up_tiles(plan, work.map, rows, count)
     for row in range(count):
@@ -172,6 +206,10 @@ def apply_score_options(
         factor = load(work.factor + row)
         for key in range(count):
             store(s + key * stride, load(s + key * stride) * factor)
+    if options.modify:
+        for key in range(count if options.derivative_at else 0):
+            store(s + (options.derivative_at + key * stride), load(s + key * stride))
+        invoke(options.modify, options, work, row, s, stride, start, count)
     if options.clamps:
         least, most = splat(options.least), splat(options.most)
         for key in range(count):
@@ -220,6 +258,37 @@ def apply_dense_masks(
             keep_lanes(s + key * stride, vector.is_zero(load(work.dense + key * LANES)), HIDDEN)
     elif options.hidden.address:
         hide_pairs(options.hidden, work.hidden + row, s, stride, start, count, flags)
+
+
+@step
+def apply_score_mod(
+    options: ScoresRecord, work: ScoresWorkspace, row: int, s: Floats, stride: int, start: int, count: int, typed: Typed
+) -> None:
+    run_program(options.score_mod, work.positions, row, s, s, stride, start, count, work.dense, typed)
+
+
+@step
+def apply_mask_mod(
+    options: ScoresRecord, work: ScoresWorkspace, row: int, s: Floats, stride: int, start: int, count: int, typed: Typed
+) -> None:
+    run_program(options.mask_mod, work.positions, row, s, s, stride, start, count, work.dense, typed)
+
+
+@step
+def differentiate_score_mod(
+    options: ScoresRecord,
+    work: ScoresWorkspace,
+    row: int,
+    rows: int,
+    ds: Floats,
+    stride: int,
+    start: int,
+    count: int,
+    typed: Typed,
+) -> None:
+    """Take dS back through `score_mod`, and add to the gradients of its tensors."""
+    scores = ds + -options.derivative_at
+    run_program(options.score_mod, work.positions, row, ds, scores, stride, start, count, work.dense, typed)
 
 
 @step

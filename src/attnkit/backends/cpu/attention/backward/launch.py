@@ -12,7 +12,7 @@ from attnkit.backends.cpu.attention.block_map import describe_block_map
 from attnkit.backends.cpu.attention.dense_masks import MaskSummary
 from attnkit.backends.cpu.attention.dropout import describe_dropout, drop_gradients
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS
-from attnkit.backends.cpu.attention.score_options import describe_gradients, describe_scores
+from attnkit.backends.cpu.attention.score_options import describe_gradients, describe_score_mod, describe_scores
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.panels import Packing, RowBindings, pack_rows, panel_floats
 from attnkit.backends.cpu.planner import describe_plan
@@ -52,6 +52,7 @@ class GradientLauncher:
         describe_block_map(self._plan.block_map, forward.visibility.block_map, self._bindings)
         self._summary = MaskSummary(forward, self._plan, self._bindings) if MaskSummary.suits(forward) else None
         describe_gradients(args.scores, problem, self._bindings)
+        self._captured = describe_score_mod(args.scores, problem, self._bindings)
         describe_dropout(args.dropout, forward.dropout, drop_gradients, self._bindings)
         self._bias = problem.dbias and _BiasSums(args, problem.dbias, forward.batch, forward.group)
         self._planner, self._worker = (
@@ -69,15 +70,18 @@ class GradientLauncher:
             self._summary.attach(buffers, team)
         if self._plan.lists.heads:
             attach_lists(self._plan, buffers.of_call["lists"])
-        self._make_plan(operands, buffers, team if team == 1 or self._bias else team * _SHARES_EACH)
-        if shares.slots * args.slot_bytes > team * _SLOT_BYTES_EACH:
+        most_shares = self._captured.most_shares(team) or (team if team == 1 or self._bias else team * _SHARES_EACH)
+        self._make_plan(operands, buffers, most_shares)
+        if most_shares > team and shares.slots * args.slot_bytes > team * _SLOT_BYTES_EACH:
             self._plan.block_map.summarise = 0  # the map is made
             self._make_plan(operands, buffers, team)
         team = team if shares.shares > 1 else 1
         args.workspaces = buffers.of_workers["attention"].reserve(team * args.workspace_bytes)
         args.slots = buffers.of_workers["partials"].reserve(shares.slots * args.slot_bytes)
         sums = self._bias.begin(operands) if self._bias else None
+        copies = self._captured.begin(operands, shares.shares)
         threads.launch(self._worker, self._address, team)
+        self._captured.finish(operands, copies)
         if self._bias and sums is not None:
             self._bias.finish(operands, sums)
 
@@ -101,7 +105,7 @@ class GradientLauncher:
         args.block_keys = keys = min(MAX_BLOCK_KEYS, (longest // LANES + 1) * LANES)
         blocks, chunk_floats = -(-longest // keys), panel_floats(keys, LANES)
         plane = BLOCK_ROWS * keys + _SKEW
-        args.scores.derivative_at = plane if args.scores.softcap else 0
+        args.scores.derivative_at = plane if args.scores.keeps_plane else 0
         args.dp_at = plane + args.scores.derivative_at
         args.stash_floats = BLOCK_ROWS + args.dp_at + plane
         dkv_block_bytes, lists = (args.key_chunks + args.value_chunks) * chunk_floats * _FLOAT, self._plan.lists

@@ -44,6 +44,7 @@ def run_shares(args: GradientArgs, micro: PrefillMicrokernels) -> None:
     share = fetch_add(shares.shares_claimed, 1)
     while share < shares.shares:
         cut, following = shares.cuts[share], shares.cuts[share + 1]
+        work.scores.positions.share = share
         for pair in range(cut.pair, following.pair + min(following.row, 1)):
             _choose_bias_sums(args, share, pair, work)
             _run_pair(args, pair, cut, following, work, memory, micro)
