@@ -199,4 +199,4 @@ def test_a_bad_block_mask_is_named(field, change, words):
 )
 def test_the_operator_checks_its_programs(program):
     with pytest.raises(ValueError, match="score_mod"):
-        torch.ops.attnkit.flex_attention(*inputs(), None, None, None, program, "", 0, 1, 1, 1.0, False, [])
+        torch.ops.attnkit.flex_attention(*inputs(), None, None, None, program, "", 0, 1, 1, 1.0, False)

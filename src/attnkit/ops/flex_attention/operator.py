@@ -28,6 +28,7 @@ from attnkit.problem.view import Operands, Spec, Specs, View
 
 TOKENS = ("query", "key", "value")
 NAMES = (*TOKENS, "block_mask", "score_mod's numbers", "mask_mod's numbers")
+MAX_CAPTURED = 32
 _KINDS = {
     BOOL: (torch.bool,),
     INT: (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -59,6 +60,8 @@ def _name(role: str, slot: int) -> str:
 
 def attend(tensors: _Tensors, options: Options) -> tuple[Tensor, ...]:
     """Return `out` and, if they are wanted, the lse and each row's largest score."""
+    if len(tensors) > MAX_CAPTURED and (count := len(tensors.keys() - NAMES)) > MAX_CAPTURED:
+        raise NotImplementedError(f"score_mod and mask_mod use tensors {count} times, but the limit is {MAX_CAPTURED}")
     if direct := _prepare.unless_watched(tensors, options):
         return direct(tensors)
     check_tensors(tensors)
@@ -191,19 +194,18 @@ def _prepare_gradients(specs: Specs, choice: Choice, *given: Any) -> Run:
     return _backend(choice, specs).attention_gradient(problem)
 
 
-# The registered operators
+# The registered operators. They spell out each tensor, as `vmap` has no fallback for an operator with a list of them.
 
-_LIST_AT = len(NAMES) + len(Options._fields)
+_CAPTURED_AT = len(NAMES) + len(Options._fields)
 
 
 def _to_arguments(tensors: _Tensors, options: Options) -> tuple[Any, ...]:
-    return *map(tensors.get, NAMES), *options, [x for name, x in tensors.items() if name not in NAMES]
+    return *map(tensors.get, NAMES), *options, *(x for name, x in tensors.items() if name not in NAMES)
 
 
 def _from_arguments(arguments: Sequence[Any]) -> tuple[_Tensors, Options]:
-    """Under `torch.func` the captured tensors come one by one, and not in their list."""
-    options, rest = Options(*arguments[len(NAMES) : _LIST_AT]), arguments[_LIST_AT:]
-    captured, count = rest[0] if rest and isinstance(rest[0], list) else rest, options.score_tensors
+    options = Options(*arguments[len(NAMES) : _CAPTURED_AT])
+    captured, count = [x for x in arguments[_CAPTURED_AT:] if x is not None], options.score_tensors
     return present(NAMES, arguments) | named("score_mod", captured[:count]) | named(
         "mask_mod", captured[count:]
     ), options
@@ -230,18 +232,16 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     ctx.save_for_backward(*tensors.values())
 
 
-def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
-    tensors, needs = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.needs_input_grad[_LIST_AT:]
-    is_list = bool(needs) and isinstance(needs[0], list)
-    wanted = list(needs[0] if is_list else needs)
-    query, slots = tensors["query"], [slot for slot, needed in enumerate(wanted[: ctx.options.score_tensors]) if needed]
+def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    tensors, needs = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.needs_input_grad[_CAPTURED_AT:]
+    query, slots = tensors["query"], [slot for slot, needed in enumerate(needs[: ctx.options.score_tensors]) if needed]
     if dout is None:
         dout = query.new_zeros(()).expand(*query.shape[:3], tensors["value"].shape[3])
     with chosen(ctx.choice):  # autograd may call from another thread
         arguments = _to_arguments(tensors, ctx.options)
         found = _backward_operator(dout, dlse if ctx.options.statistics else None, slots, *arguments)
-    captured = list(map(dict(zip(slots, found[3:], strict=True)).get, range(len(wanted))))
-    return *found[:3], *[None] * (_LIST_AT - 3), *([captured] if is_list else captured)
+    captured = dict(zip(slots, found[len(TOKENS) :], strict=False))
+    return *found[: len(TOKENS)], *[None] * (_CAPTURED_AT - len(TOKENS)), *map(captured.get, range(len(needs)))
 
 
 def _gradients_for(tensors: _Tensors, slots: list[int]) -> _Tensors:
@@ -254,26 +254,30 @@ def _gradients_for(tensors: _Tensors, slots: list[int]) -> _Tensors:
     return found | {name: tensors[name].new_zeros(tensors[name].shape, dtype=torch.float32) for name in captured}
 
 
-def _real_backward(dout: Tensor, dlse: Tensor | None, slots: list[int], *arguments: Any) -> list[Tensor]:
+def _returned(found: _Tensors, tensors: _Tensors) -> tuple[Tensor, ...]:
+    spare = (tensors["query"].new_empty(0) for _ in range(len(TOKENS) + MAX_CAPTURED - len(found)))
+    return *(gradient.to(tensors[name].dtype) for name, gradient in found.items()), *spare
+
+
+def _real_backward(dout: Tensor, dlse: Tensor | None, slots: list[int], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = _from_arguments(arguments)
     found = _gradients_for(tensors, slots)
     operands = tensors | present(("dout", "dlse"), (dout, dlse)) | {f"d{name}": x for name, x in found.items()}
     _prepare_gradients(operands, options)(operands)
-    return [gradient.to(tensors[name].dtype) for name, gradient in found.items()]
+    return _returned(found, tensors)
 
 
-def _fake_backward(dout: Tensor, dlse: Tensor | None, slots: list[int], *arguments: Any) -> list[Tensor]:
+def _fake_backward(dout: Tensor, dlse: Tensor | None, slots: list[int], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, _ = _from_arguments(arguments)
-    return [gradient.to(tensors[name].dtype) for name, gradient in _gradients_for(tensors, slots).items()]
+    return _returned(_gradients_for(tensors, slots), tensors)
 
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? tiles, Tensor? score_numbers, Tensor? mask_numbers, "
     "str score_mod, str mask_mod, int score_tensors, int tile_queries, int tile_keys, float scale, bool statistics, "
-    "Tensor[] captured"
-)
-_BACKWARD_SCHEMA = f"(Tensor dout, Tensor? dlse, int[] slots, {_ARGUMENTS}) -> Tensor[]"
-_operator = register(
-    "flex_attention", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _real, _fake, (_remember, _backward)
-)
+) + ", ".join(f"Tensor? captured_{index}=None" for index in range(MAX_CAPTURED))
+_GRADIENTS = ", ".join(["Tensor"] * (len(TOKENS) + MAX_CAPTURED))
+_SCHEMA = f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)"
+_BACKWARD_SCHEMA = f"(Tensor dout, Tensor? dlse, int[] slots, {_ARGUMENTS}) -> ({_GRADIENTS})"
+_operator = register("flex_attention", _SCHEMA, _real, _fake, (_remember, _backward))
 _backward_operator = register("_flex_attention_backward", _BACKWARD_SCHEMA, _real_backward, _fake_backward)
