@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnkit
+from attnkit.backends.cpu import isa
 from attnkit.backends.cpu.attention import dense_masks
 from attnkit.backends.cpu.attention.launch import AttentionLauncher
 from attnkit.compat._torch_sdpa import fused
@@ -65,6 +66,12 @@ def test_result(name, layout):
     call = tokens(layout=layout) | MASKS[name]()
     with threads(2):
         check_attention(call)
+
+
+@pytest.mark.parametrize("name", isa.native_names())
+def test_each_instruction_set_scans(name):
+    with attnkit.backend("cpu", isa=name):
+        check_attention(tokens() | MASKS["both"]())
 
 
 @pytest.mark.parametrize("name", ["shared", "each head's", "key padding", "causal", "bias", "both"])

@@ -16,13 +16,13 @@ from attnkit.backends.cpu.panels import RowBindings
 from attnkit.backends.cpu.planner.block_map import survey_block
 from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
 from attnkit.backends.cpu.planner.records import BlockMapRecord, PlannerArgs
-from attnkit.backends.cpu.planner.sequences import hull, row_in, sequence_of
+from attnkit.backends.cpu.planner.sequences import row_in
 from attnkit.backends.cpu.simd.memory import keep_lanes, load, load_integers, store
 from attnkit.backends.cpu.simd.vector import LANES, select
 from attnkit.problem.attention import BlockMap, Tile
 from attnkit.problem.view import Element
 from attnkit.runtime import kernel
-from attnkit.runtime.instructions import ceil_div, invoke, local, pointer
+from attnkit.runtime.instructions import ceil_div, floor_div, invoke, local, pointer
 from attnkit.runtime.language import Target, Variant, constant, step
 from attnkit.runtime.record import Floats, Int32s, Ints, Record
 from attnkit.runtime.strided import row_address
@@ -102,12 +102,15 @@ def _look_up(plan: PlannerArgs, own: MapRows, rows: RowTable, count: int) -> Non
     given, listed = plan.block_map, 0
     own.vectors, own.width, own.apply, own.is_summary = count // LANES, given.keys, given.apply, given.is_summary
     own.grain = MAX_BLOCK_KEYS if plan.batch_invariant else LANES
+    sequence, top, tile = plan.sequences[rows.sequence[0]], 0, 0  # `top` is the first row of the latest tile
     for vector in range(own.vectors):
         own.starts[vector] = listed
         own.band_first[vector], own.band_end[vector] = rows.some_first[vector], rows.some_end[vector]
         for row in range(vector * LANES, (vector + 1) * LANES):
-            sequence = sequence_of(plan, rows.sequence[row], rows.head[row] // plan.group)
-            tile = row_in(given.tiles, sequence, rows.position[row]) // given.queries
+            query = row_in(given.tiles, sequence, rows.position[row])
+            if not top <= query < top + given.queries:
+                tile = floor_div(query, given.queries)
+                top = tile * given.queries
             own.of_row[row] = own.distinct[listed] = row_address(given.tiles, sequence.index, rows.head[row], tile)
             twin = own.starts[vector]
             while own.distinct[twin] != own.of_row[row]:
@@ -143,15 +146,21 @@ def _seen(own: MapRows, vector: int, vector_stop: int, start: int, stop: int) ->
     """Return the shortest run that holds the keys from `start` to `stop` that these vectors see, or (0, 0)."""
     if start >= stop:
         return 0, 0
-    low, high, first, end = start // own.width, ceil_div(stop, own.width), 0, 0
+    low, high = floor_div(start, own.width), ceil_div(stop, own.width)
+    first, end = high, low
     for index in range(own.starts[vector], own.starts[vector_stop]):
         kinds = pointer(own.distinct[index], _BYTE)
-        for tile in range(low, high):
+        for tile in range(low, first):
             if kinds[tile] != Tile.HIDDEN:
-                first, end = hull(first, end, tile, tile + 1)
+                first = tile
+                break
+        for tile in range(high, max(first, end), -1):
+            if kinds[tile - 1] != Tile.HIDDEN:
+                end = tile
+                break
         if first == low and end == high:
             break
-    return (max(first * own.width, start), min(end * own.width, stop)) if end else (0, 0)
+    return (max(first * own.width, start), min(end * own.width, stop)) if first < end else (0, 0)
 
 
 class _Mixed(Record):
@@ -164,7 +173,7 @@ def apply_block_map(
     own: MapRows, mask: int, options: int, work: int, row: int, s: Floats, stride: int, start: int, count: int
 ) -> None:
     """Mask the scores of 16 rows. `mask` is the stage for edge tiles, or 0, and takes the arguments that follow it."""
-    key, stop, tile, mixed = start, start + count, start // own.width, local(_Mixed)
+    key, stop, tile, mixed = start, start + count, floor_div(start, own.width), local(_Mixed)
     while key < stop:
         kinds, following = _kinds_of(own, row, tile), tile + 1
         uniform = kinds & (kinds - 1) == 0
