@@ -131,6 +131,15 @@ def test_empty_calls(backend, batch, queries, keys):
     assert torch.equal(found, torch.full((batch, queries, 1, 4), -1, dtype=torch.int32))
 
 
+@pytest.mark.parametrize("layout", ["BSND", "BNSD", "TND"])
+def test_attention_over_lists_of_all_visible_keys_is_attention(layout):
+    case = Case((2, 2), (9, 5), 1, layout_q=layout, options={"mask_mode": 3})
+    lists, call = attnkit.lightning_indexer(**call_of(case, 12)), case.call()
+    with attnkit.backend("reference"):
+        listed = attnkit.flash_attn(**call | {"mask_mode": 0}, key_indices=lists)
+        torch.testing.assert_close(listed, attnkit.flash_attn(**call))
+
+
 def test_the_formula_holds_a_small_part_of_the_scores():
     class Largest(TorchDispatchMode):
         numbers = 0

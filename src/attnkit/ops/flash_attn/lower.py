@@ -228,7 +228,9 @@ def _lower_key_indices(specs: Specs, options: FlashAttnOptions, storage: Storage
         return None
     check_dtype(spec, INDICES)
     q, kv_heads, axes = storage.q.shape, storage.k.shape.head, layouts.LAYOUTS[options.layout_q].axes
-    view = layouts.view_in(options.layout_q, spec) if len(spec.shape) == len(axes) else None
+    # `lightning_indexer` gives "BNSD" queries (B, S, 1, topk) too, which has no other meaning.
+    as_indexed = options.layout_q == "BNSD" and tuple(spec.shape[1:3]) == (q.token, 1)
+    view = layouts.view_in("BSND" if as_indexed else options.layout_q, spec) if len(spec.shape) == len(axes) else None
     if not view or view.shape.outer != q.outer or view.shape.token != q.token or view.shape.head not in (1, kv_heads):
         sizes = {"B": q.outer, "S": q.token, "N": "1" if kv_heads == 1 else f"1 or {kv_heads}", "D": "topk"}
         raise bad_shape(spec, f"({', '.join(str(sizes[axis]) for axis in axes)}) in layout {options.layout_q}")
