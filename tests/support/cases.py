@@ -45,6 +45,7 @@ class Case:
     topk: int | None = None
     """If given, each query has a list of so many entries, or with `lists_by_head` one for each KV head."""
     lists_by_head: bool = False
+    repeats: bool = True
     options: dict = field(default_factory=dict)
     seed: int = 0
 
@@ -88,10 +89,13 @@ class _Builder:
         return call | {name: getattr(self, name)() for name in case.extras} | case.options
 
     def key_lists(self, queries, keys):
-        """Keys repeat. Half of the lists end early, some at once, and what follows the end is no valid index."""
+        """Half of the lists end early, some at once, and what follows the end is no valid index."""
         topk, shape = self.case.topk, (queries, self.case.kv_heads if self.case.lists_by_head else 1)
         ends = self.integers(-topk // 8, 2 * topk + 1, *shape, 1).clamp(min=0) * (keys > 0)
         lists, entry = self.integers(0, max(keys, 1), *shape, topk), torch.arange(topk)
+        if not self.case.repeats:
+            lists, ends = self.normal(*shape, keys).argsort(-1)[..., :topk], ends.clamp(max=keys)
+            lists = torch.nn.functional.pad(lists, (0, topk - lists.shape[-1]))
         return lists.masked_fill(entry == ends, -1).masked_fill(entry > ends, 999_999).to(self.case.index_dtype)
 
     def tokens(self, stored, *shape):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -23,9 +23,17 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
 
         return prepare
 
+    def attending(prepare: Callable[[Any], Run]) -> Callable[[Any], Run]:
+        def choose(problem: Any) -> Run:
+            if not getattr(problem, "forward", problem).visibility.key_indices:
+                return prepare(problem)
+            return cast(Run, imported(f"{__name__}.attention.dense_lists").gathered_or_masked(prepare, problem))
+
+        return choose
+
     return Backend(
-        attention=launching("attention.launch", "AttentionLauncher"),
-        attention_gradient=launching("attention.backward.launch", "GradientLauncher"),
+        attention=attending(launching("attention.launch", "AttentionLauncher")),
+        attention_gradient=attending(launching("attention.backward.launch", "GradientLauncher")),
         indexer=launching("indexer.launch", "IndexerLauncher"),
         norm=launching("norm.launch", "NormLauncher"),
         norm_gradient=launching("norm.launch", "NormGradientLauncher"),

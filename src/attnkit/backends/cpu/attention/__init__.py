@@ -8,6 +8,7 @@
     rows            GQA packing, and the mask
     block_map       sparse attention: skips hidden tiles, and masks only edge tiles
     dense_masks     sums up a dense mask or a bias in a block map, and masks edge tiles
+    dense_lists     turns `key_indices` into a dense mask, where few heads share long lists
     softmax         the online softmax, and the merge of partial results
     score_options   softcap, ALiBi, biases and explicit masks, and their derivatives
     programs        compiles flex_attention's score_mod and mask_mod, and their derivatives
