@@ -16,6 +16,7 @@ from attnkit.bench.workloads.attention import (
     Unpad,
 )
 from attnkit.bench.workloads.indexer import IndexerWorkload
+from attnkit.bench.workloads.key_lists import ListedAttention
 from attnkit.bench.workloads.linear import LinearWorkload
 from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining, visible
 from attnkit.samples import FORMATS, ShuffledPages, distance
@@ -71,6 +72,17 @@ def test_an_indexer_workload_is_computed(queries, plain):
     (form,) = importlib.import_module(ATTNKIT.module).indexer(workload).values()
     with attnkit.backend("reference"):
         torch.testing.assert_close(workload.sample(form(workload.inputs()).run()), workload.exact_sample())
+
+
+@pytest.mark.parametrize("sizes", [{"decode": True, "page_size": 16}, {"new_tokens": (5,)}], ids=["decode", "prefill"])
+def test_each_call_of_a_listed_workload_has_other_keys(sizes):
+    workload = ListedAttention((100,), 4, 1, 48, latent_size=32, topk=30, **sizes)
+    (form,) = importlib.import_module(ATTNKIT.module).listed_attention(workload).values()
+    with attnkit.backend("reference"):
+        call = form(workload.inputs())
+        assert not torch.equal(call.run(), call.run())
+        sample = workload.sample(call.result(call.run()))
+    torch.testing.assert_close(sample.double(), workload.exact_sample(), atol=0.02, rtol=0.01)
 
 
 def test_the_documents_leave_an_eighth_of_the_pairs():

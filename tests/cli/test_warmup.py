@@ -65,6 +65,8 @@ for family in ("gemma2", "gpt_oss", "falcon", "deepseek_v3"):
 
 warm_up("llama", head_dim=16, index_topk=4)
 attnkit.lightning_indexer(x, x[:, :, :1], x[..., 0].float(), topk=9, mask_mode="causal", return_scores=True)
+for topk in (3, 500):
+    attnkit.flash_attn(x, x, x, key_indices=torch.arange(topk).expand(2, 1100, 1, -1))
 assert not compiled, compiled
 
 model = warm_up("llama", "--training", head_dim=16, attention_dropout=0.1).train()

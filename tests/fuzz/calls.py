@@ -30,14 +30,16 @@ def flash_attn(random, large):
     case = strategies.maybe_in_two_parts(random, strategies.quantised(random, case) if quantised else case)
     if not large:
         case = case.but(page_size=random.choice([1, 2, 3, 7, 16, 17, 48]))
+    if listed := random.random() < 0.2 and not (quantised and case.scheme.q_mode is not None):
+        case = strategies.with_lists(random, case)
     call = case.call() | {"return_softmax_lse": random.random() < 0.6}
-    call |= {} if quantised else _dropout(random)
-    if "dropout_p" not in call and call["q"].dtype == call["k"].dtype != torch.float8_e4m3fn:
+    call |= {} if quantised or listed else _dropout(random)
+    if not listed and "dropout_p" not in call and call["q"].dtype == call["k"].dtype != torch.float8_e4m3fn:
         call |= _maybe(random, 0.25, {"precision": "int8"})
     if random.random() < 0.3:
         q = call["q"].transpose(1, 2) if call["layout_out"] else call["q"]
         call["out"] = _normal(case.dtype, *q.shape[:-1], case.value_size)
-    if random.random() < 0.15 and not call["batch_invariant"]:
+    if random.random() < 0.15 and not (call["batch_invariant"] or listed):
         call["metadata"] = attnkit.flash_attn_metadata(**_metadata_for(case, call))
     return call
 
@@ -51,7 +53,8 @@ def flash_attn_backward(random, large):
     """An empty `dlse` stands for none."""
     shape = random.choice(list(strategies.SHAPES.values())) if large else strategies.tiny
     case = strategies.random_case(random, shape, random.choice(_FLOATS)).but(layout_kv=None)
-    call = strategies.maybe_in_two_parts(random, case).call() | _dropout(random)
+    case = strategies.with_lists(random, case) if random.random() < 0.2 else case
+    call = strategies.maybe_in_two_parts(random, case).call() | (_dropout(random) if case.topk is None else {})
     rows = call["q"][..., 0]
     dlse = torch.randn((rows if case.layout_q == "BNSD" else rows.mT).shape if random.random() < 0.5 else 0)
     dout = _normal(case.dtype, *(rows.mT if call["layout_out"] else rows).shape, case.value_size)

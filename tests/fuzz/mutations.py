@@ -123,7 +123,12 @@ def _is_plain(x):
 
 
 def _is_index(x):
-    return torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64) and x.ndim <= 3
+    return torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64) and (x.ndim <= 3 or _are_lists(x))
+
+
+def _are_lists(x):
+    """Of the integer tensors with four axes, `key_indices` differ from packed int4 by their small entries."""
+    return _is_plain(x) and x.ndim == 4 and x.numel() > 0 and -1 <= x.flatten()[0] < 1 << 16
 
 
 def _freed(x):

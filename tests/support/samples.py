@@ -55,6 +55,11 @@ def _prefill(length):
     return _attention(length, length, 4, 2, mask_mode="causal", **options, **dropout)
 
 
+def _listed(length):
+    lists = torch.randint(length + 9, (1, length, 1, 40), dtype=torch.int32)
+    return _attention(length, length + 9, 4, 2, mask_mode="causal", key_indices=lists)
+
+
 def _backward(dout, **tensors):
     """The operator that autograd calls. It gives the gradients of q, k, v and the bias."""
     none = dout.new_empty(0)
@@ -170,6 +175,7 @@ SAMPLES = {
     "flash_attn, decode": Sample(attnkit.flash_attn, lambda length: _attention(1, length, 8, 4, batch=6), True),
     "flash_attn, prefill, split-KV": Sample(attnkit.flash_attn, lambda length: _attention(7, 9 * length, 4, 1), True),
     "flash_attn, decode, split-KV": Sample(attnkit.flash_attn, lambda length: _attention(1, 24 * length, 4, 1), True),
+    "flash_attn, key_indices": Sample(attnkit.flash_attn, _listed, True),
     "flash_attn, backward": Sample(_backward, _before_backward, True),
     "flash_attn_metadata": Sample(_with_metadata, _ragged_decode, True),
     "plan": Sample(attnkit.flash_attn, _planned, True),

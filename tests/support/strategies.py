@@ -105,6 +105,11 @@ def in_two_parts(random, case):
     return case.but(rope_size=random.choice([16, 64] if case.layout_kv == "PA_NZ" else [1, 7, 16, 24, 64]))
 
 
+def with_lists(random, case):
+    topk = random.choice([1, _length(random, 20), _length(random, 300)])
+    return case.but(topk=topk, lists_by_head=random.random() < 0.3, repeats=random.random() < 0.5)
+
+
 def maybe_in_two_parts(random, case):
     return in_two_parts(random, case) if random.random() < 0.3 else case
 

@@ -17,6 +17,7 @@ import torch
 from attnkit.bench.workloads import Workload, attention
 from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode, SdpaCall, SharedPrefix, Unpad
 from attnkit.bench.workloads.indexer import IndexerWorkload
+from attnkit.bench.workloads.key_lists import ListedAttention
 from attnkit.bench.workloads.linear import LinearWorkload
 from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
@@ -237,6 +238,19 @@ def _indexers() -> Iterator[WorkloadPair]:
             yield WorkloadPair(f"indexer, {phase}, {name}", "PyTorch", work, replace(work, plain=True))
 
 
+def _key_lists() -> Iterator[WorkloadPair]:
+    def pair(name: str, dense: AttentionWorkload, keys: int) -> WorkloadPair:
+        listed = ListedAttention.like(replace(dense, keys=(keys,)), topk=dense.keys[0])
+        return WorkloadPair(f"key lists, {name}", "as many keys, dense", listed, replace(dense, resident=True))
+
+    for heads in (128, 16):
+        latent = AttentionWorkload((2048,), heads, 1, 576, latent_size=512)
+        yield pair(f"decode, {heads} heads", replace(latent, decode=True), 65536)
+        yield pair(f"paged decode, {heads} heads", replace(latent, decode=True, page_size=128), 65536)
+        yield pair(f"prefill, {heads} heads", replace(latent, new_tokens=(8192 // heads,)), 16384)
+    yield pair("prefill, 16 KV heads", AttentionWorkload((2048,), 16, 16, 128, new_tokens=(512,)), 4096)
+
+
 SPEEDUPS = {
     "caches": list(_quantised_caches()),
     "precision": list(_rounded_prefills()),
@@ -247,6 +261,7 @@ SPEEDUPS = {
     "sparse": [
         *_dense_masks(),
         *_indexers(),
+        *_key_lists(),
     ],
     "unpad": list(_unpad_types()),
 }

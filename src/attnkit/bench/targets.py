@@ -51,6 +51,11 @@ _QUANTISED_CACHES = {
     samples.FLOAT4.name: Target(1.2, 1),
 }
 _SPARSE = {"documents, float32": Target(3, 3), "nothing hidden, float32": Target(0.91, 0.91)}
+_SPARSE |= {
+    f"key lists, {phase}, {heads} heads": Target(0.77, 0.77)
+    for phase in ("decode", "paged decode")
+    for heads in (128, 16)
+}
 
 
 def standings(report: BenchReport) -> Iterator[TargetResult]:

@@ -170,6 +170,7 @@ def small_calls(
     }
     if model.has_indexer:
         steps["the lightning indexer"] = partial(_index, dtype)
+        steps["sparse attention"] = partial(_attend_to_lists, model, dtype, training)
     if quantised:
         steps["quantised weights"] = partial(_multiply_quantised, dtype)
         steps["int8 prefill"] = partial(_attend, model, dtype, _PREFILL_TOKENS, precision="int8")
@@ -200,6 +201,17 @@ def _attend(model: ModelShape, dtype: torch.dtype, queries: int, **options: Any)
         q, k, v = like_q(heads.size), like_k(heads.size), like_k(heads.size)
         q_rope, k_rope = (like_q(heads.rotary), like_k(heads.rotary)) if heads.rotary else (None, None)
         attnkit.flash_attn(q, k, v, q_rope=q_rope, k_rope=k_rope, mask_mode="causal", **options)
+
+
+def _attend_to_lists(model: ModelShape, dtype: torch.dtype, training: bool) -> None:
+    """Long lists of many queries may become a dense mask."""
+    every_key = torch.arange(_PREFILL_TOKENS, dtype=torch.int32)
+    for queries, topk in ((1, 1), (_PREFILL_TOKENS, _PREFILL_TOKENS)):
+        lists = every_key[:topk].expand(1, queries, 1, -1)
+        _attend(model, dtype, queries, key_indices=lists)
+        if training:
+            x = torch.zeros(1, _PREFILL_TOKENS, 1, _WIDTH, dtype=dtype, requires_grad=True)
+            _backward(attnkit.flash_attn(x[:, :queries], x, x, key_indices=lists))
 
 
 def _modify_scores(model: ModelShape, dtype: torch.dtype) -> None:

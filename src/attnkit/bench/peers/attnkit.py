@@ -1,6 +1,7 @@
 """attnkit's adapter, which calls only public functions. The first form of a workload has the default layout."""
 
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from attnkit.bench import workloads
 from attnkit.bench.workloads import Forms, TimedCall
 from attnkit.bench.workloads.attention import STEPS_PER_UNIT, AttentionInputs, AttentionWorkload
 from attnkit.bench.workloads.indexer import IndexerWorkload
+from attnkit.bench.workloads.key_lists import ListedAttention
 from attnkit.bench.workloads.linear import LinearInputs, LinearWorkload
 from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining, visible
 from attnkit.bench.workloads.mla import LayerInputs, MlaLayerWorkload, MlaPreprocessWorkload, Preprocessed
@@ -95,6 +97,16 @@ def indexer(work: IndexerWorkload) -> Forms:
         return {"PyTorch": lambda inputs: TimedCall(partial(work.in_pytorch, inputs))}
     run = partial(attnkit.lightning_indexer, topk=work.topk, mask_mode="causal")
     return {"BSND": lambda inputs: TimedCall(partial(run, *inputs))}
+
+
+def listed_attention(work: ListedAttention) -> Forms:
+    def form(inputs: AttentionInputs) -> TimedCall:
+        dense = _paged(work, work.page_size, "PA_BBND", inputs) if work.page_size else _tokens_first(work, inputs)
+        calls = [partial(dense.run, key_indices=lists) for lists in work.lists()]
+        turns = cycle(calls)
+        return TimedCall(lambda: next(turns)(), lambda _: calls[0]())
+
+    return {"PA_BBND" if work.page_size else "BSND": form}
 
 
 def sdpa_call(work: workloads.attention.SdpaCall) -> Forms:

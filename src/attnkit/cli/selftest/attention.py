@@ -21,6 +21,7 @@ from attnkit.problem.dropout import kept
 from attnkit.samples import CacheFormat, QuantisedSample, ShuffledPages, dtype_name, heads_first, int32, starts
 
 _PAGE_SIZE = 16
+_TOPK = 99
 _LEAST_COSINE = 0.999
 
 
@@ -96,11 +97,18 @@ class AttentionCase:
             "bias": {"attn_bias": normal(*pairs).to(self.dtype)},
             "mask": {"attn_mask": normal(*pairs) > 0.5},
             "ranges": {"key_ranges": torch.tensor([[[length // 3, length - 5]] for length in self.keys])},
+            "lists": {"key_indices": self._key_lists()},
             "dropout": {"dropout_p": 0.25, "dropout_seed": torch.tensor(2**40 + 1)},
             "int8 precision": {"precision": "int8"},
             "invariant": {"batch_invariant": True},
         }
         return {name: value for feature in self.features for name, value in features[feature].items()}
+
+    def _key_lists(self) -> Tensor:
+        """Return for each query, in layout BSND, some keys in a random order. Those of short sequences end early."""
+        ranks = seeded_normal(5)(len(self.keys), max(self.queries), 1, max(self.keys))
+        best = ranks.where(torch.arange(max(self.keys)) < int32(self.keys).view(-1, 1, 1, 1), -math.inf).topk(_TOPK)
+        return best.indices.int().where(best.values.isfinite(), -1)
 
     def share_of_allowed_error(self, target: Target) -> float:
         """Return the worse of the errors of `out` and `lse`, as a share of what the rule allows."""
@@ -165,7 +173,13 @@ _PREFILL = (
 _DECODE = tuple(replace(case, queries=(1, 1), keys=(2099, 45)) for case in _PREFILL)
 _LATENT_DECODE = AttentionCase(torch.bfloat16, "BSND", "PA_BBND", (), 64, 1, 576, 512, queries=(1, 1), keys=(301, 45))
 
-CASES = (*_PREFILL, *_DECODE, _LATENT_DECODE)
+_SPARSE = (
+    replace(_LATENT_DECODE, features=("lists",)),
+    AttentionCase(torch.float16, "BSND", "BSND", ("lists", "causal", "ALiBi"), 4, 2, 72, 72, (5, 3), (301, 45)),
+    AttentionCase(torch.float32, "BSND", "BSND", ("lists", "causal", "sinks"), 2, 2, 33, 17),
+)
+
+CASES = (*_PREFILL, *_DECODE, _LATENT_DECODE, *_SPARSE)
 
 CPU_CASES = (AttentionCase(torch.bfloat16, "TND", "PA_BBND", ("causal", "sinks", "int8 precision"), 6, 2, 72, 72),)
 
@@ -210,6 +224,8 @@ def plain(q: Tensor, k: Tensor, v: Tensor, index: int, options: dict[str, Any]) 
     if "key_ranges" in options:
         first, end = options["key_ranges"][index, 0]
         hidden |= (key < first) | (key >= end)
+    if "key_indices" in options:
+        hidden |= (options["key_indices"][index, :queries] != key[:, None]).all(-1)
     if "attn_mask" in options:
         hidden = hidden | options["attn_mask"][index, :, :queries, :keys]
 

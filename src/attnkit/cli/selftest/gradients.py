@@ -47,4 +47,5 @@ GRADIENT_CASES = (
     GradientCase(torch.bfloat16, "BSND", "BSND", ("causal", "dropout"), 8, 2, 128, 128),
     GradientCase(torch.float16, "TND", "TND", ("band", "sinks", "softcap"), 3, 3, 72, 40),
     GradientCase(torch.float32, "BNSD", "BNSD", ("ALiBi", "bias", "mask", "dropout"), 2, 1, 33, 17),
+    GradientCase(torch.bfloat16, "BSND", "BSND", ("lists", "causal"), 20, 1, 72, 40, (5, 3), (301, 45)),
 )
