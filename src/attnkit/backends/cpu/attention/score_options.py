@@ -168,18 +168,23 @@ def look_up_rows(options: ScoresRecord, work: ScoresWorkspace, plan: PlannerArgs
     look_up_tiles(plan, work.map, rows, count)
     for row in range(count):
         head, position = rows.head[row], rows.position[row]
-        sequence = sequence_of(plan, rows.sequence[row], head // plan.group)
+        sequence = sequence_of(plan, rows.sequence[row], head // plan.group if plan.head_step else 0)
         work.diagonal[row] = diagonal(sequence, position)
         work.factor[row] = of_head(options.score_scales, head)
         work.prob_factor[row] = 1 / abs(of_head(options.prob_steps, head))
         if options.alibi_slopes.address:
             slope = floats_at(row_address(options.alibi_slopes, sequence.index, head, 0))[0]
             work.slope[row] = options.alibi_sign * slope
-        work.distance_bias[row] = row_address(options.distance_bias, sequence.index, head, work.diagonal[row])
-        work.bias[row] = _row_of(options.bias, sequence, head, position)
-        work.hidden[row] = _row_of(options.hidden, sequence, head, position)
-        work.factors[row] = _row_of(options.factors, sequence, head, position)
-        work.dbias_rows[row] = head % plan.group * options.dbias.head_stride + position * options.dbias.token_stride
+        if options.distance_bias.address:
+            work.distance_bias[row] = row_address(options.distance_bias, sequence.index, head, work.diagonal[row])
+        if options.bias.address:
+            work.bias[row] = _row_of(options.bias, sequence, head, position)
+        if options.hidden.address:
+            work.hidden[row] = _row_of(options.hidden, sequence, head, position)
+        if options.factors.address:
+            work.factors[row] = _row_of(options.factors, sequence, head, position)
+        if options.dbias.address:
+            work.dbias_rows[row] = head % plan.group * options.dbias.head_stride + position * options.dbias.token_stride
     if options.factors.address:
         invoke(options.factors.stage, options.factors, work.factors, count, 0, 1, work.dense, 0)
         for row in range(count):
