@@ -28,6 +28,7 @@ from attnkit.samples import dtype_name
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 _PREFILL_TOKENS = 80  # more rows than the decode kernel takes
+_SCANNED_QUERIES = 1024  # enough for a mask to be summed up in a block map
 _WIDTH = 64
 _LINEAR_TOKENS, _LINEAR_WIDTH = (1, 2, 20, _PREFILL_TOKENS), 256  # a count for each kernel of `linear`
 
@@ -217,9 +218,9 @@ def _attend_to_lists(model: ModelShape, dtype: torch.dtype, training: bool) -> N
 def _modify_scores(model: ModelShape, dtype: torch.dtype) -> None:
     for_each_key = partial(torch.zeros, 1, 1, 1, _PREFILL_TOKENS)
     for mask_dtype in (torch.bool, torch.int8, torch.uint8):
-        _attend(model, dtype, 1, attn_mask=for_each_key(dtype=mask_dtype))
+        _attend(model, dtype, _SCANNED_QUERIES, attn_mask=for_each_key(dtype=mask_dtype))
     for bias_dtype in (*FLOATS, torch.float64):
-        _attend(model, dtype, 1, attn_bias=for_each_key(dtype=bias_dtype))
+        _attend(model, dtype, _SCANNED_QUERIES, attn_bias=for_each_key(dtype=bias_dtype))
 
 
 def _index(dtype: torch.dtype) -> None:

@@ -89,7 +89,7 @@ def test_gradients(name):
         assert_accurate(*result)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(150, 421), (1, 9001), (3, 3001)])
+@pytest.mark.parametrize(("queries", "keys"), [(150, 421), (2, 4501), (3, 3001)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 def test_skipping_changes_no_bit(queries, keys, dtype, monkeypatch):
     call = tokens(queries, keys, dtype) | {"attn_mask": patches(2, queries, keys), "batch_invariant": True}

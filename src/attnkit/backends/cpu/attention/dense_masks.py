@@ -41,6 +41,9 @@ _PANEL = 4 * _TILE  # keys that are scanned at once: a cache line of a mask
 _WORD = 32  # keys whose bits share a lane
 _BYTE = constant(Element.UINT8)
 _LEAST_SCORES = 1 << 16  # a smaller call could not gain the time that the scan's kernels take to load
+_LEAST_SHARERS = (
+    8  # rows for each row of the map. With fewer, as in decode with a bias for each head, it costs too much
+)
 _LEAST_SHARED_PAIRS = 1 << 18  # waking the team takes as long as scanning so many
 _TASK_PAIRS = 1 << 16
 _AHEAD = 4 * CACHE_LINE
@@ -118,12 +121,13 @@ class MaskSummary:
         queries, keys = (min(side.capacity, side.limit) for side in (plan.queries, plan.keys))
         all_queries = plan.queries.capacity * (1 if plan.queries.starts.item_size else plan.batch)
         self._bytes = tiles.address = tiles.head_stride = self._map.summarise = 0
-        if keys < _PANEL or all_queries * heads * keys < _LEAST_SCORES:
+        args.outer = plan.batch if any(view.outer_stride for view in views) else 1
+        args.heads = heads if any(view.head_stride for view in views) else 1
+        all_rows = all_queries * heads
+        if keys < _PANEL or all_rows * keys < _LEAST_SCORES or all_rows < _LEAST_SHARERS * args.outer * args.heads:
             return
         tiles.addressing = views[0].addressing
         rows = {Addressing.PACKED: all_queries, Addressing.DIAGONAL: keys}.get(Addressing(tiles.addressing), queries)
-        args.outer = plan.batch if any(view.outer_stride for view in views) else 1
-        args.heads = heads if any(view.head_stride for view in views) else 1
         strips = -(-rows // _TILE) if any(view.token_stride for view in views) else 1
         self._bytes, strides = -(-keys // _TILE), []
         for size in (strips, args.heads, args.outer):
