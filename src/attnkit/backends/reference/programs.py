@@ -99,6 +99,9 @@ def _accumulate(gradient: Tensor, indices: Sequence[Tensor], terms: Tensor) -> T
         (index * stride for index, stride in zip(within, gradient.stride(), strict=True)),
         terms.new_zeros((), dtype=torch.int64),
     )
-    sums = terms.sum_to_size(places.shape)
-    gradient.view(-1).index_add_(0, places.flatten(), sums.flatten().to(gradient.dtype))
+    places, sums, entries = places.flatten(), terms.sum_to_size(places.shape).flatten(), gradient.view(-1)
+    if len(entries) < len(places):  # long sums, which keep the terms' dtype
+        entries += sums.new_zeros(len(entries)).index_add_(0, places, sums)
+    else:
+        entries.index_add_(0, places, sums.to(entries.dtype))
     return terms

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnkit.ops.checks import INDICES, bad_shape, check_dtype, is_integer
+from attnkit.ops.checks import INDICES, bad_shape, check_dtype, check_stored, is_integer
 from attnkit.ops.dispatch import check_tensors, define, needs_dispatcher
 from attnkit.problem.attention import Tile
 from attnkit.problem.program import SMALL
@@ -17,6 +17,7 @@ _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
 _NAMES = tuple(f"block_mask.{name}" for name in _LISTS)
 _UNBOUNDED = 1 << 30  # PyTorch's size for a block that fits any length
 _REMEMBERED_ENTRIES = 1 << 16
+_HOST = torch.device("cpu")
 
 
 def tiles_of(block_mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, int]:
@@ -44,11 +45,11 @@ def tiles_of(block_mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, 
     return _real(*arguments), height, width
 
 
-def _shape_of_tiles(lists: list[Tensor], needed: list[int]) -> tuple[int, ...]:
-    """Check the lists' shapes. As in PyTorch, a mask may have more sequences and heads than the call."""
+def _shape_of_tiles(needed: tuple[int, ...], *lists: tuple[torch.dtype, torch.Size]) -> tuple[int, ...]:
+    """Check the lists' dtypes and shapes. As in PyTorch, a mask may have more sequences and heads than the call."""
     if len(lists) not in (2, 4):
         raise ValueError(f"block_mask has {len(lists)} tensors, but must have the first two or all of {_LISTS}")
-    specs, shape = [Spec.of(name, x) for name, x in zip(_NAMES, lists, strict=False)], [1, 1]
+    specs, shape = [Spec(name, *x, (), _HOST) for name, x in zip(_NAMES, lists, strict=False)], [1, 1]
     for counts, indices in zip(specs[::2], specs[1::2], strict=True):
         check_dtype(counts, INDICES)
         check_dtype(indices, INDICES)
@@ -62,15 +63,19 @@ def _shape_of_tiles(lists: list[Tensor], needed: list[int]) -> tuple[int, ...]:
     return *shape, *needed[2:]
 
 
+_checked_shape = lru_cache(64)(_shape_of_tiles)
+
+
 def _real(lists: list[Tensor], needed: list[int]) -> Tensor:
-    check_tensors(dict(zip(_NAMES, lists, strict=False)))
-    shape = _shape_of_tiles(lists, needed)
-    arrays = [x.numpy(force=True) for x in lists]
+    shape = _checked_shape(tuple(needed), *[(x.dtype, x.shape) for x in lists])
+    for name, tensor in zip(_NAMES, lists, strict=False):
+        check_stored(name, tensor)
+    arrays = [x.numpy() if x.is_cpu else x.numpy(force=True) for x in lists]
     if arrays[1].size + arrays[-1].size > _REMEMBERED_ENTRIES:
         tiles = _marked(shape, arrays)
     else:
         tiles = _remembered(shape, *[(x.shape, x.dtype, x.tobytes()) for x in arrays]).copy()
-    return torch.from_numpy(tiles).to(lists[0].device)
+    return torch.from_numpy(tiles) if lists[0].is_cpu else torch.from_numpy(tiles).to(lists[0].device)
 
 
 @lru_cache(16)
@@ -102,7 +107,7 @@ def _check_range(name: str, numbers: np.ndarray, most: int) -> None:
 
 
 def _fake(lists: list[Tensor], needed: list[int]) -> Tensor:
-    return lists[0].new_empty(_shape_of_tiles(lists, needed), dtype=torch.uint8)
+    return lists[0].new_empty(_shape_of_tiles(tuple(needed), *[(x.dtype, x.shape) for x in lists]), dtype=torch.uint8)
 
 
 _operator = define("_block_mask_tiles", "(Tensor[] lists, SymInt[] needed) -> Tensor", _real, _fake)
