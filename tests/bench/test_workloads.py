@@ -1,4 +1,5 @@
 import importlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,6 +84,15 @@ def test_each_call_of_a_listed_workload_has_other_keys(sizes):
         assert not torch.equal(call.run(), call.run())
         sample = workload.sample(call.result(call.run()))
     torch.testing.assert_close(sample.double(), workload.exact_sample(), atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", [f"F{number}" for number in range(1, 9)])
+def test_a_flex_workload_is_computed(name):
+    workload = replace(WORKLOADS[name], keys=(300,), heads=4, kv_heads=2, head_size=8)
+    (form,) = importlib.import_module(ATTNKIT.module).flex_attention(workload).values()
+    with attnkit.backend("reference"):
+        call = form(workload.inputs())
+        torch.testing.assert_close(workload.sample(call.result(call.run())), workload.exact_sample().float())
 
 
 def test_the_documents_leave_an_eighth_of_the_pairs():

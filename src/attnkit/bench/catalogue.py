@@ -10,12 +10,13 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 
 from attnkit.bench.workloads import Workload, attention
 from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode, SdpaCall, SharedPrefix, Unpad
+from attnkit.bench.workloads.flex import FlexWorkload, Pattern
 from attnkit.bench.workloads.indexer import IndexerWorkload
 from attnkit.bench.workloads.key_lists import ListedAttention
 from attnkit.bench.workloads.linear import LinearWorkload
@@ -95,6 +96,11 @@ _SDPA = {
 _SDPA = {name: replace(work, dtype=torch.float32) for name, work in _SDPA.items()} | {
     f"{name}-bf16": work for name, work in _SDPA.items()
 }
+_FLEX = {f"F{n}": FlexWorkload((2048,), 8, 8, 64, pattern=pattern) for n, pattern in enumerate(get_args(Pattern), 1)}
+_FLEX["F8"] = FlexWorkload((4096,) * 4, 32, 8, 128, decode=True, pattern="ALiBi")
+_FLEX = {name: replace(work, dtype=torch.float32) for name, work in _FLEX.items()} | {
+    f"{name}-bf16": work for name, work in _FLEX.items()
+}
 
 WORKLOADS: dict[str, Workload] = {
     "P1": AttentionWorkload((2048,), 32, 8, 128, causal=True),
@@ -108,6 +114,7 @@ WORKLOADS: dict[str, Workload] = {
     "D4": AttentionWorkload((128,), 9, 3, 64, decode=True, page_size=128, resident=True),
     **_DECODE,
     **_SDPA,
+    **_FLEX,
     "N1": _N1,
     "N2": replace(_N1, quantised=True),
     "N3": NormWorkload(1, 4096, residual=False, resident=True),
@@ -132,6 +139,8 @@ MODELS = {
 GROUPS = {
     "DECODE": ["D1", *_DECODE],
     "SDPA": list(_SDPA),
+    "FLEX": list(_FLEX),
+    "SPARSE": ["sparse", *_FLEX],
     "M1": list(_M1),
     "TRAINING": list(_TRAINING),
     "LINEAR": list(_LINEAR),

@@ -34,6 +34,7 @@ _AGAINST_PEERS = {
     **dict.fromkeys(("T1-bf16", "T2-bf16", "T3-bf16", "T4-bf16"), Target(2, 1.4)),
     **dict.fromkeys(GROUPS["LINEAR"] + GROUPS["SDPA"], _LEVEL),
     **dict.fromkeys(GROUPS["DECODE"], Target(1.15, 1.15)),
+    **dict.fromkeys(GROUPS["FLEX"], Target(2, 2)),
     "D1": Target(1.7, 2.5),
 }
 _AGAINST_STOCK = {

@@ -10,6 +10,7 @@ import attnkit
 from attnkit.bench import workloads
 from attnkit.bench.workloads import Forms, TimedCall
 from attnkit.bench.workloads.attention import STEPS_PER_UNIT, AttentionInputs, AttentionWorkload
+from attnkit.bench.workloads.flex import FlexWorkload
 from attnkit.bench.workloads.indexer import IndexerWorkload
 from attnkit.bench.workloads.key_lists import ListedAttention
 from attnkit.bench.workloads.linear import LinearInputs, LinearWorkload
@@ -107,6 +108,10 @@ def listed_attention(work: ListedAttention) -> Forms:
         return TimedCall(lambda: next(turns)(), lambda _: calls[0]())
 
     return {"PA_BBND" if work.page_size else "BSND": form}
+
+
+def flex_attention(work: FlexWorkload) -> Forms:
+    return work.forms("flex_attention", attnkit.flex_attention)
 
 
 def sdpa_call(work: workloads.attention.SdpaCall) -> Forms:

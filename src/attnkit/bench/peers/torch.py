@@ -14,6 +14,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 from attnkit.bench.workloads import Forms, TimedCall, mla
 from attnkit.bench.workloads.attention import AttentionInputs, AttentionWorkload, SdpaCall
+from attnkit.bench.workloads.flex import FlexWorkload
 from attnkit.bench.workloads.linear import GROUP_SIZE, LinearInputs, LinearWorkload
 from attnkit.bench.workloads.norm import EPS, Normed, NormInputs, NormWorkload
 from attnkit.bench.workloads.training import AttentionTraining, NormTraining, TrainingInputs
@@ -88,6 +89,14 @@ def _sdpa_calls(sdpa: Sdpa, work: AttentionWorkload, q: Tensor, k: Tensor, v: Te
         packed = rows.unflatten(1, (-1, group)).flatten(2, 3)
         calls.append(partial(sdpa, packed, k[:, :, seen], v[:, :, seen], **options))
     return calls
+
+
+def flex_attention(work: FlexWorkload) -> Forms:
+    """It needs a C++ compiler. After a few workloads Dynamo would stop compiling, unless it forgot the earlier ones."""
+    from torch.nn.attention import flex_attention
+
+    torch.compiler.reset()
+    return work.forms("compiled flex_attention", torch.compile(flex_attention.flex_attention, dynamic=False))
 
 
 def sdpa_call(work: SdpaCall) -> Forms:

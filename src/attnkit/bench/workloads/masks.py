@@ -15,12 +15,18 @@ Pattern = Literal["documents", "nothing hidden", "random", "padding"]
 _DOCUMENTS = (540, 95, 330, 450, 61, 263, 490, 198, 327, 246)  # their squares add up to about an eighth of all pairs
 
 
+def document_of(tokens: int) -> Tensor:
+    """Return the number of each token's document."""
+    ends = torch.tensor(_DOCUMENTS).cumsum(0) * tokens // sum(_DOCUMENTS)
+    return torch.bucketize(torch.arange(tokens), ends, right=True)
+
+
 @lru_cache(1)
 def visible(pattern: Pattern, tokens: int) -> Tensor:
     """Return a mask that is true where a query sees a key. That of "padding" has one row for all queries."""
     key = torch.arange(tokens)
     if pattern == "documents":
-        document = torch.bucketize(key, torch.tensor(_DOCUMENTS).cumsum(0) * tokens // sum(_DOCUMENTS), right=True)
+        document = document_of(tokens)
         return document[:, None] == document
     if pattern == "random":
         return (torch.rand(tokens, tokens, generator=torch.Generator().manual_seed(0)) < 0.5) | (key[:, None] == key)
