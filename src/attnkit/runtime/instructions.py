@@ -85,10 +85,10 @@ def pause() -> None:
 
 
 @instruction
-def prefetch(address: int) -> None:
-    """Start reading a cache line into L2. No address faults."""
-    read, second_level, data = I32(0), I32(2), I32(1)
-    call("llvm.prefetch.p0", ir.VoidType(), emit().inttoptr(as_int(address), ADDRESS), read, second_level, data)
+def prefetch(address: int, level: int = 2) -> None:
+    """Start reading a cache line into L2, or into the cache of another level. No address faults."""
+    read, locality, data = I32(0), I32(4 - level), I32(1)
+    call("llvm.prefetch.p0", ir.VoidType(), emit().inttoptr(as_int(address), ADDRESS), read, locality, data)
 
 
 def opaque(number: int) -> Any:

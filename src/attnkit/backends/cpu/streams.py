@@ -14,7 +14,7 @@ from typing import Annotated
 
 from attnkit.backends.cpu.prefetch import Ahead, Prefetcher, forget, lines_read, whole_lines
 from attnkit.backends.cpu.simd.lanes import spaced_addresses
-from attnkit.backends.cpu.simd.vector import Vector, filled, minimum
+from attnkit.backends.cpu.simd.vector import Vector, filled, isa, minimum
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, opaque, pointer, prefetch
 from attnkit.runtime.language import instruction, step
@@ -81,12 +81,18 @@ def _lines_from(position: int) -> Ints:
     return pointer(line * Element.INT64.size, Element.INT64)
 
 
+@instruction
+def fetch_line(address: int) -> None:
+    """Start loading one line of a list, into the cache that suits the instruction set."""
+    prefetch(address, isa().stream_level)
+
+
 @step
 def fetch_listed(position: int, size: int) -> None:
     """Start loading `size` bytes of a list now."""
     lines = _lines_from(position)
     for line in range(ceil_div(size, CACHE_LINE)):
-        prefetch(lines[line])
+        fetch_line(lines[line])
 
 
 def prefetch_listed(ahead: Ahead, iteration: int, chunks_read: range, element: Element) -> None:
@@ -94,4 +100,4 @@ def prefetch_listed(ahead: Ahead, iteration: int, chunks_read: range, element: E
     position, stride = ahead
     lines = _lines_from(position + iteration * stride)
     for line in lines_read(chunks_read, element):
-        prefetch(lines[line])
+        fetch_line(lines[line])

@@ -29,7 +29,7 @@ from attnkit.backends.cpu.planner.records import RowBlock
 from attnkit.backends.cpu.prefetch import Ahead, forget
 from attnkit.backends.cpu.simd.lanes import rotate
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
-from attnkit.backends.cpu.simd.vector import LANES, splat
+from attnkit.backends.cpu.simd.vector import LANES, isa, splat
 from attnkit.backends.cpu.streams import fetch_listed, interleave
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, invoke, round_up
@@ -206,7 +206,7 @@ def _is_float32(micro: DecodeMicrokernels) -> bool:
 @step
 def _stream_count(block: RowBlock) -> int:
     """A third stream speeds up a loop that memory limits, but slows one that arithmetic does."""
-    return 3 if block.row_stop - block.row_start <= 2 else 2
+    return min(3 if block.row_stop - block.row_start <= 2 else 2, isa().most_streams)
 
 
 @step

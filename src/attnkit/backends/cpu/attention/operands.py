@@ -19,6 +19,7 @@ from attnkit.backends.cpu.planner.key_lists import position_of
 from attnkit.backends.cpu.planner.records import PlannerArgs, RowBlock
 from attnkit.backends.cpu.planner.sequences import entry, unpack_row
 from attnkit.backends.cpu.prefetch import Prefetcher, expect, expect_strided
+from attnkit.backends.cpu.simd.lanes import store_spaced
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.attention import RowOrder
 from attnkit.problem.view import Varies
@@ -85,7 +86,8 @@ def stretch(args: AttentionArgs, view: Strided, block: RowBlock, key: int, stop:
         token, count = token_of(args.plan.frames, block, key, stop)
         first = args.plan.sequences[block.sequence].keys.start
         return row_address(view, block.sequence, block.head, first + token), count
-    page, slot = entry(args.plan.block_table, block.sequence, key // view.page_size), key % view.page_size
+    column = floor_div(key, view.page_size)
+    page, slot = entry(args.plan.block_table, block.sequence, column), key - column * view.page_size
     return row_address(view, page, block.head, slot), min(stop - key, view.page_size - slot)
 
 
@@ -97,8 +99,7 @@ def locate_tokens(args: AttentionArgs, view: Strided, block: RowBlock, start: in
     key, stride = start, view.token_stride
     while key < stop:
         address, count = stretch(args, view, block, key, stop)
-        for token in range(count):
-            addresses[key - start + token] = address + token * stride
+        store_spaced(addresses + (key - start), address, stride, count)
         key += count
 
 

@@ -12,7 +12,8 @@ need [key][row], so calls that have them go to `decode`, as do the others that `
 Integer GEMMs round P * v_scale against its largest in the key block. That key normally sets the size of the result too,
 but not if its value is 0. A row whose result turns out too small for that rounding is done again in float32.
 
-The packed queries are in `work.k`, and `acc` is in `work.v` until the end, both as [chunk][row][channel].
+The packed queries are in `work.k`, and `acc` is in `work.v` until the end, both as [chunk][row][channel]. Once the
+queries are packed, `work.q` is room for the microkernels.
 """
 
 from functools import reduce
@@ -35,10 +36,10 @@ from attnkit.backends.cpu.prefetch import forget
 from attnkit.backends.cpu.simd.lanes import first_lanes, lane_maximum, lane_sum
 from attnkit.backends.cpu.simd.memory import keep_lanes, load, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, isa, larger_size, maximum, splat
-from attnkit.backends.cpu.streams import Streams, fetch_listed, interleave
+from attnkit.backends.cpu.streams import Streams, fetch_line, fetch_listed, interleave
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.view import GROUP_CHANNELS, Element, Varies
-from attnkit.runtime.instructions import ceil_div, prefetch, round_up
+from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import CACHE_LINE, Floats, Ints
 from attnkit.runtime.strided import Strided, channel_offset
@@ -142,17 +143,18 @@ def _qk(
         base = head * view.head_stride
         due = _prefetch_surplus(work.streams.lines, head, share, tile_lines * ceil_div(count, TILE_KEYS))
         for key in range(0, count, TILE_KEYS):
-            k, scales = (work.addresses + key, base, work.key_chunks), work.scales + key
+            scales = work.scales + key
+            k = (work.addresses + key, base, work.key_chunks), scales, work.q
             first, ahead = head * per_head, due + key // TILE_KEYS * tile_lines
             while first < (head + 1) * per_head:
                 height, q = min(tile_rows, (head + 1) * per_head - first), work.k + first * micro.chunk
-                micro.qk(own.sums, (q, pitch), height, k, chunks, scales, ahead)
+                micro.qk(own.sums, (q, pitch), height, k, chunks, ahead)
                 for row in range(first, first + height):
                     sums = own.sums + (row - first) * (TILE_KEYS // 2) * isa().register_lanes
                     for at in range(own.low_starts[row], own.low_starts[row + 1] if micro.integer_qk else 0):
                         chunk = own.low_chunks[at]
                         query = work.k + (chunk * pitch + row * micro.chunk)
-                        micro.add_low_term(sums, query, k, chunk, scales)
+                        micro.add_low_term(sums, query, k, chunk)
                     s = micro.scores(sums) * own.row_scales[row]
                     if args.k_scales.offset.address:
                         s = fma(load(work.offsets + key), work.offset_terms[row], s)
@@ -328,7 +330,7 @@ def _prefetch_surplus(lines: Ints, head: int, share: int, paced: int) -> Ints:
     """Prefetch a head's share of the lines but for the last `paced`, and return those for its microkernels."""
     stop = min(head * share + max(share - paced, 0), _LISTED - paced)
     for line in range(head * share, stop):
-        prefetch(lines[line])
+        fetch_line(lines[line])
     return lines + stop
 
 

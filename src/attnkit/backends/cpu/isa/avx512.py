@@ -7,8 +7,10 @@ from llvmlite import ir
 
 from attnkit.backends.cpu.isa.avx2 import Avx2
 from attnkit.backends.cpu.isa.dot import in_register
+from attnkit.backends.cpu.isa.micro_quantised import QuantisedMicrokernels, TransposingMicrokernels
 from attnkit.backends.cpu.simd.exp import EXPONENT_BIAS, LOG2_E, polynomial
 from attnkit.backends.cpu.simd.vector import Vector, filled, isa, joined, maximum, select
+from attnkit.problem.view import Element
 from attnkit.runtime.values import F32, I16, I32, call
 
 # Minimax fits of (2**f - 1) / f on [0, 1], lowest power first. They give 2**f within 1e-7, and within 9e-5.
@@ -31,6 +33,10 @@ class Avx512(Avx2):
     decode_rows: int = 16  # one vector of rows leaves the prefill kernel too little work for each key that it packs
     exp_unroll: int = 4
     vnni_feature = "avx512vnni"
+
+    def quantised_decode(self, element: Element, integer_qk: bool) -> QuantisedMicrokernels:
+        usual = super().quantised_decode(element, integer_qk)
+        return TransposingMicrokernels(element, usual.words, integer_qk) if integer_qk else usual
 
     def softmax_exp(self, rough: bool) -> Callable[[Vector], Vector]:
         """Take e**x as 2**floor(y) * 2**(y - floor(y)) for y = x * log2(e), with every constant in a register."""

@@ -19,13 +19,13 @@ from attnkit.backends.cpu.simd.memory import HIGH_HALF, load, staging, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, joined, read, to_floats
 from attnkit.backends.cpu.streams import prefetch_listed
 from attnkit.problem.view import Element
-from attnkit.runtime.instructions import floats_at, floor_div, pointer
+from attnkit.runtime.instructions import ceil_div, floats_at, floor_div, pointer
 from attnkit.runtime.language import instruction
-from attnkit.runtime.record import Floats
+from attnkit.runtime.record import Floats, Ints
 from attnkit.runtime.values import F32, I16, I32, Pointer, call, each_case, loop, when
 
-_QUARTER = LANES // 4
-"""The lanes in a quarter of a vector. They hold 8 channels, which is half a chunk."""
+_HALF = LANES // 2
+"""The lanes that hold a chunk, as pairs."""
 _NIBBLES = 4  # in 16 bits
 
 
@@ -35,6 +35,8 @@ class Avx512Bf16(Avx512):
     features: str = Avx512.features + ",+avx512bf16,+avx512vnni,+fast-dpwssd"  # or LLVM splits `vpdpwssd`
     needs: tuple[str, ...] = (*Avx512.needs, "avx512bf16", "avx512vnni")
     vnni: bool = True
+    most_streams: int = 2
+    stream_level: int = 1  # both were tuned on Zen 5
     fastest_with = ("sse4a",)  # only AMD has it. Intel's Sapphire Rapids multiplies pairs at half the rate of float32
 
     def dot(self, element: Element) -> Dot:
@@ -99,45 +101,46 @@ class PairDot(Dot):
 
 
 class _PairDecode(DecodeMicrokernels):
-    """For Q K^T, each quarter of a vector holds 8 channels of one of 4 query rows, and a key's 8 go to all four.
+    """For Q K^T, each half of a vector holds a chunk of one of 2 query rows, and a key's chunk goes to both.
 
-    A row's sum is then left in 4 lanes rather than 16, and costs little to gather.
+    The load itself makes that copy. A row's sum is left in 8 lanes rather than 16, and costs less to gather.
     """
-
-    @property
-    def tile_rows(self) -> int:
-        return LANES // _QUARTER
 
     @instruction
     def pack_query(self, chunk: Floats, pitch: int, row: int) -> None:
-        pairs = truncated(load(chunk + row * LANES)).bits_as(F32, LANES // 2)
-        for half in range(2):
-            quarter = pairs.shuffled(range(half * _QUARTER, (half + 1) * _QUARTER))
-            (_half_of(chunk, pitch, half) + row * _QUARTER).write(quarter.ir)
+        (chunk + row * _HALF).write(truncated(load(chunk + row * LANES)).ir)
 
     @instruction
     def qk(self, s: Matrix, q: Matrix, row: int, rows: int, k: Tokens, chunks: int, scale: float, ahead: Ahead) -> None:
-        (scores, width), (queries, pitch), (tokens, base, offsets) = s, q, k
+        (scores, width), (tokens, base, offsets) = s, k
         keys = [floats_at(tokens[key] + base) for key in range(self.tile_keys)]
-        queries, ahead = queries + row * _QUARTER, (ahead[0], self.tile_keys * ahead[1])
+        q, ahead = (q[0] + row * _HALF, q[1]), (ahead[0], self.tile_keys * ahead[1])
+        for vectors in each_case(ceil_div(rows, 2), range(1, self.tile_rows // 2 + 1)):
+            acc = self._over_chunks(q, vectors, keys, offsets, chunks, ahead)
+            # Each vector has lane 8 * row + key. A row that does not exist holds anything.
+            sums = [lane_sums(acc[first::vectors], _HALF) * scale for first in range(vectors)]
+            for height in each_case(rows, (2 * vectors, 2 * vectors - 1)):
+                for first in range(0, height, 4):
+                    low, high = sums[first // 2], sums[min(first // 2 + 1, vectors - 1)]
+                    for key in range(self.tile_keys):
+                        lanes = range(key, _HALF * min(height - first, 4), _HALF)
+                        (scores + (key * width + first)).write(low.shuffled(lanes, high).ir)
+
+    def _over_chunks(
+        self, q: Matrix, vectors: int, keys: list[Floats], offsets: Ints, chunks: int, ahead: Ahead
+    ) -> list[Vector]:
+        """Return, for each key, the sums of so many vectors of rows."""
 
         def add_chunk(chunk: int, acc: list[Vector]) -> list[Vector]:
-            prefetch_listed(ahead, chunk, range(self.tile_keys), self.element)
-            for half in range(2):
-                four_rows = load(_half_of(queries + chunk * pitch, pitch, half))
-                starts = (key.plus_bytes(offsets[chunk]) + half * _QUARTER for key in keys)
-                spread = (read(at, F32, _QUARTER).shuffled(lane % _QUARTER for lane in range(LANES)) for at in starts)
-                acc = [self.dot.multiply_add(key, four_rows, cell) for key, cell in zip(spread, acc, strict=True)]
+            prefetch_listed(ahead, chunk, range(len(keys)), self.element)
+            offset, rows = offsets[chunk], [load(q[0] + (chunk * q[1] + at * LANES)) for at in range(vectors)]
+            for index, key in enumerate(keys):
+                twice = rows[0].like(read(key.plus_bytes(offset), F32, _HALF))
+                for cell, two_rows in enumerate(rows, index * vectors):  # pinned, or LLVM loads early and spills
+                    acc[cell] = in_register(self.dot.multiply_add(twice, two_rows, acc[cell]))
             return acc
 
-        acc = loop(chunks, [filled(0.0)] * len(keys), add_chunk)
-        # Each 4 keys give one vector, with lane 4 * row + key. Rows that do not exist hold anything.
-        sums = [lane_sums(acc[first : first + _QUARTER], _QUARTER) for first in range(0, len(keys), _QUARTER)]
-        sums = [four_keys * scale for four_keys in sums]
-        for height in each_case(rows, self.heights):
-            for key in range(self.tile_keys):
-                lanes = range(key % _QUARTER, _QUARTER * height, _QUARTER)
-                (scores + key * width).write(sums[key // _QUARTER].shuffled(lanes).ir)
+        return loop(chunks, [filled(0.0)] * (len(keys) * vectors), add_chunk)
 
 
 class _PairInt4(Int4Microkernels):
@@ -205,11 +208,6 @@ def _nibble_table() -> Callable[[Vector], Vector]:
     numbers = Vector(ir.VectorType(F32, LANES)([float((nibble ^ 8) - 8) for nibble in range(LANES)]))
     table = in_register(joined([truncated(numbers)] * 2))  # twice, as the instruction reads a fifth bit
     return lambda x: Vector(call("llvm.x86.avx512.permvar.hi.512", table.ir.type, table.ir, x.ir))
-
-
-def _half_of(chunk: Floats, pitch: int, half: int) -> Floats:
-    """Return where a chunk keeps its rows' first 8 channels, over earlier rows, or their last 8, in its spare rows."""
-    return chunk + half * (pitch - LANES * LANES)
 
 
 def _pair(low: Vector, high: Vector) -> Vector:

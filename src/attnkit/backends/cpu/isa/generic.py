@@ -48,6 +48,10 @@ class Isa(Target):
     """The most query rows in a micro-panel of the prefill kernel: 16, 32 or 64."""
     decode_rows: int = 0
     """A KV head with at most this many rows gets the decode kernel, whatever the planner's costs say."""
+    most_streams: int = 3
+    """The most streams along which the decode kernel prefetches."""
+    stream_level: int = 2
+    """The level of the cache into which the decode kernels prefetch."""
     exp_unroll: int = 2 if registers <= 16 else 4
     """How many registers the softmax exponentiates together, to hide their latency: 2 or 4. Set it with `registers`."""
 

@@ -8,6 +8,8 @@ Either GEMM multiplies float32 or, at twice the rate, pairs of int16:
 q    is two terms under one exponent, unit * (high + low / 2**15). `high` alone is exact for all but the smallest
      channels of a bfloat16 query, so only the few chunks whose `low` is not 0 are multiplied a second time.
 P    is rounded to 15 bits of its largest magnitude in the key block.
+
+`TransposingMicrokernels` has another Q K^T, with keys in the lanes.
 """
 
 from collections.abc import Sequence
@@ -22,8 +24,8 @@ from attnkit.backends.cpu.isa.dot import Dot, in_register
 from attnkit.backends.cpu.isa.micro_decode import Tokens
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.simd.convert import ROUNDER, from_float8_over_256, to_integers
-from attnkit.backends.cpu.simd.lanes import first_lane, largest_lane
-from attnkit.backends.cpu.simd.memory import load
+from attnkit.backends.cpu.simd.lanes import first_lane, largest_lane, over_lanes, transposed
+from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import (
     LANES,
     Vector,
@@ -37,8 +39,9 @@ from attnkit.backends.cpu.simd.vector import (
     select,
     to_floats,
 )
+from attnkit.backends.cpu.streams import fetch_line
 from attnkit.problem.view import GROUP_CHANNELS, Element
-from attnkit.runtime.instructions import address_of, ceil_div, floor_div, on_stack, opaque, pointer, prefetch
+from attnkit.runtime.instructions import address_of, ceil_div, floor_div, on_stack, opaque, pointer
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import CACHE_LINE, Floats, Ints
 from attnkit.runtime.values import F32, I8, I16, I32, I64, Int, call, counting, each_case, emit, loop, when
@@ -51,6 +54,8 @@ _LARGEST_WORD, _LOW_UNIT = 2**15 - 1, 2.0**-15
 _EXPONENT, _LEAST_NORMAL = 0x7F800000, 2.0**-126
 _TWICE_FLOAT4 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
 _HEIGHTS = range(1, TILE_ROWS + 1)
+Keys = tuple[Tokens, Floats, Floats]
+"""The keys of a micro-tile, their scales as [group][key], and room in which `qk` may keep a copy of them."""
 _Ahead = tuple[Ints, int]
 """A list of cache lines, and how many of their bytes have been prefetched."""
 
@@ -101,7 +106,7 @@ class QuantisedMicrokernels:
     def pack_query(self, target: Floats, channels: Floats, repeated: int, unit: float) -> Any:
         """Pack a chunk, with zeros for its first `repeated` channels. Return whether it has a low term."""
         x = read(channels, F32, self.chunk)
-        x = select(_constant(I32, range(self.chunk)) < repeated, 0.0, x).shuffled(self._order(self.integer_qk))
+        x = select(_constant(I32, range(self.chunk)) < repeated, 0.0, x).shuffled(self._query_order())
         if not self.integer_qk:
             target.write(x.ir)
             return 0
@@ -112,10 +117,13 @@ class QuantisedMicrokernels:
         mask = emit().bitcast((low.equals(0) ^ 1).ir, ir.IntType(self.chunk))
         return Int(emit().zext(mask, I64))
 
+    def _query_order(self) -> list[int]:
+        return self._order(self.integer_qk)
+
     @instruction
-    def qk(self, sums: Floats, q: Matrix, rows: int, k: Tokens, chunks: int, scales: Floats, lines: Ints) -> None:
-        """Fill `sums` for `TILE_KEYS` keys, and prefetch as many bytes from `lines`. `scales` is [group][key]."""
-        (tokens, base, offsets), lanes = k, isa().register_lanes
+    def qk(self, sums: Floats, q: Matrix, rows: int, k: Keys, chunks: int, lines: Ints) -> None:
+        """Fill `sums` for `TILE_KEYS` keys, and prefetch as many bytes from `lines`."""
+        ((tokens, base, offsets), scales, _), lanes = k, isa().register_lanes
         for height in each_case(rows, _HEIGHTS):
             most = _accumulators() // (2 if self.grouped else 1)  # decoding and scaling groups takes many registers
             together = max(keys for keys in (2, 4, 8) if keys == 2 or keys * height <= most)
@@ -185,9 +193,9 @@ class QuantisedMicrokernels:
         return total
 
     @instruction
-    def add_low_term(self, sums: Floats, query: Floats, k: Tokens, chunk: int, scales: Floats) -> None:
+    def add_low_term(self, sums: Floats, query: Floats, k: Keys, chunk: int) -> None:
         """Add to a row of `sums` the products of one chunk's low term."""
-        (tokens, base, offsets), lanes = k, isa().register_lanes
+        ((tokens, base, offsets), scales, _), lanes = k, isa().register_lanes
         low, offset, group = read(query + lanes, I32, lanes), base + offsets[chunk], self._scales_of(scales, chunk)
         for key in range(0, TILE_KEYS if self.integer_qk else 0, 2):
             even, odd = (self._products([self._words(tokens[at] + offset)], [low]) for at in (key, key + 1))
@@ -285,7 +293,7 @@ class QuantisedMicrokernels:
 
         def add_keys(iteration: int, acc: list[Vector]) -> list[Vector]:
             for line in range(line_count):
-                prefetch(lines[iteration * line_count + line])
+                fetch_line(lines[iteration * line_count + line])
             for column in (iteration * columns + index for index in range(columns)):
                 addresses = [tokens[column * dot.depth + key] for key in range(dot.depth)]
                 for chunk, start in enumerate(starts):
@@ -365,6 +373,90 @@ class QuantisedMicrokernels:
         return [half.bits_as(I32, lanes) for half in halves]
 
 
+class TransposingMicrokernels(QuantisedMicrokernels):
+    """An integer Q K^T with a key in each lane, for registers of 16 lanes, whose sums across lanes cost the most.
+
+    Keys are transposed before they are decoded, while they are small, and all the rows share that work. A chunk is a
+    group, and its scales lie in the lanes too. A row of `sums` is one vector, which is complete.
+    """
+
+    @property
+    def key_unit(self) -> float:
+        return _scalar(self._unit(True) / self._unit(False))
+
+    @property
+    def _bits(self) -> int:
+        return 8 * self.element.size // self.element.per_item
+
+    def _query_order(self) -> list[int]:
+        per_half = 16 // self._bits
+        firsts = range(0, self.chunk, 2 * per_half)
+        return [first + place + half for first in firsts for place in range(per_half) for half in (0, per_half)]
+
+    @instruction
+    def qk(self, sums: Floats, q: Matrix, rows: int, k: Keys, chunks: int, lines: Ints) -> None:
+        for height in each_case(rows, _HEIGHTS):
+            for row, x in enumerate(self._over_chunks(q, height, k, chunks, lines)):
+                store(sums + row * TILE_KEYS * LANES // 2, x)
+
+    def _over_chunks(self, q: Matrix, height: int, k: Keys, chunks: int, lines: Ints) -> list[Vector]:
+        ((tokens, base, offsets), scales, kept), width = k, self.chunk_bytes // 4
+
+        def add_chunk(chunk: int, acc: list[Vector]) -> list[Vector]:
+            _prefetch_along((lines, 0), chunk, TILE_KEYS * self.chunk_bytes)
+            start, addresses = (
+                pointer(base + offsets[chunk], Element.INT8),
+                pointer(opaque(address_of(tokens)), tokens.item),
+            )
+            keys = [read(start + addresses[key], I32, width) for key in range(TILE_KEYS)]
+            columns = transposed([joined(keys[first::width]) for first in range(width)])
+            for index, column in enumerate(columns):
+                (kept + (chunk * width + index) * LANES).write(column.ir)
+            rows = [q[0] + (chunk * q[1] + row * self.chunk) for row in range(height)]
+            return [
+                self._scaled(*terms, scales, chunk) for terms in zip(self._chunk_sums(columns, rows), acc, strict=True)
+            ]
+
+        return loop(chunks, [filled(0.0)] * height, add_chunk)
+
+    @instruction
+    def add_low_term(self, sums: Floats, query: Floats, k: Keys, chunk: int) -> None:
+        """Multiply only the pairs of channels that have a low term: most often, one."""
+        (_, scales, kept), places = k, 16 // self._bits
+        low, columns = query + LANES, kept + chunk * self.chunk_bytes // 4 * LANES
+
+        def add_pair(pair: int, acc: list[Vector]) -> list[Vector]:
+            column = pair // places
+            values = self._decoded(read(columns + column * LANES, I32), pair - column * places)
+            return [self.words.multiply_add(values, filled(low[pair]), acc[0])]
+
+        (products,) = over_lanes(read(low, I32).equals(0) ^ 1, [filled(0, I32)], add_pair)
+        store(sums, self._scaled(to_floats(products) * _LOW_UNIT, load(sums), scales, chunk))
+
+    @instruction
+    def scores(self, sums: Floats) -> Vector:
+        return load(sums)
+
+    def _chunk_sums(self, columns: list[Vector], rows: list[Floats]) -> list[Vector]:
+        """Return each row's products with a chunk. The sum of more chunks could overflow."""
+        acc = [[filled(0, I32)] * 2 for _ in rows]  # two chains, to hide the latency
+        for pair, (column, place) in enumerate(product(columns, range(16 // self._bits))):
+            values = self._decoded(column, place)
+            for own, row in zip(acc, rows, strict=True):
+                own[pair % 2] = self.words.multiply_add(values, filled(row[pair]), own[pair % 2])
+        return [to_floats(even + odd) for even, odd in acc]
+
+    def _scaled(self, products: Vector, acc: Vector, scales: Floats, chunk: int) -> Vector:
+        return fma(products, load(self._scales_of(scales, chunk)), acc) if self.grouped else acc + products
+
+    def _decoded(self, column: Vector, place: int) -> Vector:
+        """Return as int16 the value in this place of each 16 bits."""
+        words, bits = column.bits_as(I16, 2 * LANES), self._bits
+        if self.element is Element.FLOAT4:
+            return _look_up_words(_TWICE_FLOAT4, words >> place * bits).bits_as(I32, LANES)
+        return _shifted_down(words << place * -bits + (16 - bits), 16 - bits).bits_as(I32, LANES)
+
+
 def _nibbles_on_top(words: Vector, nibbles: range) -> Vector:
     """Return a register of int16 that has copies of `words`, each with another of these nibbles in its top bits."""
     shifts = _constant(I32, [12 - 4 * nibble for nibble in nibbles for _ in range(words.lanes)])
@@ -376,7 +468,7 @@ def _prefetch_along(ahead: _Ahead, iteration: int, size: int) -> None:
     lines, position = ahead
     due = lines + floor_div(position + iteration * size, CACHE_LINE)
     for line in range(-(-size // CACHE_LINE)):
-        prefetch(due[line])
+        fetch_line(due[line])
 
 
 def _accumulators() -> int:
@@ -417,3 +509,10 @@ def _look_up(table: list[int], indices: Vector) -> Vector:
         name = {32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}[count]
         found = Vector(call(name, picks.ir.type, picks.like(_constant(I8, table)).ir, picks.ir))
     return found.bits_as(I32, indices.lanes)
+
+
+def _look_up_words(table: list[int], words: Vector) -> Vector:
+    """Replace each int16 by the table's entry for its lowest nibble."""
+    if isa().emulated:
+        return _shifted_down(_look_up(table, (words << 12 >> 4).bits_as(I32, LANES)).bits_as(I16, words.lanes), 8)
+    return Vector(call("llvm.x86.avx512.permvar.hi.512", words.ir.type, words.like(_constant(I16, table)).ir, words.ir))

@@ -10,7 +10,7 @@ from attnkit.problem.view import Element
 from attnkit.runtime.instructions import floats_at, on_stack
 from attnkit.runtime.language import instruction
 from attnkit.runtime.record import Floats, Ints
-from attnkit.runtime.values import F32, I32, I64, Float, counting, each_case, emit, when
+from attnkit.runtime.values import BOOL, F32, I32, I64, Float, Int, counting, each_case, emit, loop, when
 
 
 @instruction
@@ -19,8 +19,34 @@ def first_lanes(count: int) -> Vector:
     return Vector(ir.VectorType(I32, LANES)(list(range(LANES)))) < count
 
 
+def over_lanes(mask: Vector, carried: list[Vector], body: Callable[[int, list[Vector]], list[Vector]]) -> list[Vector]:
+    """Run `carried = body(lane, carried)` for each lane in which the mask is true. There must be one."""
+    bits = emit().zext(emit().bitcast(mask.ir, ir.IntType(mask.lanes)), I64)
+
+    def take_lane(_: int, values: list[Any]) -> list[Any]:
+        left, *others = values
+        lane: Any = Int(emit().cttz(left.ir, BOOL(1)))
+        return [Int(emit().and_(left.ir, (left - 1).ir)), *body(lane, others)]
+
+    count: Any = Int(emit().ctpop(bits))
+    return loop(count, [Int(bits), *carried], take_lane)[1:]
+
+
 def spaced_addresses(first: int, step: int, count: int) -> Vector:
     return Vector(ir.VectorType(I64, count)([lane * step for lane in range(count)])) + first
+
+
+@instruction
+def store_spaced(target: Ints, first: int, step: int, count: int) -> None:
+    """Store `count` addresses that lie `step` apart, a register at a time while they last."""
+    lanes = isa().register_lanes // 2
+    whole, offsets = count // lanes, spaced_addresses(0, 1, lanes) * step
+    with when(whole, ">", 0):
+        for index in counting(whole):
+            (target + index * lanes).write((offsets + (first + index * lanes * step)).ir)
+    with when(count, ">", whole * lanes):
+        for index in (whole * lanes + left for left in counting(count - whole * lanes)):
+            target[index] = first + index * step
 
 
 def _distances(lanes: int) -> list[int]:
@@ -40,7 +66,8 @@ def _interleaved(a: Vector, b: Vector) -> tuple[Vector, Vector]:
     return a.shuffled(low, b), a.shuffled([pick + 2 for pick in low], b)
 
 
-def _transposed(rows: list[Vector]) -> list[Vector]:
+def transposed(rows: list[Vector]) -> list[Vector]:
+    """Transpose the square in each run of as many lanes as there are rows."""
     for distance in _distances(len(rows)):
         for row in range(len(rows)):
             if not row & distance:
@@ -55,7 +82,7 @@ def transpose(block: Floats) -> None:
     for top in range(0, LANES, width):
         for left in range(top, LANES, width):
             squares = {
-                (column, row): _transposed(
+                (column, row): transposed(
                     [read(block + ((row + i) * LANES + column), F32, width) for i in range(width)]
                 )
                 for row, column in ((top, left), (left, top))[: 1 + (top != left)]
