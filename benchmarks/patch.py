@@ -12,9 +12,10 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 from transformers.pytorch_utils import Conv1D
 
 import attnkit
+from attnkit.compat.modules.speed import lacks_gemm
 
 ROWS = (1, 2, 8, 32, 128, 512)
-SECONDS, MOST_WORK = 0.15, {torch.float32: 4e9, torch.bfloat16: 3e8}
+SECONDS, MOST_WORK = 0.15, {torch.float32: 4e9, torch.bfloat16: 3e8 if lacks_gemm(torch.bfloat16) else 4e9}
 Run = Callable[[nn.Module, Tensor], object]
 
 
@@ -41,12 +42,12 @@ def train(model: nn.Module, x: Tensor) -> None:
 
 
 def cases() -> Iterator[tuple[str, int, nn.Module, Run]]:
-    for width in (32, 256, 384, 768):
+    for width in (32, 128, 256, 384, 768):
         yield f"MLP of {width}", width, mlp(width), infer
     for width in (256, 768):
         yield f"Conv1D MLP of {width}", width, mlp(width, lambda inputs, outputs: Conv1D(outputs, inputs)), infer
     yield "16 experts of 768", 768, mixture(768), infer
-    for width in (32, 256):
+    for width in (32, 256, 768):
         yield f"training, MLP of {width}", width, mlp(width), train
 
 

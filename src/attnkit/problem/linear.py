@@ -46,7 +46,7 @@ class InputNorm(NamedTuple):
 
 @dataclass(frozen=True)
 class LinearProblem:
-    """No size is 0, and the channels of x, of the residual and of the results are contiguous."""
+    """No size is 0. The channels of the residual and of the results are contiguous, and x's channels or its tokens."""
 
     x: View
     layers: tuple[Layer, ...]

@@ -143,6 +143,11 @@ has_amx: Callable[[], bool] = _find("torch.cpu:_is_amx_tile_supported", _assumed
 has_avx512_bf16: Callable[[], bool] = _find("torch.cpu:_is_avx512_bf16_supported", _assumed)
 
 
+def is_amd() -> bool:
+    """Only AMD has SSE4a. A release that cannot tell says no."""
+    return bool(_find("torch.cpu:get_capabilities", dict)().get("sse4a"))
+
+
 # Tensor subclasses, which PyTorch documents by these names and has no other way to write
 
 make_wrapper_subclass: Callable[..., Any] = _find("torch:Tensor._make_wrapper_subclass")

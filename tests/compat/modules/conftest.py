@@ -10,6 +10,8 @@ def _as_on_avx2(monkeypatch):
     """So that every machine makes the same choices."""
     monkeypatch.setattr(speed, "SERVED", frozenset(FLOATS))
     monkeypatch.setattr(speed, "_EMULATED", frozenset([torch.float16, torch.bfloat16]))
+    monkeypatch.setattr(speed, "_LEAD_FROM", {})
+    monkeypatch.setattr(speed, "_RECORDED_LEAD_FROM", {})
 
 
 @pytest.fixture

@@ -88,6 +88,23 @@ def test_each_call_goes_to_the_faster_side(served, width, rows, dtype, trains, o
     assert (bool(served), y.shape, y.dtype, y.requires_grad) == (ours, (rows, width), dtype, trains)
 
 
+@pytest.mark.parametrize(("amd", "capability"), [(True, "AVX512"), (True, "AVX2"), (False, "AVX512")])
+def test_large_products_and_training_are_ours_only_on_amd_with_avx512(served, monkeypatch, amd, capability):
+    monkeypatch.setattr(speed, "is_amd", lambda: amd)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(speed, "_runs_the_best_isa", lambda: True)
+    for name, least in zip(("_LEAD_FROM", "_RECORDED_LEAD_FROM"), speed._leads(), strict=True):
+        monkeypatch.setattr(speed, name, least)
+    models, x = pair(nn.Linear(WIDTH, WIDTH)), torch.randn(300, WIDTH)
+    assert_same(models, x)
+    for model in models:
+        model(x[:4]).sum().backward()  # too small on any CPU
+        model(x).square().mean().backward()
+    torch.testing.assert_close(*(model[0].weight.grad for model in models))
+    assert len(served) == (2 if amd and capability == "AVX512" else 0)
+
+
 def test_other_hardware_is_left_to_pytorch(served, monkeypatch):
     monkeypatch.setattr(speed, "has_amx", lambda: True)
     assert torch.bfloat16 not in speed._dtypes()[0]

@@ -54,6 +54,15 @@ def test_any_strides(backend, strides, tokens):
     check_linear(*map(STRIDES[strides], drawn(torch.bfloat16, (2, tokens, 96), (128, 96), (128,))))
 
 
+@pytest.mark.parametrize("shape", [(2, 70, 1), (14, 40, 75), (53, 128, 64), (1300, 33, 1030)], ids=str)
+def test_transposed_activations_are_read_where_they_lie(shape, dtype):
+    tokens, outputs, channels = shape
+    x, weight = drawn(dtype, (channels, tokens), (outputs, channels))
+    expected = check_linear(x.T.contiguous(), weight)
+    for side in ("start", "end"):
+        assert_identical(attnkit.linear(guarded(x, side).T, weight), expected)
+
+
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_no_access_outside_the_tensors(backend, tokens, side):

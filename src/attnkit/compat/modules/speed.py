@@ -9,12 +9,10 @@ from attnkit.backends import current_choice
 from attnkit.ops.checks import FLOATS
 from attnkit.problem.view import Element
 from attnkit.runtime.process import imported
-from attnkit.runtime.torch_internals import assume_constant_result, has_amx, has_avx512_bf16
+from attnkit.runtime.torch_internals import assume_constant_result, has_amx, has_avx512_bf16, is_amd
 
 _LEAST_WORK = 1 << 18  # with fewer multiplications, PyTorch is done before Python has launched our kernel
-_LEAST_WEIGHTS = (
-    1 << 18
-)  # with fewer, or for one row fewer than twice that, the launch costs more than the kernel saves
+_LEAST_WEIGHTS = 1 << 18  # with fewer, or for one row fewer than twice that, the launch costs more than it saves
 _LEAST_WIDTH = 128  # a narrower weight leaves our micro-tiles short of work
 _MOST_NATIVE_ROWS = 128  # beyond them, both sides run at the rate of the CPU's arithmetic
 _LEAST_RECORDED_WORK = 1 << 22  # pays for the dispatcher and for a backward pass in Python
@@ -36,6 +34,30 @@ SERVED, _EMULATED = _dtypes()
 """The dtypes for which PyTorch has no hardware that our kernels lack; and those for which it has no fast GEMM."""
 
 
+def _leads() -> tuple[dict[torch.dtype, int], dict[torch.dtype, int]]:
+    if not (SERVED and is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        return {}, {}
+    if not torch.backends.mkl.is_available():  # another BLAS may well use the whole width
+        return {}, {}
+    return {torch.float32: 1 << 22, torch.bfloat16: _LEAST_WORK}, {torch.float32: 1 << 26}
+
+
+_LEAD_FROM, _RECORDED_LEAD_FROM = _leads()
+"""On AMD with AVX-512, MKL's float32 GEMM has about half the rate of ours, and oneDNN's bfloat16 is slow to start.
+
+From this much work on, ours leads with any number of rows: where autograd does not record it, and where it does.
+"""
+
+
+@assume_constant_result
+def _runs_the_best_isa() -> bool:
+    return current_choice().isa is None
+
+
+def _has_lead(least: dict[torch.dtype, int], work: int, dtype: torch.dtype) -> bool:
+    return dtype in least and work >= least[dtype] and _runs_the_best_isa()
+
+
 def lacks_gemm(dtype: torch.dtype) -> bool:
     return dtype in _EMULATED
 
@@ -46,7 +68,9 @@ def is_plainly_slower(x: Tensor, weight: Tensor, outputs: int) -> bool:
         return True
     if weight.dtype in _EMULATED or torch.is_autocast_enabled("cpu"):
         return False
-    return _is_small(work, weight.numel()) or (weight.requires_grad and torch.is_grad_enabled())
+    if weight.requires_grad and torch.is_grad_enabled():
+        return not _has_lead(_RECORDED_LEAD_FROM, work, weight.dtype)
+    return _is_small(work, weight.numel()) and not _has_lead(_LEAD_FROM, work, weight.dtype)
 
 
 def _is_small(work: int, weights: int) -> bool:
@@ -58,13 +82,17 @@ def is_faster(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> boo
     weights = outputs * channels
     if dtype in _EMULATED:
         return rows * weights >= _LEAST_WORK
-    if _is_small(rows * weights, weights):
+    if min(outputs, channels) < _LEAST_WIDTH or dtype not in SERVED:
         return False
-    return rows <= _MOST_NATIVE_ROWS and min(outputs, channels) >= _LEAST_WIDTH and dtype in SERVED
+    is_bound_by_reading = rows <= _MOST_NATIVE_ROWS and not _is_small(rows * weights, weights)
+    return is_bound_by_reading or _has_lead(_LEAD_FROM, rows * weights, dtype)
 
 
 def is_faster_in_training(rows: int, outputs: int, channels: int, dtype: torch.dtype) -> bool:
-    return dtype in _EMULATED and rows * outputs * channels >= _LEAST_RECORDED_WORK
+    work = rows * outputs * channels
+    if dtype in _EMULATED:
+        return work >= _LEAST_RECORDED_WORK
+    return min(outputs, channels) >= _LEAST_WIDTH and _has_lead(_RECORDED_LEAD_FROM, work, dtype)
 
 
 def is_small_attention(query: Tensor, keys: int) -> bool:

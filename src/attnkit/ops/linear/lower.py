@@ -99,6 +99,8 @@ def is_readable(spec: Spec) -> bool:
         )
     if spec.name not in ("x", "residual"):
         return True
+    if spec.name == "x" and len(spec.shape) == 2 and spec.strides[0] == 1 < spec.shape[0]:  # transposed
+        return True
     axes = [(size, stride) for size, stride in zip(spec.shape[:-1], spec.strides, strict=False) if size != 1]
     in_one_run = all(outer == size * stride for (_, outer), (size, stride) in pairwise(axes))
     return in_one_run and (spec.shape[-1] == 1 or spec.strides[-1] == 1)

@@ -161,7 +161,7 @@ def _describe_nt(
 
 
 def _describe_transposed(args: GemmArgs, weights: View, micro: GemmMicrokernels, bindings: RowBindings) -> None:
-    bindings.describe(args.w, _swapped(weights))
+    bindings.describe(args.w, swapped(weights))
     args.microkernel = bindings.stage(run_nn, replace(micro, prefetches_rows=True))
     args.driver, args.transposed = kernel.load(drive_transposed, Target()).address, weights.channels
     args.tile_tokens, args.unroll, args.block_rows = micro.tile_tokens, micro.band, _MOST_TRANSPOSED_ROWS
@@ -176,7 +176,7 @@ def _describe_transposed(args: GemmArgs, weights: View, micro: GemmMicrokernels,
 
 def _describe_packed(args: GemmArgs, weights: View, micro: GemmMicrokernels, bindings: RowBindings) -> None:
     multiplied, depth, transposed = micro.weights, micro.dot.depth, _is_transposed(weights)
-    bindings.describe(args.w, _swapped(weights) if transposed else weights)
+    bindings.describe(args.w, swapped(weights) if transposed else weights)
     stage: tuple[Any, ...] = pack_rows, Packing(weights.element, multiplied)
     if weights.element is Element.INT4:  # a word is packed and transposed as if it were one float32
         stage, args.w.pack_bits = (pack_rows, Packing(Element.FLOAT32)), 0
@@ -193,7 +193,7 @@ def _describe_packed(args: GemmArgs, weights: View, micro: GemmMicrokernels, bin
     _describe_activations(args, multiplied, micro)
 
 
-def _swapped(view: View) -> View:
+def swapped(view: View) -> View:
     shape, strides = (axes._replace(token=axes.channel, channel=axes.token) for axes in (view.shape, view.strides))
     return view._replace(shape=shape, strides=strides)
 

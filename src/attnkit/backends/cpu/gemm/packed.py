@@ -112,7 +112,7 @@ def _pack(args: GemmArgs, first: int, stop: int, start: int, steps: int, panel: 
     real = min(steps, args.w.channels - start)
     for top in range(first, stop, LANES):
         strip = panel + (top - first) // LANES * STRIP
-        _rows_into_lanes(args.w, top, stop, start, real, strip)
+        rows_into_lanes(args.w, top, stop, start, real, strip)
         clear_rows(strip + round_up(real, LANES) * LANES, 0, steps - round_up(real, LANES), LANES)
 
 
@@ -124,8 +124,8 @@ def _pack_int4(args: GemmArgs, first: int, stop: int, start: int, channels: int,
     groups = ((start + words * _PER_WORD - 1) >> args.group_bits) + 1 - group
     for top in range(first, stop, LANES):
         strip = panel + (top - first) // LANES * STRIP
-        _rows_into_lanes(args.w, top, stop, start // _PER_WORD, words, narrow.words)
-        _rows_into_lanes(args.scales, top, stop, group, groups, narrow.scales)
+        rows_into_lanes(args.w, top, stop, start // _PER_WORD, words, narrow.words)
+        rows_into_lanes(args.scales, top, stop, group, groups, narrow.scales)
         for word in range(words):
             scales = load(narrow.scales + (((start + word * _PER_WORD) >> args.group_bits) - group) * LANES)
             _dequantise(strip + word * steps * LANES, load_integers(narrow.words + word * LANES), scales, dot)
@@ -141,7 +141,7 @@ def _dequantise(target: Floats, words: Vector, scales: Vector, dot: Dot) -> None
 
 
 @step
-def _rows_into_lanes(view: Strided, top: int, stop: int, start: int, items: int, target: Floats) -> None:
+def rows_into_lanes(view: Strided, top: int, stop: int, start: int, items: int, target: Floats) -> None:
     """Make a vector of each item of the 16 rows from `top` on. The last row before `stop` stands in for later ones."""
     rows = local(_Addresses).rows
     for row in range(LANES):

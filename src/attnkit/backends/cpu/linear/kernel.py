@@ -9,8 +9,10 @@ that it reads the weights in order, and then helps with the others' stretches.
 """
 
 import math
+from typing import Annotated
 
 from attnkit.backends.cpu import gemm
+from attnkit.backends.cpu.gemm.packed import rows_into_lanes
 from attnkit.backends.cpu.gemm.records import GemmArgs, GemmWorkspace
 from attnkit.backends.cpu.panels import read_row
 from attnkit.backends.cpu.simd.activation import activate
@@ -37,7 +39,8 @@ from attnkit.runtime.values import Pointer
 
 _IN_ORDER, _INT64 = constant(Element.FLOAT32), constant(Element.INT64)
 _SHORT_SUM = 512  # a long sum loses less when it is taken in two levels
-_TOKENS_AT_ONCE = 8
+_TOKENS_AT_ONCE, TRANSPOSED_TOKENS = 8, 2 * LANES
+"""How many a thread packs in one go, and how many if x is transposed."""
 _TOKENS_AHEAD = 6
 _ARRIVED, _TOKENS_CLAIMED, _TOKENS_PACKED, COUNTERS = range(4)
 """The counters that the threads share. One follows for each worker's stretch, and then for each block's splits."""
@@ -63,6 +66,8 @@ class NormRecord(Record):
 
 class LinearArgs(Record):
     x: Strided
+    columns: Strided
+    """x with its axes swapped, if it is the tokens that are contiguous, as in the gradient of a weight."""
     reads_x: int
     """Whether the GEMM reads x where it lies, so that there is no first phase."""
     norm: NormRecord
@@ -87,6 +92,7 @@ class LinearArgs(Record):
     row_pitch: int
     c_pitch: int
     c_floats: int
+    transposed_floats: int
 
 
 class _Workspace(Record):
@@ -98,7 +104,13 @@ class _Workspace(Record):
     """A token, and the parameters of its channels: the norm's, or a block's scales and biases."""
     c: Floats
     gate: Floats
+    transposed: Floats
+    """The tokens that were last read from `columns`."""
     gemm: int
+
+
+class _Squares(Record):
+    cells: Annotated[Floats, TRANSPOSED_TOKENS * LANES]
 
 
 @step
@@ -107,7 +119,8 @@ def run_linear(args: LinearArgs, element: Element) -> None:
     work.row = floats_at(args.workspaces + worker * args.workspace_bytes)
     work.factors, work.addends = work.row + args.row_pitch, work.row + 2 * args.row_pitch
     work.c, work.gate = work.row + 3 * args.row_pitch, work.row + (3 * args.row_pitch + args.c_floats)
-    work.gemm = address_of(work.gate + args.gated * args.c_floats)
+    work.transposed = work.gate + args.gated * args.c_floats
+    work.gemm = address_of(work.transposed + args.transposed_floats)
 
     if not args.reads_x:
         _pack_tokens(args, work, element)
@@ -135,33 +148,52 @@ def _count(args: LinearArgs, counter: int, amount: int) -> int:
 
 @step
 def _pack_tokens(args: LinearArgs, work: _Workspace, element: Element) -> None:
-    norm, channels, first = args.norm, args.x.channels, _count(args, _TOKENS_CLAIMED, _TOKENS_AT_ONCE)
+    norm, channels, at_once = args.norm, args.x.channels, TRANSPOSED_TOKENS if args.columns.address else _TOKENS_AT_ONCE
+    first = _count(args, _TOKENS_CLAIMED, at_once)
     if first < args.tokens and norm.weight.address:
         read_row(norm.weight, norm.weight.address, channels, work.factors)
         read_row(norm.bias, norm.bias.address, channels if norm.bias.address else 0, work.addends)
     while first < args.tokens:
-        stop = min(first + _TOKENS_AT_ONCE, args.tokens)
+        stop = min(first + at_once, args.tokens)
+        if args.columns.address:
+            _read_columns(args, args.first_token + first, stop - first, work.transposed)
         for token in range(first, stop):
-            x = row_address(args.x, 0, 0, args.first_token + token), element.size
-            for channel in range(0, channels & -LANES, LANES):
-                store(work.row + channel, get(x, channel, channels, element, _IN_ORDER, WHOLE))
-            for channel in range(channels & -LANES, channels, LANES):
-                store(work.row + channel, get(x, channel, channels, element, _IN_ORDER, PIECEMEAL))
+            row = work.transposed + (token - first) * args.row_pitch if args.columns.address else work.row
+            if not args.columns.address:
+                _read_token(args, args.first_token + token, row, element)
             if norm.weight.address:
-                _normalise(norm, channels, work, element)
-            gemm.pack_token(args.layers[0].gemm, token, work.row, channels)
+                _normalise(norm, row, channels, work, element)
+            gemm.pack_token(args.layers[0].gemm, token, row, channels)
         _count(args, _TOKENS_PACKED, stop - first)
-        first = _count(args, _TOKENS_CLAIMED, _TOKENS_AT_ONCE)
+        first = _count(args, _TOKENS_CLAIMED, at_once)
 
 
 @step
-def _normalise(norm: NormRecord, channels: int, work: _Workspace, element: Element) -> None:
-    mean = _moment(work.row, channels, splat(0.0), False) if norm.centred else splat(0.0)
-    rstd = splat(1 / math.sqrt(lane_sum(_moment(work.row, channels, mean, True)) / LANES + norm.eps))
+def _read_token(args: LinearArgs, token: int, row: Floats, element: Element) -> None:
+    x, channels = (row_address(args.x, 0, 0, token), element.size), args.x.channels
+    for channel in range(0, channels & -LANES, LANES):
+        store(row + channel, get(x, channel, channels, element, _IN_ORDER, WHOLE))
+    for channel in range(channels & -LANES, channels, LANES):
+        store(row + channel, get(x, channel, channels, element, _IN_ORDER, PIECEMEAL))
+
+
+@step
+def _read_columns(args: LinearArgs, first: int, tokens: int, rows: Floats) -> None:
+    squares = local(_Squares).cells
+    for channel in range(0, args.x.channels, LANES):
+        rows_into_lanes(args.columns, channel, args.x.channels, first, tokens, squares)
+        for token in range(tokens):
+            store(rows + (token * args.row_pitch + channel), load(squares + token * LANES))
+
+
+@step
+def _normalise(norm: NormRecord, row: Floats, channels: int, work: _Workspace, element: Element) -> None:
+    mean = _moment(row, channels, splat(0.0), False) if norm.centred else splat(0.0)
+    rstd = splat(1 / math.sqrt(lane_sum(_moment(row, channels, mean, True)) / LANES + norm.eps))
     for channel in range(0, channels, LANES):
-        n = (load(work.row + channel) - mean) * rstd
+        n = (load(row + channel) - mean) * rstd
         y = (_rounded(n, element) if norm.round_first else n) * (load(work.factors + channel) + norm.weight_offset)
-        store(work.row + channel, _rounded(y + load(work.addends + channel) if norm.bias.address else y, element))
+        store(row + channel, _rounded(y + load(work.addends + channel) if norm.bias.address else y, element))
 
 
 @step

@@ -5,7 +5,7 @@ import ctypes
 from attnkit.backends.cpu import gemm
 from attnkit.backends.cpu.gemm import Method, padded
 from attnkit.backends.cpu.isa import Isa
-from attnkit.backends.cpu.linear.kernel import COUNTERS, LayerRecord, LinearArgs, run_linear
+from attnkit.backends.cpu.linear.kernel import COUNTERS, TRANSPOSED_TOKENS, LayerRecord, LinearArgs, run_linear
 from attnkit.backends.cpu.panels import RowBindings
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.linear import LinearProblem
@@ -33,6 +33,7 @@ class LinearLauncher:
         self._problem, self._args, self.bindings = problem, LinearArgs(), RowBindings(isa)
         self._layers, self._address = (LayerRecord * len(problem.layers))(), ctypes.addressof(self._args)
         self._method = gemm.method_for([layer.weight for layer in problem.layers], problem.x, isa)
+        self._is_x_transposed = problem.x.strides.channel != 1 and problem.x.channels > 1
         self._describe(isa)
         self._kernel, first = load(run_linear, isa, problem.x.element), self._layers[0].gemm
         if self._is_x_packed_already():
@@ -77,6 +78,7 @@ class LinearLauncher:
         args.layers = pointer_to(ctypes.addressof(self._layers))
         args.activation, args.gated = problem.activation, problem.gated
         bindings.describe(args.x, problem.x)
+        bindings.reads(args.columns, gemm.swapped(problem.x) if self._is_x_transposed else None)
         bindings.describe(args.residual, problem.residual)
         for record, layer in zip(self._layers, problem.layers, strict=True):
             by_row = layer.weight.element is Element.INT8
@@ -93,7 +95,7 @@ class LinearLauncher:
 
     def _is_x_packed_already(self) -> bool:
         x, first = self._problem.x, self._layers[0].gemm
-        alike = first.a_format == x.element and first.padded_channels == x.channels
+        alike = first.a_format == x.element and first.padded_channels == x.channels and not self._is_x_transposed
         return alike and self._method is Method.PACKED and not self._problem.norm
 
     def _cut(self, team: int) -> None:
@@ -109,7 +111,8 @@ class LinearLauncher:
         args.c_pitch = (padded(args.block_rows, 4 * LANES) + LANES) | LANES
         args.c_floats = args.run_tokens * args.c_pitch
         args.row_pitch = gemm.pitch_for(max(first.padded_channels, args.block_rows))
-        floats = 3 * args.row_pitch + (1 + args.gated) * args.c_floats
+        args.transposed_floats = TRANSPOSED_TOKENS * args.row_pitch if self._is_x_transposed else 0
+        floats = 3 * args.row_pitch + (1 + args.gated) * args.c_floats + args.transposed_floats
         for_gemms = max(gemm.workspace_bytes(record.gemm) for record in self._layers)
         args.workspace_bytes = padded(floats * _FLOAT + for_gemms, CACHE_LINE)
         split_blocks = args.blocks if args.splits > 1 else 0
