@@ -68,6 +68,8 @@ def is_plainly_slower(x: Tensor, weight: Tensor, outputs: int) -> bool:
         return True
     if weight.dtype in _EMULATED or torch.is_autocast_enabled("cpu"):
         return False
+    if min(weight.shape) < _LEAST_WIDTH:
+        return True
     if weight.requires_grad and torch.is_grad_enabled():
         return not _has_lead(_RECORDED_LEAD_FROM, work, weight.dtype)
     return _is_small(work, weight.numel()) and not _has_lead(_LEAD_FROM, work, weight.dtype)
