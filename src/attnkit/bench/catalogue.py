@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from random import Random
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 
@@ -22,11 +22,18 @@ from attnkit.bench.workloads.key_lists import ListedAttention
 from attnkit.bench.workloads.linear import LinearWorkload
 from attnkit.bench.workloads.masks import MaskedAttention, MaskedTraining
 from attnkit.bench.workloads.mla import MlaLayerWorkload, MlaPreprocessWorkload
-from attnkit.bench.workloads.model import RANDOM_QWEN, ModelWorkload
+from attnkit.bench.workloads.model import MINILM, RANDOM_QWEN, SMOLLM2, ModelWorkload
 from attnkit.bench.workloads.norm import NormWorkload
 from attnkit.bench.workloads.training import AttentionTraining, NormTraining
 from attnkit.ops.quantisation import ScaleMode
 from attnkit.samples import FORMATS, dtype_name
+
+
+def _in_both_dtypes(workloads: dict[str, Any]) -> dict[str, Any]:
+    """Return the workloads in float32 under their names, and then in bfloat16 with "-bf16" after those."""
+    dtypes = {"": torch.float32, "-bf16": torch.bfloat16}
+    return {name + end: replace(work, dtype=dtypes[end]) for end in dtypes for name, work in workloads.items()}
+
 
 _RAGGED = (37, 1024, 211, 64, 777, 128, 5, 450, 300, 96, 1500, 18, 640, 256, 81, 333)
 _D1 = AttentionWorkload((4096,) * 16, 32, 8, 128, decode=True, page_size=128)
@@ -49,7 +56,7 @@ _TRAINING: dict[str, AttentionTraining | NormTraining] = {
     "T11": NormTraining(256, 384, centred=True),
     "T12": NormTraining(2048, 2048, centred=False),
 }
-_TRAINING |= {f"{name}-bf16": replace(work, dtype=torch.bfloat16) for name, work in _TRAINING.items()}
+_TRAINING = _in_both_dtypes(_TRAINING)
 
 
 def _linear_layers() -> Iterator[tuple[str, LinearWorkload]]:
@@ -93,14 +100,10 @@ _SDPA = {
     "C5": SdpaCall((16,), 4, 4, 32, causal=True, resident=True),
     "C6": SdpaCall((500,), 8, 8, 64, new_tokens=(16,), resident=True),
 }
-_SDPA = {name: replace(work, dtype=torch.float32) for name, work in _SDPA.items()} | {
-    f"{name}-bf16": work for name, work in _SDPA.items()
-}
+_SDPA = _in_both_dtypes(_SDPA)
 _FLEX = {f"F{n}": FlexWorkload((2048,), 8, 8, 64, pattern=pattern) for n, pattern in enumerate(get_args(Pattern), 1)}
 _FLEX["F8"] = FlexWorkload((4096,) * 4, 32, 8, 128, decode=True, pattern="ALiBi")
-_FLEX = {name: replace(work, dtype=torch.float32) for name, work in _FLEX.items()} | {
-    f"{name}-bf16": work for name, work in _FLEX.items()
-}
+_FLEX = _in_both_dtypes(_FLEX)
 
 WORKLOADS: dict[str, Workload] = {
     "P1": AttentionWorkload((2048,), 32, 8, 128, causal=True),
@@ -124,15 +127,14 @@ WORKLOADS: dict[str, Workload] = {
     **_LINEAR,
 }
 
-_SMOLLM2, _MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = {
-    "decode-smollm2": ModelWorkload(_SMOLLM2, torch.bfloat16, "decode", 64, quantised_too=True),
-    "first-token": ModelWorkload(_SMOLLM2, torch.bfloat16, "first token", 512),
+    "decode-smollm2": ModelWorkload(SMOLLM2, torch.bfloat16, "decode", 64, quantised_too=True),
+    "first-token": ModelWorkload(SMOLLM2, torch.bfloat16, "first token", 512),
     "decode-qwen": ModelWorkload(RANDOM_QWEN, torch.bfloat16, "decode", 64, quantised_too=True),
-    "minilm": ModelWorkload(_MINILM, torch.float32, "encode", 100, texts=32),
-    "minilm-query": ModelWorkload(_MINILM, torch.float32, "encode", 12),
-    "short-prompt": ModelWorkload(_SMOLLM2, torch.float32, "first token", 24),
-    "decode-batch": ModelWorkload(_SMOLLM2, torch.float32, "decode", 24, texts=6),
+    "minilm": ModelWorkload(MINILM, torch.float32, "encode", 100, texts=32),
+    "minilm-query": ModelWorkload(MINILM, torch.float32, "encode", 12),
+    "short-prompt": ModelWorkload(SMOLLM2, torch.float32, "first token", 24),
+    "decode-batch": ModelWorkload(SMOLLM2, torch.float32, "decode", 24, texts=6),
     "decode-gpt2": ModelWorkload("openai-community/gpt2", torch.float32, "decode", 24),
 }
 

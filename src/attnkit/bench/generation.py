@@ -4,7 +4,6 @@ This is the main process's side. The three models run in one worker, in `peers.t
 """
 
 import math
-import statistics
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -15,11 +14,10 @@ from attnkit.bench.peers import ATTNKIT, PEERS
 from attnkit.bench.report import PairResult, Skip, Timing
 from attnkit.bench.session import Session
 from attnkit.bench.worker import Runner, fresh_worker
-from attnkit.bench.workloads.model import PATCHED, STOCK
+from attnkit.bench.workloads.model import PATCHED, SMOLLM2, STOCK
 from attnkit.samples import dtype_name
 
 NAME = "smollm2"
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN = "plain PyTorch"
 _ADAPTER = "attnkit.bench.peers.transformers"
 _SHORT_PROMPT = 20
@@ -69,15 +67,15 @@ def workloads(isa: str) -> list[GenerationWorkload]:
     Elsewhere the linear layers would take nearly all of a bfloat16 model's time.
     """
     dtype, prompt = (torch.bfloat16, 8000) if isa in ("avx512bf16", "amx") else (torch.float32, 4000)
-    return [GenerationWorkload(_MODEL, dtype, prompt), GenerationWorkload(_MODEL, dtype, _SHORT_PROMPT)]
+    return [GenerationWorkload(SMOLLM2, dtype, prompt), GenerationWorkload(SMOLLM2, dtype, _SHORT_PROMPT)]
 
 
 def _speedups(work: GenerationWorkload, rounds: list[dict[str, GenerationTurn]]) -> Iterator[PairResult]:
     def timing(form: str, phase: str) -> Timing:
         turns, error = [getattr(each[form], phase) for each in rounds], rounds[0][form].error
-        accurate = error <= math.sqrt(torch.finfo(work.dtype).eps)  # half the digits: each layer adds its roundings
+        allowed = math.sqrt(torch.finfo(work.dtype).eps)  # half the digits: each layer adds its roundings
         library = (ATTNKIT if form == PATCHED else PEERS["torch"]).name
-        return Timing(library, form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate)
+        return Timing.of(library, form, turns, error, allowed)
 
     for phase in ("first_token", "decode"):
         shape = f"{phase.replace('_', ' ')}, {work.prompt} tokens, {dtype_name(work.dtype)}"

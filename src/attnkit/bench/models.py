@@ -3,8 +3,6 @@
 This is the main process's side. transformers' forms run in attnkit's worker, and llama.cpp in its own.
 """
 
-import math
-import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
@@ -45,10 +43,8 @@ def measure(session: Session, name: str, work: ModelWorkload) -> None:
 
 def _judged(contender: Contender, turns: list[float], result: Tensor, wanted: Tensor) -> Timing:
     library = PEERS["torch"] if contender.form == STOCK else contender.worker.library
-    error = distance(result, wanted)
-    accurate = error <= _ALLOWED_ERROR[contender.workload.precision]
-    finite = error if math.isfinite(error) else None
-    return Timing(library.name, contender.form, statistics.median(turns), turns, finite, accurate)
+    allowed = _ALLOWED_ERROR[contender.workload.precision]
+    return Timing.of(library.name, contender.form, turns, distance(result, wanted), allowed)
 
 
 def _speedups(name: str, timings: dict[ModelWorkload, list[Timing]]) -> Iterator[PairResult]:

@@ -37,11 +37,16 @@ class Timing:
     """The relative L2 distance from float64 on sampled rows; None if the result is not finite."""
     accurate: bool
 
+    @staticmethod
+    def of(library: str, form: str, turns: list[float], error: float, allowed: float) -> "Timing":
+        """Sum up a contender's turns. It is accurate if its error is at most `allowed`."""
+        finite = error if math.isfinite(error) else None
+        return Timing(library, form, statistics.median(turns), turns, finite, error <= allowed)
+
 
 def judged(library: str, form: str, turns: list[float], error: float, workload: Workload, exact: Tensor) -> Timing:
     """Return a contender's timing, which is accurate if its error is within a few roundings of the exact result."""
-    accurate = error <= _ALLOWED_ROUNDINGS * distance(workload.rounded(exact), exact)
-    return Timing(library, form, statistics.median(turns), turns, error if math.isfinite(error) else None, accurate)
+    return Timing.of(library, form, turns, error, _ALLOWED_ROUNDINGS * distance(workload.rounded(exact), exact))
 
 
 def fastest(timings: list[Timing]) -> Timing | None:

@@ -15,6 +15,9 @@ class Target(NamedTuple):
     avx512bf16: float
     others: float
 
+    def on(self, isa: str) -> float:
+        return self.avx512bf16 if isa == "avx512bf16" else self.others
+
 
 _LEVEL, _OF_READING = Target(1, 1), Target(0.85, 0.85)
 _TRAINING = {
@@ -64,10 +67,10 @@ def standings(report: BenchReport) -> Iterator[TargetResult]:
     isa = str(report.machine["isa"])
     for comparison in report.comparisons:
         for shape, against, ratio, target in _of_comparison(comparison, report.speedups):
-            yield TargetResult(comparison.workload, shape, against, ratio, getattr(target, isa, target.others))
+            yield TargetResult(comparison.workload, shape, against, ratio, target.on(isa))
     for pair in report.speedups:
         if aim := _of_pair(pair):
-            yield TargetResult(pair.phase, pair.shape, pair.nearest, pair.share, getattr(aim, isa, aim.others))
+            yield TargetResult(pair.phase, pair.shape, pair.nearest, pair.share, aim.on(isa))
 
 
 def _of_comparison(comparison: Comparison, speedups: list[PairResult]) -> Iterator[tuple[str, str, float, Target]]:

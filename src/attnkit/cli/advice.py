@@ -48,10 +48,8 @@ def advise(wrong_calls: WrongCalls, threads: int) -> None:
 
 def _verdict(trial: Trial, default: str) -> tuple[bool, str]:
     if trial.wrong:
-        return (
-            False,
-            f"It fails {len(trial.wrong)} of the self-test's calls, such as: {' '.join(trial.wrong[0].split())}.",
-        )
+        example = " ".join(trial.wrong[0].split())
+        return False, f"It fails {len(trial.wrong)} of the self-test's calls, such as: {example}."
     ratios = trial.speedups.values()
     figures = ", ".join(f"{ratio:.2f}x for {call}" for call, ratio in trial.speedups.items())
     return max(ratios) >= _FASTER and min(ratios) >= _SLOWER, f"It is right. Its speed over {default}'s is {figures}."

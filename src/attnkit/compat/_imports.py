@@ -37,14 +37,15 @@ class _ImportHook:
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name not in self.actions:
             return None
-        found = (finder.find_spec(name, *_) for finder in sys.meta_path if finder is not self)
+        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        found = (finder.find_spec(name, *_) for finder in finders)
         spec: Any = next(filter(None, found), None)
         if spec:
             execute = spec.loader.exec_module
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                for action in self.actions[name]:
+                for action in self.actions[name] if module.__name__ == name else ():  # a zip file has one loader
                     _act(action, module)
 
             spec.loader.exec_module = execute_and_act

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 from attnkit.compat import _torch_sdpa
 from attnkit.compat._device import ANSWERED, DEVICES, Device, answer_to
-from attnkit.compat._shared import check_choice
+from attnkit.ops.checks import check_choice
 
 DropIn = Literal["flash_attn", "torch_npu"]
 DROP_INS: tuple[DropIn, ...] = get_args(DropIn)

@@ -40,7 +40,7 @@ def _patch_loaded_models() -> None:
 
 
 def _wrap_sentence_transformer(module: ModuleType) -> None:
-    """Its model is patched already, but only the whole tells whether that may skip its padding."""
+    """Patch each new SentenceTransformer again as a whole, which tells whether its model may skip padding."""
     build = module.SentenceTransformer.__init__
 
     @wraps(build)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._sdpa_direct import prepare
-from attnkit.compat._shared import top_left_band
+from attnkit.compat._shared import top_left_band, unexpanded
 from attnkit.ops.checks import FLOATS, one_of
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn import flash_attn
@@ -157,7 +157,6 @@ def _mask(given: Tensor, scores: tuple[int, ...], rank: int) -> dict[str, Any]:
     if given.dim() > rank or any(size != 1 and size != full for size, full in zip(mask.shape, scores, strict=True)):
         raise ValueError(f"attn_mask has shape {tuple(given.shape)}, but must broadcast to {scores[-rank:]}")
     if mask.dtype == torch.bool:  # True is visible here, and hidden for flash_attn. What was expanded stays small.
-        strides = () if torch.jit.is_tracing() else mask.stride()  # a later call's mask need not be expanded
-        mask = ~mask[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
+        mask = ~(mask if torch.jit.is_tracing() else unexpanded(mask))  # a trace's later masks need not be expanded
     mask = _flat(mask, list(scores[:-3]), mask.shape[-3]).expand(-1, -1, -1, scores[-1])
     return {"attn_mask" if mask.dtype == torch.bool else "attn_bias": mask}

@@ -13,9 +13,10 @@ from attnkit.ops.checks import FLOATS, check_stored
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import specs_of
 from attnkit.ops.flash_attn.lower import lower
-from attnkit.ops.flash_attn.options import NO_MASK, checked_options
+from attnkit.ops.flash_attn.options import FlashAttnOptions, checked_options
 from attnkit.problem.view import Spec, Specs
 
+IN_BNSD = FlashAttnOptions(layout_q="BNSD", layout_kv="BNSD", layout_out="BNSD")
 _CONSTANT_TYPES = (bool, int, float, type(None))
 
 
@@ -31,12 +32,11 @@ def prepare(specs: Specs, choice: Choice, *options: Any) -> Direct | None:
     constants = {"key_ranges": top_left_band(q.shape[2], q.device)} if is_causal else {}
     translated = {"q": q, "k": k, "v": v, "out": out, **specs_of(constants), **(_mask(mask, k) if mask else {})}
     try:
-        given = NO_MASK, -1, -1, "BNSD", None, None, scale, 0.0, False, False, 0, 0, 0, None
-        problem, _ = lower(translated, checked_options(given, paged=False))
+        problem, _ = lower(translated, checked_options(IN_BNSD._replace(softmax_scale=scale), paged=False))
     except (ValueError, NotImplementedError):
         return None
     attend = choice.load(q.device).attention(problem)
-    visible = (_unexpanded(mask), mask.strides) if mask and mask.dtype == torch.bool else None
+    visible = (_unexpanded_shape(mask), mask.strides) if mask and mask.dtype == torch.bool else None
 
     def run(operands: Any) -> None:
         if visible:
@@ -74,14 +74,14 @@ def _result(q: Spec, v: Spec, by_token: bool) -> Spec:
     return Spec("out", q.dtype, (batch, heads, tokens, channels), (heads * tokens * channels, *inner, 1), q.device)
 
 
-def _unexpanded(spec: Spec) -> tuple[int, ...]:
+def _unexpanded_shape(spec: Spec) -> tuple[int, ...]:
     return tuple(size if stride else 1 for size, stride in zip(spec.shape, spec.strides, strict=True))
 
 
 def _mask(mask: Spec, k: Spec) -> dict[str, Spec]:
     """Describe a bias, or the negation of a boolean mask, with an entry for each key."""
     if mask.dtype == torch.bool:
-        mask = Spec.dense(mask.name, mask.dtype, _unexpanded(mask), mask.device)
+        mask = Spec.dense(mask.name, mask.dtype, _unexpanded_shape(mask), mask.device)
     mask = _with_four_axes(mask)
     step = mask.strides[3] if mask.shape[3] > 1 else 0
     mask = mask._replace(shape=(*mask.shape[:3], k.shape[2]), strides=(*mask.strides[:3], step))

@@ -1,8 +1,8 @@
-"""What the adapters share: errors and warnings in another library's words, top-left masks, and what has kernels."""
+"""What the adapters share: errors and warnings in another library's words, masks, and what has kernels."""
 
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from attnkit.backends import has_kernels
 from attnkit.ops import checks
+from attnkit.ops.dispatch import PLAIN_TYPES
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.view import Spec
 from attnkit.runtime.torch_internals import has_tangent, in_func_transform
@@ -28,11 +29,6 @@ def refuse(**arguments: Any) -> None:
 def unimplemented(name: str, given: Any) -> NotImplementedError:
     shown = "a tensor" if isinstance(given, Tensor) else repr(given)
     return NotImplementedError(f"{name} is {shown}, but attnkit does not implement that")
-
-
-def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
-    if given not in tuple(choices):
-        raise ValueError(f"{name} is {given!r}, but must be {checks.one_of(map(repr, choices))}")
 
 
 def wrong_shape(name: str, tensor: Tensor, wanted: object) -> ValueError:
@@ -57,6 +53,11 @@ def top_left_band(queries: int, device: torch.device, before: int = MAX_LENGTH, 
     return torch.stack([torch.arange(edge, edge + queries, device=device) for edge in (first, end)], -1)[None]
 
 
+def unexpanded(x: Tensor) -> Tensor:
+    """Undo `expand`: view each axis whose stride is 0 as one of size 1."""
+    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
+
+
 def unserved(x: Tensor) -> str | None:
     """Return what it is about this tensor that no kernel takes, or None."""
     if x.dtype is torch.float64:
@@ -64,10 +65,15 @@ def unserved(x: Tensor) -> str | None:
     return None if x.is_cpu or x.is_meta or has_kernels(x.device) else f"tensors on {x.device}"
 
 
+def may_run_on_cpu(module: torch.nn.Module) -> bool:
+    """Tell whether any of a module's parameters is on the CPU, or is offloaded or yet to be loaded."""
+    return any(parameter.is_cpu or parameter.is_meta for parameter in module.parameters())
+
+
 def have_kernels(first: Tensor, *others: Tensor) -> bool:
     """Tell whether `rope` and `swiglu` take such tensors. PyTorch's operators, which they stand in for, take more."""
     for x in (first, *others):
-        if type(x) not in (Tensor, torch.nn.Parameter) or x.is_nested or x.layout is not torch.strided:
+        if type(x) not in PLAIN_TYPES or x.is_nested or x.layout is not torch.strided:
             return False
         if x.dtype not in checks.FLOATS or has_tangent(x):
             return False

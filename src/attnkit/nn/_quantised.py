@@ -15,7 +15,7 @@ from attnkit.ops.checks import FLOATS
 from attnkit.ops.linear import linear
 from attnkit.ops.linear.quantise import dequantised, quantise_weight
 from attnkit.problem.view import Element
-from attnkit.runtime.torch_internals import make_wrapper_subclass, tree_map_only, without_subclass_functions
+from attnkit.runtime.torch_internals import make_wrapper_subclass, tree_map_only, without_subclass_functions, written_by
 
 _aten = torch.ops.aten
 _PER_WORD = Element.INT4.per_item
@@ -59,9 +59,9 @@ class QuantisedWeight(Tensor):
         return self
 
     @classmethod
-    def _of(cls, weight: Tensor, stored: WeightDtype, transposed: bool, **options: Any) -> "QuantisedWeight":
+    def _of(cls, weight: Tensor, stored: WeightDtype, transposed: bool, group_size: int) -> "QuantisedWeight":
         rows = weight.detach().mT if transposed else weight.detach()
-        parts = quantise_weight(rows.flatten(0, -2), stored, **options)
+        parts = quantise_weight(rows.flatten(0, -2), stored, group_size=group_size)
         quantised, scale = (part.view(*rows.shape[:-1], *part.shape[1:]).detach() for part in parts)
         return cls(quantised, scale, weight.dtype, transposed)
 
@@ -78,11 +78,13 @@ class QuantisedWeight(Tensor):
         return QuantisedWeight(change(self.quantised), change(self.scale), dtype or self.held_dtype, self.transposed)
 
     def _load(self, source: Tensor) -> None:
-        """Its own numbers, as from its state dict, leave the weight as it is."""
+        """Quantise `source` into this weight, unless it holds the weight's own numbers, as its state dict does."""
         source = source.dequantize() if isinstance(source, QuantisedWeight) else source
         source = source.to(self.device, self.held_dtype).expand(self.shape)
         if not torch.equal(source, self.dequantize()):
-            loaded = self._of(source if source.dtype in FLOATS else source.float(), self._stored, self.transposed)
+            source = source if source.dtype in FLOATS else source.float()
+            group_size = self.quantised.shape[-1] * _PER_WORD // self.scale.shape[-1]  # which int8 ignores
+            loaded = self._of(source, self._stored, self.transposed, group_size)
             self.quantised.copy_(loaded.quantised)
             self.scale.copy_(loaded.scale)
 
@@ -103,10 +105,8 @@ class QuantisedWeight(Tensor):
         if isinstance(first, cls) and func is _aten.copy_.default:
             first._load(args[1])
             return first
-        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        for argument in func._schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
-                tree_map_only(cls, _refuse_write, named.get(argument.name))
+        if any(isinstance(target, cls) for target in written_by(func, args, kwargs)):
+            raise RuntimeError(_READ_ONLY)
         if not (isinstance(first, cls) and func.is_view):
             return _on_any_operator(func, args, kwargs)
         with torch.inference_mode(first.is_inference()):  # a view is of the same kind as its base
@@ -175,10 +175,6 @@ class QuantisedWeight(Tensor):
 
 _MARKS = ("_is_param", "_is_hf_initialized")
 _PRODUCTS = (functional.linear, torch.addmm, torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
-
-
-def _refuse_write(weight: QuantisedWeight) -> None:
-    raise RuntimeError(_READ_ONLY)
 
 
 def _is_frozen_matrix(weight: Any, transposed: bool) -> bool:

@@ -22,6 +22,11 @@ def one_of(choices: Iterable[object]) -> str:
     return f"{', '.join(most)} or {last}" if most else last
 
 
+def check_choice(name: str, given: Any, choices: Collection[Any]) -> None:
+    if isinstance(given, np.ndarray) or given not in tuple(choices):  # an array would compare each of its elements
+        raise ValueError(f"{name} is {given!r}, but must be {one_of(map(repr, choices))}")
+
+
 def required(specs: Specs, name: str, why: str = "") -> Spec:
     if name not in specs:
         raise ValueError(f"{name} is None, but is required{why}")

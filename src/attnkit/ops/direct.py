@@ -1,6 +1,6 @@
 """Calls that go straight to a backend. All that calls of one kind share is prepared once, and quickly found again."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from operator import itemgetter
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from attnkit.backends import Run, current_choice
+from attnkit.ops.checks import check_stored
 from attnkit.ops.dispatch import needs_dispatcher, only_autograd_watches
 from attnkit.ops.targets import Targets
-from attnkit.problem.view import Spec, Specs
+from attnkit.problem.view import Operands, Spec, Specs
 from attnkit.runtime.torch_internals import empty_strided_cpu, guard_of, is_watched
 
 Direct = Callable[[dict[str, Tensor]], Any]
@@ -52,6 +53,17 @@ def direct_call(
         return returned(tensors)
 
     return call
+
+
+def on_copies(run: Run, names: Collection[str]) -> Run:
+    """Wrap a backend's `run` so that it gets contiguous copies of these inputs."""
+
+    def run_on_copies(operands: Operands) -> None:
+        for name in names:
+            check_stored(name, operands[name])
+        run({**operands, **{name: operands[name].contiguous() for name in names}})
+
+    return run_on_copies if names else run
 
 
 @contextmanager

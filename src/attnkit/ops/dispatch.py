@@ -23,7 +23,7 @@ from attnkit.runtime.torch_internals import (
 )
 
 _library = torch.library.Library("attnkit", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 GradientRule = tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]
 """An operator's `setup_context` and `backward`."""
@@ -41,7 +41,7 @@ def only_autograd_watches(tensors: Mapping[str, Any]) -> bool:
     if is_watched():
         return False
     for tensor in tensors.values():
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_neg():
+        if type(tensor) not in PLAIN_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_neg():
             return False
         if tensor.layout is not strided or not has_storage(tensor):  # as under `is_grads_batched`
             return False
@@ -52,7 +52,7 @@ def have_addresses(tensors: Mapping[str, Tensor]) -> bool:
     """Whether these are real tensors, although the call goes through the dispatcher."""
     if torch.compiler.is_compiling() or in_func_transform() or is_tracing():
         return False
-    return all(type(tensor) in _PLAIN_TYPES and not tensor.is_meta for tensor in tensors.values())
+    return all(type(tensor) in PLAIN_TYPES and not tensor.is_meta for tensor in tensors.values())
 
 
 def check_tensors(tensors: Mapping[str, Any]) -> None:
@@ -98,6 +98,13 @@ def specs_of(tensors: Operands) -> dict[str, Spec]:
 
 def fake_results(like: Tensor, results: Sequence[Spec]) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(spec.shape, dtype=spec.dtype) for spec in results)
+
+
+def every_result(
+    names: Sequence[str], found: Mapping[str, Tensor], like: Tensor, dtype: torch.dtype | None = None
+) -> tuple[Tensor, ...]:
+    """Return all the results that a schema has. An empty tensor stands for each one that was not found."""
+    return tuple(found[name] if name in found else like.new_empty(0, dtype=dtype) for name in names)
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -6,15 +6,15 @@ from torch import Tensor
 
 from attnkit.backends import Choice
 from attnkit.literals import GateActivation
-from attnkit.ops.checks import FLOATS, check_dtype, check_like, check_one_device, one_of
+from attnkit.ops.checks import FLOATS, check_choice, check_dtype, check_like, check_one_device
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, fake_results, register, specs_of
+from attnkit.ops.dispatch import check_tensors, fake_results, present, register, specs_of
 from attnkit.problem.activation import Activation
 from attnkit.problem.norm import Grid, merge_axes
 from attnkit.problem.swiglu import SwigluProblem
 from attnkit.problem.view import Spec, Specs
 
-_ACTIVATIONS = {"silu": Activation.SILU, "gelu": Activation.GELU, "gelu_tanh": Activation.GELU_TANH}
+ACTIVATIONS = {"silu": Activation.SILU, "gelu": Activation.GELU, "gelu_tanh": Activation.GELU_TANH}
 _TENSORS = ("gate", "up", "dout")
 
 
@@ -39,14 +39,8 @@ def swiglu(gate: Tensor, up: Tensor, *, activation: GateActivation = "silu") -> 
     if direct := _prepare.unless_watched(tensors, (activation,)):
         return direct(tensors)
     check_tensors(tensors)
-    _activation_named(activation)
+    check_choice("activation", activation, ACTIVATIONS)
     return _operator(gate, up, activation)
-
-
-def _activation_named(name: object) -> Activation:
-    if not isinstance(name, str) or name not in _ACTIVATIONS:
-        raise ValueError(f"activation is {name!r}, but must be {one_of(map(repr, _ACTIVATIONS))}")
-    return _ACTIVATIONS[name]
 
 
 def _checked_results(specs: Specs) -> list[Spec]:
@@ -73,20 +67,21 @@ def _lower(specs: Specs, results: list[Spec], activation: Activation) -> SwigluP
 
 
 @Prepared
-def _prepare(specs: Specs, choice: Choice, name: object) -> Direct:
-    activation, results = _activation_named(name), _checked_results(specs)
+def _prepare(specs: Specs, choice: Choice, name: str) -> Direct:
+    check_choice("activation", name, ACTIVATIONS)
+    activation, results = ACTIVATIONS[name], _checked_results(specs)
     backend, empty = choice.load(results[0].device), 0 in results[0].shape
     run = (lambda operands: None) if empty else backend.swiglu(_lower(specs, results, activation))
     return direct_call(run, specs, results)
 
 
 def _real(*arguments: Any) -> Any:
-    tensors = dict(zip(_TENSORS, arguments[:-1], strict=False))
+    tensors = present(_TENSORS, arguments[:-1])
     return _prepare(tensors, arguments[-1:])(tensors)
 
 
 def _fake(*arguments: Any) -> Any:
-    results = fake_results(arguments[0], _checked_results(specs_of(dict(zip(_TENSORS, arguments[:-1], strict=False)))))
+    results = fake_results(arguments[0], _checked_results(specs_of(present(_TENSORS, arguments[:-1]))))
     return results if len(results) > 1 else results[0]
 
 
@@ -102,13 +97,13 @@ def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _second_derivative(ctx: Any, ddgate: Tensor, ddup: Tensor) -> tuple[Tensor | None, ...]:
-    """Differentiate dgate = dout * up * f'(gate) and dup = dout * f(gate), in PyTorch operators."""
-    dtype, activation = ddgate.dtype, _ACTIVATIONS[ctx.activation]
+    """Differentiate the first pass's dout * up * f'(gate) and dout * f(gate), in PyTorch operators."""
+    dtype, activation = ddgate.dtype, ACTIVATIONS[ctx.activation]
     gate, up, dout, ddgate, ddup = (x.float() for x in (*ctx.saved_tensors, ddgate, ddup))
     slope, curvature = activation.derivatives(gate)
-    of_gate, of_up = dout * (ddgate * up * curvature + ddup * slope), dout * ddgate * slope
-    of_dout = ddgate * up * slope + ddup * activation.of(gate)
-    return of_gate.to(dtype), of_up.to(dtype), of_dout.to(dtype), None
+    dgate, dup = dout * (ddgate * up * curvature + ddup * slope), dout * ddgate * slope
+    ddout = ddgate * up * slope + ddup * activation.of(gate)
+    return dgate.to(dtype), dup.to(dtype), ddout.to(dtype), None
 
 
 _SCHEMA = "(Tensor gate, Tensor up, str activation) -> Tensor"

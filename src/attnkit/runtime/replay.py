@@ -97,11 +97,12 @@ class Launcher(Protocol):
 
 
 class Replayer:
-    """Runs a launcher's calls: in Python at first, and from its script once they repeat."""
+    """Runs a launcher's calls: in Python at first, and from its script once they repeat. It needs `tensor_abi`."""
 
     def __init__(self, make: Callable[..., Launcher], *arguments: Any) -> None:
+        assert tensor_abi
         self._launcher, fork = make(*arguments), openmp.fork()
-        self._script = _Script(*tensor_abi or (), fork=fork.address, fork_context=fork.context)
+        self._script = _Script(*tensor_abi, fork=fork.address, fork_context=fork.context)
         self._play, self._address = load(play, Target()).run, ctypes.addressof(self._script)
         self._conditions: Any = None
         self._pick: Any = None
@@ -117,7 +118,7 @@ class Replayer:
         self._pick = None
         self._launcher.run(operands, buffers)
         self._conditions = buffers.ledger.layout, (team := available())
-        if repeated and tensor_abi:
+        if repeated:
             self._record(self._launcher.script(team))
 
     def _record(self, actions: Sequence[Action]) -> None:

@@ -10,6 +10,7 @@ from attnkit.backends import Backend, Run
 from attnkit.runtime.process import imported
 from attnkit.runtime.replay import Replayer
 from attnkit.runtime.threads import reentrant
+from attnkit.runtime.torch_internals import tensor_abi
 
 
 def backend_for(device: torch.device, isa_name: str | None) -> Backend:
@@ -19,7 +20,8 @@ def backend_for(device: torch.device, isa_name: str | None) -> Backend:
     def launching(module: str, launcher: str) -> Callable[[Any], Run]:
         def prepare(problem: Any) -> Run:
             make = getattr(imported(f"{__name__}.{module}"), launcher)
-            return reentrant(partial(Replayer, make) if hasattr(make, "script") else make, problem, isa)
+            replays = tensor_abi and hasattr(make, "script")
+            return reentrant(partial(Replayer, make) if replays else make, problem, isa)
 
         return prepare
 

@@ -10,7 +10,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from attnkit import patch
-from attnkit.bench.workloads.model import PATCHED, STOCK, TIMED_STEPS, ModelForms, ModelWorkload, ReadyModel, timed
+from attnkit.bench.workloads.model import (
+    PATCHED,
+    STOCK,
+    TIMED_STEPS,
+    ModelForms,
+    ModelWorkload,
+    ReadyModel,
+    sharing_weights,
+    timed,
+)
 
 
 def forms(work: ModelWorkload) -> ModelForms:
@@ -21,8 +30,7 @@ def forms(work: ModelWorkload) -> ModelForms:
 
 def _patched(work: ModelWorkload) -> Any:
     """Patch a copy of the stock model. Unless it is to be quantised, the two share their weights."""
-    stock = work.stock()
-    model = copy.deepcopy(stock, {} if work.weights else {id(weight): weight for weight in stock.parameters()})
+    model = copy.deepcopy(work.stock()) if work.weights else sharing_weights(work.stock())
     patch(model, weights=work.weights)
     return model
 

@@ -1,6 +1,5 @@
 """The worker's side of `generation`: one model in three forms, which share weights and take turns token by token."""
 
-import copy
 import statistics
 import time
 from functools import cache
@@ -14,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from attnkit.bench.generation import PLAIN, GenerationTurn, GenerationWorkload
-from attnkit.bench.workloads.model import PATCHED, STOCK
+from attnkit.bench.workloads.model import PATCHED, STOCK, sharing_weights
 from attnkit.compat.modules.mixins import mix_in
 from attnkit.compat.transformers import patch
 from attnkit.compat.transformers.model import GeneratingModel
@@ -70,7 +69,7 @@ def one_round(work: GenerationWorkload, backwards: bool) -> dict[str, Generation
 @cache
 def _forms(name: str, dtype: torch.dtype) -> dict[str, Any]:
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
-    patched, plain = (copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()}) for _ in range(2))
+    patched, plain = sharing_weights(stock), sharing_weights(stock)
     patch(patched)
     AttentionInterface.register("gqa_packed", _gqa_packed_attention)
     AttentionMaskInterface.register("gqa_packed", sdpa_mask)

@@ -3,6 +3,7 @@
 Every library gets the same weights and the same random tokens. Its result is held against the stock model's.
 """
 
+import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from attnkit.bench.workloads import TURN_SECONDS
 from attnkit.literals import WeightDtype
 from attnkit.samples import DRAWS, dtype_name, repeated
 
+SMOLLM2, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 RANDOM_QWEN = "a random Qwen2.5-0.5B"
 """In place of a model's name: that model's shape, which needs no download."""
 _QWEN_SHAPE: dict[str, Any] = {
@@ -83,6 +85,11 @@ class ReadyModel(NamedTuple):
 
 
 ModelForms = dict[str, Callable[[], ReadyModel]]
+
+
+def sharing_weights(model: Any) -> Any:
+    """Return a copy of a model that has the very same parameters."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def timed(run: Callable[[], Any]) -> float:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from attnkit.compat._shared import check_choice, have_kernels, wrong_shape
+from attnkit.compat._shared import have_kernels, wrong_shape
 from attnkit.compat._torch_npu._operator import check_float, operator, widened
-from attnkit.ops.checks import integer
+from attnkit.ops.checks import check_choice, integer
 from attnkit.ops.swiglu import swiglu
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, refuse, renamed, wrong_shape
+from attnkit.compat._shared import refuse, renamed, wrong_shape
 from attnkit.compat._torch_npu._operator import Dtype, Written, as_tensor, as_tuple, can_read, check_target, operator
 from attnkit.literals import PagedLayout
-from attnkit.ops.checks import INDICES
+from attnkit.ops.checks import INDICES, check_choice
 from attnkit.ops.write_kv_cache import write_kv_cache
 
 _NAMES = {"k": "key", "v": "value", "k_cache": "key_cache", "v_cache": "value_cache"}

@@ -9,11 +9,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, refuse, wrong_shape
+from attnkit.compat._shared import refuse, wrong_shape
 from attnkit.compat._torch_npu import _translate
 from attnkit.compat._torch_npu._operator import MAX, Lengths, as_tuple, operator
 from attnkit.compat._torch_npu._translate import NAMES, TRAINING, Keywords, TensorLayout, length_names
-from attnkit.ops.checks import finite
+from attnkit.ops.checks import check_choice, finite
 from attnkit.ops.flash_attn import flash_attn, flash_attn_with_statistics
 from attnkit.problem.dropout import draw_seed
 
@@ -75,11 +75,10 @@ def npu_fusion_attention(
     if keep_prob == 1:
         seed = offset = count = 0
     else:
-        count = head_num * sum([queries * keys for queries, keys in _block_sizes(call, ends)])
+        sizes = _sequence_sizes(call, ends)
+        count = head_num * sum([queries * keys for queries, keys in sizes])
         if dropout_mask is not None:
-            out = _over_kept_keys(
-                call, _hiding_dropped(dropout_mask, head_num, _block_sizes(call, ends), out), keep_prob
-            )
+            out = _over_kept_keys(call, _hiding_dropped(dropout_mask, head_num, sizes, out), keep_prob)
 
     if ends[0] is not None:
         statistics = _packed(statistics, ends[0], token_major=softmax_layout == "TND")
@@ -153,7 +152,7 @@ def _sequence_ends(axes: TensorLayout, q_lengths: Lengths, kv_lengths: Lengths) 
     return queries, keys
 
 
-def _block_sizes(call: Keywords, ends: tuple[_Ends, _Ends]) -> list[tuple[int, int]]:
+def _sequence_sizes(call: Keywords, ends: tuple[_Ends, _Ends]) -> list[tuple[int, int]]:
     """Return the number of queries and of keys in each sequence."""
     if ends[0] is None or ends[1] is None:
         axis = call["layout_q"].index("S")
@@ -176,7 +175,7 @@ def _hiding_dropped(mask: Tensor, heads: int, sizes: list[tuple[int, int]], like
 
 
 def _over_kept_keys(call: Keywords, hiding: Tensor, keep_prob: float) -> Tensor:
-    """Apply a given dropout mask, which no kernel reads: attend to the kept keys, and weigh that by their share."""
+    """Apply a given dropout mask, which no kernel reads: attend to the kept keys, and scale that by their share."""
     if (bias := call["attn_bias"]) is not None:
         hiding = hiding + bias[..., : hiding.shape[2], : hiding.shape[3]]
     only_kept: Keywords = call | {"attn_bias": hiding}

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, wrong_shape
+from attnkit.compat._shared import wrong_shape
 from attnkit.compat._torch_npu import _translate
 from attnkit.compat._torch_npu._operator import MAX, Dtype, Lengths, operator
 from attnkit.compat._torch_npu._translate import INFERENCE, NAMES, InputLayout, Keywords, TensorLayout, length_names
-from attnkit.ops.checks import check_dtype
+from attnkit.ops.checks import check_choice, check_dtype
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.ops.quantisation import ScaleMode

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice
-from attnkit.compat._shared import check_choice, refuse, wrong_shape
+from attnkit.compat._shared import refuse, wrong_shape
 from attnkit.compat._torch_npu._cache import store
 from attnkit.compat._torch_npu._operator import Written, operator
 from attnkit.compat._torch_npu._rotary import check_rotation, npu_interleave_rope
 from attnkit.literals import PagedLayout
-from attnkit.ops.checks import FLOATS, INDICES, check_one_device
+from attnkit.ops.checks import FLOATS, INDICES, check_choice, check_one_device
 from attnkit.ops.direct import Prepared
 from attnkit.ops.layouts import nz_group
 from attnkit.ops.norm import prepare_rms_norm, rms_norm
@@ -109,7 +109,7 @@ def _prepare(specs: Specs, choice: Choice, epsilon: float, mode: str) -> Callabl
     last: tuple[object, Tensor] = None, outlines["index"]
 
     def slots_of(index: Tensor, cache: Tensor) -> Tensor:
-        """All layers of a step have the same index, and comparing it is far cheaper than converting it."""
+        """Reuse the last call's slots: all layers of a step have one index, and comparing it is far cheaper."""
         nonlocal last
         values, (known, slots) = index.tolist() if index.is_cpu else None, last
         if values is None or values != known:

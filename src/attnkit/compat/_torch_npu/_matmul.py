@@ -4,14 +4,22 @@ Packed int4 runs along either axis of a weight, and the shape tells which. `line
 other is unpacked into a temporary.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, have_kernels, refuse, unimplemented, wrong_shape
-from attnkit.compat._torch_npu._operator import Dtype, Lengths, Written, as_dtype, as_tuple, fill, operator
+from attnkit.compat._shared import have_kernels, refuse, unimplemented, wrong_shape
+from attnkit.compat._torch_npu._operator import (
+    Dtype,
+    Lengths,
+    Written,
+    as_dtype,
+    as_tuple,
+    fill,
+    operator,
+    without_autocast,
+)
 from attnkit.compat._torch_npu._quantisation import (
     BIT_FIELDS,
     INT4_PER_WORD,
@@ -21,7 +29,7 @@ from attnkit.compat._torch_npu._quantisation import (
     unpacked_int4,
 )
 from attnkit.compat.modules.speed import is_faster
-from attnkit.ops.checks import FLOATS, check_dtype, integer
+from attnkit.ops.checks import FLOATS, check_choice, check_dtype, integer
 from attnkit.ops.linear import linear
 from attnkit.ops.linear.lower import is_group_size
 from attnkit.problem.view import Spec
@@ -192,12 +200,6 @@ def _by_group(name: str, values: Tensor, shape: tuple[int, int]) -> Tensor:
     if values.shape != shape:
         raise wrong_shape(name, values, f"{shape}, with a row for each group of antiquant_group_size inputs")
     return values
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[object]:
-    """Keep the inputs' dtype in the products that make up one of torch_npu's operators."""
-    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 @operator("npu", lacks=("bias",))

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, unimplemented, wrong_shape
+from attnkit.compat._shared import unimplemented, wrong_shape
 from attnkit.compat._torch_npu._latent_cache import npu_kv_rmsnorm_rope_cache
-from attnkit.compat._torch_npu._matmul import batched_product, without_autocast
-from attnkit.compat._torch_npu._operator import Dtype, Written, operator
+from attnkit.compat._torch_npu._matmul import batched_product
+from attnkit.compat._torch_npu._operator import Dtype, Written, operator, without_autocast
 from attnkit.compat._torch_npu._rotary import npu_interleave_rope
-from attnkit.ops.checks import FLOATS, check_dtype, check_one_device, check_shape, checked_epsilon, finite
+from attnkit.ops.checks import FLOATS, check_choice, check_dtype, check_one_device, check_shape, checked_epsilon, finite
 from attnkit.ops.dispatch import specs_of
 from attnkit.ops.linear import linear
 from attnkit.ops.norm import rms_norm

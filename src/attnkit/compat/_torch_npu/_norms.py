@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, refuse, unimplemented, wrong_shape
+from attnkit.compat._shared import refuse, unimplemented, wrong_shape
 from attnkit.compat._torch_npu._operator import OPERATORS, Dtype, as_tensor, as_tuple, operator
 from attnkit.compat._torch_npu._quantisation import packed_int4
+from attnkit.ops.checks import check_choice
 from attnkit.ops.norm import rms_norm
 
 _NAMES = {"weight": "gamma", "bias": "beta", "eps": "epsilon"}

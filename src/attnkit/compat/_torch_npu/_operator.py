@@ -6,6 +6,7 @@ An adapter's annotations are also its schema in `torch.ops`, where `Written` mar
 import inspect
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, wraps
 from operator import index
 from typing import Annotated, Any, TypeVar, cast
@@ -139,6 +140,12 @@ def first_rows(table: Tensor, count: int) -> Tensor:
 
 def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Keep the inputs' dtype in the products that make up one of torch_npu's operators."""
+    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 def can_read(x: Tensor) -> bool:

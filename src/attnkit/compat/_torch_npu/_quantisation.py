@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, refuse, wrong_shape
+from attnkit.compat._shared import refuse, wrong_shape
 from attnkit.compat._torch_npu._operator import Dtype, as_dtype, check_float, operator
-from attnkit.ops.checks import check_dtype, integer
-from attnkit.problem.view import Spec
+from attnkit.ops.checks import check_choice, check_dtype, integer
+from attnkit.problem.view import Element, Spec
 
-INT4_PER_WORD = 8
+INT4_PER_WORD = Element.INT4.per_item
 BIT_FIELDS = (torch.int64, torch.uint64)
 """A scale of such a dtype has the top 19 bits of a float32 in its low word, and a signed offset in bits 37 to 45."""
 _CUT_BITS, _OFFSET_AT, _OFFSET_BITS, _MARK = 13, 37, 9, 1 << 46

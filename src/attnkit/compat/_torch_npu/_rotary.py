@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, have_kernels, wrong_shape
+from attnkit.compat._shared import have_kernels, wrong_shape
 from attnkit.compat._torch_npu._operator import Lengths, Written, as_tensor, as_tuple, can_read, fill, operator, widened
 from attnkit.literals import Layout
-from attnkit.ops.checks import INDICES, integer, one_of
+from attnkit.ops.checks import INDICES, check_choice, integer, one_of
 from attnkit.ops.rope import rope
 from attnkit.problem.rope import Pairing
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnkit.compat._shared import check_choice, unimplemented, wrong_shape
+from attnkit.compat._shared import unimplemented, wrong_shape
 from attnkit.compat._torch_npu._operator import OPERATORS, can_read, first_rows, operator
 from attnkit.compat._torch_npu._translate import BOTTOM_RIGHT, NAMES, Keywords, length_names
 from attnkit.ops import checks
+from attnkit.ops.checks import check_choice
 from attnkit.ops.flash_attn import flash_attn, flash_attn_with_statistics
 from attnkit.ops.lightning_indexer import lightning_indexer
 from attnkit.problem.attention import END_OF_LIST

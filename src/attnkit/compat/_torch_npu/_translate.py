@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, top_left_band, unimplemented, wrong_shape
+from attnkit.compat._shared import top_left_band, unimplemented, wrong_shape
 from attnkit.compat._torch_npu._operator import Lengths, as_tensor, as_tuple, first_rows
+from attnkit.ops.checks import check_choice
 from attnkit.ops.flash_attn.compressed_mask import COMPRESSED_MASK, differs_from_triangle
 
 Keywords = dict[str, Any]

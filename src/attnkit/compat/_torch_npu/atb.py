@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from attnkit.compat._shared import check_choice, top_left_band, unimplemented, wrong_shape
+from attnkit.compat._shared import top_left_band, unimplemented, wrong_shape
 from attnkit.compat._torch_npu._inference import merged_lse
 from attnkit.compat._torch_npu._operator import OPERATORS, Lengths, Written, as_tuple, check_target, fill, operator
 from attnkit.compat._torch_npu._translate import PACKED, qkv_keywords, query_rows
+from attnkit.ops.checks import check_choice
 from attnkit.ops.flash_attn import flash_attn
 from attnkit.ops.merge_attention_states import merge_attention_states
 from attnkit.ops.mla_preprocess import mla_preprocess as preprocess

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Run, current_choice
+from attnkit.compat._sdpa_direct import IN_BNSD
 from attnkit.compat._shared import top_left_band
 from attnkit.compat._torch_sdpa import limits
 from attnkit.ops.flash_attn.backward import gradients
 from attnkit.ops.flash_attn.lower import lower
-from attnkit.ops.flash_attn.options import CAUSAL, NO_MASK, checked_options
+from attnkit.ops.flash_attn.options import CAUSAL, NO_MASK, FlashAttnOptions, checked_options
 from attnkit.problem.attention import MAX_HEAD_SIZE, MAX_LENGTH
 from attnkit.problem.view import Spec
 from attnkit.runtime.process import imported
@@ -122,8 +123,8 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     return {"q": q, "k": k, "v": v, "attn_bias": bias if columns == keys else bias.expand(-1, -1, -1, keys)}
 
 
-def _options(is_causal: bool, scale: float | None) -> tuple[Any, ...]:
-    return CAUSAL if is_causal else NO_MASK, -1, -1, "BNSD", None, None, scale, 0.0, True, False, 0, 0, 0, None
+def _options(is_causal: bool, scale: float | None) -> FlashAttnOptions:
+    return IN_BNSD._replace(mask_mode=CAUSAL if is_causal else NO_MASK, softmax_scale=scale, return_softmax_lse=True)
 
 
 @lru_cache(256)

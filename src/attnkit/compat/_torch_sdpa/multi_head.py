@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from attnkit.compat._shared import unexpanded
 from attnkit.compat._torch_sdpa import fused, limits
 
 _PADDING_MASK = 1
@@ -47,7 +48,7 @@ def _attend(
         if mask.shape != ((batch, tokens) if mask_type == _PADDING_MASK else (batch, heads, tokens, tokens)):
             return None
         mask = mask[:, None, None] if mask_type == _PADDING_MASK else mask
-        hidden = mask[tuple(slice(None if stride else 1) for stride in mask.stride())].bool()
+        hidden = unexpanded(mask).bool()
         if hidden.all(-1).any():  # such a row is NaN here, and 0 in SDPA
             return None
         bias = x.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)

@@ -59,7 +59,7 @@ def operands_of(module: Any) -> Operands | None:
 
 
 def viewable(parameter: Tensor) -> Tensor:
-    """A view that is kept would hold its base, and `torch.utils.swap_tensors` refuses a parameter that is held."""
+    """Return a base for views that are kept. `torch.utils.swap_tensors` refuses a parameter that a view holds."""
     return parameter if is_grad_enabled() else parameter.data
 
 

@@ -12,8 +12,8 @@ from attnkit.compat.modules.calls import is_compiled, remove_call
 from attnkit.compat.modules.report import Report
 from attnkit.literals import CacheDtype, Precision, WeightDtype
 from attnkit.nn import QuantisedWeight
-from attnkit.ops.checks import FLOATS, one_of
-from attnkit.ops.flash_attn.options import checked_precision
+from attnkit.ops.checks import FLOATS, check_choice, one_of
+from attnkit.ops.flash_attn.options import PRECISIONS
 
 SLOW_BACKEND = "the torch backend is slower than the stock code"
 
@@ -74,11 +74,9 @@ def unpatch(model: object) -> None:
 
 
 def check_options(weights: object, precision: object, kv_cache: object, skip_padding: object) -> None:
-    if weights is not None and not (isinstance(weights, str) and weights in get_args(WeightDtype)):
-        raise ValueError(f"weights is {weights!r}, but must be None, 'int8' or 'int4'")
-    checked_precision(precision)
-    if kv_cache is not None and not (isinstance(kv_cache, str) and kv_cache in get_args(CacheDtype)):
-        raise ValueError(f"kv_cache is {kv_cache!r}, but must be None or 'int8'")
+    check_choice("weights", weights, (None, *get_args(WeightDtype)))
+    check_choice("precision", precision, PRECISIONS)
+    check_choice("kv_cache", kv_cache, (None, *get_args(CacheDtype)))
     if skip_padding is not None and not isinstance(skip_padding, bool):
         raise ValueError(f"skip_padding is {skip_padding!r}, but must be None, True or False")
 
@@ -93,7 +91,7 @@ def modules_in(holder: object) -> Module:
 
 
 def _adapter_for(model: Module) -> Any:
-    """A program that has a model of transformers has imported that already."""
+    """Return `compat.transformers` if the model needs it. A program that has such a model has imported transformers."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     if not any(isinstance(module, base) for module in model.modules()):
         return None
@@ -122,7 +120,7 @@ def unpatch_layers(model: Module) -> None:
 
 
 def _obstacle(module: Module, name: str) -> str | None:
-    """Hooks are none, as they come and go: each call looks for them."""
+    """Say why a layer gets no faster call. A hook is no reason, as hooks come and go: each call looks for them."""
     if (weight := module._parameters.get(name)) is None:
         return "its weight is computed"
     if linear.is_linear(module) and not linear.is_stock(type(module)):

@@ -57,7 +57,7 @@ def _quantise(places: list[Place], layer: Place, stored: WeightDtype) -> None:
     if channels % _GROUP_SIZE or outputs < _LEAST_INT4_OUTPUTS:
         stored = "int8"
     with torch.inference_mode(False):
-        quantised = Parameter(QuantisedWeight._of(weight, stored, transposed), requires_grad=False)
+        quantised = Parameter(QuantisedWeight._of(weight, stored, transposed, _GROUP_SIZE), requires_grad=False)
     vars(quantised).update(vars(weight))
     for holder, name in places:
         setattr(holder, name, quantised)

@@ -25,6 +25,8 @@ _UPDATES = {
 }
 """The methods that a write may stand in for. A program may replace them, as to try out a quantised cache."""
 _METHODS = ("update", "reorder_cache", "reset", "__getstate__")
+"""The methods that every growing layer has as attributes."""
+_ALL_METHODS = ("crop", *_METHODS)
 
 
 def let_grow(cache: Any, *, crops_in_place: bool = False) -> None:
@@ -48,14 +50,14 @@ def settle(cache: Any, *, keeps_growing: bool) -> None:
             layer.keys, layer.values = buffers.compacted()
             vars(layer).update(_compacted_streams(layer))
             buffers.release()
-            for name in ("crop",) if keeps_growing else ("crop", *_METHODS):
+            for name in ("crop",) if keeps_growing else _ALL_METHODS:
                 vars(layer).pop(name, None)
 
 
 def give_up(layer: DynamicLayer) -> bool:
     """Stop growing a layer, and say whether it then has all its stock methods."""
     if _buffers_of(layer):
-        for name in ("crop", *_METHODS):
+        for name in _ALL_METHODS:
             vars(layer).pop(name, None)
     return type(layer).update in _UPDATES and vars(layer).keys().isdisjoint(_METHODS)
 
@@ -206,7 +208,7 @@ class GrowingKV:
 
     def getstate(self) -> dict[str, Any]:
         """Return a stock layer's state, so that a copy shares no buffer and a pickle holds no unused memory."""
-        state = {name: value for name, value in vars(self._layer()).items() if name not in ("crop", *_METHODS)}
+        state = {name: value for name, value in vars(self._layer()).items() if name not in _ALL_METHODS}
         state["keys"], state["values"] = self.compacted()
         return state | _compacted_streams(self._layer())
 
@@ -254,7 +256,7 @@ def _is_worth_appending(layer: Any) -> bool:
 
 @lru_cache(4)
 def lengths_of(batch: int, length: int) -> Tensor:
-    """All the layers of a step share one."""
+    """Return the `seqused_kv` of sequences of one length, which all the layers of a step share."""
     return torch.full((batch,), length, dtype=torch.int32, device="cpu")
 
 

@@ -295,13 +295,13 @@ def _as_floats(value: Any) -> Any:
 
 @lru_cache(4)
 def _blank(dtype: torch.dtype, *shape: int) -> Tensor:
-    """It takes no memory, and what gets round `__torch_function__` reads NaN."""
+    """Return a stand-in's tensor, which takes no memory. Code that gets round `__torch_function__` reads NaN."""
     with torch.inference_mode(False):
         return torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
 
 
 @lru_cache(4)
 def _slots(batch: int, capacity: int, start: int, count: int) -> Tensor:
-    """All the layers of a step share them."""
+    """Return the slots of each sequence's next `count` tokens, which all the layers of a step share."""
     pages = torch.arange(batch, device="cpu")[:, None]
     return (pages * capacity + torch.arange(start, start + count, device="cpu")).flatten()

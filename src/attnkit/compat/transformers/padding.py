@@ -17,6 +17,7 @@ from torch.nn import Module, ModuleList, Sequential
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
+from attnkit.compat._shared import may_run_on_cpu
 from attnkit.compat.modules.calls import Call, is_intercepted
 from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
 from attnkit.compat.modules.report import Report
@@ -98,7 +99,7 @@ class SkipsPadding(Mixin):
 
 
 class BertStack(SkipsPadding):
-    """Its attention is attnkit's, which is told the range of each token's text."""
+    """BERT's layers, whose attention is attnkit's, and is told the range of each token's text."""
 
     _row_tokens = 1024
 
@@ -128,7 +129,7 @@ class BertStack(SkipsPadding):
 
 
 class MpnetStack(SkipsPadding):
-    """Its attention adds a bias for each pair of positions. That also hides the other texts, so rows are shorter."""
+    """MPNet's layers, which add a bias for each pair of tokens. That also hides other texts, so rows are shorter."""
 
     _row_tokens = 256
 
@@ -249,6 +250,6 @@ def _obstacle(stack: Module) -> str | None:
         return "it is a decoder"
     if any(getattr(module, "chunk_size_feed_forward", 0) for module in stack.modules()):
         return "it runs its MLP in chunks"
-    if not any(parameter.is_cpu or parameter.is_meta for parameter in stack.parameters()):
+    if not may_run_on_cpu(stack):
         return "only on a CPU"
     return (unknown := _unknown_part(stack)) and f"{unknown} may mix tokens"

@@ -7,6 +7,7 @@ from torch.nn import Module
 from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnkit.backends import gets_torch
+from attnkit.compat._shared import may_run_on_cpu
 from attnkit.compat.modules.mixins import Mixin, mix_in, mix_out
 from attnkit.compat.modules.patching import SLOW_BACKEND, check_options, modules_in, patch_layers, unpatch_layers
 from attnkit.compat.modules.report import Report
@@ -117,7 +118,7 @@ def _outermost_models(module: object) -> Iterator[PreTrainedModel]:
 
 
 def _switch_attention(root: PreTrainedModel, report: Report) -> None:
-    """A part that cannot be served, such as a convolutional backbone, keeps its own implementation."""
+    """Give the model attnkit's attention, but for the parts that it cannot serve, such as a convolutional backbone."""
     models = [module for module in root.modules() if isinstance(module, PreTrainedModel)]
     obstacles = {model: families.obstacle(model) for model in models}
     kept = {id(model.config) for model in models if obstacles[model]}
@@ -138,12 +139,12 @@ def _switch_attention(root: PreTrainedModel, report: Report) -> None:
 
 
 def _set_precision(root: PreTrainedModel, precision: Precision | None, report: Report) -> None:
-    """Attention is told only which module calls it, and that may be any. Models may share a configuration."""
+    """Note the precision on every module: any may call attention, and models may share a configuration."""
     for module in root.modules():
         vars(module).pop(PRECISION, None)
         if precision:
             vars(module)[PRECISION] = precision
-    if precision and not any(parameter.is_cpu or parameter.is_meta for parameter in root.parameters()):
+    if precision and not may_run_on_cpu(root):
         report.left[f"precision: {type(root).__name__} (only on a CPU)"] += 1
     elif precision:
         report.swapped.update(f"{precision} prefill: {type(model).__name__}" for model in _outermost_served(root))
@@ -166,7 +167,7 @@ def _takes_int8_cache(model: Any, report: Report) -> bool:
         why = "its attention is not attnkit's"
     elif any(map(latent.is_latent_attention, model.modules())):
         why = "it caches latents"
-    elif not any(parameter.is_cpu or parameter.is_meta for parameter in model.parameters()):
+    elif not may_run_on_cpu(model):
         why = "only on a CPU"
     elif int8_cache.is_compiled_anywhere(model):
         why = "it is compiled or offloaded, or its forward was replaced"
@@ -182,7 +183,7 @@ def _takes_int8_cache(model: Any, report: Report) -> bool:
 
 
 def _configs_under(model: PreTrainedModel) -> list[PreTrainedConfig]:
-    """Some layers hold a copy of their model's configuration, and must agree with it on the form of the mask."""
+    """Return every configuration, with the copies that some layers hold: all must agree on the form of the mask."""
     held = (vars(module).get("config") for module in model.modules())
     distinct = {id(config): config for config in held if isinstance(config, PreTrainedConfig)}
     return list({id(part): part for config in distinct.values() for part in configs_of(config)}.values())

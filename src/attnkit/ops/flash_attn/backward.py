@@ -16,7 +16,7 @@ from attnkit.backends import Choice, Run, chosen, current_choice, gets_torch
 from attnkit.ops import layouts
 from attnkit.ops.checks import FLOATS, check_like, check_one_device
 from attnkit.ops.direct import Prepared
-from attnkit.ops.dispatch import missing_gradient, only_autograd_watches, register, specs_of
+from attnkit.ops.dispatch import every_result, missing_gradient, only_autograd_watches, register, specs_of
 from attnkit.ops.flash_attn import second_derivative
 from attnkit.ops.flash_attn.compressed_mask import by_contents, may_be_explicit
 from attnkit.ops.flash_attn.lower import lower
@@ -154,6 +154,7 @@ def _prepare(specs: Specs, choice: Choice, *given: Any) -> Run:
     def rows(name: str) -> View | None:
         return View.of(specs[name], "BNS"[-len(specs[name].shape) :], packing) if name in specs else None
 
+    wants_dbias = "dattn_bias" in specs and 0 not in specs["attn_bias"].shape
     problem = AttentionGradientProblem(
         forward,
         tokens("dout", options.layout_out),
@@ -161,20 +162,18 @@ def _prepare(specs: Specs, choice: Choice, *given: Any) -> Run:
         **{f"d{name}": tokens(f"d{name}", options.layout_q) for name in TOKENS},
         dsinks=rows("dsinks") if forward.scores.sinks else None,
         dslopes=rows("dalibi_slopes"),
-        dbias=View.of(specs["dattn_bias"], "BNSD")
-        if "dattn_bias" in specs and 0 not in specs["attn_bias"].shape
-        else None,
+        dbias=View.of(specs["dattn_bias"], "BNSD") if wants_dbias else None,
     )
     prepare = choice.load(specs["q"].device).attention_gradient
     if may_be_explicit(forward, specs):
-        return by_contents(lambda chosen: prepare(replace(problem, forward=chosen)), forward, specs["attn_mask"])
+        return by_contents(lambda variant: prepare(replace(problem, forward=variant)), forward, specs["attn_mask"])
     return prepare(problem)
 
 
 # The registered operator. It takes an empty `of_lse` for none, and does not read `lse`, which stored graphs pass.
 
 
-def _found(tensors: _Tensors, extras: list[bool]) -> list[str]:
+def _wanted(tensors: _Tensors, extras: list[bool]) -> list[str]:
     if len(extras) != len(EXTRAS):
         raise ValueError(f"extras has {len(extras)} flags, but must have one for each of {', '.join(EXTRAS)}")
     names = (*TOKENS, *(name for name, wanted in zip(EXTRAS, extras, strict=True) if wanted))
@@ -186,18 +185,15 @@ def _real_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], 
     tensors.pop("metadata", None)
     given = {"dout": dout, "dlse": dlse} if dlse.numel() else {"dout": dout}
     dense = partial(torch.empty_like, memory_format=torch.contiguous_format)
-    return _padded(gradients(tensors | given, options, _found(tensors, extras), dense), lse)
+    return every_result(DIFFERENTIABLE, gradients(tensors | given, options, _wanted(tensors, extras), dense), lse)
 
 
 def _fake_backward(dout: Tensor, dlse: Tensor, lse: Tensor, extras: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, _ = from_arguments(arguments)
     tensors.pop("metadata", None)
     check_one_device(specs_of(tensors | {"dout": dout, "dlse": dlse}).values())  # one meta tensor leads here
-    return _padded({name: tensors[name].new_empty(tensors[name].shape) for name in _found(tensors, extras)}, lse)
-
-
-def _padded(found: _Tensors, lse: Tensor) -> tuple[Tensor, ...]:
-    return tuple(found[name] if name in found else lse.new_empty(0) for name in DIFFERENTIABLE)
+    found = {name: tensors[name].new_empty(tensors[name].shape) for name in _wanted(tensors, extras)}
+    return every_result(DIFFERENTIABLE, found, lse)
 
 
 _RESULTS = ", ".join("Tensor" for _ in DIFFERENTIABLE)

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from attnkit.ops.checks import dtype_named, finite, flag, integer, probability
+from attnkit.literals import Precision
+from attnkit.ops.checks import check_choice, dtype_named, finite, flag, integer, probability
 from attnkit.ops.layouts import PAGED, UNPAGED, layout_name
 from attnkit.problem.attention import MAX_LENGTH, RowOrder
 
 NO_MASK, CAUSAL, BAND = 0, 3, 4
 _MASK_MODES = {"none": NO_MASK, "causal": CAUSAL, "band": BAND}
+PRECISIONS = (None, *get_args(Precision))
 LENGTHS = ("block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
 SCORES = ("sinks", "attn_mask", "alibi_slopes", "attn_bias", "key_ranges")
 ENCODING = ("q_scale", "k_scale", "v_scale", "k_offset", "v_offset", "q_rope", "k_rope")
@@ -35,20 +37,20 @@ ARGUMENTS = (
 class FlashAttnOptions(NamedTuple):
     """The options of a call, checked and with the defaults filled in, in the order of the operator's schema."""
 
-    mask_mode: int
-    win_left: int
-    win_right: int
-    layout_q: str
-    layout_kv: str
-    layout_out: str
-    softmax_scale: float | None
-    softcap: float
-    return_softmax_lse: bool
-    batch_invariant: bool
-    q_quant_mode: int
-    k_quant_mode: int
-    v_quant_mode: int
-    out_dtype: torch.dtype | None
+    mask_mode: int = NO_MASK
+    win_left: int = -1
+    win_right: int = -1
+    layout_q: str = "BSND"
+    layout_kv: str = "BSND"
+    layout_out: str = "BSND"
+    softmax_scale: float | None = None
+    softcap: float = 0.0
+    return_softmax_lse: bool = False
+    batch_invariant: bool = False
+    q_quant_mode: int = 0
+    k_quant_mode: int = 0
+    v_quant_mode: int = 0
+    out_dtype: torch.dtype | None = None
     dropout_p: float = 0.0
     precision: str | None = None
     max_and_sum: bool = False
@@ -63,6 +65,7 @@ TENSORS = tuple(name for name in NAMES if name not in FlashAttnOptions._fields)
 def checked_options(given: tuple[Any, ...], paged: bool) -> FlashAttnOptions:
     """Check what the caller passed for the fields of `FlashAttnOptions`."""
     raw = FlashAttnOptions(*given)
+    check_choice("precision", raw.precision, PRECISIONS)
     return FlashAttnOptions(
         *checked_mask(raw.mask_mode, raw.win_left, raw.win_right),
         *checked_layouts(raw.layout_q, raw.layout_kv, raw.layout_out, paged),
@@ -75,15 +78,9 @@ def checked_options(given: tuple[Any, ...], paged: bool) -> FlashAttnOptions:
         v_quant_mode=integer("v_quant_mode", raw.v_quant_mode, 0, 7),
         out_dtype=None if raw.out_dtype is None else dtype_named("out_dtype", raw.out_dtype),
         dropout_p=probability("dropout_p", raw.dropout_p),
-        precision=checked_precision(raw.precision),
+        precision=raw.precision,
         max_and_sum=raw.max_and_sum,
     )
-
-
-def checked_precision(precision: Any) -> str | None:
-    if precision is not None and not (isinstance(precision, str) and precision == "int8"):
-        raise ValueError(f"precision is {precision!r}, but must be None or 'int8'")
-    return precision
 
 
 def to_arguments(tensors: Mapping[str, Tensor], options: FlashAttnOptions) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.ops.dispatch import register
+from attnkit.ops.dispatch import every_result, register
 from attnkit.ops.flash_attn.hessian import hessian_product
 from attnkit.ops.flash_attn.options import ARGUMENTS, DIFFERENTIABLE, EXTRAS, NAMES, from_arguments, to_arguments
 
@@ -52,8 +52,8 @@ def _third(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(next(found) if needed else None for needed in needs)
 
 
-def _sorted(dout: Tensor, dlse: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """Return the arguments of `hessian_product`."""
+def _hessian_arguments(dout: Tensor, dlse: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Turn the operator's arguments into those of `hessian_product`."""
     tangents, (bias_wanted, *arguments) = rest[: len(DIFFERENTIABLE)], rest[len(DIFFERENTIABLE) :]
     tensors, options = from_arguments(arguments)
     tensors |= {"dout": dout, "dlse": dlse}
@@ -62,14 +62,14 @@ def _sorted(dout: Tensor, dlse: Tensor, *rest: Any) -> tuple[Any, ...]:
 
 
 def _real(*arguments: Any) -> tuple[Tensor, ...]:
-    found = hessian_product(*_sorted(*arguments))
-    return tuple(found[name] if name in found else found["dlse"].new_empty(0) for name in _RESULTS)
+    found = hessian_product(*_hessian_arguments(*arguments))
+    return every_result(_RESULTS, found, found["dlse"])
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, *_, wanted = _sorted(*arguments)
-    like = {name: tensors[name].new_empty(tensors[name].shape) for name in wanted}
-    return tuple(like[name] if name in like else like["dlse"].new_empty(0) for name in _RESULTS)
+    tensors, *_, wanted = _hessian_arguments(*arguments)
+    found = {name: tensors[name].new_empty(tensors[name].shape) for name in wanted}
+    return every_result(_RESULTS, found, found["dlse"])
 
 
 _TANGENTS = ", ".join(f"Tensor of_d{name}" for name in DIFFERENTIABLE)

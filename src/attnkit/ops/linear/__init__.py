@@ -8,15 +8,14 @@ from torch import Tensor
 
 from attnkit.backends import Choice
 from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_one_device, check_stored
-from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, fake_results, present, register, specs_of
+from attnkit.ops.direct import Direct, Prepared, direct_call, on_copies
+from attnkit.ops.dispatch import PLAIN_TYPES, check_tensors, fake_results, present, register, specs_of
 from attnkit.ops.linear.lower import Fusion, checked_results, is_readable, lower
 from attnkit.ops.linear.quantise import dequantised, in_groups, unpacked
 from attnkit.problem.view import Spec, Specs
 
 _TENSORS = ("x", "weight", "bias", "weight_scale")
 _PLAIN = Fusion()
-_USUAL = (Tensor, torch.nn.Parameter)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, weight_scale: Tensor | None = None) -> Tensor:
@@ -40,10 +39,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, weight_scal
         ```
     """
     tensors = {"x": x, "weight": weight} | present(_TENSORS[2:], (bias, weight_scale))
-    if (
-        not (type(x) in _USUAL and type(weight) in _USUAL and (bias is None or type(bias) in _USUAL))
-        or weight.is_nested
-    ):
+    are_plain = type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
+    if not are_plain or weight.is_nested:
         check_tensors(tensors)
     if weight_scale is None and not (x.is_cpu or x.is_meta) and weight.is_floating_point():
         return torch.nn.functional.linear(x, weight, bias)
@@ -102,13 +99,7 @@ def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
         name: Spec.dense(name, x.dtype, tuple(x.shape), x.device) for name, x in specs.items() if not is_readable(x)
     }
     run = choice.load(results[0].device).linear(lower({**specs, **copied}, results, fusion))
-
-    def run_on_copies(operands: Any) -> None:
-        for name in copied:
-            check_stored(name, operands[name])
-        run(operands | {name: operands[name].contiguous() for name in copied})
-
-    return direct_call(run_on_copies if copied else run, specs, results)
+    return direct_call(on_copies(run, copied), specs, results)
 
 
 def _fill_with_bias(operands: Any) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnkit.literals import WeightDtype
-from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, integer
+from attnkit.ops.checks import FLOATS, bad_shape, check_choice, check_dtype, integer
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.linear.lower import is_group_size
 from attnkit.problem.linear import LEAST_GROUP
@@ -40,8 +40,7 @@ def quantise_weight(weight: Tensor, dtype: WeightDtype, *, group_size: int = 32)
     check_dtype(spec, FLOATS)
     if weight.ndim != 2 or 0 in weight.shape:
         raise bad_shape(spec, "(outputs, channels), and not empty")
-    if not isinstance(dtype, str) or dtype not in ("int8", "int4"):
-        raise ValueError(f"dtype is {dtype!r}, but must be 'int8' or 'int4'")
+    check_choice("dtype", dtype, ("int8", "int4"))
     if dtype == "int4" and not (
         is_group_size(integer("group_size", group_size, 1)) and weight.shape[1] % group_size == 0
     ):

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict, Unpack
 from attnkit.backends import Choice
 from attnkit.literals import NormQuant
 from attnkit.ops.direct import Direct, Prepared, direct_call
-from attnkit.ops.dispatch import check_tensors, present, register, specs_of, split
+from attnkit.ops.dispatch import check_tensors, every_result, present, register, specs_of, split
 from attnkit.ops.norm.backward import DirectAutograd, NormCall, differentiate, gradient_rule
 from attnkit.ops.norm.lower import PLAIN, RESULTS, NormOptions, asking_for, checked_options, lower, returned
 from attnkit.ops.targets import fill_targets, may_need_gradient
@@ -386,17 +386,14 @@ def _run_registered(name: str, tensors: dict[str, Tensor], given: tuple[Any, ...
 def _real(name: str, *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = split(_TENSORS[name], arguments)
     _prepare(tensors, (name, *options))(tensors)  # which adds the results to `tensors`
-    return _padded(tensors["x"], tensors)
+    return every_result(RESULTS, tensors, tensors["x"], torch.float32)
 
 
 def _fake(name: str, *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = split(_TENSORS[name], arguments)
     x, (_, results) = tensors["x"], lower(name, specs_of(tensors), checked_options(options))
-    return _padded(x, {spec.name: x.new_empty(spec.shape, dtype=spec.dtype) for spec in results})
-
-
-def _padded(x: Tensor, results: dict[str, Tensor]) -> tuple[Tensor, ...]:
-    return tuple(results[name] if name in results else x.new_empty(0, dtype=torch.float32) for name in RESULTS)
+    found = {spec.name: x.new_empty(spec.shape, dtype=spec.dtype) for spec in results}
+    return every_result(RESULTS, found, x, torch.float32)
 
 
 def _register(name: str) -> Any:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.backends import Choice, Run, chosen, current_choice
+from attnkit.backends import Choice, chosen, current_choice
 from attnkit.ops import dispatch
 from attnkit.ops.checks import bad_shape, check_dtype, check_one_device
-from attnkit.ops.direct import Direct, Prepared, direct_call
+from attnkit.ops.direct import Direct, Prepared, direct_call, on_copies
 from attnkit.ops.norm import second_derivative
 from attnkit.ops.norm.lower import RESULTS, NormOptions, like_x, parameter, prologue_of, returned, shape_of
 from attnkit.problem.norm import Epilogue, Grid, NormGradientProblem, NormShape, Statistic
@@ -45,24 +45,18 @@ def _prepare(specs: Specs, choice: Choice, *options: Any) -> Direct:
     run = choice.load(results[0].device).norm_gradient(problem)
     if not problem.shape.row_count:
         return direct_call(partial(_clear, results), specs, results)
-    apart = [name for name in ("rstd", "mean") if name in specs and not _is_contiguous(specs[name])]
-    return direct_call(partial(_run_on_copies, run, apart) if apart else run, specs, results)
+    strided = [name for name in ("rstd", "mean") if name in specs and not _is_contiguous(specs[name])]
+    return direct_call(on_copies(run, strided), specs, results)
 
 
 def _is_contiguous(spec: Spec) -> bool:
-    return Grid.of(spec, len(spec.shape)) == Grid.of(
-        Spec.dense(spec.name, spec.dtype, spec.shape, spec.device), len(spec.shape)
-    )
+    dense, rank = Spec.dense(spec.name, spec.dtype, spec.shape, spec.device), len(spec.shape)
+    return Grid.of(spec, rank) == Grid.of(dense, rank)
 
 
 def _clear(results: list[Spec], operands: Operands) -> None:
     for spec in results:
         operands[spec.name].zero_()
-
-
-def _run_on_copies(run: Run, names: list[str], operands: Operands) -> None:
-    """Make statistics contiguous. They have one number for each row, in any shape, so a copy is cheap."""
-    run({**operands, **{name: operands[name].contiguous() for name in names}})
 
 
 def _lower(

@@ -19,7 +19,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 
 def _backward(
-    ctx: Any, of_grad_sum: Tensor, of_grad_weight: Tensor, of_grad_bias: Tensor | int = 0
+    ctx: Any, dgrad_sum: Tensor, dgrad_weight: Tensor, dgrad_bias: Tensor | int = 0
 ) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     widened: list[Any] = [t if t is None else t.float() for t in tensors]
@@ -39,13 +39,13 @@ def _backward(
     deviations = deviations if input_bias is None else deviations + trailing(input_bias)
     deviations = deviations if mean is None else deviations - mean.reshape(per_row)
     rstd, factor = rstd.reshape(per_row), 1 if weight is None else trailing(weight) + int(ctx.gemma)
-    n, g, u = deviations * rstd, grad_out * factor, of_grad_sum.float()
+    n, g, u = deviations * rstd, grad_out * factor, dgrad_sum.float()
 
     dg = project(u) * rstd
-    dn = of_grad_weight * grad_out - (u * along_n(g) + g * along_n(u)) * rstd
+    dn = dgrad_weight * grad_out - (u * along_n(g) + g * along_n(u)) * rstd
     ds = dn * rstd
     formulas = (
-        lambda: dg * factor + of_grad_weight * n + of_grad_bias,
+        lambda: dg * factor + dgrad_weight * n + dgrad_bias,
         lambda: ds,
         lambda: (u * project(g) + dn * deviations).sum(axes),
         lambda: -ds.sum(axes),

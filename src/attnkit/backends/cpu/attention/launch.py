@@ -31,6 +31,7 @@ from attnkit.runtime.kernel import load, load_together
 from attnkit.runtime.language import Variant
 from attnkit.runtime.record import pointer_to
 from attnkit.runtime.threads import Buffers
+from attnkit.runtime.torch_internals import tensor_abi
 
 _Header = ctypes.c_int64 * HEADER
 
@@ -110,7 +111,8 @@ class AttentionLauncher:
             Variant(pack_rows, isa, (Packing(storage.q.element),)),
             Variant(unpack_rows, isa, (storage.out.element,)),
         )
-        load_together(*known, *planners(self._problem), Variant(run_work_tiles, isa), *small, replay.PLAYER)
+        player = [replay.PLAYER] if tensor_abi else []
+        load_together(*known, *planners(self._problem), Variant(run_work_tiles, isa), *small, *player)
 
     def _prefill_variant(self) -> Variant:
         isa = self._isa

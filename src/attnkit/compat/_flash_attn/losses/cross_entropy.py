@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._flash_attn.ops.triton.cross_entropy import cross_entropy_loss
-from attnkit.compat._shared import check_choice
+from attnkit.ops.checks import check_choice
 
 __all__ = ["CrossEntropyLoss"]
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from attnkit.compat._flash_attn.ops.activations import fast_gelu_impl, sqrelu_fwd
-from attnkit.compat._shared import check_choice, refuse
+from attnkit.compat._shared import refuse
+from attnkit.ops.checks import check_choice
 
 __all__ = ["FusedDense", "FusedMLP", "fused_dense_func"]
 _ACTIVATIONS: dict[str, Any] = {"gelu_approx": fast_gelu_impl, "relu": torch.relu, "sqrelu": sqrelu_fwd}

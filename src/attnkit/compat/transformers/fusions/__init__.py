@@ -93,6 +93,6 @@ def _can_serve(mixin: type[Fused], module: Any) -> bool:
         return False
     if issubclass(mixin, attention.Attention):
         return module.config._attn_implementation == NAME
-    return not issubclass(mixin, layers.Layer) or isinstance(
-        getattr(module, mixin._attends, None), mixin._attention_kind
-    )
+    if issubclass(mixin, layers.Layer):
+        return isinstance(getattr(module, mixin._attends, None), mixin._attention_kind)
+    return True

@@ -88,14 +88,14 @@ class Attention(Fused):
         return Projection(list(map(self._child, self._qkv)), norm)
 
     def _rotation(self) -> Rotation | None:
-        """Return None if `fused_rope` cannot serve."""
+        """Return what `fused_rope` needs to know of this module, or None if it cannot serve."""
         return None
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, getattr(self, self._head_size))).transpose(1, 2)
 
     def _queries_and_keys(self, q: Tensor, k: Tensor, tables: Any, rotation: Rotation | None) -> Any:
-        """Return them as attention takes them, (B, N, S, D)."""
+        """Return q and k as attention takes them, (B, N, S, D)."""
         return self._heads(q), self._heads(k)
 
     def _appended(
@@ -117,7 +117,7 @@ class Attention(Fused):
         return None
 
     def _keywords(self) -> Arguments:
-        """What else the stock class tells its attention function."""
+        """Return the further keywords that the stock class gives its attention function."""
         return {}
 
 
@@ -248,10 +248,10 @@ class LlamaAttention(Attention):
     def _rotation(self) -> Rotation | None:
         if not self._head_norms:
             return RopeFusion(self.head_dim), {}
-        of_q, of_k = map(self._child, self._head_norms)
-        if (options := norm_options(of_q)) is None or options.centred or options != norm_options(of_k):
+        q_norm, k_norm = map(self._child, self._head_norms)
+        if (options := norm_options(q_norm)) is None or options.centred or options != norm_options(k_norm):
             return None
-        weights = {"q_norm_weight": of_q._parameters["weight"], "k_norm_weight": of_k._parameters["weight"]}
+        weights = {"q_norm_weight": q_norm._parameters["weight"], "k_norm_weight": k_norm._parameters["weight"]}
         return RopeFusion(self.head_dim, False, options.eps, options.weight_plus_one, options.round_first), weights
 
 

@@ -53,7 +53,7 @@ class Gpt2Layer(Layer):
 
 
 class Gemma2Layer(Layer):
-    """It also norms each result before adding it."""
+    """x += norm(attention(norm(x))), and then x += norm(mlp(norm(x)))."""
 
     _norms = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
 
@@ -69,7 +69,7 @@ class Gemma2Layer(Layer):
 
 
 class PhiLayer(Layer):
-    """Its attention and its MLP take the same input."""
+    """x += attention(norm(x)) + mlp(norm(x)), with one norm for both."""
 
     _dropouts = ("resid_dropout",)
 
@@ -85,7 +85,7 @@ class PhiLayer(Layer):
 
 
 class DistilBertLayer(Layer):
-    """It norms each sum."""
+    """x = norm(x + attention(x)), and then x = norm(x + mlp(x))."""
 
     _attends, _attention_kind = "attention", attention.DistilBertAttention
     _norms = ("sa_layer_norm", "output_layer_norm")
@@ -102,7 +102,7 @@ class DistilBertLayer(Layer):
 
 
 class WhisperLayer(Layer):
-    """Its MLP is no module of its own."""
+    """What Whisper's two layers share. They hold the MLP's linear layers themselves."""
 
     _attention_kind = attention.WhisperAttention
     dropout: float

@@ -18,12 +18,12 @@ from attnkit.compat.transformers.fusions.module import is_unobserved
 from attnkit.compat.transformers.fusions.recognition import is_stock
 from attnkit.ops.linear import fused_linear
 from attnkit.ops.linear.lower import SUFFIXES, Fusion
-from attnkit.ops.swiglu import swiglu
+from attnkit.ops.swiglu import ACTIVATIONS, swiglu
 from attnkit.problem.activation import Activation
 
 
-class NormOptions(NamedTuple):
-    """The last fields of a `Fusion`."""
+class InputNormOptions(NamedTuple):
+    """How a kernel computes the norm before a layer. These are the last fields of a `Fusion`."""
 
     eps: float
     centred: bool = False
@@ -33,7 +33,7 @@ class NormOptions(NamedTuple):
 
 _NAMES = [name + suffix for suffix in SUFFIXES for name in ("weight", "bias", "weight_scale")]
 _NORMS = (norms.FusedNorm.forward, *filter(is_stock, [nn.LayerNorm.forward]))
-_ACTIVATIONS = {
+_BY_FORWARD = {
     kind.forward: activation
     for kind, activation in {
         nn.SiLU: Activation.SILU,
@@ -45,7 +45,8 @@ _ACTIVATIONS = {
     }.items()
     if kind and is_stock(kind.forward)
 }
-_GATES: dict[Any, Any] = {Activation.SILU: "silu", Activation.GELU: "gelu", Activation.GELU_TANH: "gelu_tanh"}
+_GATES: dict[Any, Any] = {activation: name for name, activation in ACTIVATIONS.items()}
+"""What `swiglu` calls the activations that it takes."""
 
 
 class Projection:
@@ -79,9 +80,8 @@ class Projection:
         if not all(operands):
             return {}
         if self._gated and len(operands) == 1:
-            operands = zip(
-                *((None, None) if part is None else viewable(part).chunk(2) for part in operands[0]), strict=True
-            )
+            halves = ((None, None) if part is None else viewable(part).chunk(2) for part in operands[0])
+            operands = zip(*halves, strict=True)
         named = list(zip(_NAMES, chain.from_iterable(operands), strict=False))
         if self._norm is not None:
             named += [(f"norm_{name}", self._norm._parameters.get(name)) for name in ("weight", "bias")]
@@ -104,31 +104,29 @@ class Projection:
         return activation(gate) * up
 
 
-def norm_options(norm: Any) -> NormOptions | None:
+def norm_options(norm: Any) -> InputNormOptions | None:
     """Say how a kernel computes a norm with its "weight", or return None if the module must be called."""
     if (forward := getattr(type(norm), "forward", None)) not in _NORMS or not is_unobserved(norm):
         return None
     if type(norm._parameters.get("weight")) is not nn.Parameter:
         return None
     if forward is not norms.FusedNorm.forward:
-        return NormOptions(norm.eps, True) if "bias" in norm._parameters else None
+        return InputNormOptions(norm.eps, centred=True) if "bias" in norm._parameters else None
     if norm._parameters.get("bias") is not None:
         return None
     if isinstance(norm, norms.LlamaNorm):
-        return NormOptions(norm.variance_epsilon, False, False, True)
+        return InputNormOptions(norm.variance_epsilon, round_first=True)
     if isinstance(norm, norms.GemmaNorm):
-        return NormOptions(norm.eps, False, True)
-    return NormOptions(norm.variance_epsilon) if isinstance(norm, norms.PlainNorm) else None
+        return InputNormOptions(norm.eps, weight_plus_one=True)
+    return InputNormOptions(norm.variance_epsilon) if isinstance(norm, norms.PlainNorm) else None
 
 
 def activation_of(module: Any) -> Activation | None:
     """Say what a kernel computes in place of the module, or return None if it must be called."""
-    kind = _ACTIVATIONS.get(getattr(type(module), "forward", None))
+    kind = _BY_FORWARD.get(getattr(type(module), "forward", None))
     if kind is None or not is_unobserved(module):
         return None
     if (function := module.__dict__.get("act")) is None or function is nn.functional.gelu:
         return kind if function is None else Activation.GELU
-    is_tanh_form = getattr(function, "func", None) is nn.functional.gelu and function.keywords == {
-        "approximate": "tanh"
-    }
-    return Activation.GELU_TANH if is_tanh_form else None
+    is_partial_gelu = getattr(function, "func", None) is nn.functional.gelu
+    return Activation.GELU_TANH if is_partial_gelu and function.keywords == {"approximate": "tanh"} else None

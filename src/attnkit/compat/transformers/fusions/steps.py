@@ -63,7 +63,7 @@ class Steps:
 
 
 class _Record:
-    """It holds none of a step's own tensors, so the cache's buffers can be freed."""
+    """The launches of one decode step, without that step's own tensors, so that the cache's buffers can be freed."""
 
     _SIGNS: ClassVar[tuple[str, ...]] = ("norm_weight", "k_cache", "seqused_kv", "residual", "norm_weight", "residual")
     """An operand of each launch. One is missing if any module of the layer had to be called."""
@@ -114,7 +114,7 @@ class _Record:
 
 
 class _Int8Record(_Record):
-    """An int8 cache is written by a launch of its own."""
+    """The record of a step over an int8 cache, which a launch of its own writes."""
 
     _SIGNS = ("norm_weight", "cos", "slots", "seqused_kv", *_Record._SIGNS[3:])
     _CHANGING = (
