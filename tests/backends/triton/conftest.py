@@ -25,7 +25,8 @@ def small_blocks(change_gpu):
     """Tiles of 16 rows by 16 keys for float32, and other changes to the GPU's table."""
 
     def use(processors=1, **changes):
-        small = {"float32": Tiles(16, 16, 4, 1), "float32_gradient": GradientTiles(16, 16, 4, 1)}
+        small = dict.fromkeys(("float32", "float32_indexer"), Tiles(16, 16, 4, 1))
+        small["float32_gradient"] = GradientTiles(16, 16, 4, 1)
         change_gpu(tiles=Gpu.of(torch.device("cpu")).tiles._replace(**small, **changes), processors=processors)
 
     return use

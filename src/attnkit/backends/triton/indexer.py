@@ -150,7 +150,7 @@ class TritonIndexer:
         check_lengths_in_shapes(problem.products)
         self._problem, self._gpu = problem, gpu
         q, table = problem.products.storage.q, gpu.tiles
-        best = table.attention["prefill"][width_class(q.channels)] if q.element.size == 2 else table.float32
+        best = table.attention["prefill"][width_class(q.channels)] if q.element.size == 2 else table.float32_indexer
         self._run = FirstThatFits(lambda: (_IndexerLaunches(problem, tiles, gpu) for tiles in shrinking(best)))
 
     def __call__(self, operands: Operands) -> None:

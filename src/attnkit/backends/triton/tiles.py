@@ -55,6 +55,7 @@ class TileTable(NamedTuple):
     float32: Tiles = Tiles(32, 16, 8, 2)
     """The tiles for float32, whose GEMMs do not use tensor cores."""
     float32_gradient: GradientTiles = GradientTiles(16, 16, 8, 2, 16, 128)
+    float32_indexer: Tiles = Tiles(16, 16, 8, 2)
     scores_per_warp: int = 1024
     """The most scores that a warp holds if options, dropout or small pages need registers too. Some get half."""
     gemms: tuple[GemmTiles, ...] = (
@@ -100,6 +101,7 @@ INTERPRETER = TileTable(  # it pays by the operation, not by the element
     gradient=(G(128, 128, 4, 1),) * 5,
     float32=T(128, 128, 4, 1),
     float32_gradient=G(128, 128, 4, 1),
+    float32_indexer=T(128, 128, 4, 1),
     scores_per_warp=1 << 13,
     gemms=(GemmTiles(32, 128, 512, 4, 1),),
     float32_linear=GemmTiles(32, 128, 512, 4, 1),

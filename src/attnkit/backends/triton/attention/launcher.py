@@ -163,7 +163,11 @@ def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> Tiles:
     """Look the tiles up by a typical sequence's rows and the head size, and narrow them if registers will be short."""
     storage = problem.storage
     is_listed = bool(problem.visibility.key_indices)
-    rows = ROW_CLASSES["short"] if problem.schedule.batch_invariant and not is_listed else typical_rows(problem)
+    rows: float = typical_rows(problem)
+    if is_listed:  # prefill's tiles leave no registers for the addresses of a gather
+        rows = min(rows, ROW_CLASSES["short"])
+    elif problem.schedule.batch_invariant:
+        rows = ROW_CLASSES["short"]
     row_class = next(name for name, most in ROW_CLASSES.items() if rows <= most)
     width = max(storage.key_channels, storage.v.channels)
     tiles = gpu.tiles.attention[row_class][width_class(width)]

@@ -40,6 +40,7 @@ from attnkit.problem.lengths import check_lengths_in_shapes, checked_spans
 from attnkit.problem.view import Operands, Spec, View
 
 _STATISTICS, _PARTIAL_SUMS = "row statistics", "partial sums of dbias"
+_WIDE = 256  # channels
 _SHORT = 32  # rows or keys
 _BIAS_FILL = 4  # programs for each multiprocessor
 
@@ -138,6 +139,8 @@ def _best_tiles(problem: AttentionProblem, gpu: Gpu) -> GradientTiles:
     if storage.q.element.dtype == torch.float32:
         tiles = gpu.tiles.float32_gradient
     indices = problem.visibility.key_indices
+    if indices and width > _WIDE and tiles.block_n > LEAST_BLOCK:  # a gather's addresses need registers too
+        tiles = tiles._replace(block_n=tiles.block_n // 2)
     if problem.schedule.batch_invariant and not indices:
         return tiles
     rows, keys = typical_rows(problem), indices.channels if indices else typical_length(problem, storage.keys)
