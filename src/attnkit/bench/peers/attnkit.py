@@ -102,7 +102,7 @@ def indexer(work: IndexerWorkload) -> Forms:
 
 def listed_attention(work: ListedAttention) -> Forms:
     def form(inputs: AttentionInputs) -> TimedCall:
-        dense = _paged(work, work.page_size, "PA_BBND", inputs) if work.page_size else _tokens_first(work, inputs)
+        dense: Any = _paged(work, work.page_size, "PA_BBND", inputs) if work.page_size else _tokens_first(work, inputs)
         calls = [partial(dense.run, key_indices=lists) for lists in work.lists()]
         turns = cycle(calls)
         return TimedCall(lambda: next(turns)(), lambda _: calls[0]())

@@ -56,7 +56,7 @@ def gathered_or_masked(prepare: Callable[[Any], Run], problem: _Problem) -> Run:
     mask = View.of(Spec.dense(_MASK, torch.uint8, shape, torch.device("cpu")), "BSD", storage.q.addressing)
     visibility, scores = replace(forward.visibility, key_indices=None), replace(forward.scores, hidden=mask)
     dense: Any = replace(forward, visibility=visibility, scores=scores)
-    problems = {False: problem, True: dense if forward is problem else replace(problem, forward=dense)}  # type: ignore[call-arg]
+    problems = {False: problem, True: dense if forward is problem else replace(problem, forward=dense)}
     prepared = cache(lambda is_dense: prepare(problems[is_dense]))  # only once it is needed, as it compiles kernels
     return reentrant(partial(_Chooser, forward, mask, penalty, forward is problem), prepared)
 
