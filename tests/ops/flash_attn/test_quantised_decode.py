@@ -94,3 +94,14 @@ def test_nan_survives_the_integers(case, name):
     else:
         call["v_scale"][0, 1, 70] = expected[0, 0, case.group :] = math.nan
     assert_identical(attend(call)[0], expected)
+
+
+@pytest.mark.usefixtures("case")
+@pytest.mark.parametrize("case", [_INT8], indirect=True, ids=str)
+def test_every_fp8_key_is_exact():
+    """Each sequence has one key, and each head picks one of its channels to be `lse`: an even one, and an odd one."""
+    k = torch.arange(256, dtype=torch.uint8).view(256, 1, 1, 1).repeat(1, 1, 1, 32).view(torch.float8_e4m3fn)
+    q, one = torch.eye(2, 32, dtype=torch.bfloat16).repeat(256, 1, 1, 1), torch.ones(256, 1, 1)
+    call = {"q": q, "k": k, "v": k, "k_scale": one, "v_scale": one, "k_quant_mode": 3, "v_quant_mode": 3}
+    _, lse = attend(call, softmax_scale=1.0)
+    assert_identical(lse[..., 0], k[:, 0, 0, :2].float())

@@ -64,7 +64,7 @@ def microkernels_for(problem: AttentionProblem, args: AttentionArgs, target: Isa
         return None
     # A query in float16, or one that was scaled, would have a low term in most chunks.
     short = storage.q.element is Element.BFLOAT16 and scales.varies is not Varies.BY_CHANNEL
-    return target.quantised_decode(storage.k.element, short and storage.k.element is not Element.FLOAT8_E4M3FN)
+    return target.quantised_decode(storage.k.element, short)
 
 
 @step

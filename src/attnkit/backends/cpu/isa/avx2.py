@@ -41,7 +41,8 @@ class Avx2(Isa):
     def int8_prefill(self, stored: bool) -> Int8Microkernels:
         return super().int8_prefill(stored) if stored or self.vnni else ShortSumMicrokernels(_ShortSumDot())
 
-    def quantised_decode(self, element: Element, integer_qk: bool) -> QuantisedMicrokernels:
+    def quantised_decode(self, element: Element, short_q: bool) -> QuantisedMicrokernels:
+        integer_qk = short_q and element is not Element.FLOAT8_E4M3FN
         return QuantisedMicrokernels(element, _VnniWordDot() if self.vnni else _WordDot(), integer_qk)
 
     @instruction

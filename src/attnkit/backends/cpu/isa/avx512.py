@@ -34,9 +34,9 @@ class Avx512(Avx2):
     exp_unroll: int = 4
     vnni_feature = "avx512vnni"
 
-    def quantised_decode(self, element: Element, integer_qk: bool) -> QuantisedMicrokernels:
-        usual = super().quantised_decode(element, integer_qk)
-        return TransposingMicrokernels(element, usual.words, integer_qk) if integer_qk else usual
+    def quantised_decode(self, element: Element, short_q: bool) -> QuantisedMicrokernels:
+        usual = super().quantised_decode(element, short_q)
+        return TransposingMicrokernels(element, usual.words, True) if usual.integer_qk else usual
 
     def softmax_exp(self, rough: bool) -> Callable[[Vector], Vector]:
         """Take e**x as 2**floor(y) * 2**(y - floor(y)) for y = x * log2(e), with every constant in a register."""

@@ -11,6 +11,7 @@ from attnkit.backends.cpu.isa.dot import Dot, in_register
 from attnkit.backends.cpu.isa.micro_decode import DecodeMicrokernels, Tokens
 from attnkit.backends.cpu.isa.micro_gemm import RowsAt, row_at
 from attnkit.backends.cpu.isa.micro_int4 import UNIT, Int4Microkernels
+from attnkit.backends.cpu.isa.micro_quantised import Float8PairMicrokernels, QuantisedMicrokernels
 from attnkit.backends.cpu.panels import Matrix
 from attnkit.backends.cpu.prefetch import Ahead
 from attnkit.backends.cpu.simd.convert import BFloat, to_bfloat16, truncated
@@ -44,6 +45,11 @@ class Avx512Bf16(Avx512):
 
     def decode(self, element: Element) -> DecodeMicrokernels:
         return _PairDecode(PairDot(), element) if element is Element.BFLOAT16 else super().decode(element)
+
+    def quantised_decode(self, element: Element, short_q: bool) -> QuantisedMicrokernels:
+        if short_q and element is Element.FLOAT8_E4M3FN:
+            return Float8PairMicrokernels(element, PairDot(), integer_qk=False)
+        return super().quantised_decode(element, short_q)
 
     def quantised_gemm(
         self, activations: Element, weights: Element, group: int, scales: Element, tokens: int

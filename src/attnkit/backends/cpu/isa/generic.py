@@ -82,8 +82,11 @@ class Isa(Target):
         """Return the decode kernel's microkernels, which read keys and values of this element."""
         return DecodeMicrokernels(Dot(), element)
 
-    def quantised_decode(self, element: Element, integer_qk: bool) -> QuantisedMicrokernels | None:
-        """Return the microkernels for a quantised cache, or None to leave it to those of `decode`."""
+    def quantised_decode(self, element: Element, short_q: bool) -> QuantisedMicrokernels | None:
+        """Return the microkernels for a quantised cache, or None to leave it to those of `decode`.
+
+        If `short_q`, bfloat16 holds the queries exactly.
+        """
         return None
 
     def gemm(self, weights: Element) -> GemmMicrokernels:

@@ -9,7 +9,7 @@ q    is two terms under one exponent, unit * (high + low / 2**15). `high` alone 
      channels of a bfloat16 query, so only the few chunks whose `low` is not 0 are multiplied a second time.
 P    is rounded to 15 bits of its largest magnitude in the key block.
 
-`TransposingMicrokernels` has another Q K^T, with keys in the lanes.
+`TransposingMicrokernels` has another Q K^T, with keys in the lanes, which `Float8PairMicrokernels` adapts to fp8.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from llvmlite import ir
 from attnkit.backends.cpu.isa.dot import Dot, in_register
 from attnkit.backends.cpu.isa.micro_decode import Tokens
 from attnkit.backends.cpu.panels import Matrix
-from attnkit.backends.cpu.simd.convert import ROUNDER, from_float8_over_256, to_integers
+from attnkit.backends.cpu.simd.convert import ROUNDER, from_float8_over_256, to_integers, truncated
 from attnkit.backends.cpu.simd.lanes import first_lane, largest_lane, over_lanes, transposed
 from attnkit.backends.cpu.simd.memory import load, store
 from attnkit.backends.cpu.simd.vector import (
@@ -53,6 +53,8 @@ TILE_ROWS, TILE_KEYS = 5, 16
 _LARGEST_WORD, _LOW_UNIT = 2**15 - 1, 2.0**-15
 _EXPONENT, _LEAST_NORMAL = 0x7F800000, 2.0**-126
 _TWICE_FLOAT4 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
+_SPECIAL_FLOAT8 = [0, 0x3B00, 0x3B80, 0x3BC0, 0x3C00, 0x3C20, 0x3C40, 0x3C60] + [0x7FC0] * 8
+"""As bfloat16: the subnormals, which are multiples of 2**-9, and NaN."""
 _HEIGHTS = range(1, TILE_ROWS + 1)
 Keys = tuple[Tokens, Floats, Floats]
 """The keys of a micro-tile, their scales as [group][key], and room in which `qk` may keep a copy of them."""
@@ -64,7 +66,7 @@ _Ahead = tuple[Ints, int]
 class QuantisedMicrokernels:
     element: Element
     words: Dot
-    """The instruction that multiplies pairs of int16."""
+    """The instruction that multiplies pairs of 16 bits."""
     integer_qk: bool
 
     @property
@@ -108,7 +110,7 @@ class QuantisedMicrokernels:
         x = read(channels, F32, self.chunk)
         x = select(_constant(I32, range(self.chunk)) < repeated, 0.0, x).shuffled(self._query_order())
         if not self.integer_qk:
-            target.write(x.ir)
+            self._store_query(target, x)
             return 0
         x = x * (filled(1.0) / unit)
         high = x + ROUNDER - ROUNDER
@@ -119,6 +121,10 @@ class QuantisedMicrokernels:
 
     def _query_order(self) -> list[int]:
         return self._order(self.integer_qk)
+
+    def _store_query(self, target: Floats, x: Vector) -> None:
+        """Store a chunk of a query that is not multiplied as integers."""
+        target.write(x.ir)
 
     @instruction
     def qk(self, sums: Floats, q: Matrix, rows: int, k: Keys, chunks: int, lines: Ints) -> None:
@@ -374,7 +380,7 @@ class QuantisedMicrokernels:
 
 
 class TransposingMicrokernels(QuantisedMicrokernels):
-    """An integer Q K^T with a key in each lane, for registers of 16 lanes, whose sums across lanes cost the most.
+    """A Q K^T of pairs, with a key in each lane, for registers of 16 lanes, whose sums across lanes cost the most.
 
     Keys are transposed before they are decoded, while they are small, and all the rows share that work. A chunk is a
     group, and its scales lie in the lanes too. A row of `sums` is one vector, which is complete.
@@ -410,7 +416,7 @@ class TransposingMicrokernels(QuantisedMicrokernels):
             )
             keys = [read(start + addresses[key], I32, width) for key in range(TILE_KEYS)]
             columns = transposed([joined(keys[first::width]) for first in range(width)])
-            for index, column in enumerate(columns):
+            for index, column in enumerate(columns if self.integer_qk else ()):
                 (kept + (chunk * width + index) * LANES).write(column.ir)
             rows = [q[0] + (chunk * q[1] + row * self.chunk) for row in range(height)]
             return [
@@ -422,6 +428,8 @@ class TransposingMicrokernels(QuantisedMicrokernels):
     @instruction
     def add_low_term(self, sums: Floats, query: Floats, k: Keys, chunk: int) -> None:
         """Multiply only the pairs of channels that have a low term: most often, one."""
+        if not self.integer_qk:
+            return
         (_, scales, kept), places = k, 16 // self._bits
         low, columns = query + LANES, kept + chunk * self.chunk_bytes // 4 * LANES
 
@@ -439,12 +447,12 @@ class TransposingMicrokernels(QuantisedMicrokernels):
 
     def _chunk_sums(self, columns: list[Vector], rows: list[Floats]) -> list[Vector]:
         """Return each row's products with a chunk. The sum of more chunks could overflow."""
-        acc = [[filled(0, I32)] * 2 for _ in rows]  # two chains, to hide the latency
+        acc = [[filled(0, I32 if self.integer_qk else F32)] * 2 for _ in rows]  # two chains, to hide the latency
         for pair, (column, place) in enumerate(product(columns, range(16 // self._bits))):
             values = self._decoded(column, place)
             for own, row in zip(acc, rows, strict=True):
                 own[pair % 2] = self.words.multiply_add(values, filled(row[pair]), own[pair % 2])
-        return [to_floats(even + odd) for even, odd in acc]
+        return [to_floats(even + odd) if self.integer_qk else even + odd for even, odd in acc]
 
     def _scaled(self, products: Vector, acc: Vector, scales: Floats, chunk: int) -> Vector:
         return fma(products, load(self._scales_of(scales, chunk)), acc) if self.grouped else acc + products
@@ -455,6 +463,22 @@ class TransposingMicrokernels(QuantisedMicrokernels):
         if self.element is Element.FLOAT4:
             return _look_up_words(_TWICE_FLOAT4, words >> place * bits).bits_as(I32, LANES)
         return _shifted_down(words << place * -bits + (16 - bits), 16 - bits).bits_as(I32, LANES)
+
+
+class Float8PairMicrokernels(TransposingMicrokernels):
+    """Q K^T multiplies fp8 as pairs of bfloat16, which hold both exactly. P V stays in float32, as P would not fit."""
+
+    def _store_query(self, target: Floats, x: Vector) -> None:
+        target.write(joined([truncated(part) for part in x.registers()]).ir)
+
+    def _decoded(self, column: Vector, place: int) -> Vector:
+        """Return it as bfloat16. Plus 1, NaN wraps round to lie beside the subnormals, and those are looked up."""
+        words = column.bits_as(I16, 2 * LANES)
+        in_low_byte, in_high_byte = (words >> 8, words) if place else (words, words << 8)
+        following = (in_low_byte + 1) & 0x7F
+        normal = (following << 4) + (((127 - 7) << 7) - (1 << 4))
+        size = select(following < 9, _look_up_words(_SPECIAL_FLOAT8, in_low_byte), normal)
+        return (size | (in_high_byte & -0x8000)).bits_as(I32, LANES)
 
 
 def _nibbles_on_top(words: Vector, nibbles: range) -> Vector:
@@ -499,12 +523,16 @@ def _fold(a: Vector, b: Vector, run: int) -> Vector:
     return low + high
 
 
+def _selected(table: list[int], picks: Vector) -> Vector:
+    return reduce(lambda x, at: select(picks.equals(at), table[at], x), range(len(table)), picks)
+
+
 def _look_up(table: list[int], indices: Vector) -> Vector:
     """Replace each byte, from 0 to 15, by its entry in the table."""
     count = 4 * indices.lanes
     picks = indices.bits_as(I8, count)
     if isa().emulated:
-        found = reduce(lambda x, at: select(picks.equals(at), table[at], x), range(len(table)), picks)
+        found = _selected(table, picks)
     else:
         name = {32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}[count]
         found = Vector(call(name, picks.ir.type, picks.like(_constant(I8, table)).ir, picks.ir))
@@ -514,5 +542,5 @@ def _look_up(table: list[int], indices: Vector) -> Vector:
 def _look_up_words(table: list[int], words: Vector) -> Vector:
     """Replace each int16 by the table's entry for its lowest nibble."""
     if isa().emulated:
-        return _shifted_down(_look_up(table, (words << 12 >> 4).bits_as(I32, LANES)).bits_as(I16, words.lanes), 8)
+        return _selected(table, words & 15)
     return Vector(call("llvm.x86.avx512.permvar.hi.512", words.ir.type, words.like(_constant(I16, table)).ir, words.ir))
