@@ -164,8 +164,8 @@ def _draw_models(figure: FigureBase, models: _ModelTimes) -> None:
     for axes, width in ((table, 1), (scale, 1.15 * scale.get_xlim()[1])):
         axes.set(xlim=(0, width), ylim=(len(models) - 0.5, -0.5))
         axes.set_axis_off()
-    corner = {"loc": "upper left", "bbox_to_anchor": (_SCALE_AT - 0.01, 1)}
-    figure.legend(legend.values(), legend, frameon=False, fontsize=9, ncols=len(legend), **corner)
+    bars, corner = [bar[0] for bar in legend.values()], (_SCALE_AT - 0.01, 1)
+    figure.legend(bars, legend, frameon=False, fontsize=9, ncols=3, loc="upper left", bbox_to_anchor=corner)
     figure.text(_NAMES_AT, (1 + tall) / 2, "Speed over stock transformers; longer is faster", size=8.5, color=_GREY)
 
 

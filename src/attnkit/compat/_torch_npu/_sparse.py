@@ -188,6 +188,7 @@ def _with_statistics(call: Keywords, options: Keywords) -> tuple[Tensor, Tensor,
         is_empty = statistics[..., 1] == 0
     else:  # a sink hides that, so ask again without it, for one channel of one head
         q, k = torch.zeros_like(call["q"][..., :1, :1]), call["k"][..., :1].detach()
-        is_empty = flash_attn(**call | {"q": q, "k": k, "v": k}, return_softmax_lse=True)[1].isinf()
+        probe: Keywords = call | {"q": q, "k": k, "v": k}
+        is_empty = flash_attn(**probe, return_softmax_lse=True)[1].isinf()
     row_max, row_sum = statistics.masked_fill(is_empty[..., None], 0).transpose(-3, -2).unsqueeze(-4).unbind(-1)
     return out, row_max.contiguous(), row_sum.contiguous()

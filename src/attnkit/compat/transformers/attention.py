@@ -53,6 +53,7 @@ def attend(
     if PACKED_ATTENTION in options:
         given = {"scaling": scaling, "softcap": softcap, "s_aux": s_aux, "position_bias": position_bias}
         return _attend_packed(module, query, key, value, attention_mask, given, options), None
+    lists: Tensor | None
     if selection.is_listing(listing := attention_mask) or selection.is_listing(listing := options.get("block_indices")):
         layer_mask, lists = _LayerMask(False), selection.unpack(listing)
         options.pop("block_indices", None)

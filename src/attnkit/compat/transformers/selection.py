@@ -10,7 +10,7 @@ already allow for causality and padding.
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -80,7 +80,7 @@ def _listing(indices: Tensor) -> Tensor:
     return (indices if indices.ndim == 4 else indices[:, None]).int()[..., None].view(COMPACT)
 
 
-def is_listing(mask: Any) -> bool:
+def is_listing(mask: Any) -> TypeGuard[Tensor]:
     return isinstance(mask, Tensor) and mask.dtype == COMPACT and mask.ndim == 5
 
 

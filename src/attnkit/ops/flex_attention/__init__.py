@@ -123,9 +123,10 @@ def flex_attention(
     """
     arguments = query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
     if isinstance(query, Tensor) and _is_pytorchs(query.device):
-        from torch.nn.attention.flex_attention import flex_attention as pytorchs
+        from torch.nn.attention import flex_attention as pytorchs
 
-        return pytorchs(*arguments, **({} if return_aux is None else {"return_aux": return_aux}))
+        aux = {} if return_aux is None else {"return_aux": return_aux}  # older versions lack the argument
+        return pytorchs.flex_attention(*arguments, **aux)  # type: ignore[call-overload]
     if is_dynamo_compiling():  # the functions are traced afresh at each call, which a graph would skip
         return torch.compiler.disable(_flex_attention)(*arguments, return_aux)
     return _flex_attention(*arguments, return_aux)
@@ -154,7 +155,8 @@ def _flex_attention(
         raise ValueError(f"kernel_options is {kernel_options!r}, but must be a dict or None")
     tile = 1, 1
     if block_mask is not None:
-        tensors["block_mask"], *tile = tiles_of(block_mask, query, key)
+        tensors["block_mask"], height, width = tiles_of(block_mask, query, key)
+        tile = height, width
     score_text, captured = _traced("score_mod", score_mod, tensors)
     mask_text, _ = _traced("mask_mod", None if block_mask is None else block_mask.mask_mod, tensors)
     scale = 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else finite("scale", scale)

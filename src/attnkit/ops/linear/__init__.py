@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import Choice
-from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_one_device, check_stored
+from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_one_device
 from attnkit.ops.direct import Direct, Prepared, direct_call, on_copies
 from attnkit.ops.dispatch import PLAIN_TYPES, check_tensors, fake_results, present, register, specs_of
 from attnkit.ops.linear.lower import Fusion, checked_results, is_readable, lower

@@ -6,16 +6,11 @@
             whole, if the mask hides none, and the bias is all 0
             edge, otherwise
 
-Callers change masks in place, so the planner scans them at every call, once it has checked the lengths. The scan reads
-integers: the bitwise or of a column is 0 only if every entry is, and the least entry tells if all are hidden.
+Callers change masks in place, so the planner scans them at every call, once it has checked the lengths.
 """
 
 import ctypes
-import math
-from typing import Annotated, Any, NamedTuple
-
-import torch
-from llvmlite import ir
+from typing import Annotated
 
 from attnkit.backends.cpu.attention.block_map import load_stages
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS
@@ -23,37 +18,27 @@ from attnkit.backends.cpu.attention.softmax import HIDDEN
 from attnkit.backends.cpu.panels import RowBindings
 from attnkit.backends.cpu.planner.records import PlannerArgs
 from attnkit.backends.cpu.planner.sequences import hull, keys_of_positions, row_in
+from attnkit.backends.cpu.simd.flags import PANEL, WORD, Columns, Entries, copy_item, nonzero_bits, scan_columns
 from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, keep_lanes, load_integers
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, read
+from attnkit.backends.cpu.simd.vector import LANES, Vector, filled
 from attnkit.problem.attention import AttentionProblem, Tile
 from attnkit.problem.view import Addressing, Element, View
 from attnkit.runtime import openmp
 from attnkit.runtime.instructions import address_of, ceil_div, fetch_add, invoke, local, pointer, prefetch, record_at
 from attnkit.runtime.kernel import load
 from attnkit.runtime.language import Target, Variant, constant, instruction, step
-from attnkit.runtime.record import CACHE_LINE, Counter, Floats, Int32s, Ints, Record
+from attnkit.runtime.record import Counter, Floats, Int32s, Ints, Record
 from attnkit.runtime.strided import Strided, row_address
 from attnkit.runtime.threads import Buffers
-from attnkit.runtime.values import I32, I64, Int, call, emit, loop
+from attnkit.runtime.values import I32, loop
 
 _TILE = LANES
-_PANEL = 4 * _TILE  # keys that are scanned at once: a cache line of a mask
-_WORD = 32  # keys whose bits share a lane
 _BYTE = constant(Element.UINT8)
 _LEAST_SCORES = 1 << 16  # a smaller call could not gain the time that the scan's kernels take to load
-_LEAST_SHARERS = (
-    8  # rows for each row of the map. With fewer, as in decode with a bias for each head, it costs too much
-)
+_LEAST_SHARERS = 8  # rows for each row of the map: with fewer, as in decode with a bias for each head, scans cost more
 _LEAST_SHARED_PAIRS = 1 << 18  # waking the team takes as long as scanning so many
 _TASK_PAIRS = 1 << 16
-_AHEAD = 4 * CACHE_LINE
 _EDGE, _HIDDEN, _WHOLE = int(Tile.EDGE), int(Tile.HIDDEN), int(Tile.WHOLE)
-
-
-class _Entries(NamedTuple):
-    element: Element
-    are_flags: bool
-    """Whether any but 0 hides a key, as in a mask, rather than only -inf, as in a bias."""
 
 
 def flag_element(view: View | None) -> Element:
@@ -103,12 +88,12 @@ class MaskSummary:
     def __init__(self, problem: AttentionProblem, plan: PlannerArgs, bindings: RowBindings) -> None:
         self._plan, self._map, self._bindings = plan, plan.block_map, bindings
         self._args = args = _SummaryArgs(ctypes.addressof(plan))
-        self._masks: list[tuple[_Scanned, _Entries]] = []
+        self._masks: list[tuple[_Scanned, Entries]] = []
         for scanned, view in ((args.hidden, problem.scores.hidden), (args.bias, problem.scores.bias)):
             if view:
                 bindings.describe(scanned.view, view)
                 are_flags = view is problem.scores.hidden
-                self._masks.append((scanned, _Entries(flag_element(view) if are_flags else view.element, are_flags)))
+                self._masks.append((scanned, Entries(flag_element(view) if are_flags else view.element, are_flags)))
         self._map.queries = self._map.keys = _TILE
         self._map.is_summary, self._map.summary = True, ctypes.addressof(args)
         self._summarise = 0
@@ -124,7 +109,7 @@ class MaskSummary:
         args.outer = plan.batch if any(view.outer_stride for view in views) else 1
         args.heads = heads if any(view.head_stride for view in views) else 1
         all_rows = all_queries * heads
-        if keys < _PANEL or all_rows * keys < _LEAST_SCORES or all_rows < _LEAST_SHARERS * args.outer * args.heads:
+        if keys < PANEL or all_rows * keys < _LEAST_SCORES or all_rows < _LEAST_SHARERS * args.outer * args.heads:
             return
         tiles.addressing = views[0].addressing
         rows = {Addressing.PACKED: all_queries, Addressing.DIAGONAL: keys}.get(Addressing(tiles.addressing), queries)
@@ -207,36 +192,33 @@ def _reach(plan: PlannerArgs, outer: int, outer_size: int, row: int, rows: int) 
 
 
 class _Panel(Record):
-    touched: int
-    shown: int
-    """A bit for each key: whether the tensor changes some row's score, and whether some row sees the key."""
-    gathered: Annotated[Ints, _TILE * _PANEL]
+    gathered: Annotated[Ints, _TILE * PANEL]
     """Room for entries that cannot be read where they lie."""
 
 
 @step
 def _scan_strip(
-    view: Strided, address: int, rows: int, start: int, stop: int, kinds_at: int, entries: _Entries
+    view: Strided, address: int, rows: int, start: int, stop: int, kinds_at: int, entries: Entries
 ) -> None:
     """Lower each tile's kind to what this tensor makes it, for the keys from `start` to `stop`."""
-    kinds, panel, element = pointer(kinds_at, _BYTE), local(_Panel), entries.element
-    rows, gathered = rows if view.token_stride else 1, address_of(panel.gathered)
-    for key in range(start, stop, _PANEL):
-        keys = min(stop - key, _PANEL)
-        early = _PANEL - keys  # the last panel overlaps the one before, so that nothing is read past a row's end
+    kinds, found, element = pointer(kinds_at, _BYTE), local(Columns), entries.element
+    rows, gathered = rows if view.token_stride else 1, address_of(local(_Panel).gathered)
+    for key in range(start, stop, PANEL):
+        keys = min(stop - key, PANEL)
+        early = PANEL - keys  # the last panel overlaps the one before, so that nothing is read past a row's end
         first, stride = address + (key - early) * element.size, view.token_stride
         if view.channel_stride != element.size or key < early:
-            for column in range(_PANEL):
+            for column in range(PANEL):
                 source = address + max(key - early + column, 0) * view.channel_stride
                 for row in range(rows):
-                    _copy(gathered + (row * _PANEL + column) * element.size, source + row * stride, element)
-            first, stride = gathered, _PANEL * element.size
+                    copy_item(gathered + (row * PANEL + column) * element.size, source + row * stride, element)
+            first, stride = gathered, PANEL * element.size
         for height in (1, rows):  # the first row alone shows the edges of a random mask, or of a learned bias
-            _read_panel(panel, first, stride, height, entries)
+            scan_columns(found, first, stride, height, entries)
             edges = 0
             for tile in range(ceil_div(keys, _TILE)):
                 own = (1 << min(keys - tile * _TILE, _TILE)) - 1 << early + tile * _TILE
-                kind = _HIDDEN if not panel.shown & own else _EDGE if panel.touched & own else _WHOLE
+                kind = _HIDDEN if not found.shown & own else _EDGE if found.touched & own else _WHOLE
                 edges += kind == _EDGE
                 if height == rows or kind == _EDGE:
                     kinds[key // _TILE + tile] = min(kinds[key // _TILE + tile], kind)
@@ -244,59 +226,11 @@ def _scan_strip(
                 break
 
 
-@instruction
-def _copy(target: int, source: int, element: Element) -> None:
-    pointer(target, element).write(pointer(source, element).read(ir.IntType(8 * element.size)))
-
-
-@instruction
-def _read_panel(panel: Any, address: int, stride: int, rows: int, entries: _Entries) -> None:
-    element, width = entries.element, 8 * entries.element.size
-    lane, lanes = ir.IntType(width), min(_PANEL, 2 * CACHE_LINE // element.size)
-    touched = shown = I64(0)
-    for first in range(0, _PANEL, lanes):
-
-        def take_row(row: int, so_far: list[Vector], first: int = first) -> list[Vector]:
-            at = address + row * stride + first * element.size
-            for line in range(0, lanes * element.size, CACHE_LINE):
-                prefetch(at + (line + _AHEAD * element.size))
-            bits = _flags(at, element, lanes) if entries.are_flags else read(pointer(at, element), lane, lanes)
-            joined, least = so_far
-            return [joined | bits, Vector(call(f"llvm.umin.v{lanes}i{width}", bits.ir.type, least.ir, bits.ir))]
-
-        joined, least = loop(rows, [filled(0, lane, lanes), filled(-1, lane, lanes)], take_row)
-        untouched, unseen = joined.equals(0), least.equals(0) ^ 1
-        if not entries.are_flags:
-            hiding = _bits_of(-math.inf, element)
-            untouched, unseen = (joined << 1).equals(0), joined.equals(hiding) & least.equals(hiding)
-        touched, shown = (
-            emit().or_(bits, emit().shl(_packed(absent ^ 1).ir, I64(first)))
-            for bits, absent in ((touched, untouched), (shown, unseen))
-        )
-    panel.set("touched", Int(touched))
-    panel.set("shown", Int(shown))
-
-
-def _flags(address: int, element: Element, lanes: int) -> Vector:
-    """Read a mask as integers that are 0 where it is. A float's sign is left out."""
-    bits = read(pointer(address, element), ir.IntType(8 * element.size), lanes)
-    return bits << 1 if element.dtype.is_floating_point else bits
-
-
-def _bits_of(number: float, element: Element) -> int:
-    integer = getattr(torch, f"int{8 * element.size}")
-    return int(torch.tensor(number, dtype=element.dtype, device="cpu").view(integer))
-
-
-def _packed(truths: Vector) -> Any:
-    return Int(emit().zext(emit().bitcast(truths.ir, ir.IntType(truths.lanes)), I64))
-
-
 # Edge tiles.
 
 
 class _Words(Record):
-    bits: Annotated[Int32s, MAX_BLOCK_KEYS // _WORD * LANES]
+    bits: Annotated[Int32s, MAX_BLOCK_KEYS // WORD * LANES]
     """A vector for each 32 keys, whose lanes have a bit for each key that their row does not see."""
 
 
@@ -304,27 +238,22 @@ class _Words(Record):
 def hide_pairs(view: Strided, rows: Ints, s: Floats, stride: int, start: int, count: int, element: Element) -> None:
     """Apply a mask to the scores of 16 rows. It becomes bits, which are in the scores' layout without a transpose."""
     words = local(_Words).bits
-    for key in range(0, count, _WORD):
-        keys, own = min(count - key, _WORD), words + key // _WORD * LANES
-        first = start + key + keys - _WORD  # a last word starts early, so that nothing is read past a row's end
+    for key in range(0, count, WORD):
+        keys, own = min(count - key, WORD), words + key // WORD * LANES
+        first = start + key + keys - WORD  # a last word starts early, so that nothing is read past a row's end
         if view.channel_stride == element.size and first >= 0:
             for lane in range(LANES):
                 prefetch(rows[lane] + (first + MAX_BLOCK_KEYS) * element.size)
-                own[lane] = _nonzero(rows[lane] + first * element.size, element, WHOLE) >> _WORD - keys
+                own[lane] = nonzero_bits(rows[lane] + first * element.size, element, WHOLE) >> WORD - keys
         else:
             for lane in range(LANES):
                 bits = 0
                 for index in range(keys):
                     at = rows[lane] + (start + key + index) * view.channel_stride
-                    bits |= _nonzero(at, element, PIECEMEAL) << index
+                    bits |= nonzero_bits(at, element, PIECEMEAL) << index
                 own[lane] = bits
-    for key in range(0, count, _WORD):
-        _hide_word(s + key * stride, stride, min(count - key, _WORD), load_integers(words + key // _WORD * LANES))
-
-
-@instruction
-def _nonzero(address: int, element: Element, whole_word: bool) -> int:
-    return _packed(_flags(address, element, _WORD if whole_word else 1).equals(0) ^ 1)
+    for key in range(0, count, WORD):
+        _hide_word(s + key * stride, stride, min(count - key, WORD), load_integers(words + key // WORD * LANES))
 
 
 @instruction

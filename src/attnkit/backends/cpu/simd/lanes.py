@@ -29,7 +29,8 @@ def over_lanes(mask: Vector, carried: list[Vector], body: Callable[[int, list[Ve
         return [Int(emit().and_(left.ir, (left - 1).ir)), *body(lane, others)]
 
     count: Any = Int(emit().ctpop(bits))
-    return loop(count, [Int(bits), *carried], take_lane)[1:]
+    start: list[Any] = [Int(bits), *carried]
+    return loop(count, start, take_lane)[1:]
 
 
 def spaced_addresses(first: int, step: int, count: int) -> Vector:

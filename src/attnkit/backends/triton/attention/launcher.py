@@ -54,7 +54,8 @@ class TritonAttention:
         storage, prefixes = problem.storage, problem.storage.prefixes
         self._problem, self._gpu = problem, gpu
         self._launches = {
-            key: FirstThatFits(partial(_choices, problem, *key, gpu)) for key in product((False, True), repeat=2)
+            (v_in_k, aligned): FirstThatFits(partial(_choices, problem, v_in_k, aligned, gpu))
+            for v_in_k, aligned in product((False, True), repeat=2)
         }
 
         segments, (block_d, _, _, block_dv) = paged_kv.all_segments(storage), paged_kv.channel_blocks(storage)

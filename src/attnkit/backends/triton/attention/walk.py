@@ -63,6 +63,6 @@ def listed_keys(mask: MaskParams, walk: Walk, start: tl.tensor, BLOCK_N: tl.cons
     The others get the position after the last of those, which `apply_mask` hides.
     """
     slot = start + tl.arange(0, BLOCK_N)
-    index = tl.load(walk.entries + channel_offset(mask.indices.at, slot), slot < walk.count, -1)
+    index = tl.load(walk.entries + channel_offset(mask.indices.at, slot), slot < walk.count, -1)  # type: ignore[union-attr]
     exists = (index >= walk.needed.first) & (index < walk.needed.end)
     return tl.where(exists, index, walk.needed.end).to(tl.int32), exists
