@@ -79,6 +79,7 @@ $(GPU_STEPS): gpu-%: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.install
 # Asked before several GB are downloaded.
 has-gpu:
 	@nvidia-smi --list-gpus 2> /dev/null || { echo "This step needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "transformers needs Python 3.11: name one in PYTHON=")'
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

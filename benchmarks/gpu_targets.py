@@ -86,19 +86,22 @@ TARGETS = (
     Target("host time, eager norm", host_microseconds, "norm", 40),
     Target("host time, eager attention", host_microseconds, "decode", 40),
     Target("causal prefill", teraflops, "P1", 600),
-    Target("causal backward", backward_teraflops, "P1", 350),
     Target("paged decode", terabytes, "D1", 3.0),
+    Target("causal backward", backward_teraflops, "P1", 350),  # last, as it is the likeliest to fault and end the run
 )
 
 
 def main(device: torch.device) -> None:
+    """Rank what has been timed, even if a later workload fails."""
     figures = {}
-    for target in TARGETS:
-        figures[target] = target.measure(target.workload, device)
-        print(target.line(figures[target]), flush=True)
-    print("\nFrom the largest gap down. The targets are for an H100.")
-    for target in sorted(figures, key=lambda target: target.share(figures[target])):
-        print(target.line(figures[target]))
+    try:
+        for target in TARGETS:
+            figures[target] = target.measure(target.workload, device)
+            print(target.line(figures[target]), flush=True)
+    finally:
+        print("\nFrom the largest gap down. The targets are for an H100.")
+        for target in sorted(figures, key=lambda target: target.share(figures[target])):
+            print(target.line(figures[target]))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import torch
 
@@ -43,6 +42,7 @@ PASSED, FAILED, TIMED_OUT, UNFINISHED = "passed", "FAILED", "TIMED OUT", "unfini
 _NO_TESTS = 5  # pytest's exit status
 _GRACE_SECONDS = 10
 _MOST_WORKERS = 8
+_TUNING_TRIES = 10
 
 
 class Job(NamedTuple):
@@ -52,6 +52,8 @@ class Job(NamedTuple):
     seconds: float = 300
     is_timing: bool = False
     """Whether it needs the GPU to itself. Its output is then shown, too."""
+    tries: int = 1
+    """How often to start it, if it saves its progress and goes on past what made it fail."""
 
 
 def jobs_of(step: str, folder: Path) -> list[Job]:
@@ -59,9 +61,10 @@ def jobs_of(step: str, folder: Path) -> list[Job]:
         bench = ["-m", "attnkit.cli", "bench", "--device", "cuda", "--rounds", "3", "--json"]
         return [Job(name, [*bench, f"{folder / name}.json", name], is_timing=True) for name in WORKLOADS]
     if step == "tune":
+        tune = ["benchmarks/tune_tiles.py", "--trials", str(folder / "trials.json")]
         return [
             Job("targets", ["benchmarks/gpu_targets.py"], is_timing=True),
-            Job("tiles", ["benchmarks/tune_tiles.py", "--trials", str(folder / "trials.json")], float("inf"), True),
+            Job("tiles", tune, float("inf"), is_timing=True, tries=_TUNING_TRIES),
         ]
     files = [f"tests/backends/triton/{name}" for name in TRITON_TESTS]
     shared = sorted(path for path in ROOT.glob("tests/ops/**/test_*.py") if "backend" in path.read_text("utf-8"))
@@ -78,15 +81,19 @@ def jobs_of(step: str, folder: Path) -> list[Job]:
 
 def run_job(job: Job, log: Path, deadline: float) -> str:
     """Return the job's verdict. One that the step's deadline stops is unfinished, and keeps what it has compiled."""
-    if (left := deadline - time.monotonic()) <= 0:
+    if time.monotonic() >= deadline:
         return UNFINISHED
+    with log.open("w") as output:
+        verdicts = (run_process(job, output, deadline) for _ in range(job.tries))
+        return next((verdict for verdict in verdicts if verdict != FAILED), FAILED)
+
+
+def run_process(job: Job, output: TextIO, deadline: float) -> str:
+    left = deadline - time.monotonic()
     settings = {"ATTNKIT_TEST_GPU": "1", "TRITON_INTERPRET": "0", "PYTHONUNBUFFERED": "1"}
     settings |= {} if job.is_timing else {"OMP_NUM_THREADS": "1"}
     command, environment = [sys.executable, *job.arguments], os.environ | settings
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output) as process,
-    ):
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output) as process:
         try:
             return PASSED if process.wait(min(job.seconds, left)) in (0, _NO_TESTS) else FAILED
         except subprocess.TimeoutExpired:
@@ -126,6 +133,8 @@ def run_step(jobs: list[Job], folder: Path, seconds: float) -> bool:
             print(f"{verdict}: {', '.join(names)}")
     if UNFINISHED in verdicts.values():
         print("The time is up. Run the same command again to go on.")
+    elif TIMED_OUT in verdicts.values():
+        print("Compiled kernels are kept, so a job that was slow and did not hang gets further if it is run again.")
     return all(verdicts[job.name] == PASSED for job in jobs)
 
 
@@ -137,9 +146,16 @@ def why_no_gpu() -> str | None:
     return why_no_kernels(torch.device("cuda", 0))
 
 
-def results_folder(gpu: str) -> Path:
+def describe_gpu() -> tuple[str, str]:
+    """Return the GPU's name, and the versions. Some builds of torch bring Triton in a package of another name."""
+    import triton
+
+    return torch.cuda.get_device_name(0), f"torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def results_folder(gpu: str, versions: str) -> Path:
     """Return a folder for this GPU and this code, so that no verdict outlives a change of either."""
-    digest = hashlib.sha256(f"{torch.__version__} {version('triton')}".encode())
+    digest = hashlib.sha256(versions.encode())
     for path in sorted(path for part in ("src", "tests", "benchmarks") for path in (ROOT / part).rglob("*.py")):
         digest.update(path.read_bytes())
     return ROOT / "build" / "gpu" / f"{'-'.join(gpu.split())}-{digest.hexdigest()[:8]}"
@@ -152,8 +168,9 @@ def main() -> None:
     given = parser.parse_args()
     if reason := why_no_gpu():
         sys.exit(f"This step needs an NVIDIA GPU that the triton backend serves: {reason}. See docs/gpu.md.")
-    print(f"{(gpu := torch.cuda.get_device_name(0))}, torch {torch.__version__}, Triton {version('triton')}")
-    folder = results_folder(gpu) / given.step
+    gpu, versions = describe_gpu()
+    print(f"{gpu}, {versions}")
+    folder = results_folder(gpu, versions) / given.step
     sys.exit(0 if run_step(jobs_of(given.step, folder), folder, 60 * given.minutes) else 1)
 
 

@@ -153,3 +153,18 @@ def test_a_step_outlives_bad_jobs_keeps_its_time_and_goes_on_where_it_stopped(tm
     assert not check_gpu.run_step([*jobs, job("late", hang)], tmp_path, 0.1)
     assert "unfinished: late" in capsys.readouterr().out
     assert check_gpu.run_step([job("good", "1 / 0"), job("bad", ""), job("hung", ""), job("late", "")], tmp_path, 60)
+
+
+def test_a_step_runs_from_its_command_line_and_restarts_a_job_that_saves_its_progress(monkeypatch, tmp_path, capsys):
+    def jobs_of(step, folder):
+        code = "import os; print('a try'); os.path.exists('saved') or [os.mkdir('saved'), 1 / 0]"
+        return [check_gpu.Job("tiles", ["-S", "-c", code], is_timing=True, tries=3)]
+
+    monkeypatch.setattr(sys, "argv", ["check_gpu.py", "tune"])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Some GPU")
+    for name, value in {"why_no_gpu": lambda: None, "jobs_of": jobs_of, "ROOT": tmp_path}.items():
+        monkeypatch.setattr(check_gpu, name, value)
+    with pytest.raises(SystemExit, match="0"):
+        check_gpu.main()
+    assert capsys.readouterr().out.count("a try\n") == 2
+    assert len(list(tmp_path.glob("build/gpu/Some-GPU-*/tune/verdicts.json"))) == 1

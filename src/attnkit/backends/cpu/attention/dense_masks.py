@@ -197,9 +197,7 @@ class _Panel(Record):
 
 
 @step
-def _scan_strip(
-    view: Strided, address: int, rows: int, start: int, stop: int, kinds_at: int, entries: Entries
-) -> None:
+def _scan_strip(view: Strided, address: int, rows: int, start: int, stop: int, kinds_at: int, entries: Entries) -> None:
     """Lower each tile's kind to what this tensor makes it, for the keys from `start` to `stop`."""
     kinds, found, element = pointer(kinds_at, _BYTE), local(Columns), entries.element
     rows, gathered = rows if view.token_stride else 1, address_of(local(_Panel).gathered)
