@@ -4,10 +4,15 @@ theme: readthedocs
 
 nav:
   - index.md
-  - Models and programs: [patch.md, transformers.md, flash_attn_drop_in.md, ascend.md, devices.md, sdpa.md, training.md, distributed.md]
-  - Operators: [flash_attn.md, unpad_flash_attention.md, sparse.md, flex_attention.md, quantisation.md, serving.md, planner.md, norm.md, linear.md, rope.md, mla.md]
-  - Reference: [api.md, cli.md, settings.md, platforms.md, gpu.md, performance.md, glossary.md]
-  - The code: [tutorial.md, architecture.md]
+  - Speed up a model: [patch.md, transformers.md, sdpa.md]
+  - Fine-tune: [finetuning.md, training.md]
+  - Serve: [serving.md]
+  - Run code written for other hardware: [flash_attn_drop_in.md, ascend.md, devices.md]
+  - Try a new attention pattern: [flex_attention.md, sparse.md]
+  - Call the operators: [flash_attn.md, quantisation.md, norm.md, linear.md, rope.md, mla.md, unpad_flash_attention.md, planner.md]
+  - Scale out: [gpu.md, distributed.md]
+  - Reference: [api.md, cli.md, settings.md, platforms.md, performance.md, benchmarks.md, glossary.md]
+  - The code: [tutorial.md, architecture.md, triton.md]
 
 # Links to the source lead outside the site. The tests follow every link.
 validation:
