@@ -21,6 +21,7 @@ OPERATORS = (
     "rms_norm",
     "mla_preprocess",
 )
+TURNS, CALLS = 40, 10
 Timed = Callable[[], object]
 
 
@@ -43,9 +44,9 @@ def first_operator_call(adapter: Timed) -> Timed:
     return calls[0]
 
 
-def microseconds(adapter: Timed, direct: Timed, turns: int = 40, calls: int = 10) -> tuple[float, float]:
+def microseconds(adapter: Timed, direct: Timed) -> tuple[float, float]:
     """Return the direct call's time, and what the adapter adds to it."""
-    pairs = [[timeit.timeit(f, number=calls) / calls * 1e6 for f in (direct, adapter)] for _ in range(turns)]
+    pairs = [[timeit.timeit(f, number=CALLS) / CALLS * 1e6 for f in (direct, adapter)] for _ in range(TURNS)]
     return statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs)
 
 

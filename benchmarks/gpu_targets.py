@@ -41,7 +41,7 @@ def terabytes(name: str, device: torch.device) -> float:
 
 
 def backward_teraflops(name: str, device: torch.device) -> float:
-    """As FlashAttention counts: five GEMMs to the forward pass's two. A graph must hold both passes."""
+    """Count five GEMMs to the forward pass's two, as FlashAttention does. A graph must hold both passes."""
     work = gpu.WORKLOADS[name]
     leaves = [work.batched(tokens).to(device).requires_grad_() for tokens in work.inputs()]
     forward, dout = partial(attnkit.flash_attn, *leaves, mask_mode="causal"), torch.randn_like(leaves[0])
@@ -50,7 +50,7 @@ def backward_teraflops(name: str, device: torch.device) -> float:
 
 
 def host_microseconds(name: str, device: torch.device) -> float:
-    """The calls are small and few, so the host never waits for the GPU's queue."""
+    """Time an eager call. The calls are small and few, so the host never waits for the GPU's queue."""
     run, turns = first_form(SMALL[name], device), []
     for _ in range(TURNS):
         run()

@@ -52,7 +52,7 @@ def cases() -> Iterator[tuple[str, int, nn.Module, Run]]:
 
 
 def ratio(*calls: Callable[[], object]) -> float:
-    """They take turns, and each one's best time counts."""
+    """Return the first call's best time over the second's. They take turns."""
     for call in calls:
         call()
     best, rounds, end = [float("inf")] * 2, 0, time.perf_counter() + SECONDS

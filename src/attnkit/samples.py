@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from attnkit.backends.reference.cache_write import from_element
+from attnkit.backends.reference.elements import from_element
 from attnkit.ops.quantisation import ScaleMode
 from attnkit.problem.view import GROUP_CHANNELS, Element
 

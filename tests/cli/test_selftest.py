@@ -11,7 +11,8 @@ from attnkit.cli.options import checked_isa
 from attnkit.cli.selftest.attention import CASES, CPU_CASES
 from attnkit.cli.selftest.flex import FLEX_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
-from attnkit.cli.selftest.operators import LINEAR_CASES, NORM_CASES, STEP_CASES
+from attnkit.cli.selftest.operators import LINEAR_CASES, NORM_CASES
+from attnkit.cli.selftest.steps import STEP_CASES
 
 flash_attn = attnkit.flash_attn
 

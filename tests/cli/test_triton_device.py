@@ -18,7 +18,7 @@ from attnkit.bench.workloads.attention import AttentionWorkload, QuantisedDecode
 from attnkit.bench.workloads.mla import MlaPreprocessWorkload
 from attnkit.bench.workloads.norm import NormWorkload
 from attnkit.cli import app, bench, selftest
-from attnkit.cli.selftest.operators import STEP_CASES
+from attnkit.cli.selftest.steps import STEP_CASES
 from attnkit.samples import INT4, MlaSizes
 from benchmarks import gpu_targets
 from tools import check_gpu

@@ -15,12 +15,8 @@ def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
     """`out` and `lse`, both in `precision`. The operator's option of that name allows rounding, and asks for none."""
     precision = precision if isinstance(precision, torch.dtype) else torch.float64
     given = arguments.get
-    layout_q = given("layout_q", "BSND")
-    layout_kv = given("layout_kv") or (layout_q if given("block_table") is None else "PA_BBND")
-    queries = SimpleNamespace(layout=layout_q, starts=given("cu_seqlens_q"), used=given("seqused_q"), table=None)
-    keys = SimpleNamespace(
-        layout=layout_kv, starts=given("cu_seqlens_kv"), used=given("seqused_kv"), table=given("block_table")
-    )
+    queries, keys = sides(given)
+    layout_q, layout_kv = queries.layout, keys.layout
     q, k, v = (x if x.itemsize > 1 and x.is_floating_point() else quantisation.values(x) for x in (q, k, v))
     value_size = v.shape[-1] * (v.shape[2] if layout_kv == "PA_NZ" else 1)
     out = torch.zeros(*q.shape[:-1], value_size, dtype=precision)
@@ -33,6 +29,15 @@ def flash_attn(q, k, v, *, precision=torch.float64, **arguments):
     if layout_q == "BNSD":
         return out.transpose(1, 2) if given("layout_out") == "BSND" else out, lse[..., 0]
     return out, lse[..., 0].mT
+
+
+def sides(given):
+    """Where the queries and the keys are, by a call's `get`."""
+    layout_q, table = given("layout_q", "BSND"), given("block_table")
+    layout_kv = given("layout_kv") or (layout_q if table is None else "PA_BBND")
+    queries = SimpleNamespace(layout=layout_q, starts=given("cu_seqlens_q"), used=given("seqused_q"), table=None)
+    keys = SimpleNamespace(layout=layout_kv, starts=given("cu_seqlens_kv"), used=given("seqused_kv"), table=table)
+    return queries, keys
 
 
 def _tokens(x, side, b):

@@ -1,12 +1,11 @@
 """Calls of `lightning_indexer`, and its results as its manual states them."""
 
 import math
-from types import SimpleNamespace
 
 import torch
 
 from tests.support import strategies
-from tests.support.formula import _tokens
+from tests.support.formula import _tokens, sides
 
 _OPTIONS = ("mask_mode", "win_left", "win_right")
 
@@ -32,13 +31,8 @@ def random_call(random, large):
 def all_scores(call, precision=torch.float64):
     """Yield each sequence's scores and which of them are visible, both as (queries, keys)."""
     given = call.get
-    layout_q = given("layout_q", "BSND")
-    layout_kv = given("layout_kv") or (layout_q if given("block_table") is None else "PA_BBND")
-    queries = SimpleNamespace(layout=layout_q, starts=given("cu_seqlens_q"), used=given("seqused_q"), table=None)
-    keys = SimpleNamespace(
-        layout=layout_kv, starts=given("cu_seqlens_kv"), used=given("seqused_kv"), table=given("block_table")
-    )
-    for b in range(len(queries.starts) - 1 if layout_q == "TND" else len(call["q"])):
+    queries, keys = sides(given)
+    for b in range(len(queries.starts) - 1 if queries.layout == "TND" else len(call["q"])):
         q, weights = (_tokens(x, queries, b).to(precision) for x in (call["q"], call["weights"][..., None]))
         scores = ((q @ _tokens(call["k"], keys, b).to(precision).mT).relu() * weights).sum(0)
         rows, columns = scores.shape

@@ -5,6 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+def compiled(function):
+    return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+
+
 def torchscript():
     """Returns `torch.jit`, or skips the test: PyTorch 2.16 has neither `trace` nor `script`."""
     if not hasattr(torch.jit, "trace"):

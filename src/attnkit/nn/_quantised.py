@@ -90,7 +90,7 @@ class QuantisedWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and len(args) > 1 and not kwargs and (y := _product(func, *args)) is not None:
+        if func in _GEMMS and len(args) > 1 and not kwargs and (y := _gemm(func, *args)) is not None:
             return y
         if func is functional.embedding and (y := _look_up(*args, **kwargs or {})) is not None:
             return y
@@ -174,7 +174,7 @@ class QuantisedWeight(Tensor):
 
 
 _MARKS = ("_is_param", "_is_hf_initialized")
-_PRODUCTS = (functional.linear, torch.addmm, torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_GEMMS = (functional.linear, torch.addmm, torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 def _is_frozen_matrix(weight: Any, transposed: bool) -> bool:
@@ -183,7 +183,7 @@ def _is_frozen_matrix(weight: Any, transposed: bool) -> bool:
     return not (torch.is_grad_enabled() and weight.requires_grad)
 
 
-def _product(func: Any, *args: Any) -> Tensor | None:
+def _gemm(func: Any, *args: Any) -> Tensor | None:
     operands: Any = (*args[1:], args[0]) if func is torch.addmm else (*args, None)
     x, weight, bias = operands[:3]
     if isinstance(x, QuantisedWeight) or not _is_frozen_matrix(weight, func is not functional.linear):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnkit
-from attnkit.backends.reference import attention, linear
+from attnkit.backends.reference import linear, sequence
 from attnkit.cli.selftest import CASES, MLA_CASES, STEP_CASES
 from attnkit.compat._flash_attn import flash_attn_interface
 from tests.support.accuracy import assert_identical, check_attention
@@ -105,7 +105,7 @@ def test_the_selftests_quantised_calls(monkeypatch, step):
         with watch:
             return function(**arguments)
 
-    for module in ("attention", "operators"):
+    for module in ("attention", "operators", "steps"):
         monkeypatch.setattr(f"attnkit.cli.selftest.{module}.run_on", watched)
     for case in [*(case for case in CASES if case.quantised()), *MLA_CASES, *STEP_CASES][::step]:
         assert case.share_of_allowed_error(None) <= 1, case.name
@@ -140,7 +140,7 @@ def test_memory_is_linear_in_the_length():
 
 
 def test_long_rows_go_fewer_at_a_time(monkeypatch):
-    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 1024)
+    monkeypatch.setattr(sequence, "_SCORES_AT_ONCE", 1024)
     assert largest_tensor(partial(train, 128)) <= 1024 * 8
     check_attention(Case((50, 3), (70, 900), group=2).call(dtype=torch.float32))
 

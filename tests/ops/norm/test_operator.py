@@ -8,16 +8,12 @@ import attnkit
 from tests.support.accuracy import assert_identical
 from tests.support.memory import STRIDES, map_tensors
 from tests.support.norms import EVERY_KIND, PLAIN, full_call, run
-from tests.support.tracing import Recorder, torchscript
+from tests.support.tracing import Recorder, compiled, torchscript
 
 LENGTHS = (5, 17, 40)
 
 
 pytestmark = pytest.mark.usefixtures("compile_only_once")
-
-
-def compiled(function):
-    return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
 
 
 @pytest.mark.parametrize(("name", "quant"), EVERY_KIND)

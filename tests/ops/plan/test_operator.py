@@ -6,7 +6,7 @@ import torch
 import attnkit
 from tests.support.accuracy import assert_identical
 from tests.support.cases import Case
-from tests.support.tracing import Recorder
+from tests.support.tracing import Recorder, compiled
 
 pytestmark = pytest.mark.usefixtures("compile_only_once")
 
@@ -36,10 +36,6 @@ def attend(call, plan):
 
 BATCHES = [(5, 120, 7, 3, 3, 8, 9), (20, 3, 1), (7, 7, 40, 1, 2, 9, 4, 11)]
 WAYS = pytest.mark.parametrize(("make", "plan"), [(packed, plan_packed), (padded, plan_padded)], ids=["TND", "BSND"])
-
-
-def compiled(function):
-    return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
 
 
 @WAYS

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from attnkit.backends import Backend, Run
-from attnkit.backends.reference.attention import attend, differentiate_attention, merge_states
+from attnkit.backends.reference.attention import attend, differentiate_attention
 from attnkit.backends.reference.cache_write import write_cache
 from attnkit.backends.reference.indexer import select_keys
 from attnkit.backends.reference.linear import project
+from attnkit.backends.reference.merge import merge_states
 from attnkit.backends.reference.mla_preprocess import preprocess
 from attnkit.backends.reference.norm import differentiate, normalise
 from attnkit.backends.reference.rope import rotate

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from attnkit.backends.reference.attention import SequenceOperands, visible_pairs
+from attnkit.backends.reference.sequence import SequenceOperands, visible_pairs
 from attnkit.problem.indexer import NO_KEY, IndexerProblem
 from attnkit.problem.lengths import checked_spans
 from attnkit.problem.view import Operands

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnkit.backends.reference.cache_write import from_element
+from attnkit.backends.reference.elements import from_element
 from attnkit.problem.linear import InputNorm, Layer, LinearProblem
 from attnkit.problem.view import Element, Operands, View
 
@@ -30,13 +30,13 @@ def project(problem: LinearProblem, operands: Operands, dtype: torch.dtype) -> N
         scale = read(layer.scale).T[rows] if layer.weight.element is Element.INT8 else read(layer.scale, rows)
         return weight * scale.repeat_interleave(weight.shape[1] // scale.shape[1], 1)
 
-    def product(x: Tensor, layer: Layer) -> Tensor:
+    def gemm(x: Tensor, layer: Layer) -> Tensor:
         step = max(_WEIGHTS_AT_ONCE // x.shape[1], 1)
         y = torch.cat([x @ weights(layer, slice(row, row + step)).T for row in range(0, layer.outputs, step)], 1)
         return rounded(y + (read(layer.bias) if layer.bias else 0))
 
     x = normalised(read(problem.x), problem.norm) if problem.norm else read(problem.x)
-    results = [product(x, layer) for layer in problem.layers]
+    results = [gemm(x, layer) for layer in problem.layers]
     for layer, y in zip(problem.layers, results, strict=True):
         if layer.out:
             y = rounded(problem.activation.of(y))

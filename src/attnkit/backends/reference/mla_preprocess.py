@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnkit.backends.reference.cache_write import scatter, to_element
+from attnkit.backends.reference.cache_write import scatter
+from attnkit.backends.reference.elements import to_element
 from attnkit.backends.reference.norm import spanning_scale
 from attnkit.problem.mla_preprocess import Activations, MlaPreprocessProblem, NormWeights, Projection, check_contents
 from attnkit.problem.view import Element, Operands, View

@@ -113,8 +113,9 @@ class Launch:
         frugal: bool = False,
         fma: bool = True,
     ) -> None:
-        """With `frugal`, ptxas gets no register limit. It then saves registers to fit more programs, and may spill.
+        """Prepare a launch, whose `arguments` hold a `Placeholder` for each tensor.
 
+        With `frugal`, ptxas gets no register limit. It then saves registers to fit more programs, and may spill.
         Without `fma`, the compiler fuses no product with a sum, so an expression rounds alike in every kernel.
         """
         self._gpu, self._kernel, self._grid = gpu, kernel, (*grid, 1, 1)[:3]

@@ -92,16 +92,16 @@ def unpack_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     _owner, _first_query, rows, ranks = _program_queries(batch, chunk)
-    slot = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
+    entry = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
     rank, stored = (
-        tl.load(ranks[:, None] + slot, slot[None, :] < chunk.columns, 0),
-        rows.stored[:, None] & (slot < topk),
+        tl.load(ranks[:, None] + entry, entry[None, :] < chunk.columns, 0),
+        rows.stored[:, None] & (entry < topk),
     )
     index = tl.where(rank == 0, _NO_KEY, _LAST_POSITION - (rank & _LAST_POSITION))
-    tl.store(token_address(indices, rows, rows.sequence)[:, None] + channel_offset(indices, slot), index, stored)
+    tl.store(token_address(indices, rows, rows.sequence)[:, None] + channel_offset(indices, entry), index, stored)
     if scores is not None:
         score = tl.where(rank == 0, -INFINITY, from_sort_key(((rank >> _POSITION_BITS) - _LAST_POSITION).to(tl.int32)))
-        tl.store(token_address(scores, rows, rows.sequence)[:, None] + channel_offset(scores, slot), score, stored)
+        tl.store(token_address(scores, rows, rows.sequence)[:, None] + channel_offset(scores, entry), score, stored)
 
 
 @triton.jit

@@ -35,7 +35,7 @@ class RowsRef(NamedTuple):
 
 class SwigluParams(NamedTuple):
     sizes: tuple[int, ...]
-    """Those of the axes that count rows, innermost first."""
+    """The sizes of the axes that count rows, innermost first."""
     rows: int
     width: int
     column_blocks: int

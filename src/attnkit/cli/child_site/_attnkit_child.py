@@ -67,7 +67,7 @@ class LazySetUp:
             self._searching = False
 
     def _set_up(self, first: "Callable[[], None]" = lambda: None) -> None:
-        """Only the outermost import sets up, as attnkit and PyTorch must both be whole by then."""
+        """Run `first`, and set up if this is the outermost import: attnkit and PyTorch must be whole by then."""
         waiting, self._waiting = self._waiting, False
         first()
         if not waiting:

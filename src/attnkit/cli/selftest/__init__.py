@@ -1,7 +1,7 @@
 """`attnkit selftest`: run seeded calls on this machine's kernels, and compare them with the float64 reference.
 
-`attention` and `gradients` have the cases of `flash_attn`, `flex` those of `flex_attention`, and `operators` all the
-others. Each case returns its call's error as a share of the error allowed, so a call passes with at most 1.
+`attention` and `gradients` have the cases of `flash_attn`, `flex` those of `flex_attention`, `operators` and `steps`
+all the others. Each case returns its call's error as a share of the error allowed, so a call passes with at most 1.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ from attnkit.cli.options import Device, Target, checked_device, checked_isa, dev
 from attnkit.cli.selftest.attention import CASES, CPU_CASES, LONG_CASES
 from attnkit.cli.selftest.flex import FLEX_CASES
 from attnkit.cli.selftest.gradients import GRADIENT_CASES
-from attnkit.cli.selftest.operators import LINEAR_CASES, MLA_CASES, NORM_CASES, STEP_CASES
+from attnkit.cli.selftest.operators import LINEAR_CASES, MLA_CASES, NORM_CASES
+from attnkit.cli.selftest.steps import STEP_CASES
 
 
 def selftest(

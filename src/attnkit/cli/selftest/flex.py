@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import attnkit
-from attnkit.cli.selftest.operators import StepCase
+from attnkit.cli.selftest.steps import StepCase
 
 
 def _arguments() -> dict[str, Any]:

@@ -30,7 +30,7 @@ class GradientCase(AttentionCase):
         return torch.stack(shares).max().item()
 
     def _plain_gradients(self, dout: Tensor) -> list[Tensor]:
-        """Return those of plain PyTorch in the dtype of `dout`, in the case's layout."""
+        """Return the gradients of plain PyTorch in the dtype of `dout`, in the case's layout."""
         (q, k, v), options = (x.to(dout.dtype).requires_grad_() for x in self.tokens()), self.options()
         sequences = zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True)
         out = torch.cat([plain(*tokens, index, options)[0] for index, tokens in enumerate(sequences)])

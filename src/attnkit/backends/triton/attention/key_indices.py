@@ -31,9 +31,9 @@ def find_list(indices: IndexParams, rows: ProgramRows, is_read: tl.tensor) -> tl
     most = tl.where(is_read, indices.topk, 0)
     end = tl.zeros((_ENTRIES_AT_ONCE,), tl.int32) + most
     for first in range(0, most, _ENTRIES_AT_ONCE):
-        slot = first + tl.arange(0, _ENTRIES_AT_ONCE)
-        index = tl.load(entries + channel_offset(indices.at, slot), slot < most, 0)
-        end = tl.where(index < 0, tl.minimum(end, slot), end)
+        entry = first + tl.arange(0, _ENTRIES_AT_ONCE)
+        index = tl.load(entries + channel_offset(indices.at, entry), entry < most, 0)
+        end = tl.where(index < 0, tl.minimum(end, entry), end)
     return entries, tl.min(end)
 
 
@@ -42,8 +42,8 @@ def times_listed(indices: IndexParams, rows: ProgramRows, keys: TokenIndex) -> t
     """Count how often each row's list names each key, for rows of different queries."""
     entries = address(indices.at, rows.sequence, rows.kv_head, rows.q_span.start + rows.position)
     counts, goes_on = tl.zeros((rows.used.shape[0], keys.position.shape[0]), tl.int32), rows.used
-    for slot in range(indices.topk):
-        index = tl.load(entries + channel_offset(indices.at, slot), goes_on, -1)
+    for entry in range(indices.topk):
+        index = tl.load(entries + channel_offset(indices.at, entry), goes_on, -1)
         goes_on &= index >= 0
         counts += (index[:, None] == keys.position).to(tl.int32)
     return counts

@@ -127,9 +127,8 @@ def through_softcap(dscores: tl.tensor, products: tl.tensor, options: ScoreParam
     """Return the gradient of the scaled `products`. The caller multiplies by the scale, once it has summed."""
     if options.softcap is not None:  # 1 - tanh^2, in a form that does not cancel
         tail = tl.exp(-2 * tl.abs(products * options.scale * options.softcap[1]))
-        dscores = tl.where(
-            dscores == 0, 0.0, dscores * (4 * tail / ((1 + tail) * (1 + tail)))
-        )  # a hidden NaN stays out
+        slope = 4 * tail / ((1 + tail) * (1 + tail))
+        dscores = tl.where(dscores == 0, 0.0, dscores * slope)  # a hidden NaN stays out
     return dscores
 
 

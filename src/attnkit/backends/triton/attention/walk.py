@@ -25,7 +25,7 @@ class Walk(NamedTuple):
     """The keys that the window and the key ranges leave to any row."""
     entries: tl.tensor
     count: tl.tensor
-    """These two are the list's. Without one, they hold anything."""
+    """The address and the length of the block list or the query's list. Without either, both are 0."""
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def listed_keys(mask: MaskParams, walk: Walk, start: tl.tensor, BLOCK_N: tl.cons
 
     The others get the position after the last of those, which `apply_mask` hides.
     """
-    slot = start + tl.arange(0, BLOCK_N)
-    index = tl.load(walk.entries + channel_offset(mask.indices.at, slot), slot < walk.count, -1)  # type: ignore[union-attr]
+    entry = start + tl.arange(0, BLOCK_N)
+    index = tl.load(walk.entries + channel_offset(mask.indices.at, entry), entry < walk.count, -1)  # type: ignore[union-attr]
     exists = (index >= walk.needed.first) & (index < walk.needed.end)
     return tl.where(exists, index, walk.needed.end).to(tl.int32), exists

@@ -80,17 +80,17 @@ def sum_terms_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     """The first of each run of equal targets adds up the whole run."""
-    slot = int64(tl.program_id(0)) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    rank = int64(tl.program_id(0)) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     channel = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
-    target = tl.load(targets + slot, slot < count, _NO_KEY)
-    is_first = (target != _NO_KEY) & (target != tl.load(targets + slot - 1, (slot > 0) & (slot < count), _NO_KEY))
+    target = tl.load(targets + rank, rank < count, _NO_KEY)
+    is_first = (target != _NO_KEY) & (target != tl.load(targets + rank - 1, (rank > 0) & (rank < count), _NO_KEY))
     pointers, is_channel, goes_on = sums + target * channels + channel, channel < channels, is_first
     acc = tl.load(pointers, is_first & is_channel, 0.0).to(tl.float64)  # there may be thousands of terms
     while tl.max(goes_on.to(tl.int32)) != 0:
-        term = terms + tl.load(order + slot, goes_on, 0) * channels + channel
+        term = terms + tl.load(order + rank, goes_on, 0) * channels + channel
         acc += tl.load(term, goes_on & is_channel, 0.0).to(tl.float64)
-        slot += 1
-        goes_on &= tl.load(targets + slot, goes_on & (slot < count), _NO_KEY) == target
+        rank += 1
+        goes_on &= tl.load(targets + rank, goes_on & (rank < count), _NO_KEY) == target
     tl.store(pointers, acc, is_first & is_channel)
 
 

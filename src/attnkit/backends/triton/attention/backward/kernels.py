@@ -29,7 +29,7 @@ from attnkit.backends.triton.attention.backward.tile import (
     Matrix,
     TileParams,
     Tokens,
-    add_product,
+    add_gemm,
     differentiate,
     load_keys,
     load_rows,
@@ -120,10 +120,10 @@ def dq_kernel(
                 keys = tile_keys(tile, rows, walk, start)
                 k = load_keys(tile, rows, keys)
                 found = differentiate(tile, batch, rows, start, keys, q, k, edge)
-                acc = add_product(acc, found.dproducts, _finite(load_slice(tile.keys.main, k.tokens, k.main)))
+                acc = add_gemm(acc, found.dproducts, _finite(load_slice(tile.keys.main, k.tokens, k.main)))
                 if dq_rope is not None:
                     rope = _finite(load_slice(tile.keys.rope, k.tokens, k.rope))
-                    rope_acc = add_product(rope_acc, found.dproducts, rope)
+                    rope_acc = add_gemm(rope_acc, found.dproducts, rope)
                 if dslopes is not None:
                     dslope += slope_gradient(found.dscores, tile.score_options, rows, keys)
 
@@ -179,10 +179,10 @@ def add_dkv(
     q = load_rows(tile, rows)
     found = differentiate(tile, batch, rows, start, keys, q, k, dense)
     p, ds = tl.trans(found.p.to(q.main.dtype)), tl.trans(found.dproducts.to(q.main.dtype))
-    v_acc = add_product(v_acc, p, load_slice(tile.queries.value, q.tokens, q.value))
-    k_acc = add_product(k_acc, ds, load_slice(tile.queries.main, q.tokens, q.main))
+    v_acc = add_gemm(v_acc, p, load_slice(tile.queries.value, q.tokens, q.value))
+    k_acc = add_gemm(k_acc, ds, load_slice(tile.queries.main, q.tokens, q.main))
     if tile.queries.rope is not None:
-        rope_acc = add_product(rope_acc, ds, load_slice(tile.queries.rope, q.tokens, q.rope))
+        rope_acc = add_gemm(rope_acc, ds, load_slice(tile.queries.rope, q.tokens, q.rope))
     return k_acc, rope_acc, v_acc
 
 
@@ -202,7 +202,7 @@ class BiasAxes(NamedTuple):
 
 
 class BiasParams(NamedTuple):
-    """On each axis either `own` or `summed` is 1, as the bias is broadcast along it or not."""
+    """The grid of `dbias_kernel`. On each axis `own` is 1 if the bias is broadcast along it, and `summed` if not."""
 
     dbias: TensorRef
     """The gradient; or, if programs share its sums, their partial sums, one after another on the outer axis."""

@@ -98,17 +98,17 @@ def recompute(
     """Return q @ k.T, the scores, dp and dropout's mask. Where a key is hidden, its score is -inf and dp is 0."""
     zeros = tl.zeros((batch.BLOCK_M, tile.BLOCK_N), tl.float32)
 
-    products = add_product(zeros, q.main, tl.trans(k.main))
+    products = add_gemm(zeros, q.main, tl.trans(k.main))
     products = _add_further_channels(products, tile.queries.main, q.tokens, tile.keys.main, k.tokens)
     if tile.queries.rope is not None:
-        products = add_product(products, q.rope, tl.trans(k.rope))
+        products = add_gemm(products, q.rope, tl.trans(k.rope))
         products = _add_further_channels(products, tile.queries.rope, q.tokens, tile.keys.rope, k.tokens)
     row_options = load_row_options(tile.score_options, batch, rows)
     scores = apply_options(products, tile.score_options, row_options, rows, keys, dense)
     visible = visible_keys(tile.mask, batch, rows)
     scores = apply_mask(scores, tile.mask, KeyRange(visible.first, tl.where(rows.used, visible.end, 0)), keys)
 
-    dp, kept = add_product(zeros, q.value, tl.trans(k.value)), True
+    dp, kept = add_gemm(zeros, q.value, tl.trans(k.value)), True
     dp = _add_further_channels(dp, tile.queries.value, q.tokens, tile.keys.value, k.tokens)
     if tile.dropout is not None:
         kept = kept_keys(tile.dropout, rows, start, tile.BLOCK_N)
@@ -117,7 +117,7 @@ def recompute(
 
 
 class TileGradients(NamedTuple):
-    """Each is exactly 0 where a key is hidden, even in a row of NaN."""
+    """A tile's P and dS. Each field is exactly 0 where a key is hidden, even in a row of NaN."""
 
     p: tl.tensor
     """The probabilities that dropout keeps, without its factor."""
@@ -162,7 +162,7 @@ def store_statistics(
 
 
 @triton.jit
-def add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def add_gemm(acc: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Return acc + a @ b, in the dtype of b. float32 is summed in two levels, as one chain would lose too much."""
     if b.dtype == tl.float32:
         acc = tl.fma(acc, 1.0, tl.dot(a, b, input_precision="ieee"))  # Triton would fold a plain sum into the dot
@@ -172,9 +172,9 @@ def add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_further_channels(acc: tl.tensor, a: Matrix, of_a: Tokens, b: Matrix, of_b: Tokens) -> tl.tensor:
+def _add_further_channels(acc: tl.tensor, a: Matrix, a_tokens: Tokens, b: Matrix, b_tokens: Tokens) -> tl.tensor:
     for first in range(a.depth, a.channels, a.depth):  # usually none, and then the compiler removes this loop
-        acc = add_product(acc, _load(a, of_a, first, a.depth), tl.trans(_load(b, of_b, first, a.depth)))
+        acc = add_gemm(acc, _load(a, a_tokens, first, a.depth), tl.trans(_load(b, b_tokens, first, a.depth)))
     return acc
 
 
