@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from attnkit.ops.checks import check_like, check_one_device, check_stored
 from attnkit.ops.dispatch import check_writable, have_addresses, specs_of
-from attnkit.problem.view import Operands, Spec, Specs
+from attnkit.problem.view import Operands, Spec, Specs, reach_of
 
 _MOST_CLEARED = 256  # distances that are remembered for a pair of tensors
 
@@ -69,8 +69,7 @@ def _alike(a: Spec, b: Spec) -> bool:
 
 def _reach(spec: Spec) -> int:
     """Return the bytes from the start of the first element to the end of the last."""
-    last = sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
-    return (last + 1) * spec.dtype.itemsize
+    return reach_of(spec.shape, spec.strides) * spec.dtype.itemsize
 
 
 def _check_apart(name: str, other: str, operands: Operands) -> None:

@@ -266,11 +266,11 @@ class AttentionGradientProblem:
     dk_rope: View | None
     dsinks: View | None
     dslopes: View | None
-    """Each row's term of those two gradients: float32, shaped like the lse, and zeros at the start."""
+    """Each row's term of the sinks' and the slopes' gradients: float32, shaped like the lse, and zeros at the start."""
     dbias: View | None
     """Contiguous float32, and zeros at the start."""
     dcaptured: tuple[Spec | None, ...] = ()
-    """Likewise for each tensor of `score_mod`, or None if its gradient is not wanted."""
+    """A gradient like `dbias` for each tensor of `score_mod`, or None where none is wanted."""
 
 
 class AttentionState(NamedTuple):

@@ -148,7 +148,7 @@ class NormGradientProblem:
     grad_weight: Grid
     """Contiguous float32, one row wide: grad_out * n, summed over the rows."""
     grad_bias: Grid | None = None
-    """Likewise: grad_out, summed over the rows."""
+    """Like `grad_weight`: grad_out, summed over the rows."""
 
 
 def grids_of(part: Any) -> Iterator[Grid]:

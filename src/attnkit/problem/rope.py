@@ -24,7 +24,7 @@ class Heads(NamedTuple):
     x: View
     out: View
     rotary: int
-    """That of the problem, or 0 for a plain copy."""
+    """The problem's `rotary` channels, or 0 for a plain copy."""
     norm_weight: View | None = None
 
 

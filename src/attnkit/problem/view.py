@@ -4,7 +4,7 @@ A `View` describes a tensor along five fixed axes, whatever its layout, so that 
 It holds no memory: the tensors of a call come beside the problem, as `Operands`, and a view finds its own by name.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -82,6 +82,11 @@ class Spec(NamedTuple):
 
 
 Specs = Mapping[str, Spec]
+
+
+def reach_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Count the items from a tensor's first to its last, both included. It must not be empty."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 class Addressing(IntEnum):

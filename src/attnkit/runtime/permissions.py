@@ -44,10 +44,8 @@ def check_access_list(path: Path, security: bytes, user: str) -> None:
 
 def _sid(data: bytes, at: int) -> str:
     """Return the security identifier at that offset, as Windows writes it."""
-    authority, parts = (
-        int.from_bytes(data[at + 2 : at + 8], "big"),
-        struct.unpack_from(f"<{data[at + 1]}I", data, at + 8),
-    )
+    authority = int.from_bytes(data[at + 2 : at + 8], "big")
+    parts = struct.unpack_from(f"<{data[at + 1]}I", data, at + 8)
     return "-".join(map(str, ("S", data[at], authority, *parts)))
 
 

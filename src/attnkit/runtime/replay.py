@@ -46,7 +46,7 @@ class _Script(Record):
     get_address: int
     get_offset: int
     get_size: int
-    """Those four are `tensor_abi`."""
+    """The first four fields are `tensor_abi`."""
     fork: int
     fork_context: int
     tensors: int

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attnkit.problem.view import Addressing, Element, Operands, View
+from attnkit.problem.view import Addressing, Element, Operands, View, reach_of
 from attnkit.runtime.instructions import on_stack, pointer
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Record
@@ -57,8 +57,7 @@ class Bindings:
         strided.addressing = view.addressing
         strided.page_size = view.shape.token if view.addressing is Addressing.PAGED else 0
         if 0 not in view.shape:
-            reach = 1 + sum((count - 1) * stride for count, stride in zip(view.shape, view.strides, strict=True))
-            self.watch(view.name, strided, size, reach)
+            self.watch(view.name, strided, size, reach_of(view.shape, view.strides))
 
     def watch(self, name: str, holder: Record, size: int, reach: int) -> None:
         """Have `bind` set `holder.address` to the operand's, which must hold `reach` items of `size` bytes."""

@@ -144,7 +144,7 @@ has_avx512_bf16: Callable[[], bool] = _find("torch.cpu:_is_avx512_bf16_supported
 
 
 def is_amd() -> bool:
-    """Only AMD has SSE4a. A release that cannot tell says no."""
+    """Tell an AMD CPU by SSE4a, which no other has. A release of PyTorch that cannot tell says no."""
     return bool(_find("torch.cpu:get_capabilities", dict)().get("sse4a"))
 
 

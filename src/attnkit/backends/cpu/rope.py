@@ -13,7 +13,7 @@ from typing import Annotated
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.panels import RowBindings, read_row
 from attnkit.backends.cpu.simd.lanes import first_lanes, lane_sum
-from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, get, load, put, staging, store
+from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, get, load, put, rounded_keeping_nan, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, select, splat
 from attnkit.problem.rope import RopeProblem, check_positions
 from attnkit.problem.view import Element, Operands
@@ -56,8 +56,8 @@ class RopeArgs(Record):
     weight_offset: float
     round_first: int
     length: int
+    """The tokens of one sequence."""
     tokens: int
-    """The tokens of a sequence, and of all."""
     task_tokens: int
     workspaces: int
     pitch: int
@@ -76,7 +76,7 @@ class _Workspace(Record):
     sin: Floats
     cos_source: int
     sin_source: int
-    """The addresses that those two were last read from."""
+    """The addresses that `cos` and `sin` were last read from."""
     weights: Floats
     """A buffer for each part."""
 
@@ -135,12 +135,8 @@ def run_rope(args: RopeArgs, element: Element) -> None:
             return
     mode, work, pitch = flush_denormals(), local(_Workspace), args.pitch
     memory = floats_at(args.workspaces) + fetch_add(args.workers_arrived, 1) * _BUFFERS * pitch
-    work.row, work.cos, work.sin, work.weights = (
-        memory + pitch,
-        memory + 3 * pitch,
-        memory + 4 * pitch,
-        memory + 5 * pitch,
-    )
+    work.row, work.cos, work.sin = memory + pitch, memory + 3 * pitch, memory + 4 * pitch
+    work.weights = memory + 5 * pitch
     work.cos_source = work.sin_source = 0
     for index in range(args.part_count):
         weight = args.parts[index].norm_weight
@@ -222,8 +218,9 @@ def _normalise(args: RopeArgs, row: Floats, weight: Floats, channels: int, eleme
     rstd = splat(1 / math.sqrt(lane_sum(squares) / channels + args.eps))
     for channel in range(0, channels, LANES):
         n = load(row + channel) * rstd
-        y = (_rounded(n, element) if args.round_first else n) * (load(weight + channel) + args.weight_offset)
-        store(row + channel, _rounded(y, element))
+        n = rounded_keeping_nan(n, element) if args.round_first else n
+        y = n * (load(weight + channel) + args.weight_offset)
+        store(row + channel, rounded_keeping_nan(y, element))
 
 
 @step
@@ -273,10 +270,3 @@ def _each_twice(x: Vector) -> Vector:
 @instruction
 def _even_lanes() -> Vector:
     return first_lanes(1).shuffled(lane % 2 for lane in range(LANES))
-
-
-@instruction
-def _rounded(value: Vector, element: Element) -> Vector:
-    cell = staging(element)
-    store(cell, value)
-    return load(cell)

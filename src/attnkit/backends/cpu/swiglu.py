@@ -15,7 +15,7 @@ from attnkit.backends.cpu.simd.activation import activate, value_and_slope
 from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, Stream, get, put
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem.swiglu import SwigluProblem
-from attnkit.problem.view import Element, Operands
+from attnkit.problem.view import Element, Operands, reach_of
 from attnkit.runtime import kernel, replay, threads
 from attnkit.runtime.instructions import fetch_add, flush_denormals, set_float_mode
 from attnkit.runtime.language import step
@@ -39,14 +39,14 @@ class SwigluArgs(Record):
     up: _Operand
     dout: _Operand
     out: _Operand
-    """For a gradient, this is dgate."""
+    """The result, or for a gradient dgate."""
     dup: _Operand
     activation: int
     sizes: Annotated[Ints, MAX_AXES]
     last_axis: int
     numbers: int
     contiguous: int
-    """Whether all the inputs are, along the last axis."""
+    """Whether all the inputs are contiguous along the last axis."""
     taken: Counter
 
 
@@ -66,8 +66,7 @@ class SwigluLauncher:
         grids = problem.gate, problem.up, problem.dout, *problem.results
         for record, grid in zip((args.gate, args.up, args.dout, args.out, args.dup), grids, strict=False):
             if grid:
-                reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, grid.strides, strict=True))
-                self.bindings.watch(grid.name, record, element.size, reach)
+                self.bindings.watch(grid.name, record, element.size, reach_of(shape, grid.strides))
                 for axis, stride in enumerate(grid.strides):
                     record.strides[axis] = stride * element.size
         for axis, size in enumerate(shape):

@@ -38,11 +38,8 @@ class ResizingLauncher(AttentionLauncher):
             plan.batch, plan.queries.capacity = batch, queries
             self._tables = PlanTables(plan, batch * queries)
         k, v = operands["k"], operands["v"]
-        plan.keys.capacity, args.values_follow_keys, args.scale = (
-            k.shape[2],
-            k.stride() == v.stride(),
-            operands["scale"],
-        )
+        plan.keys.capacity, args.scale = k.shape[2], operands["scale"]
+        args.values_follow_keys = k.stride() == v.stride()
         if self._summary:
             self._summary.lay_out()
         super().run(operands, buffers)

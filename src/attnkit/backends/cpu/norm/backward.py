@@ -69,7 +69,7 @@ def _differentiate_task(args: NormArgs, work: NormWorkspace, task: int, cfg: Nor
 @step
 def _find_means(args: NormArgs, work: NormWorkspace, run: int, first: int, members: int, cfg: NormConfig) -> None:
     """Leave the statistic, mean(g) and mean(g * n) of each row of a group in the workspace."""
-    nest, share, total, projection = args.nest, 1 / args.nest.width, 0.0, 0.0
+    nest, per_channel, row_g, row_g_n = args.nest, 1 / args.nest.width, 0.0, 0.0
     mean, rstd = rows.address_in(nest, args.mean, (run, first, 0)), rows.address_in(nest, args.rstd, (run, first, 0))
     for member in range(members):
         work.centre[member] = _saved_statistic(mean + member * args.mean.row_stride) if args.centred else 0.0
@@ -89,10 +89,10 @@ def _find_means(args: NormArgs, work: NormWorkspace, run: int, first: int, membe
                 else:
                     sums = _short_sums(args, work, inputs, ds[0], start, stop, cfg, PIECEMEAL)
                 g_sum, g_dot_n, start = g_sum + sums[0], g_dot_n + sums[1], stop
-            total, projection = total + lane_sum(g_sum), projection + lane_sum(g_dot_n)
+            row_g, row_g_n = row_g + lane_sum(g_sum), row_g_n + lane_sum(g_dot_n)
             if segment == nest.segments - 1:
-                work.mean_gradient[member] = total * share if args.centred else 0.0
-                work.projection[member], total, projection = projection * share, 0.0, 0.0
+                work.mean_gradient[member] = row_g * per_channel if args.centred else 0.0
+                work.projection[member], row_g, row_g_n = row_g_n * per_channel, 0.0, 0.0
 
 
 @step

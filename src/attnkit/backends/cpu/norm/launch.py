@@ -11,7 +11,7 @@ from attnkit.backends.cpu.norm.rows import NormArgs, NormConfig, NormOperand, No
 from attnkit.backends.cpu.simd.vector import LANES
 from attnkit.problem import norm as rules
 from attnkit.problem.norm import Grid, NormGradientProblem, NormProblem, Scaling, merge_axes
-from attnkit.problem.view import Operands
+from attnkit.problem.view import Operands, reach_of
 from attnkit.runtime import replay, threads
 from attnkit.runtime.kernel import Kernel, load
 from attnkit.runtime.record import pointer_to
@@ -167,8 +167,7 @@ class _NormDescriber:
         for index, stride in enumerate(strides):
             operand.strides[index] = stride
         operand.element, operand.row_stride, operand.channel_stride = grid.element, strides[row_axes - 1], strides[-1]
-        reach = 1 + further + sum((count - 1) * stride for count, stride in zip(self._sizes, grid.strides, strict=True))
-        self.bindings.watch(grid.name, operand, size, reach)
+        self.bindings.watch(grid.name, operand, size, further + reach_of(self._sizes, grid.strides))
 
     def streamed(self, operand: NormOperand, grid: Grid | None, further: int = 0) -> None:
         """Describe an operand that the kernel's loops read or write where it lies."""

@@ -1,7 +1,7 @@
 """The plan of the backward pass: the rows of all KV heads, end to end, cut into shares of equal cost.
 
 A *pair* is one KV head of one sequence. Its dK and dV are sums over its rows, so a cut inside a pair leaves partial
-sums, each in a slot of shared memory. The cuts depend on the call and the number of shares, never on timing.
+results, in shared memory. The cuts depend on the call and the number of shares, never on timing.
 """
 
 from attnkit.backends.cpu.planner.block_map import make_block_map
@@ -24,12 +24,13 @@ class Cut(Record):
 
     pair: int
     row: int
-    slot: int
-    """The slot of the piece that begins here. The piece before it has the slot before."""
+    partial: int
+    """The index of the partial result that begins here. The one that ends here has the index before."""
     leader: int
     """The first cut inside this pair, which counts for them all."""
-    pieces: int
-    pieces_done: Counter
+    partials: int
+    partials_done: Counter
+    """How many partial results the pair has, and how many are finished."""
 
 
 class SharePlan(Record):
@@ -42,7 +43,7 @@ class SharePlan(Record):
     """The cost of each pair, as [sequence][KV head]."""
     cuts: Pointer[Cut]
     shares: int
-    slots: int
+    partials: int
     longest: int
     """The most keys in a sequence."""
     shares_claimed: Counter
@@ -57,7 +58,7 @@ def plan_shares(shares: SharePlan) -> None:
     if not plan.valid:
         return
     make_block_map(plan)
-    total = shares.longest = shares.shares = shares.slots = shares.shares_claimed[0] = plan.workers_arrived[0] = 0
+    total = shares.longest = shares.shares = shares.partials = shares.shares_claimed[0] = plan.workers_arrived[0] = 0
     for index in range(plan.batch):
         sequence = plan.sequences[index]
         shares.longest, cost = max(shares.longest, sequence.keys.length), 0
@@ -109,17 +110,17 @@ def _cost_of_rows(plan: PlannerArgs, sequence: SequenceRecord, head: int, row: i
 def _add_cut(shares: SharePlan, pair: int, row: int) -> None:
     index = shares.shares
     cut = shares.cuts[index]
-    cut.pair, cut.row, cut.leader, cut.pieces, cut.pieces_done[0] = pair, row, index, 1, 0
+    cut.pair, cut.row, cut.leader, cut.partials, cut.partials_done[0] = pair, row, index, 1, 0
     shares.shares += 1
     if row:
         before = shares.cuts[index - 1]
         if before.pair == pair and before.row:
             cut.leader = before.leader
         else:
-            shares.slots += 1
-        cut.slot = shares.slots
-        shares.slots += 1
-        shares.cuts[cut.leader].pieces += 1
+            shares.partials += 1
+        cut.partial = shares.partials
+        shares.partials += 1
+        shares.cuts[cut.leader].partials += 1
 
 
 @step

@@ -89,8 +89,8 @@ def transpose(block: Floats) -> None:
                 for row, column in ((top, left), (left, top))[: 1 + (top != left)]
             }
             for (row, column), square in squares.items():
-                for i, line in enumerate(square):
-                    (block + ((row + i) * LANES + column)).write(line.ir)
+                for i, vector in enumerate(square):
+                    (block + ((row + i) * LANES + column)).write(vector.ir)
 
 
 def lane_sums(vectors: list[Vector], run: int | None = None) -> Vector:
@@ -123,15 +123,15 @@ def lane_sum(vector: Vector) -> Any:
 
 
 @instruction
-def repeat_in_lanes(lines: Floats, stride: int, addresses: Ints, offset: int, count: int, most: int) -> int:
+def repeat_in_lanes(vectors: Floats, stride: int, addresses: Ints, offset: int, count: int, most: int) -> int:
     """Fill the first lanes of vector i with the float at `addresses[i] + offset`. Return how many, up to `most`."""
     done = on_stack(Element.INT64, 1)
     for lanes in (1, 4, LANES):
         with when(most, ">=", lanes):
             done[0] = lanes
     for lanes in each_case(done[0], (1, 4, LANES)):
-        for line in counting(count):
-            (lines + line * stride).write(filled(floats_at(addresses[line] + offset)[0], F32, lanes).ir)
+        for i in counting(count):
+            (vectors + i * stride).write(filled(floats_at(addresses[i] + offset)[0], F32, lanes).ir)
     return done[0]
 
 

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from attnkit.backends.cpu.simd import convert
 from attnkit.backends.cpu.simd.lanes import first_lanes
-from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, read, select, to_floats
+from attnkit.backends.cpu.simd.vector import F64, LANES, Vector, filled, isa, read, select, to_floats
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, on_stack, pointer, smaller
 from attnkit.runtime.language import constant, instruction
@@ -44,7 +44,7 @@ def load(source: Pointer[Any]) -> Vector:
         case Element.FLOAT16:
             return convert.from_float16(read(source, I16))
         case Element.FLOAT64:
-            return read(source, ir.DoubleType()).converted("fptrunc", F32)
+            return read(source, F64).converted("fptrunc", F32)
         case Element.UINT8:
             return to_floats(read(source, I8).converted("zext", I32))
         case Element.INT8 | Element.INT16 | Element.INT32:
@@ -102,14 +102,20 @@ def rounded_to(value: Vector, element: Element) -> Vector:
 
 
 @instruction
+def rounded_keeping_nan(value: Vector, element: Element) -> Vector:
+    """Round to a float element. Unlike those of `rounded_to`, the lanes may hold any NaN."""
+    cell = staging(element)
+    store(cell, value)
+    return load(cell)
+
+
+@instruction
 def rounded_as(value: Vector, element: int) -> Vector:
     """Round to a float element that is known only at run time. The lanes may hold any NaN."""
     result = staging(Element.FLOAT32)
     store(result, value)
     for half in each_case(element, (Element.FLOAT16, Element.BFLOAT16)):
-        cell = staging(Element(half))
-        store(cell, value)
-        store(result, load(cell))
+        store(result, rounded_keeping_nan(value, Element(half)))
     return load(result)
 
 
@@ -135,7 +141,7 @@ def copy_first(target: Pointer[Any], source: Pointer[Any], items: int) -> None:
 @instruction
 def add_first(target: Pointer[Any], value: Vector, count: int) -> None:
     """Add the first `count` lanes, or all 16, to float32 or float64 in memory. The others are not touched."""
-    wide = value if target.item is Element.FLOAT32 else value.converted("fpext", ir.DoubleType())
+    wide = value if target.item is Element.FLOAT32 else value.converted("fpext", F64)
     with when(count, ">=", LANES):
         target.write(emit().fadd(target.read(wide.ir.type), wide.ir))
     with when(count, "<", LANES):

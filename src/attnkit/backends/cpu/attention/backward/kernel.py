@@ -67,7 +67,7 @@ class _Tile(Record):
     row_max: Floats
     p: Floats
     dp: Floats
-    """Its place in the stash. P and dP are [key][row]."""
+    """The tile's places in the stash. P and dP are [key][row]."""
     prefetch_bytes: int
     """How much to prefetch before a call of a microkernel."""
 
@@ -180,19 +180,19 @@ def _softmax(args: GradientArgs, tile: _Tile, work: GradientWorkspace) -> None:
         store(tile.row_max + lane, load(work.state.row_max + row))
         if args.dropout.apply:
             invoke(args.dropout.apply, args.dropout, work.kept, work.rows, row, s, dp, stride, tile.key, keys)
-        store(work.delta + row, fma(load(work.delta + row), load(work.rescale + row), _weigh(s, dp, stride, keys)))
+        store(work.delta + row, fma(load(work.delta + row), load(work.rescale + row), _sum_p_dp(s, dp, stride, keys)))
 
 
 @instruction
-def _weigh(p: Floats, dp: Floats, stride: int, keys: int) -> Vector:
+def _sum_p_dp(p: Floats, dp: Floats, stride: int, keys: int) -> Vector:
     """Return the sum of P * dP. Where P is 0, dP becomes 0 too, so that a hidden value's NaN goes no further."""
 
     def take_four(iteration: int, sums: list[Vector]) -> list[Vector]:
-        for key, total in enumerate(sums):
+        for key, acc in enumerate(sums):
             at = (iteration * 4 + key) * stride
             prob = load(p + at)
             keep_lanes(dp + at, magnitude(prob) > 0.0, 0.0)
-            sums[key] = fma(prob, load(dp + at), total)
+            sums[key] = fma(prob, load(dp + at), acc)
         return sums
 
     sums = loop(ceil_div(keys, 4), [filled(0.0)] * 4, take_four)
@@ -220,15 +220,18 @@ def _finish_statistics(args: GradientArgs, block: RowBlock, work: GradientWorksp
 
 @step
 def _correct_delta(tile: _Tile, work: GradientWorkspace) -> None:
-    """Where one key has most of a row's P, its dP - delta cancels, and would leave only the rounding of two sums."""
+    """Add the tile's sum of dS, which would be 0 but for rounding, to the correction of `delta`.
+
+    Where one key has most of a row's P, its dP - delta cancels, and would leave only the rounding of two sums.
+    """
     for lane in range(0, tile.rows, LANES):
         row = tile.row + lane
-        left = _deviation(tile.p + lane, tile.dp + lane, tile.rows, tile.keys, load(work.delta + row))
+        left = _sum_ds(tile.p + lane, tile.dp + lane, tile.rows, tile.keys, load(work.delta + row))
         store(work.correction + row, fma(left, _stash_factor(tile, lane, work), load(work.correction + row)))
 
 
 @instruction
-def _deviation(p: Floats, dp: Floats, stride: int, keys: int, delta: Vector) -> Vector:
+def _sum_ds(p: Floats, dp: Floats, stride: int, keys: int, delta: Vector) -> Vector:
     """Return the sum of P * (dP - delta)."""
 
     def take_two(iteration: int, sums: list[Vector]) -> list[Vector]:
@@ -248,6 +251,7 @@ def _stash_factor(tile: _Tile, lane: int, work: GradientWorkspace) -> Vector:
 
 @step
 def _finish_delta(args: GradientArgs, block: RowBlock, work: GradientWorkspace) -> None:
+    """Add the correction to `delta`, take dlse from it, and write the sinks' gradient."""
     plan, count, table, sink_probs = args.shares.plan, row_count(block), work.rows, work.rescale
     for row in range(0, count if args.q.element == Element.FLOAT32 else 0, LANES):
         store(work.delta + row, load(work.delta + row) + load(work.correction + row))

@@ -30,7 +30,7 @@ from attnkit.runtime.record import pointer_to
 from attnkit.runtime.threads import Buffers
 
 _SHARES_EACH = 8  # for a worker, so that one that runs slowly can take fewer
-_SLOT_BYTES_EACH = 4 << 20  # but no more than keep their partial sums within this
+_PARTIAL_BYTES_EACH = 4 << 20  # but no more than keep their partial results within this
 _SKEW = 17 * LANES  # floats, which keep P and dP in different cache sets
 _FLOAT = Element.FLOAT32.size
 
@@ -72,12 +72,12 @@ class GradientLauncher:
             attach_lists(self._plan, buffers.of_call["lists"])
         most_shares = self._captured.most_shares(team) or (team if team == 1 or self._bias else team * _SHARES_EACH)
         self._make_plan(operands, buffers, most_shares)
-        if most_shares > team and shares.slots * args.slot_bytes > team * _SLOT_BYTES_EACH:
+        if most_shares > team and shares.partials * args.dkv_bytes > team * _PARTIAL_BYTES_EACH:
             self._plan.block_map.summarise = 0  # the map is made
             self._make_plan(operands, buffers, team)
         team = team if shares.shares > 1 else 1
         args.workspaces = buffers.of_workers["attention"].reserve(team * args.workspace_bytes)
-        args.slots = buffers.of_workers["partials"].reserve(shares.slots * args.slot_bytes)
+        args.partials = buffers.of_workers["partials"].reserve(shares.partials * args.dkv_bytes)
         sums = self._bias.begin(operands) if self._bias else None
         copies = self._captured.begin(operands, shares.shares)
         threads.launch(self._worker, self._address, team)
@@ -109,12 +109,12 @@ class GradientLauncher:
         args.dp_at = plane + args.scores.derivative_at
         args.stash_floats = BLOCK_ROWS + args.dp_at + plane
         dkv_block_bytes, lists = (args.key_chunks + args.value_chunks) * chunk_floats * _FLOAT, self._plan.lists
-        args.slot_bytes = blocks * dkv_block_bytes
+        args.dkv_bytes = blocks * dkv_block_bytes
         if lists.heads:  # only one list is packed at a time
             blocks = -(-lists.given.channels // keys)
         kv_bytes = blocks * (2 * args.key_chunks + args.value_chunks) * chunk_floats * self._packed.size
         args.dkv_at = GradientWorkspace.size + kv_bytes
-        args.stash_at = args.dkv_at + args.slot_bytes
+        args.stash_at = args.dkv_at + args.dkv_bytes
         args.listed_dkv_at = args.stash_at + blocks * args.stash_floats * _FLOAT
         args.workspace_bytes = args.listed_dkv_at + (blocks * dkv_block_bytes if lists.heads else 0)
         self._laid_out_for = longest

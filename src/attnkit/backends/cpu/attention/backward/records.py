@@ -53,9 +53,10 @@ class GradientArgs(Record):
     stash_at: int
     listed_dkv_at: int
     """With `key_indices`, `kv` and `stash` have the size of one list, and so has a second `dkv` that lies here."""
-    slots: int
-    slot_bytes: int
-    """The address of the partial sums of dK and dV, and the size of each."""
+    partials: int
+    """The address of the partial results of the pairs that are cut."""
+    dkv_bytes: int
+    """The size of a pair's dK and dV, and so of a partial result."""
 
 
 class GradientWorkspace(Record):
@@ -80,7 +81,7 @@ class GradientWorkspace(Record):
     dout_rows: Annotated[Floats, ROW_PANEL]
     """Panels with channels in the lanes, for dK and dV."""
     state: PartialResult
-    """Its `acc` holds dQ."""
+    """The online softmax's state, whose `acc` holds dQ."""
 
 
 class KeyMemory(Record):

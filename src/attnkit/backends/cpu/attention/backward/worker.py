@@ -4,7 +4,7 @@ for each pair in the share, a KV head of a sequence:
     pack K and V, and set dK = dV = 0
     for each row block of the pair's rows in this share:
         differentiate(...)                      writes dQ, and adds to dK and dV
-    write dK and dV                             if the pair is cut, the last thread to finish adds its pieces, in order
+    write dK and dV                             if it is cut, the last thread adds the partial results, in order
 
 With `key_indices` a row block has the heads of one query. It packs the keys of its own list, and their gradients are
 then added to the pair's, one entry after another.
@@ -67,15 +67,15 @@ def _run_pair(
     (block.sequence, block.head), block.heads = unpack_pair(args.shares, pair), 1
     start = cut.row if pair == cut.pair else 0
     stop = following.row if pair == following.pair else plan.sequences[block.sequence].queries.length * plan.group
-    is_piece = start > 0 or pair == following.pair
+    is_cut = start > 0 or pair == following.pair
     memory.dkv = floats_at(address_of(work) + args.dkv_at)
-    if is_piece:
-        memory.dkv = _slot(args, cut.slot if start else following.slot - 1)
+    if is_cut:
+        memory.dkv = _partial_result(args, cut.partial if start else following.partial - 1)
 
-    total, block.listed, block.key_stop = memory.dkv, 0, plan.sequences[block.sequence].keys.length
+    pair_dkv, block.listed, block.key_stop = memory.dkv, 0, plan.sequences[block.sequence].keys.length
     if plan.lists.heads:
         chunks = ceil_div(block.key_stop, args.block_keys) * (args.key_chunks + args.value_chunks)
-        clear_rows(total, pitch_of(args.block_keys), args.block_keys, chunks * LANES)
+        clear_rows(pair_dkv, pitch_of(args.block_keys), args.block_keys, chunks * LANES)
         memory.dkv = floats_at(address_of(work) + args.listed_dkv_at)
     else:
         _pack_keys(args, block, work, memory, micro)
@@ -90,23 +90,23 @@ def _run_pair(
         _expect_next(args, block, pair, stop, work.ahead)
         differentiate(args, block, work, memory, micro)
         if plan.lists.heads:
-            _add_listed(args, block, memory.dkv, total)
-    memory.dkv, block.listed = total, 0
+            _add_listed(args, block, memory.dkv, pair_dkv)
+    memory.dkv, block.listed = pair_dkv, 0
 
-    if is_piece:
+    if is_cut:
         leader = args.shares.cuts[cut.leader if start else following.leader]
-        if fetch_add(leader.pieces_done, 1) + 1 < leader.pieces:
+        if fetch_add(leader.partials_done, 1) + 1 < leader.partials:
             return
-        memory.dkv = _add_pieces(args, block, leader)
+        memory.dkv = _add_partials(args, block, leader)
     _write_keys(args, block, work, memory.dkv)
 
 
 @step
-def _add_listed(args: GradientArgs, block: RowBlock, listed: Floats, total: Floats) -> None:
+def _add_listed(args: GradientArgs, block: RowBlock, listed: Floats, pair_dkv: Floats) -> None:
     """Add the gradients of a list's keys to those of the pair's."""
     chunks, pitch = args.key_chunks + args.value_chunks, pitch_of(args.block_keys)
     for key in range(block.key_stop):
-        source, target = _gradient_of(args, listed, key), _gradient_of(args, total, position_of(block.listed, key))
+        source, target = _gradient_of(args, listed, key), _gradient_of(args, pair_dkv, position_of(block.listed, key))
         for chunk in range(chunks):
             store(target + chunk * pitch, load(target + chunk * pitch) + load(source + chunk * pitch))
 
@@ -146,8 +146,8 @@ def _expect_keys(args: GradientArgs, views: tuple[Strided, Strided], block: RowB
 
 
 @step
-def _slot(args: GradientArgs, index: int) -> Floats:
-    return floats_at(args.slots + index * args.slot_bytes)
+def _partial_result(args: GradientArgs, index: int) -> Floats:
+    return floats_at(args.partials + index * args.dkv_bytes)
 
 
 @step
@@ -211,17 +211,17 @@ def _locate_keys(
 
 
 @step
-def _add_pieces(args: GradientArgs, block: RowBlock, leader: Cut) -> Floats:
-    """Add the partial sums of dK and dV into the first, and return it."""
+def _add_partials(args: GradientArgs, block: RowBlock, leader: Cut) -> Floats:
+    """Add a pair's partial results, of dK and dV, into the first, and return it."""
     length, pitch = args.shares.plan.sequences[block.sequence].keys.length, pitch_of(args.block_keys)
-    total, chunks = _slot(args, leader.slot - 1), args.key_chunks + args.value_chunks
+    pair_dkv, chunks = _partial_result(args, leader.partial - 1), args.key_chunks + args.value_chunks
     for start in range(0, length, args.block_keys):
-        for piece in range(leader.pieces - 1):
-            part, first = _slot(args, leader.slot + piece), start // args.block_keys * chunks
+        for later in range(leader.partials - 1):
+            partial, first = _partial_result(args, leader.partial + later), start // args.block_keys * chunks
             for chunk in range(first, first + chunks):
                 for at in range(chunk * pitch, chunk * pitch + min(args.block_keys, length - start) * LANES, LANES):
-                    store(total + at, load(total + at) + load(part + at))
-    return total
+                    store(pair_dkv + at, load(pair_dkv + at) + load(partial + at))
+    return pair_dkv
 
 
 @step
