@@ -7,7 +7,7 @@ Example:
     ```python
     from attnkit.literals import MaskMode
 
-    mode: MaskMode = "causal" if is_decoder else "none"
+    mode: MaskMode = "causal"
     ```
 """
 

@@ -152,6 +152,7 @@ def backend(name: BackendName, *, isa: str | None = None) -> Iterator[None]:
 
     Example:
         ```python
+        q, k, v = torch.randn(3, 1, 100, 4, 64)
         with attnkit.backend("reference"):
             exact = attnkit.flash_attn(q, k, v)
         ```

@@ -44,6 +44,7 @@ def flash_attn(
 
     Example:
         ```python
+        q, k, v = torch.randn(3, 1, 100, 4, 64)
         out, _ = attnkit.compat.cann.flash_attn(q, k, v, softmax_scale=q.shape[-1] ** -0.5, mask_mode=3)
         ```
     """

@@ -73,7 +73,11 @@ def decode_attention(
 
     Example:
         ```python
-        out = decode_attention(q, k, v, torch.arange(rank, 4096, ranks), seqused_kv=torch.tensor([3000]))
+        from attnkit.distributed import Sharding, decode_attention
+
+        sharding, q = Sharding(1000), torch.randn(1, 1, 4, 64)  # all ranks need the same seed
+        k, v = (sharding.shard(x) for x in torch.randn(2, 1, 1000, 4, 64))
+        out = decode_attention(q, k, v, sharding.positions, seqused_kv=torch.tensor([900]))
         ```
     """
     group = checked_group(group)

@@ -54,7 +54,11 @@ def head_parallel_attention(
 
     Example:
         ```python
-        out = head_parallel_attention(q, k, v, Sharding(16384), mask_mode="causal", alibi_slopes=slopes)
+        from attnkit.distributed import Sharding, head_parallel_attention
+
+        sharding = Sharding(1000)
+        q, k, v = (sharding.shard(x) for x in torch.randn(3, 1, 1000, 4, 64))
+        out = head_parallel_attention(q, k, v, sharding, mask_mode="causal", alibi_slopes=torch.ones(4))
         ```
     """
     call = agreed_prefill("head_parallel_attention", q, k, v, sharding, options, HEAD_PARALLEL)

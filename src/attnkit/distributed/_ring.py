@@ -67,7 +67,11 @@ def ring_attention(
 
     Example:
         ```python
-        out = ring_attention(q, k, v, Sharding(16384), mask_mode="causal")
+        from attnkit.distributed import Sharding, ring_attention
+
+        sharding = Sharding(1000)
+        q, k, v = (sharding.shard(x) for x in torch.randn(3, 1, 1000, 4, 64))
+        out = ring_attention(q, k, v, sharding, mask_mode="causal")
         ```
     """
     call = agreed_prefill("ring_attention", q, k, v, sharding, options, RING)

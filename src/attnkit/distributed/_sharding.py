@@ -24,8 +24,10 @@ class Sharding:
 
     Example:
         ```python
-        sharding = Sharding(4096)
-        q, k, v = (sharding.shard(x) for x in (q, k, v))
+        from attnkit.distributed import Sharding, ring_attention
+
+        sharding = Sharding(1000)
+        q, k, v = (sharding.shard(x) for x in torch.randn(3, 1, 1000, 4, 64))
         out = sharding.gather(ring_attention(q, k, v, sharding, mask_mode="causal"))
         ```
     """

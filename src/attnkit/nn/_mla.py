@@ -43,8 +43,12 @@ class MLAPreprocess(torch.nn.Module):
 
     Example:
         ```python
-        module = attnkit.nn.MLAPreprocess(w_down=w_down, w_uq=w_uq, kv_norm_weight=weight, w_uk=w_uk)
-        q_nope, q_rope = module(x, cos, sin, slot_mapping, kv_cache, rope_cache)
+        N, E, H, Dn, Lkv, R = 10, 256, 4, 32, 128, 16
+        w_down, w_uq, w_uk = torch.randn(Lkv + R, E), torch.randn(H * (Dn + R), E), torch.randn(H, Dn, Lkv)
+        x, cos, sin, slots = torch.randn(N, E), torch.ones(N, R), torch.zeros(N, R), torch.arange(N)
+        caches = torch.zeros(8, 16, 1, Lkv), torch.zeros(8, 16, 1, R)  # 8 pages of 16 slots
+        module = attnkit.nn.MLAPreprocess(w_down=w_down, w_uq=w_uq, kv_norm_weight=torch.ones(Lkv), w_uk=w_uk)
+        q_nope, q_rope = module(x, cos, sin, slots, *caches)
         ```
     """
 
@@ -125,9 +129,15 @@ class MLAAttention(torch.nn.Module):
 
     Example:
         ```python
-        layer = attnkit.nn.MLAAttention.from_transformers(model.model.layers[0].self_attn)
+        from transformers import DeepseekV3Config
+        from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention, DeepseekV3RotaryEmbedding
+
+        config = DeepseekV3Config(hidden_size=256, num_attention_heads=4, num_key_value_heads=4, q_lora_rank=96)
+        layer = attnkit.nn.MLAAttention.from_transformers(DeepseekV3Attention(config, layer_idx=0))
+        x, positions = torch.randn(1, 10, 256), torch.arange(10)[None]  # in page 0, a position is also its slot
+        rotation = DeepseekV3RotaryEmbedding(config)(x, positions)
         cache = layer.new_cache(pages=64, page_size=16)
-        out = layer(x, rotary(x, positions), slots, cache, block_table=table, seqused_kv=lengths)
+        out = layer(x, rotation, positions, cache, block_table=torch.tensor([[0]]), seqused_kv=torch.tensor([10]))
         ```
     """
 

@@ -15,6 +15,7 @@ class RMSNorm(torch.nn.RMSNorm):
 
     Example:
         ```python
+        x, residual = torch.randn(2, 10, 1024)
         norm = attnkit.nn.RMSNorm(1024)
         y, residual = norm(x, residual)
         ```
@@ -38,6 +39,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
     Example:
         ```python
+        x, residual = torch.randn(2, 10, 1024)
         norm = attnkit.nn.LayerNorm(1024)
         y, residual = norm(x, residual)
         ```

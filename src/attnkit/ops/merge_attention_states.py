@@ -33,6 +33,7 @@ def merge_attention_states(
 
     Example:
         ```python
+        q, shared_prefix, own = torch.randn(1, 1, 4, 64), torch.randn(2, 1, 90, 4, 64), torch.randn(2, 1, 10, 4, 64)
         parts = [attnkit.flash_attn(q, k, v, return_softmax_lse=True) for k, v in (shared_prefix, own)]
         out, lse = attnkit.merge_attention_states(*zip(*parts))
         ```

@@ -69,6 +69,7 @@ def write_kv_cache(
 
     Example:
         ```python
+        k, v = torch.randn(2, 3, 8, 128)  # three new tokens
         k_cache, v_cache = torch.empty(2, 64, 16, 8, 128)  # 64 pages of 16 tokens
         attnkit.write_kv_cache(k, v, k_cache, v_cache, slots=torch.tensor([35, 36, 512]))
         ```

@@ -160,7 +160,11 @@ def mla_preprocess(
 
     Example:
         ```python
-        q_nope, q_rope = attnkit.mla_preprocess(x, w_down, q_norm, w_uq, kv_norm, w_uk, cos, sin, slots, latents, keys)
+        N, E, H, Dn, Lkv, R = 10, 256, 4, 32, 128, 16
+        w_down, w_uq, w_uk = torch.randn(Lkv + R, E), torch.randn(H * (Dn + R), E), torch.randn(H, Dn, Lkv)
+        x, cos, sin, slots = torch.randn(N, E), torch.ones(N, R), torch.zeros(N, R), torch.arange(N)
+        caches = torch.zeros(8, 16, 1, Lkv), torch.zeros(8, 16, 1, R)  # 8 pages of 16 slots
+        q_nope, q_rope = attnkit.mla_preprocess(x, w_down, None, w_uq, torch.ones(Lkv), w_uk, cos, sin, slots, *caches)
         ```
     """
     given = (

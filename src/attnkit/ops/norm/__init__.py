@@ -149,6 +149,7 @@ def rms_norm(
 
     Example:
         ```python
+        hidden, residual, weight = torch.randn(10, 64), torch.randn(10, 64), torch.ones(64)
         hidden, residual = attnkit.rms_norm(hidden, weight, residual=residual, out=hidden, sum_out=residual)
         ```
     """
@@ -238,6 +239,7 @@ def layer_norm(
 
     Example:
         ```python
+        x, weight, bias = torch.randn(10, 64), torch.ones(64), torch.zeros(64)
         y, mean, rstd = attnkit.layer_norm(x, weight, bias, return_mean=True, return_rstd=True)
         ```
     """
@@ -300,6 +302,7 @@ def gather_pre_rms_norm(
 
     Example:
         ```python
+        x, residual, weight = torch.randn(3, 64), torch.randn(5, 64), torch.ones(64)
         y, s = attnkit.gather_pre_rms_norm(x, residual, torch.tensor([2, 0, 2]), weight)
         ```
     """
@@ -320,6 +323,7 @@ def rms_norm_backward(grad_out: Tensor, x: Tensor, rstd: Tensor, weight: Tensor)
 
     Example:
         ```python
+        x, weight = torch.randn(10, 64), torch.ones(64)
         y, rstd = attnkit.rms_norm(x, weight, return_rstd=True)
         grad_x, grad_weight = attnkit.rms_norm_backward(torch.ones_like(y), x, rstd, weight)
         ```

@@ -119,6 +119,7 @@ def norm(
 
     Example:
         ```python
+        x, residual, gamma = torch.randn(10, 64), torch.randn(10, 64), torch.ones(64)
         y, total = attnkit.norm(
             [x, None, residual, gamma], norm_type="rms_norm", in_gamma=True, in_beta=True, in_res=True, out_res=True
         )

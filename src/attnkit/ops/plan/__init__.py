@@ -222,6 +222,7 @@ def flash_attn_metadata(
 
     Example:
         ```python
+        q, (k, v), lengths = torch.randn(2, 1, 32, 128), torch.randn(2, 2, 300, 8, 128), torch.tensor([300, 70])
         plan = attnkit.flash_attn_metadata(32, 8, 128, max_seqlen_q=1, seqused_kv=lengths)
         out = attnkit.flash_attn(q, k, v, seqused_kv=lengths, metadata=plan)
         ```
