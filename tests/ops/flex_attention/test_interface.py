@@ -142,12 +142,37 @@ class StraightThrough(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient)
 
 
-def test_a_derivative_that_cannot_be_seen_is_refused():
+TABLE = torch.randn(4, 150, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [lambda s, *_: StraightThrough.apply(s), lambda s, b, h, i, j: s + torch.no_grad()(lambda: TABLE[h])()[j]],
+    ids=["autograd.Function", "an index without gradients"],
+)
+def test_a_derivative_that_cannot_be_seen_is_refused(score_mod):
     query, key, value = inputs()
     with attnkit.backend("reference"):
-        out = attnkit.flex_attention(query.requires_grad_(), key, value, lambda s, *_: StraightThrough.apply(s))
-    with pytest.raises(NotImplementedError, match=r"autograd\.Function"):
+        out = attnkit.flex_attention(query.requires_grad_(), key, value, score_mod)
+    with pytest.raises(NotImplementedError, match=r"autograd\.Function or no_grad"):
         out.sum().backward()
+
+
+def test_a_custom_operator_is_not_taken_for_its_namesake():
+    library = torch.library.Library("attnkit_tests", "FRAGMENT")
+    library.define("exp(Tensor x) -> Tensor")
+    with pytest.raises(NotImplementedError, match="uses attnkit_tests::exp"):
+        attnkit.flex_attention(*inputs(), lambda s, *_: torch.ops.attnkit_tests.exp(s))
+
+
+def test_decoding_with_a_slice_of_a_mask():
+    tokens, position = inputs(queries=1), torch.tensor([70])
+    row = flex.block_mask(flex.causal, 1, 1, 150, 150)[:, :, position // 32]
+    if row.mask_mod is not pytorchs.noop_mask:  # as it is in older versions
+        with pytest.raises(RuntimeError, match="sliced BlockMask"):
+            attnkit.flex_attention(*tokens, None, row)
+    row.mask_mod, row.seq_lengths = lambda b, h, i, j: i + position >= j, (1, 150)
+    assert_right(tokens, None, row)
 
 
 @pytest.mark.parametrize(
@@ -158,8 +183,13 @@ def test_a_derivative_that_cannot_be_seen_is_refused():
         (lambda s, b, h, i, j: s.item(), NotImplementedError, "uses item"),
         (lambda s, b, h, i, j: s if i > j else -s, NotImplementedError, "control flow"),
         (lambda s, b, h, i, j: s + [1, 2, 3, 4][h], NotImplementedError, "as a Python number"),
-        (lambda s, b, h, i, j: s + torch.ones(4, 2)[h], NotImplementedError, r"uses add .* shape \(2,\)"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 2)[h], ValueError, r"returns a tensor of shape \(2,\)"),
+        (lambda s, b, h, i, j: s + TABLE[h].sum(), NotImplementedError, "uses sum .* 1 to 64 entries"),
+        (lambda s, b, h, i, j: s + TABLE[h, :3].max(-1)[0], NotImplementedError, "uses max .*amax"),
+        (lambda s, b, h, i, j: s + torch.as_tensor(i), NotImplementedError, "as_tensor"),
+        (lambda s, b, h, i, j: torch.nn.Embedding(4, 1, max_norm=1)(h), NotImplementedError, "max_norm"),
         (lambda s, b, h, i, j: s + torch.ones(4)[s], NotImplementedError, "index must be an integer"),
+        (lambda s, b, h, i, j: s + torch.ones(4).to(torch.float8_e5m2)[h], NotImplementedError, "float8_e5m2"),
         (lambda s, b, h, i, j: s & 1, NotImplementedError, "bitwise_and"),
         (lambda s, b, h, i, j: s + torch.ones(0)[h], ValueError, "score_mod's tensor 0 has shape"),
         (lambda s, b, h, i, j: s + torch.ones(4, device="meta")[h], ValueError, "score_mod's tensor 0 is on meta"),

@@ -40,7 +40,7 @@ ON_INTEGERS = {
     "towards zero": lambda x, y: torch.div(x, nonzero(y), rounding_mode="trunc") + x.fmod(nonzero(y)),
     "bits": lambda x, y: (x & y) ^ (~x | 12),
     "shifts": lambda x, y: (x << y) + (x >> y),
-    "power": lambda x, y: x ** y.clamp(0, 63) + y**3,
+    "power": lambda x, y: x ** y.clamp(0, 63) + y**3 + (2 * x) ** y.clamp(0, 999),
     "narrow dtypes": lambda x, y: (x.int() * y.int()).long() + (x.to(torch.uint8) + 200) + y.char() * 3,
     "tests": lambda x, y: (x < y) + 2 * (x >= y).long() + 4 * torch.logical_and(x, y) + torch.max(x, y).sign(),
 }
@@ -123,6 +123,7 @@ def test_captured_dtypes(dtype):
 
 
 TABLE, INDEX, EMBEDDING = torch.randn(2, 5, 3), torch.tensor([4, 0, -1, 2, 2]), torch.nn.Embedding(5, 2)
+EDGES, ONE = torch.tensor([0, 1, 3, 3]), torch.randn(2, 1)
 
 
 def in_place(x, h, i):
@@ -144,13 +145,51 @@ def in_place(x, h, i):
         lambda x, h, i: functional.gelu(x) + functional.silu(x) + functional.logsigmoid(x) + x.frac() + x.square(),
         lambda x, h, i: torch.lerp(x, x * x, 0.3) + torch.addcmul(x, x, x, value=2) + x.hypot(x + 1) + x // 0.3,
         lambda x, h, i: torch.full_like(x, 3, dtype=torch.int32) * ~(i == h) + torch.special.expit(x).detach(),
+        lambda x, h, i: torch.ops.aten.index(TABLE, [h, i, h]) + torch.rsub(x, 1) + i.to(float).float(),
+        lambda x, h, i: TABLE[h, 1:][i - 2][0] + TABLE[h][::2, :2][i // 2, -1] + TABLE[h, None][0, i, 2],
+        lambda x, h, i: TABLE[h].exp()[i, 0] + ONE[h].float()[0] + TABLE[:, i, None].squeeze(1)[h, 2],
+        lambda x, h, i: (TABLE[h] * TABLE[0, i] - x)[i - 1, h] + TABLE[h, i].where(TABLE[0, i] > 0, x)[1],
+        lambda x, h, i: (i == INDEX).any() + 2 * (i < INDEX + 2).all() + 4 * (i >= EDGES).sum() + torch.isin(i, EDGES),
+        lambda x, h, i: torch.bucketize(i, EDGES) + 5 * torch.searchsorted(EDGES, i, right=True),
+        lambda x, h, i: (x / (i - 2) * h).nan_to_num(3, 4) + torch.fmax(x.log(), x) + torch.fmin(x, x.sqrt()),
     ],
 )
 def test_ways_to_write_it(function):
     with attnkit.backend("reference"):
         found = results_of(lambda s, b, h, i, j: function(TABLE[h, i, 1], h, i), 2, 5)
     expected = [[function(TABLE[h, i, 1], h, i) for i in torch.arange(5)] for h in torch.arange(2)]
-    torch.testing.assert_close(found, torch.stack([torch.stack(row) for row in expected]))
+    torch.testing.assert_close(found, torch.stack([torch.stack(row) for row in expected]).float())
+
+
+ON_VECTORS = {
+    "distances": lambda x, y: (x - y).norm() + torch.linalg.vector_norm(x, ord=1) + torch.norm(x - y, math.inf),
+    "products": lambda x, y: x @ y + torch.dot(x[1:], y[:2]) + x.prod(),
+    "reductions": lambda x, y: (x * y).sum(dim=-1) + x.mean() + x.max() - torch.min(x, y).amin(0),
+    "angles": lambda x, y: torch.atan2(x[0], y[1]) + torch.atan2(x[1], -x[2]) + (x[2] / 4).asin() - (y[0] / 4).acos(),
+    "inverses": lambda x, y: x[0].asinh() + (y[0].abs() + 2).acosh() + (x[1] / 4).atanh() + (y[1] / 8 + 0.5).logit(),
+    "activations": lambda x, y: functional.mish(x[0]) + functional.softsign(y[0]),
+}
+
+
+def test_short_vectors_and_their_derivatives():
+    x, y = torch.randn(2, 20, 3).clamp(-3, 3)
+    y[0], x[1, 0] = x[0], 0  # a distance of 0 has a gradient of 0, and `asinh` has a slope there
+    x, y = x.requires_grad_(), y.requires_grad_()
+
+    def score_mod(score, b, h, i, j):
+        return sum(torch.where(h == index, each(x[i], y[i]), 0) for index, each in enumerate(ON_VECTORS.values()))
+
+    with attnkit.backend("reference"):
+        found = results_of(score_mod, len(ON_VECTORS), len(x))
+    expected = torch.stack([torch.stack(list(map(each, x, y))) for each in ON_VECTORS.values()])
+    torch.testing.assert_close(*((each, *torch.autograd.grad(each.sum(), (x, y))) for each in (found, expected)))
+
+
+def test_the_padding_of_an_embedding_has_no_gradient():
+    table = torch.nn.Embedding(5, 2, padding_idx=3)
+    with attnkit.backend("reference"):
+        results_of(lambda s, b, h, i, j: table(i)[h], 2, 5).sum().backward()
+    assert table.weight.grad.tolist() == [[1, 1]] * 3 + [[0, 0], [1, 1]]
 
 
 def test_the_manual_lists_every_operation():

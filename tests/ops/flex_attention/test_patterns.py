@@ -14,6 +14,7 @@ SCORE_MODS = {
     "bias": (flex.dense_bias, lambda: torch.randn(2, 4, 75, 150)),
     "relative": (flex.relative_table, lambda: torch.randn(4, 300)),
     "t5": (flex.t5_buckets, lambda: torch.randn(32, 4)),
+    "points": (lambda at: lambda s, b, h, i, j: s - (at[i] - at[j]).norm(dim=-1), lambda: torch.randn(150, 2)),
 }
 MASKS = {
     "window": lambda: flex.sliding_window(40),

@@ -1,7 +1,8 @@
 """`flex_attention`: PyTorch's function of that name, with its `score_mod` and `mask_mod` compiled into our kernels.
 
 tracing       runs a function on stand-ins, and finds its program
-operations    what PyTorch's elementwise operations mean in a program
+values        the numbers and tables that the stand-ins stand for
+operations    what PyTorch's operations mean in a program
 block_mask    turns a `BlockMask` into a block map
 operator      lowers a call whose functions are programs, in both passes
 """
@@ -153,14 +154,14 @@ def _flex_attention(
     wants_lse, wants_max = _checked_request(flag("return_lse", return_lse), return_aux)
     if kernel_options is not None and not isinstance(kernel_options, Mapping):
         raise ValueError(f"kernel_options is {kernel_options!r}, but must be a dict or None")
-    tile = 1, 1
-    if block_mask is not None:
-        tensors["block_mask"], height, width = tiles_of(block_mask, query, key)
-        tile = height, width
     score_text, captured = _traced("score_mod", score_mod, tensors)
-    mask_text, _ = _traced("mask_mod", None if block_mask is None else block_mask.mask_mod, tensors)
+    mask_text, height, width = "", 1, 1
+    if block_mask is not None:
+        mask_text, _ = _traced("mask_mod", block_mask.mask_mod, tensors)  # first, as a sliced mask's says what to do
+        tensors["block_mask"], height, width = tiles_of(block_mask, query, key)
     scale = 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else finite("scale", scale)
-    out, *rows = attend(tensors, Options(score_text, mask_text, captured, *tile, scale, wants_lse or wants_max))
+    options = Options(score_text, mask_text, captured, height, width, scale, wants_lse or wants_max)
+    out, *rows = attend(tensors, options)
     if return_aux is None:
         return (out, rows[0]) if wants_lse else out
     return out, sys.modules[_PYTORCH].AuxOutput(rows[0] if wants_lse else None, rows[1] if wants_max else None)

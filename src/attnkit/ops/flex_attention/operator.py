@@ -12,6 +12,7 @@ from attnkit.ops import layouts
 from attnkit.ops.checks import FLOATS, bad_shape, check_dtype, check_like, check_one_device, finite, integer
 from attnkit.ops.direct import Direct, Prepared, direct_call
 from attnkit.ops.dispatch import check_tensors, present, register, specs_of
+from attnkit.ops.flex_attention.values import DTYPES
 from attnkit.problem.attention import (
     AttentionGradientProblem,
     AttentionProblem,
@@ -23,17 +24,12 @@ from attnkit.problem.attention import (
     Storage,
     Visibility,
 )
-from attnkit.problem.program import BOOL, FLOAT, INT, MAX_AXES, SMALL, Mod, Program
+from attnkit.problem.program import BOOL, FLOAT, MAX_AXES, SMALL, Mod, Program
 from attnkit.problem.view import Operands, Spec, Specs, View
 
 TOKENS = ("query", "key", "value")
 NAMES = (*TOKENS, "block_mask", "score_mod's numbers", "mask_mod's numbers")
 MAX_CAPTURED = 32
-_KINDS = {
-    BOOL: (torch.bool,),
-    INT: (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    FLOAT: (*FLOATS, torch.float64),
-}
 _Tensors = dict[str, Tensor]
 
 
@@ -126,7 +122,7 @@ def _mod(role: str, text: str, specs: Specs) -> Mod | None:
     if scalars and (scalars.dtype is not torch.int64 or scalars.strides != (1,) or scalars.device.type != "cpu"):
         raise bad_shape(scalars, "a contiguous vector of int64 on the host")
     for spec in tensors:
-        check_dtype(spec, [dtype for dtypes in _KINDS.values() for dtype in dtypes])
+        check_dtype(spec, [dtype for dtypes in DTYPES.values() for dtype in dtypes])
         if len(spec.shape) > MAX_AXES or 0 in spec.shape:
             raise bad_shape(spec, f"that of a tensor that is not empty, with at most {MAX_AXES} axes")
     for op, kind, args, slot in program.nodes:
@@ -135,7 +131,7 @@ def _mod(role: str, text: str, specs: Specs) -> Mod | None:
         if op == "load" and not (slot < len(tensors) and len(tensors[slot].shape) == len(args)):
             raise ValueError(f"{role} reads a tensor {slot} with {len(args)} axes, which is not given")
         if op == "load":
-            check_dtype(tensors[slot], _KINDS[kind])
+            check_dtype(tensors[slot], DTYPES[kind])
     return Mod(program, tuple(tensors), scalars and View.of(scalars, "D"))
 
 
@@ -206,9 +202,8 @@ def _to_arguments(tensors: _Tensors, options: Options) -> tuple[Any, ...]:
 def _from_arguments(arguments: Sequence[Any]) -> tuple[_Tensors, Options]:
     options = Options(*arguments[len(NAMES) : _CAPTURED_AT])
     captured, count = [x for x in arguments[_CAPTURED_AT:] if x is not None], options.score_tensors
-    return present(NAMES, arguments) | named("score_mod", captured[:count]) | named(
-        "mask_mod", captured[count:]
-    ), options
+    tensors = present(NAMES, arguments) | named("score_mod", captured[:count]) | named("mask_mod", captured[count:])
+    return tensors, options
 
 
 def _real(*arguments: Any) -> tuple[Tensor, ...]:

@@ -8,7 +8,9 @@ A step of the tape is a name and tokens for the arguments. A token is the number
 """
 
 import inspect
+import re
 import struct
+import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import lru_cache
@@ -21,20 +23,20 @@ from torch import Tensor, is_grad_enabled
 
 from attnkit.ops.flex_attention.operations import (
     ALIASES,
-    DEFAULT_DTYPES,
+    FIXED_FROM,
     OPERATIONS,
     PYTHON_OPERATORS,
     UNROLLED_POWERS,
-    Number,
-    Table,
-    number,
+    opaque,
 )
+from attnkit.ops.flex_attention.values import DEFAULT_DTYPES, DTYPES, Number, Table, number
 from attnkit.problem.program import BOOL, FLOAT, INT, POSITIONS, SMALL, Builder
 
 _INPUTS = ("score", *POSITIONS)
 _PARAMETERS = {"score_mod": "score, b, h, q_idx, kv_idx", "mask_mod": "b, h, q_idx, kv_idx"}
 _PROGRAMS = 256
-_EVERYTHING = slice(None)
+_CAPTURED_DTYPES = frozenset().union(*DTYPES.values())
+_PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _Step = tuple[str, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 _pack_float, _unpack_int = struct.Struct("d").pack, struct.Struct("q").unpack
 
@@ -53,8 +55,11 @@ def trace(role: str, function: Any, device: torch.device) -> Trace:
     before = _current.set(tape)
     try:
         result = tape.token(function(*inputs))
-    except TypeError:
+    except TypeError as error:
         _check_parameters(role, function, inputs)
+        if Traced.__name__ in str(error):  # it met code that takes only real tensors, such as `torch.as_tensor`
+            line = traceback.extract_tb(error.__traceback__)[-1].line
+            _refuse(role, f"`{line}`" if line else "an operation", f": {error}")
         raise
     finally:
         _current.reset(before)
@@ -81,21 +86,25 @@ class _Tape:
         self.scalars: list[int] = []
 
     def record(self, name: str, args: tuple[Any, ...], keywords: dict[str, Any] | None = None) -> "Traced":
-        if name == "pow" and len(args) == 2 and type(args[1]) in (int, float) and args[1] in UNROLLED_POWERS:
-            tokens = self.token(args[0]), ("static", args[1], type(args[1]))
+        is_unrolled = name == "pow" and len(args) == 2 and type(args[1]) in (int, float) and args[1] in UNROLLED_POWERS
+        if first := 1 if is_unrolled else FIXED_FROM.get(name):
+            token, tokens = self._fixed, (*map(self.token, args[:first]), *map(self._fixed, args[first:]))
         else:
-            tokens = tuple(map(self.token, args))
-        self.steps.append(
-            (name, tokens, tuple((key, self.token(x)) for key, x in keywords.items()) if keywords else ())
-        )
-        if self._with_grad and not is_grad_enabled():
+            token, tokens = self.token, tuple(map(self.token, args))
+        self.steps.append((name, tokens, tuple((key, token(x)) for key, x in keywords.items()) if keywords else ()))
+        if self._with_grad and not is_grad_enabled():  # an autograd function's derivative is not on the tape
             self.steps.append(("opaque", (len(_INPUTS) + len(self.steps) - 1,), ()))
         return Traced(self, len(_INPUTS) + len(self.steps) - 1)
+
+    def _fixed(self, x: Any) -> Any:
+        return ("static", x, type(x)) if isinstance(x, int | float) else self.token(x)
 
     def token(self, x: Any) -> Any:
         if type(x) is Traced:
             return x._step if x._tape is self else _refuse(self.role, "a value that was kept from another call")
         if isinstance(x, Tensor):
+            if x.dtype not in _CAPTURED_DTYPES:
+                _refuse(self.role, f"a tensor of {x.dtype}")
             self.tensors.append(x)
             return "tensor", len(self.tensors) - 1, x.dtype, x.shape
         if isinstance(x, tuple | list):
@@ -111,8 +120,10 @@ class _Tape:
             return "scalar", len(self.scalars) - 1, FLOAT
         if x is None or x is ... or isinstance(x, str | torch.dtype | torch.device | torch.memory_format):
             return "static", x
-        if isinstance(x, slice) and x == _EVERYTHING:
-            return "static", ":"
+        if isinstance(x, slice):
+            return "slice", *(None if each is None else int(each) for each in (x.start, x.stop, x.step))
+        if isinstance(x, type) and x in _PYTHON_DTYPES:
+            return "static", _PYTHON_DTYPES[x]
         return _refuse(self.role, f"a value of type {type(x).__name__}")
 
 
@@ -133,7 +144,7 @@ class Traced:
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), keywords: Any = None) -> Any:
         tape, name = _current.get(), _operation_of(function)
         if name is None:
-            _refuse(tape.role, function.__name__)
+            _refuse(tape.role, _name_of(function))
         if function is Tensor.where:
             args = args[1], args[0], *args[2:]
         result = tape.record(name, args, keywords)
@@ -192,9 +203,16 @@ class Traced:
         _refuse(self._tape.role, name)
 
 
+def _name_of(function: Any) -> str:
+    """Return a function's name, with its library's unless that is PyTorch. A custom `exp` may compute anything."""
+    library = (getattr(function, "__module__", None) or "torch").replace("torch._ops.aten", "torch")
+    is_own = library.partition(".")[0] == "torch" and not library.startswith("torch._ops.")
+    return function.__name__ if is_own else f"{library.removeprefix('torch._ops.')}::{function.__name__}"
+
+
 @lru_cache(_PROGRAMS)
 def _operation_of(function: Any) -> str | None:
-    name = function.__name__.partition(".")[0].removeprefix("special_")
+    name = _name_of(function).partition(".")[0].removeprefix("special_")
     name = name.strip("_") if name.startswith("__") else name
     return name if name in OPERATIONS else ALIASES.get(name)
 
@@ -239,15 +257,10 @@ def _play(role: str, steps: tuple[_Step, ...], builder: Builder) -> list[Any]:
         args = (_value_of(token, values, builder) for token in tokens)
         named = {key: _value_of(token, values, builder) for key, token in keywords}
         try:
-            values.append((_opaque if name == "opaque" else OPERATIONS[name])(*args, **named))
+            values.append((opaque if name == "opaque" else OPERATIONS[name])(*args, **named))
         except (TypeError, AttributeError) as error:
-            _refuse(role, f"{name} in a way", f": {error}")
+            _refuse(role, f"{name} in a way", ": " + re.sub(r"^\S+(?=\(\))", name, str(error)))
     return values
-
-
-def _opaque(x: Any) -> Any:
-    """Mark what was computed with gradients off: an autograd function has a derivative that the tape does not show."""
-    return x._replace(term=x.term.apply("opaque")) if isinstance(x, Number) and x.term.kind == FLOAT else x
 
 
 def _value_of(token: Any, values: list[Any], builder: Builder) -> Any:
@@ -255,7 +268,9 @@ def _value_of(token: Any, values: list[Any], builder: Builder) -> Any:
         case int():
             return values[token]
         case "tensor", slot, dtype, shape:
-            return Table(builder, slot, dtype, tuple(map(int, shape)), (None,) * len(shape))
+            return Table.captured(builder, slot, dtype, shape)
+        case "slice", *bounds:
+            return slice(*bounds)
         case "tuple", *items:
             return tuple(_value_of(item, values, builder) for item in items)
         case "static", value, *_:
