@@ -21,6 +21,7 @@ from attnkit.cli import app
 from attnkit.compat.transformers import patch
 from attnkit.runtime import cache, kernel
 from tests.compat import tiny_models as tiny
+from tests.support import flex
 
 usual, really_compile, compiled = str(cache.directory()), kernel._compiled_here, []
 os.environ["ATTNKIT_CACHE_DIR"] = str(folder / "cache")
@@ -89,6 +90,11 @@ for rows, channels, outputs in itertools.product((1, 3, 6, 13, 39, 700), (64, 89
     for values, scale in (attnkit.quantise_weight(weight, stored) for stored in ("int8", "int4")):
         attnkit.linear(tokens, values, weight[:, 0], weight_scale=scale)
 assert not compiled, compiled
+
+heads, window = x.transpose(1, 2), flex.block_mask(flex.sliding_window(40), 1, 1, 1100, 1100)
+attnkit.flex_attention(heads, heads, heads, flex.softcap(9.0), window).sum().backward()
+assert len(compiled) == 3, f"more than the two functions and the derivative: {compiled}"
+compiled.clear()
 
 attnkit.rms_norm(x.half(), x[0, 0, 0].half())
 assert compiled, "a dtype that was not warmed up goes unnoticed"

@@ -1,13 +1,14 @@
-"""The registered backward operator of `flash_attn`, as a function that takes the keywords of the forward pass."""
+"""The backward passes of `flash_attn` and `flex_attention`, as functions that take the keywords of the forward pass."""
 
 import inspect
+from operator import getitem
 
 import torch
 
 import attnkit
 from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flash_attn.options import DIFFERENTIABLE, TENSORS, FlashAttnOptions, checked_options, to_arguments
-from tests.support import formula
+from tests.support import flex, formula
 
 _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(attnkit.flash_attn).parameters.items()}
 _DEFAULTS["max_and_sum"] = False
@@ -33,3 +34,40 @@ def gradients_of_the_formula(call):
     if call["dlse"].numel():
         loss = loss + (lse.nan_to_num(0, 0) * call["dlse"]).sum()
     return torch.autograd.grad(loss, leaves.values())
+
+
+def flex_call(random, large):
+    """The learned table is an argument, so that it lies between guard pages. It may be too small for its indices."""
+    call = flex.random_call(random, large)
+    pairs = *call["query"].shape[:3], call["key"].shape[2]
+    table = torch.randn(random.choice([pairs, (1, *pairs[1:]), (pairs[1], random.choice([1, 9, 800]))]))
+    return {name: call.get(name) for name in ("query", "key", "value", "block_mask", "scale")} | {"table": table}
+
+
+def flex_attention_backward(query, key, value, table, block_mask=None, scale=None):
+    check_tensors({"table": table})
+    return _flex_gradients(attnkit.flex_attention, getitem, query, key, value, table, block_mask, scale)
+
+
+def gradients_of_the_flex_formula(call):
+    def clamped(table, picks):
+        return table[tuple(pick.clamp(-size, size - 1) for pick, size in zip(picks, table.shape, strict=True))]
+
+    wide = {name: x.double() if torch.is_tensor(x) else x for name, x in call.items()}
+    return _flex_gradients(flex.formula, clamped, **wide)
+
+
+def _flex_gradients(attend, look_up, query, key, value, table, block_mask, scale):
+    def score_mod(score, b, h, i, j):
+        picks = (h, i - j) if table.ndim == 2 else (b, h, i, j, b)[: table.ndim]
+        return score + look_up(table, picks)
+
+    given = query, key, value, table
+    *tokens, table = leaves = [x.detach().requires_grad_() if _is_float(x) else x for x in given]
+    out, lse = attend(*tokens, score_mod, block_mask, scale, enable_gqa=True, return_lse=True)
+    seeds = [(torch.arange(x.numel(), device=x.device) % 5 / 2 - 1).view(x.shape).to(x.dtype) for x in (out, lse)]
+    return torch.autograd.grad((out, lse), [*filter(_is_float, leaves)], seeds, materialize_grads=True)
+
+
+def _is_float(x):
+    return torch.is_tensor(x) and x.is_floating_point()

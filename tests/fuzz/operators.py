@@ -138,6 +138,13 @@ OPERATORS = {
     "flex_attention": Operator(
         flex.random_call, 5, lambda call: flex.formula(**call)[: 1 + call["return_lse"]], _attention_slack
     ),
+    "flex_attention_backward": Operator(
+        backward.flex_call,
+        3,
+        backward.gradients_of_the_flex_formula,
+        _gradient_slack,
+        function=backward.flex_attention_backward,
+    ),
     "flash_attn_metadata": Operator(calls.flash_attn_metadata, 3, check_plan=_check_metadata),
     "plan": Operator(calls.plan, 3, check_plan=check_coverage),
     "lightning_indexer": Operator(indexer.random_call, 5, indexer.lightning_indexer),

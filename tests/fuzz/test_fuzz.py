@@ -21,7 +21,7 @@ OTHER_NAMES = {"Plan", "Report", "backend", "compat", "nn", "patch", "unpatch"}
 def test_2000_calls_have_no_fault():
     reports = list(fuzz(0, 2000))
     assert [report for report in reports if report.fault] == []
-    operators = set(attnkit.__all__) - OTHER_NAMES | {"flash_attn_backward"}
+    operators = set(attnkit.__all__) - OTHER_NAMES | {"flash_attn_backward", "flex_attention_backward"}
     seen = {(report.operator, report.outcome) for report in reports}
     assert seen == {(operator, outcome) for operator in operators for outcome in ("accepted", "refused")}
 

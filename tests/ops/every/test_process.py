@@ -62,10 +62,13 @@ def test_bfloat16_attention_gives_the_same_bits_1000_times(queries, keys, monkey
     assert_repeats(lambda: attnkit.flash_attn(q, k, v, return_softmax_lse=True), monkeypatch)
 
 
-def test_a_threaded_gradient_gives_the_same_bits_1000_times(monkeypatch):
-    call = SAMPLES["layer_norm"].make(THREADED)
-    inputs = [call[name].requires_grad_() for name in ("x", "weight")]
-    y, seed = attnkit.layer_norm(*inputs), torch.randn_like(call["x"])
+@pytest.mark.parametrize(
+    ("name", "leaves"), [("layer_norm", ("x", "weight")), ("flex_attention", ("query", "key", "value", "table"))]
+)
+def test_a_threaded_gradient_gives_the_same_bits_1000_times(name, leaves, monkeypatch):
+    call = SAMPLES[name].make(THREADED)
+    inputs = [call[leaf].requires_grad_() for leaf in leaves]
+    seed = torch.randn_like(y := SAMPLES[name].run(call)[0])
     assert_repeats(lambda: torch.autograd.grad(y, inputs, seed, retain_graph=True), monkeypatch)
 
 
