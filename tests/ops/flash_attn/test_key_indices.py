@@ -4,7 +4,11 @@ import pytest
 import torch
 
 import attnkit
+from attnkit.backends.cpu.attention.dense_lists import gathered_or_masked
+from attnkit.ops.dispatch import specs_of
 from attnkit.ops.flash_attn import flash_attn_with_statistics
+from attnkit.ops.flash_attn.lower import lower
+from attnkit.ops.flash_attn.options import FlashAttnOptions
 from tests.support.accuracy import assert_identical, assert_stays_inside, attend, check_attention
 from tests.support.cases import EXTRAS, LAYOUTS, Case, indices, probe
 from tests.support.gradients import check_gradients, gradients, ours
@@ -169,6 +173,30 @@ def test_many_queries_with_long_lists(layout, option):
     call = MANY.call(layout_q=layout, spare=1, seed=len(layout), **OPTIONS.get(option, {"repeats": True}))
     check_attention(call)
     check_gradients(call)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "topk", "stored_lists", "has_mask"),
+    [(8000, 1000, 8000, True), (40_000, 4096, 40_000, False), (16_000, 4096, 16_000, True), (16_000, 4096, 1, False)],
+)
+def test_a_mask_of_the_lists_is_small_or_no_larger_than_they_are(tokens, topk, stored_lists, has_mask):
+    x = torch.empty(1, tokens, 1, 64, device="meta")
+    lists = x.new_empty(1, stored_lists, 1, topk, dtype=torch.int32).expand(1, tokens, 1, topk)
+    problem, _ = lower(specs_of({"q": x, "k": x, "v": x, "key_indices": lists}), FlashAttnOptions())
+    gathered = object()
+    assert (gathered_or_masked(lambda _: gathered, problem) is not gathered) == has_mask
+
+
+def test_what_the_masks_memory_held_before_changes_no_bit(monkeypatch):
+    """The first sequence is shorter, and its last rows share tiles with the second."""
+    call, empty = Case((117, 11), (48, 900), group=1, topk=600, layout_q="TND").call(), torch.empty
+    lists, keys = call["key_indices"].fill_(-1), torch.arange(896)
+    lists[:117, 0, :48], lists[117:, 0, :560] = keys[:48], keys[keys % 128 >= 48]
+    results = []
+    for byte in (0, 1):
+        monkeypatch.setattr(torch, "empty", lambda *shape, byte=byte, **options: empty(*shape, **options).fill_(byte))
+        results.append(attend(call))
+    assert_identical(*results)
 
 
 @pytest.mark.parametrize("case", [SPARSE, MANY], ids=["few queries", "many queries"])

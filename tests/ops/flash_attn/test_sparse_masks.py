@@ -122,6 +122,14 @@ def test_a_mask_may_change_between_repeated_calls():
             check_attention(call)
 
 
+def test_a_masks_rows_beyond_the_lengths_change_no_bit():
+    hidden = (torch.arange(421) % 128 < 48).repeat(2, 20, 1)
+    call = tokens(20) | {"attn_mask": hidden, "seqused_q": torch.tensor([20, 5])}
+    expected = check_attention(call)
+    hidden[1, 5:] = False
+    assert_identical(attend(call), expected)
+
+
 def test_a_finite_bias_hides_nothing():
     hidden = patches(1, 1, 150, 421)
     hidden[..., 30:100, :] = True

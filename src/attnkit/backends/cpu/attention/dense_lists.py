@@ -9,6 +9,7 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ _BYTE = constant(Element.UINT8)
 _LEAST_QUERIES = 64  # of a sequence. Fewer would not repay packing every key
 _MOST_PENALTY, _PENALTY_ROWS = 12, 24
 """A gathered pair costs as much as `_PENALTY_ROWS` / group dense ones, up to the first; twice that going backward."""
+_MOST_BYTES = 128 << 20  # of a mask, unless the lists themselves are larger
 _Problem = AttentionProblem | AttentionGradientProblem
 
 
@@ -62,15 +64,18 @@ def gathered_or_masked(prepare: Callable[[Any], Run], problem: _Problem) -> Run:
 
 
 def _suits(problem: AttentionProblem, penalty: int) -> bool:
-    """Tell from the shapes whether a mask can win. It then takes at most a few times the memory of the lists."""
+    """Tell from the shapes whether a mask can win, and is small enough."""
     storage, scores, lists = problem.storage, problem.scores, problem.visibility.key_indices
     assert lists is not None
     if problem.schedule.batch_invariant or lists.shape.head > 1 or (scores.hidden and scores.hidden.shape.head > 1):
         return False
     if storage.queries.starts and scores.bias:  # its rows and the mask's would be addressed differently
         return False
-    has_queries = lists.shape.outer * lists.shape.token >= _LEAST_QUERIES * problem.batch > 0
-    return has_queries and penalty > 1 and 0 < storage.keys.capacity <= penalty * lists.channels
+    queries, keys = lists.shape.outer * lists.shape.token, storage.keys.capacity
+    stored = prod(size for size, stride in zip(lists.shape, lists.strides, strict=True) if stride) * lists.element.size
+    if queries * keys > max(_MOST_BYTES, stored):
+        return False
+    return queries >= _LEAST_QUERIES * problem.batch > 0 and penalty > 1 and 0 < keys <= penalty * lists.channels
 
 
 class _Chooser:
@@ -107,9 +112,12 @@ def _mark(args: _MarkingArgs) -> None:
         read_lists(plan)
     if not (plan.valid and _mask_is_faster(plan, args.penalty)):
         return
+    longest = 0
+    for index in range(plan.batch):
+        longest = max(longest, plan.sequences[index].keys.length)
     for index in range(plan.batch):
         for position in range(plan.sequences[index].queries.length):
-            if not _mark_row(args, plan.sequences[index], position):
+            if not _mark_row(args, plan.sequences[index], position, longest):
                 return
     args.marked = True
 
@@ -126,12 +134,15 @@ def _mask_is_faster(plan: PlannerArgs, penalty: int) -> bool:
 
 
 @step
-def _mark_row(args: _MarkingArgs, sequence: SequenceRecord, position: int) -> bool:
-    """Hide all but a query's listed keys. Return False if one is repeated, which a mask cannot say."""
+def _mark_row(args: _MarkingArgs, sequence: SequenceRecord, position: int, longest: int) -> bool:
+    """Hide all but a query's listed keys. Return False if one is repeated, which a mask cannot say.
+
+    Packed sequences share tiles of the block map, so the scan may read a row as far as the `longest` sequence's keys.
+    """
     own, hidden = list_of(args.plan, sequence, 0, position), args.hidden
     row = pointer(row_address(args.mask, sequence.index, 0, row_in(args.mask, sequence, position)), _BYTE)
     given, stride, fresh = pointer(row_address(hidden, sequence.index, 0, position), _BYTE), hidden.channel_stride, 1
-    for key in range(sequence.keys.length):
+    for key in range(longest):
         row[key] = 1
     for entry in range(own.count):
         key = position_of(own.positions, entry)

@@ -164,8 +164,8 @@ def _scan_strips(args: _SummaryArgs) -> None:
     while first < total:
         for task in range(first, min(first + args.strips_each, total)):
             outer, head, strip = task // strips // args.heads, task // strips % args.heads, task % strips
-            row, rows = strip * height, min(height, args.rows - strip * height)
-            start, stop = _reach(plan, outer, args.outer, row, rows)
+            row = strip * height
+            rows, start, stop = _reach(plan, outer, args.outer, row, height)
             kinds = pointer(row_address(tiles, outer, head, strip), _BYTE)
             for tile in range(ceil_div(args.keys, _TILE)):
                 kinds[tile] = _WHOLE if start // _TILE <= tile < ceil_div(stop, _TILE) else _HIDDEN
@@ -177,9 +177,12 @@ def _scan_strips(args: _SummaryArgs) -> None:
 
 
 @step
-def _reach(plan: PlannerArgs, outer: int, outer_size: int, row: int, rows: int) -> tuple[int, int]:
-    """Return the keys that the lengths, the mode and the ranges leave to the queries that use these rows of a mask."""
-    first, end = 0, 0
+def _reach(plan: PlannerArgs, outer: int, outer_size: int, row: int, rows: int) -> tuple[int, int, int]:
+    """Return how many of these rows of a mask have queries, and the keys that the lengths, mode and ranges leave them.
+
+    Padding must not decide a tile's kind, as that moves the cuts in the work, and so the last bits of the result.
+    """
+    used, first, end = 0, 0, 0
     for index in range(outer, outer + 1 if outer_size > 1 else plan.batch):
         sequence = plan.sequences[index]
         last = sequence.queries.length - 1
@@ -188,7 +191,8 @@ def _reach(plan: PlannerArgs, outer: int, outer_size: int, row: int, rows: int) 
         if low <= high:
             own_first, own_end = keys_of_positions(plan, sequence, low, high)
             first, end = hull(first, end, own_first, own_end)
-    return first, end
+            used = max(used, high + shift + 1 - row)
+    return used, first, end
 
 
 class _Panel(Record):
