@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
+from attnkit.backends.cpu.indexer.launch import IndexerLauncher
 from attnkit.backends.reference.indexer import select_keys
 from attnkit.ops.dispatch import specs_of
 from attnkit.ops.lightning_indexer import _lower
@@ -116,6 +117,22 @@ def test_threads_change_no_bit(lengths):
     for count in THREAD_COUNTS:
         with threads(count):
             assert_identical(select(call), expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "options", "blocks"),
+    [(4, {}, 2), (64, {}, 16), (64, {"mask_mode": "band", "win_left": 9, "win_right": 0}, 1)],
+)
+def test_queries_share_the_packing_of_very_many_keys(heads, options, blocks, monkeypatch):
+    """Unless a query has heads enough to repay it alone."""
+    counts, run = [], IndexerLauncher.run
+    monkeypatch.setattr(
+        IndexerLauncher, "run", lambda own, *call: (run(own, *call), counts.append(own._args.block_count))
+    )
+    q, k = torch.ones(1, 16, heads, 1), torch.arange(600_000.0).view(1, -1, 1, 1)
+    found = attnkit.lightning_indexer(q, k / 1024, q[..., 0], topk=2, **options)
+    assert found[0, -1, 0].tolist() == [599_999, 599_998]
+    assert counts == [blocks]
 
 
 @pytest.mark.parametrize("placing", [*STRIDES, "start", "end"])

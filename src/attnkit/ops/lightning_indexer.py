@@ -160,11 +160,8 @@ def _lower(specs: Specs, given: tuple[Any, ...]) -> tuple[IndexerProblem, list[S
     flat = options.layout_kv == "PA_BBND" and len(k.shape) == 3  # pages may lack the axis of heads
     if (k.shape[2] != queries.channels) if flat else layouts.view_in(options.layout_kv, k).shape.head != 1:
         raise bad_shape(k, f"a tensor with one head of size {queries.channels}, in layout {options.layout_kv}")
-    plain = FlashAttnOptions(
-        options.mask_mode, options.win_left, options.win_right, options.layout_q, options.layout_kv, options.layout_q,
-        softmax_scale=1.0, softcap=0.0, return_softmax_lse=False, batch_invariant=False,
-        q_quant_mode=0, k_quant_mode=0, v_quant_mode=0, out_dtype=None,
-    )  # fmt: skip
+    mask = options.mask_mode, options.win_left, options.win_right
+    plain = FlashAttnOptions(*mask, options.layout_q, options.layout_kv, options.layout_q, softmax_scale=1.0)
     products, _ = lower({**specs, "v": k}, plain)
     check_shape(weights, tuple(q.shape[:-1]), why=", like q without its last axis")
 

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from attnkit.problem.attention import AttentionProblem
 from attnkit.problem.view import View
 
-NO_KEY = -1
-
 
 @dataclass(frozen=True)
 class IndexerProblem:

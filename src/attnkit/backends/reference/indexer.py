@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.reference.sequence import SequenceOperands, visible_pairs
-from attnkit.problem.indexer import NO_KEY, IndexerProblem
+from attnkit.problem.attention import END_OF_LIST
+from attnkit.problem.indexer import IndexerProblem
 from attnkit.problem.lengths import checked_spans
 from attnkit.problem.view import Operands
 
@@ -20,7 +21,7 @@ _PRODUCTS_AT_ONCE = 1 << 20
 def select_keys(problem: IndexerProblem, operands: Operands, dtype: torch.dtype) -> None:
     products = problem.products
     spans = checked_spans(products, operands)
-    problem.indices.on(operands).fill_(NO_KEY)
+    problem.indices.on(operands).fill_(END_OF_LIST)
     if problem.scores:
         problem.scores.on(operands).fill_(-math.inf)
     for index, (queries, keys) in enumerate(spans):
@@ -50,4 +51,4 @@ def _best(scores: Tensor, visible: Tensor, topk: int) -> tuple[Tensor, Tensor]:
     first, filler = rank.where(visible, keys).amin(-1, keepdim=True), rank >= visible.sum(-1, keepdim=True)
     scores = scores.gather(1, (first + rank).clamp(max=keys - 1)).masked_fill(filler, -math.inf)
     order = scores.sort(descending=True, stable=True).indices[:, :topk]
-    return (first + order).masked_fill(filler[:, :topk], NO_KEY), scores.gather(1, order)
+    return (first + order).masked_fill(filler[:, :topk], END_OF_LIST), scores.gather(1, order)

@@ -31,12 +31,13 @@ from attnkit.backends.triton.gpu import FirstThatFits, Gpu, Launch, Placeholder,
 from attnkit.backends.triton.numerics import INFINITY, from_sort_key, sort_key
 from attnkit.backends.triton.strided import TensorRef, channel_offset, int64, strided
 from attnkit.backends.triton.tiles import LEAST_BLOCK, Tiles, shrinking, stages_with_lookups, width_class
-from attnkit.problem.indexer import NO_KEY, IndexerProblem
+from attnkit.problem.attention import END_OF_LIST
+from attnkit.problem.indexer import IndexerProblem
 from attnkit.problem.lengths import check_lengths_in_shapes, checked_spans
 from attnkit.problem.view import Operands
 
 _RANKS, _FIRST = "ranks", "first block of queries"
-_NO_KEY, _POSITION_BITS, _LAST_POSITION = map(tl.constexpr, (NO_KEY, 31, 2**31 - 1))
+_END_OF_LIST, _POSITION_BITS, _LAST_POSITION = map(tl.constexpr, (END_OF_LIST, 31, 2**31 - 1))
 
 
 class ChunkParams(NamedTuple):
@@ -97,7 +98,7 @@ def unpack_kernel(
         tl.load(ranks[:, None] + entry, entry[None, :] < chunk.columns, 0),
         rows.stored[:, None] & (entry < topk),
     )
-    index = tl.where(rank == 0, _NO_KEY, _LAST_POSITION - (rank & _LAST_POSITION))
+    index = tl.where(rank == 0, _END_OF_LIST, _LAST_POSITION - (rank & _LAST_POSITION))
     tl.store(token_address(indices, rows, rows.sequence)[:, None] + channel_offset(indices, entry), index, stored)
     if scores is not None:
         score = tl.where(rank == 0, -INFINITY, from_sort_key(((rank >> _POSITION_BITS) - _LAST_POSITION).to(tl.int32)))

@@ -11,7 +11,8 @@ from attnkit.runtime.instructions import ceil_div, round_up
 from attnkit.runtime.language import step
 
 _BLOCK_SCORES = 1 << 20
-"""The most scores in a block of several queries."""
+_LEAST_LINES, _LEAST_QUERIES = 32, 8
+"""A block has at most so many scores, but grows until it has either of these, or packing keys would take its time."""
 _BLOCKS_PER_WORKER, _SPLITS_PER_WORKER = 4, 16
 _LEAST_SPLIT_KEYS = 4 * MAX_TILE_KEYS
 # Costs count the multiplications of 16 channels of a head by a key, or what takes as long.
@@ -27,7 +28,7 @@ def plan_blocks(args: IndexerArgs) -> None:
     total = 0
     for index in range(plan.batch if plan.valid else 0):
         sequence = plan.sequences[index]
-        queries = min(max(_BLOCK_SCORES // max(sequence.keys.length, 1), 1), args.block_queries)
+        queries = _queries_in_block(args, sequence)
         for position in range(0, sequence.queries.capacity, queries):
             block = args.blocks[args.block_count]
             _describe(args, block, sequence, position, min(queries, sequence.queries.capacity - position))
@@ -37,6 +38,13 @@ def plan_blocks(args: IndexerArgs) -> None:
         plan.workers = 1
     for index in range(args.block_count):
         _split(args, args.blocks[index], total // plan.workers)
+
+
+@step
+def _queries_in_block(args: IndexerArgs, sequence: SequenceRecord) -> int:
+    keys = min(sequence.keys.length, args.plan.left + args.plan.right + args.block_queries)
+    least = min(ceil_div(_LEAST_LINES, args.heads), _LEAST_QUERIES)
+    return min(max(_BLOCK_SCORES // max(keys, 1), least), args.block_queries)
 
 
 @step

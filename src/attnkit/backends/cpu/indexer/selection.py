@@ -14,7 +14,7 @@ from attnkit.backends.cpu.indexer.sorting import sort
 from attnkit.backends.cpu.simd.lanes import first_lanes
 from attnkit.backends.cpu.simd.memory import load, load_integers
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, isa, read, select
-from attnkit.problem.indexer import NO_KEY
+from attnkit.problem.attention import END_OF_LIST
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import address_of, ceil_div, pointer, round_up
 from attnkit.runtime.language import constant, instruction, step
@@ -93,7 +93,7 @@ def write_indices(entries: Ints, count: int, topk: int, indices: Int32s) -> None
     for rank in range(count):
         indices[rank] = entries[rank] & (1 << _POSITION_BITS) - 1
     for rank in range(count, topk):
-        indices[rank] = NO_KEY
+        indices[rank] = END_OF_LIST
 
 
 @step
