@@ -68,10 +68,15 @@ MODELS = {
 OTHER_INDEXERS = ("kolibri1_1", "minimax_m3_vl_text")
 KINDS = ("deepseek_v32", "qwen4_text", "minimax_m3_vl_text")
 """One that lists tokens, one that lists groups and then a tail, and one that lists blocks for each KV head."""
+_V4 = {"head_dim": 32, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 8, "sliding_window": WINDOW}
+_V4 |= {"index_topk": 2, "index_head_dim": 16, "index_n_heads": 2, "layer_types": ["compressed_sparse_attention"] * 2}
+_V4 |= {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_layer_types": ["moe"] * 2}
+OWN_ATTENTION = {"deepseek_v4": ("DeepseekV4Model", _V4)}
+"""It has the lightning indexer, but passes no lists on."""
 
 
 def stock(family, implementation="eager", **options):
-    name, settings = MODELS[family]
+    name, settings = (MODELS | OWN_ATTENTION)[family]
     config = AutoConfig.for_model(family, **copy.deepcopy(SIZES | settings | options))
     model_class = getattr(import_module(type(config).__module__.replace("configuration_", "modeling_")), name)
     torch.manual_seed(0)
@@ -233,6 +238,25 @@ def test_an_indexer_with_other_code_or_a_hook_runs_its_own(calls, monkeypatch):
     monkeypatch.setattr(file, "select_topk_indices", lambda scores, budget: select(scores, budget - 1))
     assert_agree(pair("deepseek_v32"), decoded)
     assert "indexer: DeepseekV32Indexer (its code" in str(patch(stock("deepseek_v32")))
+    assert not calls.lightning_indexer
+
+
+def test_deepseek_v4_selects_pooled_groups_unless_its_scorer_is_changed(calls, monkeypatch):
+    models = new_pair("deepseek_v4")
+    for run in (real_states, decoded, lambda model: real_states(model, "holes"), lambda x: real_states(x, length=3)):
+        assert_agree(models, run)
+    assert_gradients_agree(models, lambda model: real_states(model).sin().sum())
+    assert calls.lightning_indexer
+
+    calls.lightning_indexer.clear()
+    scorers = [layer.self_attn.compressor.indexer.scorer for model in models for layer in model.layers]
+    hooks = [scorer.register_forward_hook(lambda module, inputs, scores: -scores) for scorer in scorers]
+    assert_agree(models, decoded)
+    for hook in hooks:
+        hook.remove()
+    score = type(scorers[0]).forward
+    monkeypatch.setattr(type(scorers[0]), "forward", lambda *arguments: -score(*arguments))
+    assert_agree(models, decoded)
     assert not calls.lightning_indexer
 
 

@@ -41,6 +41,7 @@ ORIGINALS: dict[str, tuple[int, int, type[Fused]]] = {
     "mistral_large4.MistralLarge4TextIndexer": (0xAB15A5DC, 0x3E0CEC88, indexer.MistralIndexer),
     "glm5_next.Glm5NextTextIndexer": (0x15DD4C3F, 0x3D3AC0B5, indexer.Glm5Indexer),
     "qwen4.Qwen4TextQSAIndexer": (0xCD945963, 0x79E32225, indexer.Qwen4Indexer),
+    "deepseek_v4.DeepseekV4Indexer": (0x6C436AB2, 0x9F04BDBD, indexer.DeepseekV4Indexer),
     "llama.LlamaDecoderLayer": (0x555598AB, 0x0A27AAC1, layers.Layer),
     "mixtral.MixtralDecoderLayer": (0xE49D42C4, 0x028316B7, layers.Layer),
     "gemma2.Gemma2DecoderLayer": (0xB031295C, 0x71C19C27, layers.Gemma2Layer),

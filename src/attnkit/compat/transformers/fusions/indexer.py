@@ -2,10 +2,11 @@
 
     score[i, j] = sum over h of weights[i, h] * relu(q[i, h] . k[j])
 
-Key j stands for a *group* of real tokens: one in DeepSeek-V3.2, and a few that were pooled in Qwen 4 and GLM-5. The
-mask holds `counts`, the running totals of real tokens, which jump where a packed text begins.
+Key j stands for a *group* of real tokens: one in DeepSeek-V3.2, and a few that were pooled in Qwen 4, GLM-5 and
+DeepSeek-V4. The mask holds `counts`, the running totals of real tokens, which jump where a packed text begins.
 """
 
+import functools
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,10 +16,13 @@ from torch.nn import functional
 
 from attnkit.compat.transformers import fallback
 from attnkit.compat.transformers.cache import lengthen_indexer_keys
-from attnkit.compat.transformers.fusions.module import Arguments, Fused, Run
+from attnkit.compat.transformers.fusions.module import Arguments, Fused, Run, is_unobserved
+from attnkit.compat.transformers.fusions.recognition import Code, code_of, find_original
 from attnkit.ops.lightning_indexer import lightning_indexer
 
 _SCORES_AT_ONCE = 1 << 22  # bounds the memory that `_break_ties` takes
+SCORERS = {"deepseek_v4.DeepseekV4IndexerScorer": (0x765BF8B4, 0x096CA594)}
+"""Modules that an indexer asks for its scores, with the checksums of their code."""
 
 
 class _Budget(NamedTuple):
@@ -26,6 +30,8 @@ class _Budget(NamedTuple):
     group_size: int = 1
     keeps_tail: bool = False
     """Whether a query also sees the tokens of its own group, while that is incomplete."""
+    lists_groups: bool = False
+    """Whether attention reads the pooled groups themselves, and not their tokens."""
 
 
 class Indexer(Fused):
@@ -53,7 +59,7 @@ class Indexer(Fused):
         return self._stock_code.found[self._stock_code.names.index(name)]
 
     def _select(self, x: Tensor, arguments: Arguments) -> Tensor:
-        q, k, weights, (budget, size, keeps_tail) = self._project(x, **arguments)
+        q, k, weights, (budget, size, keeps_tail, lists_groups) = self._project(x, **arguments)
         totals = torch.atleast_2d(arguments["attention_mask"])
         counts = totals[:, -(x.shape[1] + 1) :, None]
         steps = counts.diff(dim=1)
@@ -62,6 +68,8 @@ class Indexer(Fused):
         ranges = torch.cat([text_starts, seen], dim=-1) // size
 
         ranks = self._best(q.detach(), k.detach(), weights.detach(), ranges, budget // size)
+        if lists_groups:
+            return ranks
         if size > 1:
             offsets = torch.arange(size)
             ranks = (ranks[..., None] * size + offsets).flatten(-2).clamp_min(-1)
@@ -217,3 +225,35 @@ class Qwen4Indexer(PoolingIndexer):
         keys, (cos, sin) = groups[..., : self.index_head_dim], groups[:, :, 0, self.index_head_dim :].chunk(2, dim=-1)
         k = self.k_layernorm(keys.float().mean(dim=2).to(groups.dtype))
         return self._stock("apply_rotary_pos_emb")(k.unsqueeze(2), cos=cos, sin=sin, unsqueeze_dim=2).squeeze(2)
+
+
+class DeepseekV4Indexer(Indexer):
+    def _can_fuse(self) -> bool:
+        scorer = self._child("scorer")
+        code = _known_scorer(type(scorer))
+        return super()._can_fuse() and code is not None and code.is_current() and is_unobserved(scorer)
+
+    def _project(
+        self: Any, x: Tensor, attention_mask: Tensor, cache: Any = None, **arguments: Any
+    ) -> tuple[Tensor, Tensor, Tensor, _Budget]:
+        size, tail = self.compress_rate, None if cache is None else cache.get_compression_tail(self.layer_idx)
+        k, positions, tail, groups = self._stock("compress_kv")(
+            self.kv_proj(x), self.gate_proj(x), self.position_bias, attention_mask, tail=tail, overlap_groups=1
+        )
+        k = self._rotated(self.kv_norm(k).unsqueeze(2), positions).squeeze(2)
+        if cache is not None:
+            pooling = {"group_size": size, "tail": tail, "groups": groups}
+            k = cache.update_compressed_states(k, self.layer_idx, attention_mask, x.shape[1], **pooling)
+        q = self.q_b_proj(arguments["q_residual"]).unflatten(-1, (self.num_heads, self.head_dim))
+        weights = self.scorer.weights_proj(x).float() * (self.scorer.weights_scaling * self.scorer.softmax_scale)
+        budget = _Budget(self.index_topk * size, size, lists_groups=True)
+        return self._rotated(q, arguments["position_ids"]), k, weights, budget
+
+    def _rotated(self: Any, x: Tensor, positions: Tensor) -> Tensor:
+        cos, sin = self.rotary_emb(x, position_ids=positions, layer_type="compress")
+        return self._stock("apply_rotary_pos_emb")(x, cos, sin, unsqueeze_dim=2)
+
+
+@functools.cache
+def _known_scorer(kind: type) -> Code | None:
+    return code_of(kind) if find_original(kind, SCORERS) else None
