@@ -126,13 +126,19 @@ def test_the_config_gives_the_dtype_and_the_heads(tmp_path, family, options, dty
     assert set(heads) <= set(model.heads)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_text", "minimax_m3_vl_text", "llama"])
+def test_the_config_tells_a_sparse_model(tmp_path, family):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    assert read_model(str(tmp_path)).has_indexer == (family != "llama")
+
+
 def test_only_a_model_needs_transformers(command, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "needs transformers" in command("warmup", tmp_path).output
     assert command("warmup", "--dtype", "float32").exit_code == 0
     monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))  # which no other test writes to
     again = command("warmup", "--dtype", "float32").output
-    assert "8/8" in again
+    assert "10/10" in again
     assert "Compiled 0 kernels" in again
 
 

@@ -1,5 +1,7 @@
 """Valid calls. Most are tiny, and a `large` one has enough work for threads to share."""
 
+import math
+
 import torch
 
 import attnkit
@@ -32,7 +34,7 @@ def flash_attn(random, large):
         case = case.but(page_size=random.choice([1, 2, 3, 7, 16, 17, 48]))
     if listed := random.random() < 0.2 and not (quantised and case.scheme.q_mode is not None):
         case = strategies.with_lists(random, case)
-    call = case.call() | {"return_softmax_lse": random.random() < 0.6}
+    call = _maybe_in_blocks(random, case.call()) | {"return_softmax_lse": random.random() < 0.6}
     call |= {} if quantised or listed else _dropout(random)
     if not listed and "dropout_p" not in call and call["q"].dtype == call["k"].dtype != torch.float8_e4m3fn:
         call |= _maybe(random, 0.25, {"precision": "int8"})
@@ -41,6 +43,16 @@ def flash_attn(random, large):
         call["out"] = _normal(case.dtype, *q.shape[:-1], case.value_size)
     if random.random() < 0.15 and not (call["batch_invariant"] or listed):
         call["metadata"] = attnkit.flash_attn_metadata(**_metadata_for(case, call))
+    return call
+
+
+def _maybe_in_blocks(random, call):
+    """Make rectangles of the mask and the bias hide everything or nothing. A random mask has only edge tiles."""
+    for name, hiding in (("attn_mask", 1), ("attn_bias", -math.inf)):
+        if (pairs := call.get(name)) is not None and random.random() < 0.6:
+            rows, keys = (torch.arange(size) // random.randint(10, 150) for size in pairs.shape[-2:])
+            kinds = torch.randint(3, (*pairs.shape[:-2], 8, 8))[..., rows[:, None] % 8, keys % 8]
+            call[name] = pairs.masked_fill(kinds == 0, hiding).masked_fill(kinds == 1, 0)
     return call
 
 
@@ -54,7 +66,8 @@ def flash_attn_backward(random, large):
     shape = random.choice(list(strategies.SHAPES.values())) if large else strategies.tiny
     case = strategies.random_case(random, shape, random.choice(_FLOATS)).but(layout_kv=None)
     case = strategies.with_lists(random, case) if random.random() < 0.2 else case
-    call = strategies.maybe_in_two_parts(random, case).call() | (_dropout(random) if case.topk is None else {})
+    call = _maybe_in_blocks(random, strategies.maybe_in_two_parts(random, case).call())
+    call |= _dropout(random) if case.topk is None else {}
     rows = call["q"][..., 0]
     dlse = torch.randn((rows if case.layout_q == "BNSD" else rows.mT).shape if random.random() < 0.5 else 0)
     dout = _normal(case.dtype, *(rows.mT if call["layout_out"] else rows).shape, case.value_size)

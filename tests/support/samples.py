@@ -60,6 +60,18 @@ def _listed(length):
     return _attention(length, length + 9, 4, 2, mask_mode="causal", key_indices=lists)
 
 
+def _all_listed(length):
+    """With one head for each key, the CPU makes a dense mask of the lists."""
+    lists = torch.rand(1, length, 1, length + 9).argsort()[..., : length // 2 + 1]
+    return _attention(length, length + 9, 2, 2, key_indices=lists)
+
+
+def _documents(length):
+    """Threads also share the scan of its mask."""
+    queries, keys = torch.arange(length) // 45, torch.arange(4 * length + 9) // 190
+    return _attention(length, len(keys), 2, 1, attn_mask=queries[:, None] != keys)
+
+
 def _backward(dout, **tensors):
     """The operator that autograd calls. It gives the gradients of q, k, v and the bias."""
     none = dout.new_empty(0)
@@ -176,6 +188,8 @@ SAMPLES = {
     "flash_attn, prefill, split-KV": Sample(attnkit.flash_attn, lambda length: _attention(7, 9 * length, 4, 1), True),
     "flash_attn, decode, split-KV": Sample(attnkit.flash_attn, lambda length: _attention(1, 24 * length, 4, 1), True),
     "flash_attn, key_indices": Sample(attnkit.flash_attn, _listed, True),
+    "flash_attn, key_indices as a mask": Sample(attnkit.flash_attn, _all_listed, True),
+    "flash_attn, block map": Sample(attnkit.flash_attn, _documents, True),
     "flash_attn, backward": Sample(_backward, _before_backward, True),
     "flash_attn_metadata": Sample(_with_metadata, _ragged_decode, True),
     "plan": Sample(attnkit.flash_attn, _planned, True),

@@ -30,6 +30,7 @@ _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 _PREFILL_TOKENS = 80  # more rows than the decode kernel takes
 _SCANNED_QUERIES = 1024  # enough for a mask to be summed up in a block map
 _WIDTH = 64
+_LIST_LENGTHS = ("index_topk", "index_topk_blocks", "indexer_budget")  # by which a sparse model is known
 _LINEAR_TOKENS, _LINEAR_WIDTH = (1, 2, 20, _PREFILL_TOKENS), 256  # a count for each kernel of `linear`
 
 
@@ -48,7 +49,7 @@ class ModelShape(NamedTuple):
 
 
 _COMMON = HeadShape(8, 2, 64)
-ANY_MODEL = ModelShape(FLOATS, (_COMMON, HeadShape(2, 1, 512, rotary=64)))
+ANY_MODEL = ModelShape(FLOATS, (_COMMON, HeadShape(2, 1, 512, rotary=64)), has_indexer=True)
 
 
 def warmup(
@@ -126,8 +127,8 @@ def read_model(name: str) -> ModelShape:
     parts = list(_sub_configs(config))
     dtype = next((part.dtype for part in parts if part.dtype in FLOATS), torch.float32)
     stated = [heads for part in parts for heads in _heads_in(part) if heads.size + heads.rotary <= MAX_HEAD_SIZE]
+    has_indexer = any(getattr(part, name, None) for part in parts for name in _LIST_LENGTHS)
     # Some layers' heads go by other names, as in vision towers. Common heads need the same kernels as those.
-    has_indexer = any(getattr(part, "index_topk", None) for part in parts)
     return ModelShape((dtype,), tuple(dict.fromkeys([_COMMON, *stated])), has_indexer)
 
 

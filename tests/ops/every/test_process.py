@@ -63,10 +63,16 @@ def test_bfloat16_attention_gives_the_same_bits_1000_times(queries, keys, monkey
 
 
 @pytest.mark.parametrize(
-    ("name", "leaves"), [("layer_norm", ("x", "weight")), ("flex_attention", ("query", "key", "value", "table"))]
+    ("name", "leaves", "length"),
+    [
+        ("layer_norm", ("x", "weight"), THREADED),
+        ("flex_attention", ("query", "key", "value", "table"), THREADED),
+        ("flash_attn, key_indices", "qkv", THREADED // 2),
+        ("flash_attn, block map", "qkv", THREADED // 2),
+    ],
 )
-def test_a_threaded_gradient_gives_the_same_bits_1000_times(name, leaves, monkeypatch):
-    call = SAMPLES[name].make(THREADED)
+def test_a_threaded_gradient_gives_the_same_bits_1000_times(name, leaves, length, monkeypatch):
+    call = SAMPLES[name].make(length)
     inputs = [call[leaf].requires_grad_() for leaf in leaves]
     seed = torch.randn_like(y := SAMPLES[name].run(call)[0])
     assert_repeats(lambda: torch.autograd.grad(y, inputs, seed, retain_graph=True), monkeypatch)

@@ -88,6 +88,7 @@ class AttentionCase:
         """Return the arguments of `flash_attn` that turn the case's features on."""
         normal = seeded_normal(1)
         pairs = (len(self.queries), self.heads, max(self.queries), max(self.keys))
+        documents = torch.arange(pairs[2])[:, None] // 50 != torch.arange(pairs[3]) // 60
         features: dict[str, dict[str, Any]] = {
             "causal": {"mask_mode": "causal"},
             "band": {"mask_mode": "band", "win_left": 37, "win_right": 3},
@@ -96,6 +97,7 @@ class AttentionCase:
             "ALiBi": {"alibi_slopes": normal(self.heads).abs() / 16},
             "bias": {"attn_bias": normal(*pairs).to(self.dtype)},
             "mask": {"attn_mask": normal(*pairs) > 0.5},
+            "documents": {"attn_mask": documents.expand(pairs)},
             "ranges": {"key_ranges": torch.tensor([[[length // 3, length - 5]] for length in self.keys])},
             "lists": {"key_indices": self._key_lists()},
             "dropout": {"dropout_p": 0.25, "dropout_seed": torch.tensor(2**40 + 1)},
@@ -177,6 +179,7 @@ _SPARSE = (
     replace(_LATENT_DECODE, features=("lists",)),
     AttentionCase(torch.float16, "BSND", "BSND", ("lists", "causal", "ALiBi"), 4, 2, 72, 72, (5, 3), (301, 45)),
     AttentionCase(torch.float32, "BSND", "BSND", ("lists", "causal", "sinks"), 2, 2, 33, 17),
+    AttentionCase(torch.bfloat16, "BSND", "BSND", ("documents",), 4, 2, 64, 64),
 )
 
 CASES = (*_PREFILL, *_DECODE, _LATENT_DECODE, *_SPARSE)

@@ -48,4 +48,5 @@ GRADIENT_CASES = (
     GradientCase(torch.float16, "TND", "TND", ("band", "sinks", "softcap"), 3, 3, 72, 40),
     GradientCase(torch.float32, "BNSD", "BNSD", ("ALiBi", "bias", "mask", "dropout"), 2, 1, 33, 17),
     GradientCase(torch.bfloat16, "BSND", "BSND", ("lists", "causal"), 20, 1, 72, 40, (5, 3), (301, 45)),
+    GradientCase(torch.bfloat16, "BSND", "BSND", ("documents",), 2, 1, 64, 64),
 )

@@ -229,7 +229,7 @@ class Qwen4Indexer(PoolingIndexer):
 
 class DeepseekV4Indexer(Indexer):
     def _can_fuse(self) -> bool:
-        scorer = self._child("scorer")
+        scorer: torch.nn.Module = self._child("scorer")
         code = _known_scorer(type(scorer))
         return super()._can_fuse() and code is not None and code.is_current() and is_unobserved(scorer)
 
