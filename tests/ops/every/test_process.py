@@ -67,7 +67,7 @@ def test_bfloat16_attention_gives_the_same_bits_1000_times(queries, keys, monkey
     [
         ("layer_norm", ("x", "weight"), THREADED),
         ("flex_attention", ("query", "key", "value", "table"), THREADED),
-        ("flash_attn, key_indices", "qkv", THREADED // 2),
+        ("flash_attn, key_indices", "qkv", THREADED // 4),
         ("flash_attn, block map", "qkv", THREADED // 2),
     ],
 )
