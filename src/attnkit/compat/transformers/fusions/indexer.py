@@ -229,8 +229,8 @@ class Qwen4Indexer(PoolingIndexer):
 
 class DeepseekV4Indexer(Indexer):
     def _can_fuse(self) -> bool:
-        scorer: torch.nn.Module = self._child("scorer")
-        code = _known_scorer(type(scorer))
+        kind: type = type(scorer := self._child("scorer"))
+        code = _known_scorer(kind)
         return super()._can_fuse() and code is not None and code.is_current() and is_unobserved(scorer)
 
     def _project(
