@@ -11,7 +11,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from attnkit.runtime.record import CACHE_LINE
 _KEPT_DEPTH = 4  # of calls within calls, whose buffers a thread keeps
 _KEPT_FOR_CALL, _KEPT_FOR_WORKER = 4 << 20, 8 << 20  # bytes. Work that needs more takes far longer than its page faults
 _Allocate = Callable[[int], np.ndarray]
+_Result = TypeVar("_Result")
 _any_pages: _Allocate = partial(np.empty, dtype=np.uint8)
 _this_thread = threading.local()
 _forked: list[bool] = []
@@ -36,6 +37,17 @@ def available() -> int:
     """Return how many threads a kernel may use: 1 in a forked child, where a team would wait for the lost pool."""
     threads = 1 if _forked else torch.get_num_threads()
     return threads if openmp.FOUND or threads == 1 else _without_a_pool()
+
+
+def without_lost_pool(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call a function that uses PyTorch's operators. In a forked child, those too must keep to one thread."""
+    if not _forked or (threads := torch.get_num_threads()) == 1:
+        return function(*arguments)
+    torch.set_num_threads(1)
+    try:
+        return function(*arguments)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @cache

@@ -25,6 +25,7 @@ from attnkit.ops.dispatch import check_tensors
 from attnkit.ops.flex_attention.block_mask import tiles_of
 from attnkit.ops.flex_attention.operator import TOKENS, Options, attend, named
 from attnkit.runtime.process import imported
+from attnkit.runtime.threads import without_lost_pool
 from attnkit.runtime.torch_internals import assume_constant_result, hide_from_dynamo, is_watched
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ def flex_attention(
         return pytorchs.flex_attention(*arguments, **aux)  # type: ignore[call-overload]
     if is_dynamo_compiling():  # the functions are traced afresh at each call, which a graph would skip
         return torch.compiler.disable(_flex_attention)(*arguments, return_aux)
-    return _flex_attention(*arguments, return_aux)
+    return without_lost_pool(_flex_attention, *arguments, return_aux)
 
 
 @assume_constant_result
@@ -168,6 +169,7 @@ def _flex_attention(
 
 
 hide_from_dynamo(_flex_attention)
+hide_from_dynamo(without_lost_pool)
 
 
 def _is_pytorchs_own(x: Any, name: str) -> bool:

@@ -26,7 +26,7 @@ from attnkit.runtime.kernel import load
 from attnkit.runtime.language import Target, constant, step
 from attnkit.runtime.record import Record, pointer_to
 from attnkit.runtime.strided import Bindings, Strided, row_address
-from attnkit.runtime.threads import Buffers, reentrant
+from attnkit.runtime.threads import Buffers, reentrant, without_lost_pool
 
 _MASK = "the mask of key_indices"
 _BYTE = constant(Element.UINT8)
@@ -99,9 +99,13 @@ class _Chooser:
         if self._args.marked:
             self._prepared(True)(with_mask)
             # An unlisted value's NaN meets its probability of 0. The backward pass keeps those out by itself.
-            if not (self._out and operands[self._out.name].isnan().any()):
+            if not (self._out and without_lost_pool(_has_nan, operands[self._out.name])):
                 return
         self._prepared(False)(operands)  # which also words any error
+
+
+def _has_nan(x: torch.Tensor) -> bool:
+    return bool(x.isnan().any())
 
 
 @step
