@@ -56,7 +56,7 @@ def test_the_kernels_pass(command, monkeypatch):
     monkeypatch.setattr(selftest, "CASES", CASES[::9])  # compiling them all would take long
     monkeypatch.setattr(selftest, "NORM_CASES", NORM_CASES[:2])
     result = command("selftest")
-    assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All 5 calls passed")
+    assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All 6 calls passed")
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(case.name.split()))

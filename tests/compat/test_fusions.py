@@ -128,7 +128,7 @@ def layers_of(model):
 def recorded(monkeypatch):
     """Makes tiny inputs count as large ones, and lists the calls of the operators that have gradients."""
     calls = []
-    monkeypatch.setattr(fusions.module, "_LEAST_RECORDED", 1)
+    monkeypatch.setattr(fusions.module.Fused, "_least_recorded", 1)
     for module, name in ((fusions.attention, "rope"), (projection, "swiglu")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, real=real, **k: calls.append(real) or real(*a, **k))

@@ -6,6 +6,7 @@ import warnings
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -214,11 +215,8 @@ def test_dropout_takes_a_dense_mask(calls):
 
 
 def test_what_the_operators_refuse_goes_to_the_stock_code(monkeypatch):
-    def refuse(*tensors, **options):
-        raise NotImplementedError(f"no kernel for {len(options)} options")
-
-    monkeypatch.setattr(attention, "flash_attn", refuse)
-    monkeypatch.setattr(indexer, "lightning_indexer", refuse)
+    for module, name in ((attention, "flash_attn"), (indexer, "lightning_indexer")):
+        monkeypatch.setattr(module, name, Mock(side_effect=NotImplementedError(f"no kernel for {name}")))
     with pytest.warns(UserWarning, match="no kernel") as said:
         assert_agree(new_pair("deepseek_v32"), decoded)
     assert len(said) == 2

@@ -35,7 +35,7 @@ from attnkit.backends.cpu.simd.memory import clear, keep_lanes, load, load_integ
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, maximum, minimum, select
 from attnkit.problem.attention import AttentionGradientProblem
 from attnkit.problem.program import BOOL, MAX_AXES, POSITIONS, Mod, Node, Program, derivative
-from attnkit.problem.view import Element, Operands, Spec
+from attnkit.problem.view import Element, Operands, Spec, reach_of
 from attnkit.runtime.instructions import ceil_div, pointer, round_up, smaller
 from attnkit.runtime.language import instruction, step
 from attnkit.runtime.record import Floats, Int32s, Ints, Record, pointer_to
@@ -96,7 +96,7 @@ class Typed:
 
     @staticmethod
     def of(mod: Mod, program: Program | None = None, sums: tuple[Element | None, ...] = ()) -> "Typed":
-        is_vast = any(max(_reach(spec), math.prod(spec.shape)) >= 2**30 for spec in mod.tensors)
+        is_vast = any(max(reach_of(spec.shape, spec.strides), math.prod(spec.shape)) >= 2**30 for spec in mod.tensors)
         return Typed(program or mod.program, tuple(Element.of(spec.dtype) for spec in mod.tensors), is_vast, sums)
 
     @cached_property
@@ -110,10 +110,6 @@ class Typed:
         return int(any(node.op in ("load", "accumulate") and level is _Level.PAIR for node, level in nodes))
 
 
-def _reach(spec: Spec) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
-
-
 def _described(spec: Spec) -> CapturedRecord:
     return CapturedRecord(sizes=tuple(spec.shape), strides=tuple(spec.strides))
 
@@ -121,7 +117,9 @@ def _described(spec: Spec) -> CapturedRecord:
 def describe_mod(record: ModRecord, mod: Mod, bindings: Bindings) -> None:
     tensors = (CapturedRecord * len(mod.tensors))(*map(_described, mod.tensors))
     for spec, holder in zip(mod.tensors, tensors, strict=True):
-        bindings.watch(spec.name, holder, spec.dtype.itemsize, _reach(spec))  # which keeps the array alive
+        bindings.watch(
+            spec.name, holder, spec.dtype.itemsize, reach_of(spec.shape, spec.strides)
+        )  # which keeps the array alive
     bindings.describe(record.scalars, mod.scalars)
     record.tensors = pointer_to(ctypes.addressof(tensors))
 

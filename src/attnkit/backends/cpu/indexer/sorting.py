@@ -13,6 +13,7 @@ within a block, which is as many numbers as half of the registers hold, never to
 
 from collections.abc import Iterator
 
+from attnkit.backends.cpu.simd.lanes import halvings
 from attnkit.backends.cpu.simd.vector import Vector, isa, maximum, minimum, read
 from attnkit.runtime.instructions import round_up
 from attnkit.runtime.language import instruction, step
@@ -75,17 +76,13 @@ def _exchange_mirrored(low: Ints, high: Ints) -> None:
 
 @instruction
 def _sort_block(numbers: Ints) -> None:
-    sizes = reversed([_block(), *_distances(_block())][:-1])
-    _exchange_in_registers(numbers, [mask for size in sizes for mask in (size - 1, *_distances(size // 2))])
+    sizes = reversed([_block(), *halvings(_block())][:-1])
+    _exchange_in_registers(numbers, [mask for size in sizes for mask in (size - 1, *halvings(size // 2))])
 
 
 @instruction
 def _merge_block(numbers: Ints) -> None:
-    _exchange_in_registers(numbers, _distances(_block()))
-
-
-def _distances(size: int) -> list[int]:
-    return [size >> level for level in range(1, size.bit_length())]
+    _exchange_in_registers(numbers, halvings(_block()))
 
 
 def _exchange_in_registers(numbers: Ints, masks: list[int]) -> None:

@@ -6,7 +6,7 @@ add one, write a file with a subclass of `Isa`, and list it in `ISAS`. The subcl
     to change                                     override
     features, registers, tuning constants         the fields of `Isa`
     a multiply instruction, and its packing       `Isa.dot`, to return a subclass of `Dot`
-    the structure of a microkernel                `Isa.prefill`, `Isa.decode` or `Isa.gemm`, to return a subclass too
+    the structure of a microkernel                the method of `Isa` that is named after its kernel, such as `prefill`
     the softmax's exponential                     `Isa.softmax_exp`
     when it is the default                        `Isa.fastest_with` and `Isa.opt_in`
 

@@ -17,7 +17,7 @@ from attnkit.backends.cpu.gemm.records import GemmArgs, GemmWorkspace
 from attnkit.backends.cpu.panels import read_row
 from attnkit.backends.cpu.simd.activation import activate
 from attnkit.backends.cpu.simd.lanes import first_lanes, lane_sum
-from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, get, load, put, staging, store
+from attnkit.backends.cpu.simd.memory import PIECEMEAL, WHOLE, get, load, put, rounded_keeping_nan, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, fma, select, splat
 from attnkit.problem.view import Element
 from attnkit.runtime import instructions
@@ -32,7 +32,7 @@ from attnkit.runtime.instructions import (
     record_at,
     round_up,
 )
-from attnkit.runtime.language import constant, instruction, step
+from attnkit.runtime.language import constant, step
 from attnkit.runtime.record import CACHE_LINE, Floats, Record
 from attnkit.runtime.strided import Strided, row_address
 from attnkit.runtime.values import Pointer
@@ -192,8 +192,10 @@ def _normalise(norm: NormRecord, row: Floats, channels: int, work: _Workspace, e
     rstd = splat(1 / math.sqrt(lane_sum(_moment(row, channels, mean, True)) / LANES + norm.eps))
     for channel in range(0, channels, LANES):
         n = (load(row + channel) - mean) * rstd
-        y = (_rounded(n, element) if norm.round_first else n) * (load(work.factors + channel) + norm.weight_offset)
-        store(row + channel, _rounded(y + load(work.addends + channel) if norm.bias.address else y, element))
+        n = rounded_keeping_nan(n, element) if norm.round_first else n
+        y = n * (load(work.factors + channel) + norm.weight_offset)
+        y = y + load(work.addends + channel) if norm.bias.address else y
+        store(row + channel, rounded_keeping_nan(y, element))
 
 
 @step
@@ -207,13 +209,6 @@ def _moment(row: Floats, channels: int, centre: Vector, squared: bool) -> Vector
             part = fma(x, x, part) if squared else part + x
         total += part
     return splat(lane_sum(total) / channels)
-
-
-@instruction
-def _rounded(value: Vector, element: Element) -> Vector:
-    cell = staging(element)
-    store(cell, value)
-    return load(cell)
 
 
 # The second phase.
@@ -287,8 +282,10 @@ def _scale_and_add(
 @step
 def _activate(args: LinearArgs, y: Floats, gate: Floats, count: int, element: Element) -> None:
     for channel in range(0, count, LANES):
-        value = activate(_rounded(load(y + channel), element), args.activation)
-        store(y + channel, _rounded(value, element) * _rounded(load(gate + channel), element) if args.gated else value)
+        value = activate(rounded_keeping_nan(load(y + channel), element), args.activation)
+        if args.gated:
+            value = rounded_keeping_nan(value, element) * rounded_keeping_nan(load(gate + channel), element)
+        store(y + channel, value)
 
 
 @step
@@ -301,10 +298,12 @@ def _write(args: LinearArgs, out: Strided, target: int, y: Floats, residual: int
     for channel in range(0, whole, LANES):
         value = load(y + channel)
         if residual:
-            value = _rounded(value, element) + get((residual, size), channel, count, element, _IN_ORDER, WHOLE)
+            value = rounded_keeping_nan(value, element)
+            value += get((residual, size), channel, count, element, _IN_ORDER, WHOLE)
         put((target, size), channel, count, value, element, _IN_ORDER, WHOLE)
     for channel in range(whole, round_up(count, LANES), LANES):
         value = load(y + channel)
         if residual:
-            value = _rounded(value, element) + get((residual, size), channel, count, element, _IN_ORDER, PIECEMEAL)
+            value = rounded_keeping_nan(value, element)
+            value += get((residual, size), channel, count, element, _IN_ORDER, PIECEMEAL)
         put((target, size), channel, count, value, element, _IN_ORDER, PIECEMEAL)

@@ -50,7 +50,8 @@ def store_spaced(target: Ints, first: int, step: int, count: int) -> None:
             target[index] = first + index * step
 
 
-def _distances(lanes: int) -> list[int]:
+def halvings(lanes: int) -> list[int]:
+    """Return the distances of a butterfly over so many lanes, the longest first."""
     return [lanes >> level for level in range(1, lanes.bit_length())]
 
 
@@ -69,7 +70,7 @@ def _interleaved(a: Vector, b: Vector) -> tuple[Vector, Vector]:
 
 def transposed(rows: list[Vector]) -> list[Vector]:
     """Transpose the square in each run of as many lanes as there are rows."""
-    for distance in _distances(len(rows)):
+    for distance in halvings(len(rows)):
         for row in range(len(rows)):
             if not row & distance:
                 rows[row], rows[row + distance] = _exchange(rows[row], rows[row + distance], distance)
@@ -100,7 +101,7 @@ def lane_sums(vectors: list[Vector], run: int | None = None) -> Vector:
     """
     lanes = run or vectors[0].lanes
     vectors = vectors + [vectors[0].like(0)] * (lanes - len(vectors))
-    for distance in reversed(_distances(lanes)):  # the nearest lanes are the cheapest to reach, and most often reached
+    for distance in reversed(halvings(lanes)):  # the nearest lanes are the cheapest to reach, and most often reached
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         halves = (_exchange(a, b, distance) if distance > 1 else _interleaved(a, b) for a, b in pairs)
         vectors = [low + high for low, high in halves]
@@ -117,7 +118,7 @@ def rotate(value: Vector, first: int) -> Vector:
 
 @instruction
 def lane_sum(vector: Vector) -> Any:
-    for distance in _distances(LANES):
+    for distance in halvings(LANES):
         vector = vector.shuffled(range(distance)) + vector.shuffled(range(distance, 2 * distance))
     return first_lane(vector)
 
@@ -141,7 +142,7 @@ def first_lane(vector: Vector) -> Any:
 
 
 def _in_every_lane(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    for distance in _distances(LANES):
+    for distance in halvings(LANES):
         vector = combine(vector, vector.shuffled(lane ^ distance for lane in range(LANES)))
     return vector
 
