@@ -298,3 +298,19 @@ def test_experts(served, monkeypatch, family, weights):
     assert served.count((128, 32)) > 1
     attnkit.unpatch(model)
     assert relative_error(got, model(tokens(5)).logits) < 1e-4
+
+
+def test_a_report_that_is_taken_for_the_model_says_so():
+    model = attnkit.patch(nn.Linear(2, 2))
+    for use, error in ((lambda: model.eval(), AttributeError), (lambda: model(torch.ones(2)), TypeError)):
+        with pytest.raises(error, match="changes the model in place"):
+            use()
+    with pytest.raises(ValueError, match="changes the model in place"):
+        attnkit.unpatch(model)
+    assert pickle.loads(pickle.dumps(model)) == copy.deepcopy(model) == model
+
+
+def test_a_report_reads_the_same_at_a_prompt_and_is_never_blank():
+    assert repr(report := attnkit.patch(Doubled(2, 2))) == str(report)
+    assert repr(report) == "left       1 x linear: Doubled (its class has its own forward)"
+    assert str(attnkit.patch(nn.Conv1d(2, 2, 1))).startswith("swapped nothing")

@@ -9,7 +9,7 @@ from torch.nn import Module, ModuleList
 from attnkit.backends import gets_torch
 from attnkit.compat.modules import experts, linear, quantising, speed
 from attnkit.compat.modules.calls import is_compiled, remove_call
-from attnkit.compat.modules.report import Report
+from attnkit.compat.modules.report import NOT_THE_MODEL, Report
 from attnkit.literals import CacheDtype, Precision, WeightDtype
 from attnkit.nn import QuantisedWeight
 from attnkit.ops.checks import FLOATS, check_choice, one_of
@@ -87,7 +87,8 @@ def modules_in(holder: object) -> Module:
         return holder
     if held := [part for part in getattr(holder, "__dict__", {}).values() if isinstance(part, Module)]:
         return ModuleList(held)
-    raise ValueError(f"model is a {type(holder).__name__}, but must be or hold a torch.nn.Module")
+    hint = f". {NOT_THE_MODEL}" if isinstance(holder, Report) else ""
+    raise ValueError(f"model is a {type(holder).__name__}, but must be or hold a torch.nn.Module{hint}")
 
 
 def _adapter_for(model: Module) -> Any:
