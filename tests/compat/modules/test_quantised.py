@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 import attnkit
 from attnkit.nn import QuantisedWeight
@@ -246,3 +246,15 @@ def test_offloading_as_accelerate_does_it():
     assert layer.weight.is_meta
     put(saved)
     assert_same(model, floats)
+
+
+@pytest.mark.parametrize("family", ["distilbert", "roberta", "llama"])
+def test_the_head_of_a_classifier_still_trains(family):
+    sizes = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(family, **sizes))
+    report = attnkit.patch(model, weights="int8")
+    body = set(model.base_model.parameters())
+    head = [parameter for parameter in model.parameters() if parameter not in body]
+    assert any(isinstance(parameter, QuantisedWeight) for parameter in body)
+    assert all(type(parameter) is nn.Parameter and parameter.requires_grad for parameter in head)
+    assert report.left["weights: Linear (it is a task's head)"] == sum(parameter.ndim == 2 for parameter in head) > 0

@@ -21,6 +21,7 @@ Place = tuple[Any, str]
 
 _GROUP_SIZE = 32
 _LEAST_INT4_OUTPUTS = 32  # a narrower layer is a router or a classifier: it saves little, and decides much
+_TASK_HEADS = ("classifier", "pre_classifier", "classification_head", "score", "qa_outputs")
 
 
 def quantise(model: Module, stored: WeightDtype, report: Report) -> None:
@@ -124,12 +125,16 @@ def _heads(model: Module) -> set[Module]:
     layers = list(filter(linear.is_linear, model.modules()))
     tables = {id(module._parameters.get("weight")) for module in model.modules() if isinstance(module, Embedding)}
     heads = {layer for layer in layers if id(layer._parameters.get("weight")) in tables}
-    models: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_output_embeddings")]
+    models: list[Any] = list(filter(_is_of_transformers, model.modules()))
     for each in models:
-        heads.update(each.children())  # such as a classifier
+        heads.update(each.children())  # such as a projection
         with suppress(AttributeError, NotImplementedError):  # a model of several parts may not know
             heads.update(layer for layer in [each.get_output_embeddings()] if isinstance(layer, Module))
     return heads if heads or models else set(layers[1:][-1:])
+
+
+def _is_of_transformers(module: Module) -> bool:
+    return hasattr(type(module), "get_output_embeddings")
 
 
 def _grouped_projections(model: Module) -> Iterator[Module]:
@@ -145,6 +150,9 @@ def _kept(model: Module) -> Iterator[tuple[Module, str]]:
     for module in model.modules():
         if isinstance(module, MultiheadAttention):
             yield module.out_proj, "MultiheadAttention reads its weight"
+        for name, head in module.named_children() if _is_of_transformers(module) else ():
+            if name in _TASK_HEADS:  # it is small, and fine-tuning must train it, also beside LoRA
+                yield from ((part, "it is a task's head") for part in head.modules())
         for name in getattr(type(module), "adapter_layer_names", ()):  # as PEFT's layers have
             if isinstance(adapters := getattr(module, name, None), Module):
                 yield from ((part, "it is an adapter") for part in adapters.modules())
