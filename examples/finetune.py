@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
-from attnkit.compat.transformers import patch
+import attnkit
 
 MODEL = "google-bert/bert-base-uncased"
 VARIANTS = ("stock", "patched")
@@ -56,7 +56,7 @@ def learner(name: str, variant: str) -> tuple[Any, torch.optim.Optimizer]:
     torch.manual_seed(0)
     model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32).train()
     if variant == "patched":
-        patch(model)
+        attnkit.patch(model)
     return model, torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
 
 
