@@ -105,7 +105,8 @@ def _is_compiled(module: Any) -> bool:
 def _attach(stand_in: ModuleType, stub: Any) -> None:
     """Replace a stub's functions with ours, and fill in what else it lacks, such as the `__spec__` that is probed."""
     for name, value in vars(stand_in).items():
-        if name in stand_in.__attnkit__.__all__ or (name != "__file__" and getattr(stub, name, None) is None):
+        is_lacking = name not in ("__file__", "__getattr__") and getattr(stub, name, None) is None
+        if is_lacking or name in stand_in.__attnkit__.__all__:
             setattr(stub, name, value)
         if isinstance(value, ModuleType) and value.__name__ == f"{stand_in.__name__}.{name}":
             _attach(value, getattr(stub, name))

@@ -48,6 +48,48 @@ def test_tensors_and_modules_stay_on_the_cpu(device):
     assert moved(nn.LazyLinear(3).to(device))(x).shape == (3,)
 
 
+@spellings
+def test_a_move_between_host_and_device_copies(device):
+    for move in (moved, lambda x: x.to(device), lambda x: x.to(device=device), partial(torch.as_tensor, device=device)):
+        host = torch.zeros(2)
+        there = move(host)
+        fetched = [there.cpu(), there.to("cpu"), there[:].cpu()]
+        there.add_(1).requires_grad_()
+        assert not any(x.any() or x.requires_grad for x in (host, *fetched))
+        move(host.requires_grad_()).sum().backward()
+        assert host.grad.tolist() == [1, 1]
+    for layer in (moved(nn.LayerNorm(2)), nn.LayerNorm(2).to(device), nn.LayerNorm(2, device=device)):
+        best = layer.state_dict()["weight"].cpu()
+        nn.init.zeros_(layer.weight)
+        assert best.all()
+
+
+def test_a_move_to_where_a_tensor_is_copies_nothing():
+    host = torch.zeros(2)
+    assert host.cpu() is host.to("cpu") is host
+    for x in (moved(host), moved(host)[1:], torch.zeros(2, device=NAME), moved(nn.LayerNorm(2)).weight):
+        assert moved(x) is x.to(NAME) is x.to(x.device) is x.to(host) is x
+    torch.set_default_device(NAME)
+    assert moved(x := torch.zeros(2)) is x
+    torch.set_default_device(None)
+    assert moved(host) is not host
+
+
+def test_tensors_without_plain_memory_move():
+    x = torch.eye(2)
+    assert_close(moved(x.to_sparse()).cpu().to_dense(), x)
+    assert_close(torch.vmap(lambda row: moved(row).cpu())(x), x)
+    assert_close(torch.func.grad(lambda x: x.to(NAME).cpu().trace())(x), x)
+
+
+def test_what_is_absent_says_so():
+    with pytest.raises(AttributeError, match=r"attnkit's drop-in .* 'npu_grouped_matmul'"):
+        torch_npu.npu_grouped_matmul  # noqa: B018
+    with pytest.raises(AttributeError, match="'utils'$" if NAME == "npu" else "--device npu"):
+        torch.npu.utils  # noqa: B018
+    assert NAME != "npu" or torch_npu.npu.get_soc_version() == 220
+
+
 def test_no_factory_is_forgotten():
     schemas = (schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("aten::"))
     names = {
@@ -67,6 +109,7 @@ def test_default_devices_and_the_fast_path():
     torch.set_default_device(NAME)
     assert torch.ones(1).is_cpu
     assert not is_watched()
+    torch.set_default_device(None)
     assert attnkit.backends.checks_contents(torch.ones(1))
     with torch.autocast(NAME, torch.bfloat16):  # which widens norms on a real GPU alone
         assert attnkit.nn.RMSNorm(16)(torch.ones(2, 16)).dtype == torch.float32
@@ -188,7 +231,7 @@ def test_compilers():
         api.synchronize()
         return (
             moved(x).to(NAME) + torch.ones(2, device=NAME) + x.new_ones(2, device=NAME) + torch.tensor(1, device=NAME)
-        )
+        ).cpu()
 
     assert torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(2)).tolist() == [4, 4]
     assert importlib.import_module("torch._inductor.codecache").CacheBase.get_system()["hash"]

@@ -9,14 +9,14 @@ from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import FunctionType, ModuleType
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NoReturn, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
-from attnkit.compat._device import arguments, graphs, runtime
+from attnkit.compat._device import arguments, graphs, residence, runtime
 from attnkit.compat._device.arguments import ALIASES
 from attnkit.compat._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from attnkit.compat._imports import after_import
@@ -73,18 +73,19 @@ def _show_to_accelerate(name: Device) -> None:
 
 
 def _add_methods(name: Device) -> None:
-    def stay(self: Tensor, device: object = None, non_blocking: bool = False, **options: object) -> Tensor:
-        return self.to("cpu", **options)  # type: ignore[call-overload]
+    def move(self: Tensor, device: object = None, non_blocking: bool = False, **options: object) -> Tensor:
+        result = self.to("cpu", **options)  # type: ignore[call-overload]
+        return result if torch.compiler.is_compiling() else residence.on_device(self, result)
 
     truth = getattr(Tensor, f"is_{name}", None)
 
     def is_there(self: Tensor) -> bool:
         return truth.__get__(self) if truth and runtime.is_asked_by(_OWN_KERNELS) else self.is_cpu
 
-    setattr(Tensor, name, stay)
+    setattr(Tensor, name, move)
     setattr(Tensor, f"is_{name}", property(is_there))
     for holder in (Module, PackedSequence):
-        setattr(holder, name, lambda self, *_, **__: self.to("cpu"))
+        setattr(holder, name, lambda self, *_, **__: self.to(name))
     for storage in (torch.UntypedStorage, torch.TypedStorage):  # which a `map_location` function is given
         setattr(storage, name, lambda self, *_, **__: self)
 
@@ -125,8 +126,15 @@ def _renamed(function: FunctionType, name: str) -> FunctionType:
 def _npu() -> ModuleType:
     """Programs take a successful `import torch_npu` to mean that they may ask `torch.npu` about devices."""
     no_devices = module_from_spec(ModuleSpec("torch.npu", None))
-    vars(no_devices).update(is_available=lambda: False, device_count=lambda: 0)
+    vars(no_devices).update(is_available=lambda: False, device_count=lambda: 0, __getattr__=_lacks)
     return vars(torch).setdefault("npu", no_devices)
+
+
+def _lacks(name: str) -> NoReturn:
+    hint = (
+        "" if "npu" in ANSWERED else ". For a device, use `attnkit run --device npu`, or install(device='npu')"
+    )
+    raise AttributeError(f"attnkit's stand-in for torch.npu has no attribute {name!r}{hint}")
 
 
 def npu_modules(package: str = "torch_npu") -> dict[str, ModuleType]:

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from attnkit.compat._device.runtime import Event, Stream, nothing
+from attnkit.compat._device import residence
+from attnkit.compat._device.runtime import Event, Stream, is_asked_by, nothing
 from attnkit.compat._imports import after_import
 from attnkit.runtime.torch_internals import DeviceContext, replace_builtin
 
@@ -33,11 +35,13 @@ _Function = Callable[..., Any]
 
 def translated(device: Any) -> Any:
     """Return "cpu" for an alias, or for a bare index, which means the accelerator; anything else as it is."""
+    return "cpu" if _is_alias(device) else device
+
+
+def _is_alias(device: Any) -> bool:
     if isinstance(device, str):
-        return "cpu" if device.partition(":")[0] in ALIASES else device
-    if isinstance(device, torch.device):
-        return "cpu" if device.type in ALIASES else device
-    return "cpu" if type(device) is int else device
+        return device.partition(":")[0] in ALIASES
+    return device.type in ALIASES if isinstance(device, torch.device) else type(device) is int
 
 
 @cache
@@ -45,11 +49,12 @@ def translate() -> None:
     for owner, names in FACTORIES.items():
         for name in names.split():
             replace_builtin(owner, name, _factory)
-    replace_builtin(Tensor, "to", _mover)
+    replace_builtin(Tensor, "to", _tensor_mover)
+    replace_builtin(Tensor, "cpu", _fetcher)
     replace_builtin(Tensor, "type", _converter)
     replace_builtin(Tensor, "pin_memory", lambda _: lambda self, device=None: self)
     replace_builtin(Tensor, "record_stream", lambda _: lambda self, stream: None)
-    _replace(torch.nn.Module, "to", _mover)
+    _replace(torch.nn.Module, "to", _module_mover)
     _replace(DeviceContext, "__init__", _mover)  # for `with torch.device(...)`
     _replace(torch.amp.GradScaler, "__init__", _scaler)
     _replace(torch.autocast, "__init__", _autocast)
@@ -76,10 +81,12 @@ def _replace(owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
 def _factory(create: _Function) -> _Function:
     @wraps(create)
     def create_on_cpu(*arguments: Any, **keywords: Any) -> Any:
-        if "device" in keywords:
-            keywords["device"] = translated(keywords["device"])
         if "pin_memory" in keywords:
             keywords["pin_memory"] = False
+        if "device" in keywords and _is_alias(keywords["device"]):
+            keywords["device"] = "cpu"
+            result = create(*arguments, **keywords)  # which from `as_tensor` may be its argument
+            return result if is_compiling() else residence.on_device(arguments[0] if arguments else None, result)
         return create(*arguments, **keywords)
 
     return create_on_cpu
@@ -97,6 +104,43 @@ def _mover(move: _Function) -> _Function:
     return move_to_cpu
 
 
+def _tensor_mover(move: _Function) -> _Function:
+    move_to_cpu = _mover(move)
+
+    @wraps(move)
+    def move_or_copy(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        result = move_to_cpu(self, *arguments, **keywords)
+        device = arguments[0] if arguments else keywords.get("device")
+        is_host = isinstance(device, str) and device == "cpu"  # a `torch.device` may be another tensor's, on the device
+        if not (is_host or _is_alias(device)) or is_compiling() or is_asked_by(residence.LIBRARIES):
+            return result
+        return residence.on_host(result) if is_host else residence.on_device(self, result)
+
+    return move_or_copy
+
+
+def _fetcher(fetch: _Function) -> _Function:
+    @wraps(fetch)
+    def fetch_or_copy(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        result = fetch(self, *arguments, **keywords)
+        return result if is_compiling() or is_asked_by(residence.LIBRARIES) else residence.on_host(result)
+
+    return fetch_or_copy
+
+
+def _module_mover(move: _Function) -> _Function:
+    move_to_cpu = _mover(move)
+
+    @wraps(move)
+    def move_and_mark(self: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        result = move_to_cpu(self, *arguments, **keywords)
+        if _is_alias(arguments[0] if arguments else keywords.get("device")) and not is_compiling():
+            residence.mark([*self.parameters(), *self.buffers()])
+        return result
+
+    return move_and_mark
+
+
 def _converter(convert: _Function) -> _Function:
     @wraps(convert)
     def convert_on_cpu(self: Tensor, dtype: Any = None, *arguments: Any, **keywords: Any) -> Any:
@@ -110,7 +154,8 @@ def _converter(convert: _Function) -> _Function:
 def _default_setter(set_default: _Function) -> _Function:
     @wraps(set_default)
     def set_default_device(device: Any) -> None:
-        set_default(device if translated(device) is device else None)  # any other would leave a mode on
+        set_default(None if _is_alias(device) else device)  # any other would leave a mode on
+        residence.DEFAULT.is_device = _is_alias(device)
 
     return set_default_device
 

@@ -149,6 +149,7 @@ SHARED: dict[str, object] = {
 NPU: dict[str, object] = {
     "set_compile_mode": nothing,
     "set_option": nothing,
+    "get_soc_version": _constant(220),  # Ascend 910B1
     "is_initialized": is_available,
     "config": SimpleNamespace(allow_internal_format=False),
     "matmul": SimpleNamespace(allow_hf32=False),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, get_args, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -24,13 +24,17 @@ _TYPES.update([(Lengths, "SymInt[]?"), (Sequence[Tensor], "Tensor[]"), (Sequence
 
 def set_up(modules: dict[str, ModuleType]) -> None:
     _define_operators()
-    vars(modules["torch_npu"]).update(NPU_DTYPES, Format=Format)
+    vars(modules["torch_npu"]).update(NPU_DTYPES, Format=Format, __getattr__=_lacks)
     modules |= npu_modules()
     modules["torch_npu.contrib"] = contrib = importlib.util.module_from_spec(ModuleSpec("torch_npu.contrib", None))
     vars(contrib).update(__path__=_contrib.__path__, __attnkit__=_contrib)
     vars(modules["torch_npu"]).update(
         npu=modules["torch_npu.npu"], contrib=contrib, __version__=torch.__version__.partition("+")[0]
     )
+
+
+def _lacks(name: str) -> NoReturn:
+    raise AttributeError(f"attnkit's drop-in for torch_npu has no attribute {name!r}; docs/ascend.md lists what it has")
 
 
 @cache
