@@ -131,9 +131,7 @@ def _npu() -> ModuleType:
 
 
 def _lacks(name: str) -> NoReturn:
-    hint = (
-        "" if "npu" in ANSWERED else ". For a device, use `attnkit run --device npu`, or install(device='npu')"
-    )
+    hint = "" if "npu" in ANSWERED else ". For a device, use `attnkit run --device npu`, or install(device='npu')"
     raise AttributeError(f"attnkit's stand-in for torch.npu has no attribute {name!r}{hint}")
 
 
