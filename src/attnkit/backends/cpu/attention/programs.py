@@ -117,9 +117,8 @@ def _described(spec: Spec) -> CapturedRecord:
 def describe_mod(record: ModRecord, mod: Mod, bindings: Bindings) -> None:
     tensors = (CapturedRecord * len(mod.tensors))(*map(_described, mod.tensors))
     for spec, holder in zip(mod.tensors, tensors, strict=True):
-        bindings.watch(
-            spec.name, holder, spec.dtype.itemsize, reach_of(spec.shape, spec.strides)
-        )  # which keeps the array alive
+        reach = reach_of(spec.shape, spec.strides)
+        bindings.watch(spec.name, holder, spec.dtype.itemsize, reach)  # which keeps the array alive
     bindings.describe(record.scalars, mod.scalars)
     record.tensors = pointer_to(ctypes.addressof(tensors))
 
