@@ -6,7 +6,7 @@ They are compiled once for all instruction sets.
 from typing import Annotated
 
 from attnkit.backends.cpu.gemm.records import GemmArgs, GemmWorkspace, activations_of, room_of
-from attnkit.backends.cpu.isa.micro_gemm import LEAD_BYTES, GemmMicrokernels
+from attnkit.backends.cpu.isa.micro_gemm import GemmMicrokernels
 from attnkit.backends.cpu.prefetch import expect, take
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import (
@@ -23,7 +23,7 @@ from attnkit.runtime.record import Floats, Record
 from attnkit.runtime.strided import row_address
 
 _FLOAT = Element.FLOAT32.size
-_GROUPS_AHEAD = 4
+_GROUPS_AHEAD, _LEAD_BYTES = 4, 768
 STREAMS, MOST_TRANSPOSED_TOKENS = 4, 12
 
 
@@ -164,7 +164,7 @@ def drive_transposed(
                 copy_bytes(gathered + (token * STREAMS + stream) * size, source, size)
         for row in range(first, stop, args.unroll):
             tile.w = row_address(view, 0, 0, channel) + row * view.item_size
-            tile.ahead = tile.w + LEAD_BYTES
+            tile.ahead = tile.w + _LEAD_BYTES
             for token in range(0, tokens, args.tile_tokens):
                 tile.tokens, tile.a = min(args.tile_tokens, tokens - token), gathered + token * tile.a_stride
                 tile.c = address_of(c + (token * c_pitch + row - first))

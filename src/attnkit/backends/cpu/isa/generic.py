@@ -51,7 +51,9 @@ class Isa(Target):
     most_streams: int = 3
     """The most streams along which the decode kernel prefetches."""
     stream_level: int = 2
-    """The level of the cache into which the decode kernels prefetch."""
+    """The level of the cache into which the decode kernels prefetch, and a GEMM that streams its weights."""
+    stream_lead: int = 768
+    """How many bytes ahead that GEMM prefetches each row."""
     exp_unroll: int = 2 if registers <= 16 else 4
     """How many registers the softmax exponentiates together, to hide their latency: 2 or 4. Set it with `registers`."""
 

@@ -33,8 +33,6 @@ PANEL_DEPTH = 256
 STRIP = (PANEL_DEPTH + 1) * LANES
 """The most steps in a packed strip, and the floats from one strip to the next."""
 _OPERAND_REGISTERS = 4
-LEAD_BYTES = 768
-"""How far ahead a row that is read in order is prefetched."""
 # A micro-tile's tokens may stream from the second-level cache, unless float32 weights take up its bandwidth. For those,
 # short segments keep them in the first, and keep the sums accurate too.
 _SEGMENT_CHANNELS, _FLOAT32_SEGMENT_REGISTERS = 8192, 128
@@ -134,7 +132,8 @@ class GemmMicrokernels:
             return prefetch_along(ahead, iteration, range(len(rows) * chunks), self.weights)
         step = self.unroll * self.weights.size // self.weights.per_item
         for row in rows:
-            prefetch_along((address_of(row) + LEAD_BYTES, step), iteration, range(chunks), self.weights)
+            later = address_of(row) + isa().stream_lead, step
+            prefetch_along(later, iteration, range(chunks), self.weights, isa().stream_level)
         return None
 
     @instruction
