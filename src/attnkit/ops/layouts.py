@@ -80,7 +80,7 @@ def check_same_tokens(view: View, like: View, specs: Specs) -> None:
         raise bad_shape(specs[view.name], wanted)
 
 
-def per_pair_view(spec: Spec, forms: tuple[str, ...], batch: int, heads: int, rows: str) -> View:
+def per_pair_view(spec: Spec, forms: tuple[str, ...], batch: int, heads: int, rows: str, why: str = "") -> View:
     """View a mask or a bias. Whether it covers the queries and the keys depends on the lengths of each call."""
     for axes in forms:
         if len(axes) == len(spec.shape):
@@ -88,7 +88,7 @@ def per_pair_view(spec: Spec, forms: tuple[str, ...], batch: int, heads: int, ro
             if view.shape.outer in (1, batch) and view.shape.head in (1, heads):
                 return view
     sizes = {"B": f"{batch} or 1", "N": f"{heads} or 1", "S": rows, "D": "keys"}
-    raise bad_shape(spec, one_of(f"({', '.join(sizes[axis] for axis in axes)})" for axes in forms))
+    raise bad_shape(spec, one_of(f"({', '.join(sizes[axis] for axis in axes)})" for axes in forms) + why)
 
 
 def block_table_view(table: Spec, cache: Spec, pages: View, batch: int) -> View:

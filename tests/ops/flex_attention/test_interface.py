@@ -224,6 +224,16 @@ def test_a_bad_block_mask_is_named(field, change, words):
         attnkit.flex_attention(*inputs(), None, mask)
 
 
+def test_the_usual_mistakes_get_a_remedy():
+    mask = flex.block_mask(flex.causal, 1, 1, 75, 150)
+    with pytest.raises(ValueError, match="Pass the mask as block_mask="):
+        attnkit.flex_attention(*inputs(), mask)
+    with pytest.raises(ValueError, match="create_block_mask makes one"):
+        attnkit.flex_attention(*inputs(), block_mask=flex.causal)
+    with pytest.raises(ValueError, match=r"transpose the tensors to \(B, H, L, E\)"):
+        attnkit.flex_attention(*torch.zeros(3, 1, 75, 4, 16), block_mask=mask)
+
+
 @pytest.mark.parametrize(
     "program", ["[", "[]", '[["add","f",[0,0],null]]', '[["scalar","f",[],3]]', '[["load","f",[],0]]']
 )

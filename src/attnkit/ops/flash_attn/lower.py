@@ -251,15 +251,16 @@ def _lower_key_indices(specs: Specs, options: FlashAttnOptions, storage: Storage
 def _lower_scores(specs: Specs, options: FlashAttnOptions, batch: int, storage: Storage) -> Scores:
     heads = storage.q.shape.head
     alibi = bias = hidden = sinks = None
+    why = f", as q has {heads} heads in layout {options.layout_q}"
     if spec := specs.get("alibi_slopes"):
         alibi = Alibi(checked_view(spec, "BN", [torch.float32], (heads,), (batch, heads)))
     if spec := specs.get("attn_bias"):
-        check_dtype(spec, (*FLOATS, torch.float64))
-        bias = layouts.per_pair_view(spec, ("BNSD",), batch, heads, "queries or 1")
+        check_dtype(spec, (*FLOATS, torch.float64), ". A boolean mask goes in attn_mask, where True hides a key")
+        bias = layouts.per_pair_view(spec, ("BNSD",), batch, heads, "queries or 1", why)
     if spec := specs.get("attn_mask"):
-        check_dtype(spec, (torch.bool, torch.int8, torch.uint8))
+        check_dtype(spec, (torch.bool, torch.int8, torch.uint8), ", where True hides a key. Numbers go in attn_bias")
         if not has_compressed_shape(spec, options.mask_mode):
-            hidden = layouts.per_pair_view(spec, ("SD", "BSD", "BNSD"), batch, heads, "queries or 1")
+            hidden = layouts.per_pair_view(spec, ("SD", "BSD", "BNSD"), batch, heads, "queries or 1", why)
     if spec := specs.get("sinks"):
         view = checked_view(spec, "N", [torch.float32], (heads,), (0,))
         sinks = view if spec.shape[0] else None

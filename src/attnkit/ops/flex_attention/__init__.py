@@ -155,6 +155,8 @@ def _flex_attention(
     wants_lse, wants_max = _checked_request(flag("return_lse", return_lse), return_aux)
     if kernel_options is not None and not isinstance(kernel_options, Mapping):
         raise ValueError(f"kernel_options is {kernel_options!r}, but must be a dict or None")
+    if _is_pytorchs_own(score_mod, "BlockMask"):
+        raise ValueError("score_mod is a BlockMask, but must be a function or None. Pass the mask as block_mask=")
     score_text, captured = _traced("score_mod", score_mod, tensors)
     mask_text, height, width = "", 1, 1
     if block_mask is not None:
@@ -185,7 +187,8 @@ def _checked_tokens(query: Any, key: Any, value: Any, enable_gqa: bool, block_ma
             check_tensors({name: x})
             raise NotImplementedError(f"{name} has shape {tuple(x.shape)}, but must be 4D: (B, H, S, E)")
     if block_mask is not None and not _is_pytorchs_own(block_mask, "BlockMask"):
-        raise ValueError(f"block_mask is of type {type(block_mask).__name__}, but must be a BlockMask or None")
+        maker = ". torch.nn.attention.flex_attention.create_block_mask makes one from a mask_mod"
+        raise ValueError(f"block_mask is of type {type(block_mask).__name__}, but must be a BlockMask or None{maker}")
     (batch, heads, _, size), (kv_batch, kv_heads, _, kv_size) = query.shape, key.shape
     if size != kv_size:
         raise ValueError(f"key has the embedding dimension {kv_size}, but query has {size}")

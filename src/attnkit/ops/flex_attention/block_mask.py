@@ -27,9 +27,11 @@ def tiles_of(block_mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, 
         raise ValueError(f"block_mask.BLOCK_SIZE is {sizes!r}, but must be two integers above 0")
     if min(sizes) < _UNBOUNDED and tuple(block_mask.seq_lengths) != (queries, keys):
         which = "smaller" if queries > block_mask.seq_lengths[0] or keys > block_mask.seq_lengths[1] else "larger"
+        is_transposed = heads == block_mask.seq_lengths[0] != queries
+        remedy = "create a new block mask" + (", or transpose the tensors to (B, H, L, E)" if is_transposed else "")
         raise ValueError(
             f"block_mask was created for block_mask.shape={block_mask.shape} but got q_len={queries} and "
-            f"kv_len={keys}. As it was created for a {which} length than you're using it for, create a new block mask"
+            f"kv_len={keys}. As it was created for a {which} length than you're using it for, {remedy}"
         )
     named = {
         name: x for name, field in zip(_NAMES, _LISTS, strict=True) if (x := getattr(block_mask, field)) is not None
