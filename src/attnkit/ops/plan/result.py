@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnkit.backends.cpu.planner import PlanTables, describe_sizes, plan_blocks, records, tune
-from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
+from attnkit.backends.cpu.planner.blocks import BLOCK_ROWS
 from attnkit.problem.attention import MAX_LENGTH
 from attnkit.problem.recipe import HEADER, Sizes, Tuning, read_header
 from attnkit.problem.view import Spec, View
@@ -153,7 +153,7 @@ class Plan:
 
 def check_size(sizes: Sizes, q_lens: Sequence[int], kv_lens: Sequence[int]) -> None:
     """Refuse work whose work tiles would fill the memory, or whose cost would overflow."""
-    reach = max(sizes.left_reach + sizes.right_reach, 0) + MAX_BLOCK_ROWS
+    reach = max(sizes.left_reach + sizes.right_reach, 0) + BLOCK_ROWS
     pairs = sum(queries * min(keys, reach) for queries, keys in zip(q_lens, kv_lens, strict=True))
     if pairs * sizes.num_heads * (sizes.head_dim + sizes.head_dim_v) > _MAX_PRODUCTS:
         raise ValueError(f"q_lens and kv_lens give {pairs:.1e} pairs for each head: too many to count their cost")

@@ -18,7 +18,7 @@ from attnkit.backends.cpu.attention.worker import carried_bytes, carry_prefix, r
 from attnkit.backends.cpu.isa import Isa
 from attnkit.backends.cpu.panels import Packing, RowBindings, pack_rows, unpack_rows
 from attnkit.backends.cpu.planner import PlanTables, describe_plan, planners, tune
-from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_DECODE_ROWS
+from attnkit.backends.cpu.planner.blocks import BLOCK_ROWS, LARGE_HEAD, MAX_BLOCK_ROWS, MAX_DECODE_ROWS, SMALL_HEAD
 from attnkit.backends.cpu.planner.key_lists import attach_lists
 from attnkit.backends.cpu.planner.records import KernelKind
 from attnkit.backends.cpu.simd.vector import LANES
@@ -34,6 +34,7 @@ from attnkit.runtime.threads import Buffers
 from attnkit.runtime.torch_internals import tensor_abi
 
 _Header = ctypes.c_int64 * HEADER
+_TALL_BLOCKS_EACH = 8  # for each thread. Fewer could not be shared evenly
 
 
 class AttentionLauncher:
@@ -63,6 +64,7 @@ class AttentionLauncher:
         self._worker = load(run_work_tiles, isa)
         self._kernels = 0
         self._recipe, self._sizes = problem.schedule.recipe, Sizes.of(problem)
+        self._may_be_tall = self._suits_tall_blocks()
 
     def run(self, operands: Operands, buffers: Buffers) -> None:
         args, plan, team = self._args, self._plan, threads.available()
@@ -74,6 +76,9 @@ class AttentionLauncher:
         args.workspaces = buffers.of_workers["attention"].reserve(team * AttentionWorkspace.size)
         if self._summary:
             self._summary.attach(buffers, team)
+        if self._may_be_tall:
+            is_long = self._tables.rows >= _TALL_BLOCKS_EACH * team * MAX_BLOCK_ROWS
+            plan.block_rows = MAX_BLOCK_ROWS if is_long else BLOCK_ROWS
         for planner in self._planners:
             plan.workers = team
             if self._recipe:
@@ -100,6 +105,12 @@ class AttentionLauncher:
             *replay.expect(plan, "valid", "kernels", "workers", "partials", "partial_rows"),
             replay.launch(self._worker, self._args, team if plan.workers > 1 else 1),
         ]
+
+    def _suits_tall_blocks(self) -> bool:
+        """Tell whether long calls may get them. A block map would hide less from one, and a plan has its own blocks."""
+        is_small = max(self._sizes.head_dim, self._sizes.head_dim_v) <= SMALL_HEAD
+        is_fixed = self._summary or self._problem.visibility.block_map or self._recipe or self._plan.batch_invariant
+        return self._isa.tall_blocks and is_small and not is_fixed
 
     def _load_ahead(self) -> None:
         """Load together the kernels that every call needs, as they then compile faster."""

@@ -17,7 +17,7 @@ S, such as softcap, ALiBi, a bias or a dense mask. With a block map, the loops s
 The result is partial, and not yet divided. With split-KV, several calls take different keys of one row block. `worker`
 merges their results, adds any sink, and only then writes out = acc / row_sum and the log-sum-exp, lse.
 
-GQA packing: a row is one query head at one position, in the order of q's layout. Here a row block's rows, up to 256,
+GQA packing: a row is one query head at one position, in the order of q's layout. Here a row block's rows, up to 512,
 belong to one KV head, so they share each key that is packed. That is why the decode of DeepSeek's MLA, with its many
 heads, comes here too. Its key is a latent part, which is also the value, and a rotary part.
 

@@ -17,7 +17,7 @@ import torch
 
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.panels import clear_rows, panel_floats, pitch_of
-from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS
+from attnkit.backends.cpu.planner.blocks import BLOCK_ROWS, LARGE_HEAD, MAX_BLOCK_ROWS, SMALL_HEAD
 from attnkit.backends.cpu.simd.exp import exp
 from attnkit.backends.cpu.simd.memory import load, staging, store
 from attnkit.backends.cpu.simd.vector import LANES, Vector, filled, fma, isa, joined, maximum, read, splat
@@ -32,7 +32,11 @@ HIDDEN = -math.inf
 """The score of a key that a row does not see."""
 EMPTY_LSE = math.inf
 WIDEST = MAX_HEAD_SIZE + LANES  # a rotary part starts a chunk of its own
-ROW_PANEL = max(panel_floats(MAX_BLOCK_ROWS, LARGE_HEAD + LANES), panel_floats(MAX_BLOCK_ROWS // 2, WIDEST))
+ROW_PANEL = max(
+    panel_floats(MAX_BLOCK_ROWS, SMALL_HEAD + LANES),
+    panel_floats(BLOCK_ROWS, LARGE_HEAD + LANES),
+    panel_floats(BLOCK_ROWS // 2, WIDEST),
+)
 """The floats in the largest panel of a row block."""
 _NO_MAX = torch.finfo(torch.float32).min  # finite, so that a hidden score less row_max is -inf and never NaN
 

@@ -36,9 +36,10 @@ class Avx512Bf16(Avx512):
     features: str = Avx512.features + ",+avx512bf16,+avx512vnni,+fast-dpwssd"  # or LLVM splits `vpdpwssd`
     needs: tuple[str, ...] = (*Avx512.needs, "avx512bf16", "avx512vnni")
     vnni: bool = True
+    tall_blocks: bool = True
     most_streams: int = 2
     stream_level: int = 1
-    stream_lead: int = 1536  # all three were tuned on Zen 5
+    stream_lead: int = 1536  # all four were tuned on Zen 5
     fastest_with = ("sse4a",)  # only AMD has it. Intel's Sapphire Rapids multiplies pairs at half the rate of float32
 
     def dot(self, element: Element) -> Dot:

@@ -46,6 +46,8 @@ class Isa(Target):
 
     prefill_rows: int = LANES
     """The most query rows in a micro-panel of the prefill kernel: 16, 32 or 64."""
+    tall_blocks: bool = False
+    """Whether L2 has room for tall row blocks, which pack each key half as often."""
     decode_rows: int = 0
     """A KV head with at most this many rows gets the decode kernel, whatever the planner's costs say."""
     most_streams: int = 3

@@ -12,7 +12,7 @@ Callers change lengths in place, so it runs for every call, as compiled code.
 from attnkit.backends.cpu.planner import records
 from attnkit.backends.cpu.planner.assign import assign_tiles
 from attnkit.backends.cpu.planner.block_map import make_block_map
-from attnkit.backends.cpu.planner.blocks import LARGE_HEAD, MAX_BLOCK_ROWS, cut_blocks, cut_frames, cut_prefixes
+from attnkit.backends.cpu.planner.blocks import BLOCK_ROWS, LARGE_HEAD, cut_blocks, cut_frames, cut_prefixes
 from attnkit.backends.cpu.planner.key_lists import cut_lists, read_lists
 from attnkit.backends.cpu.planner.records import Costs, KernelKind, PlannerArgs
 from attnkit.backends.cpu.planner.sequences import read_sequences
@@ -89,7 +89,7 @@ def describe_sizes(plan: PlannerArgs, batch: int, sizes: Sizes) -> None:
     plan.channels = sizes.head_dim + sizes.head_dim_v
     plan.left, plan.right, plan.top_left = sizes.left_reach, sizes.right_reach, sizes.top_left
     plan.least_shared_cost, plan.section_bytes = _LEAST_SHARED_COST, _SECTION_BYTES
-    plan.block_rows = MAX_BLOCK_ROWS // (2 if max(sizes.head_dim, sizes.head_dim_v) > LARGE_HEAD else 1)
+    plan.block_rows = BLOCK_ROWS // (2 if max(sizes.head_dim, sizes.head_dim_v) > LARGE_HEAD else 1)
     plan.prefill, plan.decode = COSTS[KernelKind.PREFILL], COSTS[KernelKind.DECODE]
 
 
@@ -138,7 +138,8 @@ class PlanTables:
         frames = plan.frames
         runs = plan.batch * (1 + (frames.length and frames.query_frames * -(-frames.length // frames.tile)))
         runs = queries if plan.lists.heads else min(runs, max(queries, plan.batch))
-        self.most_blocks = blocks = plan.kv_heads * (runs + 2 * (queries * plan.group // plan.block_rows))
+        self.rows, block_rows = queries * plan.group * plan.kv_heads, min(plan.block_rows, BLOCK_ROWS)
+        self.most_blocks = blocks = plan.kv_heads * (runs + 2 * (queries * plan.group // block_rows))
         members_at = (
             (plan.batch + plan.prefixes) * (plan.kv_heads if plan.head_step else 1) * records.SequenceRecord.size
         )

@@ -20,9 +20,9 @@ from attnkit.runtime.language import step
 
 _ROW_GRAIN = 16
 """The prefill kernel takes rows in multiples of this."""
-MAX_BLOCK_ROWS = 256
-LARGE_HEAD = 256
-"""Blocks of larger heads have half as many rows."""
+BLOCK_ROWS, MAX_BLOCK_ROWS = 256, 512
+SMALL_HEAD, LARGE_HEAD = 128, 256
+"""Blocks of small heads may be *tall*, with the most rows. Those of larger than large heads have half the usual."""
 MAX_DECODE_ROWS = 64
 """The most rows, over all its heads, in a block of the decode kernel."""
 KEY_GRAIN = 16
