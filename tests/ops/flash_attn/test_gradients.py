@@ -204,3 +204,14 @@ def test_torch_func_differentiates_inside_and_outside_vmap():
     (expected,) = torch.autograd.grad(sum(loss(q, sinks) for q in queries), queries)
     assert_identical(torch.vmap(torch.func.grad(loss), (0, None))(queries.detach(), sinks), expected)
     assert_identical(torch.func.grad(lambda q: torch.vmap(loss, (0, None))(q, sinks).sum())(queries.detach()), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_distant_keys_do_not_magnify_rounding_in_the_slopes_gradient(dtype):
+    """A row's dS adds up to 0, so its distances could as well be counted from the nearest key."""
+    q, k, v, dout = (torch.randn(1, tokens, 4, 64).to(dtype) for tokens in (1, 20_000, 20_000, 1))
+    call = {"key_ranges": torch.tensor([[[0, 50]]]), "alibi_slopes": torch.zeros(4, requires_grad=True)}
+    (found,) = torch.autograd.grad(attnkit.flash_attn(q, k, v, **call), call["alibi_slopes"], dout)
+    near = formula.flash_attn(q=q, k=k[:, :50], v=v[:, :50], alibi_slopes=call["alibi_slopes"])[0]
+    (exact,) = torch.autograd.grad(near, call["alibi_slopes"], dout.double())
+    torch.testing.assert_close(found, exact, rtol=0, atol=1e-4)

@@ -19,6 +19,7 @@ from attnkit.backends.cpu.attention.programs import (
     run_program,
 )
 from attnkit.backends.cpu.attention.rows import MAX_BLOCK_KEYS, RowTable
+from attnkit.backends.cpu.attention.slopes import SUMS, add_to_slopes
 from attnkit.backends.cpu.attention.softmax import HIDDEN
 from attnkit.backends.cpu.panels import SQUARE, RowBindings, transpose_blocks
 from attnkit.backends.cpu.planner.blocks import MAX_BLOCK_ROWS
@@ -28,15 +29,14 @@ from attnkit.backends.cpu.planner.sequences import diagonal, row_in, sequence_of
 from attnkit.backends.cpu.simd import vector
 from attnkit.backends.cpu.simd.exp import soft_cap
 from attnkit.backends.cpu.simd.memory import add_first, keep_lanes, load, load_integers, store
-from attnkit.backends.cpu.simd.vector import F64, LANES, Vector, filled, fma, maximum, minimum, select, splat
+from attnkit.backends.cpu.simd.vector import LANES, fma, maximum, minimum, select, splat
 from attnkit.problem.attention import AttentionGradientProblem, AttentionProblem, Scores
 from attnkit.problem.program import changes_dscore
 from attnkit.problem.view import Element
 from attnkit.runtime.instructions import ceil_div, floats_at, invoke, pointer, round_up
-from attnkit.runtime.language import instruction, step
+from attnkit.runtime.language import step
 from attnkit.runtime.record import Floats, Int32s, Ints, Record
 from attnkit.runtime.strided import Strided, row_address
-from attnkit.runtime.values import F32, loop
 
 _LEAST_CAP = 2.0**-126  # workers take anything smaller for 0, and they divide by the cap
 
@@ -96,7 +96,7 @@ class ScoresWorkspace(Record):
     bias: Annotated[Ints, MAX_BLOCK_ROWS]
     hidden: Annotated[Ints, MAX_BLOCK_ROWS]
     """The addresses of the row's entries in those four tensors."""
-    dslope: Annotated[Floats, MAX_BLOCK_ROWS]
+    slope_sums: Annotated[Ints, SUMS * MAX_BLOCK_ROWS]
     dbias_rows: Annotated[Ints, MAX_BLOCK_ROWS]
     """How far into a part each row's gradients are."""
     dbias: Annotated[Ints, 8]
@@ -326,21 +326,10 @@ def differentiate_score_options(
     if options.alibi_slopes.address:
         for key in range(count):
             work.key_offsets[key] = position_of(listed, start + key)
-        total = _weigh_distances(ds, stride, load_integers(work.diagonal + row), work.key_offsets, count)
-        store(work.dslope + row, fma(total, options.alibi_sign, load(work.dslope + row)))
+        diagonals = load_integers(work.diagonal + row)
+        add_to_slopes(work.slope_sums + row * SUMS, ds, stride, diagonals, work.key_offsets, count)
     for key in range(count if options.derivative_at else 0):
         store(ds + key * stride, load(ds + key * stride) * load(ds + (key * stride - options.derivative_at)))
-
-
-@instruction
-def _weigh_distances(ds: Floats, stride: int, diagonals: Vector, positions: Ints, count: int) -> Vector:
-    """Return the sum of dS * |diagonal - key|. It is taken in float64, as its terms are large and mostly cancel."""
-
-    def take_key(key: int, total: list[Vector]) -> list[Vector]:
-        term = load(ds + key * stride) * vector.magnitude(vector.to_floats(diagonals - positions[key]))
-        return [total[0] + term.converted("fpext", F64)]
-
-    return loop(count, [filled(0.0, F64)], take_key)[0].converted("fptrunc", F32)
 
 
 @step

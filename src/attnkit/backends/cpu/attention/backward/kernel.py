@@ -36,6 +36,7 @@ from attnkit.backends.cpu.attention.backward.records import (
 )
 from attnkit.backends.cpu.attention.block_map import enter_key_block
 from attnkit.backends.cpu.attention.rows import RowTable, apply_mask, describe_rows, locate_rows, seen_by
+from attnkit.backends.cpu.attention.slopes import SUMS, begin_slopes, finish_slopes
 from attnkit.backends.cpu.attention.softmax import merge_statistics, online_softmax, reset
 from attnkit.backends.cpu.isa.dot import Dot
 from attnkit.backends.cpu.isa.micro_prefill import PrefillMicrokernels
@@ -255,10 +256,15 @@ def _finish_delta(args: GradientArgs, block: RowBlock, work: GradientWorkspace) 
     plan, count, table, sink_probs = args.shares.plan, row_count(block), work.rows, work.rescale
     for row in range(0, count if args.q.element == Element.FLOAT32 else 0, LANES):
         store(work.delta + row, load(work.delta + row) + load(work.correction + row))
+    dlse = work.correction
     if args.dlse.address:
         locate_rows(plan, args.dlse, table, count, work.addresses)
-        for row in range(count):
-            work.delta[row] -= floats_at(work.addresses[row])[0] if work.inverse_sum[row] != 0 else 0
+    for row in range(count):
+        dlse[row] = floats_at(work.addresses[row])[0] if args.dlse.address and work.inverse_sum[row] != 0 else 0
+        work.delta[row] -= dlse[row]
+    for row in range(0, count if args.scores.alibi_slopes.address else 0, LANES):
+        ds_sums = fma(load(sink_probs + row), load(work.delta + row), load(dlse + row))
+        begin_slopes(work.scores.slope_sums + row * SUMS, ds_sums)
     if args.dsinks.address and plan.sequences[block.sequence].keys.length:
         locate_rows(plan, args.dsinks, table, count, work.addresses)
         for row in range(count):
@@ -402,7 +408,6 @@ def _begin(args: GradientArgs, block: RowBlock, work: GradientWorkspace, micro: 
     reset(work.state, rows, args.key_channels)
     for row in range(0, rows, LANES):
         clear(work.delta + row)
-        clear(work.scores.dslope + row)
     first, end = seen_by(work.rows, 0, rows)
     return first - first % args.block_keys, end
 
@@ -425,5 +430,7 @@ def _write_rows(args: GradientArgs, block: RowBlock, work: GradientWorkspace) ->
             invoke(view.stage, view, work.addresses, count, panel, pitch)
     if args.dslopes.address:
         locate_rows(plan, args.dslopes, work.rows, count, work.addresses)
+        for row in range(0, count, LANES):
+            store(work.delta + row, finish_slopes(work.scores.slope_sums + row * SUMS) * args.scores.alibi_sign)
         for row in range(count):
-            floats_at(work.addresses[row])[0] = work.scores.dslope[row]
+            floats_at(work.addresses[row])[0] = work.delta[row]
