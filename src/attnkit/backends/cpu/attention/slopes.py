@@ -1,9 +1,9 @@
 """The gradient of ALiBi's slopes, for 16 rows at a time.
 
-    dslope = sum over keys of dS * distance - (sum of dS - what that sum should be) * mean distance
+    dslope = sum over keys of dS * distance - (sum of dS - dlse) * mean distance
 
 The second term would be 0 but for the rounding of dS, which a distance of thousands would magnify. Its mean is weighted
-by |dS|. The sums are float64, as their terms are large and mostly cancel.
+by |dS|. A sink takes part of dS, so the term is left out beside one. The sums are float64, as they mostly cancel.
 """
 
 from typing import Any
@@ -19,10 +19,9 @@ SUMS = 4
 
 
 @instruction
-def begin_slopes(sums: Ints, ds_sums: Vector) -> None:
-    """Start from what each row's dS should add up to."""
+def begin_slopes(sums: Ints, dlse: Vector) -> None:
     zeros = filled(0.0, F64)
-    _write(sums, [zeros - _widened(ds_sums), zeros, zeros, zeros])
+    _write(sums, [zeros - _widened(dlse), zeros, zeros, zeros])
 
 
 @instruction
@@ -36,9 +35,11 @@ def add_to_slopes(sums: Ints, ds: Floats, stride: int, diagonals: Vector, positi
 
 
 @instruction
-def finish_slopes(sums: Ints) -> Vector:
+def finish_slopes(sums: Ints, corrected: Vector) -> Vector:
+    """Return dslope, with its second term in the lanes where `corrected` is 1 and not 0."""
     surplus, total, weight, weighted = _read(sums)
-    return (total - select(weight > 0.0, surplus * weighted / weight, filled(0.0, F64))).converted("fptrunc", F32)
+    second = select(weight * _widened(corrected) > 0.0, surplus * weighted / weight, filled(0.0, F64))
+    return (total - second).converted("fptrunc", F32)
 
 
 def _widened(x: Vector) -> Vector:

@@ -263,8 +263,7 @@ def _finish_delta(args: GradientArgs, block: RowBlock, work: GradientWorkspace) 
         dlse[row] = floats_at(work.addresses[row])[0] if args.dlse.address and work.inverse_sum[row] != 0 else 0
         work.delta[row] -= dlse[row]
     for row in range(0, count if args.scores.alibi_slopes.address else 0, LANES):
-        ds_sums = fma(load(sink_probs + row), load(work.delta + row), load(dlse + row))
-        begin_slopes(work.scores.slope_sums + row * SUMS, ds_sums)
+        begin_slopes(work.scores.slope_sums + row * SUMS, load(dlse + row))
     if args.dsinks.address and plan.sequences[block.sequence].keys.length:
         locate_rows(plan, args.dsinks, table, count, work.addresses)
         for row in range(count):
@@ -431,6 +430,7 @@ def _write_rows(args: GradientArgs, block: RowBlock, work: GradientWorkspace) ->
     if args.dslopes.address:
         locate_rows(plan, args.dslopes, work.rows, count, work.addresses)
         for row in range(0, count, LANES):
-            store(work.delta + row, finish_slopes(work.scores.slope_sums + row * SUMS) * args.scores.alibi_sign)
+            dslope = finish_slopes(work.scores.slope_sums + row * SUMS, splat(0.0 if args.sinks.address else 1.0))
+            store(work.delta + row, dslope * args.scores.alibi_sign)
         for row in range(count):
             floats_at(work.addresses[row])[0] = work.delta[row]
