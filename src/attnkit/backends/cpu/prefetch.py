@@ -103,11 +103,11 @@ def take(ahead: Prefetcher, stride: int, iterations: int) -> tuple[int, int]:
     return address_of(ahead.starts), 0
 
 
-def prefetch_along(ahead: Ahead, iteration: int, chunks_read: range, element: Element, level: int = 2) -> None:
+def prefetch_along(ahead: Ahead, iteration: int, chunks_read: range, element: Element) -> None:
     """In a microkernel's loop, prefetch a cache line for each cache line's worth of chunks that it reads."""
     address, stride = ahead
     for line in lines_read(chunks_read, element):
-        prefetch(address + iteration * stride + line * CACHE_LINE, level)
+        prefetch(address + iteration * stride + line * CACHE_LINE)
 
 
 def lines_read(chunks_read: range, element: Element) -> list[int]:

@@ -23,7 +23,7 @@ from attnkit.runtime.record import Floats, Record
 from attnkit.runtime.strided import row_address
 
 _FLOAT = Element.FLOAT32.size
-_GROUPS_AHEAD, _LEAD_BYTES = 4, 768
+_GROUPS_AHEAD = 4
 STREAMS, MOST_TRANSPOSED_TOKENS = 4, 12
 
 
@@ -155,7 +155,7 @@ def drive_transposed(
     tile, view, size = local(_MicroTile), args.w, args.a_item_size
     apart, gathered = args.transposed // (args.splits * STREAMS), address_of(local(_Gathered))
     tile.a_stride, tile.c_stride, tile.rows = STREAMS * size, c_pitch * _FLOAT, STREAMS
-    tile.w_stride = tile.ahead_stride = apart * view.token_stride
+    tile.w_stride, tile.ahead, tile.ahead_stride = apart * view.token_stride, 0, 0
     for done in range(apart):
         channel, tile.adding = work.split[0] * STREAMS * apart + done, done
         for token in range(tokens):
@@ -164,7 +164,6 @@ def drive_transposed(
                 copy_bytes(gathered + (token * STREAMS + stream) * size, source, size)
         for row in range(first, stop, args.unroll):
             tile.w = row_address(view, 0, 0, channel) + row * view.item_size
-            tile.ahead = tile.w + _LEAD_BYTES
             for token in range(0, tokens, args.tile_tokens):
                 tile.tokens, tile.a = min(args.tile_tokens, tokens - token), gathered + token * tile.a_stride
                 tile.c = address_of(c + (token * c_pitch + row - first))

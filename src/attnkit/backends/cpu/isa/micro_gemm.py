@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from llvmlite import ir
 
 from attnkit.backends.cpu.isa.dot import Dot
-from attnkit.backends.cpu.prefetch import Ahead, prefetch_along
+from attnkit.backends.cpu.prefetch import Ahead, lines_read, prefetch_along
 from attnkit.backends.cpu.simd.convert import to_int8
 from attnkit.backends.cpu.simd.lanes import lane_sums
 from attnkit.backends.cpu.simd.memory import load, mix, store, unmix
@@ -128,13 +128,15 @@ class GemmMicrokernels:
 
     def _prefetch(self, rows: list[Pointer[Any]], iteration: int, ahead: Ahead) -> None:
         chunks = self.unroll // LANES
-        if not self.prefetches_rows:
-            return prefetch_along(ahead, iteration, range(len(rows) * chunks), self.weights)
-        step = self.unroll * self.weights.size // self.weights.per_item
-        for row in rows:
-            later = address_of(row) + isa().stream_lead, step
-            prefetch_along(later, iteration, range(chunks), self.weights, isa().stream_level)
-        return None
+        if self.prefetches_rows:
+            self._prefetch_rows(rows, iteration * (self.unroll * self.weights.size // self.weights.per_item), chunks)
+        else:
+            prefetch_along(ahead, iteration, range(len(rows) * chunks), self.weights)
+
+    def _prefetch_rows(self, rows: list[Pointer[Any]], offset: int, chunks: int) -> None:
+        """Prefetch ahead of so many chunks, which are being read `offset` bytes into each row."""
+        for row, line in product(rows, lines_read(range(chunks), self.weights)):
+            prefetch(address_of(row) + offset + (isa().stream_lead + line * CACHE_LINE), isa().stream_level)
 
     @instruction
     def nn(self, c: RowsAt, adding: int, a: RowsAt, tokens: int, w: RowsAt, rows: int, ahead: Ahead) -> None:
@@ -145,8 +147,6 @@ class GemmMicrokernels:
             stride = ceil_div(ahead[1], passes)
             for part in counting(passes):
                 first, later = part * breadth * LANES, (ahead[0] + part * rows * stride, stride)
-                if self.prefetches_rows:
-                    later = ahead[0] + first * self.weights.size, ahead[1]
                 acc = self._over_rows(a, height, (w[0] + first * self.weights.size, w[1]), rows, breadth, later)
                 _put(
                     (c[0] + first * Element.FLOAT32.size, c[1]), adding, [unmix(x, self.weights) for x in acc], breadth
@@ -182,8 +182,11 @@ class GemmMicrokernels:
         depth, load_rows = self.dot.depth, self.dot.row_loader()
 
         def iterate(iteration: int, acc: list[Vector]) -> list[Vector]:
-            prefetch_along(ahead, depth * iteration, range(depth * breadth), self.weights)
             starts = [row_at(w, depth * iteration + row, self.weights) for row in range(depth)]
+            if self.prefetches_rows:
+                self._prefetch_rows(starts, 0, breadth)
+            else:
+                prefetch_along(ahead, depth * iteration, range(depth * breadth), self.weights)
             chunks = [load_rows(*(start + chunk * LANES for start in starts)) for chunk in range(breadth)]
             numbers = [self.dot.broadcast(row_at(a, token, Element.FLOAT32) + iteration) for token in range(height)]
             return [self.dot.multiply_add(*pair, x) for pair, x in zip(product(numbers, chunks), acc, strict=True)]
