@@ -1,5 +1,6 @@
 """What programs do with a device. `attnkit run --device NAME -m pytest` runs this, since the set-up is for good."""
 
+import copy
 import cProfile
 import importlib
 import io
@@ -73,6 +74,32 @@ def test_a_move_to_where_a_tensor_is_copies_nothing():
     assert moved(x := torch.zeros(2)) is x
     torch.set_default_device(None)
     assert moved(host) is not host
+
+
+def test_what_may_be_on_the_device_is_never_copied_to_it():
+    """On a real device these moves return the tensor itself, and a write to a copy would be lost."""
+    there, layer = moved(torch.zeros(2)), moved(nn.LayerNorm(2))
+    with torch.device(NAME):
+        in_context = torch.zeros(2)
+    tensors = [
+        there.half(),
+        there + 1,
+        torch.zeros_like(there),
+        there.new_zeros(2),
+        torch.zeros(2, device=there.device),
+    ]
+    tensors += [in_context, torch.zeros(2).to(there.device), torch.zeros(2).to(there), there.to(torch.float16)]
+    for x in (*tensors, copy.deepcopy(layer).weight, layer.half().weight):
+        assert moved(x) is x.to(NAME) is x
+
+
+def test_the_usual_inputs_of_a_test_are_copied():
+    array = torch.zeros(2).numpy()
+    for host in (torch.from_numpy(array), torch.zeros(2).to(torch.float16), moved(torch.zeros(2)).cpu()):
+        moved(host).add_(1)
+        assert not host.any()
+    fetch = torch.compile(lambda array: torch.from_numpy(array) + 1, backend="eager", fullgraph=True)
+    assert fetch(array).tolist() == [1, 1]
 
 
 def test_tensors_without_plain_memory_move():

@@ -75,7 +75,7 @@ def _show_to_accelerate(name: Device) -> None:
 def _add_methods(name: Device) -> None:
     def move(self: Tensor, device: object = None, non_blocking: bool = False, **options: object) -> Tensor:
         result = self.to("cpu", **options)  # type: ignore[call-overload]
-        return result if torch.compiler.is_compiling() else residence.on_device(self, result)
+        return result if torch.compiler.is_compiling() else residence.moved(self, result, "device")
 
     truth = getattr(Tensor, f"is_{name}", None)
 

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from attnkit.compat._device import residence
 from attnkit.compat._device.runtime import Event, Stream, is_asked_by, nothing
 from attnkit.compat._imports import after_import
-from attnkit.runtime.torch_internals import DeviceContext, replace_builtin
+from attnkit.runtime.torch_internals import DeviceContext, is_watched, replace_builtin
 
 ALIASES: set[str] = set()
 """The types of device that mean the CPU."""
@@ -30,6 +30,9 @@ FACTORIES: dict[Any, str] = {
 }
 """The names of the functions that take `device` as a keyword, by their owner."""
 
+_HOST_FACTORIES = "arange empty eye from_numpy full linspace ones rand randint randn randperm tensor zeros"
+"""Those whose result is on the host if they are given no device and no tensor."""
+
 _Function = Callable[..., Any]
 
 
@@ -44,11 +47,16 @@ def _is_alias(device: Any) -> bool:
     return device.type in ALIASES if isinstance(device, torch.device) else type(device) is int
 
 
+def _is_host(device: Any) -> bool:
+    return isinstance(device, str) and device == "cpu"
+
+
 @cache
 def translate() -> None:
     for owner, names in FACTORIES.items():
         for name in names.split():
             replace_builtin(owner, name, _factory)
+    replace_builtin(torch, "from_numpy", _factory)
     replace_builtin(Tensor, "to", _tensor_mover)
     replace_builtin(Tensor, "cpu", _fetcher)
     replace_builtin(Tensor, "type", _converter)
@@ -79,6 +87,8 @@ def _replace(owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
 
 
 def _factory(create: _Function) -> _Function:
+    makes_its_own = create.__name__ in _HOST_FACTORIES.split()
+
     @wraps(create)
     def create_on_cpu(*arguments: Any, **keywords: Any) -> Any:
         if "pin_memory" in keywords:
@@ -86,8 +96,14 @@ def _factory(create: _Function) -> _Function:
         if "device" in keywords and _is_alias(keywords["device"]):
             keywords["device"] = "cpu"
             result = create(*arguments, **keywords)  # which from `as_tensor` may be its argument
-            return result if is_compiling() else residence.on_device(arguments[0] if arguments else None, result)
-        return create(*arguments, **keywords)
+            return result if is_compiling() else residence.moved(arguments[0] if arguments else None, result, "device")
+        result = create(*arguments, **keywords)
+        # A mode may be that of `with torch.device(...)`, and a `torch.device` another tensor's, on the device.
+        if makes_its_own and not is_watched() and "out" not in keywords and not is_asked_by(residence.LIBRARIES):
+            device, follows = keywords.get("device"), any(isinstance(given, Tensor) for given in arguments)
+            if _is_host(device) or (device is None and not (follows or residence.DEFAULT.is_device)):
+                residence.mark([result], "host")
+        return result
 
     return create_on_cpu
 
@@ -110,11 +126,20 @@ def _tensor_mover(move: _Function) -> _Function:
     @wraps(move)
     def move_or_copy(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         result = move_to_cpu(self, *arguments, **keywords)
-        device = arguments[0] if arguments else keywords.get("device")
-        is_host = isinstance(device, str) and device == "cpu"  # a `torch.device` may be another tensor's, on the device
-        if not (is_host or _is_alias(device)) or is_compiling() or is_asked_by(residence.LIBRARIES):
+        if is_compiling():
             return result
-        return residence.on_host(result) if is_host else residence.on_device(self, result)
+        device = arguments[0] if arguments else keywords.get("device")
+        side: residence.Side | None = "host" if _is_host(device) else "device" if _is_alias(device) else None
+        if side and not is_asked_by(residence.LIBRARIES):
+            return residence.moved(self, result, side)
+        if side == "device":
+            residence.mark([result], side)
+        elif device is None or isinstance(device, torch.dtype):
+            if result is not self:
+                residence.mark([result], residence.side_of(self))
+        elif side is None and residence.side_of(result) == "host":  # another tensor's device may be the device
+            residence.mark([result], None)
+        return result
 
     return move_or_copy
 
@@ -123,7 +148,7 @@ def _fetcher(fetch: _Function) -> _Function:
     @wraps(fetch)
     def fetch_or_copy(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         result = fetch(self, *arguments, **keywords)
-        return result if is_compiling() or is_asked_by(residence.LIBRARIES) else residence.on_host(result)
+        return result if is_compiling() or is_asked_by(residence.LIBRARIES) else residence.moved(self, result, "host")
 
     return fetch_or_copy
 
@@ -135,7 +160,7 @@ def _module_mover(move: _Function) -> _Function:
     def move_and_mark(self: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
         result = move_to_cpu(self, *arguments, **keywords)
         if _is_alias(arguments[0] if arguments else keywords.get("device")) and not is_compiling():
-            residence.mark([*self.parameters(), *self.buffers()])
+            residence.mark([*self.parameters(), *self.buffers()], "device")
         return result
 
     return move_and_mark
