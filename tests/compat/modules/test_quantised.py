@@ -248,7 +248,7 @@ def test_offloading_as_accelerate_does_it():
     assert_same(model, floats)
 
 
-@pytest.mark.parametrize("family", ["distilbert", "roberta", "llama"])
+@pytest.mark.parametrize("family", ["distilbert", "roberta", "llama", "xlm"])
 def test_the_head_of_a_classifier_still_trains(family):
     sizes = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(family, **sizes))

@@ -21,7 +21,7 @@ Place = tuple[Any, str]
 
 _GROUP_SIZE = 32
 _LEAST_INT4_OUTPUTS = 32  # a narrower layer is a router or a classifier: it saves little, and decides much
-_TASK_HEADS = ("classifier", "pre_classifier", "classification_head", "score", "qa_outputs")
+_TASK_HEADS = ("classifier", "pre_classifier", "classification_head", "sequence_summary", "score", "qa_outputs")
 
 
 def quantise(model: Module, stored: WeightDtype, report: Report) -> None:
@@ -146,12 +146,18 @@ def _grouped_projections(model: Module) -> Iterator[Module]:
             yield from layers
 
 
+def _gives_labels(layer: Module, model: Module) -> bool:
+    """Tell whether a model's own layer has an output for each of its labels, and perhaps one for none of them."""
+    labels = getattr(getattr(model, "config", None), "num_labels", None)
+    return isinstance(layer, Linear) and isinstance(labels, int) and layer.out_features in (labels, labels + 1)
+
+
 def _kept(model: Module) -> Iterator[tuple[Module, str]]:
     for module in model.modules():
         if isinstance(module, MultiheadAttention):
             yield module.out_proj, "MultiheadAttention reads its weight"
         for name, head in module.named_children() if _is_of_transformers(module) else ():
-            if name in _TASK_HEADS:  # it is small, and fine-tuning must train it, also beside LoRA
+            if name in _TASK_HEADS or _gives_labels(head, module):  # fine-tuning must train it, also beside LoRA
                 yield from ((part, "it is a task's head") for part in head.modules())
         for name in getattr(type(module), "adapter_layer_names", ()):  # as PEFT's layers have
             if isinstance(adapters := getattr(module, name, None), Module):
