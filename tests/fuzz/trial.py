@@ -7,10 +7,12 @@ import traceback
 from contextlib import nullcontext
 from itertools import chain
 from random import Random
+from unittest.mock import patch
 
 import torch
 
 import attnkit
+from attnkit.backends.cpu.attention import launch
 from tests.fuzz import int8
 from tests.fuzz.arena import Arena
 from tests.fuzz.closeness import assert_close
@@ -34,6 +36,7 @@ class Trial:
         self._kind = random.choices(["valid", "mutated", "overlapping"], [40, 55, 5])[0]
         self._dispatched = random.random() < 0.15
         self._valid = self._call = self._operator.make(random, self._threads > 1)
+        self._tall = seed % 2  # no call here is long enough to get tall row blocks by itself
         self._log, self._comparable = [], True
 
     def __str__(self):
@@ -89,7 +92,8 @@ class Trial:
             self._comparable = mutator.comparable
 
     def _invoke(self):
-        with threads(self._threads), torch.device("cpu") if self._dispatched else nullcontext():
+        tall = patch.object(launch, "_TALL_BLOCKS_EACH", 0) if self._tall else nullcontext()
+        with tall, threads(self._threads), torch.device("cpu") if self._dispatched else nullcontext():
             returned = self._seeded_call()
         on_meta = any(torch.is_tensor(x) and x.is_meta for x in self._call.values())
         if (
