@@ -89,7 +89,7 @@ def test_what_may_be_on_the_device_is_never_copied_to_it():
         torch.zeros(2, device=there.device),
     ]
     tensors += [in_context, torch.zeros(2).to(there.device), torch.zeros(2).to(there), there.to(torch.float16)]
-    for x in (*tensors, copy.deepcopy(layer).weight, layer.half().weight):
+    for x in (*tensors, there.half(), copy.deepcopy(layer).weight, layer.half().weight):
         assert moved(x) is x.to(NAME) is x
 
 
