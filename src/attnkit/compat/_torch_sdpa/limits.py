@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from attnkit.backends import current_choice
-from attnkit.compat.modules.speed import SERVED, lacks_gemm
+from attnkit.compat.modules.speed import SERVED, lacks_gemm, leads_in
 
 
 class _Limits(NamedTuple):
@@ -29,7 +29,14 @@ _WITHOUT_GEMM = {
     torch.bfloat16: _Limits(decode=1 << 16, prefill=1 << 23, prefill_keys=24, backward=1 << 21, backward_tokens=4),
     torch.float16: _Limits(decode=1 << 16, prefill=1 << 20, prefill_keys=4, backward=1 << 21, backward_tokens=4),
 }
-_LIMITS = {dtype: _WITHOUT_GEMM[dtype] if lacks_gemm(dtype) else _NATIVE for dtype in SERVED}
+_WITH_LEAD = {
+    torch.float32: _NATIVE._replace(decode=1 << 20, prefill=1 << 22),
+    torch.bfloat16: _NATIVE._replace(decode=1 << 16, prefill=1 << 20, prefill_keys=32),
+}
+_LIMITS = {
+    dtype: _WITHOUT_GEMM[dtype] if lacks_gemm(dtype) else _WITH_LEAD[dtype] if leads_in(dtype) else _NATIVE
+    for dtype in SERVED
+}
 _WIDEST_BACKWARD_HEAD = 512
 
 LEAST_WORK = defaultdict(lambda: sys.maxsize, {dtype: least.decode for dtype, least in _LIMITS.items()})
@@ -54,7 +61,7 @@ def is_faster(dtype: torch.dtype, work: int, queries: int, keys: int, masked: bo
 
 
 def is_faster_backward(dtype: torch.dtype, work: int, queries: int, keys: int, channels: int) -> bool:
-    if not (least := _LIMITS.get(dtype)) or (least is _NATIVE and channels > _WIDEST_BACKWARD_HEAD):
+    if not (least := _LIMITS.get(dtype)) or (channels > _WIDEST_BACKWARD_HEAD and not lacks_gemm(dtype)):
         return False
     return min(queries, keys) >= least.backward_tokens and _repays(work, least.backward)
 

@@ -16,6 +16,7 @@ _LEAST_WEIGHTS = 1 << 18  # with fewer, or for one row fewer than twice that, th
 _LEAST_WIDTH = 128  # a narrower weight leaves our micro-tiles short of work
 _MOST_NATIVE_ROWS = 128  # beyond them, both sides run at the rate of the CPU's arithmetic
 _LEAST_RECORDED_WORK = 1 << 22  # pays for the dispatcher and for a backward pass in Python
+_LEAST_RECORDED_ROWS = 64  # they are the depth of the GEMM for the weight's gradient
 _LEAST_AUTOCAST_ROWS = 32  # pay for casting the weight, which PyTorch does only once
 _LEAST_RECORDED_ATTENTION = 1 << 21  # multiplications in Q K^T, which pay for a backward pass in Python
 _LEAST_AMX_QUERIES = 64  # from here on, PyTorch's attention packs its keys for oneDNN's AMX kernels
@@ -58,6 +59,10 @@ def _has_lead(least: dict[torch.dtype, int], work: int, dtype: torch.dtype) -> b
     return dtype in least and work >= least[dtype] and _runs_the_best_isa()
 
 
+def leads_in(dtype: torch.dtype) -> bool:
+    return dtype in _LEAD_FROM
+
+
 def lacks_gemm(dtype: torch.dtype) -> bool:
     return dtype in _EMULATED
 
@@ -94,7 +99,8 @@ def is_faster_in_training(rows: int, outputs: int, channels: int, dtype: torch.d
     work = rows * outputs * channels
     if dtype in _EMULATED:
         return work >= _LEAST_RECORDED_WORK
-    return min(outputs, channels) >= _LEAST_WIDTH and _has_lead(_RECORDED_LEAD_FROM, work, dtype)
+    is_wide = min(outputs, channels) >= _LEAST_WIDTH and rows >= _LEAST_RECORDED_ROWS
+    return is_wide and _has_lead(_RECORDED_LEAD_FROM, work, dtype)
 
 
 def is_small_attention(query: Tensor, keys: int) -> bool:
