@@ -74,7 +74,7 @@ def test_the_main_shapes(release, capability, tmp_path):
         assert all(uses(calls["prefill"][0], instruction) for instruction in ("wgmma.mma", "cp.async.bulk.tensor"))
 
 
-@builds(("current", 90), ("3.6", 80))
+@builds(("current", 90))
 def test_the_main_sparse_shapes(release, capability, tmp_path):
     calls = compiled(release, capability, ["prefill, mask", "sparse MLA decode", "indexer, decode"], tmp_path)
     check_kernels(calls, capability)

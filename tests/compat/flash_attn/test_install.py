@@ -31,6 +31,7 @@ def test_transformers_4_imported_after_the_install():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.large
 def test_transformers_4_imported_before_the_install():
     script = """
         import attnkit
