@@ -132,6 +132,12 @@ def hide_from_dynamo(function: Any) -> None:
         pass
 
 
+def library_of(function: Any) -> str:
+    """Return a function's module, or a registered operator's namespace. That of ATen's operators is "torch"."""
+    module = getattr(function, "__module__", None) or "torch"
+    return module.replace("torch._ops.aten", "torch").removeprefix("torch._ops.")
+
+
 def forget_kernels(operator: Any) -> None:
     """Have the tracers' dispatcher look an operator's kernels up again."""
     getattr(operator, "_dispatch_cache", {}).clear()

@@ -31,6 +31,7 @@ from attnkit.ops.flex_attention.operations import (
 )
 from attnkit.ops.flex_attention.values import DEFAULT_DTYPES, DTYPES, Number, Table, number
 from attnkit.problem.program import BOOL, FLOAT, INT, POSITIONS, SMALL, Builder
+from attnkit.runtime.torch_internals import library_of
 
 _INPUTS = ("score", *POSITIONS)
 _PARAMETERS = {"score_mod": "score, b, h, q_idx, kv_idx", "mask_mod": "b, h, q_idx, kv_idx"}
@@ -205,9 +206,8 @@ class Traced:
 
 def _name_of(function: Any) -> str:
     """Return a function's name, with its library's unless that is PyTorch. A custom `exp` may compute anything."""
-    library = (getattr(function, "__module__", None) or "torch").replace("torch._ops.aten", "torch")
-    is_own = library.partition(".")[0] == "torch" and not library.startswith("torch._ops.")
-    return function.__name__ if is_own else f"{library.removeprefix('torch._ops.')}::{function.__name__}"
+    library = library_of(function)
+    return function.__name__ if library.partition(".")[0] == "torch" else f"{library}::{function.__name__}"
 
 
 @lru_cache(_PROGRAMS)
